@@ -1,0 +1,147 @@
+//! What the socket's routes take and give. The commands' `--json` prints the same types.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{BackendState, Mac, Mode, Protocol, Service, ServicePort};
+
+/// `PATCH /v1/services`: applied all or nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServiceChanges {
+    /// Services to add, or to replace by name.
+    pub put: Vec<Service>,
+    /// Names of services to remove.
+    pub delete: Vec<String>,
+}
+
+/// The answer to an accepted change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Applied {
+    /// Counts the tables that this process has published.
+    pub generation: u64,
+    pub services_changed: usize,
+    /// Maglev tables that had to be built.
+    pub tables_built: usize,
+}
+
+/// What became of the packets so far. `received` is the sum of `forwarded`, `answered`,
+/// `dropped` and `held`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Totals {
+    pub received: u64,
+    pub forwarded: u64,
+    /// Replaced by an answer: ARP, NDP, ping, a refusal or an ICMP error.
+    pub answered: u64,
+    pub dropped: u64,
+    /// Waiting for a neighbour or for a first fragment.
+    pub held: u64,
+    /// Frames sent beyond those above: solicitations, announcements and extra fragments.
+    pub generated: u64,
+    /// Forwarded by hash alone because the connection table had no room.
+    pub untracked: u64,
+    /// Unconfirmed, closed or long-idle entries that gave way to a new flow.
+    pub evicted: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServiceRow {
+    pub name: String,
+    pub network: String,
+    pub vips: Vec<IpAddr>,
+    pub ports: Vec<ServicePort>,
+    pub mode: Mode,
+    pub backends: usize,
+    pub ready: usize,
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackendRow {
+    pub service: String,
+    pub network: String,
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+    /// The next hop's MAC, once it is known.
+    pub mac: Option<Mac>,
+    pub state: BackendState,
+    pub weight: u16,
+    /// Its part of the new flows, from 0 to 1.
+    pub share: f64,
+    /// Traffic towards the backend.
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ConnectionRow {
+    pub network: String,
+    pub service: String,
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub vip: SocketAddr,
+    pub backend: String,
+    /// `new`, `established`, `confirmed` or `closed`.
+    pub state: String,
+    pub idle_seconds: u32,
+    /// Under NAT, the source that the backend sees.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nat_source: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NeighborRow {
+    pub network: String,
+    pub address: IpAddr,
+    pub mac: Option<Mac>,
+    /// `static`, `reachable`, `stale` or `unresolved`.
+    pub state: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DropRow {
+    /// Absent for frames that belong to no network.
+    pub network: Option<String>,
+    pub reason: String,
+    pub packets: u64,
+}
+
+/// The engine's part of `GET /v1/status`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TablesStatus {
+    pub generation: u64,
+    pub services: usize,
+    /// Memory in Maglev tables and indexes.
+    pub table_bytes: usize,
+    /// Memory of each kind of connection record that is in use.
+    pub connection_bytes: BTreeMap<String, usize>,
+    /// Snapshots that were replaced and that a worker still holds.
+    pub retired_snapshots: usize,
+}
+
+/// `POST /v1/explain`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FlowQuery {
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub vip: SocketAddr,
+    #[serde(default)]
+    pub network: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Explanation {
+    pub network: String,
+    pub service: Option<String>,
+    pub backend: Option<String>,
+    /// Why, in a sentence.
+    pub reason: String,
+    pub mode: Option<Mode>,
+    /// Whether a connection entry decided, and not the hash.
+    pub tracked: bool,
+    pub next_hop: Option<Mac>,
+}

@@ -1,0 +1,1 @@
+//! The packet engine: bytes in, verdict out. It does no I/O and reads no clock.
