@@ -1,0 +1,57 @@
+//! The command line: one module a command, and the exit statuses that they share.
+
+mod run;
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A DPDK load balancer for Kubernetes' secondary networks.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Forward traffic; SIGHUP reloads the configuration
+    Run(run::Args),
+}
+
+/// Why a command ended badly. `?` on any error gives `Failed`.
+pub enum Failure {
+    /// Exit status 1.
+    Failed(anyhow::Error),
+    /// Exit status 2: wrong usage or invalid input.
+    Invalid(String),
+}
+
+impl Failure {
+    pub fn invalid(message: impl Display) -> Self {
+        Self::Invalid(message.to_string())
+    }
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+    };
+    let (status, message) = match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Failed(error)) => (1, format!("{error:#}")),
+        Err(Failure::Invalid(message)) => (2, message),
+    };
+    // A rendered configuration error brings its own heading.
+    let heading = if message.starts_with("error") { "" } else { "error: " };
+    eprintln!("{heading}{message}");
+    ExitCode::from(status)
+}
