@@ -1,11 +1,13 @@
 //! What the socket's routes take and give. The commands' `--json` prints the same types.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::{BackendState, Mac, Mode, Protocol, Service, ServicePort};
+use crate::validate::Problem;
 
 /// `PATCH /v1/services`: applied all or nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -144,4 +146,57 @@ pub struct Explanation {
     /// Whether a connection entry decided, and not the hash.
     pub tracked: bool,
     pub next_hop: Option<Mac>,
+}
+
+/// `GET /v1/status`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    /// Random for each process, so that a client can tell that the balancer has restarted.
+    pub instance: String,
+    pub version: String,
+    pub totals: Totals,
+    pub tables: TablesStatus,
+    pub workers: Vec<WorkerRow>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WorkerRow {
+    pub core: u32,
+    /// Packets that it took from the ports.
+    pub packets: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PortRow {
+    pub name: String,
+    pub device: String,
+    pub driver: String,
+    pub mac: Mac,
+    pub link_up: bool,
+    /// Pairs of a receive and a transmit queue.
+    pub queues: u16,
+    pub networks: Vec<String>,
+    pub rx_packets: u64,
+    pub rx_bytes: u64,
+    /// Frames that the device lost: its queue was full, it had no buffer, or they were damaged.
+    pub rx_dropped: u64,
+    pub tx_packets: u64,
+    pub tx_bytes: u64,
+    pub tx_errors: u64,
+}
+
+/// The body of every answer that is not a success. Invalid input has status 400, and an unknown
+/// name 404.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ErrorBody {
+    pub error: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<Problem>,
+}
+
+impl fmt::Display for ErrorBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.error)?;
+        self.problems.iter().try_for_each(|problem| write!(f, "\n  {problem}"))
+    }
 }

@@ -1,0 +1,104 @@
+//! Checks between services.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{Findings, Problem, repeats};
+use crate::config::{Network, PortRange, Service};
+
+/// Checks the services against each other. Keys start with `services[N]`, where N is the
+/// position of the later service of a conflicting pair.
+pub fn conflicts<'a>(
+    networks: &[Network],
+    services: impl Iterator<Item = &'a Service>,
+) -> Vec<Problem> {
+    let services: Vec<&Service> = services.collect();
+    let mut found = Findings::default();
+    for (index, name) in repeats(services.iter().map(|service| &service.name)) {
+        found.add(
+            format_args!("services[{index}].name"),
+            format_args!("two services are named `{name}`"),
+            "rename one; names are unique across all networks",
+        );
+    }
+    frontends(networks, &services, &mut found);
+    association_groups(&services, &mut found);
+    found.0
+}
+
+fn frontends(networks: &[Network], services: &[&Service], found: &mut Findings) {
+    let only_network = if let [only] = networks { Some(&only.name) } else { None };
+    let mut users = BTreeMap::<_, Vec<usize>>::new();
+    for (index, service) in services.iter().enumerate() {
+        let Some(network) = service.network.as_ref().or(only_network) else { continue };
+        for vip in &service.vips {
+            users.entry((network, vip)).or_default().push(index);
+        }
+    }
+    let mut reported = HashSet::new();
+    for ((network, vip), mut users) in users {
+        users.dedup();
+        if users.len() < 2 {
+            continue;
+        }
+        let claims = users.iter().flat_map(|&user| {
+            let ports = services[user].ports.iter().enumerate();
+            ports.map(move |(at, port)| (port.protocol, port.port, (user, at)))
+        });
+        for ((first, first_at), (second, at)) in overlaps(claims) {
+            if first == second || !reported.insert((first, second)) {
+                continue;
+            }
+            let port = services[second].ports[at];
+            let shared = port.port.first.max(services[first].ports[first_at].port.first);
+            found.add(
+                format_args!("services[{second}].ports[{at}]"),
+                format_args!(
+                    "services `{}` and `{}` both take {} port {shared} of {vip} on network `{network}`",
+                    services[first].name, services[second].name, port.protocol
+                ),
+                "give one of them another VIP or port",
+            );
+        }
+    }
+}
+
+fn association_groups(services: &[&Service], found: &mut Findings) {
+    let mut founders = HashMap::new();
+    for (index, service) in services.iter().enumerate() {
+        let Some(group) = &service.association_group else { continue };
+        let first = *founders.entry(group).or_insert(service);
+        if first.mode != service.mode && (first.mode.is_nat() || service.mode.is_nat()) {
+            found.add(
+                format_args!("services[{index}].mode"),
+                format_args!(
+                    "in association group `{group}`, `{}` uses {} and `{}` uses {}",
+                    first.name, first.mode, service.name, service.mode
+                ),
+                "give all of a group's services the same NAT mode, or none a NAT mode",
+            );
+        }
+    }
+}
+
+/// Pairs of owners, the lesser first, whose port ranges overlap within one `Space`. Every range
+/// that overlaps another is in at least one pair.
+pub(super) fn overlaps<Space: Ord + Copy, Owner: Ord + Copy>(
+    claims: impl Iterator<Item = (Space, PortRange, Owner)>,
+) -> Vec<(Owner, Owner)> {
+    let mut claims: Vec<_> = claims.collect();
+    claims.sort_unstable();
+    let mut pairs = Vec::new();
+    let mut furthest: Option<(Space, u16, Owner)> = None;
+    for (space, range, owner) in claims {
+        if let Some((_, last, other)) = furthest.filter(|&(known, ..)| known == space) {
+            if range.first <= last {
+                pairs.push((owner.min(other), owner.max(other)));
+            }
+            if range.last <= last {
+                continue;
+            }
+        }
+        furthest = Some((space, range.last, owner));
+    }
+    pairs
+}

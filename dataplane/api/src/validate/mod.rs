@@ -1,0 +1,181 @@
+//! Finds contradictions in a configuration that parsed.
+
+mod conflicts;
+mod networks;
+mod service;
+
+use std::collections::HashSet;
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+
+pub use conflicts::conflicts;
+pub use networks::{attachments, networks};
+use serde::{Deserialize, Serialize};
+pub use service::service;
+
+use crate::config::{Config, Mac};
+
+pub const MAX_NETWORKS: usize = 4_000;
+/// In one service.
+pub const MAX_BACKENDS: usize = 65_535;
+/// In one network, for each address family.
+pub const MAX_NAT_ADDRESSES: usize = 256;
+pub const MAX_CONNECTIONS: u64 = 1_000_000_000;
+
+/// One reason to refuse a configuration.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Problem {
+    /// Where it is, as in `services[2].ports[0].target_port`.
+    pub key: String,
+    pub cause: String,
+    pub remedy: String,
+}
+
+impl Problem {
+    pub fn new(key: impl Display, cause: impl Display, remedy: impl Display) -> Self {
+        Self { key: key.to_string(), cause: cause.to_string(), remedy: remedy.to_string() }
+    }
+
+    /// The same problem, seen from the structure that holds its subject at `parent`.
+    pub fn under(self, parent: impl Display) -> Self {
+        let dot = if self.key.is_empty() { "" } else { "." };
+        Self { key: format!("{parent}{dot}{}", self.key), ..self }
+    }
+}
+
+impl Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.key.is_empty() {
+            write!(f, "{}: ", self.key)?;
+        }
+        write!(f, "{}; {}", self.cause, self.remedy)
+    }
+}
+
+/// Checks a whole configuration.
+pub fn config(config: &Config) -> Vec<Problem> {
+    let mut found = Findings::default();
+    settings(config, &mut found);
+    ports(config, &mut found);
+    let mut problems = found.0;
+    problems.extend(networks(&config.networks));
+    if !config.ports.is_empty() {
+        let names: Vec<&str> = config.ports.iter().map(|port| port.name.as_str()).collect();
+        problems.extend(attachments(&names, &config.networks));
+    }
+    for (index, each) in config.services.iter().enumerate() {
+        let own = service(&config.networks, each).into_iter();
+        problems.extend(own.map(|problem| problem.under(format_args!("services[{index}]"))));
+    }
+    problems.extend(conflicts(&config.networks, config.services.iter()));
+    problems
+}
+
+fn settings(config: &Config, found: &mut Findings) {
+    if let Some(version) = config.version.filter(|&version| version != 1) {
+        found.add(
+            "version",
+            format_args!("version {version} is not known to this release"),
+            "write `version: 1`, or use the release that the file was written for",
+        );
+    }
+    if !(1..=MAX_CONNECTIONS).contains(&config.connections()) {
+        found.add(
+            "connections",
+            format_args!("a table cannot hold {} flows", config.connections()),
+            format_args!("use 1 to {MAX_CONNECTIONS}; `tracking: false` makes a service stateless"),
+        );
+    }
+    for (index, core) in repeats(&config.cores) {
+        let cause = format_args!("core {core} is listed twice");
+        found.add(format_args!("cores[{index}]"), cause, "give each worker a core of its own");
+    }
+    found.not_built("sync", config.sync.is_some());
+    found.not_built("topology", !config.topology.is_empty());
+}
+
+fn ports(config: &Config, found: &mut Findings) {
+    for (index, port) in config.ports.iter().enumerate() {
+        found.name(format_args!("ports[{index}].name"), &port.name);
+        if port.device.trim().is_empty() {
+            found.add(
+                format_args!("ports[{index}].device"),
+                "the device is empty",
+                "give a PCI address, a kernel interface or a DPDK vdev string",
+            );
+        }
+    }
+    for (index, name) in repeats(config.ports.iter().map(|port| &port.name)) {
+        let cause = format_args!("two ports are named `{name}`");
+        found.add(format_args!("ports[{index}].name"), cause, "rename one");
+    }
+    for (index, device) in repeats(config.ports.iter().map(|port| &port.device)) {
+        found.add(
+            format_args!("ports[{index}].device"),
+            format_args!("two ports use the device `{device}`"),
+            "keep one port, and tell its networks apart by `vlan`",
+        );
+    }
+}
+
+/// The problems found so far, and the checks that several kinds of entry share.
+#[derive(Default)]
+struct Findings(Vec<Problem>);
+
+impl Findings {
+    fn add(&mut self, key: impl Display, cause: impl Display, remedy: impl Display) {
+        self.0.push(Problem::new(key, cause, remedy));
+    }
+
+    fn not_built(&mut self, key: impl Display, used: bool) {
+        if used {
+            self.add(key, "this setting is not supported by this release", "remove it");
+        }
+    }
+
+    fn name(&mut self, key: impl Display, name: &str) {
+        if name.trim().is_empty() {
+            self.add(key, "the name is empty", "give a name");
+        } else if name.contains(char::is_control) {
+            self.add(key, format_args!("the name {name:?} holds a control character"), "remove it");
+        }
+    }
+
+    fn mac(&mut self, key: impl Display, mac: Option<Mac>) {
+        if let Some(mac) = mac.filter(|mac| !mac.is_unicast()) {
+            self.add(
+                key,
+                format_args!("{mac} is a zero, broadcast or multicast MAC address"),
+                "give one interface's own address, whose first byte is even",
+            );
+        }
+    }
+
+    fn address(&mut self, key: impl Display, address: IpAddr) {
+        let canonical = address.to_canonical();
+        if canonical.is_unspecified() {
+            self.add(key, format_args!("{address} is no host's address"), "give a real address");
+        } else if canonical != address {
+            let cause = format_args!("{address} is an IPv4 address in IPv6 form");
+            self.add(key, cause, format_args!("write {canonical}"));
+        }
+    }
+}
+
+/// The items that equal an earlier one, with their positions.
+fn repeats<T: Clone + Eq + std::hash::Hash>(
+    items: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = (usize, T)> {
+    let mut seen = HashSet::new();
+    items.into_iter().enumerate().filter(move |(_, item)| !seen.insert(item.clone()))
+}
+
+fn family(address: IpAddr) -> &'static str {
+    if address.is_ipv4() { "IPv4" } else { "IPv6" }
+}
+
+/// Offers the first few of `names` in a remedy.
+fn one_of<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
+    let first: Vec<&str> = names.by_ref().take(8).collect();
+    format!("one of {}{}", first.join(", "), if names.next().is_some() { ", ..." } else { "" })
+}

@@ -1,0 +1,137 @@
+//! Checks of the networks, and of how they sit on ports.
+
+use std::collections::HashMap;
+
+use super::{Findings, MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, family, one_of, repeats};
+use crate::config::{Announce, Network};
+
+/// Checks the networks. Keys start with `networks`.
+pub fn networks(networks: &[Network]) -> Vec<Problem> {
+    let mut found = Findings::default();
+    if networks.len() > MAX_NETWORKS {
+        found.add(
+            "networks",
+            format_args!("there are {} networks", networks.len()),
+            format_args!("give one balancer at most {MAX_NETWORKS}"),
+        );
+    }
+    for (index, name) in repeats(networks.iter().map(|network| &network.name)) {
+        let cause = format_args!("two networks are named `{name}`");
+        found.add(format_args!("networks[{index}].name"), cause, "rename one");
+    }
+    for (index, network) in networks.iter().enumerate() {
+        let mut own = Findings::default();
+        link(network, &mut own);
+        addresses(network, &mut own);
+        next_hops(network, &mut own);
+        let own = own.0.into_iter();
+        found.0.extend(own.map(|problem| problem.under(format_args!("networks[{index}]"))));
+    }
+    found.0
+}
+
+/// Checks that each network has a place of its own on the ports with these names.
+pub fn attachments(ports: &[&str], networks: &[Network]) -> Vec<Problem> {
+    let mut found = Findings::default();
+    let mut places = HashMap::new();
+    for (index, network) in networks.iter().enumerate() {
+        let name = &network.name;
+        let port = match (network.port.as_deref(), ports) {
+            (Some(port), _) if ports.contains(&port) => port,
+            (None, &[only]) => only,
+            (wanted, _) => {
+                let cause = match wanted {
+                    Some(port) => format!("there is no port `{port}`"),
+                    None => format!("network `{name}` does not say which port it is on"),
+                };
+                let remedy = format!("set `port` to {}", one_of(ports.iter().copied()));
+                found.add(format_args!("networks[{index}].port"), cause, remedy);
+                continue;
+            }
+        };
+        if let Some(other) = places.insert((port, network.vlan), name) {
+            let tag = network.vlan.map_or("untagged".into(), |vlan| format!("VLAN {vlan}"));
+            found.add(
+                format_args!("networks[{index}].vlan"),
+                format_args!("networks `{other}` and `{name}` are both {tag} on port `{port}`"),
+                "give one of them another `vlan` or `port`",
+            );
+        }
+    }
+    found.0
+}
+
+fn link(network: &Network, found: &mut Findings) {
+    found.name("name", &network.name);
+    found.mac("mac", network.mac);
+    if let Some(vlan) = network.vlan.filter(|vlan| !(1..=4094).contains(vlan)) {
+        let remedy = "use 1 to 4094, or leave `vlan` out for untagged frames";
+        found.add("vlan", format_args!("{vlan} is not a VLAN id"), remedy);
+    }
+    let has_ipv6 = network.addresses.iter().any(|own| own.addr().is_ipv6())
+        || network.nat_addresses.iter().any(|address| address.is_ipv6());
+    let least = if has_ipv6 { 1280 } else { 576 };
+    if !(least..=9216).contains(&network.mtu()) {
+        found.add(
+            "mtu",
+            format_args!("an MTU of {} is out of range", network.mtu()),
+            "use 576 (with IPv6, 1280) to 9216",
+        );
+    }
+    if network.announce == Announce::Bgp {
+        found.add("announce", "`bgp` is not supported by this release", "use `arp` or `none`");
+    }
+    found.not_built("clients", !network.clients.is_empty());
+}
+
+fn addresses(network: &Network, found: &mut Findings) {
+    let own = network.addresses.iter().map(|own| own.addr()).collect();
+    for (key, list) in [("addresses", &own), ("nat_addresses", &network.nat_addresses)] {
+        for (index, &address) in list.iter().enumerate() {
+            found.address(format_args!("{key}[{index}]"), address);
+            if address.is_multicast() {
+                let cause = format_args!("{address} is multicast, so it cannot be a source");
+                found.add(format_args!("{key}[{index}]"), cause, "give a unicast address");
+            }
+        }
+        for (index, address) in repeats(list) {
+            let cause = format_args!("{address} is listed twice");
+            found.add(format_args!("{key}[{index}]"), cause, "remove one");
+        }
+    }
+    for name in ["IPv4", "IPv6"] {
+        let count = network.nat_addresses.iter().filter(|&&nat| family(nat) == name).count();
+        if count > MAX_NAT_ADDRESSES {
+            found.add(
+                "nat_addresses",
+                format_args!("there are {count} {name} addresses"),
+                format_args!("give at most {MAX_NAT_ADDRESSES} of each family"),
+            );
+        }
+    }
+}
+
+fn next_hops(network: &Network, found: &mut Findings) {
+    for (index, route) in network.routes.iter().enumerate() {
+        let Some(via) = route.via else { continue };
+        let key = format_args!("routes[{index}].via");
+        found.address(key, via);
+        let wanted = family(route.to.addr());
+        if family(via) != wanted {
+            let cause = format_args!("the route to {} has the gateway {via}", route.to);
+            found.add(key, cause, format_args!("give an {wanted} gateway"));
+        }
+    }
+    for (index, prefix) in repeats(network.routes.iter().map(|route| route.to.trunc())) {
+        let cause = format_args!("there are two routes to {prefix}");
+        found.add(format_args!("routes[{index}].to"), cause, "keep one");
+    }
+    for (index, neighbor) in network.neighbors.iter().enumerate() {
+        found.address(format_args!("neighbors[{index}].address"), neighbor.address);
+        found.mac(format_args!("neighbors[{index}].mac"), Some(neighbor.mac));
+    }
+    for (index, address) in repeats(network.neighbors.iter().map(|neighbor| neighbor.address)) {
+        let cause = format_args!("{address} is listed twice");
+        found.add(format_args!("neighbors[{index}].address"), cause, "keep one entry");
+    }
+}

@@ -1,0 +1,256 @@
+//! Checks of one service against itself and its network.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::conflicts::overlaps;
+use super::{Findings, MAX_BACKENDS, Problem, family, one_of, repeats};
+use crate::config::{Backend, Mode, Network, Protocol, Service};
+
+const IDLE_TIMEOUTS: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(5 * 24 * 3600);
+
+/// Checks one service. Keys are relative to it.
+pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
+    let mut found = Findings::default();
+    found.name("name", &service.name);
+    vips(service, &mut found);
+    ports(service, &mut found);
+    options(service, &mut found);
+    associations(service, &mut found);
+    backends(service, &mut found);
+    match service.network_in(networks) {
+        Some(network) => needs_of_network(service, network, &mut found),
+        None => missing_network(service, networks, &mut found),
+    }
+    found.0
+}
+
+fn missing_network(service: &Service, networks: &[Network], found: &mut Findings) {
+    let cause = match &service.network {
+        Some(name) => format!("there is no network `{name}`"),
+        None => format!("service `{}` has no network", service.name),
+    };
+    let remedy = match networks {
+        [] => "add one under `networks`".into(),
+        _ => format!("set `network` to {}", one_of(networks.iter().map(|each| &*each.name))),
+    };
+    found.add("network", cause, remedy);
+}
+
+fn vips(service: &Service, found: &mut Findings) {
+    if service.vips.is_empty() {
+        let cause = format_args!("service `{}` has no VIP", service.name);
+        found.add("vips", cause, "give an IPv4 or IPv6 address");
+    }
+    for (index, &vip) in service.vips.iter().enumerate() {
+        found.address(format_args!("vips[{index}]"), vip);
+    }
+    for (index, vip) in repeats(&service.vips) {
+        found.add(format_args!("vips[{index}]"), format_args!("{vip} is listed twice"), "keep one");
+    }
+}
+
+fn ports(service: &Service, found: &mut Findings) {
+    if service.ports.is_empty() {
+        let cause = format_args!("service `{}` has no port", service.name);
+        found.add("ports", cause, "give one, such as {protocol: tcp, port: 80}");
+    }
+    for (index, port) in service.ports.iter().enumerate() {
+        if port.port.first == 0 || port.port.first > port.port.last {
+            let cause = format_args!("`{}` is not a port", port.port);
+            found.add(format_args!("ports[{index}].port"), cause, "use 1 to 65535");
+        }
+        let key = format_args!("ports[{index}].target_port");
+        match port.target_port {
+            Some(_) if !service.mode.is_nat() => needs_nat(key, service, found),
+            Some(0) => found.add(key, "0 is not a port", "use 1 to 65535"),
+            _ => {}
+        }
+    }
+    let claims = service.ports.iter().enumerate();
+    for (first, second) in overlaps(claims.map(|(at, port)| (port.protocol, port.port, at))) {
+        let (first, port) = (service.ports[first], service.ports[second]);
+        found.add(
+            format_args!("ports[{second}].port"),
+            format_args!("{} port {} overlaps port {}", port.protocol, port.port, first.port),
+            "list each port of a service once",
+        );
+    }
+}
+
+fn needs_nat(key: std::fmt::Arguments, service: &Service, found: &mut Findings) {
+    found.add(
+        key,
+        format_args!(
+            "service `{}` is in mode {}, which keeps the port",
+            service.name, service.mode
+        ),
+        "remove it, or use mode dnat or full-nat",
+    );
+}
+
+fn options(service: &Service, found: &mut Findings) {
+    let mode = service.mode;
+    if mode.is_nat() && !service.tracking() {
+        found.add(
+            "tracking",
+            format_args!("mode {mode} needs the connection table to translate replies"),
+            "remove `tracking: false`, or use dsr or a tunnel mode",
+        );
+    }
+    if let Some(timeout) = service.idle_timeout.filter(|span| !IDLE_TIMEOUTS.contains(&span.0)) {
+        found.add("idle_timeout", format_args!("{timeout} is out of range"), "use 1s to 5d");
+    }
+    match service.gue_port {
+        Some(_) if mode != Mode::Gue => {
+            let cause = format_args!("mode {mode} sends no GUE");
+            found.add("gue_port", cause, "remove it, or use mode gue");
+        }
+        Some(0) => found.add("gue_port", "0 is not a port", "use 1 to 65535"),
+        _ => {}
+    }
+    found.not_built("affinity", service.affinity.is_some());
+    found.not_built("locality", service.locality.is_some());
+    found.not_built("groups", !service.groups.is_empty());
+    found.not_built("health_check", service.health_check.is_some());
+}
+
+fn associations(service: &Service, found: &mut Findings) {
+    let key = match &service.association_group {
+        Some(group) => {
+            found.name("association_group", group);
+            "association_group"
+        }
+        None if service.multihoming() => "multihoming",
+        None => return,
+    };
+    if !service.multihoming() {
+        let cause = "`multihoming: false` contradicts `association_group`, which implies it";
+        found.add("multihoming", cause, "remove one of the two");
+    }
+    if !service.ports.iter().any(|port| port.protocol == Protocol::Sctp) {
+        let cause = format_args!("service `{}` has no SCTP port", service.name);
+        found.add(key, cause, format_args!("add one, or remove `{key}`"));
+    }
+    if !service.tracking() {
+        let cause = "the paths of an association are matched through the connection table";
+        found.add(key, cause, format_args!("remove `tracking: false` or `{key}`"));
+    }
+}
+
+fn backends(service: &Service, found: &mut Findings) {
+    if service.backends.len() > MAX_BACKENDS {
+        found.add(
+            "backends",
+            format_args!("there are {} backends", service.backends.len()),
+            format_args!("give a service at most {MAX_BACKENDS}"),
+        );
+    }
+    let vips = one_of_each_family(&service.vips);
+    for (index, each) in service.backends.iter().enumerate() {
+        let mut own = Findings::default();
+        backend(service, each, &mut own);
+        backend_addresses(service.mode, &vips, each, &mut own);
+        let own = own.0.into_iter();
+        found.0.extend(own.map(|problem| problem.under(format_args!("backends[{index}]"))));
+    }
+    let identities = service.backends.iter().map(Backend::identity);
+    for (index, identity) in repeats(identities).filter(|(_, identity)| !identity.is_empty()) {
+        found.add(
+            format_args!("backends[{index}].name"),
+            format_args!("service `{}` has two backends called `{identity}`", service.name),
+            "give each its own `name`, or remove one",
+        );
+    }
+}
+
+fn backend(service: &Service, backend: &Backend, found: &mut Findings) {
+    if let Some(name) = &backend.name {
+        found.name("name", name);
+    }
+    found.mac("mac", backend.mac);
+    if !backend.target_ports.is_empty() && !service.mode.is_nat() {
+        needs_nat(format_args!("target_ports"), service, found);
+    }
+    for (&port, &target) in &backend.target_ports {
+        let key = format_args!("target_ports.{port}");
+        if !service.ports.iter().any(|own| own.port.contains(port)) {
+            let cause = format_args!("service `{}` has no port {port}", service.name);
+            found.add(key, cause, "write the service's port first, then the backend's");
+        } else if target == 0 {
+            found.add(key, "0 is not a port", "use 1 to 65535");
+        }
+    }
+    found.not_built("group", backend.group.is_some());
+    found.not_built("topology", !backend.topology.is_empty());
+}
+
+fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut Findings) {
+    for (index, &address) in backend.addresses.iter().enumerate() {
+        found.address(format_args!("addresses[{index}]"), address);
+    }
+    if mode == Mode::Dsr && backend.mac.is_some() {
+        return;
+    }
+    let or_mac = if mode == Mode::Dsr { ", or its `mac`" } else { "" };
+    if backend.addresses.is_empty() {
+        let cause = format_args!("the backend has no address, which mode {mode} needs");
+        found.add("addresses", cause, format_args!("give its `addresses`{or_mac}"));
+    } else if !mode.is_tunnel() {
+        for &vip in vips.iter().filter(|&&vip| !has_family(&backend.addresses, vip)) {
+            let (name, family) = (backend.identity(), family(vip));
+            found.add(
+                "addresses",
+                format_args!("backend `{name}` has no {family} address, but the VIP is {vip}"),
+                format_args!("give its {family} address{or_mac}, or use a tunnel mode"),
+            );
+        }
+    }
+}
+
+fn needs_of_network(service: &Service, network: &Network, found: &mut Findings) {
+    let (mode, name) = (service.mode, &network.name);
+    let own: Vec<IpAddr> = network.addresses.iter().map(|own| own.addr()).collect();
+    for vip in one_of_each_family(&service.vips) {
+        if vip.is_ipv6() && network.mtu() < 1280 {
+            let cause = format_args!("network `{name}` has an MTU too small for the VIP {vip}");
+            found.add("vips", cause, "raise its `mtu` to 1280 or more");
+        }
+        if mode == Mode::FullNat
+            && !has_family(&own, vip)
+            && !has_family(&network.nat_addresses, vip)
+        {
+            found.add(
+                "mode",
+                format_args!("full-nat needs an {} source on network `{name}`", family(vip)),
+                "add one to the network's `addresses` or `nat_addresses`",
+            );
+        }
+        if !mode.is_tunnel() {
+            continue;
+        }
+        let mut far_ends = service.backends.iter().filter_map(|backend| {
+            let alike = backend.addresses.iter().find(|&&address| family(address) == family(vip));
+            alike.or(backend.addresses.first()).copied()
+        });
+        if let Some(far_end) = far_ends.find(|&far_end| !has_family(&own, far_end)) {
+            found.add(
+                "mode",
+                format_args!("the {mode} tunnel to {far_end} has no source on network `{name}`"),
+                format_args!("add an {} address to the network's `addresses`", family(far_end)),
+            );
+        }
+    }
+    // Both VIP families may lead to the same far end.
+    found.0.dedup();
+}
+
+fn has_family(addresses: &[IpAddr], like: IpAddr) -> bool {
+    addresses.iter().any(|address| address.is_ipv4() == like.is_ipv4())
+}
+
+fn one_of_each_family(addresses: &[IpAddr]) -> Vec<IpAddr> {
+    let first = |ipv4| addresses.iter().copied().find(|address| address.is_ipv4() == ipv4);
+    [true, false].into_iter().filter_map(first).collect()
+}
