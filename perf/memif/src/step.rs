@@ -1,0 +1,96 @@
+//! One stretch of load, and what came of it.
+
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+use sidelane_packets::{Findings, Forwarding, Stage, Traffic};
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    /// Each flow once; then the step ends.
+    Once,
+    /// Flows drawn at random.
+    Scrambled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Check {
+    /// About one frame in 2,000, which costs no speed.
+    Sample,
+    All,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Step {
+    pub traffic: Traffic,
+    pub mode: Forwarding,
+    pub stage: Stage,
+    pub order: Order,
+    /// The number of the first flow.
+    pub first: u32,
+    pub flows: u32,
+    /// The longest that the step may take.
+    pub seconds: f64,
+    /// Sends at this rate whatever comes back. Without it, sends as fast as frames come back.
+    pub mpps: Option<f64>,
+    /// The most frames in flight without a rate. With one, a whole ring may be.
+    pub window: u16,
+    pub check: Check,
+}
+
+impl Default for Step {
+    fn default() -> Self {
+        Self {
+            traffic: Traffic::default(),
+            mode: Forwarding::Dsr,
+            stage: Stage::Established,
+            order: Order::Scrambled,
+            first: 0,
+            flows: 1,
+            seconds: 60.0,
+            mpps: None,
+            window: 512,
+            check: Check::Sample,
+        }
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Outcome {
+    pub seconds: f64,
+    /// Millions of frames a second that came back.
+    pub mpps: f64,
+    /// The share of the time spent waiting for the subject. Near 0, the generator is the limit.
+    pub idle: f64,
+    pub sent: u64,
+    pub received: u64,
+    /// Sent and never returned. Unless all frames are checked, the subject's own ARP and
+    /// neighbour discovery count as returned.
+    pub lost: i64,
+    /// With a rate: due while the subject's ring was full. A NIC would have dropped them.
+    pub missed: u64,
+    /// With a rate, and only if nothing was lost: frames are matched by their order.
+    pub latency: Option<Latency>,
+    /// Whether the subject hung up.
+    pub disconnected: bool,
+    #[serde(flatten)]
+    pub findings: Findings,
+}
+
+/// From writing a frame to seeing it back.
+#[derive(Debug, Serialize)]
+pub struct Latency {
+    p50_us: f64,
+    p99_us: f64,
+    p999_us: f64,
+    max_us: f64,
+}
+
+impl Latency {
+    pub fn of(nanoseconds: &Histogram<u64>) -> Self {
+        let at = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
+        Self { p50_us: at(0.5), p99_us: at(0.99), p999_us: at(0.999), max_us: at(1.0) }
+    }
+}
