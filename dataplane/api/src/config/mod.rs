@@ -68,6 +68,10 @@ pub struct Port {
     pub name: String,
     /// A PCI address, a kernel interface or a DPDK vdev string.
     pub device: String,
+    /// The largest MTU that the port is set up for, where a network added later needs more than
+    /// those at start.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mtu: Option<u16>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,10 +1,31 @@
 //! The configuration's scalar values and their spellings.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::str::FromStr;
 use std::time::Duration;
 
+use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Reads a `T` from its text, or from a number's.
+struct FromText<T>(PhantomData<T>);
+
+impl<T: FromStr<Err = String>> Visitor<'_> for FromText<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("text")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+}
 
 /// Reads and writes a value as its text.
 macro_rules! serde_as_text {
@@ -17,7 +38,7 @@ macro_rules! serde_as_text {
 
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+                deserializer.deserialize_any(FromText(PhantomData))
             }
         }
     };
@@ -48,7 +69,7 @@ macro_rules! words {
             type Err = String;
 
             fn from_str(text: &str) -> Result<Self, String> {
-                let found = Self::ALL.iter().find(|word| word.as_str().eq_ignore_ascii_case(text));
+                let found = Self::ALL.iter().find(|word| letters(word.as_str()).eq(letters(text)));
                 let choices = concat!($first_word $(, ", ", $word)*);
                 found.copied().ok_or_else(|| format!("`{text}` is not known; use one of {choices}"))
             }
@@ -62,6 +83,11 @@ macro_rules! words {
 
         serde_as_text!($name);
     };
+}
+
+/// A word without its letter case and joiners, so that `FullNAT` and `full_nat` are `full-nat`.
+fn letters(word: &str) -> impl Iterator<Item = u8> {
+    word.bytes().filter(|byte| !b"-_ ".contains(byte)).map(|byte| byte.to_ascii_lowercase())
 }
 
 words!(Protocol { Tcp = "tcp", Udp = "udp", Sctp = "sctp" });
@@ -99,9 +125,15 @@ impl FromStr for Mac {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let digits: String = text.chars().filter(|c| !matches!(c, ':' | '-' | '.')).collect();
+        let bare = text.strip_prefix("0x").unwrap_or(text);
+        let groups: Vec<&str> = bare.split([':', '-', '.', ' ']).collect();
+        // BSD's tools leave out the leading zero of each byte.
+        let short_bytes = groups.len() == 6 && groups.iter().all(|g| matches!(g.len(), 1 | 2));
+        let even = groups.iter().all(|group| group.len() * groups.len() == 12);
+        let digits: String = groups.iter().map(|group| format!("{group:0>2}")).collect();
+        let well_formed = (short_bytes || even) && digits.bytes().all(|b| b.is_ascii_hexdigit());
         match u64::from_str_radix(&digits, 16).map(u64::to_be_bytes) {
-            Ok([0, 0, bytes @ ..]) if digits.len() == 12 => Ok(Self(bytes)),
+            Ok([0, 0, bytes @ ..]) if well_formed && digits.len() == 12 => Ok(Self(bytes)),
             _ => Err(format!("`{text}` is not a MAC address; write it like 02:00:00:00:01:0b")),
         }
     }
@@ -142,7 +174,7 @@ impl FromStr for PortRange {
         if text.eq_ignore_ascii_case("any") {
             return Ok(Self::ANY);
         }
-        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let (first, last) = text.split_once(['-', '\u{2013}']).unwrap_or((text, text));
         match (first.trim().parse(), last.trim().parse()) {
             (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(Self { first, last }),
             _ => Err(format!(
@@ -162,7 +194,21 @@ impl fmt::Display for PortRange {
     }
 }
 
-serde_as_text!(PortRange);
+impl Serialize for PortRange {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.first == self.last {
+            serializer.serialize_u16(self.first)
+        } else {
+            serializer.collect_str(self)
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for PortRange {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(FromText(PhantomData))
+    }
+}
 
 /// A length of time, written like `90s` or `1h 30m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -172,7 +218,7 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        humantime::parse_duration(text)
+        humantime::parse_duration(&text.to_ascii_lowercase())
             .map(Self)
             .map_err(|_| format!("`{text}` is not a duration; give a unit, as in 90s, 15m or 3h"))
     }

@@ -38,7 +38,7 @@ impl Problem {
 
     /// The same problem, seen from the structure that holds its subject at `parent`.
     pub fn under(self, parent: impl Display) -> Self {
-        let dot = if self.key.is_empty() { "" } else { "." };
+        let dot = if self.key.is_empty() || self.key.starts_with('[') { "" } else { "." };
         Self { key: format!("{parent}{dot}{}", self.key), ..self }
     }
 }
@@ -97,6 +97,9 @@ fn settings(config: &Config, found: &mut Findings) {
 fn ports(config: &Config, found: &mut Findings) {
     for (index, port) in config.ports.iter().enumerate() {
         found.name(format_args!("ports[{index}].name"), &port.name);
+        if let Some(mtu) = port.mtu {
+            found.mtu(format_args!("ports[{index}].mtu"), mtu, false);
+        }
         if port.device.trim().is_empty() {
             found.add(
                 format_args!("ports[{index}].device"),
@@ -148,6 +151,14 @@ impl Findings {
                 format_args!("{mac} is a zero, broadcast or multicast MAC address"),
                 "give one interface's own address, whose first byte is even",
             );
+        }
+    }
+
+    fn mtu(&mut self, key: impl Display, mtu: u16, has_ipv6: bool) {
+        let least = if has_ipv6 { 1280 } else { 576 };
+        if !(least..=9216).contains(&mtu) {
+            let cause = format_args!("an MTU of {mtu} is out of range");
+            self.add(key, cause, "use 576 (with IPv6, 1280) to 9216");
         }
     }
 

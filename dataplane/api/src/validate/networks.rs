@@ -70,14 +70,7 @@ fn link(network: &Network, found: &mut Findings) {
     }
     let has_ipv6 = network.addresses.iter().any(|own| own.addr().is_ipv6())
         || network.nat_addresses.iter().any(|address| address.is_ipv6());
-    let least = if has_ipv6 { 1280 } else { 576 };
-    if !(least..=9216).contains(&network.mtu()) {
-        found.add(
-            "mtu",
-            format_args!("an MTU of {} is out of range", network.mtu()),
-            "use 576 (with IPv6, 1280) to 9216",
-        );
-    }
+    found.mtu("mtu", network.mtu(), has_ipv6);
     if network.announce == Announce::Bgp {
         found.add("announce", "`bgp` is not supported by this release", "use `arp` or `none`");
     }

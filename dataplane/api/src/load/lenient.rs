@@ -1,0 +1,228 @@
+//! Reads the model from a tree. The model's types decide what each value means, so a quoted
+//! number is a number, one value is a list of one, and an empty value is an absent one.
+
+use std::fmt::{self, Display};
+
+use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
+
+use super::error::quoted;
+use super::scalars;
+use super::tree::{Entry, Node, Value};
+use crate::validate::Problem;
+
+pub(super) fn read<T: DeserializeOwned>(root: &Node) -> Result<T, Problem> {
+    // Anchors need somewhere to stand.
+    let root = match &root.value {
+        Value::Map(entries) => {
+            let kept = entries.iter().filter(|entry| !entry.key.starts_with("x-"));
+            Value::Map(kept.cloned().collect())
+        }
+        other => other.clone(),
+    };
+    T::deserialize(Reader(&root)).map_err(|refusal| refusal.0)
+}
+
+#[derive(Debug)]
+struct Refusal(Problem);
+
+impl Refusal {
+    fn new(cause: impl Display, remedy: impl Display) -> Self {
+        Self(Problem::new("", cause, remedy))
+    }
+
+    fn under(self, parent: impl Display) -> Self {
+        Self(self.0.under(parent))
+    }
+}
+
+impl Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+impl de::Error for Refusal {
+    /// The model's own parsers say "cause; remedy".
+    fn custom<T: Display>(message: T) -> Self {
+        let message = message.to_string();
+        let (cause, remedy) = message.rsplit_once("; ").unwrap_or((&message, ""));
+        Self::new(cause, remedy)
+    }
+
+    fn missing_field(field: &'static str) -> Self {
+        Self::new("this key is required, and is missing or empty", format_args!("give `{field}`"))
+            .under(field)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Reader<'a>(&'a Value<'a>);
+
+impl<'a> Reader<'a> {
+    fn mismatch(self, wanted: &str, remedy: impl Display) -> Refusal {
+        let found = match self.0 {
+            Value::Empty => "nothing".into(),
+            Value::Scalar(text) => quoted(text),
+            Value::List(_) => "a list".into(),
+            Value::Map(_) => "a mapping".into(),
+        };
+        Refusal::new(format_args!("expected {wanted} but found {found}"), remedy)
+    }
+
+    fn text(self) -> Result<&'a str, Refusal> {
+        let remedy = match self.0 {
+            Value::Scalar(text) => return Ok(text.trim()),
+            Value::Empty => "fill it in or remove it",
+            Value::List(_) => "give a single value, without brackets or `-`",
+            Value::Map(_) => "give a single value, in quotes if it holds or ends in a colon",
+        };
+        Err(self.mismatch("one value", remedy))
+    }
+
+    fn number(self, most: u64) -> Result<u64, Refusal> {
+        match scalars::whole_number(self.text()?) {
+            Some(number) if number <= most => Ok(number),
+            Some(number) => Err(Refusal::new(
+                format_args!("{number} is too large"),
+                format_args!("use at most {most}"),
+            )),
+            None => {
+                Err(self.mismatch("a whole number", "write digits alone, with no sign or unit"))
+            }
+        }
+    }
+}
+
+macro_rules! numbers {
+    ($($method:ident: $type:ty),*) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+            visitor.visit_u64(self.number(<$type>::MAX.into())?)
+        }
+    )*};
+}
+
+impl<'de> de::Deserializer<'de> for Reader<'_> {
+    type Error = Refusal;
+
+    /// Whatever is not a number, a boolean or a collection is read from its text.
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        let text = self.text()?;
+        visitor.visit_str(text).map_err(|Refusal(problem)| {
+            if !problem.remedy.is_empty() {
+                let cause = problem.cause.replacen(&format!("`{text}`"), &quoted(text), 1);
+                return Refusal::new(cause, problem.remedy);
+            }
+            // Only the address types come from other crates, which offer no remedy.
+            let (cause, remedy) = scalars::address_advice(text);
+            Refusal::new(format_args!("{} {cause}", quoted(text)), remedy)
+        })
+    }
+
+    numbers!(deserialize_u8: u8, deserialize_u16: u16, deserialize_u32: u32, deserialize_u64: u64);
+
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        let value = scalars::boolean(self.text()?);
+        visitor.visit_bool(value.ok_or_else(|| self.mismatch("a boolean", "write true or false"))?)
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        // Keys with empty values never get here.
+        visitor.visit_some(self)
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        match self.0 {
+            Value::List(items) => {
+                visitor.visit_seq(Items(items.iter().map(|item| &item.value).enumerate()))
+            }
+            one => visitor.visit_seq(Items(std::iter::once(one).enumerate())),
+        }
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        match self.0 {
+            Value::Map(entries) => visitor.visit_map(Entries::new(entries)),
+            _ => Err(self.mismatch("a mapping", "write it like {key: value}")),
+        }
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        known: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Refusal> {
+        let Value::Map(entries) = self.0 else {
+            let remedy = format_args!("write `key: value` with the keys {}", known.join(", "));
+            return Err(self.mismatch("a mapping", remedy));
+        };
+        match entries.iter().find(|entry| !known.contains(&&*entry.key)) {
+            Some(unknown) => Err(unknown_key(&unknown.key, known)),
+            None => visitor.visit_map(Entries::new(entries)),
+        }
+    }
+
+    serde::forward_to_deserialize_any! {
+        i8 i16 i32 i64 f32 f64 char str string bytes byte_buf unit unit_struct newtype_struct
+        tuple tuple_struct enum identifier ignored_any
+    }
+}
+
+fn unknown_key(key: &str, known: &[&'static str]) -> Refusal {
+    let remedy = match scalars::nearest(key, known) {
+        _ if key.contains(':') => "put a space after the colon".into(),
+        Some(nearest) => format!("did you mean `{nearest}`?"),
+        None => format!("check its indentation, or use one of {}", known.join(", ")),
+    };
+    let key = quoted(key);
+    Refusal::new(format_args!("the key {key} is not known"), remedy).under(key.trim_matches('`'))
+}
+
+struct Items<I>(I);
+
+impl<'de, 'a, I: Iterator<Item = (usize, &'a Value<'a>)>> de::SeqAccess<'de> for Items<I> {
+    type Error = Refusal;
+
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Refusal> {
+        let Some((index, item)) = self.0.next() else { return Ok(None) };
+        let item = seed.deserialize(Reader(item));
+        item.map(Some).map_err(|refusal| refusal.under(format_args!("[{index}]")))
+    }
+}
+
+struct Entries<'a> {
+    rest: std::slice::Iter<'a, Entry<'a>>,
+    current: Option<&'a Entry<'a>>,
+}
+
+impl<'a> Entries<'a> {
+    fn new(entries: &'a [Entry<'a>]) -> Self {
+        Self { rest: entries.iter(), current: None }
+    }
+}
+
+impl<'de> de::MapAccess<'de> for Entries<'_> {
+    type Error = Refusal;
+
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Refusal> {
+        self.current = self.rest.find(|entry| !matches!(entry.node.value, Value::Empty));
+        let Some(Entry { key, .. }) = self.current else { return Ok(None) };
+        let read = seed.deserialize(Reader(&Value::Scalar(key.as_ref().into())));
+        read.map(Some).map_err(|refusal| refusal.under(key))
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Refusal> {
+        let Some(Entry { key, node }) = self.current else {
+            return seed.deserialize(().into_deserializer());
+        };
+        seed.deserialize(Reader(&node.value)).map_err(|refusal| refusal.under(key))
+    }
+}

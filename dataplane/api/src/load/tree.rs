@@ -1,0 +1,266 @@
+//! A document as a tree that knows its lines, with aliases and merge keys resolved.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::rc::Rc;
+
+use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput};
+
+use super::error::{Located, Place, quoted};
+use super::{MAX_BYTES, MAX_DEPTH, MAX_VALUES};
+use crate::validate::Problem;
+
+#[derive(Clone)]
+pub(super) struct Node<'a> {
+    pub place: Place,
+    pub value: Value<'a>,
+}
+
+#[derive(Clone)]
+pub(super) enum Value<'a> {
+    Empty,
+    /// Always text: the model, not the spelling, says what is a number or a boolean.
+    Scalar(Cow<'a, str>),
+    List(Rc<[Node<'a>]>),
+    Map(Rc<[Entry<'a>]>),
+}
+
+#[derive(Clone)]
+pub(super) struct Entry<'a> {
+    pub key: Cow<'a, str>,
+    /// Its place is the key's.
+    pub node: Node<'a>,
+}
+
+impl Node<'_> {
+    /// The place of a key like `services[2].mode`, or of as much of it as the document has.
+    pub fn locate(&self, key: &str) -> Place {
+        let mut node = self;
+        for step in key.split(['.', '[']) {
+            let index = step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok());
+            let next = match (&node.value, index) {
+                (Value::List(items), Some(index)) => items.get(index),
+                // One value stands for a list.
+                (_, Some(_)) => Some(node),
+                (Value::Map(entries), None) => {
+                    entries.iter().find(|entry| entry.key == step).map(|entry| &entry.node)
+                }
+                _ => None,
+            };
+            let Some(next) = next else { break };
+            node = next;
+        }
+        node.place
+    }
+}
+
+type Parsed<T> = Result<T, Box<Located>>;
+
+fn fault(place: Place, cause: impl Display, remedy: impl Display) -> Box<Located> {
+    Box::new(Located { place: Some(place), problem: Problem::new("", cause, remedy) })
+}
+
+/// Parses the one document of `text`.
+pub(super) fn parse(text: &str) -> Parsed<Node<'_>> {
+    let mut builder = Builder {
+        text,
+        parser: Parser::new_from_str(text),
+        anchors: HashMap::new(),
+        size: Size::default(),
+    };
+    let mut root = None;
+    loop {
+        let (event, place) = builder.next()?;
+        if matches!(event, Event::StreamEnd { .. }) {
+            break;
+        }
+        if !event.is_node() {
+            continue;
+        }
+        let node = builder.node(event, place, 0)?;
+        if !matches!(node.value, Value::Empty) && root.replace(node).is_some() {
+            let remedy = "keep one document in a file: remove the `---` and merge the two";
+            return Err(fault(place, "a second YAML document starts here", remedy));
+        }
+    }
+    // A file that was emptied by accident must not remove every service.
+    let remedy = "give `networks` and `services`; write `services: []` to have none";
+    root.ok_or_else(|| fault(Place { line: 1, column: 1 }, "it is empty", remedy))
+}
+
+/// What a document would take if its aliases were written out.
+#[derive(Clone, Copy, Default)]
+struct Size {
+    values: usize,
+    bytes: usize,
+}
+
+struct Builder<'a> {
+    text: &'a str,
+    parser: Parser<'a, StrInput<'a>>,
+    anchors: HashMap<usize, Anchored<'a>>,
+    size: Size,
+}
+
+#[derive(Clone)]
+struct Anchored<'a> {
+    value: Value<'a>,
+    size: Size,
+    depth: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn next(&mut self) -> Parsed<(Event<'a>, Place)> {
+        match self.parser.next_event() {
+            Some(Ok((event, span))) => Ok((event, place_of(&span.start))),
+            Some(Err(error)) => Err(self.syntax_error(place_of(error.marker()), &error.info())),
+            None => Ok((Event::stream_end(), Place { line: 1, column: 1 })),
+        }
+    }
+
+    fn syntax_error(&self, place: Place, cause: &str) -> Box<Located> {
+        let line = self.text.lines().nth((place.line as usize).saturating_sub(1)).unwrap_or("");
+        let indentation = &line[..line.len() - line.trim_start().len()];
+        let remedy = if indentation.contains('\t') {
+            "indent with spaces, not tabs"
+        } else if cause.contains("anchor") {
+            "define an anchor (&name) before its alias (*name)"
+        } else if cause.contains("limit") {
+            return too_deep(place);
+        } else {
+            "check the indentation, quotes and brackets here and just above"
+        };
+        fault(place, format_args!("this is not valid YAML or JSON: {cause}"), remedy)
+    }
+
+    fn node(&mut self, event: Event<'a>, place: Place, depth: usize) -> Parsed<Node<'a>> {
+        if depth > MAX_DEPTH {
+            return Err(too_deep(place));
+        }
+        if let Some(tag) = event.tag().filter(|tag| tag.is_custom()) {
+            let cause = format_args!("the tag {} is not known", quoted(&tag.original()));
+            return Err(fault(place, cause, "write the value itself"));
+        }
+        let (anchor, before) = (event.anchor_id(), self.size);
+        self.grow(Size { values: 1, bytes: 0 }, place)?;
+        let value = match event {
+            Event::Scalar { value, style, .. } => self.scalar(value, style, place)?,
+            Event::SequenceStart { .. } => self.list(depth)?,
+            Event::MappingStart { .. } => self.map(depth)?,
+            Event::Alias { anchor_id, .. } => self.alias(anchor_id, place, depth)?,
+            _ => return Err(self.syntax_error(place, "a value is missing")),
+        };
+        if let Some(anchor) = anchor {
+            let (values, bytes) =
+                (self.size.values - before.values, self.size.bytes - before.bytes);
+            let (size, depth) = (Size { values, bytes }, depth_of(&value));
+            self.anchors.insert(anchor, Anchored { value: value.clone(), size, depth });
+        }
+        Ok(Node { place, value })
+    }
+
+    fn grow(&mut self, by: Size, place: Place) -> Parsed<()> {
+        self.size.values += by.values;
+        self.size.bytes += by.bytes;
+        if self.size.values <= MAX_VALUES && self.size.bytes <= MAX_BYTES {
+            return Ok(());
+        }
+        let cause = format!(
+            "with its aliases expanded, it is past the limit of {MAX_VALUES} values or {} MiB",
+            MAX_BYTES >> 20
+        );
+        Err(fault(place, cause, "look for aliases of aliases, or shorten it"))
+    }
+
+    fn scalar(&mut self, text: Cow<'a, str>, style: ScalarStyle, at: Place) -> Parsed<Value<'a>> {
+        self.grow(Size { values: 0, bytes: text.len() }, at)?;
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            let cause = format_args!("{} is not in UTF-8 or UTF-16", quoted(&text));
+            return Err(fault(at, cause, "save the file as UTF-8"));
+        }
+        let plain = matches!(style, ScalarStyle::Plain { .. });
+        let null = plain && matches!(&*text, "~" | "null" | "Null" | "NULL");
+        Ok(if null || text.trim().is_empty() { Value::Empty } else { Value::Scalar(text) })
+    }
+
+    fn alias(&mut self, anchor: usize, place: Place, depth: usize) -> Parsed<Value<'a>> {
+        let Some(anchored) = self.anchors.get(&anchor).cloned() else {
+            return Err(fault(place, "this alias is inside its own anchor", "move it out"));
+        };
+        if depth + anchored.depth > MAX_DEPTH {
+            return Err(too_deep(place));
+        }
+        self.grow(anchored.size, place)?;
+        Ok(anchored.value)
+    }
+
+    /// The next node of the open list or mapping, or `None` at its end.
+    fn child(&mut self, depth: usize) -> Parsed<Option<Node<'a>>> {
+        match self.next()? {
+            (Event::SequenceEnd { .. } | Event::MappingEnd { .. }, _) => Ok(None),
+            (event, place) => self.node(event, place, depth + 1).map(Some),
+        }
+    }
+
+    fn list(&mut self, depth: usize) -> Parsed<Value<'a>> {
+        let mut items = Vec::new();
+        while let Some(item) = self.child(depth)? {
+            items.push(item);
+        }
+        Ok(Value::List(items.into()))
+    }
+
+    fn map(&mut self, depth: usize) -> Parsed<Value<'a>> {
+        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        while let Some(Node { place, value: key }) = self.child(depth)? {
+            let Value::Scalar(key) = key else {
+                let remedy = "write `key: value`; a template's {{ }} must be filled in first";
+                return Err(fault(place, "a key is missing or is not a word", remedy));
+            };
+            let value = self.child(depth)?.map_or(Value::Empty, |node| node.value);
+            if key == "<<" {
+                merge(&value, place, &mut merged)?;
+            } else {
+                entries.push(Entry { key, node: Node { place, value } });
+            }
+        }
+        let mut keys = HashSet::new();
+        if let Some(second) = entries.iter().find(|entry| !keys.insert(entry.key.clone())) {
+            let cause = format_args!("the key {} is given twice", quoted(&second.key));
+            let remedy = "keep one, or start a new list entry with `-`";
+            return Err(fault(second.node.place, cause, remedy));
+        }
+        entries.extend(merged.into_iter().filter(|entry| keys.insert(entry.key.clone())));
+        Ok(Value::Map(entries.into()))
+    }
+}
+
+fn merge<'a>(source: &Value<'a>, place: Place, into: &mut Vec<Entry<'a>>) -> Parsed<()> {
+    match source {
+        Value::Map(entries) => {
+            into.extend(entries.iter().cloned());
+            Ok(())
+        }
+        Value::List(items) => items.iter().try_for_each(|item| merge(&item.value, place, into)),
+        _ => Err(fault(place, "`<<` can merge only mappings", "write it like `<<: *defaults`")),
+    }
+}
+
+fn depth_of(value: &Value) -> usize {
+    let below = match value {
+        Value::List(items) => items.iter().map(|item| depth_of(&item.value)).max(),
+        Value::Map(entries) => entries.iter().map(|entry| depth_of(&entry.node.value)).max(),
+        Value::Empty | Value::Scalar(_) => None,
+    };
+    below.map_or(0, |depth| depth + 1)
+}
+
+fn too_deep(place: Place) -> Box<Located> {
+    let cause = format_args!("nesting is past the limit of {MAX_DEPTH} levels");
+    fault(place, cause, "look for brackets that are never closed")
+}
+
+fn place_of(marker: &Marker) -> Place {
+    Place { line: marker.line() as u32, column: marker.col() as u32 + 1 }
+}
