@@ -1,5 +1,9 @@
 //! The command line: one module a command, and the exit statuses that they share.
 
+mod apply;
+mod check;
+mod output;
+mod remote;
 mod run;
 
 use std::fmt::Display;
@@ -19,6 +23,10 @@ struct Cli {
 enum Command {
     /// Forward traffic; SIGHUP reloads the configuration
     Run(run::Args),
+    /// Validate a configuration
+    Check(check::Args),
+    /// Replace a running balancer's networks and services, all or nothing
+    Apply(apply::Args),
 }
 
 /// Why a command ended badly. `?` on any error gives `Failed`.
@@ -44,6 +52,8 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Check(args) => check::main(args),
+        Command::Apply(args) => apply::main(args),
     };
     let (status, message) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,

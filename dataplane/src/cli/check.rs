@@ -1,0 +1,79 @@
+//! `sidelane check`: validates a configuration.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use sidelane_api::config::Config;
+use sidelane_api::load::{self, Located};
+
+use super::Failure;
+use super::output::{Format, Report, count};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration, or - for standard input
+    file: PathBuf,
+    /// Print the configuration as it was understood, as JSON
+    #[arg(long, conflicts_with = "json")]
+    print: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Verdict<'a> {
+    file: &'a str,
+    valid: bool,
+    problems: &'a [Located],
+    #[serde(flatten)]
+    contents: Option<Contents>,
+}
+
+#[derive(Serialize)]
+struct Contents {
+    networks: usize,
+    services: usize,
+    backends: usize,
+}
+
+impl Report for Verdict<'_> {
+    fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
+        // Problems go to standard error.
+        let Some(Contents { networks, services, backends }) = self.contents else { return Ok(()) };
+        let counts = [(networks, "network"), (services, "service"), (backends, "backend")];
+        let counts = counts.map(|(number, noun)| count(number, noun));
+        writeln!(out, "{} is valid: {}", self.file, counts.join(", "))
+    }
+}
+
+impl Report for Config {
+    fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
+        Format { json: true }.write(self, out)
+    }
+}
+
+/// Loads a configuration from a file, or from standard input if the path is `-`.
+pub fn read_config(path: &Path) -> Result<Config, load::Error> {
+    if path == "-" { load::stream("standard input", io::stdin().lock()) } else { load::file(path) }
+}
+
+pub fn main(args: Args) -> Result<(), Failure> {
+    let file = &args.file.to_string_lossy();
+    match read_config(&args.file) {
+        Ok(config) if args.print => Ok(args.format.print(&config)?),
+        Ok(config) => {
+            let contents = Some(Contents {
+                networks: config.networks.len(),
+                services: config.services.len(),
+                backends: config.services.iter().map(|service| service.backends.len()).sum(),
+            });
+            Ok(args.format.print(&Verdict { file, valid: true, problems: &[], contents })?)
+        }
+        Err(error) => {
+            let problems = error.problems();
+            args.format.print(&Verdict { file, valid: false, problems, contents: None })?;
+            Err(Failure::invalid(error))
+        }
+    }
+}
