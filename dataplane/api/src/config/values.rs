@@ -175,7 +175,9 @@ impl FromStr for PortRange {
             return Ok(Self::ANY);
         }
         let (first, last) = text.split_once(['-', '\u{2013}']).unwrap_or((text, text));
-        match (first.trim().parse(), last.trim().parse()) {
+        // Tools that know only floating point write 80 as 80.0.
+        let number = |port: &str| port.trim().trim_end_matches(".0").parse();
+        match (number(first), number(last)) {
             (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(Self { first, last }),
             _ => Err(format!(
                 "`{text}` is not a port; use 1 to 65535, a range like 5000-5999, or any"

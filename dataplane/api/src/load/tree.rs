@@ -120,6 +120,15 @@ impl<'a> Builder<'a> {
     }
 
     fn syntax_error(&self, place: Place, cause: &str) -> Box<Located> {
+        // The parser takes these for text, and stumbles only later.
+        for (number, line) in (1..=place.line).zip(self.text.lines()) {
+            let (cause, remedy) = match line.trim_start().as_bytes() {
+                [b'`', b'`', b'`', ..] => ("this is a Markdown code fence", "remove both fences"),
+                [b'/', b'/' | b'*', ..] => ("this is not a YAML comment", "start comments with #"),
+                _ => continue,
+            };
+            return fault(Place { line: number, column: 1 }, cause, remedy);
+        }
         let line = self.text.lines().nth((place.line as usize).saturating_sub(1)).unwrap_or("");
         let indentation = &line[..line.len() - line.trim_start().len()];
         let remedy = if indentation.contains('\t') {
