@@ -1,0 +1,159 @@
+"""Hosts in network namespaces, joined by bridges.
+
+The namespaces have no names and are held only by descriptors, so they go with this process however
+it ends, and tests that run side by side can't meet.
+"""
+
+import ctypes
+import ipaddress
+import os
+import socket
+import subprocess
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from . import PATIENCE, wait_for
+from .balancer import Balancer, Config
+from .process import Command, Process
+
+CLONE_NEWNET = 0x40000000
+OWN_NAMESPACE = "/proc/thread-self/ns/net"
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _check(result: int) -> None:
+    if result != 0:
+        raise OSError(ctypes.get_errno(), "cannot change network namespace; this needs root")
+
+
+@contextmanager
+def _returning() -> Iterator[None]:
+    with open(OWN_NAMESPACE) as home:
+        try:
+            yield
+        finally:
+            _check(libc.setns(home.fileno(), CLONE_NEWNET))
+
+
+def family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+class Host:
+    """A network namespace. What is started in it ends with its lab."""
+
+    def __init__(self, name: str, cleanup: ExitStack) -> None:
+        self.name = name
+        self.cleanup = cleanup
+        self.interfaces: list[str] = []
+        with _returning():
+            _check(libc.unshare(CLONE_NEWNET))
+            self._descriptor = os.open(OWN_NAMESPACE, os.O_RDONLY)
+        cleanup.callback(os.close, self._descriptor)
+        self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.sysctl("ipv6/conf/default/accept_dad", 0)
+        self.sysctl("ipv4/conf/all/rp_filter", 0)
+        self.sysctl("ipv4/conf/default/rp_filter", 0)
+        self.ip("link set lo up")
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Sockets and processes that this thread makes meanwhile belong to the host."""
+        with _returning():
+            _check(libc.setns(self._descriptor, CLONE_NEWNET))
+            yield
+
+    def run(self, *command: str | Path, stdin: str = "") -> str:
+        with self.entered():
+            done = subprocess.run(
+                command, input=stdin, capture_output=True, text=True, timeout=PATIENCE
+            )
+        if done.returncode != 0:
+            raise ChildProcessError(f"{self.name}: {command} {stdin}\n{done.stdout}{done.stderr}")
+        return done.stdout
+
+    def ip(self, *lines: str) -> str:
+        return self.run("ip", "-batch", "-", stdin="".join(f"{line}\n" for line in lines))
+
+    def sysctl(self, name: str, value: int) -> None:
+        """`name` is a path under /proc/sys/net."""
+        with self.entered():
+            Path("/proc/sys/net", name).write_text(str(value))
+
+    def start(self, *command: str | Path) -> Process:
+        with self.entered():
+            return self.cleanup.enter_context(Process(command))
+
+    def start_balancer(self, config: Config, wrapper: Command = (), wait: bool = True) -> Balancer:
+        with self.entered():
+            balancer = self.cleanup.enter_context(Balancer(config, wrapper))
+        if wait:
+            balancer.wait_until_ready()
+        return balancer
+
+    def socket(self, domain: int, kind: int, protocol: int = 0) -> socket.socket:
+        with self.entered():
+            made = self.cleanup.enter_context(socket.socket(domain, kind, protocol))
+        made.settimeout(PATIENCE)
+        return made
+
+    def mac(self, interface: str = "eth0") -> str:
+        return self.ip(f"link show {interface}").split("link/ether ")[1].split()[0]
+
+    def accept_vips(self, vips: Iterable[str]) -> None:
+        """What a backend needs for direct server return."""
+        self.sysctl("ipv4/conf/all/arp_ignore", 1)
+        self.sysctl("ipv4/conf/all/arp_announce", 2)
+        self.ip(*(f"address add {ipaddress.ip_interface(vip)} dev lo" for vip in vips))
+
+
+class Lab(ExitStack):
+    """Makes hosts and cables them to named segments. Leaving it ends them all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.switch = Host("switch", self)
+        self.switch.sysctl("ipv6/conf/default/disable_ipv6", 1)
+        # Where it is loaded, br_netfilter reassembles fragments and drops odd packets.
+        for table in ("iptables", "ip6tables"):
+            if Path(f"/proc/sys/net/bridge/bridge-nf-call-{table}").exists():
+                self.switch.sysctl(f"bridge/bridge-nf-call-{table}", 0)
+        self._segments: set[str] = set()
+
+    def host(self, name: str, *addresses: str, segment: str = "lan", mtu: int = 1500) -> Host:
+        """A host whose eth0 is on `segment`."""
+        host = Host(name, self)
+        self.connect(host, *addresses, segment=segment, mtu=mtu)
+        return host
+
+    def connect(self, host: Host, *addresses: str, segment: str = "lan", mtu: int = 1500) -> str:
+        """Gives `host` its next interface. Without addresses its kernel keeps quiet, as for DPDK."""
+        if segment not in self._segments:
+            self._segments.add(segment)
+            self.switch.ip(f"link add {segment} up type bridge mcast_snooping 0")
+        inner = f"eth{len(host.interfaces)}"
+        host.interfaces.append(inner)
+        outer = self.cable(host, inner)
+        self.switch.ip(
+            f"link add {outer} mtu {mtu} type veth peer {inner} mtu {mtu} netns {host.path}",
+            f"link set {outer} master {segment} up",
+        )
+        # A veth leaves checksums unfinished, and a packet socket passes them on like that.
+        host.run("ethtool", "-K", inner, "tx", "off")
+        if not addresses:
+            host.sysctl(f"ipv6/conf/{inner}/disable_ipv6", 1)
+        host.ip(*(f"address add {each} dev {inner}" for each in addresses), f"link set {inner} up")
+        wait_for(
+            lambda: (
+                "state UP" in host.ip(f"link show {inner}")
+                and "state forwarding" in self.switch.run("bridge", "link", "show", "dev", outer)
+            ),
+            f"{outer} to come up",
+        )
+        return inner
+
+    @staticmethod
+    def cable(host: Host, interface: str = "eth0") -> str:
+        """The name, in the switch, of the interface's other end."""
+        return f"{host.name[:12]}-{interface.removeprefix('eth')}"
