@@ -120,20 +120,22 @@ impl<'a> Builder<'a> {
     }
 
     fn syntax_error(&self, place: Place, cause: &str) -> Box<Located> {
-        // The parser takes these for text, and stumbles only later.
-        for (number, line) in (1..=place.line).zip(self.text.lines()) {
-            let (cause, remedy) = match line.trim_start().as_bytes() {
+        // The parser reports these some lines from where they are.
+        for (number, line) in (1..).zip(self.text.lines()) {
+            let words = line.trim_start();
+            let before = number <= place.line;
+            let tabbed = line[..line.len() - words.len()].contains('\t');
+            let (cause, remedy) = match words.as_bytes() {
                 [b'`', b'`', b'`', ..] => ("this is a Markdown code fence", "remove both fences"),
-                [b'/', b'/' | b'*', ..] => ("this is not a YAML comment", "start comments with #"),
+                [b'/', b'/' | b'*', ..] if before => ("this is no YAML comment", "start it with #"),
+                _ if tabbed && number >= place.line && cause.contains("tab") => {
+                    ("this line is indented with a tab", "indent with spaces, not tabs")
+                }
                 _ => continue,
             };
             return fault(Place { line: number, column: 1 }, cause, remedy);
         }
-        let line = self.text.lines().nth((place.line as usize).saturating_sub(1)).unwrap_or("");
-        let indentation = &line[..line.len() - line.trim_start().len()];
-        let remedy = if indentation.contains('\t') {
-            "indent with spaces, not tabs"
-        } else if cause.contains("anchor") {
+        let remedy = if cause.contains("anchor") {
             "define an anchor (&name) before its alias (*name)"
         } else if cause.contains("limit") {
             return too_deep(place);
