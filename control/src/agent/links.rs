@@ -1,0 +1,72 @@
+//! The flags that say which ServiceNetworks a balancer serves, and how it is joined to each.
+
+use std::collections::BTreeMap;
+
+use sidelane_api::config::Network;
+use sidelane_api::validate;
+
+use crate::InvalidInput;
+use crate::compute::forwarding::Link;
+
+pub type Links = BTreeMap<String, Link>;
+
+#[derive(clap::Args)]
+pub struct LinkOptions {
+    /// The ServiceNetworks to serve
+    #[arg(long, required = true, num_args = 1.., value_delimiter = ',', value_name = "SERVICENETWORK")]
+    network: Vec<String>,
+    /// The dataplane's port for a network [default: its only port]
+    #[arg(long, value_name = "[NETWORK=]PORT")]
+    port: Vec<String>,
+    /// The balancer's own address on a network, with the link's prefix length; repeatable
+    #[arg(long, value_name = "[NETWORK=]ADDRESS/LENGTH")]
+    address: Vec<String>,
+}
+
+impl LinkOptions {
+    pub fn links(&self) -> Result<Links, InvalidInput> {
+        let mut links: Links =
+            self.network.iter().map(|it| (it.clone(), Link::default())).collect();
+        for text in &self.port {
+            let (link, port) = split("--port", text, &mut links)?;
+            if link.port.replace(port.to_owned()).is_some() {
+                let message =
+                    format!("--port {text}: that network has a port already; give it one");
+                return Err(InvalidInput(message));
+            }
+        }
+        for text in &self.address {
+            let (link, address) = split("--address", text, &mut links)?;
+            link.addresses.push(address.parse().map_err(|_| {
+                InvalidInput(format!(
+                    "--address {text} is not an address with a prefix length; write it like 10.1.0.2/24"
+                ))
+            })?);
+        }
+        for (name, link) in &links {
+            let addresses = link.addresses.clone();
+            let network = Network { name: name.clone(), addresses, ..Network::default() };
+            if let Some(problem) = validate::networks(&[network]).first() {
+                return Err(InvalidInput(format!(
+                    "--network {name}: {}; {}",
+                    problem.cause, problem.remedy
+                )));
+            }
+        }
+        Ok(links)
+    }
+}
+
+fn split<'a>(
+    flag: &str,
+    text: &'a str,
+    links: &'a mut Links,
+) -> Result<(&'a mut Link, &'a str), InvalidInput> {
+    let (link, value, remedy) = match text.split_once('=') {
+        Some((network, value)) => (links.get_mut(network), value, "add it to --network"),
+        None if links.len() == 1 => (links.values_mut().next(), text, ""),
+        None => (None, text, "put NETWORK= before it"),
+    };
+    let unknown = || InvalidInput(format!("{flag} {text} names none of the networks; {remedy}"));
+    Ok((link.ok_or_else(unknown)?, value))
+}

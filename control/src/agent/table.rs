@@ -1,0 +1,137 @@
+//! What the dataplane should have, kept up Service by Service.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sidelane_api::config::{Network, Service};
+use sidelane_api::messages::ServiceChanges;
+use sidelane_api::validate;
+
+use super::links::Links;
+use crate::compute::members::{Access, resolve};
+use crate::compute::{forwarding, status};
+use crate::index::{Dirty, Index};
+use crate::model::{Name, Notice, Reason};
+
+#[derive(Default)]
+pub struct Table {
+    pub networks: Vec<Network>,
+    /// Why a ServiceNetwork that we should serve is not among `networks`.
+    pub absent: Vec<String>,
+    pub services: BTreeMap<Name, Service>,
+    /// Valid by themselves, but in conflict with one of `services`.
+    blocked: BTreeMap<Name, Service>,
+}
+
+#[derive(Default)]
+pub struct Difference {
+    pub networks: bool,
+    pub services: BTreeSet<Name>,
+    /// All that is wrong with each Service that was looked at.
+    pub notices: BTreeMap<Name, Vec<Notice>>,
+}
+
+impl Table {
+    pub fn update(&mut self, index: &Index, links: &Links, dirty: Dirty) -> Difference {
+        let mut difference = Difference::default();
+        if dirty.networks || self.networks.is_empty() {
+            difference.networks = self.update_networks(index, links);
+        }
+        let mut fronts_changed = false;
+        for name in dirty.services {
+            let mut notices = Vec::new();
+            let new = self.compute(index, &name, &mut notices);
+            difference.notices.insert(name.clone(), status::digest(notices));
+            self.blocked.remove(&name);
+            let old = self.services.get(&name);
+            if old == new.as_ref() {
+                continue;
+            }
+            difference.services.insert(name.clone());
+            match new {
+                // A change of backends, the common one, cannot bring a conflict.
+                Some(new) if old.is_some_and(|old| same_front(old, &new)) => {
+                    self.services.insert(name, new);
+                }
+                _ => {
+                    fronts_changed = true;
+                    self.services.remove(&name);
+                    self.blocked.extend(new.map(|new| (name, new)));
+                }
+            }
+        }
+        if fronts_changed {
+            self.admit(index, &mut difference);
+        }
+        difference
+    }
+
+    pub fn changes(
+        &self,
+        names: &BTreeSet<Name>,
+        pushed: impl Fn(&Name) -> bool,
+    ) -> ServiceChanges {
+        let gone = names.iter().filter(|name| !self.services.contains_key(name) && pushed(name));
+        ServiceChanges {
+            put: names.iter().filter_map(|name| self.services.get(name)).cloned().collect(),
+            delete: gone.map(Name::to_string).collect(),
+        }
+    }
+
+    fn update_networks(&mut self, index: &Index, links: &Links) -> bool {
+        let mut networks = Vec::new();
+        self.absent.clear();
+        for (name, link) in links {
+            let Some(network) = index.networks.get(&Name::new("", name)) else {
+                let remedy = "create it, or correct --network";
+                self.absent.push(format!("there is no ServiceNetwork {name}; {remedy}"));
+                continue;
+            };
+            let network = forwarding::network(network, link);
+            match validate::networks(std::slice::from_ref(&network)).first() {
+                Some(it) => {
+                    self.absent.push(format!("ServiceNetwork {name}: {}; {}", it.cause, it.remedy))
+                }
+                None => networks.push(network),
+            }
+        }
+        std::mem::replace(&mut self.networks, networks) != self.networks
+    }
+
+    fn compute(&self, index: &Index, name: &Name, notices: &mut Vec<Notice>) -> Option<Service> {
+        let service = index.services.get(name)?;
+        let spec = service.spec.as_ref().filter(|spec| spec.forwarding.is_some())?;
+        let wanted = &Access::of(index, service, spec).network()?.name;
+        let network = self.networks.iter().find(|network| network.name == *wanted)?;
+        let resolved = resolve(index, service)?;
+        notices.extend(resolved.notices.iter().cloned());
+        forwarding::service(&resolved, network, notices)
+    }
+
+    /// Lets in the blocked Services that conflict with none. Those already in stay.
+    fn admit(&mut self, index: &Index, difference: &mut Difference) {
+        let mut waiting: Vec<_> = std::mem::take(&mut self.blocked).into_iter().collect();
+        waiting.sort_by_key(|(name, _)| index.services.get(name).map(|service| service.created));
+        loop {
+            let all = self.services.values().chain(waiting.iter().map(|(_, service)| service));
+            let problems = validate::conflicts(&self.networks, all);
+            let later = problems.iter().filter_map(|problem| {
+                let (position, _) = problem.key.strip_prefix("services[")?.split_once(']')?;
+                Some((position.parse::<usize>().ok()?.checked_sub(self.services.len())?, problem))
+            });
+            let Some((position, problem)) = later.min_by_key(|(position, _)| *position) else {
+                break;
+            };
+            let (name, service) = waiting.remove(position);
+            let notice = Notice::new(Reason::BalancerCannotServe, &problem.cause, &problem.remedy);
+            difference.notices.entry(name.clone()).or_default().push(notice);
+            self.blocked.insert(name, service);
+        }
+        difference.services.extend(waiting.iter().map(|(name, _)| name.clone()));
+        self.services.extend(waiting);
+    }
+}
+
+fn same_front(one: &Service, other: &Service) -> bool {
+    (&one.network, &one.vips, &one.ports, one.mode, &one.association_group)
+        == (&other.network, &other.vips, &other.ports, other.mode, &other.association_group)
+}

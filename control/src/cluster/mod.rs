@@ -1,0 +1,16 @@
+//! Talking to the Kubernetes API.
+
+pub mod objects;
+pub mod watch;
+pub mod write;
+
+use anyhow::Context;
+
+pub async fn connect() -> anyhow::Result<kube::Client> {
+    let mut config = kube::Config::infer()
+        .await
+        .context("no Kubernetes cluster is configured; set KUBECONFIG, or run this in a pod")?;
+    // A watch whose server vanished without a reset is noticed only by its silence.
+    config.read_timeout = Some(watch::RENEWAL * 3 / 2);
+    kube::Client::try_from(config).context("the kubeconfig cannot be used; check it with kubectl")
+}

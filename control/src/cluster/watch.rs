@@ -1,0 +1,164 @@
+//! Watches that keep an [`Index`] filled.
+
+use std::collections::HashMap;
+use std::fmt::Debug;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::runtime::watcher::{self, Config, Event};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use super::objects;
+use crate::index::{Change, Index, Update};
+use crate::model::{Name, keys};
+
+/// How long one watch request lasts.
+pub const RENEWAL: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+
+/// Whose watches these are, which decides what they cover.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    Controller,
+    Agent,
+    Node(&'a str),
+}
+
+pub struct Watches {
+    updates: mpsc::Receiver<Update>,
+    failures: mpsc::Receiver<String>,
+    tasks: JoinSet<()>,
+    /// How many kinds of object have not been listed yet.
+    unlisted: usize,
+}
+
+impl Watches {
+    pub fn start(client: &Client, scope: Scope) -> Self {
+        let (updates, update_queue) = mpsc::channel(1024);
+        let (failures, failure_queue) = mpsc::channel(1);
+        let feed = Feed { client: client.clone(), updates, failures };
+        let all = || Config::default().timeout(RENEWAL.as_secs() as u32);
+        let (pods, slices) = match scope {
+            Scope::Controller => (all(), all()),
+            // Agents read the pods themselves: slices cannot hold a MAC or a weight, and
+            // backends then follow the pods even while no controller runs.
+            Scope::Agent => (all(), all().labels(&format!("!{}", keys::OWNER))),
+            Scope::Node(node) => (all().fields(&format!("spec.nodeName={node}")), all()),
+        };
+        let mut tasks = JoinSet::new();
+        tasks.spawn(feed.clone().run::<objects::ServiceNetwork, _>(all(), Update::Network));
+        tasks.spawn(feed.clone().run::<Service, _>(all(), Update::Service));
+        tasks.spawn(feed.clone().run::<objects::Pod, _>(pods, Update::Pod));
+        if !matches!(scope, Scope::Node(_)) {
+            tasks.spawn(feed.clone().run::<EndpointSlice, _>(slices, Update::Slice));
+        }
+        if matches!(scope, Scope::Controller) {
+            tasks.spawn(feed.run::<objects::Node, _>(all(), Update::Node));
+        }
+        Self { updates: update_queue, failures: failure_queue, unlisted: tasks.len(), tasks }
+    }
+
+    /// Fills `index` until every kind has been listed whole. On an error the watches keep
+    /// trying, so the caller may give up or call this again.
+    pub async fn try_list(&mut self, index: &mut Index) -> anyhow::Result<()> {
+        while self.unlisted > 0 {
+            tokio::select! {
+                Some(update) = self.updates.recv() => {
+                    self.unlisted -= usize::from(index.apply(update));
+                }
+                Some(failure) = self.failures.recv() => anyhow::bail!(failure),
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn list(&mut self, index: &mut Index) {
+        while self.try_list(index).await.is_err() {}
+    }
+
+    /// Waits for a change, and applies it and all that are queued behind it. Cancel-safe.
+    pub async fn follow(&mut self, index: &mut Index) {
+        let mut batch = Vec::new();
+        tokio::select! {
+            _ = self.updates.recv_many(&mut batch, 1024) => {}
+            // Going on with a kind of object frozen would be worse than a restart.
+            ended = self.tasks.join_next() => panic!("a watch has ended: {ended:?}"),
+        }
+        for update in batch {
+            index.apply(update);
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Feed {
+    client: Client,
+    updates: mpsc::Sender<Update>,
+    failures: mpsc::Sender<String>,
+}
+
+impl Feed {
+    async fn run<Object, Record>(self, config: Config, wrap: fn(Change<Record>) -> Update)
+    where
+        Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+        Record: From<Object>,
+    {
+        let mut events = watcher::watcher(Api::<Object>::all(self.client), config).boxed();
+        // A list is handed over whole, so that nothing acts on a part of it.
+        let mut listed = HashMap::new();
+        let mut pause = FIRST_PAUSE;
+        while let Some(event) = events.next().await {
+            let change = match event {
+                Ok(Event::Init) => {
+                    listed.clear();
+                    continue;
+                }
+                Ok(Event::InitApply(object)) => {
+                    listed.insert(Name::of(object.meta()), Record::from(object));
+                    continue;
+                }
+                Ok(Event::InitDone) => Change::All(std::mem::take(&mut listed)),
+                Ok(Event::Apply(object)) => {
+                    Change::One(Name::of(object.meta()), Some(Box::new(object.into())))
+                }
+                Ok(Event::Delete(object)) => Change::One(Name::of(object.meta()), None),
+                Err(error) => {
+                    let failure = explain(&Object::plural(&()), &error);
+                    warn!("{failure}");
+                    let _ = self.failures.try_send(failure);
+                    tokio::time::sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(pause * 2);
+                    continue;
+                }
+            };
+            pause = FIRST_PAUSE;
+            if self.updates.send(wrap(change)).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+fn explain(plural: &str, error: &watcher::Error) -> String {
+    use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+    let status = match error {
+        InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchError(status) => status,
+        _ => return format!("cannot watch {plural}: {error}; check that the API server is up"),
+    };
+    let remedy = match status.code {
+        401 | 403 => "apply the roles in deploy/rbac.yaml",
+        404 => "run `sidelane-control crds | kubectl apply -f -`",
+        410 => "listing them again",
+        _ => "check the API server's health",
+    };
+    format!("cannot watch {plural}: {}; {remedy}", status.message.trim())
+}

@@ -1,0 +1,160 @@
+//! Writes to the API, as values: pure code makes them, and [`Write::send`] carries them out.
+
+use std::time::Duration;
+
+use http::Method;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::jiff::Timestamp;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use crate::model::service::Service;
+use crate::model::{Name, Notice, digest};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+const JSON: &str = "application/json";
+
+#[derive(Debug, PartialEq)]
+pub enum Write {
+    /// Creates the slice if it has no resource version, else replaces that version.
+    Slice(Box<EndpointSlice>),
+    DeleteSlice {
+        name: Name,
+        version: String,
+    },
+    DeleteEndpoints(Name),
+    /// A merge patch of the status, which holds only for this resource version.
+    ServiceStatus {
+        name: Name,
+        version: String,
+        status: Value,
+    },
+    /// One entry of a strategic merge patch of the conditions.
+    PodCondition {
+        name: Name,
+        uid: String,
+        condition: Value,
+    },
+    Event(Value),
+}
+
+#[derive(Debug)]
+pub enum Error {
+    /// The object is no longer what the write was based on.
+    Conflict,
+    NotFound,
+    Other(String),
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Conflict => "the object has changed meanwhile",
+            Self::NotFound => "the object or its namespace does not exist",
+            Self::Other(cause) => cause,
+        })
+    }
+}
+
+impl Write {
+    /// The Events that tell of a notice: on the Service, and on the pod if it is about one.
+    pub fn events(service: &Service, notice: &Notice, role: &str, now: Timestamp) -> Vec<Self> {
+        let own = ("Service", &service.name, &service.uid);
+        let pod = notice.pod.as_ref().map(|(name, uid)| ("Pod", name, uid));
+        let event = |(kind, name, uid): (&str, &Name, &String)| {
+            // The same name on a retry, or from another replica, makes one Event of them.
+            let id = digest(&[uid, &service.version, &notice.message]);
+            let stem = name.name.get(..200).unwrap_or(&name.name).trim_end_matches(['.', '-']);
+            Self::Event(json!({
+                "metadata": {"name": format!("{stem}.{id:016x}"), "namespace": &*name.namespace},
+                "involvedObject": {
+                    "apiVersion": "v1", "kind": kind, "uid": uid,
+                    "namespace": &*name.namespace, "name": &*name.name,
+                },
+                "type": "Warning", "reason": notice.reason.as_str(), "message": notice.message,
+                "source": {"component": format!("sidelane-{role}")},
+                "count": 1, "firstTimestamp": seconds(now), "lastTimestamp": seconds(now),
+            }))
+        };
+        std::iter::once(own).chain(pod).map(event).collect()
+    }
+
+    pub async fn send(&self, client: &kube::Client) -> Result<(), Error> {
+        const SLICES: &str = "/apis/discovery.k8s.io/v1";
+        let path = |api: &str, plural: &str, name: &Name| {
+            format!("{api}/namespaces/{}/{plural}/{}", name.namespace, name.name)
+        };
+        let (method, path, content, body) = match self {
+            Self::Slice(slice) => {
+                let name = Name::of(&slice.metadata);
+                if slice.metadata.resource_version.is_some() {
+                    (Method::PUT, path(SLICES, "endpointslices", &name), JSON, json!(slice))
+                } else {
+                    let path = format!("{SLICES}/namespaces/{}/endpointslices", name.namespace);
+                    (Method::POST, path, JSON, json!(slice))
+                }
+            }
+            Self::DeleteSlice { name, version } => {
+                let options = json!({"preconditions": {"resourceVersion": version}});
+                (Method::DELETE, path(SLICES, "endpointslices", name), JSON, options)
+            }
+            Self::DeleteEndpoints(name) => {
+                (Method::DELETE, path("/api/v1", "endpoints", name), JSON, json!({}))
+            }
+            Self::ServiceStatus { name, version, status } => (
+                Method::PATCH,
+                path("/api/v1", "services", name) + "/status",
+                "application/merge-patch+json",
+                json!({"metadata": {"resourceVersion": version}, "status": status}),
+            ),
+            Self::PodCondition { name, uid, condition } => (
+                Method::PATCH,
+                path("/api/v1", "pods", name) + "/status",
+                "application/strategic-merge-patch+json",
+                json!({"metadata": {"uid": uid}, "status": {"conditions": [condition]}}),
+            ),
+            Self::Event(event) => {
+                let namespace = event["metadata"]["namespace"].as_str().unwrap_or_default();
+                let path = format!("/api/v1/namespaces/{namespace}/events");
+                (Method::POST, path, JSON, event.clone())
+            }
+        };
+        let deletes = method == Method::DELETE;
+        match request::<IgnoredAny>(client, method, &path, content, Some(&body)).await {
+            Err(Error::NotFound) if deletes => Ok(()),
+            Err(Error::Conflict) if matches!(self, Self::Event(_)) => Ok(()),
+            written => written.map(drop),
+        }
+    }
+}
+
+pub async fn request<Answer: DeserializeOwned>(
+    client: &kube::Client,
+    method: Method,
+    path: &str,
+    content_type: &str,
+    body: Option<&Value>,
+) -> Result<Answer, Error> {
+    let failed = |cause: &dyn std::fmt::Display| Error::Other(format!("{method} {path}: {cause}"));
+    let request = http::Request::builder()
+        .method(&method)
+        .uri(format!("{path}?fieldManager=sidelane"))
+        .header(http::header::CONTENT_TYPE, content_type)
+        .body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default())
+        .map_err(|error| failed(&error))?;
+    match tokio::time::timeout(PATIENCE, client.request(request)).await {
+        Ok(Ok(answer)) => Ok(answer),
+        Ok(Err(kube::Error::Api(status))) => Err(match status.code {
+            404 => Error::NotFound,
+            409 => Error::Conflict,
+            _ => failed(&status.message),
+        }),
+        Ok(Err(error)) => Err(failed(&error)),
+        Err(_) => Err(failed(&"the API server did not answer in time")),
+    }
+}
+
+/// A time as most fields of the API hold it.
+pub fn seconds(time: Timestamp) -> String {
+    format!("{time:.0}")
+}

@@ -1,0 +1,335 @@
+//! Turns ServiceNetworks and Services into the dataplane's configuration.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use sidelane_api::config::{self, Announce, Backend, BackendState, Mode, PortRange, Protocol};
+use sidelane_api::validate::{self, MAX_NAT_ADDRESSES};
+
+use super::members::{Member, Resolved};
+use crate::model::network::{ServiceNetwork, pool_addresses};
+use crate::model::pod::{Phase, SetupBy};
+use crate::model::service::{Selection, Target};
+use crate::model::{Notice, Reason, family, has_family, joined, keys};
+
+/// How one balancer is joined to a ServiceNetwork.
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub port: Option<String>,
+    pub addresses: Vec<IpNet>,
+}
+
+impl Link {
+    /// A balancer that lacks nothing, by which the controller finds the Service's own mistakes.
+    pub fn ideal() -> Self {
+        let addresses = [IpAddr::from([192, 0, 2, 1]), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
+        Self { port: None, addresses: addresses.map(IpNet::from).into() }
+    }
+}
+
+pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
+    let mut nat_addresses = Vec::new();
+    for ipv4 in [true, false] {
+        let pools = network.nat_pools.iter().filter(|pool| pool.addr().is_ipv4() == ipv4);
+        let addresses = pools.flat_map(|&pool| pool_addresses(pool, pool.addr()));
+        nat_addresses.extend(addresses.take(MAX_NAT_ADDRESSES));
+    }
+    nat_addresses.sort_unstable();
+    nat_addresses.dedup();
+    config::Network {
+        name: network.name.clone(),
+        port: link.port.clone(),
+        vlan: network.vlan,
+        announce: network.announce,
+        mtu: network.mtu,
+        addresses: link.addresses.clone(),
+        nat_addresses,
+        routes: network.routes.clone(),
+        ..config::Network::default()
+    }
+}
+
+/// The dataplane's service, which has passed its validation, if one can be made.
+pub fn service(
+    resolved: &Resolved,
+    network: &config::Network,
+    notices: &mut Vec<Notice>,
+) -> Option<config::Service> {
+    let settings = resolved.spec.forwarding.as_ref().filter(|settings| !settings.halted)?;
+    let (name, mode) = (&resolved.service.name, resolved.mode());
+    if mode == Mode::Dnat && network.announce != Announce::Arp {
+        notices.push(Notice::new(
+            Reason::NotHonoured,
+            format_args!(
+                "mode dnat needs the VIP as a gateway, but {} does not announce it",
+                network.name
+            ),
+            "use mode full-nat, or `announce: arp` in the ServiceNetwork",
+        ));
+        return None;
+    }
+    let mut builder = Builder { resolved, network, mode, notices };
+    let ports = builder.ports()?;
+    let offered = builder.vips_with_a_source();
+    let candidates: Vec<_> =
+        resolved.members.iter().filter_map(|member| builder.candidate(member, &offered)).collect();
+    let vips = builder.served(&offered, &candidates);
+    if vips.is_empty() {
+        return None;
+    }
+    let group = settings.options.association_group.as_ref();
+    let service = config::Service {
+        name: name.to_string(),
+        network: Some(network.name.clone()),
+        backends: builder.backends(candidates, &vips),
+        vips,
+        ports,
+        mode,
+        association_group: group.map(|group| format!("{}/{group}", name.namespace)),
+        ..settings.options.clone()
+    };
+    let problems = validate::service(std::slice::from_ref(network), &service);
+    notices.extend(problems.iter().map(|problem| {
+        let key = problem.key.replace('_', "-");
+        let cause = format_args!("{key} is refused, so nothing is forwarded: {}", problem.cause);
+        Notice::new(Reason::InvalidAnnotation, cause, &problem.remedy)
+    }));
+    problems.is_empty().then_some(service)
+}
+
+struct Builder<'a> {
+    resolved: &'a Resolved<'a>,
+    network: &'a config::Network,
+    mode: Mode,
+    notices: &'a mut Vec<Notice>,
+}
+
+struct Candidate<'a> {
+    member: &'a Member<'a>,
+    backend: Backend,
+    /// The VIPs that it can take now.
+    vips: Vec<IpAddr>,
+}
+
+impl<'a> Builder<'a> {
+    fn ports(&mut self) -> Option<Vec<config::ServicePort>> {
+        let spec = self.resolved.spec;
+        let ports = spec.ports.iter().map(|port| {
+            let target_port = match port.target {
+                Target::Number(target) if spec.selection != Selection::HandWritten => Some(target),
+                _ => None,
+            };
+            let target_port = target_port.filter(|&target| target != port.port);
+            if let Some(target) = target_port.filter(|_| !self.mode.is_nat()) {
+                self.notices.push(self.keeps_the_port("the targetPort", port.port, target));
+                return None;
+            }
+            let range = PortRange::single(port.port);
+            Some(config::ServicePort { protocol: port.protocol, port: range, target_port })
+        });
+        ports.collect()
+    }
+
+    fn keeps_the_port(&self, what: &str, port: u16, target: u16) -> Notice {
+        Notice::new(
+            Reason::PortMismatch,
+            format_args!("{what} is {target}, but mode {} cannot change port {port}", self.mode),
+            format_args!("make them equal, or set {} to full-nat or dnat", keys::MODE),
+        )
+    }
+
+    fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.network.addresses.iter().map(IpNet::addr)
+    }
+
+    fn lacks_source(&self, like: IpAddr) -> Notice {
+        let (mode, family, network) = (self.mode, family(like), &self.network.name);
+        let pools = if mode == Mode::FullNat { ", or the ServiceNetwork natPools" } else { "" };
+        Notice::new(
+            Reason::BalancerCannotServe,
+            format_args!("mode {mode} needs the balancer to have an {family} address on {network}"),
+            format_args!("give its agent --address {network}=ADDRESS/LENGTH{pools}"),
+        )
+    }
+
+    fn vips_with_a_source(&mut self) -> Vec<IpAddr> {
+        let mut vips = self.resolved.vips();
+        let sources = || self.own_addresses().chain(self.network.nat_addresses.iter().copied());
+        let lacks = |vip: &mut IpAddr| self.mode == Mode::FullNat && !has_family(sources(), *vip);
+        let lacking: Vec<_> =
+            vips.extract_if(.., lacks).map(|vip| self.lacks_source(vip)).collect();
+        self.notices.extend(lacking);
+        vips
+    }
+
+    fn candidate(&mut self, member: &'a Member<'a>, offered: &[IpAddr]) -> Option<Candidate<'a>> {
+        let (state, weight) = self.standing(member)?;
+        let mode = self.mode;
+        let mut addresses = member.addresses.clone();
+        if mode.is_tunnel() {
+            addresses.retain(|&address| has_family(self.own_addresses(), address));
+            if let (Some(&far_end), true) = (member.addresses.first(), addresses.is_empty()) {
+                self.notices.push(self.lacks_source(far_end));
+                return None;
+            }
+        }
+        let backend = Backend {
+            name: Some(member.name.clone()),
+            addresses,
+            // In the other modes a backend may be behind a router, whose MAC is then the one.
+            mac: member.mac.filter(|_| mode == Mode::Dsr),
+            weight,
+            state,
+            target_ports: self.target_ports(member)?,
+            ..Backend::default()
+        };
+        let mut vips: Vec<_> =
+            offered.iter().copied().filter(|&vip| self.reaches(&backend, vip)).collect();
+        if let (Some(&vip), true) = (offered.first(), vips.is_empty()) {
+            self.lacks_address(member, vip);
+        }
+        if let Some((pod, attachment)) = member.pod
+            && mode != Mode::FullNat
+            && pod.setup_by(attachment) == SetupBy::Node
+        {
+            let configured = pod.configured.as_ref()?;
+            if let Some(why) = configured.refusal(&self.resolved.service.name.name) {
+                let (cause, remedy) =
+                    why.split_once("; ").unwrap_or((why, "see the node role's log"));
+                let cause = format_args!("pod {} is left out: {cause}", pod.name.name);
+                self.tell(member, Notice::new(Reason::BackendLeftOut, cause, remedy));
+            }
+            vips.retain(|&vip| configured.covers(mode, vip, attachment));
+        }
+        (!vips.is_empty()).then_some(Candidate { member, backend, vips })
+    }
+
+    /// A member's state and weight, or `None` if its flows should move elsewhere.
+    fn standing(&self, member: &Member) -> Option<(BackendState, Option<u16>)> {
+        let spec = self.resolved.spec;
+        let pod = member.pod.map(|(pod, _)| pod);
+        let weight = pod.and_then(|pod| pod.settings.weight);
+        let serving = member.serving || spec.publish_not_ready && pod.is_some();
+        // A failed probe must not break connections. UDP has none, and its flows must move on.
+        let keeps_flows = || {
+            pod.is_none_or(|pod| pod.phase == Phase::Running)
+                && (member.terminating || spec.ports.iter().all(|it| it.protocol != Protocol::Udp))
+        };
+        match (serving, member.terminating) {
+            (true, false) => Some((BackendState::Ready, weight)),
+            (true, true) => Some((BackendState::Draining, weight)),
+            (false, _) => keeps_flows().then_some((BackendState::Draining, Some(0))),
+        }
+    }
+
+    fn target_ports(&mut self, member: &Member) -> Option<BTreeMap<u16, u16>> {
+        let spec = self.resolved.spec;
+        let ports = || spec.ports.iter().zip(&member.ports);
+        let mut targets = BTreeMap::new();
+        for (port, own) in ports() {
+            let shared = match port.target {
+                Target::Number(target) if spec.selection != Selection::HandWritten => target,
+                _ => port.port,
+            };
+            let Some(own) = own.filter(|&own| own != shared) else { continue };
+            let name = &member.name;
+            let notice = if !self.mode.is_nat() {
+                self.keeps_the_port(&format!("the port of {name}"), port.port, own)
+            } else if ports().any(|(twin, its)| twin.port == port.port && *its != Some(own)) {
+                Notice::new(
+                    Reason::PortMismatch,
+                    format_args!("{name} maps port {} differently for two protocols", port.port),
+                    "use one number for both, or give the targetPorts as numbers",
+                )
+            } else {
+                targets.insert(port.port, own);
+                continue;
+            };
+            self.tell(member, notice);
+            return None;
+        }
+        Some(targets)
+    }
+
+    fn reaches(&self, backend: &Backend, vip: IpAddr) -> bool {
+        backend.mac.is_some()
+            || self.mode.is_tunnel() && !backend.addresses.is_empty()
+            || has_family(backend.addresses.iter().copied(), vip)
+    }
+
+    /// The VIPs that the backends can take. A few backends that cannot take one do not stop it,
+    /// and a VIP that few can take yet does not stop the others from serving the rest.
+    fn served(&mut self, offered: &[IpAddr], candidates: &[Candidate]) -> Vec<IpAddr> {
+        let takers =
+            |vip, among: &[&Candidate]| among.iter().filter(|it| it.vips.contains(&vip)).count();
+        let mut complete: Vec<_> = candidates.iter().collect();
+        let mut popular = offered.to_vec();
+        popular.sort_by_cached_key(|&vip| std::cmp::Reverse(takers(vip, &complete)));
+        let mut withheld = Vec::new();
+        for (rank, vip) in popular.into_iter().enumerate() {
+            if rank == 0 || 2 * takers(vip, &complete) >= complete.len() {
+                complete.retain(|candidate| candidate.vips.contains(&vip));
+            } else {
+                withheld.push(vip);
+            }
+        }
+        // The node role soon catches up with a new VIP, but a missing family is a mistake.
+        let foreign = |vip: &&IpAddr| {
+            complete.iter().any(|it| !has_family(it.member.addresses.iter().copied(), **vip))
+        };
+        let foreign: Vec<_> = withheld.iter().filter(foreign).collect();
+        if !foreign.is_empty() {
+            self.notices.push(Notice::new(
+                Reason::NotHonoured,
+                format_args!("{} is not served: the backends lack that family", joined(foreign)),
+                "give the pods addresses of that family, or use the Service's other addresses",
+            ));
+        }
+        offered.iter().copied().filter(|vip| !withheld.contains(vip)).collect()
+    }
+
+    fn backends(&mut self, candidates: Vec<Candidate>, vips: &[IpAddr]) -> Vec<Backend> {
+        let has_all_ports = |it: &Candidate| it.member.ports.iter().all(Option::is_some);
+        let ready = |it: &&Candidate| it.backend.state == BackendState::Ready;
+        let some_have_all_ports = candidates.iter().filter(ready).any(has_all_ports);
+        let mut backends = Vec::with_capacity(candidates.len());
+        for mut candidate in candidates {
+            if let Some(&vip) = vips.iter().find(|&&vip| !self.reaches(&candidate.backend, vip)) {
+                self.lacks_address(candidate.member, vip);
+                continue;
+            }
+            // One that can take only a part of the traffic keeps its flows and gets no new ones.
+            if vips.iter().any(|vip| !candidate.vips.contains(vip))
+                || some_have_all_ports && !has_all_ports(&candidate)
+            {
+                candidate.backend.state = BackendState::Draining;
+                candidate.backend.weight = Some(0);
+            }
+            backends.push(candidate.backend);
+        }
+        backends
+    }
+
+    fn lacks_address(&mut self, member: &Member, vip: IpAddr) {
+        let (name, family, mode) = (&member.name, family(vip), self.mode);
+        self.tell(
+            member,
+            Notice::new(
+                Reason::BackendLeftOut,
+                format_args!("{name} has no {family} address, which mode {mode} needs for {vip}"),
+                format_args!(
+                    "give it one; a DPDK application names its own in {}",
+                    keys::ADDRESSES
+                ),
+            ),
+        );
+    }
+
+    fn tell(&mut self, member: &Member, notice: Notice) {
+        self.notices.push(match member.pod {
+            Some((pod, _)) => notice.about(pod),
+            None => notice,
+        });
+    }
+}

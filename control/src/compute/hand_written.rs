@@ -1,0 +1,99 @@
+//! The endpoints of a Service without any selector.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::discovery::v1::EndpointPort;
+
+use super::members::{Member, Resolved};
+use crate::model::service::Port;
+use crate::model::slice::{Origin, Slice};
+use crate::model::{Notice, Reason, is_routable, joined, parse_address, protocol, protocol_name};
+
+pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
+    let slices: Vec<_> = slices.iter().filter(|it| it.origin == Origin::HandWritten).collect();
+    let mut members = BTreeMap::<String, Member>::new();
+    for slice in &slices {
+        let ports: Vec<_> = resolved.spec.ports.iter().map(|port| target(port, slice)).collect();
+        if !ports.is_empty() && ports.iter().all(Option::is_none) {
+            continue;
+        }
+        for endpoint in slice.endpoints() {
+            let address = endpoint.addresses.first().and_then(|text| parse_address(text));
+            let Some(address) = address.filter(|&address| is_routable(address)) else { continue };
+            let (_, notice) = resolved.believed("a hand-written endpoint", &[address]);
+            if let Some(notice) = notice {
+                resolved.notices.push(notice);
+                continue;
+            }
+            // A name is all that ties an IPv4 endpoint to its IPv6 twin.
+            let referent = endpoint.target_ref.as_ref().and_then(|target| target.name.clone());
+            let twin = |name: &String| {
+                let known = members.get(name).map_or(&[][..], |member| &member.addresses);
+                known.iter().all(|&it| it == address || it.is_ipv4() != address.is_ipv4())
+            };
+            let name = endpoint.hostname.clone().or(referent).filter(twin);
+            let name = name.unwrap_or_else(|| address.to_string());
+            let conditions = endpoint.conditions.clone().unwrap_or_default();
+            let member = members.entry(name.clone()).or_insert_with(|| Member {
+                name,
+                pod: None,
+                addresses: Vec::new(),
+                mac: None,
+                ports: ports.clone(),
+                serving: conditions.serving.or(conditions.ready).unwrap_or(true),
+                terminating: conditions.terminating.unwrap_or(false),
+            });
+            if !member.addresses.contains(&address) {
+                member.addresses.push(address);
+            }
+            member.ports.iter_mut().zip(&ports).for_each(|(own, port)| *own = own.or(*port));
+        }
+    }
+    resolved.members = members.into_values().collect();
+
+    let offered: Vec<_> = slices.iter().flat_map(|it| it.object.ports.iter().flatten()).collect();
+    if slices.iter().any(|slice| !slice.endpoints().is_empty()) {
+        let unmatched = |port: &&Port| slices.iter().all(|slice| target(port, slice).is_none());
+        let unmatched = resolved.spec.ports.iter().filter(unmatched);
+        resolved.notices.extend(unmatched.map(|port| mismatch(port, &offered)));
+    }
+}
+
+/// Kubernetes matches a slice's ports with the Service's by name and protocol, never by number.
+fn target(port: &Port, slice: &Slice) -> Option<u16> {
+    let found = slice.object.ports.iter().flatten().find(|offered| {
+        offered.name.as_deref().unwrap_or_default() == port.name
+            && protocol(offered.protocol.as_deref()) == port.protocol
+    })?;
+    found.port.map_or(Some(port.port), |number| number.try_into().ok().filter(|&it| it != 0))
+}
+
+fn mismatch(port: &Port, offered: &[&EndpointPort]) -> Notice {
+    let named = |name: &str| match name {
+        "" => "no name".to_owned(),
+        name => format!("name {name}"),
+    };
+    let mut offered: Vec<_> = offered
+        .iter()
+        .map(|each| {
+            let number = each.port.map_or("any".into(), |number| number.to_string());
+            let name = named(each.name.as_deref().unwrap_or_default());
+            format!("{number} ({name}, protocol {})", each.protocol.as_deref().unwrap_or("TCP"))
+        })
+        .collect();
+    offered.sort();
+    offered.dedup();
+    let offered = if offered.is_empty() { "none".into() } else { joined(offered) };
+    let (name, protocol) = (named(&port.name), protocol_name(port.protocol));
+    Notice::new(
+        Reason::PortMismatch,
+        format_args!(
+            "the Service's port {} ({name}, protocol {protocol}) does not match the ports of its \
+             Endpoints: {offered}",
+            port.port
+        ),
+        format_args!(
+            "give the Endpoints' port {name} and protocol {protocol} (the default is TCP)"
+        ),
+    )
+}

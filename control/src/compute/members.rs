@@ -1,0 +1,274 @@
+//! Finds a Service's network and endpoints. Every role starts from this.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use sidelane_api::config::{Mac, Mode};
+
+use super::hand_written;
+use crate::index::Index;
+use crate::model::network::ServiceNetwork;
+use crate::model::network_status::Attachment;
+use crate::model::pod::{Phase, Pod};
+use crate::model::service::{Selection, Service, Spec, Target};
+use crate::model::{Notice, Reason, joined, keys, protocol_name};
+
+pub struct Resolved<'a> {
+    pub service: &'a Service,
+    pub spec: &'a Spec,
+    pub access: Access<'a>,
+    pub members: Vec<Member<'a>>,
+    pub notices: Vec<Notice>,
+}
+
+/// What a Service may do with the ServiceNetwork of its attachment.
+#[derive(Clone, Copy)]
+pub enum Access<'a> {
+    Granted(&'a ServiceNetwork),
+    Denied,
+    /// No ServiceNetwork lists the attachment. Slices need none.
+    Unlisted,
+}
+
+/// One interface of a pod, or one hand-written endpoint.
+pub struct Member<'a> {
+    pub name: String,
+    pub pod: Option<(&'a Pod, &'a Attachment)>,
+    pub addresses: Vec<IpAddr>,
+    pub mac: Option<Mac>,
+    /// Its own port for each of the Service's, where it has one.
+    pub ports: Vec<Option<u16>>,
+    pub serving: bool,
+    pub terminating: bool,
+}
+
+impl<'a> Access<'a> {
+    pub fn of(index: &'a Index, service: &Service, spec: &Spec) -> Self {
+        match index.network_of(&spec.network) {
+            Some(network) if network.admits(&service.name.namespace) => Self::Granted(network),
+            Some(_) => Self::Denied,
+            None => Self::Unlisted,
+        }
+    }
+
+    pub fn network(self) -> Option<&'a ServiceNetwork> {
+        match self {
+            Self::Granted(network) => Some(network),
+            _ => None,
+        }
+    }
+}
+
+/// `None` if the Service is not ours.
+pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a>> {
+    let spec = service.spec.as_deref()?;
+    let access = Access::of(index, service, spec);
+    let notices = spec.notices.clone();
+    let mut resolved = Resolved { service, spec, access, members: Vec::new(), notices };
+    let (namespace, attachment) = (&service.name.namespace, &spec.network);
+    match access {
+        Access::Denied => {
+            let network = &index.network_of(attachment)?.name;
+            resolved.notices.push(Notice::new(
+                Reason::NetworkNotGranted,
+                format_args!("namespace {namespace} may not use ServiceNetwork {network}"),
+                "ask the administrator to add it to that network's spec.namespaces",
+            ));
+            return Some(resolved);
+        }
+        Access::Unlisted if spec.forwarding.is_some() => resolved.notices.push(Notice::new(
+            Reason::UnknownNetwork,
+            format_args!("no ServiceNetwork lists the network {attachment}, so nothing forwards"),
+            "correct the name, or ask the administrator to add it to a ServiceNetwork's attachments",
+        )),
+        Access::Granted(network) if spec.forwarding.is_some() => {
+            resolved.notices.extend(network.notices.iter().cloned());
+        }
+        _ => {}
+    }
+    match &spec.selection {
+        Selection::Pods(selector) => {
+            // An attachment that an older ServiceNetwork lists is that one's.
+            let alike = access.network().into_iter().flat_map(|network| {
+                let own = move |name: &_| {
+                    index.network_of(name).is_some_and(|it| it.name == network.name)
+                };
+                network.attachments.iter().filter(move |name| own(name))
+            });
+            let networks: HashSet<_> = alike.chain([attachment]).collect();
+            for pod in index.select(namespace, selector) {
+                resolved.add_pod(pod, |each| networks.contains(&each.network));
+            }
+        }
+        Selection::HandWritten => hand_written::add(&mut resolved, &index.slices_of(&service.name)),
+        Selection::Nothing => {}
+    }
+    Some(resolved)
+}
+
+impl<'a> Resolved<'a> {
+    /// The cluster IPs and the granted addresses, if we forward this Service.
+    pub fn vips(&self) -> Vec<IpAddr> {
+        let (Some(settings), Some(network)) = (&self.spec.forwarding, self.access.network()) else {
+            return Vec::new();
+        };
+        let grant = self.service.grant().filter(|grant| grant.network == network.name);
+        let granted = grant.into_iter().flat_map(|grant| grant.addresses);
+        let granted =
+            granted.filter(|vip| network.offers(*vip) && !settings.cluster_ips.contains(vip));
+        settings.cluster_ips.iter().copied().chain(granted).collect()
+    }
+
+    pub fn mode(&self) -> Mode {
+        let asked = self.spec.forwarding.as_ref().and_then(|settings| settings.mode);
+        asked.unwrap_or_else(|| {
+            let differs = self.spec.ports.iter().enumerate().any(|(at, port)| match port.target {
+                Target::Number(target) if self.spec.selection != Selection::HandWritten => {
+                    target != port.port
+                }
+                _ => self.members.iter().any(|it| it.ports[at].is_some_and(|own| own != port.port)),
+            });
+            if differs { Mode::FullNat } else { Mode::Dsr }
+        })
+    }
+
+    /// Those of `addresses` that the network's `podSubnets` allow, and a notice if that is not all.
+    pub fn believed(&self, owner: &str, addresses: &[IpAddr]) -> (Vec<IpAddr>, Option<Notice>) {
+        let Some(network) = self.access.network() else { return (addresses.to_vec(), None) };
+        let (believed, outside): (Vec<IpAddr>, Vec<IpAddr>) =
+            addresses.iter().partition(|&&address| network.believes(address));
+        let notice = (!outside.is_empty()).then(|| {
+            Notice::new(
+                Reason::AddressNotBelieved,
+                format_args!(
+                    "{} of {owner} is outside the podSubnets of ServiceNetwork {}",
+                    joined(&outside),
+                    network.name
+                ),
+                "use an address within them, or ask the administrator to add its subnet",
+            )
+        });
+        (believed, notice)
+    }
+
+    fn add_pod(&mut self, pod: &'a Pod, on_network: impl Fn(&Attachment) -> bool) {
+        let starting = pod.phase == Phase::Starting && pod.attachments.is_none();
+        if pod.phase == Phase::Ended || starting {
+            return;
+        }
+        let (spec, name) = (self.spec, &pod.name.name);
+        if let Some(Err(cause)) = &pod.attachments {
+            let cause = format_args!("the network-status of pod {name} cannot be read: {cause}");
+            let remedy = "check the CNI plugin that reported it, and recreate the pod";
+            return self.tell(pod, Notice::new(Reason::InvalidNetworkStatus, cause, remedy));
+        }
+        let chosen = |it: &&Attachment| spec.interface.is_none() || it.interface == spec.interface;
+        let mut attachments =
+            pod.attachments().iter().filter(|it| on_network(it)).filter(chosen).peekable();
+        if attachments.peek().is_none() {
+            let by = spec.interface.as_ref().map(|it| format!(" by {it}")).unwrap_or_default();
+            return self.tell(pod, Notice::new(
+                Reason::PodNotAttached,
+                format_args!("pod {name} is not attached to the network {}{by}", spec.network),
+                format_args!(
+                    "add the network to the pod's {}, or correct the Service's network or selector",
+                    keys::NETWORK_REQUESTS
+                ),
+            ));
+        }
+        for (key, expected) in &pod.settings.unreadable {
+            let cause = format_args!("the annotation {key} of pod {name} cannot be read");
+            let remedy = format_args!("give {expected}");
+            self.tell(pod, Notice::new(Reason::InvalidAnnotation, cause, remedy));
+        }
+        let ports = self.ports_of(pod);
+        if !ports.is_empty() && ports.iter().all(Option::is_none) {
+            return;
+        }
+        let first = self.members.len();
+        for (position, attachment) in attachments.enumerate() {
+            let Some((addresses, mac)) = self.identify(pod, attachment) else { continue };
+            let siblings = &self.members[first..];
+            if siblings.iter().any(|other| other.addresses == addresses && other.mac == mac) {
+                continue;
+            }
+            // The first interface goes by the pod's name, which association groups match on.
+            self.members.push(Member {
+                name: if position == 0 {
+                    name.to_string()
+                } else {
+                    format!("{name}/{}", position + 1)
+                },
+                pod: Some((pod, attachment)),
+                addresses,
+                mac,
+                ports: ports.clone(),
+                serving: pod.ready,
+                terminating: pod.terminating,
+            });
+        }
+    }
+
+    /// The addresses and the MAC that an interface is reached by, if it has either.
+    fn identify(
+        &mut self,
+        pod: &Pod,
+        attachment: &Attachment,
+    ) -> Option<(Vec<IpAddr>, Option<Mac>)> {
+        let name = &pod.name.name;
+        let declared = attachment.addresses.is_empty();
+        let claimed = if declared { &pod.settings.addresses } else { &attachment.addresses };
+        let (mut addresses, notice) = self.believed(name, claimed);
+        // One annotation lists the addresses of all of a pod's networks.
+        if let Some(notice) = notice.filter(|_| !declared || addresses.is_empty()) {
+            self.tell(pod, notice);
+            if addresses.is_empty() {
+                return None;
+            }
+        }
+        addresses.retain(|address| !pod.primary_addresses.contains(address));
+        let mac = attachment.mac.or(pod.settings.mac);
+        if addresses.is_empty() && (mac.is_none() || self.spec.forwarding.is_none()) {
+            self.tell(
+                pod,
+                Notice::new(
+                    Reason::BackendLeftOut,
+                    format_args!("pod {name} has no address on the network {}", attachment.network),
+                    format_args!(
+                        "give the network IPAM, or the pod the annotation {}",
+                        keys::ADDRESSES
+                    ),
+                ),
+            );
+            return None;
+        }
+        Some((addresses, mac))
+    }
+
+    fn ports_of(&mut self, pod: &Pod) -> Vec<Option<u16>> {
+        let spec = self.spec;
+        let ports = spec.ports.iter().map(|port| match &port.target {
+            Target::Number(number) => Some(*number),
+            Target::Named(target) => pod.named_port(target, port.protocol).or_else(|| {
+                let (name, protocol) = (&pod.name.name, protocol_name(port.protocol));
+                self.tell(
+                    pod,
+                    Notice::new(
+                        Reason::PortMismatch,
+                        format_args!("pod {name} has no {protocol} port named {target}"),
+                        "name that port in one of its containers, or correct the targetPort",
+                    ),
+                );
+                None
+            }),
+        });
+        ports.collect()
+    }
+
+    /// A pod on its way out is past mending.
+    fn tell(&mut self, pod: &Pod, notice: Notice) {
+        if !pod.terminating {
+            self.notices.push(notice.about(pod));
+        }
+    }
+}

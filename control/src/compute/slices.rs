@@ -1,0 +1,230 @@
+//! The writes that bring a Service's slices in line with its members.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+
+use super::members::{Member, Resolved};
+use crate::cluster::write::Write;
+use crate::index::Index;
+use crate::model::service::Selection;
+use crate::model::slice::{Origin, Slice};
+use crate::model::{Name, Notice, Reason, digest, family, keys, protocol_name};
+
+/// As in Kubernetes' own slices: a tenth of the limit, so that a change is a small write.
+const SLICE_SIZE: usize = 100;
+
+/// What the endpoints of one slice have in common: the family, and each port's number.
+type Shape<'a> = (&'static str, &'a [Option<u16>]);
+
+/// Removes the slices of a Service that is gone or no longer ours.
+pub fn remove(index: &Index, service: &Name) -> Vec<Write> {
+    index
+        .slices_of(service)
+        .into_iter()
+        .filter(|it| it.origin == Origin::Ours)
+        .map(delete)
+        .collect()
+}
+
+pub fn update(index: &Index, resolved: &Resolved) -> Vec<Write> {
+    let service = resolved.service;
+    let slices = index.slices_of(&service.name);
+    let mut unclaimed: Vec<_> = slices.iter().filter(|it| it.origin == Origin::Ours).collect();
+    let mut names = (0..)
+        .map(|number: u32| digest(&[&service.uid, &number.to_string()]) as u32)
+        .map(|id| format!("{}-sidelane-{id:08x}", service.name.name))
+        .filter(|name| index.slices.get(&Name::new(&service.name.namespace, name)).is_none());
+    // Primary addresses leave DNS before secondary ones enter it.
+    let mut writes = leftovers(resolved, &slices);
+    let mut deletions = Vec::new();
+    for (shape, wanted) in endpoints(index, resolved) {
+        let blank = blank(resolved, shape);
+        let fits = |slice: &mut &&Slice| {
+            slice.object.address_type == blank.address_type
+                && slice.object.ports.iter().flatten().eq(blank.ports.iter().flatten())
+        };
+        let existing: Vec<&Slice> = unclaimed.extract_if(.., fits).copied().collect();
+        for (old, endpoints) in distribute(&existing, wanted, &blank.metadata) {
+            if endpoints.is_empty() {
+                deletions.extend(old.map(delete));
+                continue;
+            }
+            let mut slice = EndpointSlice { endpoints, ..blank.clone() };
+            if let Some(old) = old.map(|old| &old.object.metadata) {
+                slice.metadata.name = old.name.clone();
+                slice.metadata.resource_version = old.resource_version.clone();
+                slice.metadata.annotations = old.annotations.clone();
+            } else {
+                slice.metadata.name = names.next();
+            }
+            writes.push(Write::Slice(Box::new(slice)));
+        }
+    }
+    // Last, so that an endpoint which moves between slices is never absent.
+    writes.extend(deletions);
+    writes.extend(unclaimed.into_iter().copied().map(delete));
+    writes
+}
+
+/// Warns of slices that somebody else keeps beside ours.
+pub fn strangers(index: &Index, resolved: &Resolved) -> Option<Notice> {
+    let spec = resolved.spec;
+    let slices = index.slices_of(&resolved.service.name);
+    let stranger = slices.iter().find(|slice| slice.origin == Origin::HandWritten)?;
+    matches!(spec.selection, Selection::Pods(_)).then(|| {
+        let effect = if spec.headless { "DNS will mix in its addresses" } else { "it is not used" };
+        let name = stranger.name().name;
+        Notice::new(
+            Reason::NotHonoured,
+            format_args!(
+                "the Service has a selector and the hand-written slice {name}, so {effect}"
+            ),
+            "delete that slice or the Endpoints object that it mirrors, or remove the selector",
+        )
+    })
+}
+
+/// Kubernetes leaves its slices and its Endpoints object behind when `spec.selector` is removed.
+fn leftovers(resolved: &Resolved, slices: &[&Slice]) -> Vec<Write> {
+    let spec = resolved.spec;
+    if spec.kubernetes_selects {
+        return Vec::new();
+    }
+    let selected = slices.iter().copied().filter(|slice| slice.origin == Origin::Selected);
+    let mut writes: Vec<_> = selected.map(delete).collect();
+    // Without a selector, the user may be about to fill that Endpoints object by hand.
+    let mirrored = slices.iter().any(|slice| slice.origin == Origin::SelectedMirror);
+    if mirrored && spec.selection != Selection::HandWritten {
+        writes.push(Write::DeleteEndpoints(resolved.service.name.clone()));
+    }
+    writes
+}
+
+fn delete(slice: &Slice) -> Write {
+    Write::DeleteSlice { name: slice.name(), version: slice.version().to_owned() }
+}
+
+/// Leaves each endpoint in the slice that has it, and gives the slices that must be written.
+fn distribute<'a>(
+    existing: &[&'a Slice],
+    mut wanted: HashMap<IpAddr, Endpoint>,
+    metadata: &ObjectMeta,
+) -> Vec<(Option<&'a Slice>, Vec<Endpoint>)> {
+    let (mut changed, mut unchanged) = (Vec::new(), Vec::new());
+    for &slice in existing {
+        let still_wanted = |old: &Endpoint| wanted.remove(&old.addresses.first()?.parse().ok()?);
+        let kept: Vec<_> = slice.endpoints().iter().filter_map(still_wanted).collect();
+        let old = &slice.object.metadata;
+        let same = !kept.is_empty()
+            && kept == slice.endpoints()
+            && (&old.labels, &old.owner_references)
+                == (&metadata.labels, &metadata.owner_references);
+        if same { &mut unchanged } else { &mut changed }.push((Some(slice), kept));
+    }
+    let mut new: Vec<_> = wanted.into_iter().collect();
+    new.sort_unstable_by_key(|(address, _)| *address);
+    let mut new = new.into_iter().map(|(_, endpoint)| endpoint);
+    // Slices that are written anyway take the new endpoints first.
+    let mut spare = unchanged.into_iter().filter(|(_, kept)| kept.len() < SLICE_SIZE);
+    for at in 0.. {
+        if new.len() == 0 {
+            break;
+        }
+        if at == changed.len() {
+            changed.push(spare.next().unwrap_or_default());
+        }
+        let endpoints = &mut changed[at].1;
+        endpoints.extend(new.by_ref().take(SLICE_SIZE.saturating_sub(endpoints.len())));
+    }
+    changed
+}
+
+fn endpoints<'a>(
+    index: &Index,
+    resolved: &'a Resolved,
+) -> BTreeMap<Shape<'a>, HashMap<IpAddr, Endpoint>> {
+    let mut groups = BTreeMap::<_, HashMap<_, _>>::new();
+    let only = resolved.spec.only_family.as_deref();
+    // When an address is reused before its former pod is gone, the live pod has it.
+    let (leaving, staying): (Vec<_>, Vec<_>) =
+        resolved.members.iter().partition(|member| member.terminating);
+    for member in leaving.into_iter().chain(staying) {
+        for &address in &member.addresses {
+            if only.is_none_or(|only| only == family(address))
+                && let Some(endpoint) = endpoint(index, resolved, member, address)
+            {
+                let group = groups.entry((family(address), member.ports.as_slice())).or_default();
+                group.insert(address, endpoint);
+            }
+        }
+    }
+    groups
+}
+
+fn endpoint(index: &Index, resolved: &Resolved, member: &Member, ip: IpAddr) -> Option<Endpoint> {
+    let (pod, _) = member.pod?;
+    let dns_name = pod.dns_name.as_ref();
+    let dns_name = dns_name.filter(|(_, subdomain)| **subdomain == *resolved.service.name.name);
+    Some(Endpoint {
+        addresses: vec![ip.to_string()],
+        conditions: Some(EndpointConditions {
+            ready: Some(resolved.spec.publish_not_ready || member.serving && !member.terminating),
+            serving: Some(member.serving),
+            terminating: Some(member.terminating),
+        }),
+        hostname: dns_name.map(|(hostname, _)| hostname.clone()),
+        node_name: pod.node.clone(),
+        zone: pod.node.as_ref().and_then(|node| index.zone(node)).cloned(),
+        target_ref: Some(ObjectReference {
+            kind: Some("Pod".into()),
+            namespace: Some(pod.name.namespace.to_string()),
+            name: Some(pod.name.name.to_string()),
+            uid: Some(pod.uid.clone()),
+            ..ObjectReference::default()
+        }),
+        ..Endpoint::default()
+    })
+}
+
+fn blank(resolved: &Resolved, (family, numbers): Shape) -> EndpointSlice {
+    let (service, spec) = (resolved.service, resolved.spec);
+    let name = service.name.name.to_string();
+    // The Service's labels include its proxy name, which keeps kube-proxy off the slice.
+    let mut labels = spec.labels.clone();
+    labels.insert(keys::SERVICE_NAME.into(), name.clone());
+    labels.insert(keys::MANAGED_BY.into(), keys::OUR_MANAGER.into());
+    labels.insert(keys::OWNER.into(), name.clone());
+    if spec.headless {
+        labels.insert(keys::HEADLESS.into(), String::new());
+    }
+    let ports = spec.ports.iter().zip(numbers).filter_map(|(port, number)| {
+        Some(EndpointPort {
+            name: Some(port.name.clone()),
+            port: Some((*number)?.into()),
+            protocol: Some(protocol_name(port.protocol)),
+            app_protocol: port.app_protocol.clone(),
+        })
+    });
+    EndpointSlice {
+        metadata: ObjectMeta {
+            namespace: Some(service.name.namespace.to_string()),
+            labels: Some(labels),
+            owner_references: Some(vec![OwnerReference {
+                api_version: "v1".into(),
+                kind: "Service".into(),
+                name,
+                uid: service.uid.clone(),
+                controller: Some(true),
+                block_owner_deletion: None,
+            }]),
+            ..ObjectMeta::default()
+        },
+        address_type: family.into(),
+        ports: Some(ports.collect()),
+        endpoints: Vec::new(),
+    }
+}

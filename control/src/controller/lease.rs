@@ -1,0 +1,121 @@
+//! Leader election by a Lease.
+//!
+//! Addresses are handed out from the leader's memory, so a leader that cannot renew must stop
+//! before another starts. The lease crates do not step down while the API server is out of
+//! reach, and compare the clocks of different machines; this measures on its own clock only.
+
+use std::time::Duration;
+
+use http::Method;
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::{info, warn};
+
+use crate::cluster::write::{Error, request};
+
+const NAME: &str = "sidelane-controller";
+
+pub struct Lease {
+    client: kube::Client,
+    collection: String,
+    identity: String,
+    duration: Duration,
+    /// The version last seen, and since when.
+    seen: Option<(Value, Instant)>,
+}
+
+impl Lease {
+    pub fn new(client: kube::Client, namespace: &str, duration: Duration) -> Self {
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let started = Timestamp::now().as_nanosecond();
+        Self {
+            client,
+            collection: format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"),
+            identity: format!("{}-{}-{started:x}", host.trim(), std::process::id()),
+            duration,
+            seen: None,
+        }
+    }
+
+    /// Waits until we lead, and gives the time from which the lease counts.
+    pub async fn acquire(&mut self) -> Instant {
+        info!("waiting for the lease {}/{NAME}", self.collection);
+        loop {
+            let asked = Instant::now();
+            match self.claim().await {
+                Ok(true) => return asked,
+                Ok(false) | Err(Error::Conflict) => {}
+                Err(error) => warn!(
+                    "cannot take the lease: {error}; apply deploy/rbac.yaml, or set --lease-namespace"
+                ),
+            }
+            sleep(self.duration / 8).await;
+        }
+    }
+
+    /// Renews the lease, and returns when we may no longer act as the leader.
+    pub async fn hold(&mut self, mut renewed: Instant) {
+        loop {
+            let (pause, deadline) = (self.duration / 8, renewed + self.duration * 2 / 3);
+            let renewal = async {
+                sleep(pause).await;
+                (Instant::now(), self.claim().await)
+            };
+            match timeout_at(deadline, renewal).await {
+                Ok((asked, Ok(true))) => renewed = asked,
+                Ok((_, Err(error))) => warn!("cannot renew the lease: {error}"),
+                Ok((_, Ok(false))) | Err(_) => return,
+            }
+        }
+    }
+
+    /// Lets a standby take over at once. If this fails, the lease runs out.
+    pub async fn release(&self) {
+        let release = async {
+            let mut lease = self.call(Method::GET, None).await?;
+            if lease["spec"]["holderIdentity"] == self.identity {
+                lease["spec"]["holderIdentity"] = "".into();
+                self.call(Method::PUT, Some(&lease)).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        let _ = timeout(Duration::from_secs(2), release).await;
+    }
+
+    async fn claim(&mut self) -> Result<bool, Error> {
+        let (method, mut lease) = match self.call(Method::GET, None).await {
+            Ok(lease) => (Method::PUT, lease),
+            Err(Error::NotFound) => (Method::POST, json!({"metadata": {"name": NAME}})),
+            Err(error) => return Err(error),
+        };
+        let version = &lease["metadata"]["resourceVersion"];
+        self.seen.take_if(|(seen, _)| seen != version);
+        let unchanged =
+            self.seen.get_or_insert_with(|| (version.clone(), Instant::now())).1.elapsed();
+        let spec = &mut lease["spec"];
+        let now = format!("{:.6}", Timestamp::now());
+        let holder = spec["holderIdentity"].as_str().unwrap_or_default();
+        if holder != self.identity {
+            let term = Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or(0));
+            if !holder.is_empty() && unchanged < term {
+                return Ok(false);
+            }
+            spec["holderIdentity"] = self.identity.as_str().into();
+            spec["acquireTime"] = now.as_str().into();
+            spec["leaseTransitions"] =
+                spec["leaseTransitions"].as_u64().map_or(0, |n| n + 1).into();
+        }
+        spec["renewTime"] = now.into();
+        spec["leaseDurationSeconds"] = self.duration.as_secs().into();
+        self.call(method, Some(&lease)).await.map(|_| true)
+    }
+
+    async fn call(&self, method: Method, body: Option<&Value>) -> Result<Value, Error> {
+        let path = match method {
+            Method::POST => self.collection.clone(),
+            _ => format!("{}/{NAME}", self.collection),
+        };
+        request(&self.client, method, &path, "application/json", body).await
+    }
+}

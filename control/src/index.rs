@@ -1,0 +1,255 @@
+//! The watched objects, and which Services a change to one of them concerns.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::hash::Hash;
+
+use crate::model::network::ServiceNetwork;
+use crate::model::pod::Pod;
+use crate::model::selector::Selector;
+use crate::model::service::Service;
+use crate::model::slice::{Node, Slice};
+use crate::model::{Name, digest};
+
+pub enum Change<T> {
+    /// An object as it is now, or `None` if it is gone.
+    One(Name, Option<Box<T>>),
+    /// A fresh list. What it lacks is gone, whether or not we saw it go.
+    All(HashMap<Name, T>),
+}
+
+pub enum Update {
+    Network(Change<ServiceNetwork>),
+    Service(Change<Service>),
+    Pod(Change<Pod>),
+    Slice(Change<Slice>),
+    Node(Change<Node>),
+}
+
+/// What has to be computed again.
+#[derive(Default)]
+pub struct Dirty {
+    pub networks: bool,
+    pub services: BTreeSet<Name>,
+    pub pods: BTreeSet<Name>,
+}
+
+#[derive(Default)]
+pub struct Index {
+    pub networks: Store<ServiceNetwork>,
+    pub services: Store<Service>,
+    pub pods: Store<Pod>,
+    pub slices: Store<Slice>,
+    nodes: Store<Node>,
+    /// Pods under each of their labels and under their namespace. The keys are hashes; a
+    /// collision only adds candidates.
+    pods_by_label: Groups<u64>,
+    /// Services under one label that their pods must have, or else under their namespace.
+    services_by_label: Groups<u64>,
+    label_of_service: HashMap<Name, u64>,
+    slices_by_service: Groups<Name>,
+    dirty: Dirty,
+}
+
+impl Index {
+    /// Returns whether this was the first list of its kind.
+    pub fn apply(&mut self, update: Update) -> bool {
+        match update {
+            Update::Network(change) => {
+                self.change(change, |it| &mut it.networks, Self::network_changed)
+            }
+            Update::Service(change) => {
+                self.change(change, |it| &mut it.services, Self::service_changed)
+            }
+            Update::Pod(change) => self.change(change, |it| &mut it.pods, Self::pod_changed),
+            Update::Slice(change) => self.change(change, |it| &mut it.slices, Self::slice_changed),
+            Update::Node(change) => self.change(change, |it| &mut it.nodes, Self::node_changed),
+        }
+    }
+
+    pub fn take_dirty(&mut self) -> Dirty {
+        let mut dirty = std::mem::take(&mut self.dirty);
+        if dirty.networks {
+            dirty.services.extend(self.services.objects.keys().cloned());
+        }
+        dirty
+    }
+
+    /// The ServiceNetwork that lists an attachment; of several, the oldest.
+    pub fn network_of(&self, attachment: &Name) -> Option<&ServiceNetwork> {
+        let listing = self.networks.iter().filter(|it| it.attachments.contains(attachment));
+        listing.min_by_key(|network| (network.created, &network.name))
+    }
+
+    /// The pods that a selector picks, by name.
+    pub fn select(&self, namespace: &str, selector: &Selector) -> Vec<&Pod> {
+        let rarest = label_keys(namespace, selector.required_labels())
+            .min_by_key(|key| self.pods_by_label.len(key));
+        let candidates = rarest.iter().flat_map(|key| self.pods_by_label.get(key));
+        let mut pods: Vec<_> = candidates
+            .filter_map(|name| self.pods.get(name))
+            .filter(|pod| *pod.name.namespace == *namespace && selector.matches(&pod.labels))
+            .collect();
+        pods.sort_unstable_by_key(|pod| &pod.name.name);
+        pods
+    }
+
+    /// A Service's slices, whoever wrote them, by name.
+    pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
+        let names = self.slices_by_service.get(service);
+        let mut slices: Vec<_> = names.filter_map(|name| self.slices.get(name)).collect();
+        slices.sort_unstable_by_key(|slice| &slice.object.metadata.name);
+        slices
+    }
+
+    pub fn zone(&self, node: &str) -> Option<&String> {
+        self.nodes.get(&Name::new("", node))?.zone.as_ref()
+    }
+
+    /// Stores a change, and calls `changed` with the former state of each object that differs.
+    fn change<T: PartialEq>(
+        &mut self,
+        change: Change<T>,
+        store: fn(&mut Self) -> &mut Store<T>,
+        changed: fn(&mut Self, &Name, Option<T>),
+    ) -> bool {
+        let set = |index: &mut Self, name: Name, new: Option<T>| {
+            let objects = &mut store(index).objects;
+            if objects.get(&name).map(Box::as_ref) != new.as_ref() {
+                let old = match new {
+                    Some(new) => objects.insert(name.clone(), Box::new(new)),
+                    None => objects.remove(&name),
+                };
+                changed(index, &name, old.map(|old| *old));
+            }
+        };
+        match change {
+            Change::One(name, new) => {
+                set(self, name, new.map(|new| *new));
+                false
+            }
+            Change::All(listed) => {
+                let known = store(self).objects.keys();
+                let gone: Vec<_> =
+                    known.filter(|name| !listed.contains_key(name)).cloned().collect();
+                gone.into_iter().for_each(|name| set(self, name, None));
+                listed.into_iter().for_each(|(name, new)| set(self, name, Some(new)));
+                !std::mem::replace(&mut store(self).listed, true)
+            }
+        }
+    }
+
+    fn network_changed(&mut self, _: &Name, _: Option<ServiceNetwork>) {
+        self.dirty.networks = true;
+    }
+
+    fn node_changed(&mut self, name: &Name, old: Option<Node>) {
+        if old.and_then(|old| old.zone).as_ref() != self.zone(&name.name) {
+            let here = self.pods.iter().filter(|pod| pod.node.as_deref() == Some(&name.name));
+            let services: Vec<_> = here.flat_map(|pod| self.selecting(pod)).collect();
+            self.dirty.services.extend(services);
+        }
+    }
+
+    fn service_changed(&mut self, name: &Name, _: Option<Service>) {
+        if let Some(key) = self.label_of_service.remove(name) {
+            self.services_by_label.remove(key, name);
+        }
+        // The label with the fewest Services, so that one which all share slows nothing down.
+        let key = self.services.get(name).and_then(Service::selector).map(|selector| {
+            let keys = selector.required_labels().map(|(k, v)| digest(&[&name.namespace, k, v]));
+            let rarest = keys.min_by_key(|key| self.services_by_label.len(key));
+            rarest.unwrap_or_else(|| digest(&[&name.namespace]))
+        });
+        if let Some(key) = key {
+            self.services_by_label.insert(key, name);
+            self.label_of_service.insert(name.clone(), key);
+        }
+        self.dirty.services.insert(name.clone());
+    }
+
+    fn pod_changed(&mut self, name: &Name, old: Option<Pod>) {
+        let new = self.pods.get(name);
+        let services: Vec<_> = old.iter().chain(new).flat_map(|pod| self.selecting(pod)).collect();
+        old.iter().flat_map(pod_keys).for_each(|key| self.pods_by_label.remove(key, name));
+        new.into_iter().flat_map(pod_keys).for_each(|key| self.pods_by_label.insert(key, name));
+        self.dirty.services.extend(services);
+        self.dirty.pods.insert(name.clone());
+    }
+
+    fn slice_changed(&mut self, name: &Name, old: Option<Slice>) {
+        if let Some(service) = old.and_then(|old| old.service) {
+            self.slices_by_service.remove(service.clone(), name);
+            self.dirty.services.insert(service);
+        }
+        if let Some(service) = self.slices.get(name).and_then(|new| new.service.clone()) {
+            self.slices_by_service.insert(service.clone(), name);
+            self.dirty.services.insert(service);
+        }
+    }
+
+    fn selecting(&self, pod: &Pod) -> Vec<Name> {
+        let picks = |name: &&Name| {
+            let selector = self.services.get(name).and_then(Service::selector);
+            selector.is_some_and(|selector| selector.matches(&pod.labels))
+        };
+        let candidates = pod_keys(pod).flat_map(|key| self.services_by_label.get(&key));
+        candidates.filter(picks).cloned().collect()
+    }
+}
+
+fn pod_keys(pod: &Pod) -> impl Iterator<Item = u64> {
+    let labels = pod.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+    label_keys(&pod.name.namespace, labels)
+}
+
+fn label_keys<'a>(
+    namespace: &str,
+    labels: impl Iterator<Item = (&'a str, &'a str)>,
+) -> impl Iterator<Item = u64> {
+    labels.map(move |(key, value)| digest(&[namespace, key, value])).chain([digest(&[namespace])])
+}
+
+/// The objects of one kind.
+pub struct Store<T> {
+    objects: HashMap<Name, Box<T>>,
+    listed: bool,
+}
+
+impl<T> Default for Store<T> {
+    fn default() -> Self {
+        Self { objects: HashMap::new(), listed: false }
+    }
+}
+
+impl<T> Store<T> {
+    pub fn get(&self, name: &Name) -> Option<&T> {
+        self.objects.get(name).map(Box::as_ref)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.objects.values().map(Box::as_ref)
+    }
+}
+
+#[derive(Default)]
+struct Groups<Key>(HashMap<Key, HashSet<Name>>);
+
+impl<Key: Eq + Hash> Groups<Key> {
+    fn insert(&mut self, key: Key, name: &Name) {
+        self.0.entry(key).or_default().insert(name.clone());
+    }
+
+    fn remove(&mut self, key: Key, name: &Name) {
+        if self.0.get_mut(&key).is_some_and(|names| names.remove(name) && names.is_empty()) {
+            self.0.remove(&key);
+        }
+    }
+
+    fn get(&self, key: &Key) -> std::iter::Flatten<std::option::IntoIter<&HashSet<Name>>> {
+        self.0.get(key).into_iter().flatten()
+    }
+
+    fn len(&self, key: &Key) -> usize {
+        self.0.get(key).map_or(0, HashSet::len)
+    }
+}

@@ -1,0 +1,103 @@
+//! sidelane's Kubernetes control plane.
+//!
+//! Watches ([`cluster::watch`]) fill an [`index::Index`] with the [`model`]'s records, the pure
+//! functions of [`compute`] derive what should be, and each role writes its part of that.
+
+mod agent;
+mod cluster;
+mod compute;
+mod controller;
+mod host;
+mod index;
+mod model;
+mod node;
+mod setup;
+
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+const CRDS: &str = include_str!("../../deploy/crds.yaml");
+
+/// Kubernetes Services on secondary networks. The cluster is KUBECONFIG's, or the pod's own.
+#[derive(Parser)]
+#[command(name = "sidelane-control", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Writes EndpointSlices, VIPs, conditions and Events
+    Controller(controller::Options),
+    /// Configures the dataplane beside it with the Services of its ServiceNetworks
+    Agent(agent::Options),
+    /// Sets up the backends and clients among one node's pods
+    Node(node::Options),
+    /// Sets up this machine or pod as a backend
+    Host(host::Options),
+    /// Prints the networks and services that an agent would push
+    Render(agent::RenderOptions),
+    /// Prints the CustomResourceDefinitions
+    Crds {
+        /// Prints JSON instead of YAML
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+/// An error in what the user gave, as opposed to a failure.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct InvalidInput(String);
+
+#[tokio::main(worker_threads = 2)]
+async fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or("info,kube=off".into()))
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .init();
+    let outcome = match arguments.command {
+        Command::Controller(options) => controller::run(options).await,
+        Command::Agent(options) => until_stopped(agent::run(options)).await,
+        Command::Node(options) => until_stopped(node::run(options)).await,
+        Command::Host(options) => host::run(options),
+        Command::Render(options) => agent::render(options).await,
+        Command::Crds { json } => crds(json),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::from(if error.is::<InvalidInput>() { 2 } else { 1 })
+}
+
+fn crds(json: bool) -> anyhow::Result<()> {
+    if !json {
+        return print(CRDS);
+    }
+    print(&serde_json::to_string_pretty(&serde_saphyr::from_str::<serde_json::Value>(CRDS)?)?)
+}
+
+/// Prints a result. A reader that has had enough, such as `head`, is no failure.
+fn print(text: &str) -> anyhow::Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Runs until SIGTERM or SIGINT, which a container's first process would otherwise ignore.
+async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tokio::select! {
+        outcome = work => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}

@@ -1,0 +1,66 @@
+//! Mistakes, in the words that users see in conditions and Events.
+
+use std::fmt::Display;
+
+use super::Name;
+use super::pod::Pod;
+
+macro_rules! reasons {
+    ($($reason:ident),* $(,)?) => {
+        /// The `reason` of a condition or an Event, the gravest first.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Reason { $($reason),* }
+
+        impl Reason {
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$reason => stringify!($reason)),* }
+            }
+        }
+    };
+}
+
+reasons!(
+    UnknownNetwork,
+    NetworkNotGranted,
+    InvalidSelector,
+    EmptySelector,
+    InvalidAnnotation,
+    InvalidNetwork,
+    AddressNotGranted,
+    AddressInUse,
+    PoolExhausted,
+    PortMismatch,
+    BalancerCannotServe,
+    PrimaryAddressesInDNS,
+    InvalidNetworkStatus,
+    PodNotAttached,
+    AddressNotBelieved,
+    BackendLeftOut,
+    NotHonoured,
+    NodePortsIgnored,
+    MissingProxyName,
+);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Notice {
+    pub reason: Reason,
+    pub message: String,
+    /// The name and UID of the pod that it is about.
+    pub pod: Option<(Name, String)>,
+}
+
+impl Notice {
+    pub fn new(reason: Reason, cause: impl Display, remedy: impl Display) -> Self {
+        Self { reason, message: format!("{}; {}", brief(cause), brief(remedy)), pod: None }
+    }
+
+    pub fn about(self, pod: &Pod) -> Self {
+        Self { pod: Some((pod.name.clone(), pod.uid.clone())), ..self }
+    }
+}
+
+/// Messages quote users' text, which may be long or have several lines; a condition holds one
+/// message a line, and has a limit.
+fn brief(text: impl Display) -> String {
+    text.to_string().chars().take(480).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

@@ -1,0 +1,242 @@
+//! A Service, in our form, multus-service's or DANM's.
+
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use k8s_openapi::jiff::Timestamp;
+use sidelane_api::config::Protocol;
+
+use super::grant::Grant;
+use super::selector::{Selector, is_word};
+use super::settings::Settings;
+use super::{Labels, Name, Notice, Reason, keys, protocol};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub name: Name,
+    pub uid: String,
+    pub version: String,
+    pub generation: Option<i64>,
+    pub created: Option<Timestamp>,
+    pub deleted: bool,
+    pub conditions: Vec<Condition>,
+    pub ingress: Vec<core::LoadBalancerIngress>,
+    /// Present if the Service is ours.
+    pub spec: Option<Box<Spec>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spec {
+    pub labels: Labels,
+    /// The network attachment.
+    pub network: Name,
+    pub interface: Option<String>,
+    pub selection: Selection,
+    /// Whether it has `spec.selector`, from which Kubernetes writes slices too.
+    pub kubernetes_selects: bool,
+    pub ports: Vec<Port>,
+    pub headless: bool,
+    pub publish_not_ready: bool,
+    /// The one family that its slices are limited to.
+    pub only_family: Option<String>,
+    /// Present if forwarding is our job.
+    pub forwarding: Option<Settings>,
+    pub notices: Vec<Notice>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selection {
+    Pods(Selector),
+    HandWritten,
+    /// The selector is a mistake, so it picks nothing.
+    Nothing,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub target: Target,
+    pub app_protocol: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Number(u16),
+    Named(String),
+}
+
+/// Whose annotations a Service carries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
+    Sidelane,
+    Multus,
+    Danm,
+}
+
+impl Service {
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == kind)
+    }
+
+    pub fn grant(&self) -> Option<Grant> {
+        let condition = self.condition(keys::GRANTED).filter(|it| it.reason == Grant::REASON)?;
+        Grant::parse(&condition.message)
+    }
+
+    pub fn ingress_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
+    }
+
+    pub fn selector(&self) -> Option<&Selector> {
+        match &self.spec.as_ref()?.selection {
+            Selection::Pods(selector) => Some(selector),
+            _ => None,
+        }
+    }
+
+    /// Orders Services that want the same thing: the oldest first.
+    pub fn seniority(&self) -> (Option<Timestamp>, &Name) {
+        (self.created, &self.name)
+    }
+}
+
+impl From<core::Service> for Service {
+    fn from(core::Service { metadata, spec, status }: core::Service) -> Self {
+        let name = Name::of(&metadata);
+        let status = status.unwrap_or_default();
+        let spec = Spec::read(
+            &name,
+            metadata.labels.unwrap_or_default(),
+            &metadata.annotations.unwrap_or_default(),
+            &spec.unwrap_or_default(),
+        );
+        Self {
+            name,
+            uid: metadata.uid.unwrap_or_default(),
+            version: metadata.resource_version.unwrap_or_default(),
+            generation: metadata.generation,
+            created: metadata.creation_timestamp.map(|time| time.0),
+            deleted: metadata.deletion_timestamp.is_some(),
+            conditions: status.conditions.unwrap_or_default(),
+            ingress: status.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
+            spec: spec.map(Box::new),
+        }
+    }
+}
+
+impl Spec {
+    fn read(
+        name: &Name,
+        labels: Labels,
+        annotations: &Labels,
+        spec: &core::ServiceSpec,
+    ) -> Option<Self> {
+        let forms = [(keys::NETWORK, Form::Sidelane), (keys::MULTUS_NETWORK, Form::Multus)];
+        let mut forms = forms.into_iter().chain(keys::DANM_NETWORKS.map(|key| (key, Form::Danm)));
+        let (key, form, written) =
+            forms.find_map(|(key, form)| Some((key, form, annotations.get(key)?)))?;
+        let network = Name::parse(written, &name.namespace);
+        let mut notices = Vec::new();
+        let mut selection = selection(annotations, spec, &mut notices);
+        if !is_word(&network.namespace, 63) || !is_word(&network.name, 253) {
+            selection = Selection::Nothing;
+            notices.push(Notice::new(
+                Reason::UnknownNetwork,
+                format_args!("`{written}` in {key} is not a network's name"),
+                "name one NetworkAttachmentDefinition, as name or namespace/name",
+            ));
+        }
+        let external_name = spec.type_.as_deref() == Some("ExternalName");
+        if external_name {
+            selection = Selection::Nothing;
+            let cause = "type ExternalName is an alias in DNS and has no endpoints";
+            notices.push(Notice::new(Reason::NotHonoured, cause, "use type ClusterIP"));
+        }
+
+        let headless = spec.cluster_ip.as_deref() == Some("None");
+        let kubernetes_selects = spec.selector.as_ref().is_some_and(|labels| !labels.is_empty());
+        if headless && kubernetes_selects {
+            notices.push(Notice::new(
+                Reason::PrimaryAddressesInDNS,
+                "Kubernetes publishes the primary addresses of the pods that spec.selector picks, \
+                 so DNS will mix them with the secondary ones",
+                format_args!(
+                    "remove spec.selector and put it in the annotation {}",
+                    keys::SELECTOR
+                ),
+            ));
+        }
+        let proxy = labels.get(keys::PROXY_NAME).map(String::as_str);
+        let ours = match proxy {
+            None | Some(keys::OUR_PROXY) => true,
+            Some(keys::MULTUS_PROXY) => annotations.contains_key(keys::MULTUS_NETWORK),
+            Some(_) => false,
+        };
+        let forwards = ours && !headless && !external_name;
+        let settings = Settings::read(form, proxy, annotations, spec, forwards, &mut notices);
+        // With `spec.selector`, the families are the primary network's whatever the user wants.
+        let single = spec.ip_family_policy.as_deref() == Some("SingleStack");
+        let first_family = spec.ip_families.iter().flatten().next().cloned();
+        Some(Self {
+            network,
+            interface: annotations.get(keys::INTERFACE).map(|name| name.trim().to_owned()),
+            selection,
+            kubernetes_selects,
+            ports: spec.ports.iter().flatten().map(port).collect(),
+            headless,
+            publish_not_ready: spec.publish_not_ready_addresses == Some(true),
+            only_family: first_family.filter(|_| headless && single && !kubernetes_selects),
+            forwarding: forwards.then_some(settings),
+            labels,
+            notices,
+        })
+    }
+}
+
+fn selection(
+    annotations: &Labels,
+    spec: &core::ServiceSpec,
+    notices: &mut Vec<Notice>,
+) -> Selection {
+    let keys = [keys::SELECTOR, keys::DANM_SELECTOR];
+    let Some((key, text)) = keys.into_iter().find_map(|key| annotations.get_key_value(key)) else {
+        return match spec.selector.clone().filter(|labels| !labels.is_empty()) {
+            Some(labels) => Selection::Pods(Selector::from_labels(labels)),
+            None => Selection::HandWritten,
+        };
+    };
+    notices.push(match Selector::parse(text) {
+        Ok(selector) if !selector.is_empty() => return Selection::Pods(selector),
+        Ok(_) => Notice::new(
+            Reason::EmptySelector,
+            format_args!("the selector in {key} is empty, so it picks no pod"),
+            "write one like app=amf, or remove the annotation and write the endpoints by hand",
+        ),
+        Err(cause) => Notice::new(
+            Reason::InvalidSelector,
+            format_args!("the selector in {key} cannot be read: {cause}"),
+            "write it as for kubectl, like app=amf,tier in (a,b)",
+        ),
+    });
+    Selection::Nothing
+}
+
+fn port(port: &core::ServicePort) -> Port {
+    // The API server keeps port numbers within 16 bits.
+    let number = port.port as u16;
+    Port {
+        name: port.name.clone().unwrap_or_default(),
+        protocol: protocol(port.protocol.as_deref()),
+        port: number,
+        target: match &port.target_port {
+            Some(IntOrString::String(name)) => Target::Named(name.clone()),
+            Some(IntOrString::Int(target @ 1..)) => Target::Number(*target as u16),
+            _ => Target::Number(number),
+        },
+        app_protocol: port.app_protocol.clone(),
+    }
+}

@@ -1,0 +1,222 @@
+//! How a Service wants to be forwarded.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use k8s_openapi::api::core::v1::ServiceSpec;
+use sidelane_api::config::{self, Mode};
+
+use super::selector::unquoted;
+use super::service::Form;
+use super::{Labels, Notice, Reason, items, keys};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub cluster_ips: Vec<IpAddr>,
+    pub external_ips: Vec<IpAddr>,
+    /// Present if `status.loadBalancer` is ours to fill.
+    pub load_balancer: Option<VipRequest>,
+    /// `None` leaves the choice to the target ports.
+    pub mode: Option<Mode>,
+    /// The options that go to the dataplane as they are.
+    pub options: config::Service,
+    /// Whether a mistake makes any forwarding a guess, or unsafe.
+    pub halted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum VipRequest {
+    /// Any address of each of these families.
+    Any(Vec<String>),
+    Exactly(Vec<IpAddr>),
+}
+
+impl Settings {
+    /// Reads the settings. If forwarding is not our job, they are checked and no more.
+    pub fn read(
+        form: Form,
+        proxy: Option<&str>,
+        annotations: &Labels,
+        spec: &ServiceSpec,
+        forwards: bool,
+        notices: &mut Vec<Notice>,
+    ) -> Self {
+        let addresses = |list: &Option<Vec<String>>| {
+            list.iter().flatten().filter_map(|text| text.parse().ok()).collect()
+        };
+        let mut settings = Self {
+            cluster_ips: addresses(&spec.cluster_ips),
+            external_ips: addresses(&spec.external_ips),
+            mode: (form == Form::Multus).then_some(Mode::FullNat),
+            ..Self::default()
+        };
+        for (key, text) in annotations {
+            if let Some(word) = key.strip_prefix(keys::PREFIX) {
+                notices.extend(settings.annotation(key, word, unquoted(text), forwards).err());
+            }
+        }
+        if !forwards {
+            return settings;
+        }
+        if proxy.is_none() && form != Form::Danm {
+            notices.push(Notice::new(
+                Reason::MissingProxyName,
+                "kube-proxy also forwards this Service, on the primary network",
+                format_args!("add the label {}: {}", keys::PROXY_NAME, keys::OUR_PROXY),
+            ));
+        }
+        settings.load_balancer = vip_request(proxy, annotations, spec, notices);
+        settings.refuse_fields(annotations, spec, notices);
+        settings
+    }
+
+    pub fn asks_for(&self, address: IpAddr) -> bool {
+        self.external_ips.contains(&address)
+            || matches!(&self.load_balancer, Some(VipRequest::Exactly(all)) if all.contains(&address))
+    }
+
+    fn annotation(
+        &mut self,
+        key: &str,
+        word: &str,
+        text: &str,
+        forwards: bool,
+    ) -> Result<(), Notice> {
+        fn value<T: FromStr<Err: Display>>(key: &str, text: &str) -> Result<T, Notice> {
+            let cause = format_args!("the annotation {key} cannot be read");
+            text.to_lowercase()
+                .parse()
+                .map_err(|why| Notice::new(Reason::InvalidAnnotation, cause, why))
+        }
+        let switch = || match text.to_lowercase().as_str() {
+            "true" => Ok(Some(true)),
+            "false" => Ok(Some(false)),
+            _ => Err(Notice::new(
+                Reason::InvalidAnnotation,
+                format_args!("the annotation {key} is `{text}`"),
+                "use true or false",
+            )),
+        };
+        let options = &mut self.options;
+        match word {
+            "network" | "selector" | "interface" => return Ok(()),
+            "vips" => {}
+            "mode" => self.mode = Some(value(key, text).inspect_err(|_| self.halted = true)?),
+            "hash" => options.hash = value(key, text)?,
+            "tracking" => options.tracking = switch()?,
+            "multihoming" => options.multihoming = switch()?,
+            "association-group" => options.association_group = Some(text.to_owned()),
+            "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
+            "health-check" | "locality" | "topology-key" | "rehome" | "cluster-weights" => {
+                return Err(not_honoured(format_args!("the annotation {key}"), "remove it"));
+            }
+            _ => {
+                return Err(Notice::new(
+                    Reason::InvalidAnnotation,
+                    format_args!("{key} is not an annotation of a Service"),
+                    "use network, selector, interface, vips, mode, hash, tracking, multihoming, \
+                     association-group or idle-timeout",
+                ));
+            }
+        }
+        if forwards {
+            return Ok(());
+        }
+        Err(Notice::new(
+            Reason::NotHonoured,
+            format_args!("{key} has no effect on a Service that is headless or another proxy's"),
+            "remove it, or give the Service a cluster IP and the proxy name sidelane",
+        ))
+    }
+
+    fn refuse_fields(
+        &mut self,
+        annotations: &Labels,
+        spec: &ServiceSpec,
+        notices: &mut Vec<Notice>,
+    ) {
+        for (field, value, plain) in [
+            ("sessionAffinity", &spec.session_affinity, Some("None")),
+            ("externalTrafficPolicy", &spec.external_traffic_policy, Some("Cluster")),
+            ("internalTrafficPolicy", &spec.internal_traffic_policy, Some("Cluster")),
+            ("trafficDistribution", &spec.traffic_distribution, None),
+        ] {
+            if let Some(value) = value.as_deref().filter(|&value| Some(value) != plain) {
+                let remedy = match field {
+                    "sessionAffinity" => "remove it; sidelane.io/hash: source has a like effect",
+                    _ => "remove it; until then traffic goes to the endpoints on all nodes",
+                };
+                notices.push(not_honoured(format_args!("spec.{field}: {value}"), remedy));
+            }
+        }
+        for key in
+            ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"]
+        {
+            if annotations.get(key).is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled")) {
+                notices.push(not_honoured(format_args!("the annotation {key}"), "remove it"));
+            }
+        }
+        // Forwarding without the filter would let in those whom the user meant to keep out.
+        if spec.load_balancer_source_ranges.as_ref().is_some_and(|ranges| !ranges.is_empty())
+            || annotations.contains_key("service.beta.kubernetes.io/load-balancer-source-ranges")
+        {
+            self.halted = true;
+            let remedy = "nothing is forwarded until you remove it and filter clients elsewhere";
+            notices.push(not_honoured("spec.loadBalancerSourceRanges", remedy));
+        }
+        if spec.type_.as_deref() == Some("NodePort") {
+            notices.push(Notice::new(
+                Reason::NodePortsIgnored,
+                "the type is NodePort, but node ports are ignored on a secondary network",
+                "use the cluster IP, or type LoadBalancer for a VIP from a pool",
+            ));
+        }
+    }
+}
+
+fn not_honoured(what: impl Display, remedy: &str) -> Notice {
+    Notice::new(Reason::NotHonoured, format_args!("{what} is not honoured by this release"), remedy)
+}
+
+fn vip_request(
+    proxy: Option<&str>,
+    annotations: &Labels,
+    spec: &ServiceSpec,
+    notices: &mut Vec<Notice>,
+) -> Option<VipRequest> {
+    let mut keys = std::iter::once(keys::VIPS).chain(keys::METALLB_VIPS);
+    let field = spec.load_balancer_ip.as_ref().map(|ip| ("spec.loadBalancerIP", ip));
+    let asked = keys.find_map(|key| Some((key, annotations.get(key)?))).or(field);
+    let asked = asked.filter(|(_, list)| items(list).next().is_some());
+    let remedy = format!("use type LoadBalancer with loadBalancerClass {}", keys::OUR_CLASS);
+    if spec.type_.as_deref() != Some("LoadBalancer") {
+        if let Some((key, _)) = asked {
+            let cause = format_args!("{key} is not honoured, since the type is not LoadBalancer");
+            notices.push(Notice::new(Reason::NotHonoured, cause, remedy));
+        }
+        return None;
+    }
+    let class = spec.load_balancer_class.as_deref();
+    if !class.map_or(proxy == Some(keys::OUR_PROXY), |class| class == keys::OUR_CLASS) {
+        let cause = "it gets no VIP from a pool, since its loadBalancerClass is not sidelane's";
+        notices.push(Notice::new(Reason::NotHonoured, cause, remedy));
+        return None;
+    }
+    let Some((key, list)) = asked else {
+        return Some(VipRequest::Any(spec.ip_families.clone().unwrap_or_default()));
+    };
+    let mut addresses = Vec::new();
+    for item in items(list) {
+        match item.parse::<IpAddr>() {
+            Ok(address) if addresses.contains(&address) => {}
+            Ok(address) => addresses.push(address),
+            Err(_) => notices.push(Notice::new(
+                Reason::InvalidAnnotation,
+                format_args!("`{item}` in {key} is not an address"),
+                "write addresses without a prefix length, separated by commas",
+            )),
+        }
+    }
+    Some(VipRequest::Exactly(addresses))
+}

@@ -1,0 +1,71 @@
+//! An EndpointSlice, and a node.
+
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+
+use super::{Name, keys};
+use crate::cluster::objects;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slice {
+    pub service: Option<Name>,
+    pub origin: Origin,
+    pub object: EndpointSlice,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    Ours,
+    /// Kubernetes made it from `spec.selector`, so it holds primary addresses.
+    Selected,
+    /// It mirrors an Endpoints object that Kubernetes made from a `spec.selector` since removed.
+    SelectedMirror,
+    /// Somebody wrote it, or the Endpoints object that it mirrors.
+    HandWritten,
+}
+
+impl Slice {
+    pub fn name(&self) -> Name {
+        Name::of(&self.object.metadata)
+    }
+
+    pub fn version(&self) -> &str {
+        self.object.metadata.resource_version.as_deref().unwrap_or_default()
+    }
+
+    pub fn endpoints(&self) -> &[Endpoint] {
+        &self.object.endpoints
+    }
+}
+
+impl From<EndpointSlice> for Slice {
+    fn from(mut object: EndpointSlice) -> Self {
+        object.metadata.managed_fields = None;
+        let label = |key| object.metadata.labels.as_ref()?.get(key).map(String::as_str);
+        // Before 1.33 Kubernetes did not label its Endpoints, but people do not write pods' UIDs.
+        let endpoints = &object.endpoints;
+        let has_uid = |each: &Endpoint| each.target_ref.as_ref().is_some_and(|it| it.uid.is_some());
+        let selected = label("endpoints.kubernetes.io/managed-by") == Some("endpoint-controller")
+            || !endpoints.is_empty() && endpoints.iter().all(has_uid);
+        let origin = match label(keys::MANAGED_BY) {
+            _ if label(keys::OWNER).is_some() => Origin::Ours,
+            Some(keys::OUR_MANAGER) => Origin::Ours,
+            Some("endpointslice-controller.k8s.io") => Origin::Selected,
+            Some("endpointslicemirroring-controller.k8s.io") if selected => Origin::SelectedMirror,
+            _ => Origin::HandWritten,
+        };
+        let namespace = object.metadata.namespace.as_deref().unwrap_or_default();
+        let service = label(keys::OWNER).or(label(keys::SERVICE_NAME));
+        Self { service: service.map(|name| Name::new(namespace, name)), origin, object }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub zone: Option<String>,
+}
+
+impl From<objects::Node> for Node {
+    fn from(object: objects::Node) -> Self {
+        Self { zone: object.metadata.labels.and_then(|mut labels| labels.remove(keys::ZONE)) }
+    }
+}

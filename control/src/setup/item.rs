@@ -1,0 +1,99 @@
+//! The single changes that we make to a network namespace.
+
+use std::net::IpAddr;
+use std::{fmt, io};
+
+use ipnet::IpNet;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use sidelane_api::config::Protocol;
+
+pub const MAIN_TABLE: u32 = 254;
+
+/// Items are added in this order and removed in the reverse. Journals store them.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", tag = "item")]
+pub enum Item {
+    /// A device that unwraps what anyone sends to `local`.
+    Tunnel {
+        name: String,
+        kind: TunnelKind,
+        local: IpAddr,
+    },
+    GuePort {
+        port: u16,
+        ipv6: bool,
+    },
+    /// A setting under /proc/sys/net, raised to at least `value`.
+    Sysctl {
+        path: String,
+        value: u8,
+    },
+    Address {
+        interface: String,
+        address: IpAddr,
+    },
+    Route {
+        table: u32,
+        to: IpNet,
+        via: Option<IpAddr>,
+        interface: String,
+    },
+    Rule {
+        from: Source,
+        port: Option<(Protocol, u16)>,
+        table: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TunnelKind {
+    Ipip,
+    Sit,
+    Ip6tnl,
+    Gre,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Address(IpAddr),
+    /// A socket that is bound to no address, and would be given this one.
+    Unbound(IpAddr),
+}
+
+impl Item {
+    pub fn remedy(&self, error: &io::Error) -> &'static str {
+        match (self, Errno::from_io_error(error)) {
+            (Self::Sysctl { .. }, _) => {
+                "run privileged, or set it in the pod's securityContext.sysctls"
+            }
+            (_, Some(Errno::PERM)) => "run as root, with the capability NET_ADMIN",
+            (Self::Tunnel { .. }, _) => {
+                "load the kernel module (ipip, sit, ip6_tunnel, ip_gre or ip6_gre), or use another mode"
+            }
+            (Self::GuePort { .. }, _) => {
+                "load the kernel modules fou and fou6, or use another mode"
+            }
+            _ => "check that the interface is up and has the address family enabled",
+        }
+    }
+}
+
+impl fmt::Display for Item {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tunnel { name, local, .. } => write!(f, "the tunnel {name} to {local}"),
+            Self::GuePort { port, .. } => write!(f, "GUE on UDP port {port}"),
+            Self::Sysctl { path, value } => write!(f, "net/{path}={value}"),
+            Self::Address { interface, address } => {
+                write!(f, "the address {address} on {interface}")
+            }
+            Self::Route { to, interface, .. } => write!(f, "a route to {to} on {interface}"),
+            Self::Rule { from: Source::Address(from) | Source::Unbound(from), .. } => {
+                write!(f, "a routing rule for {from}")
+            }
+        }
+    }
+}

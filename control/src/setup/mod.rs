@@ -1,0 +1,125 @@
+//! Sets up the calling thread's network namespace for its duties, and undoes what is left over.
+
+mod item;
+mod journal;
+mod kernel;
+mod netlink;
+mod plan;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::Context;
+use sidelane_api::config::{Mode, Protocol, Route};
+
+use self::item::Item;
+pub use self::journal::Journal;
+use self::kernel::Kernel;
+
+/// What one VIP asks of a namespace.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Duty {
+    pub interface: String,
+    pub vip: IpAddr,
+    pub role: Role,
+    /// The network's routes.
+    pub routes: Arc<[Route]>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Role {
+    /// `announced`: the balancer answers ARP and NDP for the VIP.
+    Client { announced: bool },
+    Backend {
+        mode: Mode,
+        /// Where the balancer sends to. If empty, all of the interface's addresses.
+        addresses: Vec<IpAddr>,
+        /// The ports that it listens on.
+        ports: Vec<(Protocol, u16)>,
+    },
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("there is no interface {0}; name one that the kernel has")]
+    NoInterface(String),
+    #[error("{0} has no address for the balancer to send to; give it one of the VIP's family")]
+    NoAddress(String),
+    #[error("cannot add {item}: {cause}; {remedy}")]
+    Refused { item: String, cause: String, remedy: &'static str },
+}
+
+pub type Outcome = Result<(), Failure>;
+
+/// Makes the namespace fit `duties`, and gives the outcome of each.
+pub fn converge(duties: &[Duty], journal: &mut Journal) -> anyhow::Result<Vec<Outcome>> {
+    let mut kernel = Kernel::open()?;
+    let plans = plans(&mut kernel, duties)?;
+    let wanted: BTreeSet<&Item> = plans.iter().flatten().flatten().collect();
+
+    // The new comes before the old goes, so that traffic always has a way.
+    let mut failures = add(&mut kernel, journal, &wanted)?;
+    let stale: Vec<_> = journal.items().filter(|item| !wanted.contains(item)).cloned().collect();
+    for item in stale.iter().rev() {
+        kernel
+            .remove(item, journal.former(item))
+            .with_context(|| format!("cannot remove {item}"))?;
+        journal.forget(item);
+    }
+    if !stale.is_empty() {
+        // A stale item may have stood where a wanted one belongs.
+        failures = add(&mut kernel, journal, &wanted)?;
+    }
+    let outcome = |plan: &Result<Vec<Item>, Failure>| match plan {
+        Ok(items) => items.iter().find_map(|item| failures.get(item)).cloned().map_or(Ok(()), Err),
+        Err(failure) => Err(failure.clone()),
+    };
+    Ok(plans.iter().map(outcome).collect())
+}
+
+/// Finds whether the namespace has what `duties` build on, and changes nothing.
+pub fn rehearse(duties: &[Duty]) -> anyhow::Result<Outcome> {
+    let plans = plans(&mut Kernel::open()?, duties)?;
+    Ok(plans.into_iter().try_for_each(|plan| plan.map(drop)))
+}
+
+fn plans(kernel: &mut Kernel, duties: &[Duty]) -> anyhow::Result<Vec<Result<Vec<Item>, Failure>>> {
+    let mut interfaces = BTreeMap::new();
+    for duty in duties {
+        if !interfaces.contains_key(&duty.interface) {
+            let interface = kernel.describe(&duty.interface).context("cannot read an interface")?;
+            interfaces.insert(&duty.interface, interface);
+        }
+    }
+    let plans = duties.iter().map(|duty| match &interfaces[&duty.interface] {
+        Some(interface) => plan::items(duty, interface),
+        None => Err(Failure::NoInterface(duty.interface.clone())),
+    });
+    Ok(plans.collect())
+}
+
+/// Adds what is missing. What turns out to be there already is somebody else's, and stays so.
+fn add<'a>(
+    kernel: &mut Kernel,
+    journal: &mut Journal,
+    wanted: &BTreeSet<&'a Item>,
+) -> anyhow::Result<BTreeMap<&'a Item, Failure>> {
+    // Recorded first, so that being killed midway leaves nothing that we would not undo.
+    let new: BTreeSet<&Item> = wanted.iter().copied().filter(|item| !journal.has(item)).collect();
+    new.iter().for_each(|item| journal.record(item, kernel::former_value(item)));
+    journal.save()?;
+    let mut failures = BTreeMap::new();
+    for &item in wanted {
+        let added = kernel.add(item);
+        if new.contains(item) && !matches!(added, Ok(true)) {
+            journal.forget(item);
+        }
+        if let Err(error) = added {
+            let (remedy, cause) = (item.remedy(&error), error.to_string());
+            failures.insert(item, Failure::Refused { item: item.to_string(), cause, remedy });
+        }
+    }
+    journal.save()?;
+    Ok(failures)
+}

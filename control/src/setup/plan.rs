@@ -1,0 +1,164 @@
+//! The items that a duty needs. Pure.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use sidelane_api::config::{self, Mode, Protocol, Route};
+
+use super::item::{Item, MAIN_TABLE, Source, TunnelKind};
+use super::{Duty, Failure, Role};
+use crate::model::{digest, has_family};
+
+/// Our routing tables are numbered 0x53000000 and up, far from those that people choose.
+const FIRST_TABLE: u32 = 0x5300_0000;
+
+/// What others have configured on an interface.
+pub struct Interface {
+    pub addresses: Vec<IpNet>,
+    /// Those of the main table.
+    pub routes: Vec<Route>,
+}
+
+impl Interface {
+    /// A network's gateway is of no use to a pod on another of its links.
+    fn can_use(&self, route: &Route) -> bool {
+        route.via.is_none_or(|via| {
+            matches!(via, IpAddr::V6(via) if via.is_unicast_link_local())
+                || !has_family(self.addresses.iter().map(IpNet::addr), via)
+                || self.addresses.iter().any(|own| own.contains(&via))
+        })
+    }
+}
+
+pub fn items(duty: &Duty, interface: &Interface) -> Result<Vec<Item>, Failure> {
+    let (mode, addresses, ports) = match &duty.role {
+        Role::Client { announced } => return Ok(vec![client_route(duty, interface, *announced)]),
+        Role::Backend { mode, addresses, ports } => (*mode, addresses, ports),
+    };
+    let mut own = addresses.clone();
+    if own.is_empty() {
+        own.extend(interface.addresses.iter().map(IpNet::addr));
+    }
+    own.retain(|&address| mode.is_tunnel() || has_family([address], duty.vip));
+    match mode {
+        Mode::FullNat => Ok(Vec::new()),
+        Mode::Dsr => Ok(direct_return(duty, interface)),
+        _ if own.is_empty() => Err(Failure::NoAddress(duty.interface.clone())),
+        Mode::Dnat => Ok(return_through_balancer(duty, interface, &own, ports)),
+        Mode::Ipip | Mode::Gre | Mode::Gue => {
+            let far_ends = own.iter().flat_map(|&local| far_end(mode, local, duty.vip));
+            Ok(far_ends.chain(direct_return(duty, interface)).collect())
+        }
+    }
+}
+
+fn client_route(duty: &Duty, interface: &Interface, announced: bool) -> Item {
+    let routes = if announced { Vec::new() } else { reply_routes(duty, interface) };
+    let towards = routes.iter().filter(|route| route.to.contains(&duty.vip));
+    let via = towards.max_by_key(|route| route.to.prefix_len()).and_then(|route| route.via);
+    Item::Route { table: MAIN_TABLE, to: duty.vip.into(), via, interface: duty.interface.clone() }
+}
+
+fn direct_return(duty: &Duty, interface: &Interface) -> Vec<Item> {
+    let mut routes = reply_routes(duty, interface);
+    // Without this, replies to other clients would leave by the primary interface.
+    if routes.iter().all(|route| route.to.prefix_len() > 0) {
+        routes.push(Route { to: everywhere(duty.vip), via: None });
+    }
+    let (table, mut items) = table(duty, &routes);
+    items.push(Item::Rule { from: Source::Address(duty.vip), port: None, table });
+    items.push(Item::Address { interface: "lo".into(), address: duty.vip });
+    if duty.vip.is_ipv4() {
+        // Only the balancer may answer ARP for the VIP, or name it as the sender of a request.
+        items.push(Item::Sysctl { path: "ipv4/conf/all/arp_ignore".into(), value: 1 });
+        items.push(Item::Sysctl { path: "ipv4/conf/all/arp_announce".into(), value: 2 });
+    }
+    items
+}
+
+/// Sends what comes from the served ports to the balancer, even for a client on the link. The
+/// gateway is the VIP, which whichever balancer has the flows answers for.
+fn return_through_balancer(
+    duty: &Duty,
+    interface: &Interface,
+    own: &[IpAddr],
+    ports: &[(Protocol, u16)],
+) -> Vec<Item> {
+    let via = Some(duty.vip);
+    let (all, mut items) = table(duty, &[Route { to: everywhere(duty.vip), via }]);
+    // An unbound UDP socket is routed before it has a source. Only destinations on this network
+    // are taken from it, so that it can still answer on the primary one.
+    let known: Vec<_> =
+        reply_routes(duty, interface).iter().map(|it| Route { to: it.to, via }).collect();
+    let (network, network_routes) = table(duty, &known);
+    if ports.iter().any(|(protocol, _)| *protocol == Protocol::Udp) {
+        items.extend(network_routes);
+    }
+    for &address in own {
+        for &port in ports {
+            items.push(Item::Rule { from: Source::Address(address), port: Some(port), table: all });
+            if port.0 == Protocol::Udp {
+                items.push(Item::Rule {
+                    from: Source::Unbound(address),
+                    port: Some(port),
+                    table: network,
+                });
+            }
+        }
+    }
+    items
+}
+
+fn far_end(mode: Mode, local: IpAddr, vip: IpAddr) -> Vec<Item> {
+    let (kind, word) = match (mode, local, vip) {
+        (Mode::Gre, IpAddr::V4(_), _) => (TunnelKind::Gre, "gre"),
+        (Mode::Gre, IpAddr::V6(_), _) => (TunnelKind::Gre, "gre6"),
+        (_, IpAddr::V4(_), IpAddr::V4(_)) => (TunnelKind::Ipip, "ipip"),
+        (_, IpAddr::V4(_), IpAddr::V6(_)) => (TunnelKind::Sit, "sit"),
+        (_, IpAddr::V6(_), _) => (TunnelKind::Ip6tnl, "ip6"),
+    };
+    let name = format!("sl-{word}-{:06x}", digest(&[&local.to_string()]) & 0xff_ffff);
+    let mut items = vec![Item::Tunnel { name: name.clone(), kind, local }];
+    if mode == Mode::Gue {
+        let port = config::Service::default().gue_port();
+        items.push(Item::GuePort { port, ipv6: local.is_ipv6() });
+    }
+    if vip.is_ipv4() {
+        // Replies leave by another interface, so the reverse-path filter must be loose, and even
+        // then it drops everything on an interface without an address.
+        items.push(Item::Sysctl { path: format!("ipv4/conf/{name}/rp_filter"), value: 2 });
+        items.push(Item::Address { interface: name, address: vip });
+    }
+    items
+}
+
+/// The interface's subnets, the network's routes and the interface's own, in the VIP's family.
+fn reply_routes(duty: &Duty, interface: &Interface) -> Vec<Route> {
+    let subnets = interface.addresses.iter().map(|own| Route { to: own.trunc(), via: None });
+    let given = duty.routes.iter().filter(|route| interface.can_use(route));
+    let mut routes: Vec<_> = subnets.chain(given.chain(&interface.routes).copied()).collect();
+    routes.retain(|route| has_family([route.to.addr()], duty.vip));
+    routes.sort_by_key(|route| route.to);
+    routes.dedup_by_key(|route| route.to);
+    routes
+}
+
+/// A table is numbered by its contents, so a change makes a new one beside the old.
+fn table(duty: &Duty, routes: &[Route]) -> (u32, Vec<Item>) {
+    let words = routes
+        .iter()
+        .flat_map(|it| [it.to.to_string(), it.via.map(|via| via.to_string()).unwrap_or_default()]);
+    let contents = words.collect::<Vec<_>>().join(" ");
+    let table = FIRST_TABLE + (digest(&[&duty.interface, &contents]) as u32 >> 8);
+    let item = |it: &Route| Item::Route {
+        table,
+        to: it.to,
+        via: it.via,
+        interface: duty.interface.clone(),
+    };
+    (table, routes.iter().map(item).collect())
+}
+
+fn everywhere(like: IpAddr) -> IpNet {
+    IpNet::new_assert(like, 0).trunc()
+}

@@ -1,0 +1,84 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: sidelane-system
+  labels:
+    # The node role enters pods' network namespaces.
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: sidelane-controller, namespace: sidelane-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: sidelane-controller}
+rules:
+  - {apiGroups: [sidelane.io], resources: [servicenetworks], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services, pods, nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # For the primary addresses that Kubernetes leaves behind when spec.selector is removed.
+  - {apiGroups: [""], resources: [endpoints], verbs: [delete]}
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch, create, update, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: sidelane-controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-controller}
+subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: sidelane-system}]
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: sidelane-agent, namespace: sidelane-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: sidelane-agent}
+rules:
+  - {apiGroups: [sidelane.io], resources: [servicenetworks], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services, pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: sidelane-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-agent}
+subjects: [{kind: ServiceAccount, name: sidelane-agent, namespace: sidelane-system}]
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: sidelane-node, namespace: sidelane-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: sidelane-node}
+rules:
+  - {apiGroups: [sidelane.io], resources: [servicenetworks], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services, pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: sidelane-node}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-node}
+subjects: [{kind: ServiceAccount, name: sidelane-node, namespace: sidelane-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: sidelane-controller, namespace: sidelane-system}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [sidelane-controller]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: sidelane-controller, namespace: sidelane-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: sidelane-controller}
+subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: sidelane-system}]
