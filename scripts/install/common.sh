@@ -1,0 +1,78 @@
+# shellcheck shell=bash
+# Sourced by the scripts. Each function installs only what is missing, and says so.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+venv=$root/.cache/venv
+export SIDELANE_BIN=${SIDELANE_BIN:-${CARGO_TARGET_DIR:-$root/target}/debug}
+PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+
+say() {
+    echo "==> $*" >&2
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo --preserve-env=SIDELANE_BIN,SIDELANE_SHARED env "PATH=$PATH" "$@"
+    else
+        echo "error: \`$*\` needs root, and there is no sudo; run this script as root" >&2
+        return 1
+    fi
+}
+
+need_packages() {
+    if ! command -v dpkg-query >/dev/null; then
+        say "not Debian: assuming that the equivalents of these are installed: $*"
+        return
+    fi
+    local package missing=()
+    for package; do
+        if [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then
+            missing+=("$package")
+        fi
+    done
+    ((${#missing[@]})) || return 0
+    say "installing ${missing[*]}"
+    as_root apt-get -qq update
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
+        install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Debian's own Rust is too old.
+need_rust() {
+    local wanted found
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+    found=$(rustc --version 2>/dev/null | cut -d' ' -f2) || true
+    if printf '%s\n' "$wanted" "${found:-0}" | sort -VC; then
+        return
+    fi
+    say "installing Rust $wanted with rustup"
+    if ! command -v rustup >/dev/null; then
+        need_packages ca-certificates curl
+        curl --proto '=https' -fsS https://sh.rustup.rs |
+            sh -s -- -y --no-modify-path --profile minimal --default-toolchain "$wanted"
+    fi
+    PATH=$HOME/.cargo/bin:$PATH
+    rustup toolchain install "$wanted" --profile minimal --component clippy,rustfmt
+    export RUSTUP_TOOLCHAIN=$wanted
+}
+
+need_build_tools() {
+    need_packages gcc libc6-dev pkg-config libclang-dev libdpdk-dev
+    need_rust
+}
+
+need_lab_tools() {
+    need_packages python3 iproute2 ethtool
+}
+
+need_python_tools() {
+    local requirements=$root/tests/requirements.txt
+    cmp -s "$requirements" "$venv/requirements.txt" && return
+    need_packages python3 python3-venv
+    say "installing the Python test tools in ${venv#"$root"/}"
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install -q --disable-pip-version-check -r "$requirements"
+    cp "$requirements" "$venv/requirements.txt"
+}
