@@ -31,9 +31,6 @@ pub struct Options {
     /// For dnat: a port that the server listens on, such as tcp/8080; repeatable
     #[arg(long, value_parser = port, value_delimiter = ',', value_name = "PROTOCOL/PORT")]
     port: Vec<(Protocol, u16)>,
-    /// The name of this set-up, for a backend that has several, such as one for each network
-    #[arg(long, default_value = "default", value_parser = name)]
-    name: String,
     /// Where to record the changes, for the next run
     #[arg(long, value_name = "DIR", default_value = "/run/sidelane/host")]
     state_dir: PathBuf,
@@ -55,7 +52,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         routes: options.route.as_slice().into(),
     };
     let duties: Vec<_> = options.vip.iter().map(duty).collect();
-    let mut journal = journal(&options.state_dir, &options.name)?;
+    let mut journal = journal(&options.state_dir)?;
     // A slip in the flags must not undo a set-up that works.
     setup::rehearse(&duties)?.map_err(|failure: Failure| InvalidInput(failure.to_string()))?;
     setup::converge(&duties, &mut journal)?.into_iter().collect::<Result<(), _>>()?;
@@ -83,11 +80,11 @@ fn check(options: &Options) -> Result<(), String> {
     }
 }
 
-fn journal(directory: &Path, name: &str) -> anyhow::Result<Journal> {
+fn journal(directory: &Path) -> anyhow::Result<Journal> {
     let inode =
         fs::metadata("/proc/thread-self/ns/net").context("cannot read /proc; mount it")?.ino();
     let path = match fs::create_dir_all(directory) {
-        Ok(()) => Some(directory.join(format!("{name}-{inode}.json"))),
+        Ok(()) => Some(directory.join(format!("netns-{inode}.json"))),
         // An init container's changes end with its pod, and its files are often read-only.
         Err(error) => {
             let directory = directory.display();
@@ -113,9 +110,4 @@ fn port(text: &str) -> Result<(Protocol, u16), String> {
     // Routing rules cannot name port 65535.
     let number = number.parse().ok().filter(|number| (1..u16::MAX).contains(number));
     Ok((protocol.parse()?, number.ok_or(FORM)?))
-}
-
-fn name(text: &str) -> Result<String, &'static str> {
-    let valid = crate::model::selector::is_word(text, 63);
-    valid.then(|| text.into()).ok_or("use letters, digits and dashes")
 }

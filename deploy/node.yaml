@@ -1,0 +1,38 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: sidelane-node
+  namespace: sidelane-system
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: sidelane-node}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: sidelane-node}
+    spec:
+      serviceAccountName: sidelane-node
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations: [{operator: Exists}]
+      containers:
+        - name: node
+          image: localhost/sidelane:0.1.0
+          command: [sidelane-control, node]
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+          # To enter pods' network namespaces and write their sysctls.
+          securityContext: {privileged: true}
+          volumeMounts:
+            - {name: runtime, mountPath: /run/containerd}
+            - {name: namespaces, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /run/sidelane/node}
+      volumes:
+        # With CRI-O, /run/crio here and above. The directory, since a restart replaces the socket.
+        - name: runtime
+          hostPath: {path: /run/containerd, type: Directory}
+        - name: namespaces
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /run/sidelane/node, type: DirectoryOrCreate}

@@ -1,0 +1,55 @@
+"""The steps of `scripts/demo kubernetes`."""
+
+import signal
+import sys
+from collections import Counter
+
+from rig import ROOT
+from rig.kubernetes.cluster import Cluster
+from rig.kubernetes.site import Site
+
+
+def step(text: str) -> None:
+    print(f"\n==> {text}", flush=True)
+
+
+def show(cluster: Cluster, command: str) -> None:
+    print(f"$ kubectl {command}\n{cluster.kubectl(*command.split())}", flush=True)
+
+
+def demonstrate(cluster: Cluster) -> bool:
+    cluster.rig("controllers")
+    cluster.start_node()
+    cluster.kubectl("apply", "-f", ROOT / "deploy/controller.yaml")
+
+    step(
+        "Starting a balancer on the network `lan`, and applying network.yaml and web.yaml of deploy/examples"
+    )
+    site = Site(cluster)
+    show(cluster, "get pods --all-namespaces")
+    show(cluster, "get servicenetworks,services,endpointslices")
+    show(cluster, "exec client -- wget -qO- http://web/")
+
+    step("Replacing every server pod while the client keeps asking for http://web/")
+    requests = site.start_requests()
+    old, new = site.replace_web_pods(requests)
+    answers = Counter(site.stop_requests(requests))
+    for age, pods in (("old", old), ("new", new)):
+        for pod in sorted(pods):
+            print(f"{age} pod {pod} answered {answers[pod]}")
+    failed = answers["FAILED"]
+    total = failed + sum(answers[pod] for pod in old | new)
+    forwarded = site.dataplane.totals()["forwarded"]
+    print(f"\n{total} requests, {failed} failed; the dataplane forwarded {forwarded} packets")
+    return failed == 0
+
+
+def main() -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    step("Starting Kubernetes, with sidelane's controller and node role")
+    with Cluster() as cluster:
+        return 0 if demonstrate(cluster) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""Every mistake is a condition and an Event with the remedy, and disturbs no other Service."""
+
+import pytest
+
+from rig.kubernetes import objects
+
+LOCAL = {**objects.LOAD_BALANCER, "externalTrafficPolicy": "Local"}
+RANGES = {**objects.LOAD_BALANCER, "loadBalancerSourceRanges": ["10.0.0.0/8"]}
+MAPPED = {"ports": [{"port": 80, "targetPort": 8080}]}
+
+# The spec, the annotations, the reason, words of the message, and whether it is still forwarded.
+MISTAKES = [
+    ({}, {"network": "nowhere"}, "UnknownNetwork", "attachments", False),
+    ({}, {"network": "a b"}, "UnknownNetwork", "namespace/name", False),
+    ({}, {"selector": "app in web"}, "InvalidSelector", "as for kubectl", True),
+    ({}, {"selector": ""}, "EmptySelector", "app=amf", True),
+    ({}, {"interface": "net7"}, "PodNotAttached", "by net7", True),
+    ({}, {"mode": "nat"}, "InvalidAnnotation", "dnat, full-nat", False),
+    ({}, {"mode": "dnat", "tracking": "false"}, "InvalidAnnotation", "tracking", False),
+    ({}, {"idle-timeout": "5"}, "InvalidAnnotation", "give a unit", True),
+    ({}, {"selectr": "app=web"}, "InvalidAnnotation", "sidelane.io/selectr", True),
+    (MAPPED, {"mode": "dsr"}, "PortMismatch", "full-nat or dnat", False),
+    ({}, {"vips": "192.0.2.20"}, "NotHonoured", "type LoadBalancer", True),
+    ({}, {"locality": "prefer"}, "NotHonoured", "sidelane.io/locality", True),
+    ({}, {"health-check": "{protocol: tcp}"}, "NotHonoured", "sidelane.io/health-check", True),
+    ({"sessionAffinity": "ClientIP"}, {}, "NotHonoured", "sessionAffinity", True),
+    ({"internalTrafficPolicy": "Local"}, {}, "NotHonoured", "internalTrafficPolicy", True),
+    (LOCAL, {}, "NotHonoured", "externalTrafficPolicy", True),
+    (RANGES, {}, "NotHonoured", "loadBalancerSourceRanges", False),
+]
+
+
+@pytest.mark.parametrize(
+    ("spec", "ours", "reason", "words", "forwarded"), MISTAKES, ids=[it[3] for it in MISTAKES]
+)
+def test_a_mistake_is_told_on_its_service_alone(tenant, spec, ours, reason, words, forwarded):
+    tenant.network()
+    tenant.ghost("web-0", "10.1.0.11")
+    tenant.service("web")
+    tenant.service("wrong", spec, **{"selector": "app=web", **ours})
+    tenant.expect_warning("wrong", reason, words)
+    assert tenant.condition("wrong")["status"] == "False"
+    tenant.expect_condition("web")
+    services = tenant.render()
+    assert set(services["web"]["backends"]) == {"web-0"}
+    assert ("wrong" in services) == forwarded
+
+
+def test_bgp_is_reported_and_nothing_is_announced(tenant):
+    tenant.network(announce="bgp")
+    tenant.service("web")
+    tenant.expect_warning("web", "NotHonoured", "BGP", "announce: arp")
+    assert "announce: none" in tenant.run_render("--network", tenant.name).stdout
+
+
+def test_a_missing_proxy_name_is_reported(tenant):
+    tenant.network()
+    service = objects.service("web")
+    del service["metadata"]["labels"]
+    tenant.api.create("services", service)
+    tenant.expect_warning("web", "MissingProxyName", objects.PROXY_NAME)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--network", "absent"], "there is no ServiceNetwork absent"),
+        (["--network", "a", "--address", "10.1.0.2"], "10.1.0.2/24"),
+        (["--network", "a", "b", "--port", "uplink"], "NETWORK="),
+    ],
+)
+def test_render_refuses_wrong_flags(tenant, arguments, words):
+    done = tenant.run_render(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr

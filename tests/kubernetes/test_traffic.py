@@ -1,0 +1,172 @@
+"""Pods on the real node, reaching each other through the DPDK dataplane."""
+
+import json
+
+import pytest
+
+from rig import wait_for
+from rig.echo import Tcp, Udp, serve
+from rig.kubernetes import objects
+from rig.kubernetes.objects import LOAD_BALANCER, PROXY_NAME
+from rig.kubernetes.setup import set_up
+from rig.kubernetes.site import EXAMPLES
+
+DUAL_STACK = {"ipFamilyPolicy": "RequireDualStack"}
+BALANCER = {"10.1.0.2", "fd00:1::2"}
+
+
+def ports(port, target):
+    both = ("TCP", "UDP")
+    return {
+        "ports": [
+            {"name": it.lower(), "protocol": it, "port": port, "targetPort": target} for it in both
+        ]
+    }
+
+
+def addresses(host, interface="net1"):
+    [link] = json.loads(host.run("ip", "-json", "address", "show", "dev", interface))
+    return {each["local"] for each in link["addr_info"] if each["scope"] == "global"}
+
+
+def wait_until_served(site, service, backends, vips):
+    def served():
+        rows = [
+            row for row in site.dataplane.get("services") if row["name"] == f"default/{service}"
+        ]
+        return rows and rows[0]["vips"] == vips and site.backends(service) == set(backends)
+
+    wait_for(served, f"{service} in the dataplane")
+    for vip in vips:
+        site.wait_for_route(vip)
+    return vips
+
+
+def publish(site, servers, name, spec, **ours):
+    """Gives the VIPs, once they are served."""
+    service = site.tenant.service(name, spec, selector="app=echo", **ours)
+    pooled = site.tenant.wait_for_vips(name) if "type" in spec else []
+    return wait_until_served(site, name, servers, service["spec"]["clusterIPs"] + pooled)
+
+
+def test_replacing_every_pod_under_load_fails_no_request(site):
+    before = site.dataplane.totals()["forwarded"]
+    requests = site.start_requests()
+    old, new = site.replace_web_pods(requests)
+    answers = site.stop_requests(requests)
+    assert set(answers) == old | new
+    assert site.dataplane.totals()["forwarded"] - before >= 3 * len(answers)
+
+
+def test_dsr_keeps_the_clients_address_on_every_vip(site, servers):
+    vips = publish(site, servers, "dsr", {**DUAL_STACK, **LOAD_BALANCER})
+    assert len(vips) == 4
+    for vip in vips:
+        # An answer to ARP or NDP by a backend would leave only one of them in this set.
+        greetings = [Tcp(site.client, vip).greeting for _ in range(25)]
+        assert {each.server for each in greetings} == set(servers)
+        assert {each.address for each in greetings} <= addresses(site.client)
+
+
+def test_a_udp_server_under_dsr_answers_from_the_vip(site, servers):
+    vips = publish(site, servers, "bound", {**DUAL_STACK, **ports(53, 53)})
+    for host in servers.values():
+        serve(host, vips, 53)
+    for vip in vips:
+        assert {Udp(site.client, vip, 53).ask() for _ in range(25)} == set(servers)
+
+
+def test_replies_reach_a_client_behind_a_router(site, servers):
+    cluster = site.cluster
+    router = cluster.host("router", "10.1.0.1/24")
+    cluster.connect(router, "198.51.100.1/24", segment="outside")
+    router.sysctl("ipv4/ip_forward", 1)
+    far = cluster.host("far", "198.51.100.7/24", segment="outside")
+    far.ip("route add default via 198.51.100.1")
+    routes = [{"to": "198.51.100.0/24", "via": "10.1.0.1"}]
+    cluster.api.patch("servicenetworks/lan", {"spec": {"routes": routes}})
+    for name, spec in [("dsr", {}), ("dnat", ports(80, 8081)), ("full-nat", {})]:
+        _, vip = publish(site, servers, f"far-{name}", {**LOAD_BALANCER, **spec}, mode=name)
+        greeting = Tcp(far, vip).greeting
+        assert greeting.address == ("10.1.0.2" if name == "full-nat" else "198.51.100.7")
+
+
+@pytest.mark.parametrize("mode", [None, "dnat"], ids=["default", "dnat"])
+def test_a_target_port_that_differs_carries_traffic(site, servers, mode):
+    target = 8081 if mode else 8080
+    spec = {**DUAL_STACK, **ports(90, target)}
+    seen = addresses(site.client) if mode else BALANCER
+    for vip in publish(site, servers, f"mapped-{target}", spec, mode=mode):
+        connections = [Tcp(site.client, vip, 90) for _ in range(25)]
+        datagrams = [Udp(site.client, vip, 90).exchange()[0] for _ in range(25)]
+        for greetings in ([each.greeting for each in connections], datagrams):
+            assert {each.server for each in greetings} == set(servers)
+            assert {each.address for each in greetings} <= seen
+        assert connections[0].echo(b"x" * 200_000) == b"x" * 200_000
+    # The pods' other traffic, and that port on the primary network, go their usual way.
+    for address in addresses(servers["echo-0"]):
+        assert Tcp(site.client, address, 80).server == "echo-0"
+    [primary] = addresses(servers["echo-0"], "eth0")
+    assert Tcp(site.client, primary, target).server == Udp(site.client, primary, target).ask()
+
+
+def test_an_unchanged_multus_service_carries_traffic(site, servers):
+    metadata = {
+        "name": "multus",
+        "labels": {PROXY_NAME: "multus-proxy"},
+        "annotations": {"k8s.v1.cni.cncf.io/service-network": "lan"},
+    }
+    spec = {"selector": {"app": "echo"}, "ports": [{"port": 80}]}
+    vip = site.api.create("services", {"metadata": metadata, "spec": spec})["spec"]["clusterIP"]
+    wait_for(
+        lambda: "10.244." in json.dumps(site.tenant.slices("multus", "kubernetes.io/service-name")),
+        "Kubernetes' own slice",
+    )
+    wait_until_served(site, "multus", servers, [vip])
+    greetings = [Tcp(site.client, vip).greeting for _ in range(25)]
+    assert {(it.server, it.address) for it in greetings} == {(it, "10.1.0.2") for it in servers}
+    rows = site.dataplane.get("backends")
+    assert not any(address.startswith("10.244.") for row in rows for address in row["addresses"])
+    site.tenant.expect_condition("multus")
+
+
+def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site, tmp_path):
+    metadata = objects.service("n2", selector=None)["metadata"]
+    spec = {"type": "NodePort", "ports": [{"name": "n2", "port": 38412, "protocol": "SCTP"}]}
+    vip = site.api.create("services", {"metadata": metadata, "spec": spec})["spec"]["clusterIP"]
+    subset = {"addresses": [{"ip": "10.100.100.12"}], "ports": [{"port": 38412}]}
+    site.api.create("endpoints", {"metadata": {"name": "n2"}, "subsets": [subset]})
+    words = ["name n2, protocol SCTP", "38412 (no name, protocol TCP)"]
+    site.tenant.expect_warning("n2", "PortMismatch", *words)
+    site.tenant.expect_warning("n2", "NodePortsIgnored", "node ports are ignored")
+
+    subset["ports"] = spec["ports"]
+    site.api.patch("endpoints/n2", {"subsets": [subset]})
+    network = site.cluster.api.get("servicenetworks/lan")["spec"]
+    wider = {
+        "podSubnets": [*network["podSubnets"], "10.100.100.0/24"],
+        "routes": [*network.get("routes", ()), {"to": "10.100.100.0/24"}],
+    }
+    site.cluster.api.patch("servicenetworks/lan", {"spec": wider})
+    amf = site.cluster.host("amf", "10.100.100.12/24")
+    set_up(amf, tmp_path, "--vip", vip, "--interface", "eth0")
+    wait_until_served(site, "n2", ["10.100.100.12"], [vip])
+
+    # This kernel may have no SCTP. usrsctp speaks it over raw sockets, but sees no address on lo.
+    amf.ip("link add vip up type veth peer vip-peer", f"address add {vip} dev vip")
+    gnb = site.cluster.host("gnb", "10.100.100.5/24")
+    gnb.ip(f"route add {vip} dev eth0")
+    tsctp = ["stdbuf", "-oL", "/usr/lib/usrsctp/tsctp", "-E", "0", "-p", "38412"]
+    server = amf.start(*tsctp, "-L", vip)
+    gnb.start(*tsctp, "-U", "0", "-n", "50", "-l", "1000", vip)
+    server.wait_for_log("1000, 50, 50")
+    [row] = (row for row in site.dataplane.get("backends") if row["service"] == "default/n2")
+    assert row["bytes"] > 50_000
+
+
+def test_an_init_container_gives_a_server_its_vip_before_it_starts(site, cleanup):
+    site.cluster.kubectl("apply", "-f", EXAMPLES / "sctp.yaml")
+    amf = site.cluster.enter_pod("default", "amf-0", cleanup)
+    assert "10.1.0.210/32" in amf.ip("address show dev lo")
+    wait_for(lambda: site.backends("amf") == {"amf-0"}, "the backend")
+    assert "dev net1" in amf.ip("route get 198.51.100.7 from 10.1.0.210")
