@@ -22,9 +22,7 @@ def demonstrate(cluster: Cluster) -> bool:
     cluster.start_node()
     cluster.kubectl("apply", "-f", ROOT / "deploy/controller.yaml")
 
-    step(
-        "Starting a balancer on the network `lan`, and applying network.yaml and web.yaml of deploy/examples"
-    )
+    step("Starting a balancer, and applying network.yaml and web.yaml of deploy/examples")
     site = Site(cluster)
     show(cluster, "get pods --all-namespaces")
     show(cluster, "get servicenetworks,services,endpointslices")

@@ -17,10 +17,11 @@ use crate::setup::{self, Duty, Failure, Journal, Role};
 #[derive(clap::Args)]
 pub struct Options {
     /// The VIPs to take traffic for. Those of an earlier run that are not named are removed
-    #[arg(long, required_unless_present = "undo", value_delimiter = ',', num_args = 1.., value_name = "ADDRESS")]
-    vip: Vec<IpAddr>,
-    /// The interface on the balancer's network
-    #[arg(long, required_unless_present = "undo", value_name = "NAME")]
+    #[arg(long, required_unless_present = "undo", value_name = "[INTERFACE=]ADDRESS")]
+    #[arg(value_parser = vip, value_delimiter = ',', num_args = 1..)]
+    vip: Vec<(Option<String>, IpAddr)>,
+    /// The interface on the balancer's network, for the VIPs that name none
+    #[arg(long, value_name = "NAME")]
     interface: Option<String>,
     /// dsr, ipip, gre, gue or dnat
     #[arg(long, default_value_t = Mode::Dsr)]
@@ -41,9 +42,9 @@ pub struct Options {
 
 pub fn run(options: Options) -> anyhow::Result<()> {
     check(&options).map_err(InvalidInput)?;
-    let duty = |&vip: &IpAddr| Duty {
-        interface: options.interface.clone().unwrap_or_default(),
-        vip,
+    let duty = |(interface, vip): &(Option<String>, IpAddr)| Duty {
+        interface: interface.clone().or(options.interface.clone()).unwrap_or_default(),
+        vip: *vip,
         role: Role::Backend {
             mode: options.mode,
             addresses: Vec::new(),
@@ -57,16 +58,14 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     setup::rehearse(&duties)?.map_err(|failure: Failure| InvalidInput(failure.to_string()))?;
     setup::converge(&duties, &mut journal)?.into_iter().collect::<Result<(), _>>()?;
     if !options.undo {
-        info!("set up for {} in mode {}", joined(&options.vip), options.mode);
+        info!("set up for {} in mode {}", joined(duties.iter().map(|duty| duty.vip)), options.mode);
     }
     Ok(())
 }
 
 fn check(options: &Options) -> Result<(), String> {
-    if let Some(vip) = options.vip.iter().find(|&&vip| !is_routable(vip)) {
-        return Err(format!(
-            "{vip} cannot be a VIP; give a unicast address that is not link-local"
-        ));
+    if options.interface.is_none() && options.vip.iter().any(|(interface, _)| interface.is_none()) {
+        return Err("name the interface on the balancer's network, as in --interface net1".into());
     }
     match (options.mode, options.port.is_empty()) {
         (Mode::FullNat, _) => {
@@ -94,6 +93,13 @@ fn journal(directory: &Path) -> anyhow::Result<Journal> {
     };
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     Journal::open(path, format!("{} {inode}", boot.trim()))
+}
+
+fn vip(text: &str) -> Result<(Option<String>, IpAddr), &'static str> {
+    let (interface, address) =
+        text.split_once('=').map_or((None, text), |(name, rest)| (Some(name.into()), rest));
+    let address = address.parse().ok().filter(|&address| is_routable(address));
+    Ok((interface, address.ok_or("that cannot be a VIP; give a unicast address like 192.0.2.10")?))
 }
 
 fn route(text: &str) -> Result<Route, &'static str> {

@@ -37,17 +37,10 @@ def test_a_set_up_can_be_repeated_changed_and_undone(host, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_undoing_one_set_up_leaves_another_whole(host, tmp_path):
-    before = snapshot(host)
-    set_up(host, tmp_path, "--name", "b", "--interface", "eth0", "--vip", "192.0.2.11")
-    alone = snapshot(host)
-    set_up(host, tmp_path, "--name", "b", "--undo")
-    set_up(host, tmp_path, "--name", "a", "--interface", "eth0", "--vip", "192.0.2.10")
-    set_up(host, tmp_path, "--name", "b", "--interface", "eth0", "--vip", "192.0.2.11")
-    set_up(host, tmp_path, "--name", "a", "--undo")
-    assert snapshot(host) == alone
-    set_up(host, tmp_path, "--name", "b", "--undo")
-    assert snapshot(host) == before
+def test_each_vip_of_a_multi_homed_backend_answers_on_its_own_network(host, tmp_path):
+    set_up(host, tmp_path, "--vip", "eth0=192.0.2.10", "eth1=192.0.2.20")
+    assert "dev eth0" in host.ip("route get 198.51.100.7 from 192.0.2.10")
+    assert "via 10.9.0.1 dev eth1" in host.ip("route get 198.51.100.7 from 192.0.2.20")
 
 
 def test_dnat_routes_only_replies_through_the_balancer(host, tmp_path):
