@@ -1,1 +1,28 @@
 //! The packet engine: bytes in, verdict out. It does no I/O and reads no clock.
+//!
+//! A [`Balancer`] compiles configurations into snapshots and does the housekeeping. Each of its
+//! [`Worker`]s turns received bursts into bursts to send.
+
+mod address;
+mod balancer;
+mod counters;
+mod drop_reason;
+mod lifetime;
+pub mod maglev;
+mod neighbors;
+mod packet;
+pub mod rcu;
+mod records;
+mod snapshot;
+mod steer;
+mod sync;
+pub mod table;
+mod time;
+mod wire;
+mod worker;
+
+pub use balancer::{Attachment, Balancer, Cursor, Error, PortInfo, Settings};
+pub use drop_reason::DropReason;
+pub use packet::{HeapPacket, HeapPool, Packet, Pool};
+pub use time::Time;
+pub use worker::{BURST, Worker};

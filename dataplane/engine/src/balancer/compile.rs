@@ -1,0 +1,185 @@
+//! Compiles one service. What it had before keeps its id, and a Maglev table is built only if no
+//! service has one for the same backends.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+
+use sidelane_api::config::{self, BackendState, Protocol};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::registry::Registry;
+use crate::address::family;
+use crate::lifetime::Lifetime;
+use crate::maglev::Maglev;
+use crate::snapshot::{Backend, Frontend, Network, NextHop, Service, Target};
+
+pub struct Compiler {
+    pub registry: Registry,
+    hash_seed: u64,
+    /// By a digest of their members.
+    maglevs: HashMap<u128, Weak<Maglev>>,
+    pub maglevs_built: usize,
+    groups: HashMap<String, u32>,
+    last_scope: u32,
+}
+
+impl Compiler {
+    pub fn new(hash_seed: u64) -> Self {
+        let (maglevs, groups) = Default::default();
+        Self {
+            registry: Registry::new(),
+            hash_seed,
+            maglevs,
+            maglevs_built: 0,
+            groups,
+            last_scope: 0,
+        }
+    }
+
+    pub fn service(
+        &mut self,
+        config: config::Service,
+        network: &Network,
+        old: Option<&Service>,
+    ) -> Service {
+        let id = old.map_or_else(|| self.registry.services.take(), |old| old.id);
+        let backends = self.backends(&config, network, old);
+        let members: Vec<_> = backends.iter().filter(|backend| backend.takes_new_flows).collect();
+        let weighted: Vec<_> = members
+            .iter()
+            .map(|member| (member.name.as_str(), config.backends[member.position].weight()))
+            .collect();
+        Service {
+            id,
+            network: network.id,
+            scope: self.scope(&config, old),
+            frontends: self.frontends(id, &config, network, old),
+            members: members.iter().map(|member| member.id).collect(),
+            maglev: (!weighted.is_empty()).then(|| self.maglev(&weighted)),
+            hash_seed: self.hash_seed,
+            backends,
+            config,
+        }
+    }
+
+    /// Retires the ids that `old` has and `new` lacks.
+    pub fn retire(&mut self, old: &Service, new: Option<&Service>, generation: u64) {
+        let frontends = new.map_or(&[][..], |new| &new.frontends);
+        for frontend in
+            old.frontends.iter().filter(|old| frontends.iter().all(|new| new.id != old.id))
+        {
+            self.registry.frontends.retire(frontend.id, generation);
+        }
+        let is_kept = |old: &Backend| {
+            new.and_then(|new| new.backend_named(&old.name)).is_some_and(|new| new.id == old.id)
+        };
+        for backend in old.backends.iter().filter(|backend| !is_kept(backend)) {
+            self.registry.backends.retire(backend.id, generation);
+        }
+        if new.is_none() {
+            self.registry.services.retire(old.id, generation);
+        }
+    }
+
+    /// Forgets the Maglev tables that no snapshot has any more.
+    pub fn prune(&mut self) {
+        self.maglevs.retain(|_, maglev| maglev.strong_count() > 0);
+    }
+
+    fn scope(&mut self, config: &config::Service, old: Option<&Service>) -> u32 {
+        let mut fresh = || {
+            self.last_scope += 1;
+            self.last_scope
+        };
+        match (&config.association_group, old) {
+            (Some(group), _) => *self.groups.entry(group.clone()).or_insert_with(fresh),
+            (None, Some(old)) if old.config.association_group.is_none() => old.scope,
+            (None, _) => fresh(),
+        }
+    }
+
+    fn frontends(
+        &mut self,
+        service: u32,
+        config: &config::Service,
+        network: &Network,
+        old: Option<&Service>,
+    ) -> Vec<Frontend> {
+        let protocols = Protocol::ALL
+            .iter()
+            .filter(|&&protocol| config.ports.iter().any(|port| port.protocol == protocol));
+        let pairs = config
+            .vips
+            .iter()
+            .flat_map(|&vip| protocols.clone().map(move |&protocol| (vip, protocol)));
+        let frontend = |(vip, protocol)| {
+            let mut before = old.into_iter().flat_map(|old| &old.frontends);
+            let before = before
+                .find(|old| (old.network, old.vip, old.protocol) == (network.id, vip, protocol));
+            let id = before.map_or_else(|| self.registry.frontends.take(), |old| old.id);
+            let (mode, gue_port, lifetime) =
+                (config.mode, config.gue_port(), Lifetime::new(config, protocol));
+            Frontend { id, service, network: network.id, vip, protocol, mode, gue_port, lifetime }
+        };
+        pairs.map(frontend).collect()
+    }
+
+    fn backends(
+        &mut self,
+        config: &config::Service,
+        network: &Network,
+        old: Option<&Service>,
+    ) -> Vec<Backend> {
+        let any_ready = config
+            .backends
+            .iter()
+            .any(|backend| backend.state == BackendState::Ready && backend.weight() > 0);
+        let mut named: Vec<_> =
+            config.backends.iter().map(config::Backend::identity).zip(0..).collect();
+        named.sort();
+        let backend = |(name, position): (String, usize)| {
+            let backend = &config.backends[position];
+            let has_vip = |wanted| config.vips.iter().any(|&vip| family(vip) == wanted);
+            let targets = [0, 1]
+                .map(|family| has_vip(family).then(|| target(backend, family, network)).flatten());
+            // Translated flows can't follow a backend to another address, so that is a new one.
+            let has_moved = |old: &Backend| {
+                let mut pairs =
+                    old.targets.into_iter().zip(targets).filter_map(|(old, new)| old.zip(new));
+                config.mode.is_nat() && pairs.any(|(old, new)| old.address != new.address)
+            };
+            let before = old.and_then(|old| old.backend_named(&name)).filter(|old| !has_moved(old));
+            let id = before.map_or_else(|| self.registry.backends.take(), |old| old.id);
+            let takes_new_flows =
+                backend.weight() > 0 && (backend.state == BackendState::Ready || !any_ready);
+            Backend { id, name, position, takes_new_flows, targets }
+        };
+        named.into_iter().map(backend).collect()
+    }
+
+    fn maglev(&mut self, members: &[(&str, u16)]) -> Arc<Maglev> {
+        let mut digest = Xxh3::new();
+        for (name, weight) in members {
+            digest.update(&name.len().to_le_bytes());
+            digest.update(name.as_bytes());
+            digest.update(&weight.to_le_bytes());
+        }
+        let known = self.maglevs.entry(digest.digest128()).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let maglev = Arc::new(Maglev::build(self.hash_seed, members));
+            *known = Arc::downgrade(&maglev);
+            self.maglevs_built += 1;
+            maglev
+        })
+    }
+}
+
+/// Where a backend's flows of one family go. Validation has left an address of the other family,
+/// or none, only where the mode can do with that.
+fn target(backend: &config::Backend, wanted: usize, network: &Network) -> Option<Target> {
+    let own = backend.addresses.iter().find(|&&address| family(address) == wanted);
+    let address = own.or(backend.addresses.first()).copied();
+    let through = |address: IpAddr| NextHop::Neighbor(network.next_hop(address).unwrap_or(address));
+    Some(Target { address, next_hop: backend.mac.map(NextHop::Fixed).or(address.map(through))? })
+}

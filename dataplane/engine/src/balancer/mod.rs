@@ -1,0 +1,191 @@
+//! The publishing side: it applies configurations, does the housekeeping and reports.
+
+mod announcer;
+mod compile;
+mod explain;
+mod publish;
+mod registry;
+mod report;
+mod resolver;
+mod sweeper;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use announcer::Announcer;
+use compile::Compiler;
+pub use report::Cursor;
+use resolver::Resolver;
+use sidelane_api::config::{self, Mac};
+use sidelane_api::validate::Problem;
+use sweeper::Sweeper;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::counters::Counters;
+use crate::neighbors::Neighbors;
+use crate::rcu::Publisher;
+use crate::records::Records;
+use crate::snapshot::{Service, Tables};
+use crate::steer::{Context, Shared};
+use crate::{Packet, Time, Worker};
+
+#[derive(Clone, Debug)]
+pub struct PortInfo {
+    pub name: String,
+    pub mac: Mac,
+}
+
+/// Where packets come from.
+#[derive(Clone, Debug)]
+pub enum Attachment {
+    Ports(Vec<PortInfo>),
+    /// A capture, as port 0. Any destination MAC is accepted, nothing is sent unprompted, and the
+    /// same input gives the same output. `untagged` names the network of untagged frames.
+    Replay {
+        untagged: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub hash_seed: u64,
+    pub connections: u64,
+    pub attachment: Attachment,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
+    Invalid(Vec<Problem>),
+    #[error("{0}")]
+    Memory(String),
+}
+
+impl Error {
+    fn invalid(key: &str, cause: impl Display, remedy: impl Display) -> Self {
+        Self::Invalid(vec![Problem::new(key, cause, remedy)])
+    }
+}
+
+pub struct Balancer {
+    attachment: Attachment,
+    shared: Arc<Shared>,
+    publisher: Publisher<Tables>,
+    networks: Vec<config::Network>,
+    services: BTreeMap<String, Arc<Service>>,
+    compiler: Compiler,
+    resolver: Resolver,
+    announcer: Announcer,
+    sweeper: Sweeper,
+    /// Housekeeping's own, then each worker's.
+    counters: Vec<Arc<Counters>>,
+    /// By backend id: the traffic of the id's earlier holders.
+    inherited_traffic: Vec<[u64; 2]>,
+    /// Likewise by network id, for each reason.
+    inherited_drops: Vec<Vec<u64>>,
+    /// The source of whatever must be hard to guess.
+    seed: u64,
+}
+
+impl Balancer {
+    /// A balancer without networks or services.
+    pub fn new(Settings { hash_seed, connections, attachment }: Settings) -> Result<Self, Error> {
+        let is_live = matches!(attachment, Attachment::Ports(_));
+        let seed = if is_live { RandomState::new().hash_one(0) } else { 0 };
+        let secret = [0, 1, 2].map(|purpose| derive(seed, purpose));
+        let reserve = || {
+            Ok((
+                Records::new(connections as usize, secret)?,
+                Neighbors::new(secret)?,
+                Counters::new()?,
+            ))
+        };
+        let (records, neighbors, counters) = reserve().map_err(|error: std::io::Error| {
+            Error::Memory(format!(
+                "cannot reserve tables for {connections} connections: {error}; lower `connections`"
+            ))
+        })?;
+        Ok(Self {
+            attachment,
+            shared: Arc::new(Shared { records, neighbors }),
+            publisher: Publisher::new(Tables::default()),
+            networks: Vec::new(),
+            services: BTreeMap::new(),
+            compiler: Compiler::new(hash_seed),
+            resolver: Resolver::new(is_live),
+            announcer: Announcer::default(),
+            // A capture's days can pass in moments.
+            sweeper: Sweeper::new(Duration::from_secs(if is_live { 20 } else { 6 * 60 * 60 })),
+            counters: vec![Arc::new(counters)],
+            inherited_traffic: Vec::new(),
+            inherited_drops: vec![Vec::new()],
+            seed,
+        })
+    }
+
+    pub fn worker<P: Packet>(&mut self) -> Worker<P> {
+        let counters =
+            Arc::new(Counters::new().expect("there is address space for a worker's counters"));
+        self.counters.push(counters.clone());
+        let ports = if let Attachment::Ports(ports) = &self.attachment { ports.len() } else { 1 };
+        let seed = derive(self.seed, 2 + self.counters.len() as u64);
+        Worker::new(self.publisher.reader(), self.shared.clone(), counters, ports, seed)
+    }
+
+    pub fn networks(&self) -> &[config::Network] {
+        &self.networks
+    }
+
+    /// In the order of their names.
+    pub fn service_configs(&self) -> impl Iterator<Item = &config::Service> {
+        self.services.values().map(|service| &service.config)
+    }
+
+    /// Does the housekeeping that is due. Call it every few milliseconds; `send` takes a port and
+    /// a frame.
+    pub fn tick(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
+        self.publisher.reclaim();
+        let cx = Context::new(self.publisher.current(), &self.shared, &self.counters[0], now);
+        let send = &mut |port, frame: &[u8]| {
+            cx.counters.generated.add(1);
+            send(port, frame);
+        };
+        self.announcer.tick(cx.tables, now, send);
+        self.resolver.tick(&cx, send);
+        let oldest = self
+            .publisher
+            .retired()
+            .first()
+            .map_or(cx.tables.generation, |tables| tables.generation);
+        if let Some(generation) = self.sweeper.tick(&cx, oldest) {
+            self.compiler.registry.release(generation);
+            self.compiler.prune();
+        }
+    }
+
+    /// Announces the port's addresses and resolves its neighbours again.
+    pub fn link_up(&mut self, port: usize, now: Time) {
+        let tables = self.publisher.current().get();
+        self.announcer.plan(tables, now, |network, _| tables.networks[network].port == port);
+        self.resolver.restart(port, &tables.networks, now);
+    }
+
+    fn tables(&self) -> &Tables {
+        self.publisher.current().get()
+    }
+
+    fn context(&self, now: Time) -> Context<'_> {
+        Context::new(self.publisher.current(), &self.shared, &self.counters[0], now)
+    }
+
+    fn is_live(&self) -> bool {
+        matches!(self.attachment, Attachment::Ports(_))
+    }
+}
+
+fn derive(seed: u64, purpose: u64) -> u64 {
+    xxh3_64([seed, purpose].map(u64::to_le_bytes).as_flattened())
+}

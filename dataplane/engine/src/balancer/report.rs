@@ -1,0 +1,242 @@
+//! The balancer's state as rows for operators.
+
+use std::collections::HashSet;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+
+use sidelane_api::config::{BackendState, Protocol};
+use sidelane_api::messages::{
+    BackendRow, ConnectionRow, DropRow, NeighborRow, ServiceRow, TablesStatus, Totals,
+};
+
+use super::Balancer;
+use crate::address::Address;
+use crate::counters::{Counter, Counters};
+use crate::records::{Kind, Tagged};
+use crate::snapshot::{Backend, NetworkId, Service};
+use crate::steer::{self, Context};
+use crate::table::{Meta, State, Table, Words};
+use crate::{DropReason, Time};
+
+/// The buckets that one call of [`Balancer::connections`] reads.
+const SLICE: usize = 1024;
+
+/// How far a listing of connections has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    table: usize,
+    bucket: usize,
+}
+
+impl Balancer {
+    pub fn totals(&self) -> Totals {
+        let sum = |counter: fn(&Counters) -> &Counter| {
+            self.counters.iter().map(|counters| counter(counters).get()).sum()
+        };
+        Totals {
+            received: sum(|counters| &counters.received),
+            forwarded: sum(|counters| &counters.forwarded),
+            answered: sum(|counters| &counters.answered),
+            dropped: sum(|counters| &counters.dropped),
+            held: sum(|counters| &counters.held),
+            generated: sum(|counters| &counters.generated),
+            untracked: sum(|counters| &counters.untracked),
+            evicted: sum(|counters| &counters.evicted),
+        }
+    }
+
+    pub fn status(&self) -> TablesStatus {
+        let tables = self.tables();
+        let mut seen = HashSet::new();
+        let maglevs = self.services.values().filter_map(|service| service.maglev.as_ref());
+        let maglev_bytes: usize = maglevs
+            .filter(|maglev| seen.insert(Arc::as_ptr(maglev)))
+            .map(|maglev| maglev.bytes())
+            .sum();
+        let bytes = |&kind: &Kind| (kind.name(), self.shared.records.table(kind).bytes());
+        TablesStatus {
+            generation: tables.generation,
+            services: self.services.len(),
+            table_bytes: maglev_bytes + tables.index.bytes() + tables.backends.bytes(),
+            connection_bytes: self.sweeper.kinds.iter().map(bytes).collect(),
+            retired_snapshots: self.publisher.retired().len(),
+        }
+    }
+
+    /// The packets and bytes that have gone to all holders of a backend id.
+    pub(super) fn raw_traffic(&self, backend: u32) -> [u64; 2] {
+        self.counters.iter().map(|counters| counters.traffic().get(backend)).fold([0, 0], add)
+    }
+
+    fn traffic(&self, backend: u32) -> [u64; 2] {
+        add(
+            self.raw_traffic(backend),
+            self.inherited_traffic[backend as usize].map(u64::wrapping_neg),
+        )
+    }
+
+    fn network_name(&self, service: &Service) -> String {
+        self.tables().networks[service.network].config.name.clone()
+    }
+
+    pub fn services(&self) -> Vec<ServiceRow> {
+        let row = |service: &Arc<Service>| {
+            let config = &service.config;
+            let [packets, bytes] =
+                service.backends.iter().map(|backend| self.traffic(backend.id)).fold([0, 0], add);
+            ServiceRow {
+                name: config.name.clone(),
+                network: self.network_name(service),
+                vips: config.vips.clone(),
+                ports: config.ports.clone(),
+                mode: config.mode,
+                backends: config.backends.len(),
+                ready: config
+                    .backends
+                    .iter()
+                    .filter(|backend| backend.state == BackendState::Ready)
+                    .count(),
+                packets,
+                bytes,
+            }
+        };
+        self.services.values().map(row).collect()
+    }
+
+    pub fn backends(&self) -> Vec<BackendRow> {
+        self.services.values().flat_map(|service| self.backends_of(service)).collect()
+    }
+
+    fn backends_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = BackendRow> {
+        let weight_in_use = |backend: &Backend| {
+            if backend.takes_new_flows {
+                f64::from(service.config.backends[backend.position].weight())
+            } else {
+                0.0
+            }
+        };
+        let total = service.backends.iter().map(weight_in_use).sum::<f64>().max(1.0);
+        service.backends.iter().map(move |backend| {
+            let (config, [packets, bytes]) =
+                (&service.config.backends[backend.position], self.traffic(backend.id));
+            BackendRow {
+                service: service.config.name.clone(),
+                network: self.network_name(service),
+                name: backend.name.clone(),
+                addresses: config.addresses.clone(),
+                mac: (0..2)
+                    .find_map(|family| self.tables().backends.hops(family).get(backend.id))
+                    .map(|hop| hop.mac()),
+                state: config.state,
+                weight: config.weight(),
+                share: weight_in_use(backend) / total,
+                packets,
+                bytes,
+            }
+        })
+    }
+
+    pub fn neighbors(&self) -> Vec<NeighborRow> {
+        self.resolver.rows(&self.tables().networks)
+    }
+
+    pub(super) fn raw_drops(&self, network: NetworkId, reason: DropReason) -> u64 {
+        self.counters.iter().map(|counters| counters.drops(network, reason)).sum()
+    }
+
+    /// The reasons for which any packet has been dropped. The drops of networks that have been
+    /// removed count as of no network.
+    pub fn drops(&self) -> Vec<DropRow> {
+        let mut rows = Vec::new();
+        for &reason in DropReason::ALL {
+            let mut row = |network: Option<&String>, packets| {
+                rows.extend((packets > 0).then(|| DropRow {
+                    network: network.cloned(),
+                    reason: reason.name().into(),
+                    packets,
+                }));
+            };
+            let mut others = 0;
+            for (id, inherited) in (0..).map(NetworkId).zip(&self.inherited_drops) {
+                let Some(network) = self.tables().networks.get(id) else {
+                    others += self.raw_drops(id, reason);
+                    continue;
+                };
+                others += inherited[reason as usize];
+                row(
+                    Some(&network.config.name),
+                    self.raw_drops(id, reason) - inherited[reason as usize],
+                );
+            }
+            row(None, others);
+        }
+        rows
+    }
+
+    /// The next slice of the connections, which may be empty, or `None` at the end.
+    pub fn connections(&self, cursor: &mut Cursor, now: Time) -> Option<Vec<ConnectionRow>> {
+        let kind = *self.sweeper.kinds.get(cursor.table)?;
+        let (cx, end) = (self.context(now), self.shared.records.table(kind).buckets());
+        let buckets = cursor.bucket..end.min(cursor.bucket + SLICE);
+        let (v4, v6) = (cx.records.of::<Ipv4Addr>(), cx.records.of::<Ipv6Addr>());
+        let rows = match kind {
+            Kind::Flows(0) => Some(connections(&cx, &v4.flows, &buckets, false)),
+            Kind::Flows(_) => Some(connections(&cx, &v6.flows, &buckets, false)),
+            Kind::Nat(0) => Some(connections(&cx, &v4.nat, &buckets, true)),
+            Kind::Nat(_) => Some(connections(&cx, &v6.nat, &buckets, true)),
+            Kind::Paths(0) => Some(connections(&cx, &v4.paths, &buckets, false)),
+            Kind::Paths(_) => Some(connections(&cx, &v6.paths, &buckets, false)),
+            _ => None,
+        };
+        *cursor = match rows {
+            Some(_) if buckets.end < end => Cursor { bucket: buckets.end, ..*cursor },
+            _ => Cursor { table: cursor.table + 1, bucket: 0 },
+        };
+        Some(rows.unwrap_or_default())
+    }
+}
+
+fn add(a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
+    [a[0].wrapping_add(b[0]), a[1].wrapping_add(b[1])]
+}
+
+fn connections<A: Address, V: Words>(
+    cx: &Context,
+    table: &Table<Tagged<A>, V>,
+    buckets: &Range<usize>,
+    is_nat: bool,
+) -> Vec<ConnectionRow> {
+    let row = |(client, meta, _): (Tagged<A>, Meta, V)| {
+        let frontend = cx.live(meta).ok()??;
+        let flow = client.flow_to(frontend.vip(), frontend.protocol);
+        // An entry may be left from before its service changed its mode or ports.
+        let suits_mode = frontend.protocol == Protocol::Sctp || is_nat == frontend.mode.is_nat();
+        cx.tables
+            .index
+            .frontend_of(frontend.network, &flow)
+            .filter(|current| suits_mode && current.id == frontend.id)?;
+        let course = steer::existing(cx, frontend, &flow, None).ok()??;
+        let (service, backend) = cx.tables.backend(course.backend)?;
+        let state = match meta.state() {
+            State::Closed => "closed",
+            State::New => "new",
+            State::Established => "established",
+            State::Confirmed => "confirmed",
+        };
+        Some(ConnectionRow {
+            network: cx.tables.networks[frontend.network].config.name.clone(),
+            service: service.config.name.clone(),
+            protocol: frontend.protocol,
+            client: SocketAddr::new(flow.source.into(), flow.ports.source()),
+            vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
+            backend: backend.name.clone(),
+            state: state.into(),
+            idle_seconds: meta.age(cx.second),
+            nat_source: course
+                .translation
+                .map(|to| SocketAddr::new(to.source.into(), to.ports.source())),
+        })
+    };
+    table.entries(buckets.clone()).filter_map(row).collect()
+}

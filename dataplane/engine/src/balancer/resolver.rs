@@ -1,0 +1,272 @@
+//! Resolves and refreshes neighbours by ARP and NDP, and keeps the workers' copies current.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use sidelane_api::config::Mac;
+use sidelane_api::messages::NeighborRow;
+
+use crate::Time;
+use crate::neighbors::{Event, MOST_CLIENTS, Neighbor, Neighbors};
+use crate::snapshot::{Network, Networks, NextHop, Service, Tables};
+use crate::steer::Context;
+use crate::wire::{Frame, arp, ndp};
+
+const REFRESH: Duration = Duration::from_secs(10);
+/// The wait after a solicitation. It doubles `PATIENCE` times.
+const RETRY: Duration = Duration::from_millis(250);
+/// The unanswered solicitations after which a client is forgotten.
+const PATIENCE: u32 = 4;
+/// Keeps a start with many backends from overrunning the transmit rings.
+const SOLICITATIONS_A_TICK: usize = 128;
+
+#[derive(Default)]
+struct Entry {
+    mac: Option<Mac>,
+    is_static: bool,
+    is_gateway: bool,
+    /// Whether replies under NAT need it.
+    is_client: bool,
+    /// The backends behind it, each with the family of its flows.
+    users: BTreeSet<(u32, usize)>,
+    unanswered: u32,
+    last_asked: Option<Time>,
+    due: Option<Time>,
+}
+
+impl Entry {
+    fn is_configured(&self) -> bool {
+        self.is_static || self.is_gateway || !self.users.is_empty()
+    }
+}
+
+pub struct Resolver {
+    /// Whether configured neighbours are resolved before a packet needs them, and refreshed.
+    is_eager: bool,
+    entries: BTreeMap<Neighbor, Entry>,
+    timers: BTreeSet<(Time, Neighbor)>,
+    clients: usize,
+}
+
+impl Resolver {
+    pub fn new(is_eager: bool) -> Self {
+        Self { is_eager, entries: BTreeMap::new(), timers: BTreeSet::new(), clients: 0 }
+    }
+
+    fn schedule(&mut self, neighbor: Neighbor, due: Option<Time>) {
+        let Some(entry) = self.entries.get_mut(&neighbor) else { return };
+        if let Some(old) = std::mem::replace(&mut entry.due, due) {
+            self.timers.remove(&(old, neighbor));
+        }
+        self.timers.extend(due.map(|due| (due, neighbor)));
+    }
+
+    /// An address that has fallen out of use may have another MAC by now, so it is asked anew.
+    fn configure(&mut self, neighbor: Neighbor, now: Time) -> &mut Entry {
+        if !self.entries.entry(neighbor).or_default().is_configured() && self.is_eager {
+            self.schedule(neighbor, Some(now));
+        }
+        self.entries.entry(neighbor).or_default()
+    }
+
+    /// Takes in the static neighbours and gateways. Every service must be attached anew afterwards.
+    pub fn set_networks(&mut self, networks: &Networks, shared: &Neighbors, now: Time) {
+        let mut were_static = Vec::new();
+        for (&neighbor, entry) in &mut self.entries {
+            were_static.extend(entry.is_static.then_some(neighbor));
+            (entry.is_static, entry.is_gateway) = (false, false);
+        }
+        for network in networks.iter() {
+            for address in network.config.routes.iter().filter_map(|route| route.via) {
+                self.configure(Neighbor { network: network.id, address }, now).is_gateway = true;
+            }
+            for fixed in &network.config.neighbors {
+                let neighbor = Neighbor { network: network.id, address: fixed.address };
+                let entry = self.configure(neighbor, now);
+                (entry.is_static, entry.mac) = (true, Some(fixed.mac));
+                shared.set(neighbor, entry.mac);
+            }
+        }
+        // One that is no longer static keeps its MAC until it has been resolved.
+        were_static.into_iter().for_each(|neighbor| self.schedule(neighbor, Some(now)));
+    }
+
+    fn next_hops(service: &Service) -> impl Iterator<Item = ((u32, usize), NextHop)> {
+        service.backends.iter().flat_map(|backend| {
+            (0..2).filter_map(|family| {
+                Some(((backend.id, family), backend.targets[family]?.next_hop))
+            })
+        })
+    }
+
+    /// Fills in the next hops of a service's backends in `tables`, and keeps them current.
+    pub fn attach(&mut self, service: &Service, tables: &Tables, now: Time) {
+        for ((backend, family), next_hop) in Self::next_hops(service) {
+            let mac = match next_hop {
+                NextHop::Fixed(mac) => Some(mac),
+                NextHop::Neighbor(address) => {
+                    let entry = self.configure(Neighbor { network: service.network, address }, now);
+                    entry.users.insert((backend, family));
+                    entry.mac
+                }
+            };
+            tables.backends.hops(family).set(backend, mac);
+        }
+    }
+
+    /// Lets go of the next hops that `old` has and its successor lacks.
+    pub fn detach(&mut self, old: &Service, successor: Option<&Service>) {
+        let neighbors = |service| {
+            Self::next_hops(service).filter_map(move |(user, next_hop)| match next_hop {
+                NextHop::Neighbor(address) => {
+                    Some((Neighbor { network: service.network, address }, user))
+                }
+                NextHop::Fixed(_) => None,
+            })
+        };
+        let kept: BTreeSet<_> = successor.into_iter().flat_map(neighbors).collect();
+        for (neighbor, user) in neighbors(old).filter(|pair| !kept.contains(pair)) {
+            self.entries.entry(neighbor).and_modify(|entry| _ = entry.users.remove(&user));
+        }
+    }
+
+    /// Asks at once for all neighbours on a port.
+    pub fn restart(&mut self, port: usize, networks: &Networks, now: Time) {
+        let is_on_port = |neighbor: &&Neighbor| {
+            networks.get(neighbor.network).is_some_and(|network| network.port == port)
+        };
+        for neighbor in self.entries.keys().filter(is_on_port).copied().collect::<Vec<_>>() {
+            self.entries
+                .entry(neighbor)
+                .and_modify(|entry| entry.unanswered = entry.mac.is_some().into());
+            self.schedule(neighbor, Some(now));
+        }
+    }
+
+    pub fn tick(&mut self, cx: &Context, send: &mut dyn FnMut(usize, &[u8])) {
+        let events = &cx.neighbors.events;
+        for event in std::iter::from_fn(|| events.pop()).take(events.capacity()) {
+            match event {
+                Event::Wanted(neighbor) => self.want(neighbor, cx.now),
+                Event::Heard { neighbor, mac, asked } => {
+                    // Who asks for us under NAT is about to get replies.
+                    if asked
+                        && cx.tables.networks.get(neighbor.network).is_some()
+                        && cx.tables.index.nat(neighbor.network).any
+                    {
+                        self.add_client(neighbor);
+                    }
+                    self.learn(cx, neighbor, mac);
+                }
+            }
+        }
+        for _ in 0..SOLICITATIONS_A_TICK {
+            let Some(&(_, neighbor)) = self.timers.first().filter(|(due, _)| *due <= cx.now) else {
+                break;
+            };
+            self.schedule(neighbor, None);
+            self.ask(cx, neighbor, send);
+        }
+    }
+
+    fn add_client(&mut self, neighbor: Neighbor) {
+        if self.clients < MOST_CLIENTS
+            && self
+                .entries
+                .get(&neighbor)
+                .is_none_or(|entry| !entry.is_configured() && !entry.is_client)
+        {
+            self.entries.entry(neighbor).or_default().is_client = true;
+            self.clients += 1;
+        }
+    }
+
+    fn want(&mut self, neighbor: Neighbor, now: Time) {
+        self.add_client(neighbor);
+        let Some(entry) = self.entries.get_mut(&neighbor).filter(|entry| entry.mac.is_none())
+        else {
+            return;
+        };
+        let soonest = entry.last_asked.map_or(now, |asked| now.max(asked + RETRY));
+        if entry.due.is_none() {
+            entry.unanswered = 0;
+        }
+        if entry.due.is_none_or(|due| soonest < due) {
+            self.schedule(neighbor, Some(soonest));
+        }
+    }
+
+    fn learn(&mut self, cx: &Context, neighbor: Neighbor, mac: Mac) {
+        let Some(entry) = self.entries.get_mut(&neighbor).filter(|entry| !entry.is_static) else {
+            return;
+        };
+        entry.unanswered = 0;
+        if entry.mac.replace(mac) != Some(mac) {
+            entry.users.iter().for_each(|&(backend, family)| {
+                cx.tables.backends.hops(family).set(backend, Some(mac))
+            });
+            cx.neighbors.set(neighbor, Some(mac));
+        }
+        self.schedule(neighbor, self.is_eager.then(|| cx.now + REFRESH));
+    }
+
+    /// A neighbour that has stopped answering keeps its MAC: that is still the best guess.
+    fn ask(&mut self, cx: &Context, neighbor: Neighbor, send: &mut dyn FnMut(usize, &[u8])) {
+        let Some(entry) = self.entries.get_mut(&neighbor).filter(|entry| !entry.is_static) else {
+            return;
+        };
+        let is_patient = entry.unanswered < PATIENCE;
+        let is_needed = entry.is_configured() || (entry.is_client && is_patient);
+        let Some(network) = cx.tables.networks.get(neighbor.network).filter(|_| is_needed) else {
+            self.clients -= usize::from(entry.is_client);
+            self.entries.remove(&neighbor);
+            return cx.neighbors.set(neighbor, None);
+        };
+        if !self.is_eager && !is_patient {
+            return;
+        }
+        // The first try of a refresh disturbs nobody else; the next finds a changed MAC.
+        let destination = entry.mac.filter(|_| entry.unanswered == 0).unwrap_or(Mac::BROADCAST);
+        send(network.port, &solicitation(network, neighbor.address, destination));
+        let wait = RETRY * (1 << entry.unanswered.min(PATIENCE));
+        (entry.unanswered, entry.last_asked) = (entry.unanswered.saturating_add(1), Some(cx.now));
+        self.schedule(neighbor, Some(cx.now + wait));
+    }
+
+    pub fn rows(&self, networks: &Networks) -> Vec<NeighborRow> {
+        let row = |(neighbor, entry): (&Neighbor, &Entry)| {
+            let state = match entry.mac {
+                _ if entry.is_static => "static",
+                Some(_) if entry.unanswered <= 1 => "reachable",
+                Some(_) => "stale",
+                None => "unresolved",
+            };
+            let network = networks.get(neighbor.network)?.config.name.clone();
+            Some(NeighborRow {
+                network,
+                address: neighbor.address,
+                mac: entry.mac,
+                state: state.into(),
+            })
+        };
+        self.entries
+            .iter()
+            .filter(|(_, entry)| entry.is_configured() || entry.is_client)
+            .filter_map(row)
+            .collect()
+    }
+}
+
+/// Never sent from a VIP: a backend that has the VIP itself would ignore that.
+fn solicitation(network: &Network, target: IpAddr, destination: Mac) -> Frame {
+    let link = network.link_to(destination);
+    match target {
+        IpAddr::V4(target) => {
+            arp::request(link, network.asker(target).unwrap_or(Ipv4Addr::UNSPECIFIED), target)
+        }
+        IpAddr::V6(target) => {
+            ndp::solicitation(link, network.asker(target).unwrap_or(network.link_local()), target)
+        }
+    }
+}

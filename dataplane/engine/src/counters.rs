@@ -1,0 +1,104 @@
+//! One thread's counters. Only that thread writes them, so no increment is a locked instruction.
+
+use std::io;
+
+use crate::DropReason;
+use crate::snapshot::NetworkId;
+use crate::sync::{AtomicU64, Ordering::Relaxed};
+use crate::table::{Memory, Meta};
+
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline(always)]
+    pub fn add(&self, amount: u64) {
+        add(&self.0, amount);
+    }
+
+    /// Subtracts as much of `amount` as there is, and returns how much that was.
+    pub fn take(&self, amount: u64) -> u64 {
+        let taken = amount.min(self.get());
+        self.add(taken.wrapping_neg());
+        taken
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[inline(always)]
+fn add(counter: &AtomicU64, amount: u64) {
+    counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
+}
+
+#[repr(align(128))]
+pub struct Counters {
+    pub received: Counter,
+    pub forwarded: Counter,
+    pub answered: Counter,
+    pub dropped: Counter,
+    pub held: Counter,
+    pub generated: Counter,
+    pub untracked: Counter,
+    pub evicted: Counter,
+    /// By network, then by reason.
+    drops: Memory,
+    /// Packets and bytes by backend.
+    traffic: Memory,
+}
+
+impl Counters {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            received: Counter::default(),
+            forwarded: Counter::default(),
+            answered: Counter::default(),
+            dropped: Counter::default(),
+            held: Counter::default(),
+            generated: Counter::default(),
+            untracked: Counter::default(),
+            evicted: Counter::default(),
+            drops: Memory::zeroed(NetworkId::LIMIT as usize * DropReason::ALL.len())?,
+            traffic: Memory::zeroed(2 * Meta::BACKENDS as usize)?,
+        })
+    }
+
+    fn drop_counter(&self, network: NetworkId, reason: DropReason) -> &AtomicU64 {
+        &self.drops.words()[network.index() * DropReason::ALL.len() + reason as usize]
+    }
+
+    pub fn count_drops(&self, network: NetworkId, reason: DropReason, packets: u64) {
+        self.dropped.add(packets);
+        add(self.drop_counter(network, reason), packets);
+    }
+
+    pub fn drops(&self, network: NetworkId, reason: DropReason) -> u64 {
+        self.drop_counter(network, reason).load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn traffic(&self) -> Traffic<'_> {
+        let counters = self.traffic.words().as_chunks().0.first_chunk();
+        Traffic(counters.expect("there are counters for every backend id"))
+    }
+}
+
+/// What went to each backend.
+#[derive(Clone, Copy)]
+pub struct Traffic<'a>(&'a [[AtomicU64; 2]; Meta::BACKENDS as usize]);
+
+impl Traffic<'_> {
+    #[inline(always)]
+    pub fn count(self, backend: u32, bytes: usize) {
+        let [packets, total] = &self.0[backend as usize];
+        add(packets, 1);
+        add(total, bytes as u64);
+    }
+
+    /// Packets and bytes.
+    pub fn get(self, backend: u32) -> [u64; 2] {
+        self.0[backend as usize].each_ref().map(|counter| counter.load(Relaxed))
+    }
+}

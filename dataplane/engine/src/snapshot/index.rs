@@ -1,0 +1,158 @@
+//! What a packet's destination means. It is rebuilt only when more than backends change.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use rustc_hash::FxHashMap;
+use sidelane_api::config::{Announce, IpNet, Mode, Protocol};
+
+use super::{Frontend, Listener, Listeners, NetworkId, Networks, Service, set_by_id};
+use crate::address::{Address, is_unicast, of_family, with_family};
+use crate::wire::transport::Flow;
+
+/// What one of the balancer's addresses is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Role {
+    pub is_vip: bool,
+    /// An own or NAT address.
+    pub is_own: bool,
+    /// Whether we answer ARP or NDP for it.
+    pub is_claimed: bool,
+}
+
+impl Role {
+    pub fn is_ours(self) -> bool {
+        self.is_vip || self.is_own
+    }
+}
+
+/// The NAT modes that services on a network use.
+#[derive(Clone, Default)]
+pub struct NatUse {
+    pub any: bool,
+    /// Replies are addressed to clients, not to us.
+    pub dnat: bool,
+    /// The services that translate SCTP.
+    pub sctp: Vec<u32>,
+}
+
+pub struct Index {
+    frontends: Vec<Option<Frontend>>,
+    v4: Listeners<Ipv4Addr>,
+    v6: Listeners<Ipv6Addr>,
+    pub roles: FxHashMap<(NetworkId, IpAddr), Role>,
+    nat: Vec<NatUse>,
+    /// The SCTP services of each scope.
+    scopes: FxHashMap<u32, Vec<u32>>,
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        Self::new(&Networks::default(), std::iter::empty())
+    }
+}
+
+impl Index {
+    pub fn new<'a>(networks: &Networks, services: impl Iterator<Item = &'a Service>) -> Self {
+        let mut roles = FxHashMap::<_, Role>::default();
+        let mut nat = Vec::new();
+        for network in networks.iter() {
+            set_by_id(&mut nat, network.id.0.into(), NatUse::default());
+            let own = network.config.addresses.iter().map(IpNet::addr);
+            for address in own
+                .chain(network.config.nat_addresses.iter().copied())
+                .chain([network.link_local().into()])
+            {
+                roles.insert(
+                    (network.id, address),
+                    Role { is_vip: false, is_own: true, is_claimed: true },
+                );
+            }
+        }
+
+        let (mut frontends, mut listeners) = (Vec::new(), Vec::new());
+        let mut scopes = FxHashMap::<_, Vec<_>>::default();
+        for service in services {
+            for frontend in &service.frontends {
+                set_by_id(&mut frontends, frontend.id, Some(*frontend));
+                let listener = Listener::new(frontend, service.config.tracking());
+                let ports =
+                    service.config.ports.iter().filter(|port| port.protocol == frontend.protocol);
+                listeners.extend(ports.map(|port| (frontend, port.port, listener)));
+                let role = roles.entry((service.network, frontend.vip)).or_default();
+                role.is_vip = true;
+                role.is_claimed |= networks[service.network].config.announce == Announce::Arp
+                    && is_unicast(frontend.vip);
+            }
+            let has_sctp =
+                service.frontends.iter().any(|frontend| frontend.protocol == Protocol::Sctp);
+            if has_sctp {
+                scopes.entry(service.scope).or_default().push(service.id);
+            }
+            if service.config.mode.is_nat() {
+                let nat: &mut NatUse = &mut nat[service.network.index()];
+                nat.any = true;
+                nat.dnat |= service.config.mode == Mode::Dnat;
+                nat.sctp.extend(has_sctp.then_some(service.id));
+            }
+        }
+        Self {
+            frontends,
+            v4: Listeners::new(&listeners),
+            v6: Listeners::new(&listeners),
+            roles,
+            nat,
+            scopes,
+        }
+    }
+
+    /// The frontend with this id, unless it is gone or newer than the snapshot.
+    #[inline(always)]
+    pub fn frontend(&self, id: u32) -> Option<&Frontend> {
+        self.frontends.get(id as usize)?.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn listeners<A: Address>(&self) -> &Listeners<A> {
+        of_family(&self.v4, &self.v6)
+    }
+
+    /// The frontend to which a flow is addressed.
+    #[inline(always)]
+    pub fn frontend_of<A: Address>(&self, network: NetworkId, flow: &Flow<A>) -> Option<&Frontend> {
+        let listener = self.listeners().get(
+            network,
+            flow.destination,
+            flow.protocol,
+            flow.ports.destination(),
+        )?;
+        self.frontend(listener.frontend)
+    }
+
+    pub fn listens(
+        &self,
+        network: NetworkId,
+        address: IpAddr,
+        protocol: Protocol,
+        port: u16,
+    ) -> Option<Listener> {
+        with_family!(address, |address| self.listeners().get(network, address, protocol, port))
+    }
+
+    pub fn role(&self, network: NetworkId, address: impl Into<IpAddr>) -> Role {
+        self.roles.get(&(network, address.into())).copied().unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub fn nat(&self, network: NetworkId) -> &NatUse {
+        &self.nat[network.index()]
+    }
+
+    pub fn scope(&self, scope: u32) -> &[u32] {
+        self.scopes.get(&scope).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn bytes(&self) -> usize {
+        let roles = self.roles.capacity() * size_of::<((NetworkId, IpAddr), Role)>();
+        size_of_val(&*self.frontends) + self.v4.bytes() + self.v6.bytes() + roles
+    }
+}

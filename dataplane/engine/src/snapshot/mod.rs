@@ -1,0 +1,58 @@
+//! A configuration, compiled into what workers read. Snapshots share what didn't change.
+
+mod backends;
+mod index;
+mod listeners;
+mod network;
+mod service;
+
+use std::sync::Arc;
+
+pub use backends::Backends;
+pub use index::{Index, Role};
+pub use listeners::{Lane, Listener, Listeners};
+pub use network::{Network, NetworkId, Networks, PortNetworks};
+pub use service::{Backend, Frontend, NextHop, Service, Target};
+
+#[derive(Clone, Default)]
+pub struct Tables {
+    pub generation: u64,
+    pub networks: Arc<Networks>,
+    pub index: Arc<Index>,
+    /// By id.
+    pub services: Vec<Option<Arc<Service>>>,
+    pub backends: Backends,
+}
+
+impl Tables {
+    /// The service with an id that this snapshot gave.
+    #[inline(always)]
+    pub fn service(&self, id: u32) -> &Service {
+        self.services[id as usize].as_ref().expect("a snapshot refers only to its own services")
+    }
+
+    /// The backend with this id, unless it is gone or newer than the snapshot.
+    pub fn backend(&self, id: u32) -> Option<(&Service, &Backend)> {
+        let (service, position) = self.backends.place(id)?;
+        let service = self.service(service);
+        Some((service, &service.backends[position]))
+    }
+
+    /// The backend of `service` that has the same name as backend `id`.
+    pub fn counterpart(&self, id: u32, service: &Service) -> Option<u32> {
+        let (home, backend) = self.backend(id)?;
+        if home.id == service.id {
+            Some(id)
+        } else {
+            service.backend_named(&backend.name).map(|backend| backend.id)
+        }
+    }
+}
+
+/// Stores `value` under an id, growing the array as needed.
+pub fn set_by_id<T: Default>(array: &mut Vec<T>, id: u32, value: T) {
+    if array.len() <= id as usize {
+        array.resize_with(id as usize + 1, T::default);
+    }
+    array[id as usize] = value;
+}

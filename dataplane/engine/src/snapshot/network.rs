@@ -1,0 +1,251 @@
+//! Networks: which frames belong to each, its own addresses and its routes.
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use sidelane_api::config::{self, IpNet, Mac};
+
+use super::set_by_id;
+use crate::address::{Address, of_family, with_family};
+use crate::wire::ethernet::{self, MacWord};
+use crate::wire::ndp;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NetworkId(pub u16);
+
+impl NetworkId {
+    /// For frames that belong to no network.
+    pub const NONE: Self = Self(0);
+    pub const LIMIT: u32 = 1 << 14;
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    /// The id and one more byte, as 24 bits of a key.
+    #[inline(always)]
+    pub fn with(self, byte: u8) -> u32 {
+        u32::from(self.0) << 8 | u32::from(byte)
+    }
+}
+
+pub struct Network {
+    pub id: NetworkId,
+    pub config: config::Network,
+    pub port: usize,
+    pub mac: MacWord,
+    /// The bits of a frame's destination that must equal `mac`: all of them, except in replay.
+    pub mac_filter: u64,
+    pub mtu: usize,
+    v4: Addressing<Ipv4Addr>,
+    v6: Addressing<Ipv6Addr>,
+}
+
+/// A network's addresses and routes of one family.
+pub struct Addressing<A> {
+    /// The source of tunnels.
+    pub source: Option<A>,
+    pub nat_sources: Vec<A>,
+    /// Longest prefix first.
+    routes: Vec<Route<A>>,
+}
+
+struct Route<A> {
+    prefix: [u64; 2],
+    mask: [u64; 2],
+    length: u8,
+    via: Option<A>,
+}
+
+impl<A: Address> Addressing<A> {
+    fn new(config: &config::Network) -> Self {
+        let is_link_local =
+            |address: &IpAddr| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let (local, global): (Vec<_>, Vec<_>) =
+            config.addresses.iter().map(IpNet::addr).partition(is_link_local);
+        let of_this_family = |lists: &[&[IpAddr]]| -> Vec<A> {
+            lists.concat().into_iter().filter_map(A::from_ip).collect()
+        };
+        let mut nat_sources = of_this_family(&[&global, &config.nat_addresses]);
+        if nat_sources.is_empty() {
+            nat_sources = of_this_family(&[&local]);
+        }
+
+        let on_link = config.addresses.iter().map(|&to| config::Route { to, via: None });
+        let route = |route: config::Route| {
+            Some(Route {
+                prefix: A::from_ip(route.to.network())?.to_words(),
+                mask: A::from_ip(route.to.netmask())?.to_words(),
+                length: route.to.prefix_len(),
+                via: route.via.and_then(A::from_ip),
+            })
+        };
+        let mut routes: Vec<_> =
+            on_link.chain(config.routes.iter().copied()).filter_map(route).collect();
+        routes.sort_by_key(|route| Reverse(route.length));
+        Self { source: of_this_family(&[&global, &local]).first().copied(), nat_sources, routes }
+    }
+
+    #[inline(always)]
+    fn route(&self, destination: A) -> Option<&Route<A>> {
+        let [low, high] = destination.to_words();
+        self.routes.iter().find(|route| [low & route.mask[0], high & route.mask[1]] == route.prefix)
+    }
+
+    /// The neighbour through which `destination` is reached.
+    #[inline(always)]
+    pub fn next_hop(&self, destination: A) -> Option<A> {
+        self.route(destination).map(|route| route.via.unwrap_or(destination))
+    }
+}
+
+impl Network {
+    pub fn new(
+        id: NetworkId,
+        config: &config::Network,
+        port: usize,
+        mac: Mac,
+        any_mac: bool,
+    ) -> Self {
+        Self {
+            id,
+            config: config.clone(),
+            port,
+            mac: mac.into(),
+            mac_filter: if any_mac { 0 } else { MacWord::BITS },
+            mtu: config.mtu().into(),
+            v4: Addressing::new(config),
+            v6: Addressing::new(config),
+        }
+    }
+
+    #[inline(always)]
+    pub fn of<A: Address>(&self) -> &Addressing<A> {
+        of_family(&self.v4, &self.v6)
+    }
+
+    /// Whether a frame to this MAC is for us.
+    #[inline(always)]
+    pub fn accepts(&self, destination: MacWord) -> bool {
+        (destination.0 ^ self.mac.0) & self.mac_filter == 0
+    }
+
+    pub fn next_hop(&self, destination: IpAddr) -> Option<IpAddr> {
+        with_family!(destination, |destination| self.of().next_hop(destination).map(Into::into))
+    }
+
+    /// The length of the longest prefix that leads to `destination`.
+    pub fn route_length(&self, destination: IpAddr) -> Option<u8> {
+        with_family!(destination, |destination| self
+            .of()
+            .route(destination)
+            .map(|route| route.length))
+    }
+
+    /// How many NAT sources there are for flows to `destination`.
+    pub fn nat_sources(&self, destination: IpAddr) -> usize {
+        if destination.is_ipv4() { self.v4.nat_sources.len() } else { self.v6.nat_sources.len() }
+    }
+
+    /// The NAT source that `choice` picks for flows to `destination`.
+    pub fn nat_source(&self, destination: IpAddr, choice: usize) -> Option<IpAddr> {
+        let at = choice.checked_rem(self.nat_sources(destination))?;
+        Some(if destination.is_ipv4() {
+            self.v4.nat_sources[at].into()
+        } else {
+            self.v6.nat_sources[at].into()
+        })
+    }
+
+    /// Whether neighbours would have to find its addresses anew.
+    pub fn link_differs(&self, other: &Self) -> bool {
+        (self.port, self.config.vlan, self.mac) != (other.port, other.config.vlan, other.mac)
+    }
+
+    pub fn link_local(&self) -> Ipv6Addr {
+        ndp::link_local(self.mac.mac())
+    }
+
+    /// The own address from which to ask for a neighbour: one in its subnet if there is any.
+    pub fn asker<A: Address>(&self, neighbor: A) -> Option<A> {
+        let neighbor: IpAddr = neighbor.into();
+        let beside = self.config.addresses.iter().find(|own| own.contains(&neighbor));
+        beside.and_then(|own| A::from_ip(own.addr())).or(self.of().source)
+    }
+
+    /// The header of a frame that the balancer starts.
+    pub fn link_to(&self, destination: Mac) -> ethernet::Header {
+        ethernet::Header {
+            destination,
+            source: self.mac.mac(),
+            tag: self.config.vlan,
+            ethertype: 0,
+        }
+    }
+}
+
+/// The networks of one port.
+#[derive(Default)]
+pub struct PortNetworks {
+    /// By VLAN id, with the untagged network at 0.
+    by_vlan: Vec<NetworkId>,
+}
+
+impl PortNetworks {
+    #[inline(always)]
+    pub fn id(&self, vlan: u16) -> NetworkId {
+        self.by_vlan.get(usize::from(vlan)).copied().unwrap_or_default()
+    }
+
+    /// The port's network, if it has exactly one.
+    pub fn only(&self) -> NetworkId {
+        let mut ids = self.by_vlan.iter().copied().filter(|&id| id != NetworkId::NONE);
+        ids.next().filter(|&first| ids.all(|id| id == first)).unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+pub struct Networks {
+    by_id: Vec<Option<Network>>,
+    ports: Vec<PortNetworks>,
+}
+
+impl Networks {
+    /// Adds a network that receives the frames of these VLANs, where 0 means untagged.
+    pub fn add(&mut self, network: Network, vlans: impl Iterator<Item = u16>) {
+        self.ports.resize_with(self.ports.len().max(network.port + 1), PortNetworks::default);
+        for vlan in vlans {
+            set_by_id(&mut self.ports[network.port].by_vlan, vlan.into(), network.id);
+        }
+        set_by_id(&mut self.by_id, network.id.0.into(), Some(network));
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: NetworkId) -> Option<&Network> {
+        self.by_id.get(id.index())?.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn port(&self, port: usize) -> &PortNetworks {
+        static UNUSED: PortNetworks = PortNetworks { by_vlan: Vec::new() };
+        self.ports.get(port).unwrap_or(&UNUSED)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Network> {
+        self.by_id.iter().flatten()
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Network> {
+        self.iter().find(|network| network.config.name == name)
+    }
+}
+
+impl std::ops::Index<NetworkId> for Networks {
+    type Output = Network;
+
+    #[inline(always)]
+    fn index(&self, id: NetworkId) -> &Network {
+        self.get(id).expect("a snapshot refers only to its own networks")
+    }
+}

@@ -1,0 +1,110 @@
+//! One service, with its frontends, backends and Maglev table.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use sidelane_api::config::{self, Mac, Mode, Protocol};
+
+use super::NetworkId;
+use crate::address::Address;
+use crate::lifetime::Lifetime;
+use crate::maglev::{Maglev, flow_hash};
+use crate::wire::transport::Flow;
+
+pub struct Service {
+    pub id: u32,
+    pub config: config::Service,
+    pub network: NetworkId,
+    /// Services with the same scope share their SCTP associations.
+    pub scope: u32,
+    pub frontends: Vec<Frontend>,
+    /// In the order of their names.
+    pub backends: Vec<Backend>,
+    /// The ids of the backends that take new flows, as `maglev` numbers them.
+    pub members: Vec<u32>,
+    pub maglev: Option<Arc<Maglev>>,
+    pub hash_seed: u64,
+}
+
+/// One protocol on one of a service's VIPs. Its id stands for all three, and for the network, in
+/// the keys of connections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Frontend {
+    pub id: u32,
+    pub service: u32,
+    pub network: NetworkId,
+    pub vip: IpAddr,
+    pub protocol: Protocol,
+    pub mode: Mode,
+    pub gue_port: u16,
+    pub lifetime: Lifetime,
+}
+
+impl Frontend {
+    /// The VIP, which is of the family of the frontend's flows.
+    #[inline(always)]
+    pub fn vip<A: Address>(&self) -> A {
+        A::from_ip(self.vip).unwrap_or(A::UNSPECIFIED)
+    }
+}
+
+pub struct Backend {
+    pub id: u32,
+    pub name: String,
+    /// Its position in the service's configuration.
+    pub position: usize,
+    pub takes_new_flows: bool,
+    /// By the family of the flow, for the families that the service has VIPs of.
+    pub targets: [Option<Target>; 2],
+}
+
+/// Where a backend's packets go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Target {
+    /// Of the other family only for a tunnel, and absent only for `dsr`.
+    pub address: Option<IpAddr>,
+    pub next_hop: NextHop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NextHop {
+    Fixed(Mac),
+    Neighbor(IpAddr),
+}
+
+impl Service {
+    /// The backend that the hash gives to a flow.
+    #[inline(always)]
+    pub fn choose<A: Address>(&self, flow: &Flow<A>) -> Option<u32> {
+        let hash = flow_hash(
+            self.hash_seed,
+            self.config.hash,
+            flow.source.bytes().as_ref(),
+            flow.ports.bytes(),
+        );
+        Some(self.members[self.maglev.as_ref()?.member(hash)])
+    }
+
+    pub fn backend_named(&self, name: &str) -> Option<&Backend> {
+        let position = self.backends.binary_search_by(|backend| backend.name.as_str().cmp(name));
+        position.ok().map(|position| &self.backends[position])
+    }
+
+    /// The backend's port for flows to one of the service's.
+    pub fn target_port(&self, backend: &Backend, protocol: Protocol, port: u16) -> u16 {
+        let own = self.config.backends[backend.position].target_ports.get(&port).copied();
+        let listed = || {
+            self.config
+                .ports
+                .iter()
+                .find(|listed| listed.protocol == protocol && listed.port.contains(port))
+        };
+        own.or_else(|| listed()?.target_port).unwrap_or(port)
+    }
+
+    /// Whether flows find and treat both services alike, whatever their backends.
+    pub fn has_front_of(&self, other: &Self) -> bool {
+        (&self.frontends, &self.config.ports, self.config.tracking(), self.scope)
+            == (&other.frontends, &other.config.ports, other.config.tracking(), other.scope)
+    }
+}

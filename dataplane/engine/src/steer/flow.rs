@@ -1,0 +1,54 @@
+//! TCP and UDP flows that aren't translated.
+
+use super::{Context, Stop};
+use crate::address::Address;
+use crate::lifetime::Signal;
+use crate::records::Tagged;
+use crate::snapshot::Frontend;
+use crate::table::{Insertion, Place};
+use crate::wire::transport::Flow;
+
+#[inline(always)]
+pub fn place<'a, A: Address>(
+    cx: &Context<'a>,
+    frontend: u32,
+    flow: &Flow<A>,
+) -> Place<'a, Tagged<A>, ()> {
+    cx.records.of().flows.place(frontend, Tagged::source_of(flow))
+}
+
+/// The backend of a packet's flow, whose entry this makes or keeps up.
+#[inline]
+pub fn track<A: Address>(
+    cx: &Context,
+    frontend: &Frontend,
+    flow: &Flow<A>,
+    signal: Signal,
+) -> Result<u32, Stop> {
+    let place = place(cx, frontend.id, flow);
+    loop {
+        let entry = match place.find() {
+            Some(entry) => entry,
+            None => {
+                let backend = cx.choose(frontend, flow)?;
+                match place.insert(cx.stamp(frontend, backend, signal.first_state()), (), cx) {
+                    Insertion::Exists(entry) => entry,
+                    Insertion::Done => return Ok(backend),
+                    Insertion::Full | Insertion::Contended => {
+                        cx.counters.untracked.add(1);
+                        return Ok(backend);
+                    }
+                }
+            }
+        };
+        let meta = if cx.keeps(entry.meta, signal)? {
+            frontend.lifetime.advance(entry.meta, signal, cx.second)
+        } else {
+            let backend = cx.choose(frontend, flow).inspect_err(|_| _ = entry.remove())?;
+            cx.stamp(frontend, backend, signal.first_state())
+        };
+        if entry.update(meta) {
+            return Ok(meta.backend());
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The search for a free NAT port. A port belongs to whoever inserts the record for its replies,
+//! so workers need no agreement on where to look.
+
+use super::Stop;
+use crate::DropReason;
+use crate::table::Meta;
+
+const FIRST_PORT: u32 = 1024;
+const PORTS: u32 = 65_536 - FIRST_PORT;
+/// Candidates in sequence, which find the port that has been free longest.
+const STEPS: u32 = 4;
+/// Candidates in all. The rest are random, to get past runs of long-lived flows.
+const CANDIDATES: u32 = 128;
+
+pub struct PortSearch {
+    /// By backend: the candidate after the last one that was free, or 0.
+    cursors: Box<[u32]>,
+    random: u64,
+}
+
+impl PortSearch {
+    pub fn new(seed: u64) -> Self {
+        Self { cursors: vec![0; Meta::BACKENDS as usize].into(), random: seed }
+    }
+
+    fn random(&mut self) -> u32 {
+        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.random >> 33) as u32
+    }
+
+    /// Offers pairs of a source's number, below `sources`, and a port until `claim` takes one.
+    pub fn find<T>(
+        &mut self,
+        backend: u32,
+        sources: usize,
+        mut claim: impl FnMut(usize, u16) -> Result<Option<T>, Stop>,
+    ) -> Result<T, Stop> {
+        let sources = sources.max(1) as u32;
+        let mut candidate = self.cursors[backend as usize];
+        for attempt in 0..CANDIDATES {
+            if candidate == 0 || attempt >= STEPS {
+                candidate = self.random();
+            }
+            candidate %= sources * PORTS;
+            let (source, port) = (candidate % sources, FIRST_PORT + candidate / sources);
+            candidate += 1;
+            if let Some(claimed) = claim(source as usize, port as u16)? {
+                self.cursors[backend as usize] = candidate;
+                return Ok(claimed);
+            }
+        }
+        Err(DropReason::NatPortsExhausted.into())
+    }
+}

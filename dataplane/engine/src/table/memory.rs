@@ -1,0 +1,70 @@
+//! Zeroed atomic words that cost no memory until they are written.
+#![allow(unsafe_code)]
+
+use std::io;
+
+use crate::sync::AtomicU64;
+
+#[cfg(not(feature = "loom"))]
+pub struct Memory {
+    map: memmap2::MmapRaw,
+    /// Where the words start in `map`: on a huge page's boundary.
+    offset: usize,
+    len: usize,
+}
+
+#[cfg(not(feature = "loom"))]
+impl Memory {
+    const HUGE_PAGE: usize = 2 << 20;
+
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        let mut options = memmap2::MmapOptions::new();
+        let map = options.len(len * 8 + Self::HUGE_PAGE).no_reserve_swap().map_anon()?;
+        let offset = map.as_ptr().align_offset(Self::HUGE_PAGE);
+        Ok(Self { map: map.into(), offset, len })
+    }
+
+    /// Backs the words now, with huge pages if the kernel has them, so that workers meet neither
+    /// page faults nor many TLB misses. Without that help they are only slower.
+    pub fn populate(&self) {
+        for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite] {
+            let _ = self.map.advise_range(advice, self.offset, self.len * 8);
+        }
+    }
+
+    #[inline(always)]
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping lives as long as `self`, is aligned at `offset`, and has `len`
+        // words behind it. Any bits are a valid word, and all access is atomic.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(self.offset).cast(), self.len) }
+    }
+}
+
+#[cfg(feature = "loom")]
+pub struct Memory(Vec<AtomicU64>);
+
+#[cfg(feature = "loom")]
+impl Memory {
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        Ok(Self((0..len).map(|_| AtomicU64::new(0)).collect()))
+    }
+
+    pub fn populate(&self) {}
+
+    pub fn words(&self) -> &[AtomicU64] {
+        &self.0
+    }
+}
+
+/// Starts loading the cache line that holds `value`.
+#[inline(always)]
+pub fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing that can be seen.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = value;
+}

@@ -1,0 +1,129 @@
+//! The word that guards a slot and says whose entry is in it.
+//!
+//! ```text
+//! 63      44 43     40 39   38 37    20 19      0
+//! |  seen   | version | state | owner  | backend |
+//! ```
+//!
+//! An owner of 0 means that there is no entry. The state bits then tell an empty slot from one
+//! that a writer has claimed, and the backend bits hold a fingerprint of the writer's key.
+
+const OWNER_SHIFT: u32 = 20;
+const STATE_SHIFT: u32 = 38;
+const VERSION_SHIFT: u32 = 40;
+const SEEN_SHIFT: u32 = 44;
+
+const BACKEND: u64 = (1 << OWNER_SHIFT) - 1;
+const OWNER: u64 = (1 << STATE_SHIFT) - (1 << OWNER_SHIFT);
+const STATE: u64 = 3 << STATE_SHIFT;
+const VERSION: u64 = 15 << VERSION_SHIFT;
+
+const CLAIMED: u64 = 1 << STATE_SHIFT;
+const OVERRULED: u64 = 2 << STATE_SHIFT;
+
+/// How far along a flow is, in the order in which flows give way to new ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    Closed,
+    New,
+    /// Past its handshake, or answered, but not yet seen in a later second.
+    Established,
+    Confirmed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Meta(pub(super) u64);
+
+impl Meta {
+    pub const OWNERS: u32 = 1 << (STATE_SHIFT - OWNER_SHIFT);
+    pub const BACKENDS: u32 = 1 << OWNER_SHIFT;
+
+    /// An entry seen in `second`. The owner must not be 0.
+    #[inline(always)]
+    pub fn new(owner: u32, backend: u32, state: State, second: u64) -> Self {
+        debug_assert!((1..Self::OWNERS).contains(&owner) && backend < Self::BACKENDS);
+        let ids = u64::from(owner) << OWNER_SHIFT | u64::from(backend);
+        Self(second << SEEN_SHIFT | (state as u64) << STATE_SHIFT | ids)
+    }
+
+    #[inline(always)]
+    pub fn owner(self) -> u32 {
+        ((self.0 & OWNER) >> OWNER_SHIFT) as u32
+    }
+
+    #[inline(always)]
+    pub fn backend(self) -> u32 {
+        (self.0 & BACKEND) as u32
+    }
+
+    pub fn with_owner(self, owner: u32) -> Self {
+        Self(self.0 & !OWNER | u64::from(owner) << OWNER_SHIFT)
+    }
+
+    pub fn with_backend(self, backend: u32) -> Self {
+        Self(self.0 & !BACKEND | u64::from(backend))
+    }
+
+    #[inline(always)]
+    pub fn state(self) -> State {
+        match (self.0 & STATE) >> STATE_SHIFT {
+            0 => State::Closed,
+            1 => State::New,
+            2 => State::Established,
+            _ => State::Confirmed,
+        }
+    }
+
+    /// Seconds since the entry was seen. The stamp wraps after 12 days, long after any timeout.
+    #[inline(always)]
+    pub fn age(self, second: u64) -> u32 {
+        // Another thread's clock may be a little ahead.
+        const AHEAD: u64 = (1 << (64 - SEEN_SHIFT)) - 4096;
+        let age = (second.wrapping_sub(self.0 >> SEEN_SHIFT) << SEEN_SHIFT) >> SEEN_SHIFT;
+        if age < AHEAD { age as u32 } else { 0 }
+    }
+
+    /// Whether this has the owner and state of `wanted`, and was seen less than `seconds` before
+    /// it. One comparison does for all three: any other difference rotates into the high bits.
+    #[inline(always)]
+    pub fn is_like(self, wanted: Self, seconds: u8) -> bool {
+        let difference = wanted.0.wrapping_sub(self.0 & !(BACKEND | VERSION));
+        difference.rotate_left(64 - SEEN_SHIFT) < seconds.into()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_entry(self) -> bool {
+        self.0 & OWNER != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(self) -> bool {
+        self.0 & (OWNER | STATE) == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn emptied(self) -> Self {
+        Self(self.0 & VERSION)
+    }
+
+    /// The slot's next version, claimed for the key that has this hash.
+    #[inline(always)]
+    pub(super) fn claimed(self, hash: u64) -> Self {
+        Self(self.0.wrapping_add(1 << VERSION_SHIFT) & VERSION | CLAIMED | hash & BACKEND)
+    }
+
+    /// Whether both are claims for what may be one key.
+    #[inline(always)]
+    pub(super) fn rivals(self, claim: Self) -> bool {
+        (self.0 ^ claim.0) & !VERSION == 0
+    }
+
+    pub(super) fn overruled(self) -> Self {
+        Self(self.0 & VERSION | OVERRULED)
+    }
+
+    #[inline(always)]
+    pub(super) fn with_version_of(self, slot: Self) -> Self {
+        Self(self.0 & !VERSION | slot.0 & VERSION)
+    }
+}

@@ -1,0 +1,222 @@
+//! SCTP (RFC 9260).
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::transport::{Flow, Ports};
+use super::{Frame, array, be16, be32, ethernet, ip, put};
+use crate::address::{Address, with_family};
+use crate::lifetime::Signal;
+
+pub const HEADER: usize = 12;
+pub const TAG: usize = 4;
+const CHECKSUM: usize = 8;
+const INITIATE_TAG: usize = HEADER + 4;
+/// Where the parameters of an INIT or INIT ACK start.
+const PARAMETERS: usize = HEADER + 20;
+
+const DATA: u8 = 0;
+const INIT: u8 = 1;
+const INIT_ACK: u8 = 2;
+const SACK: u8 = 3;
+const HEARTBEAT: u8 = 4;
+const HEARTBEAT_ACK: u8 = 5;
+const ABORT: u8 = 6;
+const SHUTDOWN: u8 = 7;
+const SHUTDOWN_ACK: u8 = 8;
+const COOKIE_ECHO: u8 = 10;
+const SHUTDOWN_COMPLETE: u8 = 14;
+const I_DATA: u8 = 64;
+const ASCONF_ACK: u8 = 0x80;
+const ASCONF: u8 = 0xc1;
+/// The flag of a chunk that carries its sender's own tag.
+const T_BIT: u8 = 1;
+
+const IPV4_ADDRESS: u16 = 5;
+const IPV6_ADDRESS: u16 = 6;
+const HOST_NAME: u16 = 11;
+const SUPPORTED_EXTENSIONS: u16 = 0x8008;
+
+/// The chunk of a packet that matters most to a balancer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// With the tag that the sender has chosen.
+    Init(u32),
+    InitAck(u32),
+    CookieEcho,
+    /// HEARTBEAT or its acknowledgement.
+    Probe,
+    /// `reflected` if the packet has the sender's tag instead of the receiver's.
+    Close {
+        reflected: bool,
+    },
+    /// It may name addresses that can't be rewritten: ASCONF (RFC 5061), which is authenticated,
+    /// or an INIT that is cut short or bundled.
+    Opaque,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    pub tag: u32,
+    pub kind: Kind,
+}
+
+impl Summary {
+    /// Reads a packet that has its common header and one chunk's.
+    pub fn of(packet: &[u8]) -> Self {
+        let initiate_tag = packet.get(INITIATE_TAG..PARAMETERS).map(|fields| be32(fields, 0));
+        let kind = match (packet[HEADER], initiate_tag) {
+            (INIT, Some(tag)) => Kind::Init(tag),
+            (INIT_ACK, Some(tag)) => Kind::InitAck(tag),
+            _ => Self::kind_of_bundle(&packet[HEADER..]),
+        };
+        Self { tag: be32(packet, TAG), kind }
+    }
+
+    fn kind_of_bundle(chunks: &[u8]) -> Kind {
+        let mut kind = Kind::Other;
+        for chunk in items(chunks) {
+            match chunk[0] {
+                ASCONF | INIT | INIT_ACK => return Kind::Opaque,
+                COOKIE_ECHO => return Kind::CookieEcho,
+                ABORT | SHUTDOWN_COMPLETE => {
+                    return Kind::Close { reflected: chunk[1] & T_BIT != 0 };
+                }
+                SHUTDOWN | SHUTDOWN_ACK => return Kind::Close { reflected: false },
+                HEARTBEAT | HEARTBEAT_ACK => kind = Kind::Probe,
+                // Control chunks come first.
+                DATA | I_DATA => break,
+                _ => {}
+            }
+        }
+        kind
+    }
+
+    pub fn signal(&self) -> Signal {
+        match self.kind {
+            Kind::Init(_) | Kind::InitAck(_) => Signal::Open,
+            Kind::Close { .. } => Signal::Close,
+            _ => Signal::Progress,
+        }
+    }
+}
+
+/// Whether the packet starts with data or an acknowledgement of data.
+#[inline(always)]
+pub fn is_ordinary(packet: &[u8]) -> bool {
+    matches!(packet[HEADER], DATA | SACK | I_DATA)
+}
+
+/// Chunks or parameters, which both have their length in bytes 2 and 3 and are padded to four
+/// bytes. The last may be cut short.
+fn items(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let length = Some(usize::from(be16(rest.get(..4)?, 2))).filter(|&length| length >= 4)?;
+        let item = &rest[..length.min(rest.len())];
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(item)
+    })
+}
+
+fn parameters(init: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let chunk = items(&init[HEADER..]).next().unwrap_or_default();
+    items(chunk.get(PARAMETERS - HEADER..).unwrap_or_default())
+}
+
+/// The addresses that an INIT or INIT ACK lists.
+pub fn listed_addresses(init: &[u8]) -> impl Iterator<Item = IpAddr> {
+    parameters(init).filter_map(|parameter| match (be16(parameter, 0), &parameter[4..]) {
+        (IPV4_ADDRESS, bytes) if bytes.len() == 4 => Some(Ipv4Addr::read(bytes).into()),
+        (IPV6_ADDRESS, bytes) if bytes.len() == 16 => Some(Ipv6Addr::read(bytes).into()),
+        _ => None,
+    })
+}
+
+/// Appends to `out` an INIT or INIT ACK that lists `addresses` instead of its own and doesn't offer
+/// ASCONF. A checksum that was bad stays bad.
+pub fn relist(init: &[u8], addresses: &[IpAddr], out: &mut Vec<u8>) {
+    let start = out.len();
+    let pad = |out: &mut Vec<u8>| out.resize(start + (out.len() - start).next_multiple_of(4), 0);
+    let add = |out: &mut Vec<u8>, kind: u16, value: &mut dyn Iterator<Item = &u8>| {
+        pad(out);
+        let at = out.len();
+        out.extend(kind.to_be_bytes().into_iter().chain([0, 0]).chain(value.copied()));
+        let length = (out.len() - at) as u16;
+        put(out, at + 2, length.to_be_bytes());
+    };
+    out.extend_from_slice(&init[..PARAMETERS]);
+    for &address in addresses {
+        let kind = if address.is_ipv4() { IPV4_ADDRESS } else { IPV6_ADDRESS };
+        with_family!(address, |address| add(out, kind, &mut address.bytes().as_ref().iter()));
+    }
+    for parameter in parameters(init) {
+        let (kind, value) = (be16(parameter, 0), &parameter[4..]);
+        match kind {
+            IPV4_ADDRESS | IPV6_ADDRESS | HOST_NAME => {}
+            SUPPORTED_EXTENSIONS => {
+                let mut kept =
+                    value.iter().filter(|&&chunk| chunk != ASCONF && chunk != ASCONF_ACK);
+                if kept.clone().next().is_some() {
+                    add(out, kind, &mut kept);
+                }
+            }
+            _ => add(out, kind, &mut value.iter()),
+        }
+    }
+    // A chunk's length leaves out the padding of its last parameter.
+    let length = (out.len() - start - HEADER) as u16;
+    pad(out);
+    let packet = &mut out[start..];
+    put(packet, HEADER + 2, length.to_be_bytes());
+    let error = u32::from_le_bytes(array(init, CHECKSUM)) ^ checksum(init);
+    put(packet, CHECKSUM, (checksum(packet) ^ error).to_le_bytes());
+}
+
+fn checksum(packet: &[u8]) -> u32 {
+    let parts = [&packet[..CHECKSUM], &[0; 4], &packet[HEADER..]];
+    parts.into_iter().fold(0, crc32c::crc32c_append)
+}
+
+/// Updates the checksum of a packet of `length` bytes for a change of its ports.
+///
+/// A CRC is linear, so it changes by the CRC of the changed bits followed by zeros. That needs only
+/// the packet's header, and keeps a bad checksum bad.
+pub fn patch_checksum(header: &mut [u8], old: Ports, new: Ports, length: usize) {
+    static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
+    if old != new && header.len() >= HEADER {
+        // The library inverts the CRC on the way in and on the way out.
+        let changed_bits = crc32c::crc32c_append(!0, &Ports(old.0 ^ new.0).bytes());
+        let change =
+            !crc32c::crc32c_append(changed_bits, &ZEROS[..length.clamp(4, ZEROS.len()) - 4]);
+        put(header, CHECKSUM, (u32::from_le_bytes(array(header, CHECKSUM)) ^ change).to_le_bytes());
+    }
+}
+
+/// The ABORT that refuses an INIT with this initiate tag.
+pub fn abort<A: Address>(link: ethernet::Header, flow: Flow<A>, initiate_tag: u32) -> Frame {
+    let reply = flow.reversed();
+    let mut packet = [0; HEADER + 4];
+    put(&mut packet, 0, reply.ports.bytes());
+    put(&mut packet, TAG, initiate_tag.to_be_bytes());
+    put(&mut packet, HEADER, [ABORT, 0, 0, 4]);
+    let crc = checksum(&packet);
+    put(&mut packet, CHECKSUM, crc.to_le_bytes());
+    ip::Header::new(reply.source, reply.destination, ip::SCTP).frame(link, &[&packet]).0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_checksum_is_crc32c() {
+        assert_eq!(checksum(&[0; 32]), 0x8a91_36aa);
+    }
+
+    #[test]
+    fn a_cookie_echo_is_found_behind_auth() {
+        let packet =
+            [&[0; HEADER][..], &[15, 0, 0, 6, 1, 2, 0, 0], &[COOKIE_ECHO, 0, 0, 4]].concat();
+        assert_eq!(Summary::of(&packet).kind, Kind::CookieEcho);
+    }
+}

@@ -1,0 +1,121 @@
+//! IP in IP (RFC 2003, 2473, 4213), GRE (RFC 2784) and GUE (draft-ietf-intarea-gue, variant 0).
+
+use sidelane_api::config::Mode;
+
+use super::checksum::{Sum, for_udp};
+use super::ip::{self, Datagram, Layout};
+use super::transport::{Flow, Ports, UDP_CHECKSUM, UDP_HEADER};
+use super::{array, be16, ethernet, put};
+use crate::DropReason;
+use crate::address::Address;
+use crate::packet::{Packet, pieces_from};
+
+const GRE_HEADER: usize = 4;
+const GUE_HEADERS: usize = UDP_HEADER + 4;
+/// GUE's source ports are the dynamic ones.
+const GUE_SOURCE_PORTS: u16 = 0xc000;
+
+/// A tunnel whose outer header is of family `O`.
+#[derive(Clone, Copy)]
+pub struct Tunnel<O> {
+    pub mode: Mode,
+    pub source: O,
+    pub destination: O,
+    pub gue_port: u16,
+}
+
+impl<O: Address> Tunnel<O> {
+    /// The bytes that the tunnel adds.
+    #[inline(always)]
+    pub fn overhead(&self) -> usize {
+        Layout::<O>::LEN
+            + match self.mode {
+                Mode::Gre => GRE_HEADER,
+                Mode::Gue => GUE_HEADERS,
+                _ => 0,
+            }
+    }
+
+    /// Wraps the datagram of family `I` that is `length` bytes long and follows `link` bytes of
+    /// Ethernet header. The MACs are left to the caller. `entropy` must be the same for all of a
+    /// flow, and `next_id` is asked if an outer IPv4 header may be fragmented.
+    #[inline(always)]
+    pub fn wrap<I: Address>(
+        &self,
+        packet: &mut impl Packet,
+        link: usize,
+        length: usize,
+        entropy: u32,
+        next_id: impl FnOnce() -> u32,
+    ) -> Result<(), DropReason> {
+        let frame = &packet.head()[..link + Layout::<I>::LEN];
+        let tag: [u8; 4] = array(frame, 12);
+        let traffic_class = Layout::<I>::traffic_class(&frame[link..]);
+        let label = match O::V4 {
+            true if I::V4 && be16(frame, link + ip::V4_FLAGS) & ip::DONT_FRAGMENT != 0 => {
+                ip::DONT_FRAGMENT.into()
+            }
+            true => next_id() << 16,
+            false => entropy,
+        };
+        let overhead = self.overhead();
+        if packet.length() > link + length {
+            packet.truncate(link + length);
+        }
+        if !packet.prepend(overhead) {
+            return Err(DropReason::NoBuffer);
+        }
+
+        let frame = &mut packet.head_mut()[..link + overhead];
+        if link == ethernet::TAGGED {
+            put(frame, 12, tag);
+        }
+        put(frame, link - 2, Layout::<O>::ETHERTYPE.to_be_bytes());
+        let (outer, shim) = frame[link..].split_at_mut(Layout::<O>::LEN);
+        let payload_length = shim.len() + length;
+        let protocol = match self.mode {
+            Mode::Gre => {
+                put(shim, 0, u32::from(Layout::<I>::ETHERTYPE).to_be_bytes());
+                ip::GRE
+            }
+            Mode::Gue => {
+                put(shim, 0, Ports::new(entropy as u16 | GUE_SOURCE_PORTS, self.gue_port).bytes());
+                put(shim, 4, ((payload_length as u32) << 16).to_be_bytes());
+                put(shim, UDP_HEADER, [0, Layout::<I>::ENCAPSULATED, 0, 0]);
+                ip::UDP
+            }
+            _ => Layout::<I>::ENCAPSULATED,
+        };
+        let header = ip::Header::new(self.source, self.destination, protocol);
+        ip::Header { traffic_class, label, ..header }.write(outer, payload_length);
+
+        // IPv6 receivers drop UDP without a checksum.
+        if !O::V4 && self.mode == Mode::Gue {
+            let udp = link + Layout::<O>::LEN;
+            let sum = Sum::pseudo_header(self.source, self.destination, ip::UDP, payload_length);
+            let field = for_udp(sum.plus_pieces(pieces_from(packet, udp)).finish());
+            put(packet.head_mut(), udp + UDP_CHECKSUM, field);
+        }
+        Ok(())
+    }
+}
+
+/// Where the inner datagram would start, if `outer` is a packet of one of our tunnels.
+pub fn inner_start<O: Address>(outer: &Datagram<O>) -> Option<usize> {
+    match outer.protocol {
+        _ if outer.is_later_fragment() => None,
+        ip::IPIP | ip::IPV6 => Some(outer.payload),
+        ip::GRE => Some(outer.payload + GRE_HEADER),
+        ip::UDP => Some(outer.payload + GUE_HEADERS),
+        _ => None,
+    }
+}
+
+/// Bits that are the same for all of a flow, on every replica, for routers to balance tunnels by.
+#[inline(always)]
+pub fn entropy<A: Address>(flow: &Flow<A>) -> u32 {
+    let [low, high] = flow.source.to_words();
+    let product = u128::from(low ^ high.rotate_left(16) ^ u64::from(flow.ports.0) << 32)
+        * 0x9e37_79b9_7f4a_7c15;
+    ((product >> 64) as u64 ^ product as u64 >> 32) as u32
+}

@@ -1,0 +1,143 @@
+//! What the balancer answers itself: ARP, NDP, pings, refusals and errors.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use sidelane_api::config::{Mac, Protocol};
+
+use super::general::{Job, Sent, Verdict};
+use super::limits::Answer;
+use crate::DropReason::{self, NeighborMessage, NoBackend, NoBuffer, RateLimited};
+use crate::address::{Address, is_unicast};
+use crate::neighbors::{Event, Neighbor};
+use crate::wire::ip::{self, Datagram, Layout};
+use crate::wire::sctp::{self, Kind, Summary};
+use crate::wire::transport::Flow;
+use crate::wire::{Frame, arp, ethernet, icmp, ndp, tcp};
+use crate::{Packet, Pool};
+
+impl<L: Pool> Job<'_, L> {
+    pub fn reply_link(&self) -> ethernet::Header {
+        self.link.reply(self.network.mac.mac())
+    }
+
+    /// Sends `frame` in the packet's place.
+    pub fn answer(&mut self, frame: &Frame) -> Verdict {
+        *self.packet = self.pool.allocate(frame.len()).ok_or(NoBuffer)?;
+        self.packet.head_mut().copy_from_slice(frame);
+        Ok(Sent::Answered)
+    }
+
+    /// Whether such an answer may go to the datagram's source now.
+    pub fn may_answer<A: Address>(&mut self, datagram: &Datagram<A>, answer: Answer) -> bool {
+        [datagram.source, datagram.destination]
+            .into_iter()
+            .all(|address| is_unicast(address.into()))
+            && !datagram.is_later_fragment()
+            && self.scratch.limits.allows(self.network.id, answer, self.cx.now)
+    }
+
+    pub fn arp(&mut self) -> Verdict {
+        let message = arp::Message::parse(&self.packet.head()[self.link.length()..])?;
+        let asks_us = message.is_request
+            && message.sender != message.target
+            && self.role(message.target).is_claimed;
+        self.heard(message.sender.into(), message.sender_mac, asks_us);
+        if asks_us {
+            self.answer(&arp::reply(self.reply_link(), &message))
+        } else {
+            Err(NeighborMessage.into())
+        }
+    }
+
+    pub fn is_neighbor_message<A: Address>(&self, datagram: &Datagram<A>) -> bool {
+        let message = datagram.payload_in(self.packet.head());
+        datagram.protocol == ip::ICMPV6
+            && datagram.fragment.is_none()
+            && message.len() >= icmp::HEADER
+            && icmp::Kind::of::<A>(message) == icmp::Kind::Neighbor
+    }
+
+    pub fn ndp(&mut self) -> Verdict {
+        let datagram = Datagram::<Ipv6Addr>::parse(self.packet.head(), self.link.length())?;
+        let message = ndp::Message::parse(&datagram, self.packet.head())?;
+        let role = self.role(message.target);
+        let asks_us = message.is_solicitation && role.is_claimed;
+        match message.mac {
+            Some(mac) if message.is_solicitation => {
+                self.heard(datagram.source.into(), mac, asks_us)
+            }
+            // The answer to a unicast solicitation needn't repeat the MAC.
+            mac if !message.is_solicitation => {
+                self.heard(message.target.into(), mac.unwrap_or(self.link.source), false)
+            }
+            _ => {}
+        }
+        if !asks_us {
+            return Err(NeighborMessage.into());
+        }
+        let asker = Some(datagram.source).filter(|source| !source.is_unspecified());
+        self.answer(&ndp::advertisement(self.reply_link(), message.target, asker, role.is_own))
+    }
+
+    fn heard(&self, address: IpAddr, mac: Mac, asked: bool) {
+        if is_unicast(address) && mac.is_unicast() && mac != self.network.mac.mac() {
+            let neighbor = Neighbor { network: self.network.id, address };
+            self.cx.neighbors.report(Event::Heard { neighbor, mac, asked });
+        }
+    }
+
+    pub fn ping<A: Address>(&mut self, datagram: &Datagram<A>) -> Verdict {
+        if !self.role(datagram.destination).is_ours() {
+            return Err(DropReason::UnknownVip.into());
+        }
+        // A source route would have to be reversed, and AH computed anew.
+        if datagram.sealed {
+            return Err(DropReason::UnsupportedIcmp.into());
+        }
+        if !self.may_answer(datagram, Answer::Ping) {
+            return Err(RateLimited.into());
+        }
+        icmp::answer_ping(self.packet.head_mut(), datagram);
+        ethernet::readdress(self.packet.head_mut(), self.link.source.into(), self.network.mac);
+        Ok(Sent::Answered)
+    }
+
+    /// Tells a client that the service has no backend, as a closed port would.
+    pub fn refuse<A: Address>(&mut self, datagram: &Datagram<A>, flow: &Flow<A>) -> Verdict {
+        let (link, header) = (self.reply_link(), datagram.payload_in(self.packet.head()));
+        let refusal = match flow.protocol {
+            Protocol::Udp => {
+                return self.complain(
+                    datagram,
+                    icmp::Error::PortUnreachable,
+                    Answer::Refusal,
+                    NoBackend,
+                );
+            }
+            Protocol::Tcp => tcp::reset(link, *flow, header, datagram.end - datagram.payload),
+            Protocol::Sctp => match Summary::of(header).kind {
+                Kind::Init(tag) => Some(sctp::abort(link, *flow, tag)),
+                _ => None,
+            },
+        };
+        match refusal {
+            Some(frame) if self.may_answer(datagram, Answer::Refusal) => self.answer(&frame),
+            _ => Err(NoBackend.into()),
+        }
+    }
+
+    /// Answers the datagram with an ICMP error, or drops it for `reason` if none may be sent.
+    pub fn complain<A: Address>(
+        &mut self,
+        datagram: &Datagram<A>,
+        error: icmp::Error,
+        answer: Answer,
+        reason: DropReason,
+    ) -> Verdict {
+        // The only ICMP that gets this far is an error, and no error is answered.
+        if datagram.protocol == Layout::<A>::ICMP || !self.may_answer(datagram, answer) {
+            return Err(reason.into());
+        }
+        self.answer(&icmp::error(self.reply_link(), error, datagram, self.packet.head()))
+    }
+}

@@ -1,0 +1,150 @@
+//! ICMP errors, which follow the flow that they quote and change no entry.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use sidelane_api::config::Protocol;
+
+use super::general::{Job, Verdict, client_hop};
+use super::limits::Answer;
+use crate::DropReason::{
+    TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
+};
+use crate::address::Address;
+use crate::steer::{self, Course, Stop, nat, sctp_nat};
+use crate::wire::icmp::{self, Kind};
+use crate::wire::ip::{self, Datagram};
+use crate::wire::transport::Flow;
+use crate::wire::{be32, ethernet, sctp, tunnel};
+use crate::{Packet, Pool};
+
+impl<'a, L: Pool> Job<'a, L> {
+    pub fn icmp<A: Address>(&mut self, datagram: &Datagram<A>) -> Verdict {
+        let message = datagram.payload_in(self.packet.head());
+        let is_whole = datagram.fragment.is_none() && message.len() >= icmp::HEADER;
+        match is_whole.then(|| Kind::of::<A>(message)) {
+            Some(Kind::Ping) => self.ping(datagram),
+            Some(Kind::Error { mtu }) => self.error(datagram, mtu),
+            _ => Err(self.if_ours(datagram.destination, UnsupportedIcmp)),
+        }
+    }
+
+    /// The frame, without any padding.
+    fn bytes_of<A: Address>(&self, datagram: &Datagram<A>) -> &[u8] {
+        let head = self.packet.head();
+        &head[..datagram.end.min(head.len())]
+    }
+
+    fn error<A: Address>(&mut self, error: &Datagram<A>, mtu: Option<usize>) -> Verdict {
+        let unrelated = self.if_ours(error.destination, UnrelatedIcmp);
+        let quoted = Datagram::<A>::parse(self.bytes_of(error), error.payload + icmp::HEADER).ok();
+        let quoted = quoted.filter(|quoted| quoted.source == error.destination).ok_or(unrelated)?;
+        // An error travels against the packet that it quotes.
+        let flow = Flow::of(&quoted, self.bytes_of(error)).map(Flow::reversed);
+        let course = flow
+            .map(|flow| self.steer_error(&flow, quoted.payload_in(self.bytes_of(error))))
+            .transpose()?;
+        let Some((flow, course)) = flow.zip(course.flatten()) else {
+            return mtu
+                .and_then(|mtu| self.relay_from_tunnel(error, &quoted, mtu))
+                .unwrap_or(Err(unrelated));
+        };
+
+        let hop = self.next_hop(&course)?;
+        if let Some(translation) = course.translation {
+            if error.hops <= 1 || error.sealed {
+                return Err(if error.sealed { Untranslatable } else { TtlExpired }.into());
+            }
+            // The receiver must be able to route to the sender, and must not learn a hidden address.
+            let keeps_sender = !course.is_reply && translation.source == flow.source;
+            let sender = if keeps_sender { error.source } else { translation.source };
+            icmp::translate_error(
+                self.packet.head_mut(),
+                error,
+                &quoted,
+                &translation.reversed(),
+                sender,
+            );
+        }
+        self.send(error, &course, hop, tunnel::entropy(&flow))
+    }
+
+    fn steer_error<A: Address>(
+        &self,
+        flow: &Flow<A>,
+        quoted_header: &[u8],
+    ) -> Result<Option<Course<'a, A>>, Stop> {
+        let (cx, network) = (self.cx, self.network.id);
+        let Some(frontend) = cx.tables.index.frontend_of(network, flow) else {
+            return match flow.protocol {
+                _ if !cx.tables.index.nat(network).any => Ok(None),
+                Protocol::Sctp => {
+                    Ok(sctp_nat::from_backend(cx, network, flow, false)?.map(|(course, _)| course))
+                }
+                _ => nat::from_backend(cx, network, flow, None),
+            };
+        };
+        let client_tag = quoted_header.get(sctp::TAG..sctp::TAG + 4).map(|tag| be32(tag, 0));
+        match steer::existing(cx, frontend, flow, client_tag)? {
+            None if frontend.mode.is_nat() => Ok(None),
+            None if flow.protocol == Protocol::Sctp
+                && cx.tables.service(frontend.service).config.multihoming() =>
+            {
+                Err(UnknownAssociation.into())
+            }
+            None => Ok(Some(Course::to(frontend, cx.choose(frontend, flow)?, None))),
+            course => Ok(course),
+        }
+    }
+
+    /// Passes on to the client that one of our tunnel packets was too big (RFC 2003, section 4).
+    fn relay_from_tunnel<O: Address>(
+        &mut self,
+        error: &Datagram<O>,
+        outer: &Datagram<O>,
+        mtu: usize,
+    ) -> Option<Verdict> {
+        let start = tunnel::inner_start(outer).filter(|_| self.role(outer.source).is_own)?;
+        let mtu = mtu.checked_sub(start - outer.start)?;
+        match self.bytes_of(error).get(start)? >> 4 {
+            4 => self.tell_client(
+                error,
+                Datagram::<Ipv4Addr>::parse(self.bytes_of(error), start).ok()?,
+                mtu,
+            ),
+            _ => {
+                let inner = Datagram::<Ipv6Addr>::parse(self.bytes_of(error), start).ok()?;
+                self.tell_client(error, inner, mtu.max(ip::V6_MINIMUM_MTU))
+            }
+        }
+    }
+
+    fn tell_client<O: Address, A: Address>(
+        &mut self,
+        error: &Datagram<O>,
+        inner: Datagram<A>,
+        mtu: usize,
+    ) -> Option<Verdict> {
+        let flow = Flow::of(&inner, self.bytes_of(error))?;
+        self.cx
+            .tables
+            .index
+            .frontend_of(self.network.id, &flow)
+            .filter(|frontend| frontend.mode.is_tunnel())?;
+        if !self.may_answer(&inner, Answer::TooBig) {
+            return Some(Err(TooBig.into()));
+        }
+        let mut frame = icmp::error(
+            self.reply_link(),
+            icmp::Error::TooBig { mtu },
+            &inner,
+            self.bytes_of(error),
+        );
+        match client_hop(self.cx, self.network, inner.source) {
+            Ok(hop) => ethernet::readdress(&mut frame, hop, self.network.mac),
+            // Without a route, the router that sent the error is the best guess.
+            Err(Stop::Drop(_)) => {}
+            Err(stop) => return Some(Err(stop)),
+        }
+        Some(self.answer(&frame))
+    }
+}

@@ -1,0 +1,55 @@
+//! Fragments that have no transport header. They follow the first, and wait for it if need be.
+
+use super::general::{Job, Verdict};
+use crate::DropReason::{TtlExpired, UnknownVip};
+use crate::address::Address;
+use crate::steer::Stop;
+use crate::steer::fragment::Trail;
+use crate::wire::ip::{Datagram, Fragment};
+use crate::wire::translate::{self, Passage};
+use crate::{Packet, Pool};
+
+impl<L: Pool> Job<'_, L> {
+    pub fn later_fragment<A: Address>(
+        &mut self,
+        datagram: &Datagram<A>,
+        fragment: Fragment,
+    ) -> Verdict {
+        let trail = Trail::new(self.cx, self.network.id, datagram, fragment);
+        let Some((course, mark)) = trail.find() else {
+            if !self.role(datagram.destination).is_ours()
+                && !self.cx.tables.index.nat(self.network.id).dnat
+            {
+                return Err(UnknownVip.into());
+            }
+            let total = (!fragment.more).then_some(fragment.offset + fragment.length);
+            return Err(Stop::Fragment { datagram: trail.hash(), total });
+        };
+        let hop = self.next_hop(&course)?;
+        trail.pass();
+        if let Some(to) = course.translation {
+            if datagram.hops <= 1 {
+                return Err(TtlExpired.into());
+            }
+            let frame = self.packet.head_mut();
+            datagram.set_fragment_id(frame, mark);
+            translate::addresses(
+                &mut frame[datagram.start..],
+                to.source,
+                to.destination,
+                Passage::Routed,
+            );
+        }
+        self.send(datagram, &course, hop, mark)
+    }
+
+    /// The length of a fragmented datagram's payload, which only its last fragment tells. Changing
+    /// an SCTP packet's ports changes its checksum by an amount that depends on it.
+    pub fn whole_length<A: Address>(&self, trail: &Trail<A>) -> Result<usize, Stop> {
+        let total = self.hold.fragments_of(trail.hash()).find_map(|held| match held.awaits {
+            Stop::Fragment { total, .. } => total,
+            _ => None,
+        });
+        total.ok_or(Stop::Fragment { datagram: trail.hash(), total: None })
+    }
+}

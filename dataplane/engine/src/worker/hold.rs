@@ -1,0 +1,156 @@
+//! Packets that wait for a neighbour's MAC or for another fragment. Each kind has a bounded store
+//! of its own, so that a flood of one can't starve the other.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::net::IpAddr;
+
+use rustc_hash::FxBuildHasher;
+
+use crate::Time;
+use crate::snapshot::NetworkId;
+use crate::steer::Stop;
+
+const CAPACITY: usize = 512;
+const PATIENCE_MS: u64 = 3000;
+/// How often held packets are looked at again without a known cause.
+const REVIEW_MS: u64 = 10;
+/// How often housekeeping is reminded of one neighbour.
+const ASK_MS: u64 = 100;
+/// A neighbour with this many packets in a full store can't push out those of others.
+const FAIR_SHARE: u16 = 8;
+const TALLIES: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    Neighbors,
+    Fragments,
+}
+
+pub const STORES: [Store; 2] = [Store::Neighbors, Store::Fragments];
+
+pub struct Held<P> {
+    pub packet: P,
+    pub port: usize,
+    pub network: NetworkId,
+    pub awaits: Stop,
+    pub since: Time,
+}
+
+impl<P> Held<P> {
+    pub fn is_fragment_of(&self, hash: u64) -> bool {
+        matches!(self.awaits, Stop::Fragment { datagram, .. } if datagram == hash)
+    }
+
+    fn neighbor(&self) -> Option<u64> {
+        if let Stop::Neighbor(address) = self.awaits {
+            Some(hash(self.network, address))
+        } else {
+            None
+        }
+    }
+}
+
+fn hash(network: NetworkId, address: IpAddr) -> u64 {
+    FxBuildHasher.hash_one((network, address))
+}
+
+/// Shared by the neighbours whose hashes fall on it.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    held: u16,
+    last_asked: (u64, Time),
+}
+
+pub struct Hold<P> {
+    stores: [VecDeque<Held<P>>; 2],
+    tallies: Box<[Tally]>,
+    /// By port: when its packets were last looked at, and how many neighbours had changed by then.
+    reviewed: Box<[Option<(Time, u64)>]>,
+}
+
+impl<P> Hold<P> {
+    pub fn new(ports: usize) -> Self {
+        Self {
+            stores: STORES.map(|_| VecDeque::with_capacity(CAPACITY)),
+            tallies: vec![Tally::default(); TALLIES].into(),
+            reviewed: vec![None; ports].into(),
+        }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.stores.iter().all(VecDeque::is_empty)
+    }
+
+    pub fn len(&self, store: Store) -> usize {
+        self.stores[store as usize].len()
+    }
+
+    fn tally(&mut self, neighbor: u64) -> &mut Tally {
+        &mut self.tallies[neighbor as usize % TALLIES]
+    }
+
+    /// Returns the packet for which there is no room, if any.
+    pub fn push(&mut self, held: Held<P>) -> Option<Held<P>> {
+        let store = if held.neighbor().is_some() { Store::Neighbors } else { Store::Fragments };
+        let is_full = self.len(store) == CAPACITY;
+        if let Some(tally) = held.neighbor().map(|neighbor| self.tally(neighbor)) {
+            if is_full && tally.held >= FAIR_SHARE {
+                return Some(held);
+            }
+            tally.held += 1;
+        }
+        let evicted = if is_full { self.pop(store) } else { None };
+        self.stores[store as usize].push_back(held);
+        evicted
+    }
+
+    pub fn pop(&mut self, store: Store) -> Option<Held<P>> {
+        let held = self.stores[store as usize].pop_front()?;
+        if let Some(neighbor) = held.neighbor() {
+            self.tally(neighbor).held -= 1;
+        }
+        Some(held)
+    }
+
+    pub fn pop_expired(&mut self, now: Time) -> Option<Held<P>> {
+        let has_expired = |held: &Held<P>| now.millis_since(held.since) > PATIENCE_MS;
+        let store = STORES
+            .into_iter()
+            .find(|&store| self.stores[store as usize].front().is_some_and(has_expired))?;
+        self.pop(store)
+    }
+
+    pub fn fragments_of(&self, datagram: u64) -> impl Iterator<Item = &Held<P>> {
+        self.stores[Store::Fragments as usize]
+            .iter()
+            .filter(move |held| held.is_fragment_of(datagram))
+    }
+
+    /// Whether the port's packets should be looked at now. If so, they count as looked at.
+    pub fn is_due(&mut self, port: usize, now: Time, neighbor_changes: u64) -> bool {
+        let is_due = self.reviewed[port].is_none_or(|(then, changes)| {
+            changes != neighbor_changes || now.millis_since(then) >= REVIEW_MS
+        });
+        if is_due {
+            self.reviewed[port] = Some((now, neighbor_changes));
+        }
+        is_due
+    }
+
+    pub fn make_due(&mut self, port: usize) {
+        self.reviewed[port] = None;
+    }
+
+    /// Whether housekeeping should be told that this neighbour is wanted.
+    pub fn should_ask(&mut self, network: NetworkId, address: IpAddr, now: Time) -> bool {
+        let neighbor = hash(network, address);
+        let (asked, then) = &mut self.tally(neighbor).last_asked;
+        let should_ask = *asked != neighbor || now.millis_since(*then) >= ASK_MS;
+        if should_ask {
+            (*asked, *then) = (neighbor, now);
+        }
+        should_ask
+    }
+}

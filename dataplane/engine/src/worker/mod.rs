@@ -1,0 +1,284 @@
+//! One core's part of the engine. It never allocates, locks or frees a snapshot.
+//!
+//! The burst path takes the common packets, in stages. What it leaves goes through the general
+//! path one packet at a time, in order.
+
+mod answers;
+mod burst;
+mod errors;
+mod fragments;
+mod general;
+mod hold;
+mod limits;
+mod transport;
+mod tunnels;
+
+use std::sync::Arc;
+
+use general::{Job, Sent};
+use hold::{Held, Hold};
+use limits::Limits;
+
+use crate::counters::Counters;
+use crate::neighbors::{Event, Neighbor};
+use crate::rcu::Reader;
+use crate::snapshot::{NetworkId, Tables};
+use crate::steer::ports::PortSearch;
+use crate::steer::{Context, Shared, Stop};
+use crate::{DropReason, Packet, Pool, Time};
+
+/// The most packets that one call of [`Worker::process`] should be given.
+pub const BURST: usize = 128;
+/// Frames beyond those of the burst are added only while there are fewer than this.
+const ROOM: usize = 3 * BURST;
+
+pub struct Worker<P> {
+    reader: Reader<Tables>,
+    shared: Arc<Shared>,
+    counters: Arc<Counters>,
+    scratch: Scratch,
+    hold: Hold<P>,
+    /// Changes places with the caller's vector while a burst is sorted out.
+    spare: Vec<P>,
+}
+
+/// What a worker keeps to itself between packets.
+struct Scratch {
+    ports: PortSearch,
+    limits: Limits,
+    ids: Ids,
+    /// For SCTP packets that are taken apart and put together again.
+    buffers: [Vec<u8>; 2],
+    /// A datagram whose held fragments may now go on.
+    wake: Option<u64>,
+}
+
+/// The ids of the datagrams that this worker makes or translates.
+struct Ids(u32);
+
+impl Ids {
+    #[inline(always)]
+    fn next(&mut self) -> u32 {
+        self.0 = self.0.wrapping_add(1);
+        self.0
+    }
+}
+
+/// One call's port and time, and where its frames go.
+struct Turn<'a, L: Pool> {
+    now: Time,
+    port: usize,
+    out: &'a mut Vec<L::Packet>,
+    pool: &'a mut L,
+}
+
+impl<P: Packet> Worker<P> {
+    pub(crate) fn new(
+        reader: Reader<Tables>,
+        shared: Arc<Shared>,
+        counters: Arc<Counters>,
+        ports: usize,
+        seed: u64,
+    ) -> Self {
+        let scratch = Scratch {
+            ports: PortSearch::new(seed),
+            limits: Limits::new(),
+            ids: Ids((seed >> 32) as u32),
+            buffers: [(); 2].map(|()| Vec::with_capacity(1 << 17)),
+            wake: None,
+        };
+        Self {
+            reader,
+            shared,
+            counters,
+            scratch,
+            hold: Hold::new(ports),
+            spare: Vec::with_capacity(ROOM + BURST),
+        }
+    }
+
+    /// Takes the packets that came from `port`, and leaves in their place what is to be sent on
+    /// it, in order. With a capacity of four bursts, `packets` is never grown.
+    #[inline]
+    pub fn process(
+        &mut self,
+        now: Time,
+        port: usize,
+        packets: &mut Vec<P>,
+        pool: &mut impl Pool<Packet = P>,
+    ) {
+        let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
+        let left = burst::forward(&cx, &mut self.scratch, port, packets);
+        let forwarded = packets.len() - left.count(packets.len());
+        self.counters.received.add(packets.len() as u64);
+        self.counters.forwarded.add(forwarded as u64);
+        if forwarded < packets.len() {
+            self.sort_out(&mut Turn { now, port, out: packets, pool }, left);
+        }
+    }
+
+    #[inline(never)]
+    fn sort_out(&mut self, turn: &mut Turn<impl Pool<Packet = P>>, left: burst::Left) {
+        let mut burst = std::mem::replace(turn.out, std::mem::take(&mut self.spare));
+        for (index, packet) in burst.drain(..).enumerate() {
+            if left.contains(index) {
+                self.handle(turn, packet, None);
+                self.wake_fragments(turn);
+            } else {
+                turn.out.push(packet);
+            }
+        }
+        self.spare = burst;
+    }
+
+    /// Adds to `packets` the held ones that can now be sent on `port`, and drops those that have
+    /// waited too long.
+    #[inline]
+    pub fn resume(
+        &mut self,
+        now: Time,
+        port: usize,
+        packets: &mut Vec<P>,
+        pool: &mut impl Pool<Packet = P>,
+    ) {
+        if !self.hold.is_empty() {
+            self.review(&mut Turn { now, port, out: packets, pool });
+        }
+    }
+
+    #[inline(never)]
+    fn review(&mut self, turn: &mut Turn<impl Pool<Packet = P>>) {
+        while let Some(held) = self.hold.pop_expired(turn.now) {
+            self.give_up(held);
+        }
+        if self.hold.is_due(turn.port, turn.now, self.shared.neighbors.changes()) {
+            let shared = self.shared.clone();
+            self.retry(turn, |held| match held.awaits {
+                Stop::Neighbor(address) => {
+                    shared.neighbors.mac(Neighbor { network: held.network, address }).is_some()
+                }
+                // The first fragment may have gone through another worker.
+                _ => true,
+            });
+            self.wake_fragments(turn);
+        }
+    }
+
+    fn wake_fragments(&mut self, turn: &mut Turn<impl Pool<Packet = P>>) {
+        while let Some(woken) = self.scratch.wake.take() {
+            if self.hold.fragments_of(woken).next().is_some() {
+                self.retry(turn, |held| held.is_fragment_of(woken));
+            }
+        }
+    }
+
+    /// Runs the port's held packets that are ready through the general path again.
+    fn retry(
+        &mut self,
+        turn: &mut Turn<impl Pool<Packet = P>>,
+        is_ready: impl Fn(&Held<P>) -> bool,
+    ) {
+        for store in hold::STORES {
+            for _ in 0..self.hold.len(store) {
+                let Some(held) = self.hold.pop(store) else { break };
+                if held.port != turn.port || !is_ready(&held) {
+                    self.keep(held);
+                } else if turn.out.len() < ROOM {
+                    self.counters.held.take(1);
+                    self.handle(turn, held.packet, Some(held.since));
+                } else {
+                    self.hold.make_due(turn.port);
+                    self.keep(held);
+                }
+            }
+        }
+    }
+
+    /// The general path. `held_since` tells if the packet has been here before.
+    fn handle(
+        &mut self,
+        turn: &mut Turn<impl Pool<Packet = P>>,
+        mut packet: P,
+        held_since: Option<Time>,
+    ) {
+        let Turn { now, port, .. } = *turn;
+        let (network, awaits) = loop {
+            let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
+            let (network, link) = match general::admit(&cx, port, packet.head()) {
+                Ok(admitted) => admitted,
+                Err(reason) => return self.counters.count_drops(NetworkId::NONE, reason, 1),
+            };
+            let (scratch, hold, out, pool) =
+                (&mut self.scratch, &self.hold, &mut *turn.out, &mut *turn.pool);
+            match (Job { cx: &cx, network, link, packet: &mut packet, scratch, hold, out, pool })
+                .run()
+            {
+                Ok(sent) => {
+                    let counters = &self.counters;
+                    let counter = if sent == Sent::Forwarded {
+                        &counters.forwarded
+                    } else {
+                        &counters.answered
+                    };
+                    counter.add(1);
+                    return turn.out.push(packet);
+                }
+                Err(Stop::Stale) => {}
+                Err(Stop::Drop(reason)) => return self.counters.count_drops(network.id, reason, 1),
+                Err(stop) => break (network.id, stop),
+            }
+        };
+
+        match awaits {
+            Stop::Neighbor(address) if self.hold.should_ask(network, address, now) => {
+                self.shared.neighbors.report(Event::Wanted(Neighbor { network, address }));
+            }
+            // A first fragment of SCTP may be waiting to learn the datagram's length.
+            Stop::Fragment { datagram, total: Some(_) } if held_since.is_none() => {
+                self.scratch.wake = Some(datagram)
+            }
+            _ => {}
+        }
+        self.counters.held.add(1);
+        self.keep(Held { packet, port, network, awaits, since: held_since.unwrap_or(now) });
+    }
+
+    fn keep(&mut self, held: Held<P>) {
+        if let Some(evicted) = self.hold.push(held) {
+            self.count_lost(&evicted, DropReason::HoldFull);
+        }
+    }
+
+    fn give_up(&self, held: Held<P>) {
+        let waits_for_neighbor = matches!(held.awaits, Stop::Neighbor(_));
+        self.count_lost(
+            &held,
+            if waits_for_neighbor { DropReason::Unresolved } else { DropReason::FragmentTimeout },
+        );
+    }
+
+    fn count_lost(&self, held: &Held<P>, reason: DropReason) {
+        self.counters.held.take(1);
+        self.counters.count_drops(held.network, reason, 1);
+    }
+
+    /// Drops, and counts, every held packet.
+    pub fn abandon_held(&mut self) {
+        while let Some(held) = hold::STORES.into_iter().find_map(|store| self.hold.pop(store)) {
+            self.give_up(held);
+        }
+    }
+
+    /// Lets go of the snapshot. Call it before sleeping.
+    pub fn park(&mut self) {
+        self.reader.park();
+    }
+
+    /// Counts packets that the port did not take as dropped instead of sent.
+    pub fn unsent(&mut self, port: usize, packets: usize) {
+        let forwarded = self.counters.forwarded.take(packets as u64);
+        let received = forwarded + self.counters.answered.take(packets as u64 - forwarded);
+        let network = self.reader.enter().get().networks.port(port).only();
+        self.counters.count_drops(network, DropReason::TxFull, received);
+    }
+}

@@ -1,0 +1,225 @@
+//! TCP, UDP and SCTP on the general path, first fragments included.
+
+use sidelane_api::config::Protocol;
+
+use super::general::{Job, Sent, Verdict};
+use super::limits::Answer;
+use crate::DropReason::{
+    NoBackend, NoBuffer, NoConnection, Truncated, TtlExpired, UnknownPort, UnknownVip,
+    Untranslatable,
+};
+use crate::address::Address;
+use crate::lifetime::Signal;
+use crate::packet::pieces_from;
+use crate::records::Tagged;
+use crate::snapshot::Frontend;
+use crate::steer::fragment::Trail;
+use crate::steer::sctp::{MOST_ADDRESSES, Path};
+use crate::steer::sctp_nat::{self, Addresses, Legs};
+use crate::steer::{Course, Stop, flow, nat};
+use crate::wire::icmp;
+use crate::wire::ip::{Datagram, Layout};
+use crate::wire::sctp::{self, Kind, Summary};
+use crate::wire::translate::{self, Passage};
+use crate::wire::transport::{self, Flow};
+use crate::wire::tunnel::entropy;
+use crate::{Packet, Pool};
+
+/// A course, and the addresses to list if the packet is an INIT or INIT ACK under NAT.
+type Steered<'a, A> = (Course<'a, A>, Option<Addresses>);
+
+impl<'a, L: Pool> Job<'a, L> {
+    pub fn transport<A: Address>(&mut self, datagram: &Datagram<A>, protocol: Protocol) -> Verdict {
+        let header = datagram.payload_in(self.packet.head());
+        let flow = Flow::of(datagram, self.packet.head())
+            .filter(|_| header.len() >= transport::least_length(protocol));
+        let flow = flow.ok_or(Truncated)?;
+        let (course, relisted) = match self.cx.tables.index.frontend_of(self.network.id, &flow) {
+            Some(frontend) if frontend.mode.is_nat() && datagram.hops <= 1 => {
+                return self.complain(
+                    datagram,
+                    icmp::Error::TimeExceeded,
+                    Answer::TimeExceeded,
+                    TtlExpired,
+                );
+            }
+            Some(frontend) => match self.steer_request(datagram, frontend, &flow) {
+                Err(Stop::Drop(NoBackend)) => return self.refuse(datagram, &flow),
+                steered => steered?,
+            },
+            None => self.steer_reply(datagram, &flow)?,
+        };
+        let hop = self.next_hop(&course)?;
+
+        let trail = datagram
+            .fragment
+            .map(|fragment| Trail::new(self.cx, self.network.id, datagram, fragment));
+        let Some(translation) = course.translation else {
+            // A first fragment that is too big for its tunnel takes the others with it.
+            let sent = self.send(datagram, &course, hop, entropy(&flow))?;
+            if let (Some(trail), Sent::Forwarded) = (trail, sent) {
+                trail.start(&course, entropy(&flow));
+                self.scratch.wake = Some(trail.hash());
+            }
+            return Ok(sent);
+        };
+
+        let mut datagram = *datagram;
+        if let Some(addresses) = relisted {
+            self.relist(&mut datagram, &addresses)?;
+        }
+        let mut length = datagram.end - datagram.payload;
+        if let Some((trail, fragment)) = trail.zip(datagram.fragment) {
+            if protocol == Protocol::Sctp && translation.ports != flow.ports {
+                length = self.whole_length(&trail)?;
+            }
+            // Datagrams from many sources now have one, and their ids must not collide.
+            let id = if translation.source == flow.source {
+                fragment.id
+            } else {
+                self.scratch.ids.next()
+            };
+            datagram.set_fragment_id(self.packet.head_mut(), trail.start(&course, id));
+            self.scratch.wake = Some(trail.hash());
+        }
+        let bytes = &mut self.packet.head_mut()[datagram.start..];
+        translate::flow(
+            bytes,
+            datagram.payload - datagram.start,
+            &translation,
+            Passage::Routed,
+            length,
+        );
+        self.send(&datagram, &course, hop, 0)
+    }
+
+    fn steer_request<A: Address>(
+        &mut self,
+        datagram: &Datagram<A>,
+        frontend: &'a Frontend,
+        flow: &Flow<A>,
+    ) -> Result<Steered<'a, A>, Stop> {
+        let (cx, header) = (self.cx, datagram.payload_in(self.packet.head()));
+        if frontend.mode.is_nat() {
+            check_translatable(datagram, flow, header)?;
+        }
+        let backend = if !cx.tables.service(frontend.service).config.tracking() {
+            cx.choose(frontend, flow)?
+        } else if flow.protocol == Protocol::Sctp {
+            let summary = Summary::of(header);
+            let listed = listed(summary, header);
+            let (member, meta) = Path::new(cx, frontend, *flow)
+                .steer(summary, listed.as_deref().unwrap_or_default())?;
+            if frontend.mode.is_nat() {
+                let legs = Legs::new(
+                    cx,
+                    frontend,
+                    member.backend,
+                    member.association.id,
+                    Tagged::source_of(flow).into(),
+                )?;
+                let offered = listed.as_deref().filter(|_| matches!(summary.kind, Kind::Init(_)));
+                let course = legs.steer(&mut self.scratch.ports, meta, offered)?;
+                return Ok((course, listed.map(|_| legs.peers())));
+            }
+            member.backend
+        } else if frontend.mode.is_nat() {
+            let signal = transport::signal(flow.protocol, header);
+            return Ok((
+                nat::from_client(cx, &mut self.scratch.ports, frontend, flow, signal)?,
+                None,
+            ));
+        } else {
+            flow::track(cx, frontend, flow, transport::signal(flow.protocol, header))?
+        };
+        Ok((Course::to(frontend, backend, None), None))
+    }
+
+    /// Steers a packet that no service listens for.
+    fn steer_reply<A: Address>(
+        &self,
+        datagram: &Datagram<A>,
+        flow: &Flow<A>,
+    ) -> Result<Steered<'a, A>, Stop> {
+        let (cx, header) = (self.cx, datagram.payload_in(self.packet.head()));
+        let steered = match flow.protocol {
+            _ if !cx.tables.index.nat(self.network.id).any => None,
+            Protocol::Sctp => self.steer_sctp_reply(flow, header)?,
+            protocol => {
+                let signal = Some(transport::signal(protocol, header));
+                nat::from_backend(cx, self.network.id, flow, signal)?.map(|course| (course, None))
+            }
+        };
+        let steered = steered.ok_or_else(|| match self.role(flow.destination) {
+            role if role.is_vip => UnknownPort,
+            role if role.is_own => NoConnection,
+            _ => UnknownVip,
+        })?;
+        check_translatable(datagram, flow, header)?;
+        if datagram.hops <= 1 { Err(TtlExpired.into()) } else { Ok(steered) }
+    }
+
+    fn steer_sctp_reply<A: Address>(
+        &self,
+        flow: &Flow<A>,
+        header: &[u8],
+    ) -> Result<Option<Steered<'a, A>>, Stop> {
+        let (cx, network, summary) = (self.cx, self.network.id, Summary::of(header));
+        if let Kind::Init(tag) = summary.kind
+            && !self.role(flow.destination).is_ours()
+        {
+            sctp_nat::open_from_backend(cx, network, flow, tag)?;
+        }
+        let closes = summary.signal() == Signal::Close;
+        let Some((course, id)) = sctp_nat::from_backend(cx, network, flow, closes)? else {
+            return Ok(None);
+        };
+        let vips = |(listed, reply): (Addresses, Flow<A>)| {
+            let client = Tagged::source_of(&reply.reversed()).into();
+            Legs::new(cx, course.frontend, course.backend, id, client)
+                .map(|legs| legs.vips(&listed))
+        };
+        Ok(Some((course, listed(summary, header).zip(course.translation).map(vips).transpose()?)))
+    }
+
+    /// Replaces the packet, an INIT or INIT ACK, by one that lists these addresses.
+    fn relist<A: Address>(
+        &mut self,
+        datagram: &mut Datagram<A>,
+        addresses: &Addresses,
+    ) -> Result<(), Stop> {
+        let [old, new] = &mut self.scratch.buffers;
+        old.clear();
+        old.extend(pieces_from(&*self.packet, 0).flatten().take(datagram.end));
+        new.clear();
+        new.extend_from_slice(&old[..datagram.payload]);
+        sctp::relist(&old[datagram.payload..], addresses, new);
+        datagram.end = new.len();
+        if datagram.end - datagram.start > u16::MAX.into() {
+            return Err(Untranslatable.into());
+        }
+        Layout::<A>::set_total_length(&mut new[datagram.start..], datagram.end - datagram.start);
+        *self.packet = self.pool.allocate(new.len()).ok_or(NoBuffer)?;
+        self.packet.head_mut().copy_from_slice(new);
+        Ok(())
+    }
+}
+
+/// The addresses in an INIT or INIT ACK, and `None` for any other packet.
+fn listed(summary: Summary, packet: &[u8]) -> Option<Addresses> {
+    matches!(summary.kind, Kind::Init(_) | Kind::InitAck(_))
+        .then(|| sctp::listed_addresses(packet).take(MOST_ADDRESSES).collect())
+}
+
+fn check_translatable<A: Address>(
+    datagram: &Datagram<A>,
+    flow: &Flow<A>,
+    header: &[u8],
+) -> Result<(), Stop> {
+    let hides_addresses = flow.protocol == Protocol::Sctp
+        && match Summary::of(header).kind {
+            Kind::Init(_) | Kind::InitAck(_) => datagram.fragment.is_some(),
+            kind => kind == Kind::Opaque,
+        };
+    if datagram.sealed || hides_addresses { Err(Untranslatable.into()) } else { Ok(()) }
+}

@@ -1,0 +1,93 @@
+//! Tunnels on the general path, where a packet may be too big for them.
+
+use super::ROOM;
+use super::general::{Job, Sent, Verdict};
+use super::limits::Answer;
+use crate::DropReason::{self, NoBackend, NoBuffer, TooBig};
+use crate::address::{Address, with_family};
+use crate::steer::Course;
+use crate::wire::ethernet::{self, MacWord};
+use crate::wire::ip::{self, Datagram};
+use crate::wire::split::split;
+use crate::wire::tunnel::Tunnel;
+use crate::wire::{be16, icmp};
+use crate::{Packet, Pool};
+
+impl<L: Pool> Job<'_, L> {
+    pub fn tunnel<A: Address>(
+        &mut self,
+        datagram: &Datagram<A>,
+        course: &Course<A>,
+        hop: MacWord,
+        entropy: u32,
+    ) -> Verdict {
+        let target = self
+            .cx
+            .tables
+            .backend(course.backend)
+            .and_then(|(_, backend)| backend.targets[A::FAMILY]?.address);
+        let (mode, gue_port) = (course.frontend.mode, course.frontend.gue_port);
+        with_family!(target.ok_or(NoBackend)?, |destination| {
+            let source = self.network.of().source.ok_or(DropReason::NoRoute)?;
+            self.send_through(
+                Tunnel { mode, source, destination, gue_port },
+                datagram,
+                hop,
+                entropy,
+            )
+        })
+    }
+
+    fn send_through<A: Address, O: Address>(
+        &mut self,
+        tunnel: Tunnel<O>,
+        datagram: &Datagram<A>,
+        hop: MacWord,
+        entropy: u32,
+    ) -> Verdict {
+        let (link, length) = (datagram.start, datagram.end - datagram.start);
+        let (link_mtu, own) = (self.network.mtu, self.network.mac);
+        let mtu = link_mtu - tunnel.overhead();
+        let may_split = match A::V4 {
+            true => be16(self.packet.head(), link + ip::V4_FLAGS) & ip::DONT_FRAGMENT == 0,
+            // An IPv6 sender never has to go below this size (RFC 2473, section 7.1).
+            false => length <= ip::V6_MINIMUM_MTU,
+        };
+        if length > mtu && !may_split {
+            let mtu = if A::V4 { mtu } else { mtu.max(ip::V6_MINIMUM_MTU) };
+            return self.complain(datagram, icmp::Error::TooBig { mtu }, Answer::TooBig, TooBig);
+        }
+
+        let (id, ids) = (self.scratch.ids.next(), &mut self.scratch.ids);
+        let mut wrap = |packet: &mut L::Packet, length| {
+            tunnel.wrap::<A>(packet, link, length, entropy, || ids.next())?;
+            ethernet::readdress(packet.head_mut(), hop, own);
+            Ok::<_, DropReason>(())
+        };
+        if length <= mtu {
+            wrap(self.packet, length)?;
+            return Ok(Sent::Forwarded);
+        }
+
+        let before = self.out.len();
+        let mut emit =
+            |piece| (self.out.len() <= ROOM).then(|| self.out.push(piece)).ok_or(NoBuffer);
+        let outcome = if A::V4 {
+            // Fragmenting first spares the tunnel's far end a reassembly (RFC 2003, section 5.1).
+            split(&*self.packet, datagram, mtu, id, self.pool).try_for_each(|piece| {
+                let mut piece = piece?;
+                let length = piece.length() - link;
+                wrap(&mut piece, length).and_then(|()| emit(piece))
+            })
+        } else {
+            wrap(self.packet, length)?;
+            let outer = Datagram::<O>::parse(self.packet.head(), link)?;
+            split(&*self.packet, &outer, link_mtu, id, self.pool).try_for_each(|piece| emit(piece?))
+        };
+        outcome.inspect_err(|_| self.out.truncate(before))?;
+        // The last piece stands for the packet.
+        *self.packet = self.out.pop().ok_or(NoBuffer)?;
+        self.cx.counters.generated.add((self.out.len() - before) as u64);
+        Ok(Sent::Forwarded)
+    }
+}
