@@ -2,9 +2,12 @@
 
 mod apply;
 mod check;
+mod explain;
 mod output;
 mod remote;
+mod replay;
 mod run;
+mod show;
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -27,6 +30,12 @@ enum Command {
     Check(check::Args),
     /// Replace a running balancer's networks and services, all or nothing
     Apply(apply::Args),
+    /// Print a running balancer's state
+    Show(show::Args),
+    /// Say which backend a flow gets, and why
+    Explain(explain::Args),
+    /// Run a capture through the engine, and write what it would send
+    Replay(replay::Args),
 }
 
 /// Why a command ended badly. `?` on any error gives `Failed`.
@@ -54,6 +63,9 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Check(args) => check::main(args),
         Command::Apply(args) => apply::main(args),
+        Command::Show(args) => show::main(args),
+        Command::Explain(args) => explain::main(args),
+        Command::Replay(args) => replay::main(args),
     };
     let (status, message) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,
