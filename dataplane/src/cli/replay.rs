@@ -1,6 +1,6 @@
 //! `sidelane replay`: runs a capture through the engine.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -62,7 +62,10 @@ impl Report for Summary {
     }
 }
 
-pub fn main(args: Args) -> Result<(), Failure> {
+pub fn main(mut args: Args) -> Result<(), Failure> {
+    if args.output == *"/dev/stdout" {
+        args.output = "-".into();
+    }
     protect_inputs(&args)?;
     let config = read_config(&args.config).map_err(Failure::invalid)?;
     let changes = args.change.iter().map(|(after, path)| read_change(*after, path, &config));
@@ -159,11 +162,15 @@ fn read_change(after: Duration, path: &Path, first: &Config) -> Result<Change, F
 }
 
 /// The file at `path`, or `standard` if the path is `-`.
-fn metadata(path: &Path, standard: impl AsFd) -> io::Result<std::fs::Metadata> {
+fn metadata(path: &Path, standard: impl AsFd) -> io::Result<Metadata> {
     if path == "-" {
         return File::from(standard.as_fd().try_clone_to_owned()?).metadata();
     }
     path.metadata()
+}
+
+fn same_file(one: &Metadata, other: &Metadata) -> bool {
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
 /// Refuses to write over anything that is read, under whichever name.
@@ -174,9 +181,7 @@ fn protect_inputs(args: &Args) -> Result<(), Failure> {
     }
     let Ok(output) = metadata(&args.output, io::stdout()) else { return Ok(()) };
     for path in inputs {
-        let same =
-            |input: std::fs::Metadata| (input.dev(), input.ino()) == (output.dev(), output.ino());
-        if output.is_file() && metadata(path, io::stdin()).is_ok_and(same) {
+        if output.is_file() && metadata(path, io::stdin()).is_ok_and(|it| same_file(&it, &output)) {
             return Err(Failure::invalid(format_args!(
                 "{} is also an input, which would be lost; give another path as OUT",
                 args.output.display()

@@ -24,7 +24,7 @@ pub(super) fn decode(content: &[u8]) -> Result<String, Problem> {
         return Err(Problem::new("", "it is not a text file", "give a YAML or JSON file"));
     }
     // Text pasted from web pages brings no-break and zero-width spaces.
-    let text = text.replace('\u{a0}', " ").replace('\u{feff}', "").replace('\u{200b}', "");
+    let text = text.replace('\u{a0}', " ").replace(['\u{feff}', '\u{200b}'], "");
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 

@@ -102,3 +102,29 @@ pub(super) fn overlaps<Space: Ord + Copy, Owner: Ord + Copy>(
     }
     pairs
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlaps_agrees_with_comparing_every_pair() {
+        let ranges = (1..5).flat_map(|first| (first..5).map(move |last| PortRange { first, last }));
+        let all: Vec<(bool, PortRange)> = ranges.flat_map(|r| [(false, r), (true, r)]).collect();
+        for number in 0..all.len().pow(3) {
+            let claims = [0, 1, 2].map(|place| all[number / all.len().pow(place) % all.len()]);
+            let collide = |a: usize, b: usize| {
+                let ((space, range), (other_space, other)) = (claims[a], claims[b]);
+                a != b
+                    && space == other_space
+                    && (1..5).any(|p| range.contains(p) && other.contains(p))
+            };
+            let pairs = overlaps((0..3).map(|owner| (claims[owner].0, claims[owner].1, owner)));
+            assert!(pairs.iter().all(|&(a, b)| a < b && collide(a, b)), "{claims:?}");
+            for owner in 0..3 {
+                let named = pairs.iter().any(|&(a, b)| a == owner || b == owner);
+                assert_eq!(named, (0..3).any(|other| collide(owner, other)), "{claims:?}");
+            }
+        }
+    }
+}
