@@ -1,10 +1,11 @@
 """What the node role changes in pods, and that it changes nothing else."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
-from rig import ROOT, wait_for
+from rig import ROOT, binary, wait_for
 from rig.kubernetes import objects
 from rig.kubernetes.cluster import SYSTEM
 from rig.kubernetes.objects import LOAD_BALANCER
@@ -37,6 +38,16 @@ def pod(twice):
         tenant.api.delete(f"services/{service['metadata']['name']}")
     wait_for(lambda: not configured(tenant), "the condition to go")
     wait_for(lambda: snapshot(host) == before, "everything to be undone")
+
+
+@contextmanager
+def without_node_role(cluster):
+    cluster.kubectl("delete", "-f", ROOT / "deploy/node.yaml")
+    try:
+        wait_for(lambda: not cluster.api.within(SYSTEM).items("pods"), "the node role to end")
+        yield
+    finally:
+        cluster.kubectl("apply", "-f", ROOT / "deploy/node.yaml")
 
 
 def configured(tenant):
@@ -105,13 +116,23 @@ def test_a_new_node_role_undoes_what_the_last_one_did(pod):
     publish(tenant, "b", "blue", "192.0.2.21", mode="dnat")
     wait_for(lambda: all(f"192.0.2.{it}" in configured(tenant) for it in (20, 21)), "the set-up")
     during = snapshot(host)
-    system = tenant.cluster.api.within(SYSTEM)
-    tenant.cluster.kubectl("delete", "-f", ROOT / "deploy/node.yaml")
-    wait_for(lambda: not system.items("pods"), "the node role to end")
-    try:
+    with without_node_role(tenant.cluster):
         assert snapshot(host) == during
         tenant.api.delete("services/a")
-    finally:
-        tenant.cluster.kubectl("apply", "-f", ROOT / "deploy/node.yaml")
     wait_for(lambda: "192.0.2.20" not in snapshot(host), "the VIP to go")
     assert "sport 80" in snapshot(host)
+
+
+def test_undo_takes_everything_back_for_an_uninstall(twice):
+    tenant, host = twice
+    cluster, before = tenant.cluster, snapshot(host)
+    publish(tenant, "a", "red", "192.0.2.20")
+    wait_for(lambda: "192.0.2.20" in configured(tenant), "the set-up")
+    with without_node_role(cluster):
+        enter = ["nsenter", "--target", cluster.node_pid, "--mount"]
+        kubeconfig = f"KUBECONFIG={cluster.kubeconfig('sidelane-node')}"
+        undo = [binary("sidelane-control"), "node", "--node-name", "node1", "--undo"]
+        cluster.switch.run(*enter, "env", kubeconfig, *undo)
+        assert (snapshot(host), configured(tenant)) == (before, "")
+    wait_for(lambda: "192.0.2.20" in configured(tenant), "the set-up by a new node role")
+    tenant.api.delete("services/a")

@@ -2,8 +2,9 @@
 
 import json
 
-from rig import wait_for
+from rig import binary, wait_for
 from rig.kubernetes import objects
+from rig.kubernetes.cluster import Cluster
 from rig.kubernetes.objects import NETWORK_STATUS, PROXY_NAME, network_status
 
 HEADLESS = {"clusterIP": "None"}
@@ -246,3 +247,16 @@ def test_each_shape_of_network_status_is_read_or_skips_that_pod_alone(tenant):
     assert len(backends) == 9
     assert backends["web-maconly"]["mac"] == "02:00:00:00:00:09"
     assert "mac" not in backends["web-zeromac"]
+
+
+def test_headless_services_need_nothing_installed(cluster):
+    with Cluster(install=False) as bare:
+        api = bare.api.within("default")
+        api.create("serviceaccounts", {"metadata": {"name": "default"}})
+        api.create("pods", objects.pod("web-0", "web", network_status("lan", "10.1.0.11")))
+        api.create("services", objects.service("web", HEADLESS))
+        kubeconfig = f"KUBECONFIG={bare.directory}/kubeconfig"
+        bare.switch.start("env", kubeconfig, binary("sidelane-control"), "controller")
+        path = "endpointslices?labelSelector=sidelane.io/owner"
+        [written] = wait_for(lambda: api.items(path), "a slice")
+        assert written["endpoints"][0]["addresses"] == ["10.1.0.11"]

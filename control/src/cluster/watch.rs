@@ -43,7 +43,7 @@ impl Watches {
     pub fn start(client: &Client, scope: Scope) -> Self {
         let (updates, update_queue) = mpsc::channel(1024);
         let (failures, failure_queue) = mpsc::channel(1);
-        let feed = Feed { client: client.clone(), updates, failures };
+        let feed = Feed { client: client.clone(), updates, failures, optional: false };
         let all = || Config::default().timeout(RENEWAL.as_secs() as u32);
         let (pods, slices) = match scope {
             Scope::Controller => (all(), all()),
@@ -53,7 +53,9 @@ impl Watches {
             Scope::Node(node) => (all().fields(&format!("spec.nodeName={node}")), all()),
         };
         let mut tasks = JoinSet::new();
-        tasks.spawn(feed.clone().run::<objects::ServiceNetwork, _>(all(), Update::Network));
+        // Headless Services work without the CRD.
+        let networks = Feed { optional: matches!(scope, Scope::Controller), ..feed.clone() };
+        tasks.spawn(networks.run::<objects::ServiceNetwork, _>(all(), Update::Network));
         tasks.spawn(feed.clone().run::<Service, _>(all(), Update::Service));
         tasks.spawn(feed.clone().run::<objects::Pod, _>(pods, Update::Pod));
         if !matches!(scope, Scope::Node(_)) {
@@ -102,6 +104,8 @@ struct Feed {
     client: Client,
     updates: mpsc::Sender<Update>,
     failures: mpsc::Sender<String>,
+    /// Whether a kind that the API server has never had counts as having no objects.
+    optional: bool,
 }
 
 impl Feed {
@@ -114,6 +118,7 @@ impl Feed {
         // A list is handed over whole, so that nothing acts on a part of it.
         let mut listed = HashMap::new();
         let mut pause = FIRST_PAUSE;
+        let mut optional = self.optional;
         while let Some(event) = events.next().await {
             let change = match event {
                 Ok(Event::Init) => {
@@ -129,6 +134,11 @@ impl Feed {
                     Change::One(Name::of(object.meta()), Some(Box::new(object.into())))
                 }
                 Ok(Event::Delete(object)) => Change::One(Name::of(object.meta()), None),
+                Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))
+                    if optional && status.code == 404 =>
+                {
+                    Change::All(HashMap::new())
+                }
                 Err(error) => {
                     let failure = explain(&Object::plural(&()), &error);
                     warn!("{failure}");
@@ -138,7 +148,7 @@ impl Feed {
                     continue;
                 }
             };
-            pause = FIRST_PAUSE;
+            (pause, optional) = (FIRST_PAUSE, false);
             if self.updates.send(wrap(change)).await.is_err() {
                 return;
             }

@@ -10,6 +10,14 @@ use crate::model::slice::{Origin, Slice};
 use crate::model::{Notice, Reason, is_routable, joined, parse_address, protocol, protocol_name};
 
 pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
+    if slices.iter().any(|slice| slice.origin == Origin::SelectedMirror) {
+        resolved.notices.push(Notice::new(
+            Reason::AddressNotBelieved,
+            "the Endpoints object is the one that Kubernetes made from a former spec.selector, \
+             with primary addresses",
+            "add the annotation sidelane.io/selector, or write the Endpoints anew, without targetRef",
+        ));
+    }
     let slices: Vec<_> = slices.iter().filter(|it| it.origin == Origin::HandWritten).collect();
     let mut members = BTreeMap::<String, Member>::new();
     for slice in &slices {

@@ -15,10 +15,13 @@ use tracing::{info, warn};
 use crate::cluster::write::{Error, request};
 
 const NAME: &str = "sidelane-controller";
+const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
 pub struct Lease {
     client: kube::Client,
-    collection: String,
+    namespace: String,
+    /// Where to go if `namespace` does not exist.
+    fallback: Option<&'static str>,
     identity: String,
     duration: Duration,
     /// The version last seen, and since when.
@@ -26,12 +29,14 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(client: kube::Client, namespace: &str, duration: Duration) -> Self {
+    pub fn new(client: kube::Client, namespace: Option<String>, duration: Duration) -> Self {
+        let namespace = namespace.or_else(|| std::fs::read_to_string(OWN_NAMESPACE).ok());
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let started = Timestamp::now().as_nanosecond();
         Self {
             client,
-            collection: format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"),
+            fallback: namespace.is_none().then_some("default"),
+            namespace: namespace.map_or("sidelane-system".into(), |name| name.trim().into()),
             identity: format!("{}-{}-{started:x}", host.trim(), std::process::id()),
             duration,
             seen: None,
@@ -40,12 +45,17 @@ impl Lease {
 
     /// Waits until we lead, and gives the time from which the lease counts.
     pub async fn acquire(&mut self) -> Instant {
-        info!("waiting for the lease {}/{NAME}", self.collection);
+        info!("waiting for the lease {}/{NAME}", self.namespace);
         loop {
             let asked = Instant::now();
             match self.claim().await {
                 Ok(true) => return asked,
                 Ok(false) | Err(Error::Conflict) => {}
+                Err(Error::NotFound) if let Some(fallback) = self.fallback.take() => {
+                    info!("there is no namespace {}; using {fallback}", self.namespace);
+                    self.namespace = fallback.into();
+                    continue;
+                }
                 Err(error) => warn!(
                     "cannot take the lease: {error}; apply deploy/rbac.yaml, or set --lease-namespace"
                 ),
@@ -112,10 +122,8 @@ impl Lease {
     }
 
     async fn call(&self, method: Method, body: Option<&Value>) -> Result<Value, Error> {
-        let path = match method {
-            Method::POST => self.collection.clone(),
-            _ => format!("{}/{NAME}", self.collection),
-        };
+        let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
+        let path = if method == Method::POST { leases } else { format!("{leases}/{NAME}") };
         request(&self.client, method, &path, "application/json", body).await
     }
 }

@@ -23,9 +23,10 @@ use crate::{cluster, until_stopped};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The namespace of the Lease by which replicas elect their leader
-    #[arg(long, value_name = "NAMESPACE", default_value = "sidelane-system")]
-    lease_namespace: String,
+    /// The namespace of the Lease by which replicas elect their leader [default: the pod's own;
+    /// outside a pod, sidelane-system if it exists, else default]
+    #[arg(long, value_name = "NAMESPACE")]
+    lease_namespace: Option<String>,
     /// How long a standby waits for a leader that has gone silent
     #[arg(long, value_name = "SECONDS", default_value_t = 15)]
     #[arg(value_parser = clap::value_parser!(u16).range(2..))]
@@ -35,7 +36,7 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = cluster::connect().await?;
     let duration = Duration::from_secs(options.lease_seconds.into());
-    let mut lease = Lease::new(client.clone(), &options.lease_namespace, duration);
+    let mut lease = Lease::new(client.clone(), options.lease_namespace, duration);
     let outcome = until_stopped(async {
         loop {
             let acquired = lease.acquire().await;

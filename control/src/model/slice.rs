@@ -41,11 +41,11 @@ impl From<EndpointSlice> for Slice {
     fn from(mut object: EndpointSlice) -> Self {
         object.metadata.managed_fields = None;
         let label = |key| object.metadata.labels.as_ref()?.get(key).map(String::as_str);
-        // Before 1.33 Kubernetes did not label its Endpoints, but people do not write pods' UIDs.
+        // People do not write pods' UIDs. The label says less: it outlasts an edit by hand.
         let endpoints = &object.endpoints;
         let has_uid = |each: &Endpoint| each.target_ref.as_ref().is_some_and(|it| it.uid.is_some());
-        let selected = label("endpoints.kubernetes.io/managed-by") == Some("endpoint-controller")
-            || !endpoints.is_empty() && endpoints.iter().all(has_uid);
+        let labelled = label("endpoints.kubernetes.io/managed-by") == Some("endpoint-controller");
+        let selected = endpoints.iter().all(has_uid) && (labelled || !endpoints.is_empty());
         let origin = match label(keys::MANAGED_BY) {
             _ if label(keys::OWNER).is_some() => Origin::Ours,
             Some(keys::OUR_MANAGER) => Origin::Ours,

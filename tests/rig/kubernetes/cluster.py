@@ -32,7 +32,7 @@ class Entered(Host):
 class Cluster(Lab):
     """etcd and the API server, with our CRD and RBAC. Its namespace is also the lab's switch."""
 
-    def __init__(self) -> None:
+    def __init__(self, install: bool = True) -> None:
         super().__init__()
         self.directory = Path(tempfile.mkdtemp(prefix="sidelane-"))
         self.callback(self._down)
@@ -40,12 +40,16 @@ class Cluster(Lab):
             self.rig("up")
             self.switch = Entered("node", Path("/run/netns", self.directory.name), self)
             self.api = Api(self.switch, self.directory / "state")
-            crds = self.switch.run(binary("sidelane-control"), "crds")
-            self.kubectl("apply", "-f", "-", "-f", ROOT / "deploy/rbac.yaml", stdin=crds)
-            self.kubectl("wait", "--for=condition=Established", "crd/servicenetworks.sidelane.io")
+            if install:
+                self._install()
         except BaseException:
             self.close()
             raise
+
+    def _install(self) -> None:
+        crds = self.switch.run(binary("sidelane-control"), "crds")
+        self.kubectl("apply", "-f", "-", "-f", ROOT / "deploy/rbac.yaml", stdin=crds)
+        self.kubectl("wait", "--for=condition=Established", "crd/servicenetworks.sidelane.io")
 
     def _down(self) -> None:
         self.rig("down")
@@ -129,10 +133,13 @@ class Cluster(Lab):
         ports = [{"name": name, "device": name} for name in machine.interfaces]
         return machine.start_balancer({"ports": ports, "connections": 10_000})
 
+    @property
+    def node_pid(self) -> str:
+        return (self.directory / "state/pid/node").read_text().split()[0]
+
     def enter_pod(self, namespace: str, name: str, cleanup: ExitStack) -> Host:
         """The network namespace of a pod on the real node, once that runs."""
         api = self.api.within(namespace)
         wait_for(lambda: api.get(f"pods/{name}")["status"]["phase"] == "Running", f"pod {name}", 90)
-        node = (self.directory / "state/pid/node").read_text().split()[0]
         sandbox = (self.directory / f"sandboxes/{namespace}.{name}").read_text().strip()
-        return Entered(name, Path(f"/proc/{node}/root/run/netns", sandbox), cleanup)
+        return Entered(name, Path(f"/proc/{self.node_pid}/root/run/netns", sandbox), cleanup)
