@@ -1,7 +1,12 @@
 //! The `sidelane` binary: the dataplane and the commands that go with it.
 
 mod cli;
+mod dpdk;
+mod host;
+mod ports;
 mod replay;
+mod runtime;
+mod socket;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -154,6 +154,8 @@ pub struct Status {
     /// Random for each process, so that a client can tell that the balancer has restarted.
     pub instance: String,
     pub version: String,
+    /// Whether the packet buffers are on huge pages.
+    pub huge_pages: bool,
     pub totals: Totals,
     pub tables: TablesStatus,
     pub workers: Vec<WorkerRow>,
@@ -172,7 +174,10 @@ pub struct PortRow {
     pub device: String,
     pub driver: String,
     pub mac: Mac,
+    pub mtu: u16,
     pub link_up: bool,
+    /// How often the link has come up.
+    pub link_ups: u64,
     /// Pairs of a receive and a transmit queue.
     pub queues: u16,
     pub networks: Vec<String>,

@@ -1,19 +1,110 @@
-//! `sidelane run`.
+//! `sidelane run`: starts the balancer, then serves its socket and signals until told to stop.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
+use sidelane_api::{load, routes};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
 use super::Failure;
+use crate::runtime::{Runtime, StartError};
+use crate::socket::Socket;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The configuration, in YAML or JSON
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
+    /// Where to listen for the other commands and for an agent
+    #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = routes::DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// What to log: a level, or levels by part, as in `info,dpdk=debug`
+    #[arg(long, value_name = "LEVELS", env = "SIDELANE_LOG", default_value = "info")]
+    log: String,
+    #[arg(long, hide = true)]
+    state_dir: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    metrics: Option<String>,
+    #[arg(short, hide = true)]
+    interactive: bool,
 }
 
 pub fn main(args: Args) -> Result<(), Failure> {
-    if !args.config.exists() {
-        return Err(Failure::invalid(format!("{} does not exist", args.config.display())));
+    let not_built = [
+        ("--state-dir", args.state_dir.is_some()),
+        ("--metrics", args.metrics.is_some()),
+        ("-i", args.interactive),
+    ];
+    if let Some((flag, _)) = not_built.iter().find(|(_, given)| *given) {
+        return Err(Failure::invalid(format!(
+            "{flag} is not supported by this release; remove it"
+        )));
     }
-    Err(anyhow::anyhow!("this build has no ports to forward on").into())
+    start_logging(&args.log)?;
+    abort_on_panic();
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder.enable_all().max_blocking_threads(2).thread_name("socket");
+    builder.build()?.block_on(run(args))
+}
+
+async fn run(args: Args) -> Result<(), Failure> {
+    // Before the slow start, so that a signal during it waits instead of killing the process.
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let config = load::file(&args.config).map_err(Failure::invalid)?;
+    let socket = Socket::bind(&args.socket)?;
+    let runtime = Runtime::start(config).map_err(|error| match error {
+        StartError::Invalid(problems) => {
+            let lines =
+                problems.iter().map(|problem| format!("{}: {problem}", args.config.display()));
+            Failure::Invalid(lines.collect::<Vec<_>>().join("\n"))
+        }
+        StartError::Failed(error) => Failure::Failed(error),
+    })?;
+    let reload = async {
+        while hangup.recv().await.is_some() {
+            let (dataplane, path) = (runtime.dataplane.clone(), args.config.clone());
+            let _ = tokio::task::spawn_blocking(move || dataplane.reload(&path)).await;
+        }
+    };
+    tokio::select! {
+        served = socket.serve(runtime.dataplane.clone()) => served?,
+        () = reload => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    drop(runtime);
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn start_logging(levels: &str) -> Result<(), Failure> {
+    // A word that is no level would be taken for a part's name, and silence all the others.
+    let parsed = levels.parse::<Targets>().ok().filter(|targets| targets.default_level().is_some());
+    let targets = parsed.ok_or_else(|| {
+        Failure::invalid(format!(
+            "--log {levels} is not understood; start with one of error, warn, info or debug, as in \
+             `info,dpdk=debug`"
+        ))
+    })?;
+    let format = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .with_target(false);
+    tracing_subscriber::registry().with(format).with(targets).init();
+    Ok(())
+}
+
+/// A balancer that has lost a thread would look alive and forward nothing.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
 }

@@ -1,0 +1,36 @@
+//! The engine's time, from the CPU's cycle counter.
+
+use sidelane_engine::Time;
+
+use super::Eal;
+
+#[derive(Clone, Copy)]
+pub struct Clock {
+    origin: u64,
+    /// Milliseconds a cycle, as a fraction of 2^64: a multiplication is cheaper than a division.
+    scale: u64,
+}
+
+impl Clock {
+    pub fn new(_: &Eal) -> Self {
+        // SAFETY: EAL has measured the frequency, and this only reads it.
+        let hertz = unsafe { dpdk_sys::rte_get_tsc_hz() };
+        Self { origin: cycles(), scale: ((1000 << 64) / u128::from(hertz)) as u64 }
+    }
+
+    #[inline]
+    pub fn millis(&self) -> u64 {
+        let elapsed = cycles().saturating_sub(self.origin);
+        ((u128::from(elapsed) * u128::from(self.scale)) >> 64) as u64
+    }
+
+    pub fn now(&self) -> Time {
+        Time::from_millis(self.millis())
+    }
+}
+
+#[inline]
+fn cycles() -> u64 {
+    // SAFETY: reads a register.
+    unsafe { dpdk_sys::sl_cycles() }
+}

@@ -1,0 +1,262 @@
+//! One Ethernet device, from probe to removal.
+
+use std::ffi::{CStr, CString};
+use std::ptr::null;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
+
+use anyhow::{Context, Result};
+use dpdk_sys as sys;
+use sidelane_api::config::Mac;
+
+use super::log::checked;
+use super::{Eal, Gate, Mempool};
+
+/// The state of a port's link, for any thread to read.
+#[derive(Default)]
+pub struct Link {
+    queues: AtomicU16,
+    ups: AtomicU64,
+}
+
+impl Link {
+    /// The queue pairs in use: none while the link is down.
+    pub fn queues(&self) -> u16 {
+        self.queues.load(Relaxed)
+    }
+
+    /// How often the link has come up.
+    pub fn ups(&self) -> u64 {
+        self.ups.load(Relaxed)
+    }
+
+    pub fn set_queues(&self, queues: u16) {
+        if self.queues.swap(queues, Relaxed) == 0 && queues > 0 {
+            self.ups.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+/// What belongs to a port and outlasts its device.
+#[derive(Clone)]
+pub struct Wiring {
+    pub gate: Arc<Gate>,
+    /// The port's place in the gate.
+    pub index: usize,
+    /// Used by this port alone.
+    pub pool: Mempool,
+    pub link: Arc<Link>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    /// The most queue pairs to use.
+    pub queues: u16,
+    pub descriptors: u16,
+    /// `None` for drivers that take whatever fits a buffer, but refuse to be told so.
+    pub mtu: Option<u16>,
+    /// Has the driver keep the link's state, so that asking for it does no work.
+    pub link_interrupt: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Counters {
+    pub rx_packets: u64,
+    pub rx_bytes: u64,
+    pub rx_dropped: u64,
+    pub tx_packets: u64,
+    pub tx_bytes: u64,
+    pub tx_errors: u64,
+}
+
+impl Counters {
+    pub fn merge(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        Self {
+            rx_packets: with(self.rx_packets, other.rx_packets),
+            rx_bytes: with(self.rx_bytes, other.rx_bytes),
+            rx_dropped: with(self.rx_dropped, other.rx_dropped),
+            tx_packets: with(self.tx_packets, other.tx_packets),
+            tx_bytes: with(self.tx_bytes, other.tx_bytes),
+            tx_errors: with(self.tx_errors, other.tx_errors),
+        }
+    }
+}
+
+/// A device that its driver has accepted.
+pub struct Probed {
+    id: u16,
+    name: CString,
+}
+
+impl Probed {
+    /// Finds the device that `devargs` names, or else creates it.
+    pub fn new(_: Eal, devargs: &str) -> Result<Self> {
+        let name = CString::new(devargs.split(',').next().unwrap_or_default())?;
+        let devargs = CString::new(devargs)?;
+        let mut id = 0;
+        // SAFETY: EAL is initialised, and the pointers outlive the call.
+        let mut find = || unsafe { sys::rte_eth_dev_get_port_by_name(name.as_ptr(), &mut id) };
+        if find() != 0 {
+            // SAFETY: as above.
+            checked(|| unsafe { sys::rte_dev_probe(devargs.as_ptr()) })?;
+            checked(find).context("it is not an Ethernet device")?;
+        }
+        Ok(Self { id, name })
+    }
+
+    pub fn numa_node(&self) -> Option<i32> {
+        // SAFETY: takes any id.
+        Some(unsafe { sys::rte_eth_dev_socket_id(self.id) }).filter(|&node| node >= 0)
+    }
+}
+
+pub struct Ethdev {
+    pub(super) id: u16,
+    name: CString,
+    pub(super) wiring: Wiring,
+    pub(super) queues: u16,
+}
+
+impl Ethdev {
+    pub fn new(probed: Probed, wiring: Wiring) -> Self {
+        Self { id: probed.id, name: probed.name, wiring, queues: 0 }
+    }
+
+    /// Configures the device, starts it and opens it to the workers.
+    pub fn bring_up(&mut self, setup: Setup) -> Result<()> {
+        self.configure(setup)?;
+        self.set_up_queues(setup, || {})?;
+        self.start()?;
+        // SAFETY: the device is started, and `stop` closes the gate first.
+        unsafe { self.wiring.gate.open(self.wiring.index, self.id, self.queues) };
+        Ok(())
+    }
+
+    fn info(&self) -> sys::rte_eth_dev_info {
+        let mut info = sys::rte_eth_dev_info::default();
+        // SAFETY: fills the structure, or leaves it zero.
+        unsafe { sys::rte_eth_dev_info_get(self.id, &mut info) };
+        info
+    }
+
+    pub(super) fn configure(&mut self, setup: Setup) -> Result<()> {
+        let info = self.info();
+        let queues = setup.queues.min(info.max_rx_queues).min(info.max_tx_queues).max(1);
+        let mut conf = sys::rte_eth_conf::default();
+        conf.rxmode.mtu = setup.mtu.unwrap_or(0).into();
+        // Its conditions hold: a port sends only from its own pool, and no mbuf is shared.
+        conf.txmode.offloads = info.tx_offload_capa & sys::SL_TX_FAST_FREE;
+        let rss = info.flow_type_rss_offloads & sys::SL_RSS_FLOWS;
+        if queues > 1 && rss != 0 {
+            conf.rxmode.mq_mode = sys::rte_eth_rx_mq_mode_RTE_ETH_MQ_RX_RSS;
+            conf.rx_adv_conf.rss_conf.rss_hf = rss;
+        }
+        // SAFETY: the pointer is null or points into the device's data.
+        let flags = unsafe { info.dev_flags.as_ref() }.copied().unwrap_or(0);
+        conf.intr_conf
+            .set_lsc((setup.link_interrupt && flags & sys::SL_LINK_INTERRUPT != 0).into());
+        // SAFETY: DPDK copies the structure, and refuses a started device.
+        checked(|| unsafe { sys::rte_eth_dev_configure(self.id, queues, queues, &conf) })
+            .context("the device refused its settings")?;
+        self.queues = queues;
+        Ok(())
+    }
+
+    /// Calls `done` after each queue: receive, then transmit, pair by pair.
+    pub(super) fn set_up_queues(&mut self, setup: Setup, mut done: impl FnMut()) -> Result<()> {
+        let (id, pool) = (self.id, self.wiring.pool.as_ptr());
+        let (mut rx, mut tx) = (setup.descriptors, setup.descriptors);
+        // SAFETY: the device is configured and stopped, the pool is never freed, and null asks for
+        // the driver's defaults.
+        unsafe {
+            let node = sys::rte_eth_dev_socket_id(id).cast_unsigned();
+            checked(|| sys::rte_eth_dev_adjust_nb_rx_tx_desc(id, &mut rx, &mut tx))?;
+            for queue in 0..self.queues {
+                checked(|| sys::rte_eth_rx_queue_setup(id, queue, rx, node, null(), pool))
+                    .context("a receive queue could not be set up")?;
+                done();
+                checked(|| sys::rte_eth_tx_queue_setup(id, queue, tx, node, null()))
+                    .context("a transmit queue could not be set up")?;
+                done();
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn start(&mut self) -> Result<()> {
+        // SAFETY: DPDK refuses a device that is not configured.
+        checked(|| unsafe { sys::rte_eth_dev_start(self.id) }).context("the device did not start")
+    }
+
+    pub(super) fn stop(&mut self) {
+        self.wiring.gate.close(self.wiring.index);
+        self.wiring.link.set_queues(0);
+        // SAFETY: no worker is in the driver. A failure leaves nothing to be done.
+        let _ = checked(|| unsafe { sys::rte_eth_dev_stop(self.id) });
+    }
+
+    /// Makes free again the buffers that a stopped driver did not give back.
+    pub(super) fn reclaim_buffers(&mut self) {
+        self.wiring.gate.recall_packets();
+        // SAFETY: the pool is this port's alone, and the port is closed. The workers hold none of
+        // its buffers, so they have no packet on whose behalf they would take one.
+        unsafe { sys::sl_pool_reclaim(self.wiring.pool.as_ptr()) }
+    }
+
+    /// The queue pairs in use if the link is up, else 0.
+    pub fn live_queues(&self) -> u16 {
+        // SAFETY: the device exists.
+        if unsafe { sys::sl_link_is_up(self.id) } { self.queues } else { 0 }
+    }
+
+    pub fn mac(&self) -> Mac {
+        let mut address = sys::rte_ether_addr::default();
+        // SAFETY: fills the structure.
+        unsafe { sys::rte_eth_macaddr_get(self.id, &mut address) };
+        Mac(address.addr_bytes)
+    }
+
+    pub fn driver(&self) -> String {
+        let name = self.info().driver_name;
+        // SAFETY: a driver's name is a static string.
+        let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+        name.unwrap_or_default().to_string_lossy().into()
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut stats = sys::rte_eth_stats::default();
+        // SAFETY: fills the structure, or leaves it zero.
+        unsafe { sys::rte_eth_stats_get(self.id, &mut stats) };
+        Counters {
+            rx_packets: stats.ipackets,
+            rx_bytes: stats.ibytes,
+            rx_dropped: stats.imissed + stats.ierrors + stats.rx_nombuf,
+            tx_packets: stats.opackets,
+            tx_bytes: stats.obytes,
+            tx_errors: stats.oerrors,
+        }
+    }
+
+    pub fn accept_all_multicast(&self) -> Result<()> {
+        // SAFETY: the device exists.
+        checked(|| unsafe { sys::rte_eth_allmulticast_enable(self.id) })
+    }
+
+    pub fn accept_all_unicast(&self) -> Result<()> {
+        // SAFETY: the device exists.
+        checked(|| unsafe { sys::rte_eth_promiscuous_enable(self.id) })
+    }
+}
+
+impl Drop for Ethdev {
+    fn drop(&mut self) {
+        self.stop();
+        // SAFETY: the device is stopped and its id is not used again. Removal is refused for a
+        // device on another bus, which needs none.
+        let _ = checked(|| unsafe {
+            sys::rte_eth_dev_close(self.id);
+            sys::rte_eal_hotplug_remove(c"vdev".as_ptr(), self.name.as_ptr())
+        });
+    }
+}

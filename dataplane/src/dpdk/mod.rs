@@ -1,0 +1,18 @@
+//! A safe wrapper around the parts of DPDK that the dataplane uses.
+
+#![allow(unsafe_code)]
+
+mod clock;
+mod eal;
+mod ethdev;
+mod gate;
+mod log;
+mod mbuf;
+mod memif;
+
+pub use clock::Clock;
+pub use eal::Eal;
+pub use ethdev::{Counters, Ethdev, Link, Probed, Setup, Wiring};
+pub use gate::{Gate, Lane, Order, Queue};
+pub use mbuf::{Mbuf, Mempool, PoolSize};
+pub use memif::{Memif, Role};

@@ -1,0 +1,155 @@
+//! How much memory this process can get on huge pages.
+//!
+//! DPDK looks only at the host's free pages. A cgroup's limit shows up later, as SIGBUS.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// What is to be had of one page size, in bytes.
+#[derive(Debug, PartialEq)]
+struct Supply {
+    page: u64,
+    free_on_host: u64,
+    left_in_cgroup: Option<u64>,
+}
+
+impl Supply {
+    fn available(&self) -> u64 {
+        self.free_on_host.min(self.left_in_cgroup.unwrap_or(u64::MAX)) / self.page * self.page
+    }
+}
+
+/// Says, if `need` bytes can't be had, why not and what to do.
+pub fn shortage(need: u64) -> Option<String> {
+    shortage_under(Path::new("/"), need)
+}
+
+fn shortage_under(root: &Path, need: u64) -> Option<String> {
+    let supplies = supplies(root);
+    if supplies.iter().any(|supply| supply.available() >= need) {
+        return None;
+    }
+    let best = supplies.iter().max_by_key(|s| (s.available(), s.free_on_host, u64::MAX - s.page));
+    let Some(best) = best else { return Some("this kernel offers no huge pages".into()) };
+    let (unit, count) = size_name(best.page);
+    let needed = format!("the packet buffers need {} MiB of huge pages", need.div_ceil(1 << 20));
+    Some(match best.left_in_cgroup {
+        Some(left) if left < best.free_on_host => format!(
+            "{needed}, but the cgroup's limit leaves {} MiB; raise the pod's hugepages-{count}{unit}i \
+             limit",
+            left >> 20
+        ),
+        _ => format!(
+            "{needed}, but {} MiB is free; add {} to /sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages",
+            best.free_on_host >> 20,
+            (need - best.available()).div_ceil(best.page),
+            best.page >> 10,
+        ),
+    })
+}
+
+fn size_name(page: u64) -> (char, u64) {
+    match page {
+        0..0x10_0000 => ('K', page >> 10),
+        0x10_0000..0x4000_0000 => ('M', page >> 20),
+        _ => ('G', page >> 30),
+    }
+}
+
+fn number(path: PathBuf) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+fn supplies(root: &Path) -> Vec<Supply> {
+    let cgroups = cgroups(root);
+    let supply = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let page = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse::<u64>().ok()? << 10;
+        let promised = number(entry.path().join("resv_hugepages")).unwrap_or(0);
+        let free = number(entry.path().join("free_hugepages"))?.saturating_sub(promised);
+        let left_in_cgroup = cgroups.iter().filter_map(|cgroup| left_in(cgroup, page)).min();
+        Some(Supply { page, free_on_host: free * page, left_in_cgroup })
+    };
+    let sizes = fs::read_dir(root.join("sys/kernel/mm/hugepages"));
+    sizes.into_iter().flatten().flatten().filter_map(supply).collect()
+}
+
+fn left_in(cgroup: &Path, page: u64) -> Option<u64> {
+    let (unit, count) = size_name(page);
+    let read = |file| number(cgroup.join(format!("hugetlb.{count}{unit}B.{file}")));
+    [("max", "current"), ("rsvd.max", "rsvd.current"), ("limit_in_bytes", "usage_in_bytes")]
+        .into_iter()
+        .filter_map(|(limit, used)| Some(read(limit)?.saturating_sub(read(used).unwrap_or(0))))
+        .min()
+}
+
+/// The directories of this process's hugetlb cgroup and its ancestors, in version 1 and 2.
+fn cgroups(root: &Path) -> Vec<PathBuf> {
+    let read = |file| fs::read_to_string(root.join(file)).unwrap_or_default();
+    let (memberships, mounts) = (read("proc/self/cgroup"), read("proc/self/mountinfo"));
+    let names_hugetlb = |list: &str| list.split(',').any(|name| name == "hugetlb");
+    let mut found = Vec::new();
+    for mount in mounts.lines() {
+        let fields: Vec<&str> = mount.split(' ').collect();
+        let [_, _, _, top, place, .., kind, _, options] = fields[..] else { continue };
+        let own = memberships.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            let version_1 =
+                kind == "cgroup" && names_hugetlb(options) && names_hugetlb(controllers);
+            (version_1 || kind == "cgroup2" && controllers.is_empty()).then_some(Path::new(path))
+        });
+        if let Some(own) = own.and_then(|own| own.strip_prefix(top).ok()) {
+            let place = root.join(place.trim_start_matches('/'));
+            found.extend(own.ancestors().map(|ancestor| place.join(ancestor)));
+        }
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FREE: (&str, &str) = ("sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "512");
+
+    fn shortage_with(files: &[(&str, &str)], need_mib: u64) -> Option<String> {
+        let root = tempfile::tempdir().unwrap();
+        for (name, content) in files {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+        shortage_under(root.path(), need_mib << 20)
+    }
+
+    #[test]
+    fn the_hosts_free_pages_count_without_a_cgroup() {
+        assert_eq!(shortage_with(&[FREE], 1024), None);
+        assert!(shortage_with(&[FREE], 1028).unwrap().contains("1024 MiB is free; add 2 to"));
+    }
+
+    #[test]
+    fn a_parent_cgroups_limit_counts() {
+        let files = [
+            FREE,
+            ("proc/self/cgroup", "0::/pod/container\n"),
+            ("proc/self/mountinfo", "3 2 0:2 / /cg rw shared:4 - cgroup2 cgroup2 rw\n"),
+            ("cg/pod/container/hugetlb.2MB.max", "max"),
+            ("cg/pod/hugetlb.2MB.max", "67108864"),
+            ("cg/pod/hugetlb.2MB.current", "4194304"),
+        ];
+        assert_eq!(shortage_with(&files, 60), None);
+        assert!(shortage_with(&files, 62).unwrap().contains("leaves 60 MiB"));
+    }
+
+    #[test]
+    fn a_version_1_cgroup_mounted_at_its_own_root_counts() {
+        let files = [
+            FREE,
+            ("proc/self/cgroup", "5:cpu:/other\n4:hugetlb:/pod\n"),
+            ("proc/self/mountinfo", "3 2 0:2 /pod /cg rw - cgroup cgroup rw,hugetlb\n"),
+            ("cg/hugetlb.2MB.limit_in_bytes", "0"),
+        ];
+        assert!(shortage_with(&files, 2).unwrap().contains("hugepages-2Mi limit"));
+    }
+}

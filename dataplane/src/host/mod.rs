@@ -1,0 +1,6 @@
+//! What the machine, and the container around this process, allow.
+
+pub mod cores;
+pub mod huge_pages;
+pub mod socket_file;
+pub mod sys;

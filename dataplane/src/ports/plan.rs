@@ -1,0 +1,147 @@
+//! Decides a port's queues, MTU and buffers before DPDK starts, since its memory depends on them.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+
+use sidelane_api::config::{Config, Mac, Network};
+use sidelane_api::validate::Problem;
+
+use super::device::{Device, Kind, MEMIF_ARGUMENTS};
+use crate::dpdk::{PoolSize, Role, Setup};
+use crate::host::sys::Interface;
+
+const DESCRIPTORS: u16 = 1024;
+const LARGEST_MTU: u16 = 16_000;
+/// What a buffer holds beyond the MTU: Ethernet, VLAN tags, and the headers of AF_PACKET or virtio.
+const FRAMING: u16 = 128;
+/// Buffers that a worker may have outside the rings: held packets, a burst, and its cache.
+const IN_A_WORKER: u32 = 1024 + 4 * sidelane_engine::BURST as u32 + 2 * PoolSize::CACHE;
+
+pub struct Plan {
+    pub name: String,
+    pub device: Device,
+    pub interface: Option<Interface>,
+    pub mtu: u16,
+    pub setup: Setup,
+    pub pool: PoolSize,
+}
+
+/// Whether `network` is on the port `name`. One that names none is on the only port.
+pub fn is_on(network: &Network, name: &str) -> bool {
+    network.port.as_deref().is_none_or(|port| port == name)
+}
+
+impl Plan {
+    pub fn new(config: &Config, index: usize, workers: u16) -> Result<Self, Problem> {
+        let port = &config.ports[index];
+        let problem = |(cause, remedy): (String, String)| {
+            Problem::new(format_args!("ports[{index}].device"), cause, remedy)
+        };
+        let mut device = Device::parse(&port.device, index);
+        check_arguments(&device).map_err(problem)?;
+        let kernel = device.interface().map(open_interface).transpose().map_err(problem)?;
+        let (interface, kernel_mtu) = kernel.unzip();
+        let networks = config.networks.iter().filter(|network| is_on(network, &port.name));
+        let wanted = networks.map(Network::mtu).fold(1500, u16::max);
+        if let Some(actual) = kernel_mtu.filter(|&actual| port.mtu.is_some_and(|mtu| mtu > actual))
+        {
+            let cause = format!("the interface has an MTU of only {actual}");
+            let key = format_args!("ports[{index}].mtu");
+            return Err(Problem::new(key, cause, "raise that with `ip link set`, or lower this"));
+        }
+        let mtu = port.mtu.or(kernel_mtu).unwrap_or(wanted).min(LARGEST_MTU);
+
+        let frame = frame_size(mtu + FRAMING);
+        fill_in_arguments(&mut device, frame, workers);
+        let queues = match device.kind {
+            Kind::AfPacket => device.number("qpairs").unwrap_or(1),
+            Kind::AfXdp => device.number("queue_count").unwrap_or(1),
+            Kind::Vhost | Kind::VirtioUser => device.number("queues").unwrap_or(1),
+            _ => workers,
+        };
+        if queues > workers {
+            return Err(problem((
+                format!("the device has {queues} queues, but only {workers} can have a worker"),
+                "ask for fewer queues, or list more `cores`".into(),
+            )));
+        }
+        let in_rings = match device.kind {
+            Kind::Memif(Role::ZeroCopyClient) => 2 << device.number("rsize").unwrap_or(10).min(14),
+            Kind::Memif(_) | Kind::AfPacket | Kind::Vhost => 0,
+            Kind::AfXdp => 8192,
+            Kind::VirtioUser => 2 * u32::from(device.number("queue_size").unwrap_or(DESCRIPTORS)),
+            Kind::Pci | Kind::OtherVirtual => 2 * u32::from(DESCRIPTORS),
+        };
+        let pool = PoolSize {
+            buffers: u32::from(queues.max(1)) * (in_rings + IN_A_WORKER) + PoolSize::CACHE * 2,
+            // af_packet copies a whole ring slot without looking at the buffer's size.
+            frame: frame.max(device.number("framesz").unwrap_or(0).min(frame_size(LARGEST_MTU))),
+        };
+        let setup = Setup {
+            queues,
+            descriptors: DESCRIPTORS,
+            mtu: Some(mtu).filter(|_| !matches!(device.kind, Kind::Memif(_) | Kind::AfPacket)),
+            link_interrupt: device.kind == Kind::VirtioUser,
+        };
+        Ok(Self { name: port.name.clone(), device, interface, mtu, setup, pool })
+    }
+}
+
+/// AF_PACKET's larger slots must be whole pages.
+fn frame_size(least: u16) -> u16 {
+    if least <= 2048 { 2048 } else { least.next_multiple_of(4096) }
+}
+
+fn check_arguments(device: &Device) -> Result<(), (String, String)> {
+    if let Some(argument) = device.unknown_memif_argument() {
+        let remedy = format!("write KEY=VALUE with one of {}", MEMIF_ARGUMENTS.join(", "));
+        return Err((format!("memif does not know `{argument}`"), remedy));
+    }
+    if let Some(mac) = device.get("mac").filter(|_| device.kind != Kind::OtherVirtual) {
+        // The drivers would fall back on a random address.
+        if !mac.contains(':') || !mac.parse().is_ok_and(Mac::is_unicast) {
+            let remedy = "write it like 02:00:00:00:00:01".into();
+            return Err((format!("`{mac}` is not a unicast MAC address"), remedy));
+        }
+    }
+    if device.kind == Kind::VirtioUser && device.get("path").is_none() {
+        return Err(("virtio-user has no `path`".into(), "add path=SOCKET".into()));
+    }
+    Ok(())
+}
+
+fn fill_in_arguments(device: &mut Device, frame: u16, workers: u16) {
+    match device.kind {
+        Kind::AfPacket => {
+            device.default_to("qpairs", workers);
+            device.default_to("framecnt", DESCRIPTORS);
+            if device.get("blocksz").is_none() && device.get("framesz").is_none() {
+                device.default_to("framesz", frame);
+                device.default_to("blocksz", frame.max(4096));
+            }
+        }
+        // The driver corrupts its ring once it has had to split a frame.
+        Kind::Memif(Role::Client) => device.default_to("bsize", frame),
+        // The address is needed before the peer comes, and must outlast the device.
+        Kind::VirtioUser => {
+            let [a, b, c, d, e, ..] = RandomState::new().hash_one(()).to_le_bytes();
+            device.default_to("mac", Mac([2, a, b, c, d, e]));
+        }
+        _ => {}
+    }
+}
+
+fn open_interface(name: &str) -> Result<(Interface, u16), (String, String)> {
+    let open = || {
+        let interface = Interface::open(name)?;
+        let mtu = interface.mtu()?.try_into().unwrap_or(u16::MAX);
+        Ok((interface, mtu))
+    };
+    open().map_err(|error: io::Error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::PermissionDenied => "run as root, or with CAP_NET_RAW",
+            _ => "name one that `ip link` lists, a PCI address or a DPDK vdev string",
+        };
+        (format!("cannot open the interface `{name}`: {error}"), remedy.into())
+    })
+}

@@ -1,0 +1,118 @@
+//! virtio-user ports whose peer may come late, or die and return.
+
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::device::Device;
+use crate::dpdk::{Counters, Eal, Ethdev, Probed, Setup, Wiring};
+
+pub struct VirtioUser {
+    eal: Eal,
+    device: Device,
+    wiring: Wiring,
+    setup: Setup,
+    state: State,
+    /// What the devices that were removed had counted.
+    pub earlier: Counters,
+}
+
+enum State {
+    Absent,
+    /// As a server the driver blocks in its probe until the first peer connects.
+    Listening(JoinHandle<Result<Probed>>),
+    Attached(Ethdev),
+}
+
+impl VirtioUser {
+    pub fn open(eal: Eal, device: Device, wiring: Wiring, setup: Setup) -> Result<Self> {
+        let (state, earlier) = (State::Absent, Counters::default());
+        let mut port = Self { eal, device, wiring, setup, state, earlier };
+        if port.device.listens_on().is_some() {
+            port.maintain()?;
+        }
+        Ok(port)
+    }
+
+    pub fn ethdev(&self) -> Option<&Ethdev> {
+        match &self.state {
+            State::Attached(ethdev) => Some(ethdev),
+            _ => None,
+        }
+    }
+
+    pub fn maintain(&mut self) -> Result<()> {
+        let is_server = self.device.listens_on().is_some();
+        self.state = match std::mem::replace(&mut self.state, State::Absent) {
+            State::Absent if is_server => self.listen()?,
+            State::Absent => {
+                let path = self.device.get("path").unwrap_or_default();
+                knock(Path::new(path)).with_context(|| format!("no vhost server at {path}"))?;
+                self.attach(Probed::new(self.eal, &self.device.to_string())?)?
+            }
+            State::Listening(probe) if probe.is_finished() => {
+                self.attach(probe.join().expect("a panic aborts the process")?)?
+            }
+            // A client never connects a second time, so it is replaced.
+            State::Attached(ethdev) if !is_server && ethdev.live_queues() == 0 => {
+                self.earlier = self.earlier.merge(ethdev.counters(), u64::saturating_add);
+                // The driver has set an alarm to finish the disconnection, which needs the device.
+                self.eal.await_deferred_work();
+                State::Absent
+            }
+            unchanged => unchanged,
+        };
+        self.wiring.link.set_queues(self.ethdev().map_or(0, Ethdev::live_queues));
+        Ok(())
+    }
+
+    fn listen(&mut self) -> Result<State> {
+        let path = self.device.listens_on().expect("only a server listens");
+        crate::host::socket_file::clear(path)?;
+        let (eal, devargs) = (self.eal, self.device.to_string());
+        let probe = thread::Builder::new()
+            .name("virtio-listen".into())
+            .spawn(move || Probed::new(eal, &devargs))?;
+        // Probes must not overlap in EAL. Once the socket exists, this one is past that part.
+        while !probe.is_finished() && !path.exists() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        if probe.is_finished() {
+            return self.attach(probe.join().expect("a panic aborts the process")?);
+        }
+        Ok(State::Listening(probe))
+    }
+
+    fn attach(&self, probed: Probed) -> Result<State> {
+        let mut ethdev = Ethdev::new(probed, self.wiring.clone());
+        ethdev.bring_up(self.setup)?;
+        Ok(State::Attached(ethdev))
+    }
+}
+
+/// Checks that a server answers. The driver would wait for ever on one that hangs, and leaks five
+/// descriptors each time that one hangs up on it, as a dying one does.
+fn knock(path: &Path) -> io::Result<()> {
+    // A vhost-user header: the request, the protocol's version, and the length of the body.
+    const GET_FEATURES: [u32; 3] = [1, 1, 0];
+    if path.metadata()?.file_type().is_char_device() {
+        return Ok(());
+    }
+    let mut server = UnixStream::connect(path)?;
+    server.set_read_timeout(Some(Duration::from_millis(1500)))?;
+    server.write_all(GET_FEATURES.map(u32::to_ne_bytes).as_flattened())?;
+    server.read_exact(&mut [0; size_of_val(&GET_FEATURES) + size_of::<u64>()])
+}
+
+impl Drop for VirtioUser {
+    fn drop(&mut self) {
+        if let (State::Listening(_), Some(path)) = (&self.state, self.device.listens_on()) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}

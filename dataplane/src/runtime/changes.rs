@@ -1,0 +1,110 @@
+//! Changes to a running balancer, whether they come by signal or through the socket.
+
+use std::path::Path;
+
+use sidelane_api::config::{Config, Network};
+use sidelane_api::load;
+use sidelane_api::messages::{Applied, ServiceChanges};
+use sidelane_api::validate::Problem;
+use sidelane_engine::Error;
+
+use super::Dataplane;
+use crate::ports::{Facts, is_on};
+
+/// What it means when a new configuration leaves out a setting that is fixed at start.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Omitted {
+    /// An agent knows nothing of cores and ports.
+    Keeps,
+    /// The file is the whole truth, and the next start would read it so.
+    IsDefault,
+}
+
+impl Dataplane {
+    /// Replaces the networks and services, all or nothing.
+    pub fn apply(&self, config: Config, omitted: Omitted) -> Result<Applied, Error> {
+        let mut problems = changed_settings(&self.settings, &config, omitted);
+        problems.extend(oversized(&self.ports.facts, &config.networks));
+        refuse(problems)?;
+        let mut balancer = self.balancer.lock();
+        let applied = balancer.replace(config.networks, config.services, self.clock.now())?;
+        for (index, port) in self.ports.facts.iter().enumerate() {
+            let mut networks = balancer.networks().iter().filter(|each| is_on(each, &port.name));
+            if networks.any(|network| network.mac.is_some_and(|mac| mac != port.mac)) {
+                self.ports.accept_other_macs(index);
+            }
+        }
+        Ok(applied)
+    }
+
+    pub fn change(&self, changes: ServiceChanges) -> Result<Applied, Error> {
+        self.balancer.lock().change(changes, self.clock.now())
+    }
+
+    /// Reads the file again, and logs what came of it.
+    pub fn reload(&self, path: &Path) {
+        let outcome = load::file(path).map_err(|error| error.to_string()).and_then(|config| {
+            let mut file_has_tables = self.file_has_tables.lock();
+            if !*file_has_tables && config.networks.is_empty() {
+                let problems = changed_settings(&self.settings, &config, Omitted::IsDefault);
+                return refuse(problems).map(|()| None).map_err(|error| error.to_string());
+            }
+            let applied = self.apply(config, Omitted::IsDefault).map_err(|e| e.to_string())?;
+            *file_has_tables = true;
+            Ok(Some(applied))
+        });
+        match outcome {
+            Ok(Some(Applied { generation, services_changed, .. })) => {
+                tracing::info!(generation, services_changed, "reloaded {}", path.display());
+            }
+            Ok(None) => tracing::info!("the file has no networks; those from the socket stay"),
+            Err(error) => tracing::error!("not reloaded, and nothing has changed:\n{error}"),
+        }
+    }
+}
+
+fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
+    if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems)) }
+}
+
+fn changed_settings(running: &Config, new: &Config, omitted: Omitted) -> Vec<Problem> {
+    let spin = |config: &Config| config.spin.unwrap_or(false);
+    let version = new.version.filter(|&version| version != 1).map(|version| {
+        Problem::new("version", format_args!("version {version} is not known"), "write 1")
+    });
+    [
+        ("hash_seed", new.hash_seed.is_some(), new.hash_seed() == running.hash_seed()),
+        ("connections", new.connections.is_some(), new.connections() == running.connections()),
+        ("cores", !new.cores.is_empty(), new.cores == running.cores),
+        ("spin", new.spin.is_some(), spin(new) == spin(running)),
+        ("huge_pages", new.huge_pages.is_some(), new.huge_pages == running.huge_pages),
+        ("eal", !new.eal.is_empty(), new.eal == running.eal),
+        ("ports", !new.ports.is_empty(), new.ports == running.ports),
+        ("topology", !new.topology.is_empty(), new.topology == running.topology),
+        ("sync", new.sync.is_some(), new.sync == running.sync),
+    ]
+    .into_iter()
+    .filter(|&(_, given, same)| !same && (given || omitted == Omitted::IsDefault))
+    .map(|(key, ..)| {
+        let cause = "this is fixed at start, and differs from what the balancer runs with";
+        Problem::new(key, cause, "put it back, or restart the balancer")
+    })
+    .chain(version)
+    .collect()
+}
+
+/// The networks whose frames their port can't carry.
+fn oversized(ports: &[Facts], networks: &[Network]) -> Vec<Problem> {
+    let problem = |(index, network): (usize, &Network)| {
+        let port = ports.iter().find(|port| is_on(network, &port.name))?;
+        let mtu = network.mtu.filter(|&mtu| mtu > port.mtu)?;
+        let remedy = if port.is_kernel_interface {
+            "lower it, or raise the interface's MTU and restart the balancer"
+        } else {
+            "lower it, or set the port's `mtu` and restart the balancer"
+        };
+        let cause = format!("port `{}` has an MTU of {}, less than {mtu}", port.name, port.mtu);
+        Some(Problem::new(format_args!("networks[{index}].mtu"), cause, remedy))
+    };
+    networks.iter().enumerate().filter_map(problem).collect()
+}

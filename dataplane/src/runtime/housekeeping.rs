@@ -1,0 +1,42 @@
+//! The thread that does the engine's slow work: neighbours, sweeping and freeing snapshots.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use super::Dataplane;
+use super::outbox::Outbox;
+
+const INTERVAL: Duration = Duration::from_millis(5);
+
+/// Runs until the sender of `stop` is dropped.
+pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>) {
+    let ports = &dataplane.ports.facts;
+    let mut ups = vec![0; ports.len()];
+    let mut was_losing = false;
+    loop {
+        let mut balancer = dataplane.balancer.lock();
+        let now = dataplane.clock.now();
+        for (index, (port, seen)) in ports.iter().zip(&mut ups).enumerate() {
+            let count = port.link.ups();
+            if std::mem::replace(seen, count) != count {
+                balancer.link_up(index, now);
+            }
+        }
+        let mut lost = 0;
+        balancer.tick(now, &mut |port, frame| {
+            // What a dead link misses is sent again when it comes up.
+            if ports[port].link.queues() > 0 && !outboxes[port].push(frame) {
+                lost += 1;
+            }
+        });
+        drop(balancer);
+        if lost > 0 && !was_losing {
+            tracing::warn!("{lost} ARP or NDP frames found no room on the way to their port");
+        }
+        was_losing = lost > 0;
+        if stop.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The running balancer: its threads, and the state that they share.
+
+mod changes;
+mod environment;
+mod housekeeping;
+mod outbox;
+mod worker;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use anyhow::Context;
+pub use changes::Omitted;
+use crossbeam_utils::CachePadded;
+use environment::Environment;
+use outbox::Outbox;
+use parking_lot::Mutex;
+use sidelane_api::config::Config;
+use sidelane_api::messages::{PortRow, Status, WorkerRow};
+use sidelane_api::validate::Problem;
+use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
+use worker::Worker;
+
+use crate::dpdk::{Clock, Eal, Gate, Lane};
+use crate::host::cores::{self, Cores};
+use crate::host::sys;
+use crate::ports::{Plan, Ports, is_on};
+
+/// What housekeeping, the socket and the signal handlers share.
+pub struct Dataplane {
+    pub balancer: Mutex<Balancer>,
+    pub clock: Clock,
+    ports: Ports,
+    /// The configuration at start, without its networks and services.
+    settings: Config,
+    /// Whether the file has ever had a network. If not, the tables are an agent's.
+    file_has_tables: Mutex<bool>,
+    huge_pages: bool,
+    instance: String,
+    /// Each worker's core, and the packets that it has received.
+    workers: Vec<(u32, Arc<CachePadded<AtomicU64>>)>,
+}
+
+impl Dataplane {
+    pub fn status(&self) -> Status {
+        let row = |(core, received): &(u32, Arc<CachePadded<AtomicU64>>)| WorkerRow {
+            core: *core,
+            packets: received.load(Relaxed),
+        };
+        let balancer = self.balancer.lock();
+        Status {
+            instance: self.instance.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            huge_pages: self.huge_pages,
+            totals: balancer.totals(),
+            tables: balancer.status(),
+            workers: self.workers.iter().map(row).collect(),
+        }
+    }
+
+    pub fn config(&self) -> Config {
+        let balancer = self.balancer.lock();
+        let services = balancer.service_configs().cloned().collect();
+        Config { networks: balancer.networks().to_vec(), services, ..self.settings.clone() }
+    }
+
+    pub fn port_rows(&self) -> Vec<PortRow> {
+        let counters = self.ports.counters();
+        let balancer = self.balancer.lock();
+        let ports = self.ports.facts.iter().zip(&self.settings.ports).zip(counters);
+        let rows = ports.map(|((port, configured), counters)| {
+            let networks = balancer.networks().iter().filter(|each| is_on(each, &port.name));
+            let queues = port.link.queues();
+            PortRow {
+                name: port.name.clone(),
+                device: configured.device.clone(),
+                driver: port.driver.clone(),
+                mac: port.mac,
+                mtu: port.mtu,
+                link_up: queues > 0,
+                link_ups: port.link.ups(),
+                queues,
+                networks: networks.map(|network| network.name.clone()).collect(),
+                rx_packets: counters.rx_packets,
+                rx_bytes: counters.rx_bytes,
+                rx_dropped: counters.rx_dropped,
+                tx_packets: counters.tx_packets,
+                tx_bytes: counters.tx_bytes,
+                tx_errors: counters.tx_errors,
+            }
+        });
+        rows.collect()
+    }
+}
+
+pub enum StartError {
+    /// The configuration doesn't fit this machine.
+    Invalid(Vec<Problem>),
+    Failed(anyhow::Error),
+}
+
+impl From<Problem> for StartError {
+    fn from(problem: Problem) -> Self {
+        Self::Invalid(vec![problem])
+    }
+}
+
+impl From<anyhow::Error> for StartError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<Error> for StartError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid(problems) => Self::Invalid(problems),
+            other => Self::Failed(anyhow::anyhow!("{other}")),
+        }
+    }
+}
+
+/// Dropping this stops the threads and closes the ports.
+pub struct Runtime {
+    pub dataplane: Arc<Dataplane>,
+    gate: Arc<Gate>,
+    stop_housekeeping: Option<mpsc::Sender<()>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Runtime {
+    pub fn start(config: Config) -> Result<Self, StartError> {
+        if config.ports.is_empty() {
+            let remedy = "add one, such as `ports: [{name: uplink, device: eth1}]`";
+            return Err(Problem::new("ports", "there is no port to forward on", remedy).into());
+        }
+        let allowed = sys::allowed_cpus().context("cannot read the CPU affinity")?;
+        let quota = thread::available_parallelism().map_or(allowed.len(), usize::from);
+        let cores = Cores::choose(&config.cores, &allowed, quota)?;
+        let plan = |index| Plan::new(&config, index, cores.workers.len() as u16);
+        let plans = (0..config.ports.len()).map(plan).collect::<Result<Vec<_>, _>>()?;
+        let Environment { huge_pages, arguments } = Environment::choose(&config, &cores, &plans)?;
+
+        // DPDK puts its own threads on the allowed CPUs that have no lcore: those of our workers.
+        sys::pin(&cores.housekeeping).context("cannot set the CPU affinity")?;
+        tracing::debug!("EAL arguments: {}", arguments.join(" "));
+        let eal = Eal::init(&arguments)
+            .with_context(|| format!("DPDK did not start with `{}`", arguments.join(" ")))?;
+        let (gate, lanes) = Gate::new(plans.len(), cores.workers.len());
+        let ports = Ports::open(eal, &gate, plans)?;
+
+        let infos =
+            ports.facts.iter().map(|port| PortInfo { name: port.name.clone(), mac: port.mac });
+        let balancer = Balancer::new(Settings {
+            hash_seed: config.hash_seed(),
+            connections: config.connections(),
+            attachment: Attachment::Ports(infos.collect()),
+        })?;
+        let dataplane = Arc::new(Dataplane {
+            balancer: Mutex::new(balancer),
+            clock: Clock::new(&eal),
+            ports,
+            settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },
+            file_has_tables: Mutex::new(!config.networks.is_empty()),
+            huge_pages,
+            instance: format!("{:016x}", RandomState::new().hash_one(())),
+            workers: cores.workers.iter().map(|&core| (core, Arc::default())).collect(),
+        });
+        dataplane.apply(config, Omitted::Keeps)?;
+
+        let mut runtime = Self { dataplane, gate, stop_housekeeping: None, threads: Vec::new() };
+        runtime.spawn_threads(eal, lanes)?;
+        tracing::info!(cores = cores::list(&cores.workers), huge_pages, "forwarding");
+        Ok(runtime)
+    }
+
+    fn spawn_threads(&mut self, eal: Eal, lanes: Vec<Lane>) -> anyhow::Result<()> {
+        let dataplane = self.dataplane.clone();
+        let ports = &dataplane.ports.facts;
+        let outboxes: Vec<_> = ports.iter().map(|_| Arc::new(Outbox::new())).collect();
+        for (index, (lane, (core, received))) in
+            lanes.into_iter().zip(&dataplane.workers).enumerate()
+        {
+            let worker = Worker {
+                engine: dataplane.balancer.lock().worker(),
+                lane,
+                clock: dataplane.clock,
+                pools: ports.iter().map(|port| port.pool).collect(),
+                outboxes: if index == 0 { outboxes.clone() } else { Vec::new() },
+                spin: dataplane.settings.spin.unwrap_or(false),
+                received: received.clone(),
+            };
+            self.threads.push(spawn_worker(eal, *core, worker)?);
+        }
+        let (stop, stopped) = mpsc::channel();
+        self.stop_housekeeping = Some(stop);
+        let housekeeping = move || housekeeping::run(&dataplane, &outboxes, &stopped);
+        self.threads.push(thread::Builder::new().name("housekeeping".into()).spawn(housekeeping)?);
+        Ok(())
+    }
+}
+
+fn spawn_worker(eal: Eal, core: u32, worker: Worker) -> anyhow::Result<JoinHandle<()>> {
+    let (report, started) = mpsc::channel();
+    let thread = thread::Builder::new().name(format!("worker-{core}")).spawn(move || {
+        match sys::pin(&[core]).map_err(anyhow::Error::from).and_then(|()| eal.register_thread()) {
+            Ok(_registration) => {
+                let _ = report.send(Ok(()));
+                worker.run();
+            }
+            Err(error) => drop(report.send(Err(error))),
+        }
+    })?;
+    started.recv()?.with_context(|| format!("cannot start a worker on core {core}"))?;
+    Ok(thread)
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.gate.stop();
+        self.stop_housekeeping = None;
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+        self.dataplane.ports.close();
+    }
+}

@@ -1,0 +1,42 @@
+//! The JSON API on a Unix socket that only its owner can open.
+
+mod refusal;
+mod routes;
+
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use crate::host::{socket_file, sys};
+use crate::runtime::Dataplane;
+
+/// Dropping this removes the file.
+pub struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Socket {
+    /// Clients can connect from here on, and are answered once `serve` runs.
+    pub fn bind(path: &Path) -> Result<Self> {
+        socket_file::clear(path).context("--socket")?;
+        let listener = sys::owner_only(|| UnixListener::bind(path)).with_context(|| {
+            format!("cannot listen on {}; choose another path with --socket", path.display())
+        })?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener, path: path.into() })
+    }
+
+    pub async fn serve(&self, dataplane: Arc<Dataplane>) -> Result<()> {
+        let listener = tokio::net::UnixListener::from_std(self.listener.try_clone()?)?;
+        Ok(axum::serve(listener, routes::router(dataplane)).await?)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
+}

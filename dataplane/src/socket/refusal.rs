@@ -1,0 +1,70 @@
+//! Every answer that is not a success, in one shape.
+
+use axum::Json;
+use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use sidelane_api::load;
+use sidelane_api::messages::ErrorBody;
+use sidelane_api::validate::Problem;
+use sidelane_engine::Error;
+
+pub struct Refusal(StatusCode, ErrorBody);
+
+impl Refusal {
+    pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
+        Self(status, ErrorBody { error: error.into(), problems: Vec::new() })
+    }
+
+    pub fn invalid(problems: Vec<Problem>) -> Self {
+        let error = "the request was refused, and nothing has changed".into();
+        Self(StatusCode::BAD_REQUEST, ErrorBody { error, problems })
+    }
+
+    /// `kind` is `network` or `service`.
+    pub fn unknown(kind: &str, name: &str) -> Self {
+        let error = format!("there is no {kind} `{name}`; GET /v1/config lists them");
+        Self::new(StatusCode::NOT_FOUND, error)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(self.1)).into_response()
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid(problems) => Self::invalid(problems),
+            other => Self::new(StatusCode::INSUFFICIENT_STORAGE, other.to_string()),
+        }
+    }
+}
+
+impl From<load::Error> for Refusal {
+    fn from(error: load::Error) -> Self {
+        Self::invalid(error.into_problems())
+    }
+}
+
+impl From<BytesRejection> for Refusal {
+    fn from(rejection: BytesRejection) -> Self {
+        let limit = load::MAX_BYTES >> 20;
+        let error = format!("{}; a body may have {limit} MiB", rejection.body_text());
+        Self::new(rejection.status(), error)
+    }
+}
+
+impl From<PathRejection> for Refusal {
+    fn from(rejection: PathRejection) -> Self {
+        Self::new(rejection.status(), rejection.body_text())
+    }
+}
+
+impl From<QueryRejection> for Refusal {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::new(rejection.status(), rejection.body_text())
+    }
+}

@@ -1,0 +1,207 @@
+//! What each route does. `docs/socket.md` is the reference.
+
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{DefaultBodyLimit, FromRequestParts, Path, Query, State};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post, put};
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+use sidelane_api::config::Service;
+use sidelane_api::messages::{ConnectionRow, ServiceChanges};
+use sidelane_api::validate::Problem;
+use sidelane_api::{load, routes};
+use sidelane_engine::Cursor;
+
+use super::refusal::Refusal;
+use crate::runtime::{Dataplane, Omitted};
+
+type Shared = State<Arc<Dataplane>>;
+type Content = Result<Bytes, BytesRejection>;
+type Answer = Result<Response, Refusal>;
+
+pub fn router(dataplane: Arc<Dataplane>) -> Router {
+    Router::new()
+        .route(routes::STATUS, get(status))
+        .route(routes::CONFIG, get(config).put(apply))
+        .route(routes::SERVICES, get(services).patch(change))
+        .route(routes::SERVICE, put(put_service).delete(delete_service))
+        .route(routes::PORTS, get(ports))
+        .route(routes::BACKENDS, get(backends))
+        .route(routes::NEIGHBORS, get(neighbors))
+        .route(routes::DROPS, get(drops))
+        .route(routes::CONNECTIONS, get(connections))
+        .route(routes::EXPLAIN, post(explain))
+        .fallback(|method, uri| no_route(StatusCode::NOT_FOUND, method, uri))
+        .method_not_allowed_fallback(|method, uri| {
+            no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri)
+        })
+        .layer(DefaultBodyLimit::max(load::MAX_BYTES))
+        .with_state(dataplane)
+}
+
+async fn no_route(status: StatusCode, method: Method, uri: Uri) -> Refusal {
+    Refusal::new(status, format!("{method} {} is not a route; see docs/socket.md", uri.path()))
+}
+
+/// Building tables, or waiting for whoever does, must not hold up the thread that takes signals.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("a panic aborts the process")
+}
+
+async fn answer<T: Serialize>(
+    State(dataplane): Shared,
+    work: impl FnOnce(&Dataplane) -> Result<T, Refusal> + Send + 'static,
+) -> Answer {
+    aside(move || Ok(Json(work(&dataplane)?).into_response())).await
+}
+
+/// `?network=NAME`, checked to exist.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Filter {
+    network: Option<String>,
+}
+
+impl Filter {
+    fn admits(&self, network: &str) -> bool {
+        self.network.as_deref().is_none_or(|wanted| wanted == network)
+    }
+}
+
+impl FromRequestParts<Arc<Dataplane>> for Filter {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        state: &Arc<Dataplane>,
+    ) -> Result<Self, Refusal> {
+        let Query(filter) = Query::<Self>::try_from_uri(&parts.uri)?;
+        let Some(name) = filter.network.clone() else { return Ok(filter) };
+        let dataplane = state.clone();
+        aside(move || {
+            let known = dataplane.balancer.lock().networks().iter().any(|each| each.name == name);
+            if known { Ok(filter) } else { Err(Refusal::unknown("network", &name)) }
+        })
+        .await
+    }
+}
+
+async fn list<T: Serialize + 'static>(
+    shared: Shared,
+    filter: Filter,
+    rows: fn(&Dataplane) -> Vec<T>,
+    is_in: fn(&T, &str) -> bool,
+) -> Answer {
+    answer(shared, move |dataplane| {
+        let mut rows = rows(dataplane);
+        if let Some(network) = &filter.network {
+            rows.retain(|row| is_in(row, network));
+        }
+        Ok(rows)
+    })
+    .await
+}
+
+async fn status(shared: Shared) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.status())).await
+}
+
+async fn config(shared: Shared) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.config())).await
+}
+
+async fn apply(shared: Shared, body: Content) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.apply(load::body(&body?)?, Omitted::Keeps)?)).await
+}
+
+async fn change(shared: Shared, body: Content) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.change(load::body(&body?)?)?)).await
+}
+
+type Name = Result<Path<String>, axum::extract::rejection::PathRejection>;
+
+async fn put_service(shared: Shared, name: Name, body: Content) -> Answer {
+    answer(shared, |dataplane| {
+        let (Path(name), service) = (name?, load::body::<Service>(&body?)?);
+        if service.name != name {
+            let cause = format!("the body names `{}` but the path names `{name}`", service.name);
+            return Err(Refusal::invalid(vec![Problem::new("name", cause, "make them agree")]));
+        }
+        Ok(dataplane.change(ServiceChanges { put: vec![service], delete: Vec::new() })?)
+    })
+    .await
+}
+
+async fn delete_service(shared: Shared, name: Name) -> Answer {
+    answer(shared, |dataplane| {
+        let Path(name) = name?;
+        if !dataplane.balancer.lock().service_configs().any(|service| service.name == name) {
+            return Err(Refusal::unknown("service", &name));
+        }
+        Ok(dataplane.change(ServiceChanges { put: Vec::new(), delete: vec![name] })?)
+    })
+    .await
+}
+
+async fn ports(shared: Shared, filter: Filter) -> Answer {
+    list(shared, filter, Dataplane::port_rows, |row, name| row.networks.iter().any(|n| n == name))
+        .await
+}
+
+async fn services(shared: Shared, filter: Filter) -> Answer {
+    list(shared, filter, |d| d.balancer.lock().services(), |row, name| row.network == name).await
+}
+
+async fn backends(shared: Shared, filter: Filter) -> Answer {
+    list(shared, filter, |d| d.balancer.lock().backends(), |row, name| row.network == name).await
+}
+
+async fn neighbors(shared: Shared, filter: Filter) -> Answer {
+    list(shared, filter, |d| d.balancer.lock().neighbors(), |row, name| row.network == name).await
+}
+
+async fn drops(shared: Shared, filter: Filter) -> Answer {
+    let rows = |dataplane: &Dataplane| dataplane.balancer.lock().drops();
+    list(shared, filter, rows, |row, name| row.network.as_deref() == Some(name)).await
+}
+
+async fn explain(shared: Shared, body: Content) -> Answer {
+    answer(shared, |dataplane| {
+        let query = load::body(&body?)?;
+        Ok(dataplane.balancer.lock().explain(&query, dataplane.clock.now())?)
+    })
+    .await
+}
+
+/// Reads the table a slice at a time, as fast as the client takes it: memory stays small, and the
+/// lock is never held for long.
+async fn connections(State(dataplane): Shared, filter: Filter) -> Response {
+    let chunks = futures_util::stream::unfold(Cursor::default(), move |mut cursor| {
+        let (dataplane, filter) = (dataplane.clone(), filter.clone());
+        aside(move || {
+            loop {
+                let mut rows =
+                    dataplane.balancer.lock().connections(&mut cursor, dataplane.clock.now())?;
+                rows.retain(|row| filter.admits(&row.network));
+                if !rows.is_empty() {
+                    return Some((lines(&rows), cursor));
+                }
+            }
+        })
+    });
+    ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)).into_response()
+}
+
+fn lines(rows: &[ConnectionRow]) -> serde_json::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    for row in rows {
+        serde_json::to_writer(&mut text, row)?;
+        text.push(b'\n');
+    }
+    Ok(text)
+}
