@@ -1,4 +1,4 @@
-"""What the black-box tests share. It needs only the standard library, since the demo uses it too."""
+"""What the tests share. The demo uses it too, so it needs only the standard library."""
 
 import os
 import time

@@ -128,7 +128,7 @@ class Lab(ExitStack):
         return host
 
     def connect(self, host: Host, *addresses: str, segment: str = "lan", mtu: int = 1500) -> str:
-        """Gives `host` its next interface. Without addresses its kernel keeps quiet, as for DPDK."""
+        """Gives `host` its next interface. With no addresses, its kernel keeps quiet there."""
         if segment not in self._segments:
             self._segments.add(segment)
             self.switch.ip(f"link add {segment} up type bridge mcast_snooping 0")

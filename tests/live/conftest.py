@@ -1,0 +1,31 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from rig.lab import Lab
+from rig.site import Site
+
+
+@pytest.fixture(autouse=True, scope="session")
+def root():
+    assert os.geteuid() == 0, "the live tests need root; `scripts/test --quick` runs the others"
+
+
+@pytest.fixture
+def lab():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def site(lab):
+    return Site(lab)
+
+
+@pytest.fixture
+def socket_path():
+    """Short enough for a Unix socket, which pytest's own directories may not be."""
+    with tempfile.TemporaryDirectory(prefix="sidelane-") as directory:
+        yield Path(directory, "port.sock")
