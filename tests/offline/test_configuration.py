@@ -1,0 +1,239 @@
+"""`sidelane check`: what is read alike, and what is refused with which words."""
+
+import json
+
+import pytest
+import yaml
+
+from offline.scene import sidelane
+
+CLEAN = """\
+version: 1
+connections: 1000000
+ports:
+  - name: uplink
+    device: eth0
+networks:
+  - name: lan
+    vlan: 100
+    addresses: [10.1.0.2/24]
+    routes: [{to: 0.0.0.0/0, via: 10.1.0.1}]
+services:
+  - name: café
+    vips: [192.0.2.10]
+    ports:
+      - {protocol: tcp, port: 80}
+    mode: full-nat
+    tracking: true
+    idle_timeout: 15m
+    backends:
+      - name: a
+        addresses: [10.1.0.11]
+        mac: "02:00:00:00:01:0b"
+        weight: 2
+      - name: b
+        addresses: [10.1.0.12]
+        weight: 2
+"""
+MAC = '"02:00:00:00:01:0b"'
+
+
+def edited(*pairs):
+    text = CLEAN
+    for old, new in zip(pairs[::2], pairs[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new, 1)
+    return text
+
+
+def understood(content):
+    content = content.encode() if isinstance(content, str) else content
+    return json.loads(sidelane("check", "--print", "-", stdin=content).stdout)
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return understood(CLEAN)
+
+
+def test_what_was_understood_reads_back_the_same(clean):
+    [service] = clean["services"]
+    assert (service["name"], service["ports"]) == ("café", [{"protocol": "tcp", "port": 80}])
+    assert service["backends"][0]["mac"] == "02:00:00:00:01:0b"
+    assert understood(json.dumps(clean)) == clean
+
+
+ALIKE = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big-endian without a mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "a latin-1 comment": "# für später\n".encode("latin-1") + CLEAN.encode(),
+    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0"),
+    "document markers": f"---\n{CLEAN}...\n---\n",
+    "json with tabs": json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+    "compact json": json.dumps(yaml.safe_load(CLEAN), separators=(",", ":")),
+    "letter case": edited("tcp", "TCP", "full-nat", "FullNAT", "15m", "15M", "true", "TRUE"),
+    "quotes": edited("80", '"80"', "100\n", "'100'\n", "true", '"yes"', "2\n", '" 2"\n'),
+    "floats": edited("1000000", "1e+06", "80", "80.0"),
+    "digit groups": edited("1000000", "1_000_000"),
+    "another unit": edited("15m", "900s"),
+    "one value for a list": edited("[192.0.2.10]", "192.0.2.10", "- {protocol", "{protocol"),
+    "empty values": edited("    mode:", "    hash:\n    network: ~\n    groups: []\n    mode:"),
+    "an unquoted mac": edited(MAC, MAC.strip('"')),
+    "a mac with dashes": edited(MAC, "02-00-00-00-01-0B"),
+    "a mac with dots": edited(MAC, "0200.0000.010b"),
+    "a mac without zeros": edited(MAC, "2:0:0:0:1:b"),
+    "a bare mac": edited(MAC, "02000000010B"),
+    "an alias": edited("weight: 2", "weight: &usual 2", "weight: 2", "weight: *usual"),
+    "merge keys": edited(
+        "version",
+        "x-usual: &usual {name: z, weight: 2}\nversion",
+        *["weight: 2\n", "<<: *usual\n"] * 2,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ALIKE)
+def test_files_as_people_save_them(clean, case):
+    assert understood(ALIKE[case]) == clean
+
+
+SECOND = "  - {name: other, vips: 192.0.2.10, ports: {protocol: tcp, port: 1-99}}\n"
+SCTP = ("tcp", "sctp")
+DSR = ("full-nat", "dsr")
+
+
+def with_key(line, *edits):
+    """With another key of the service, on line 16."""
+    return edited("    mode:", f"    {line}\n    mode:", *edits)
+
+
+# The file, then the first problem's line, its key, and words of its cause or remedy.
+REFUSED = [
+    (edited("backends", "bakends"), 19, "services[0].bakends", "did you mean `backends`"),
+    (edited("vips", "VIP"), 13, "services[0].VIP", "did you mean `vips`"),
+    (edited("idle_timeout", "idleTimeout"), 18, "services[0].idleTimeout", "`idle_timeout`"),
+    (edited("vlan: 100", "colour:"), 8, "networks[0].colour", "one of name, port"),
+    (edited("port: 80", "port:80"), 15, "services[0].ports[0].port:80", "space after the colon"),
+    (edited("    vips: [192.0.2.10]\n", ""), 12, "services[0].vips", "required"),
+    (edited("[192.0.2.10]", "[]"), 13, "services[0].vips", "no VIP"),
+    (edited("192.0.2.10", "192.0.2.10/32"), 13, "services[0].vips[0]", "alone: 192.0.2.10"),
+    (edited("192.0.2.10", "192.0.2.300"), 13, "services[0].vips[0]", "not an IP address"),
+    (edited("192.0.2.10", "0.0.0.0"), 13, "services[0].vips[0]", "no host's address"),
+    (edited("10.1.0.2/24", "10.1.0.2"), 9, "networks[0].addresses[0]", "10.1.0.2/24"),
+    (edited("tcp", "quic"), 15, "services[0].ports[0].protocol", "tcp, udp, sctp"),
+    (edited("80", "70000"), 15, "services[0].ports[0].port", "1 to 65535"),
+    (edited("80", "90-80"), 15, "services[0].ports[0].port", "5000-5999"),
+    (edited("15m", "900"), 18, "services[0].idle_timeout", "give a unit"),
+    (edited("15m", "6d"), 18, "services[0].idle_timeout", "1s to 5d"),
+    (edited("true", "maybe"), 17, "services[0].tracking", "true or false"),
+    (edited("weight: 2", "weight: -1"), 23, "services[0].backends[0].weight", "whole number"),
+    (edited("weight: 2", "weight: 1.000"), 23, "services[0].backends[0].weight", "whole number"),
+    (edited("weight: 2", "weight: 70000"), 23, "services[0].backends[0].weight", "65535"),
+    (edited(MAC, "02:00:00:00:01"), 22, "services[0].backends[0].mac", "not a MAC"),
+    (edited(MAC, "01:00:5e:00:00:01"), 22, "services[0].backends[0].mac", "multicast"),
+    (edited("full-nat", "[dsr, gre]"), 16, "services[0].mode", "single value"),
+    (edited("version: 1", "version: 2"), 1, "version", "version: 1"),
+    (edited("1000000", "0"), 2, "connections", "use 1 to"),
+    (edited("100\n", "4095\n"), 8, "networks[0].vlan", "1 to 4094"),
+    (edited("vlan: 100", "mtu: 100"), 8, "networks[0].mtu", "576"),
+    (edited("vlan: 100", "port: uplnk"), 8, "networks[0].port", "one of uplink"),
+    (edited("via: 10.1.0.1", "via: 'fd00::1'"), 10, "networks[0].routes[0].via", "IPv4 gateway"),
+    (edited("services", "  - {name: b, vlan: 100}\nservices"), 11, "networks[1].vlan", "`lan`"),
+    (edited("services", "  - {name: lan}\nservices"), 11, "networks[1].name", "two networks"),
+    (with_key("network: wan"), 16, "services[0].network", "one of lan"),
+    (CLEAN + SECOND, 27, "services[1].ports[0]", "`café` and `other` both take tcp port 80"),
+    (CLEAN + SECOND.replace("other", "café"), 27, "services[1].name", "two services"),
+    (with_key("  - {protocol: tcp, port: any}"), 16, "services[0].ports[1].port", "overlaps"),
+    (edited("80", "80, target_port: 81", *DSR), 15, "services[0].ports[0].target_port", "dsr"),
+    (
+        edited("weight: 2", "target_ports: {81: 82}"),
+        23,
+        "services[0].backends[0].target_ports.81",
+        "no port 81",
+    ),
+    (edited("10.1.0.12", "'fd00::12'"), 25, "services[0].backends[1].addresses", "`b` has no IPv4"),
+    (edited("name: b", "name: a"), 24, "services[0].backends[1].name", "two backends"),
+    (edited("[10.1.0.2/24]", "[]"), 16, "services[0].mode", "`nat_addresses`"),
+    (edited("full-nat", "gre", "10.1.0.12", "'fd00::12'"), 16, "services[0].mode", "IPv6 address"),
+    (edited("true", "false"), 17, "services[0].tracking", "translate replies"),
+    (with_key("gue_port: 7000"), 16, "services[0].gue_port", "mode gue"),
+    (with_key("multihoming: true"), 16, "services[0].multihoming", "no SCTP port"),
+    (
+        with_key("multihoming: no\n    association_group: g", *SCTP),
+        16,
+        "services[0].multihoming",
+        "contradicts",
+    ),
+    (
+        with_key("association_group: g", *SCTP)
+        + "  - {name: o, vips: '::1', ports: {protocol: sctp, port: 1}, association_group: g}",
+        28,
+        "services[1].mode",
+        "same NAT mode",
+    ),
+    (with_key("affinity: 3h"), 16, "services[0].affinity", "not supported"),
+    (with_key("health_check: {protocol: tcp}"), 16, "services[0].health_check", "not supported"),
+    (edited("vlan: 100", "announce: bgp"), 8, "networks[0].announce", "not supported"),
+    (with_key("mode: dsr"), 17, "", "`mode` is given twice"),
+    (edited("    vlan", "\tvlan"), 8, "", "not tabs"),
+    (edited("weight: 2", "weight: *usual"), 23, "", "define an anchor"),
+    (edited("eth0", "!include eth0"), 5, "", "`!include`"),
+    (edited("eth0", "{{ .Values.device }}"), 5, "", "template"),
+    (f"{CLEAN}---\n{CLEAN}", 28, "", "second YAML document"),
+    (f"```yaml\n{CLEAN}```\n", 1, "", "code fence"),
+    (CLEAN.encode("latin-1"), 12, "", "save the file as UTF-8"),
+    ("# nothing\n", 1, "", "empty"),
+    ("[" * 100_000, 1, "", "limit of 32 levels"),
+    ("a: &a [*a]", 1, "", "its own anchor"),
+    (
+        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20)),
+        8,
+        "",
+        "aliases of aliases",
+    ),
+]
+
+
+@pytest.mark.parametrize(("content", "line", "key", "words"), REFUSED, ids=[r[3] for r in REFUSED])
+def test_refusals_give_file_line_key_cause_and_remedy(tmp_path, content, line, key, words):
+    path = tmp_path / "lb.yaml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    done = sidelane("check", "--json", path, status=2)
+    verdict = json.loads(done.stdout)
+    problem = verdict["problems"][0]
+    assert (verdict["valid"], problem["line"], problem["key"]) == (False, line, key)
+    assert problem["cause"] and problem["remedy"]
+    message = done.stderr.splitlines()[0]
+    assert message.startswith(f"error: {path}:{line}:")
+    assert key in message and words in message
+
+
+def test_all_contradictions_are_reported_at_once():
+    text = edited("100\n", "0\n", "15m", "0s", "name: b", "name: a")
+    verdict = json.loads(sidelane("check", "--json", "-", stdin=text.encode(), status=2).stdout)
+    assert [problem["line"] for problem in verdict["problems"]] == [8, 18, 24]
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [("/dev/zero", "limit of 32 MiB"), ("/no/such.yaml", "No such file"), ("/", "directory")],
+)
+def test_files_that_cannot_be_read(path, words):
+    message = sidelane("check", path, status=2).stderr
+    assert path in message and words in message
+
+
+def test_two_thousand_services_of_twenty_backends_fit():
+    pool = [{"name": f"b{n}", "addresses": [f"10.1.0.{n + 1}"], "weight": 2} for n in range(20)]
+    services = [
+        {"name": f"s{n}", "vips": "192.0.2.1", "ports": {"protocol": "tcp", "port": n + 1}}
+        | {"backends": pool}
+        for n in range(2000)
+    ]
+    text = json.dumps({"networks": {"name": "lan"}, "services": services})
+    verdict = json.loads(sidelane("check", "--json", "-", stdin=text.encode()).stdout)
+    assert (verdict["valid"], verdict["services"], verdict["backends"]) == (True, 2000, 40_000)
