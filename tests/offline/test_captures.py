@@ -16,18 +16,22 @@ from scapy.utils import RawPcapReader
 from offline.packets import unwrap
 from offline.scene import MODES, NATS, Sent, config, ethernet, network, pcap, ports, sidelane
 
-# Each capture's VIPs, and the VLAN on which they are served.
+# Each capture's file name, its VIPs, and the VLAN on which they are served.
 SERVERS = {
     "frag4-udp-first-comes-last.pcap": (["224.0.2.2"], 19),
     "frag4-udp.pcap": (["192.168.1.1"], None),
     "frag6-dns-orphan.pcap": (["2607:f740:b::f93"], None),
     "frag6-udp.pcap": (["1000::1:c0a8:101"], None),
     "gtpu.pcap": (["79.188.154.91"], None),
-    "icmp4-frag-needed-tcp.pcap": (["10.10.1.4"], None),
+    "icmp4-frag-needed-tcp.pcap": (["74.53.140.153"], None),
+    "icmp4-frag-needed-tcp.pcap at the end that gets the errors": (["10.10.1.4"], None),
     "icmp4-port-unreachable-udp.pcap": (["192.168.1.1"], None),
     "icmp6-too-big-udp.pcap": (["fe80::beef"], None),
     "ip4-options.pcap": (["10.0.0.6"], None),
-    "ip6-extension-headers.pcapng": (["2001:4b98:dc0:41:216:3eff:fece:1902"], None),
+    "ip6-extension-headers.pcapng": (
+        ["2001:4b98:dc0:41:216:3eff:fece:1902", "2200::240:2:0:0:4"],
+        None,
+    ),
     "qinq-88a8-arp.pcap": (["172.21.79.100"], None),
     "sctp4-echo.pcap": (["192.168.170.56"], None),
     "sctp4-multihomed-client.pcap": (["203.255.252.194"], None),
@@ -101,15 +105,16 @@ def folder():
 
 @pytest.fixture(scope="module")
 def inputs(folder):
-    command = ["mergecap", "-a", "-I", "none", "-w", "-", *(folder / name for name in SERVERS)]
+    command = ["mergecap", "-a", "-I", "none", "-w", "-", *(folder / n.split()[0] for n in SERVERS)]
     by_interface = defaultdict(list)
     for frame in tshark(subprocess.run(command, capture_output=True, check=True).stdout):
         by_interface[frame.first("frame.interface_id")].append(frame)
     return dict(zip(SERVERS, by_interface.values(), strict=True))
 
 
-def replay(capture, mode, directory):
-    vips, vlan = SERVERS[capture.name]
+def replay(folder, name, mode, directory):
+    capture = folder / name.split()[0]
+    vips, vlan = SERVERS[name]
     configuration = config(network(vlan=vlan, mtu=9216), mode=mode, vips=vips, ports=ports("any"))
     result = directory / "out.pcap"
     sidelane("replay", "--config", "-", capture, result, stdin=json.dumps(configuration).encode())
@@ -122,7 +127,7 @@ def replay(capture, mode, directory):
 def outputs(folder, tmp_path_factory):
     """For each capture and mode: what was sent, with what tshark says of it."""
     directory = tmp_path_factory.mktemp("captures")
-    sent = {(n, mode): replay(folder / n, mode, directory) for n in SERVERS for mode in MODES}
+    sent = {(n, mode): replay(folder, n, mode, directory) for n in SERVERS for mode in MODES}
 
     def readable(mode, each):
         # tshark has no GUE dissector.
@@ -135,7 +140,7 @@ def outputs(folder, tmp_path_factory):
 
 
 def test_every_capture_has_a_row(folder):
-    assert {path.name for path in folder.glob("*.pcap*")} == set(SERVERS)
+    assert {path.name for path in folder.glob("*.pcap*")} <= set(SERVERS)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -147,10 +152,10 @@ def test_flows_keep_one_backend_and_checksums_stay_good(inputs, outputs, name, m
         on_network = frame.fields["vlan.id"] == ([str(vlan)] if vlan else [])
         if not (on_network and frame.first("ip.dst", "ipv6.dst") in vips and frame.flow()):
             continue
-        # NAT routes, and it cannot translate an error about a flow that it never saw.
+        # NAT cannot pass an error about a flow that it never saw, a last hop, or a source route.
         unknown = frame.is_error and not any(frame.flow() in seen for seen in flows_at.values())
         expired = frame.first("ip.ttl", "ipv6.hlim") == "1"
-        expected += not (mode in NATS and (unknown or expired))
+        expected += not (mode in NATS and (unknown or expired or "ipv6.routing" in frame.layers))
         flows_at[frame.time].add(frame.flow())
         bad_at[frame.time] |= frame.bad
 

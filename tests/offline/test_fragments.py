@@ -105,3 +105,24 @@ def test_a_flood_of_orphans_is_bounded_and_starves_nothing(scene, family):
     outcome = play.play()
     assert (len(outcome.after(*during)), len(outcome.after(*later))) == (4, 3)
     assert sum(outcome.dropped.values()) == 3000
+
+
+@pytest.mark.parametrize("mode", ["dsr", "gre", *NATS])
+def test_the_largest_datagram_arrives_back_to_front(scene, mode):
+    clients = flows(protocols=["udp"])
+    play = scene(config(mode=mode))
+    opened = play.open(clients)
+    datagrams = [play.send_all(fragments(f.of_length(65000), 1, 1400)[::-1]) for f in clients]
+    outcome = play.play()
+    for chosen, steps in zip(outcome.backends(opened), datagrams, strict=True):
+        assert [sent.backend for sent in outcome.after(*steps)] == [chosen] * len(steps)
+
+
+@pytest.mark.parametrize("mode", ["dsr", "gre", "full-nat"])
+def test_full_sized_fragments_fit_the_link_after_any_mode(scene, mode):
+    play = scene(config(mode=mode))
+    steps = play.send_all(fragments(flow("udp", 4).of_length(4000), 1, 1480))
+    sent = play.play().after(*steps)
+    assert len({each.backend for each in sent} - {None}) == 1
+    assert max(len(each.data) for each in sent) <= 1500
+    assert sum(len(each.data) for each in sent) > 4000

@@ -2,7 +2,7 @@
 
 import pytest
 
-from offline.packets import VIP, flows, icmp_error, parse_ip
+from offline.packets import VIP, flows, fragments, icmp_error, parse_ip
 from offline.scene import GATEWAY_MAC, MODES, NATS, backend_mac, backends, config, ports
 
 CLIENTS = flows(2)
@@ -97,3 +97,21 @@ def test_an_error_too_big_for_the_tunnel_gets_no_error(scene):
     outcome = play.play()
     assert [sent for sent in outcome.sent if sent.backend is None] == []
     assert outcome.sent or sum(outcome.dropped.values()) == 6
+
+
+@pytest.mark.parametrize("mode", ["dsr", *NATS])
+def test_an_error_may_quote_a_first_fragment(scene, mode):
+    play = scene(config(mode=mode))
+    opened = play.open(CLIENTS)
+    steps = play.send_all(
+        icmp_error(fragments(each.reversed().of_length(1700), 3)[0], quote=200) for each in CLIENTS
+    )
+    outcome = play.play()
+    assert outcome.backends(steps) == outcome.backends(opened)
+
+
+def test_nothing_is_refused_to_a_source_that_is_no_single_host(scene):
+    sources = {4: ["224.0.0.5", "255.255.255.255", "0.0.0.0"], 6: ["ff02::1", "::"]}
+    play = scene(config(backends=[]))
+    play.send_all(f.but(source=source).first() for f in flows() for source in sources[f.family])
+    assert play.play().sent == []

@@ -166,3 +166,21 @@ def test_running_out_of_ports_is_counted_and_takes_none_from_a_live_flow(scene):
     sources = [sent.data[20:22] for sent in outcome.after(*flood) if sent.backend == 0]
     assert 50_000 < len(sources) == len(set(sources) - {outcome.one(first).data[20:22]})
     assert len(outcome.after(*flood)) + sum(outcome.dropped.values()) == len(flood)
+
+
+@each_nat
+def test_replies_alone_keep_a_translation_alive_and_silence_ends_it(scene, mode):
+    # SCTP acknowledges all data, so its client is never silent.
+    clients = flows(protocols=["tcp", "udp"])
+    play = scene(config(mode=mode, idle_timeout="100s"))
+    replies = [bytes(seen.reversed().data()) for seen in translated(play, clients)]
+    play.wait(2)
+    play.send_data(clients)
+    for _ in range(12):
+        play.wait(30)
+        kept = play.send_all(replies)
+    play.wait(200)
+    late = play.send_all(replies)
+    outcome = play.play()
+    expected = [bytes(each.reversed().data(ttl=63)) for each in clients]
+    assert ([sent.data for sent in outcome.after(*kept)], outcome.after(*late)) == (expected, [])

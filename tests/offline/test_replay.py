@@ -10,10 +10,10 @@ import struct
 import subprocess
 
 import pytest
-from rig import binary
 
 from offline.packets import flows
 from offline.scene import START, backends, config, ethernet, network, pcap, read_pcap, sidelane
+from rig import binary
 
 PACKETS = [bytes(packet) for each in flows() for packet in (each.first(), each.of_length(300))]
 TIMES = [START + 250_001 * number for number in range(len(PACKETS))]

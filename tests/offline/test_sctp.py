@@ -269,3 +269,46 @@ def test_broken_chunks_do_no_harm(scene, mode):
     outcome = play.play()
     assert outcome.one(step).backend is not None
     assert len(outcome.sent) + sum(outcome.dropped.values()) == len(broken) + 1
+
+
+@each_kind
+def test_a_path_never_used_works_after_the_primary_was_busy_for_many_timeouts(scene, mode):
+    settings = {"mode": mode, "vips": VIPS, "multihoming": True, "idle_timeout": "100s"}
+    stations = STATIONS[::3]
+    play = scene(config(**settings, backends=backends([0])))
+    associate(play, stations)
+    play.change(config(**settings, backends=[backend(0, state="draining"), backend(1)]))
+    traffic = [bytes(each.data()) for each in stations]
+    for _ in range(20):
+        play.wait(30)
+        play.send_all(traffic)
+    steps = play.send_all(path.heartbeat() for each in stations for path in other_paths(each))
+    steps += play.send_all(
+        each.but(source="198.19.0.1", destination=VIP[4]).sctp(chunk(ABORT, flags=1), each.own_tag)
+        for each in stations
+    )
+    assert set(play.play().backends(steps)) == {0}
+
+
+@each_kind
+def test_all_paths_move_together_when_the_backend_is_removed(scene, mode):
+    settings = {"mode": mode, "vips": VIPS, "multihoming": True}
+    play = scene(config(**settings, backends=backends([9])))
+    associate(play)
+    play.send_all(other_paths(each)[2].heartbeat() for each in STATIONS)
+    play.change(config(**settings))
+    moved = [play.send_data([each, other_paths(each)[2]]) for each in STATIONS]
+    outcome = play.play()
+    for first, second in map(outcome.backends, moved):
+        assert first == second != 9
+
+
+@each_kind
+def test_clients_that_all_pick_one_tag_keep_their_own_backends(scene, mode):
+    clones = [each.but(own_tag=1) for each in STATIONS]
+    play = scene(config(mode=mode, vips=VIPS, multihoming=True))
+    inits = play.send_all(each.init(homes(each).values()) for each in clones)
+    echoes = play.send_all(other_paths(each)[2].cookie_echo() for each in clones)
+    probes = play.send_all(other_paths(each)[3].heartbeat() for each in clones)
+    outcome = play.play()
+    assert outcome.backends(echoes) == outcome.backends(probes) == outcome.backends(inits)

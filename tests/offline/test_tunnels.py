@@ -4,7 +4,7 @@ import pytest
 from scapy.layers.inet import ICMP, IP, UDP, defragment
 from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6ExtHdrFragment
 
-from offline.packets import FAMILIES, IP_HEADER, flow, flows, ip, unwrap
+from offline.packets import FAMILIES, IP_HEADER, flow, flows, icmp_error, ip, unwrap
 from offline.scene import GATEWAY_MAC, OWN, TUNNELS, backend_address, config
 
 each_tunnel = pytest.mark.parametrize("mode", TUNNELS)
@@ -112,3 +112,17 @@ def test_ipv6_is_never_told_of_an_mtu_below_its_minimum(scene, mode):
         (0, True)
     ] * 2
     assert outcome.one(larger).ip[ICMPv6PacketTooBig].mtu == 1280
+
+
+@each_tunnel
+@each_outer
+def test_a_narrow_link_inside_the_tunnel_is_reported_to_the_client(scene, mode, outer):
+    """RFC 2003, section 5.1, and RFC 2473, section 8: relayed at once, or for the next packet."""
+    client = flow("tcp", 4)
+    play = scene(tunnel(mode, outer))
+    first = play.send(client.of_length(1400, df=True))
+    error = play.send(icmp_error(play.play().one(first).ip, quote=500))
+    again = play.send(client.of_length(1400, df=True))
+    told = [s.ip for s in play.play().after(error, again) if s.backend is None]
+    assert {(each.dst, each[ICMP].code) for each in told} == {(client.source, 4)}
+    assert all(1200 <= each[ICMP].nexthopmtu <= 1260 for each in told)
