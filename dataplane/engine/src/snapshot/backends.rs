@@ -77,7 +77,12 @@ impl Backends {
     /// The backend's address for flows of family `A`, if that is of the same family.
     #[inline(always)]
     pub fn address<A: Address>(&self, id: u32) -> Option<A> {
-        *of_family::<Vec<Option<A>>>(&self.v4, &self.v6).get(id as usize)?
+        *self.addresses().get(id as usize)?
+    }
+
+    #[inline(always)]
+    pub fn addresses<A: Address>(&self) -> &[Option<A>] {
+        of_family::<Vec<Option<A>>>(&self.v4, &self.v6)
     }
 
     pub fn bytes(&self) -> usize {

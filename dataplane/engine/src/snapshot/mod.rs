@@ -8,7 +8,7 @@ mod service;
 
 use std::sync::Arc;
 
-pub use backends::Backends;
+pub use backends::{Backends, Hops};
 pub use index::{Index, Role};
 pub use listeners::{Lane, Listener, Listeners};
 pub use network::{Network, NetworkId, Networks, PortNetworks};

@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
 
 use crate::sync::AtomicU64;
 
@@ -53,6 +55,29 @@ impl Memory {
 
     pub fn words(&self) -> &[AtomicU64] {
         &self.0
+    }
+}
+
+pub trait Length {
+    const WORDS: usize;
+}
+
+/// A reference to `L::WORDS` words. An array would do, but its length can't depend on a type.
+#[derive(Clone, Copy)]
+pub struct Span<'a, L>(NonNull<AtomicU64>, PhantomData<(&'a AtomicU64, L)>);
+
+impl<'a, L: Length> Span<'a, L> {
+    #[inline(always)]
+    pub fn new(words: &'a [AtomicU64], start: usize) -> Self {
+        let last_start = words.len().checked_sub(L::WORDS);
+        assert!(last_start.is_some_and(|last| start <= last));
+        Self(NonNull::from(&words[start..]).cast(), PhantomData)
+    }
+
+    #[inline(always)]
+    pub fn words(&self) -> &'a [AtomicU64] {
+        // SAFETY: `new` took the pointer from a slice of at least this length that lives for 'a.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), L::WORDS) }
     }
 }
 

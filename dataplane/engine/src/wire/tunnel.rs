@@ -36,6 +36,12 @@ impl<O: Address> Tunnel<O> {
             }
     }
 
+    /// Whether the outer headers have room for a flow's [`entropy`].
+    #[inline(always)]
+    pub fn uses_entropy(&self) -> bool {
+        !O::V4 || self.mode == Mode::Gue
+    }
+
     /// Wraps the datagram of family `I` that is `length` bytes long and follows `link` bytes of
     /// Ethernet header. The MACs are left to the caller. `entropy` must be the same for all of a
     /// flow, and `next_id` is asked if an outer IPv4 header may be fragmented.

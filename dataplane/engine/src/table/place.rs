@@ -1,0 +1,226 @@
+//! Finding, inserting and changing one key's entry.
+
+use super::probe::{Probe, REACH};
+use super::slot::{Slot, WAYS};
+use super::{ANY_OWNER, Meta, Words};
+use crate::sync::write_before_loads;
+
+/// Threads that keep overruling each other give up after this many attempts.
+const ATTEMPTS: usize = 8;
+
+/// What an insertion may push out when no slot is empty.
+pub trait Eviction {
+    /// How much the entry is worth keeping. Only the entry of least worth is considered.
+    fn worth(&self, meta: Meta) -> u32;
+
+    /// Whether that entry gives way.
+    fn evicts(&self, meta: Meta) -> bool;
+
+    /// Reports that it did.
+    fn evicted(&self, _: Meta) {}
+}
+
+/// Nothing gives way.
+impl Eviction for () {
+    fn worth(&self, _: Meta) -> u32 {
+        0
+    }
+
+    fn evicts(&self, _: Meta) -> bool {
+        false
+    }
+}
+
+pub enum Insertion<'a, K, V> {
+    Done,
+    Exists(Entry<'a, K, V>),
+    /// Another thread is writing the same key.
+    Contended,
+    Full,
+}
+
+/// A key and the buckets in which it may be.
+#[derive(Clone, Copy)]
+pub struct Place<'a, K, V> {
+    pub(super) probe: Probe<'a, K, V>,
+    pub(super) hash: u64,
+    pub(super) owner: u32,
+}
+
+impl<'a, K: Words, V: Words> Place<'a, K, V> {
+    pub fn hash(&self) -> u64 {
+        self.hash
+    }
+
+    #[inline(always)]
+    pub fn probe(&self) -> Probe<'a, K, V> {
+        self.probe
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: usize) -> Slot<'a, K, V> {
+        self.probe.slot(index)
+    }
+
+    #[inline(always)]
+    pub fn find(&self) -> Option<Entry<'a, K, V>> {
+        let mut candidates = self.select(|slot| slot.hint() == self.probe.key.word(0));
+        while candidates != 0 {
+            if let Ok(entry) = self.entry_in(candidates.trailing_zeros() as usize) {
+                return Some(entry);
+            }
+            candidates &= candidates - 1;
+        }
+        None
+    }
+
+    /// A bit for each slot that passes the test.
+    #[inline(always)]
+    fn select(&self, test: impl Fn(Slot<'a, K, V>) -> bool) -> u32 {
+        (0..REACH * WAYS).fold(0, |bits, index| bits | u32::from(test(self.slot(index))) << index)
+    }
+
+    /// The key's entry if it is in this slot, or else what the slot's meta word was.
+    #[inline(always)]
+    fn entry_in(&self, index: usize) -> Result<Entry<'a, K, V>, Meta> {
+        let slot = self.slot(index);
+        loop {
+            let meta = slot.meta();
+            let owned = meta.is_entry() && (self.owner == ANY_OWNER || self.owner == meta.owner());
+            let (matches, value) = (owned && slot.has_key(&self.probe.key), slot.value());
+            if slot.is_still(meta) {
+                let entry = Entry { meta, value, slot, hash: self.hash, key: self.probe.key };
+                return if matches { Ok(entry) } else { Err(meta) };
+            }
+        }
+    }
+
+    /// Inserts the key, which [`Self::find`] didn't find, unless another thread has meanwhile.
+    #[inline(always)]
+    pub fn insert(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
+        for _ in 0..ATTEMPTS {
+            match self.attempt(meta, value, eviction, true) {
+                Insertion::Contended => std::hint::spin_loop(),
+                outcome => return outcome,
+            }
+        }
+        Insertion::Contended
+    }
+
+    /// Like [`Self::insert`], but leaves the key to a thread that is writing it.
+    pub fn offer(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
+        self.attempt(meta, value, eviction, false)
+    }
+
+    /// Inserts the key or overwrites its entry. Returns false if there is no room.
+    pub fn put(&self, meta: Meta, value: V, eviction: &impl Eviction) -> bool {
+        (0..ATTEMPTS).any(|_| match self.find() {
+            Some(entry) => entry.replace(meta, value),
+            None => matches!(self.insert(meta, value, eviction), Insertion::Done),
+        })
+    }
+
+    #[inline(always)]
+    fn attempt(
+        &self,
+        meta: Meta,
+        value: V,
+        eviction: &impl Eviction,
+        overrule: bool,
+    ) -> Insertion<'a, K, V> {
+        let empty = self.select(|slot| slot.meta().is_empty());
+        let (mine, before) = if empty != 0 {
+            let index = empty.trailing_zeros() as usize;
+            (index, self.slot(index).meta().emptied())
+        } else if let Some(victim) = self.victim(eviction) {
+            victim
+        } else {
+            return self.find().map_or(Insertion::Full, Insertion::Exists);
+        };
+        let (slot, claim) = (self.slot(mine), before.claimed(self.hash));
+        // The slot to be evicted may be the one that another thread has just given to this key.
+        if before.is_entry()
+            && let Ok(entry) = self.entry_in(mine)
+        {
+            return Insertion::Exists(entry);
+        }
+        if !slot.exchange(before, claim) {
+            return Insertion::Contended;
+        }
+        if before.is_entry() {
+            eviction.evicted(before);
+        }
+        write_before_loads();
+        // The meta word is loaded first: a rival that has committed by then shows by its key.
+        let suspect =
+            |slot: Slot<K, V>| slot.meta().rivals(claim) | (slot.hint() == self.probe.key.word(0));
+        let suspects = self.select(suspect) & !(1 << mine);
+        if suspects != 0
+            && let Some(outcome) = self.yield_to(suspects, claim, overrule)
+        {
+            slot.withdraw(claim);
+            return outcome;
+        }
+        if slot.commit(claim, meta, (self.probe.key, value)) {
+            Insertion::Done
+        } else {
+            Insertion::Contended
+        }
+    }
+
+    #[inline(never)]
+    fn victim(&self, eviction: &impl Eviction) -> Option<(usize, Meta)> {
+        let slots = (0..REACH * WAYS).map(|index| (index, self.slot(index).meta()));
+        let least =
+            slots.filter(|(_, meta)| meta.is_entry()).min_by_key(|&(_, meta)| eviction.worth(meta));
+        least.filter(|&(_, meta)| eviction.evicts(meta))
+    }
+
+    /// Settles with the other slots that may hold this key. `None` lets the claim go ahead.
+    #[cold]
+    fn yield_to(&self, suspects: u32, claim: Meta, overrule: bool) -> Option<Insertion<'a, K, V>> {
+        for index in (0..REACH * WAYS).filter(|index| suspects >> index & 1 == 1) {
+            loop {
+                match self.entry_in(index) {
+                    Ok(entry) => return Some(Insertion::Exists(entry)),
+                    Err(other) if !other.rivals(claim) => break,
+                    Err(_) if !overrule => return Some(Insertion::Contended),
+                    Err(rival) if self.slot(index).exchange(rival, rival.overruled()) => break,
+                    Err(_) => {}
+                }
+            }
+        }
+        None
+    }
+}
+
+/// An entry as it was read. Each change fails, and returns false, if it has changed since.
+pub struct Entry<'a, K, V> {
+    pub meta: Meta,
+    pub value: V,
+    slot: Slot<'a, K, V>,
+    hash: u64,
+    key: K,
+}
+
+impl<K: Words, V: Words> Entry<'_, K, V> {
+    /// Changes the meta word, and writes nothing if it would stay the same.
+    #[inline(always)]
+    pub fn update(&self, meta: Meta) -> bool {
+        let meta = meta.with_version_of(self.meta);
+        meta == self.meta || self.slot.exchange(self.meta, meta)
+    }
+
+    /// Changes the value too. While it is being written, readers find no entry.
+    pub fn replace(&self, meta: Meta, value: V) -> bool {
+        if (0..V::LEN).all(|index| value.word(index) == self.value.word(index)) {
+            return self.update(meta);
+        }
+        let claim = self.meta.claimed(self.hash);
+        self.slot.exchange(self.meta, claim) && self.slot.commit(claim, meta, (self.key, value))
+    }
+
+    pub fn remove(&self) -> bool {
+        self.slot.exchange(self.meta, self.meta.emptied())
+    }
+}
