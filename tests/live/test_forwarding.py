@@ -86,7 +86,7 @@ def test_the_counters_add_up(running):
 
 @FAMILIES
 def test_an_sctp_association_carries_data_and_survives_a_drain(lab, site, family):
-    vip = site.vips[family]
+    vip, client_address = site.vips[family], site.addresses(10)[family]
     backends, servers = [], {}
     for number in (1, 2):
         # An SCTP server advertises every address that it has, so these have only the VIP.
@@ -94,9 +94,11 @@ def test_an_sctp_association_carries_data_and_survives_a_drain(lab, site, family
         host.sysctl("ipv4/conf/all/arp_ignore", 1)
         host.ip(
             "link add vip up type veth peer vip-peer",
-            f"address add {vip} dev vip",
-            f"route add {site.addresses(10)[family]} dev eth0",
+            f"route add {client_address} dev eth0",
+            # An ARP request would come from the VIP, and teach the client to bypass the balancer.
+            f"neighbor add {client_address} lladdr {site.client.mac()} dev eth0",
         )
+        host.add_addresses("vip", [vip])
         servers[host.name] = host.start("stdbuf", "-oL", f"{USRSCTP}/echo_server", "0", "0")
         backends.append({"name": host.name, "mac": host.mac()})
     service = site.service(backends=backends[:1])

@@ -5,7 +5,6 @@ it ends, and tests that run side by side can't meet.
 """
 
 import ctypes
-import ipaddress
 import os
 import socket
 import subprocess
@@ -101,11 +100,16 @@ class Host:
     def mac(self, interface: str = "eth0") -> str:
         return self.ip(f"link show {interface}").split("link/ether ")[1].split()[0]
 
+    def add_addresses(self, interface: str, addresses: Iterable[str]) -> None:
+        """They can be bound at once."""
+        flags = {socket.AF_INET: "", socket.AF_INET6: " nodad"}
+        self.ip(*(f"address add {a} dev {interface}{flags[family(a)]}" for a in addresses))
+
     def accept_vips(self, vips: Iterable[str]) -> None:
         """What a backend needs for direct server return."""
         self.sysctl("ipv4/conf/all/arp_ignore", 1)
         self.sysctl("ipv4/conf/all/arp_announce", 2)
-        self.ip(*(f"address add {ipaddress.ip_interface(vip)} dev lo" for vip in vips))
+        self.add_addresses("lo", vips)
 
 
 class Lab(ExitStack):
@@ -143,7 +147,8 @@ class Lab(ExitStack):
         host.run("ethtool", "-K", inner, "tx", "off")
         if not addresses:
             host.sysctl(f"ipv6/conf/{inner}/disable_ipv6", 1)
-        host.ip(*(f"address add {each} dev {inner}" for each in addresses), f"link set {inner} up")
+        host.add_addresses(inner, addresses)
+        host.ip(f"link set {inner} up")
         wait_for(
             lambda: (
                 "state UP" in host.ip(f"link show {inner}")
