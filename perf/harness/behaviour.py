@@ -51,7 +51,7 @@ def memory(bench: Bench) -> Round:
         sidelane, case = sidelane_for(bench, stack, Case(flows=MILLION))
         warm_up({"": (sidelane, case)})
         with sidelane.running():
-            size = sidelane.status()["tables"]["connection_bytes"]["ipv4"]
+            size = sidelane.status()["tables"]["connection_bytes"]["ipv4_flows"]
             tracked = sidelane.count_connections()
     return {"table": {"bytes_a_flow": size / case.flows, "tracked": tracked / case.flows}}
 

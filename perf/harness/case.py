@@ -44,17 +44,22 @@ class Case:
     def backends(self) -> range:
         return range(self.services * self.backends_each)
 
+    @property
+    def port(self) -> int:
+        """The mix has a port, and so flows, of its own."""
+        return 80 if self.sizes == "small" else 81
+
     def vip(self, family: int, service: int = 0) -> str:
         return str((FIRST_VIP if self.services == 1 else FIRST_OF_MANY_VIPS)[family] + service)
 
     def step(self) -> Json:
-        """The generator's settings. The mix has a port, and so flows, of its own."""
+        """The generator's settings."""
         traffic = {
             "protocol": self.protocol,
             "vip": self.vip(self.family),
             "vips": self.services,
             "sizes": self.sizes,
-            "port": 80 if self.sizes == "small" else 81,
+            "port": self.port,
         }
         return {"traffic": traffic, "mode": self.mode, "flows": self.flows}
 
@@ -66,11 +71,10 @@ class Case:
 
     def service(self, index: int) -> Json:
         numbers = range(index * self.backends_each, (index + 1) * self.backends_each)
-        ports = [{"protocol": protocol, "port": "80"} for protocol in PROTOCOLS]
         return {
             "name": f"service-{index}",
-            "vips": [self.vip(family, index) for family in (4, 6)],
-            "ports": [*ports, {"protocol": "udp", "port": "81"}],
+            "vips": [self.vip(self.family, index)],
+            "ports": [{"protocol": self.protocol, "port": str(self.port)}],
             "mode": self.mode,
             "backends": [backend(number, self.mode) for number in numbers],
         }
@@ -96,3 +100,12 @@ class Case:
     def tables(self) -> Json:
         services = [self.service(index) for index in range(self.services)]
         return {"networks": [self.network()], "services": services}
+
+    def tables_for_any_traffic(self) -> Json:
+        """The same service, for every protocol, family and size."""
+        ports = [{"protocol": protocol, "port": "80"} for protocol in PROTOCOLS]
+        service = self.service(0) | {
+            "vips": [self.vip(family) for family in (4, 6)],
+            "ports": [*ports, {"protocol": "udp", "port": "81"}],
+        }
+        return {"networks": [self.network()], "services": [service]}

@@ -86,7 +86,7 @@ def modes(bench: Bench) -> Round:
     with ExitStack() as stack:
         entrants: dict[str, tuple[Subject, Case]] = {}
         for mode in MODES:
-            sidelane = Sidelane(bench, stack, Case(mode).tables(), connections=MILLION)
+            sidelane = Sidelane(bench, stack, Case(mode).tables_for_any_traffic(), 4 * Case.flows)
             for protocol in PROTOCOLS:
                 for family in (4, 6):
                     case = Case(mode, protocol, family)
