@@ -85,7 +85,7 @@ class MemifSubject:
     def checked_step(self, case: Case, **settings: object) -> Json:
         outcome = self.step(case, **settings)
         strangers = sorted(outcome["backends"].keys() - self.destinations(case))
-        faults = {kind: outcome[kind] for kind in ("lost", "moved", "first_fault")}
+        faults = {kind: outcome.get(kind) for kind in ("lost", "drops", "moved", "first_fault")}
         faults = {kind: value for kind, value in faults.items() if value}
         self.bench.expect(not faults, f"{self.name}, {case}: {faults}")
         self.bench.expect(not strangers, f"{self.name}, {case}: sent to {strangers[:3]}")

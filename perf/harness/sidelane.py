@@ -15,6 +15,7 @@ from .memif import MemifSubject
 class Sidelane(MemifSubject):
     def __init__(self, bench: Bench, stack: ExitStack, tables: Json, connections: int) -> None:
         super().__init__(bench, stack, "sidelane")
+        self.dropped = 0
         require_huge_pages(128)
         settings = {
             "cores": [bench.worker_cpu],
@@ -64,6 +65,18 @@ class Sidelane(MemifSubject):
     def count_connections(self) -> int:
         with self.request("GET", "/v1/connections") as response:
             return sum(part.count(b"\n") for part in iter(lambda: response.read(1 << 20), b""))
+
+    def step(self, case: Case, **settings: object) -> Json:
+        """The generator takes sidelane's announcements of its addresses for returned frames."""
+        outcome = super().step(case, **settings)
+        totals = self.status()["totals"]
+        dropped, self.dropped = totals["dropped"] - self.dropped, totals["dropped"]
+        if outcome["lost"] >= -totals["generated"]:
+            outcome["lost"] = max(outcome["lost"], dropped)
+        if dropped:
+            with self.request("GET", "/v1/drops") as response:
+                outcome["drops"] = {row["reason"]: row["packets"] for row in json.load(response)}
+        return outcome
 
     def untracked(self) -> int:
         totals = self.status()["totals"]

@@ -146,7 +146,7 @@ impl Run<'_> {
             }
         }
         let lost = self.outcome.sent as i64 - self.outcome.received as i64;
-        let latency = self.pace.filter(|_| lost == 0).map(|pace| pace.latency());
+        let latency = self.pace.filter(|_| lost <= 0).map(|pace| pace.latency());
         Outcome { lost, latency, findings: self.checker.take_findings(), ..self.outcome }
     }
 
