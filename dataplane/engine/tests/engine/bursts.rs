@@ -1,0 +1,197 @@
+//! The burst path against the general path, which takes every packet of several segments.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use etherparse::Ipv4Header;
+use fastrand::Rng;
+use sidelane_api::config::{BackendState, Mode, Protocol};
+use sidelane_api::messages::ConnectionRow;
+use sidelane_engine::BURST;
+
+use crate::rig::*;
+
+/// With this many flows of each kind, some buckets overflow and none is out of room.
+const CLIENTS: u32 = 16;
+const CONNECTIONS: u64 = 400;
+
+/// A kind's position, and a client.
+type FlowId = (usize, u32);
+
+/// One packet, told so that each of two balancers can get it with its own NAT ports.
+#[derive(Clone, Debug)]
+struct Event {
+    flow: FlowId,
+    kind: Kind,
+    step: Step,
+    is_reply: bool,
+    oddity: Option<Oddity>,
+    length: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Oddity {
+    Padded,
+    UnknownPort,
+    UnknownVlan,
+    LastHop,
+    FullSize,
+    Truncated,
+}
+
+struct Side {
+    rig: Rig,
+    is_general: bool,
+    /// What the backend last saw of each translated flow.
+    translated: HashMap<FlowId, Message>,
+}
+
+impl Side {
+    fn new(is_general: bool) -> Self {
+        let rig = Rig::replay(CONNECTIONS, every_service(0..4));
+        Self { rig, is_general, translated: HashMap::new() }
+    }
+
+    fn packet(&self, event: &Event) -> Chain {
+        let mut message = match self.translated.get(&event.flow) {
+            Some(request) if event.is_reply => request.reply(),
+            // A client has one flow, so that dnat never has to change its port.
+            _ => event.kind.message(event.flow.0 as u32 * CLIENTS + event.flow.1),
+        };
+        message.payload = vec![event.length as u8; event.length];
+        match event.oddity {
+            Some(Oddity::UnknownPort) => message.to.set_port(9),
+            Some(Oddity::UnknownVlan) => message.link.vlan = Some(9),
+            Some(Oddity::LastHop) if !event.is_reply => message.hops = 1,
+            Some(Oddity::FullSize) => message.payload.resize(1380 + event.length, 0),
+            _ => {}
+        }
+        let mut frame = message.with(event.step).frame();
+        // An INIT has to be whole, and takes the general path anyway.
+        let is_init = (message.protocol, event.step) == (Protocol::Sctp, Step::Open);
+        // An ICMP error quotes only the first segment.
+        let expires = message.hops == 1 && event.kind.mode.is_nat();
+        let cut = if self.is_general && !is_init && !expires { frame.len() - 1 } else { 0 };
+        match event.oddity {
+            Some(Oddity::Padded) => frame.extend([0; 6]),
+            Some(Oddity::Truncated) => _ = frame.pop(),
+            _ => {}
+        }
+        Chain::cut(&frame, &[cut])
+    }
+
+    /// What is sent for these events, without the values that depend on the order of the work.
+    fn run(&mut self, events: &[Event]) -> Vec<Vec<u8>> {
+        let burst = events.iter().map(|event| self.packet(event)).collect();
+        self.rig.burst(burst).into_iter().map(|frame| self.comparable(frame, events)).collect()
+    }
+
+    fn comparable(&mut self, frame: Vec<u8>, events: &[Event]) -> Vec<u8> {
+        let (link, datagram) = Link::parse(&frame);
+        let ip = etherparse::IpSlice::from_slice(datagram).unwrap();
+        let (protocol, packet) = (ip.payload().ip_number.0, ip.payload().payload);
+        if [6, 17, 132].contains(&protocol) && packet[2..4] == TARGET_PORT.to_be_bytes() {
+            let padding = datagram.len() - ip.header().header_len() - packet.len();
+            return self.note_translation(Message::parse(&frame[..frame.len() - padding]), events);
+        }
+        match Ipv4Header::from_slice(datagram) {
+            Ok((mut header, rest)) => {
+                assert_eq!(header.header_checksum, header.calc_header_checksum());
+                (header.identification, header.header_checksum) = (0, 0);
+                link.carry(&[&header.to_bytes()[..], rest].concat())
+            }
+            Err(_) => frame,
+        }
+    }
+
+    fn note_translation(&mut self, mut message: Message, events: &[Event]) -> Vec<u8> {
+        // The payload's length tells the events of one burst apart. An INIT has only its tag.
+        let is_cause = |event: &&Event| match message.payload.first() {
+            Some(&length) => event.length == usize::from(length),
+            None => {
+                message.tag == event.kind.message(event.flow.0 as u32 * CLIENTS + event.flow.1).tag
+            }
+        };
+        let event = events.iter().find(is_cause).expect("every packet has a cause");
+        let before = self.translated.insert(event.flow, message.clone());
+        if let Some(before) = before.filter(|before| before.to == message.to) {
+            assert_eq!(before.from, message.from, "{event:?} changed its NAT source");
+        }
+        if event.kind.mode == Mode::FullNat {
+            message.from = SocketAddr::new(message.from.ip(), 0);
+        }
+        message.frame()
+    }
+
+    fn connections(&self) -> Vec<ConnectionRow> {
+        let without_port = |row| ConnectionRow { nat_source: None, ..row };
+        self.rig.connections().into_iter().map(without_port).collect()
+    }
+}
+
+/// A burst of one kind, of a few, or of all. A flow's first packet opens it.
+fn events(rng: &mut Rng, kinds: &[Kind], last_steps: &mut HashMap<FlowId, Step>) -> Vec<Event> {
+    use Oddity::*;
+    let variety = *rng.choice(&[1, 1, 3, kinds.len()]).unwrap();
+    let chosen: Vec<_> = (0..variety).map(|_| rng.usize(..kinds.len())).collect();
+    let size =
+        if rng.bool() { *rng.choice(&[32, 64, 65, BURST]).unwrap() } else { rng.usize(1..BURST) };
+    let has_oddities = rng.bool();
+    let mut events: Vec<Event> = Vec::new();
+    for length in 1..=size {
+        let flow = (*rng.choice(&chosen).unwrap(), rng.u32(..CLIENTS));
+        // Nothing can follow a SYN, or reopen a flow, before the other end has answered.
+        let earlier = events.iter().any(|event| event.flow == flow);
+        let step = match last_steps.get(&flow) {
+            None => Step::Open,
+            Some(Step::Close) if !earlier && kinds[flow.0].protocol == Protocol::Tcp => Step::Open,
+            _ if rng.u8(..100) == 0 => Step::Close,
+            _ => Step::Data,
+        };
+        let oddity = rng.choice([Padded, UnknownPort, UnknownVlan, LastHop, FullSize, Truncated]);
+        let oddity = oddity.filter(|_| has_oddities && step == Step::Data && rng.u8(..8) == 0);
+        let is_reply = step != Step::Open && !earlier && rng.u8(..3) == 0;
+        last_steps.insert(flow, step);
+        events.push(Event { flow, kind: kinds[flow.0], step, is_reply, oddity, length });
+    }
+    events
+}
+
+#[test]
+fn both_paths_send_the_same_in_the_same_order() {
+    let (mut rng, kinds, mut last_steps) = (Rng::with_seed(1), kinds(), HashMap::new());
+    let mut sides = [false, true].map(Side::new);
+    for round in 0..900 {
+        let events = events(&mut rng, &kinds, &mut last_steps);
+        let [burst, general] = sides.each_mut().map(|side| {
+            side.rig.wait(40);
+            if round == 450 {
+                // One backend goes, one drains and one comes, so that the hash is no longer enough.
+                let mut services = every_service(1..5);
+                for service in &mut services {
+                    service.backends[0].state = BackendState::Draining;
+                }
+                side.rig.apply(services);
+            }
+            side.run(&events)
+        });
+        for (index, (burst, general)) in burst.iter().zip(&general).enumerate() {
+            assert_eq!(burst, general, "round {round}, near {:?}", events.get(index));
+        }
+        assert_eq!(burst.len(), general.len(), "round {round}");
+        if round % 100 == 99 {
+            let [burst, general] = sides.each_ref().map(Side::connections);
+            burst.iter().zip(&general).for_each(|(burst, general)| assert_eq!(burst, general));
+            assert_eq!(burst.len(), general.len());
+        }
+    }
+
+    let [burst, general] = sides.map(|side| side.rig);
+    assert_eq!(burst.balancer.drops(), general.balancer.drops());
+    assert_eq!(burst.balancer.backends(), general.balancer.backends());
+    let totals = burst.totals();
+    assert_eq!(totals, general.totals());
+    assert!(totals.forwarded > totals.received * 9 / 10 && totals.answered > 0, "{totals:?}");
+    let confirmed = burst.connections().into_iter().filter(|row| row.state == "confirmed");
+    assert!(confirmed.count() > 800);
+}
