@@ -1,6 +1,7 @@
 """ARP and NDP against the kernel's, with the frames read by scapy."""
 
 import socket
+from collections import Counter
 
 import pytest
 from scapy.layers.inet6 import ICMPv6ND_NA
@@ -33,21 +34,23 @@ class Tap:
 
     def announced(self):
         frames = self.frames()
-        arp = {f[ARP].psrc for f in frames if ARP in f and f[ARP].psrc == f[ARP].pdst}
-        return arp | {f[ICMPv6ND_NA].tgt for f in frames if ICMPv6ND_NA in f}
+        arp = [f[ARP].psrc for f in frames if ARP in f and f[ARP].psrc == f[ARP].pdst]
+        return Counter(arp + [f[ICMPv6ND_NA].tgt for f in frames if ICMPv6ND_NA in f])
 
 
 def test_addresses_are_announced_at_start_and_when_the_link_returns(site):
     everything = {*site.vips, *site.addresses(2)}
     tap = Tap(site)
     balancer = site.machine.start_balancer(site.config())
-    wait_for(lambda: tap.announced() == everything, "announcements")
+    wait_for(lambda: set(tap.announced()) == everything, "announcements")
+    # Each is sent three times. What comes after that is owed to the link.
+    wait_for(lambda: min(tap.announced().values()) >= 3, "the repeats")
 
     site.machine.ip("link set eth0 down")
     balancer.wait_for_link(up=False)
     tap = Tap(site)
     site.machine.ip("link set eth0 up")
-    wait_for(lambda: tap.announced() == everything, "announcements after the link's return")
+    wait_for(lambda: set(tap.announced()) == everything, "announcements after the link's return")
     assert wait_for_answer(site.client, site.vips[0])
 
 
