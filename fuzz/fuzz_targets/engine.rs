@@ -1,0 +1,139 @@
+//! No series of frames, waits and changes makes the engine panic or lose count of a packet.
+//!
+//! The input is a byte that picks the mode, then steps. A step is a byte of control, a length of
+//! two bytes, and a frame. The control's low five bits are the logarithm of a wait, and the bits
+//! above them are `CHANGE`, `MIRROR` and `BATCH`.
+
+#![no_main]
+
+use sidelane_api::config::{BackendState, Config, Mode};
+use sidelane_api::load;
+use sidelane_engine::{Attachment, BURST, Balancer, HeapPacket, HeapPool, Settings, Time, Worker};
+
+/// Go on to the next set of backends.
+const CHANGE: u8 = 0x20;
+/// Answer what the engine sends. Replies under NAT are too hard to hit on by chance.
+const MIRROR: u8 = 0x40;
+/// Keep the frame for one burst with the next.
+const BATCH: u8 = 0x80;
+
+const CONFIG: &str = r#"
+networks:
+  name: lan
+  mtu: 1280
+  addresses: [10.1.0.2/24, "fd00:1::2/64"]
+  routes: [{to: 0.0.0.0/0, via: 10.1.0.1}, {to: "::/0", via: "fd00:1::1"}]
+  neighbors:
+    - {address: 10.1.0.1, mac: "02:00:00:00:00:fe"}
+    - {address: "fd00:1::1", mac: "02:00:00:00:00:fe"}
+services:
+  name: web
+  vips: [192.0.2.10, 192.0.2.11, "2001:db8::10"]
+  ports: [{protocol: tcp, port: 80}, {protocol: udp, port: 80}, {protocol: sctp, port: 80}]
+  backends:
+    - {addresses: [10.1.0.11, "fd00:1::11"], mac: "02:00:00:00:01:00"}
+    - {addresses: [10.1.0.12, "fd00:1::12"]}
+"#;
+
+thread_local! {
+    static BASE: Config = load::bytes("CONFIG", CONFIG.as_bytes()).unwrap();
+}
+
+fn config(choice: u8, stage: usize) -> Config {
+    let mut config = BASE.with(Config::clone);
+    let service = &mut config.services[0];
+    service.mode = Mode::ALL[usize::from(choice & 7) % Mode::ALL.len()];
+    service.multihoming = Some(choice & 8 != 0);
+    service.tracking = Some(choice & 16 == 0 || service.multihoming() || service.mode.is_nat());
+    if choice & 32 != 0 && service.mode.is_tunnel() {
+        service.backends[0].addresses.remove(usize::from(choice >> 7));
+    }
+    // One backend at a time takes new flows, which spares each run the building of a full table.
+    match stage % 4 {
+        0 => service.backends.truncate(1),
+        1 => service.backends[0].state = BackendState::Draining,
+        2 => drop(service.backends.remove(0)),
+        _ => service.backends.clear(),
+    }
+    config
+}
+
+/// The frame with its addresses and ports exchanged.
+fn mirrored(mut frame: Vec<u8>) -> Option<HeapPacket> {
+    let (addresses, size) = if *frame.get(14)? >> 4 == 4 { (26, 4) } else { (22, 16) };
+    let ports = addresses + 2 * size;
+    frame.get_mut(addresses..ports)?.rotate_left(size);
+    frame.get_mut(ports..ports + 4)?.rotate_left(2);
+    Some(HeapPacket::new(&frame))
+}
+
+struct Bench {
+    balancer: Balancer,
+    worker: Worker<HeapPacket>,
+    burst: Vec<HeapPacket>,
+    received: u64,
+    sent: u64,
+}
+
+impl Bench {
+    /// Processes the burst, and gives what the worker sends.
+    fn turn(&mut self, now: Time) -> Vec<Vec<u8>> {
+        self.received += self.burst.len() as u64;
+        self.worker.process(now, 0, &mut self.burst, &mut HeapPool);
+        self.balancer.tick(now, &mut |_, _| self.sent += 1);
+        self.worker.resume(now, 0, &mut self.burst, &mut HeapPool);
+        self.sent += self.burst.len() as u64;
+        self.check();
+        self.burst.drain(..).map(|packet| packet.to_vec()).collect()
+    }
+
+    fn check(&self) {
+        let totals = self.balancer.totals();
+        assert_eq!(totals.received, self.received);
+        assert_eq!(
+            totals.received,
+            totals.forwarded + totals.answered + totals.dropped + totals.held
+        );
+        assert_eq!(self.sent, totals.forwarded + totals.answered + totals.generated);
+        assert_eq!(
+            totals.dropped,
+            self.balancer.drops().iter().map(|row| row.packets).sum::<u64>()
+        );
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some((&choice, mut steps)) = input.split_first() else { return };
+    let attachment = Attachment::Replay { untagged: None };
+    let mut balancer =
+        Balancer::new(Settings { hash_seed: 0, connections: 8, attachment }).unwrap();
+    let (mut stage, mut millis) = (0, 0);
+    let Config { networks, services, .. } = config(choice, stage);
+    balancer.replace(networks, services, Time::from_millis(0)).unwrap();
+    let (worker, burst) = (balancer.worker(), Vec::with_capacity(4 * BURST));
+    let mut bench = Bench { balancer, worker, burst, received: 0, sent: 0 };
+
+    while let &[control, high, low, ref rest @ ..] = steps {
+        let frame;
+        (frame, steps) = rest.split_at(rest.len().min(u16::from_be_bytes([high, low]).into()));
+        millis += (1 << (control & 31)) - 1;
+        let now = Time::from_millis(millis);
+        if control & CHANGE != 0 {
+            stage += 1;
+            let Config { networks, services, .. } = config(choice, stage);
+            bench.balancer.replace(networks, services, now).unwrap();
+        }
+        bench.burst.push(HeapPacket::new(frame));
+        if control & BATCH != 0 && bench.burst.len() < BURST {
+            continue;
+        }
+        let sent = bench.turn(now);
+        if control & MIRROR != 0 {
+            bench.burst.extend(sent.into_iter().filter_map(mirrored).take(BURST));
+            bench.turn(now);
+        }
+    }
+    bench.worker.abandon_held();
+    bench.check();
+    assert_eq!(bench.balancer.totals().held, 0);
+});
