@@ -8,7 +8,6 @@ from rig import wait_for
 from rig.echo import Tcp, Udp, serve
 from rig.kubernetes import objects
 from rig.kubernetes.objects import LOAD_BALANCER, PROXY_NAME
-from rig.kubernetes.setup import set_up
 from rig.kubernetes.site import EXAMPLES
 
 DUAL_STACK = {"ipFamilyPolicy": "RequireDualStack"}
@@ -130,7 +129,7 @@ def test_an_unchanged_multus_service_carries_traffic(site, servers):
     site.tenant.expect_condition("multus")
 
 
-def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site, tmp_path):
+def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site):
     metadata = objects.service("n2", selector=None)["metadata"]
     spec = {"type": "NodePort", "ports": [{"name": "n2", "port": 38412, "protocol": "SCTP"}]}
     vip = site.api.create("services", {"metadata": metadata, "spec": spec})["spec"]["clusterIP"]
@@ -149,16 +148,18 @@ def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site, tmp
     }
     site.cluster.api.patch("servicenetworks/lan", {"spec": wider})
     amf = site.cluster.host("amf", "10.100.100.12/24")
-    set_up(amf, tmp_path, "--vip", vip, "--interface", "eth0")
+    amf.sysctl("ipv4/conf/all/arp_ignore", 1)
     wait_until_served(site, "n2", ["10.100.100.12"], [vip])
 
-    # This kernel may have no SCTP. usrsctp speaks it over raw sockets, but sees no address on lo.
+    # This kernel may have no SCTP. usrsctp speaks it over raw sockets, but not from an address on lo.
     amf.ip("link add vip up type veth peer vip-peer", f"address add {vip} dev vip")
     gnb = site.cluster.host("gnb", "10.100.100.5/24")
     gnb.ip(f"route add {vip} dev eth0")
     tsctp = ["stdbuf", "-oL", "/usr/lib/usrsctp/tsctp", "-E", "0", "-p", "38412"]
     server = amf.start(*tsctp, "-L", vip)
-    gnb.start(*tsctp, "-U", "0", "-n", "50", "-l", "1000", vip)
+    server.wait_for_log("Bind called")
+    client = gnb.start(*tsctp, "-U", "0", "-n", "50", "-l", "1000", vip)
+    assert client.wait() == 0, client.log
     server.wait_for_log("1000, 50, 50")
     [row] = (row for row in site.dataplane.get("backends") if row["service"] == "default/n2")
     assert row["bytes"] > 50_000
