@@ -26,6 +26,7 @@ def test_a_set_up_can_be_repeated_changed_and_undone(host, tmp_path):
     first = snapshot(host)
     assert "via 10.1.0.1 dev eth0" in host.ip("route get 198.51.100.7 from 192.0.2.10")
     assert "via" not in host.ip("route get 10.1.0.50 from 192.0.2.10")
+    assert "from 192.0.2.10 ipproto sctp" in first.replace("ipproto 132", "ipproto sctp")
     assert "dev eth0" in host.ip("route get 2001:db8::7 from fd00:2::10")
     assert "via 10.9.0.1" in host.ip("route get 198.51.100.7")
     set_up(host, tmp_path, *flags, "192.0.2.10,fd00:2::10")
@@ -49,6 +50,7 @@ def test_dnat_routes_only_replies_through_the_balancer(host, tmp_path):
     question = "route get 10.1.0.50 from 10.1.0.11 ipproto tcp sport"
     assert "via 192.0.2.10" in host.ip(f"{question} 8080")
     assert "via" not in host.ip(f"{question} 8081")
+    assert "mtu lock" in host.ip(f"{question} 8080")
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site):
     }
     site.cluster.api.patch("servicenetworks/lan", {"spec": wider})
     amf = site.cluster.host("amf", "10.100.100.12/24")
-    amf.sysctl("ipv4/conf/all/arp_ignore", 1)
+    amf.accept_vips([])
     wait_until_served(site, "n2", ["10.100.100.12"], [vip])
 
     # This kernel may have no SCTP. usrsctp speaks it over raw sockets, but not from an address on lo.

@@ -38,10 +38,13 @@ pub enum Item {
         to: IpNet,
         via: Option<IpAddr>,
         interface: String,
+        /// Whether routers may fragment what takes it, in place of path MTU discovery.
+        fragments: bool,
     },
     Rule {
         from: Source,
-        port: Option<(Protocol, u16)>,
+        protocol: Option<Protocol>,
+        port: Option<u16>,
         table: u32,
     },
 }

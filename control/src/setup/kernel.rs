@@ -14,7 +14,8 @@ use netlink_packet_route::link::{
     LinkMessage,
 };
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteScope, RouteType,
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
+    RouteType,
 };
 use netlink_packet_route::rule::{
     RuleAction, RuleAttribute, RuleFlags, RuleMessage, RulePortRange,
@@ -34,6 +35,9 @@ const OURS: RouteProtocol = RouteProtocol::Other(83);
 const RULE_PRIORITY: u32 = 20_000;
 /// Lets an IPv6 rule match by the source that its table would lead to.
 const FIB_RULE_FIND_SADDR: u32 = 0x1_0000;
+
+/// As in `ip route ... mtu lock`, which clears the don't-fragment flag.
+const LOCK_MTU: u32 = 1 << 2;
 
 pub struct Kernel {
     netlink: Netlink,
@@ -75,12 +79,12 @@ impl Kernel {
                 let index = self.index(interface)?;
                 self.create(Message::NewAddress(address(index, *ip)))
             }
-            Item::Route { table, to, via, interface } => {
+            Item::Route { table, to, via, interface, fragments } => {
                 let index = self.index(interface)?;
-                self.create(Message::NewRoute(route(*table, *to, *via, index)))
+                self.create(Message::NewRoute(route(*table, *to, *via, *fragments, index)))
             }
-            Item::Rule { from, port, table } => {
-                self.create(Message::NewRule(rule(*from, *port, *table)))
+            Item::Rule { from, protocol, port, table } => {
+                self.create(Message::NewRule(rule(*from, *protocol, *port, *table)))
             }
         };
         match added {
@@ -120,10 +124,12 @@ impl Kernel {
             Item::Address { interface, address: ip } => {
                 Message::DelAddress(address(self.index(interface)?, *ip))
             }
-            Item::Route { table, to, via, interface } => {
-                Message::DelRoute(route(*table, *to, *via, self.index(interface)?))
+            Item::Route { table, to, via, interface, fragments } => {
+                Message::DelRoute(route(*table, *to, *via, *fragments, self.index(interface)?))
             }
-            Item::Rule { from, port, table } => Message::DelRule(rule(*from, *port, *table)),
+            Item::Rule { from, protocol, port, table } => {
+                Message::DelRule(rule(*from, *protocol, *port, *table))
+            }
         };
         self.netlink.request(message, 0).map(drop)
     }
@@ -206,7 +212,7 @@ fn address(index: u32, address: IpAddr) -> AddressMessage {
     message
 }
 
-fn route(table: u32, to: IpNet, via: Option<IpAddr>, index: u32) -> RouteMessage {
+fn route(table: u32, to: IpNet, via: Option<IpAddr>, fragments: bool, index: u32) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header.address_family = family(to.addr().is_ipv6());
     message.header.destination_prefix_length = to.prefix_len();
@@ -217,6 +223,9 @@ fn route(table: u32, to: IpNet, via: Option<IpAddr>, index: u32) -> RouteMessage
         RouteAttribute::Destination(to.addr().into()),
         RouteAttribute::Oif(index),
     ];
+    if fragments {
+        message.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Lock(LOCK_MTU)]));
+    }
     match via {
         Some(via) => {
             message.header.flags = RouteFlags::Onlink;
@@ -227,7 +236,7 @@ fn route(table: u32, to: IpNet, via: Option<IpAddr>, index: u32) -> RouteMessage
     message
 }
 
-fn rule(from: Source, port: Option<(Protocol, u16)>, table: u32) -> RuleMessage {
+fn rule(from: Source, protocol: Option<Protocol>, port: Option<u16>, table: u32) -> RuleMessage {
     let mut message = RuleMessage::default();
     let source = match from {
         Source::Address(address) => address,
@@ -241,17 +250,20 @@ fn rule(from: Source, port: Option<(Protocol, u16)>, table: u32) -> RuleMessage 
     message.header.src_len = IpNet::from(source).prefix_len();
     message.header.action = RuleAction::ToTable;
     message.attributes = vec![
-        RuleAttribute::Priority(RULE_PRIORITY),
+        // The narrower rule goes first.
+        RuleAttribute::Priority(RULE_PRIORITY - u32::from(protocol.is_some())),
         RuleAttribute::Source(source),
         RuleAttribute::Table(table),
         RuleAttribute::Protocol(OURS),
     ];
-    if let Some((protocol, port)) = port {
+    if let Some(protocol) = protocol {
         message.attributes.push(RuleAttribute::IpProtocol(match protocol {
             Protocol::Tcp => IpProtocol::Tcp,
             Protocol::Udp => IpProtocol::Udp,
             Protocol::Sctp => IpProtocol::Sctp,
         }));
+    }
+    if let Some(port) = port {
         message
             .attributes
             .push(RuleAttribute::SourcePortRange(RulePortRange { start: port, end: port }));

@@ -56,7 +56,13 @@ fn client_route(duty: &Duty, interface: &Interface, announced: bool) -> Item {
     let routes = if announced { Vec::new() } else { reply_routes(duty, interface) };
     let towards = routes.iter().filter(|route| route.to.contains(&duty.vip));
     let via = towards.max_by_key(|route| route.to.prefix_len()).and_then(|route| route.via);
-    Item::Route { table: MAIN_TABLE, to: duty.vip.into(), via, interface: duty.interface.clone() }
+    Item::Route {
+        table: MAIN_TABLE,
+        to: duty.vip.into(),
+        via,
+        interface: duty.interface.clone(),
+        fragments: false,
+    }
 }
 
 fn direct_return(duty: &Duty, interface: &Interface) -> Vec<Item> {
@@ -65,10 +71,15 @@ fn direct_return(duty: &Duty, interface: &Interface) -> Vec<Item> {
     if routes.iter().all(|route| route.to.prefix_len() > 0) {
         routes.push(Route { to: everywhere(duty.vip), via: None });
     }
-    let (table, mut items) = table(duty, &routes);
-    items.push(Item::Rule { from: Source::Address(duty.vip), port: None, table });
+    let from = Source::Address(duty.vip);
+    let (usual, mut items) = table(duty, &routes, false);
+    items.push(Item::Rule { from, protocol: None, port: None, table: usual });
     items.push(Item::Address { interface: "lo".into(), address: duty.vip });
     if duty.vip.is_ipv4() {
+        // SCTP stores a path's MTU by a lookup without a source, which misses our table.
+        let (table, routes) = table(duty, &routes, true);
+        items.extend(routes);
+        items.push(Item::Rule { from, protocol: Some(Protocol::Sctp), port: None, table });
         // Only the balancer may answer ARP for the VIP, or name it as the sender of a request.
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_ignore".into(), value: 1 });
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_announce".into(), value: 2 });
@@ -85,24 +96,28 @@ fn return_through_balancer(
     ports: &[(Protocol, u16)],
 ) -> Vec<Item> {
     let via = Some(duty.vip);
-    let (all, mut items) = table(duty, &[Route { to: everywhere(duty.vip), via }]);
+    // Linux stores a path's MTU by a lookup without ports, which misses these tables.
+    let fragments = duty.vip.is_ipv4();
+    let (all, mut items) = table(duty, &[Route { to: everywhere(duty.vip), via }], fragments);
     // An unbound UDP socket is routed before it has a source. Only destinations on this network
     // are taken from it, so that it can still answer on the primary one.
     let known: Vec<_> =
         reply_routes(duty, interface).iter().map(|it| Route { to: it.to, via }).collect();
-    let (network, network_routes) = table(duty, &known);
+    let (network, network_routes) = table(duty, &known, fragments);
     if ports.iter().any(|(protocol, _)| *protocol == Protocol::Udp) {
         items.extend(network_routes);
     }
     for &address in own {
-        for &port in ports {
-            items.push(Item::Rule { from: Source::Address(address), port: Some(port), table: all });
-            if port.0 == Protocol::Udp {
-                items.push(Item::Rule {
-                    from: Source::Unbound(address),
-                    port: Some(port),
-                    table: network,
-                });
+        for &(protocol, port) in ports {
+            let rule = |from, table| Item::Rule {
+                from,
+                protocol: Some(protocol),
+                port: Some(port),
+                table,
+            };
+            items.push(rule(Source::Address(address), all));
+            if protocol == Protocol::Udp {
+                items.push(rule(Source::Unbound(address), network));
             }
         }
     }
@@ -144,17 +159,19 @@ fn reply_routes(duty: &Duty, interface: &Interface) -> Vec<Route> {
 }
 
 /// A table is numbered by its contents, so a change makes a new one beside the old.
-fn table(duty: &Duty, routes: &[Route]) -> (u32, Vec<Item>) {
+fn table(duty: &Duty, routes: &[Route], fragments: bool) -> (u32, Vec<Item>) {
     let words = routes
         .iter()
         .flat_map(|it| [it.to.to_string(), it.via.map(|via| via.to_string()).unwrap_or_default()]);
     let contents = words.collect::<Vec<_>>().join(" ");
-    let table = FIRST_TABLE + (digest(&[&duty.interface, &contents]) as u32 >> 8);
+    let table =
+        FIRST_TABLE + (digest(&[&duty.interface, &contents, &fragments.to_string()]) as u32 >> 8);
     let item = |it: &Route| Item::Route {
         table,
         to: it.to,
         via: it.via,
         interface: duty.interface.clone(),
+        fragments,
     };
     (table, routes.iter().map(item).collect())
 }
