@@ -274,7 +274,8 @@ impl<'a, A: Address> Path<'a, A> {
     }
 
     fn record(&self, Member { backend, association }: Member, meta: Meta) -> Result<(), Stop> {
-        if !self.place().put(meta, association, self.cx) {
+        // Under NAT the association's leg decides: without one the packet is dropped.
+        if !self.place().put(meta, association, self.cx) && !self.frontend.mode.is_nat() {
             self.cx.counters.untracked.add(1);
         }
         // The tag of an adopted association may be another's by chance, so it takes `multihoming`
