@@ -2,5 +2,6 @@
 
 pub mod cores;
 pub mod huge_pages;
+pub mod offloads;
 pub mod socket_file;
 pub mod sys;

@@ -82,6 +82,19 @@ impl Interface {
         flags.is_ok_and(|flags| i32::from(flags) & libc::IFF_RUNNING != 0)
     }
 
+    /// Runs the ethtool command that `request` starts with, and leaves the answer there.
+    ///
+    /// # Safety
+    /// `request` must have room for that command's answer.
+    pub unsafe fn ethtool(&self, request: &mut [u8]) -> io::Result<()> {
+        // SAFETY: the outer request is plain data, and the caller vouches for the inner one.
+        unsafe {
+            let mut outer = libc::ifreq { ifr_name: self.name, ..std::mem::zeroed() };
+            outer.ifr_ifru.ifru_data = request.as_mut_ptr().cast();
+            check(libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL, &mut outer)).map(drop)
+        }
+    }
+
     pub fn accept_all_multicast(&self) -> io::Result<()> {
         self.join(libc::PACKET_MR_ALLMULTI)
     }

@@ -10,8 +10,8 @@ use super::device::Kind;
 use super::plan::Plan;
 use super::virtio_user::VirtioUser;
 use crate::dpdk::{Counters, Eal, Ethdev, Gate, Link, Memif, Mempool, Probed, Wiring};
-use crate::host::socket_file;
 use crate::host::sys::Interface;
+use crate::host::{offloads, socket_file};
 
 /// Asking a VF for its link is a round trip to the PF.
 const PCI_LINK_INTERVAL: Duration = Duration::from_millis(500);
@@ -53,6 +53,11 @@ impl Port {
     pub fn open(eal: Eal, gate: &Arc<Gate>, index: usize, plan: Plan) -> Result<(Self, Facts)> {
         let Plan { name, device, interface, mtu, setup, pool } = plan;
         let (kind, devargs) = (device.kind, device.to_string());
+        if let Some((kernel_name, interface)) = device.interface().zip(interface.as_ref()) {
+            for hazard in offloads::hazards(kernel_name, interface) {
+                tracing::warn!(port = name, "{hazard}");
+            }
+        }
         let wire = |node| -> Result<Wiring> {
             let pool = Mempool::new(eal, &format!("port{index}"), pool, node)
                 .context("no memory for its packet buffers")?;
