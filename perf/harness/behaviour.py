@@ -33,6 +33,10 @@ def flood(bench: Bench) -> Round:
             service["backends"] = [old | {"state": "draining"} for old in service["backends"]]
             service["backends"] += [backend(number, case.mode) for number in successors]
             sidelane.put_service(service)
+            # The few flows that never found room move now. They were not confirmed.
+            before = sidelane.untracked()
+            strays = sidelane.step(case, order="once", check="all")["moved"]
+            bench.expect(strays <= sidelane.untracked() - before, "flood: a change moved flows")
             new = sidelane.step(case, order="once", first=case.flows, flows=10 * MILLION)
             after = sidelane.step(case, order="once", check="all")
     bench.expect(new["backends"].keys() == case.destinations(successors), "flood: wrong backends")
@@ -40,7 +44,7 @@ def flood(bench: Bench) -> Round:
     figures = {
         "mpps": new["mpps"],
         "new_flows": new["sent"],
-        "confirmed": case.flows,
+        "confirmed": case.flows - strays,
         "lost_or_moved": case.flows - after["compared"] + after["moved"],
     }
     return {"flood": figures}
@@ -88,13 +92,13 @@ def cost_of_updates(sidelane: Sidelane, case: Case, changes: Iterator[Json]) -> 
     So the worker's time is counted only while the generator runs, which keeps it saturated.
     """
 
-    def update(done: threading.Event) -> int:
+    def update(done: threading.Event) -> float:
         os.sched_setaffinity(0, {sidelane.bench.generator_cpu})
         start, count = time.monotonic(), 0
         while not done.wait(start + count / UPDATES_A_SECOND - time.monotonic()):
             sidelane.put_service(next(changes))
             count += 1
-        return count
+        return count / (time.monotonic() - start)
 
     steps: dict[str, list[Json]] = {"steady": [], "updating": []}
     with ThreadPoolExecutor(1) as pool:
@@ -114,7 +118,7 @@ def cost_of_updates(sidelane: Sidelane, case: Case, changes: Iterator[Json]) -> 
     return {
         name: {
             "ns": 1e9 * total(name, "loaded_seconds") / total(name, "received"),
-            "updates_a_second": total(name, "updates") / total(name, "seconds"),
+            "updates_a_second": total(name, "updates") / len(steps[name]),
             "lost": total(name, "lost"),
         }
         for name in steps
