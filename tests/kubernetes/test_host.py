@@ -39,9 +39,14 @@ def test_a_set_up_can_be_repeated_changed_and_undone(host, tmp_path):
 
 
 def test_each_vip_of_a_multi_homed_backend_answers_on_its_own_network(host, tmp_path):
+    before = snapshot(host)
     set_up(host, tmp_path, "--vip", "eth0=192.0.2.10", "eth1=192.0.2.20")
     assert "dev eth0" in host.ip("route get 198.51.100.7 from 192.0.2.10")
     assert "via 10.9.0.1 dev eth1" in host.ip("route get 198.51.100.7 from 192.0.2.20")
+    assert "from 192.0.2.10 to 10.9.0.0/24 ipproto" in snapshot(host)
+    assert "dev eth0" in host.ip("route get 10.9.0.50 from 192.0.2.10 ipproto tcp")
+    set_up(host, tmp_path, "--undo")
+    assert snapshot(host) == before
 
 
 def test_dnat_routes_only_replies_through_the_balancer(host, tmp_path):

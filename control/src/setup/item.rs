@@ -47,6 +47,11 @@ pub enum Item {
         port: Option<u16>,
         table: u32,
     },
+    /// Makes `to` unreachable for SCTP from the address `from`.
+    SctpBar {
+        from: IpAddr,
+        to: IpNet,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,7 +99,8 @@ impl fmt::Display for Item {
                 write!(f, "the address {address} on {interface}")
             }
             Self::Route { to, interface, .. } => write!(f, "a route to {to} on {interface}"),
-            Self::Rule { from: Source::Address(from) | Source::Unbound(from), .. } => {
+            Self::Rule { from: Source::Address(from) | Source::Unbound(from), .. }
+            | Self::SctpBar { from, .. } => {
                 write!(f, "a routing rule for {from}")
             }
         }

@@ -86,6 +86,7 @@ impl Kernel {
             Item::Rule { from, protocol, port, table } => {
                 self.create(Message::NewRule(rule(*from, *protocol, *port, *table)))
             }
+            Item::SctpBar { from, to } => self.create(Message::NewRule(sctp_bar(*from, *to))),
         };
         match added {
             Err(error) if is_any(&error, &[Errno::EXIST, Errno::ALREADY, Errno::ADDRINUSE]) => {
@@ -130,6 +131,7 @@ impl Kernel {
             Item::Rule { from, protocol, port, table } => {
                 Message::DelRule(rule(*from, *protocol, *port, *table))
             }
+            Item::SctpBar { from, to } => Message::DelRule(sctp_bar(*from, *to)),
         };
         self.netlink.request(message, 0).map(drop)
     }
@@ -268,6 +270,22 @@ fn rule(from: Source, protocol: Option<Protocol>, port: Option<u16>, table: u32)
             .attributes
             .push(RuleAttribute::SourcePortRange(RulePortRange { start: port, end: port }));
     }
+    message
+}
+
+fn sctp_bar(from: IpAddr, to: IpNet) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    message.header.family = family(from.is_ipv6());
+    message.header.src_len = IpNet::from(from).prefix_len();
+    message.header.dst_len = to.prefix_len();
+    message.header.action = RuleAction::Unreachable;
+    message.attributes = vec![
+        RuleAttribute::Priority(RULE_PRIORITY - 2),
+        RuleAttribute::Source(from),
+        RuleAttribute::Destination(to.addr()),
+        RuleAttribute::IpProtocol(IpProtocol::Sctp),
+        RuleAttribute::Protocol(OURS),
+    ];
     message
 }
 

@@ -92,8 +92,11 @@ fn plans(kernel: &mut Kernel, duties: &[Duty]) -> anyhow::Result<Vec<Result<Vec<
             interfaces.insert(&duty.interface, interface);
         }
     }
+    let backends = duties.iter().filter(|duty| plan::answers_directly(duty));
+    let backends: Vec<_> =
+        backends.filter_map(|duty| Some((duty, interfaces[&duty.interface].as_ref()?))).collect();
     let plans = duties.iter().map(|duty| match &interfaces[&duty.interface] {
-        Some(interface) => plan::items(duty, interface),
+        Some(interface) => plan::items(duty, interface, &backends),
         None => Err(Failure::NoInterface(duty.interface.clone())),
     });
     Ok(plans.collect())

@@ -30,7 +30,12 @@ impl Interface {
     }
 }
 
-pub fn items(duty: &Duty, interface: &Interface) -> Result<Vec<Item>, Failure> {
+/// `backends` are all of the namespace's duties that [`answers_directly`].
+pub fn items(
+    duty: &Duty,
+    interface: &Interface,
+    backends: &[(&Duty, &Interface)],
+) -> Result<Vec<Item>, Failure> {
     let (mode, addresses, ports) = match &duty.role {
         Role::Client { announced } => return Ok(vec![client_route(duty, interface, *announced)]),
         Role::Backend { mode, addresses, ports } => (*mode, addresses, ports),
@@ -42,12 +47,12 @@ pub fn items(duty: &Duty, interface: &Interface) -> Result<Vec<Item>, Failure> {
     own.retain(|&address| mode.is_tunnel() || has_family([address], duty.vip));
     match mode {
         Mode::FullNat => Ok(Vec::new()),
-        Mode::Dsr => Ok(direct_return(duty, interface)),
+        Mode::Dsr => Ok(direct_return(duty, interface, backends)),
         _ if own.is_empty() => Err(Failure::NoAddress(duty.interface.clone())),
         Mode::Dnat => Ok(return_through_balancer(duty, interface, &own, ports)),
         Mode::Ipip | Mode::Gre | Mode::Gue => {
             let far_ends = own.iter().flat_map(|&local| far_end(mode, local, duty.vip));
-            Ok(far_ends.chain(direct_return(duty, interface)).collect())
+            Ok(far_ends.chain(direct_return(duty, interface, backends)).collect())
         }
     }
 }
@@ -65,7 +70,11 @@ fn client_route(duty: &Duty, interface: &Interface, announced: bool) -> Item {
     }
 }
 
-fn direct_return(duty: &Duty, interface: &Interface) -> Vec<Item> {
+fn direct_return(
+    duty: &Duty,
+    interface: &Interface,
+    backends: &[(&Duty, &Interface)],
+) -> Vec<Item> {
     let mut routes = reply_routes(duty, interface);
     // Without this, replies to other clients would leave by the primary interface.
     if routes.iter().all(|route| route.to.prefix_len() > 0) {
@@ -80,11 +89,38 @@ fn direct_return(duty: &Duty, interface: &Interface) -> Vec<Item> {
         let (table, routes) = table(duty, &routes, true);
         items.extend(routes);
         items.push(Item::Rule { from, protocol: Some(Protocol::Sctp), port: None, table });
+        items.extend(keep_paths_apart(duty, interface, backends));
         // Only the balancer may answer ARP for the VIP, or name it as the sender of a request.
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_ignore".into(), value: 1 });
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_announce".into(), value: 2 });
     }
     items
+}
+
+pub fn answers_directly(duty: &Duty) -> bool {
+    matches!(duty.role, Role::Backend { mode, .. } if !mode.is_nat())
+}
+
+/// Over IPv4, SCTP sends from the first bound address that has any route to the peer. Unless that
+/// is barred from the other networks, every path of an association leaves by one interface.
+fn keep_paths_apart(
+    duty: &Duty,
+    interface: &Interface,
+    backends: &[(&Duty, &Interface)],
+) -> Vec<Item> {
+    let prefixes = |duty, interface| {
+        reply_routes(duty, interface)
+            .into_iter()
+            .map(|route| route.to)
+            .filter(|to| to.prefix_len() > 0)
+    };
+    let own: Vec<_> = prefixes(duty, interface).collect();
+    let others = backends.iter().filter(|(other, _)| {
+        other.interface != duty.interface && other.vip != duty.vip && other.vip.is_ipv4()
+    });
+    let theirs = others.flat_map(|(other, interface)| prefixes(other, interface));
+    let apart = |to: &IpNet| !own.iter().any(|own| own.contains(to) || to.contains(own));
+    theirs.filter(apart).map(|to| Item::SctpBar { from: duty.vip, to }).collect()
 }
 
 /// Sends what comes from the served ports to the balancer, even for a client on the link. The
