@@ -206,6 +206,7 @@ impl Report for Status {
             ("version", &self.version),
             ("instance", &self.instance),
             ("cores", &list(self.workers.iter().map(|worker| worker.core))),
+            ("huge pages", &self.huge_pages),
             ("generation", &tables.generation),
             ("services", &tables.services),
             ("received", &totals.received),
