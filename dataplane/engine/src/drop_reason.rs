@@ -57,3 +57,17 @@ drop_reasons! {
     NoBuffer = "no_buffer": "No packet buffer or headroom was left.",
     TxFull = "tx_full": "The device's transmit queue was full, or its link was down.",
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_exactly_these_reasons() {
+        let rows = include_str!("../../../docs/drops.md")
+            .lines()
+            .filter_map(|line| line.strip_prefix("| `"));
+        let listed: Vec<_> = rows.filter_map(|row| row.split('`').next()).collect();
+        assert_eq!(listed, DropReason::ALL.iter().map(|reason| reason.name()).collect::<Vec<_>>());
+    }
+}
