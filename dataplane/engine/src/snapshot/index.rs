@@ -1,12 +1,12 @@
 //! What a packet's destination means. It is rebuilt only when more than backends change.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use rustc_hash::FxHashMap;
 use sidelane_api::config::{Announce, IpNet, Mode, Protocol};
 
 use super::{Frontend, Listener, Listeners, NetworkId, Networks, Service, set_by_id};
-use crate::address::{Address, is_unicast, of_family, with_family};
+use crate::address::{Address, is_unicast, with_family};
 use crate::wire::transport::Flow;
 
 /// What one of the balancer's addresses is for.
@@ -37,8 +37,7 @@ pub struct NatUse {
 
 pub struct Index {
     frontends: Vec<Option<Frontend>>,
-    v4: Listeners<Ipv4Addr>,
-    v6: Listeners<Ipv6Addr>,
+    listeners: Listeners,
     pub roles: FxHashMap<(NetworkId, IpAddr), Role>,
     nat: Vec<NatUse>,
     /// The SCTP services of each scope.
@@ -95,14 +94,7 @@ impl Index {
                 nat.sctp.extend(has_sctp.then_some(service.id));
             }
         }
-        Self {
-            frontends,
-            v4: Listeners::new(&listeners),
-            v6: Listeners::new(&listeners),
-            roles,
-            nat,
-            scopes,
-        }
+        Self { frontends, listeners: Listeners::new(&listeners), roles, nat, scopes }
     }
 
     /// The frontend with this id, unless it is gone or newer than the snapshot.
@@ -112,8 +104,8 @@ impl Index {
     }
 
     #[inline(always)]
-    pub fn listeners<A: Address>(&self) -> &Listeners<A> {
-        of_family(&self.v4, &self.v6)
+    pub fn listeners(&self) -> &Listeners {
+        &self.listeners
     }
 
     /// The frontend to which a flow is addressed.
@@ -125,7 +117,7 @@ impl Index {
             flow.protocol,
             flow.ports.destination(),
         )?;
-        self.frontend(listener.frontend)
+        self.frontend(listener.frontend())
     }
 
     pub fn listens(
@@ -153,6 +145,6 @@ impl Index {
 
     pub fn bytes(&self) -> usize {
         let roles = self.roles.capacity() * size_of::<((NetworkId, IpAddr), Role)>();
-        size_of_val(&*self.frontends) + self.v4.bytes() + self.v6.bytes() + roles
+        size_of_val(&*self.frontends) + self.listeners.bytes() + roles
     }
 }

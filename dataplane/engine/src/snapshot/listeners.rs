@@ -6,35 +6,33 @@ use sidelane_api::config::{Mode, PortRange, Protocol};
 
 use super::{Frontend, NetworkId};
 use crate::address::Address;
+use crate::wire::transport::Ports;
 
 /// How the burst path treats a frontend's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// Tracked TCP or UDP in `dsr`.
-    Direct,
+    Direct = 1,
     /// Tracked TCP or UDP in a tunnel.
     Tunnel,
     /// TCP or UDP under NAT.
     Nat,
     /// Tracked SCTP without NAT.
     Sctp,
-    /// SCTP under NAT, which takes the general path.
+    /// SCTP under NAT.
     SctpNat,
     Stateless,
 }
 
-/// As much of a frontend as most packets need.
-#[derive(Clone, Copy, Debug)]
-#[repr(align(8))]
-pub struct Listener {
-    pub frontend: u32,
-    pub lane: Lane,
-    pub mode: Mode,
-    /// See [`Lifetime::refresh`](crate::lifetime::Lifetime::refresh).
-    pub refresh: u8,
-}
+/// As much of a frontend as most packets need, or nothing. As one word it stays in a register:
+/// from the low byte up, the lane, the refresh period, the mode, a spare byte and the frontend's id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Listener(u64);
 
 impl Listener {
+    const NONE: Self = Self(0);
+
+    #[inline(always)]
     pub fn new(frontend: &Frontend, tracking: bool) -> Self {
         let lane = match (frontend.protocol == Protocol::Sctp, frontend.mode) {
             _ if !tracking => Lane::Stateless,
@@ -44,139 +42,218 @@ impl Listener {
             (false, mode) if mode.is_nat() => Lane::Nat,
             (false, _) => Lane::Tunnel,
         };
-        Self {
-            frontend: frontend.id,
-            lane,
-            mode: frontend.mode,
-            refresh: frontend.lifetime.refresh,
-        }
+        let low =
+            u32::from_le_bytes([lane as u8, frontend.lifetime.refresh, frontend.mode as u8, 0]);
+        Self(u64::from(frontend.id) << 32 | u64::from(low))
     }
-}
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Key<A> {
-    address: A,
-    /// Network, protocol and port. It is never 0, as no network has that id.
-    rest: u32,
-}
-
-impl<A: Address> Key<A> {
     #[inline(always)]
-    fn new(network: NetworkId, address: A, protocol: Protocol, port: u16) -> Self {
-        Self {
-            address,
-            rest: u32::from(port.swap_bytes()) << 16 | u32::from(network.0) << 2 | protocol as u32,
-        }
+    pub fn is_of(self, lane: Option<Lane>) -> bool {
+        self.0 as u8 == lane.map_or(0, |lane| lane as u8)
+    }
+
+    #[inline(always)]
+    pub fn lane(self) -> Option<Lane> {
+        let lanes =
+            [Lane::Direct, Lane::Tunnel, Lane::Nat, Lane::Sctp, Lane::SctpNat, Lane::Stateless];
+        lanes.into_iter().find(|&lane| self.is_of(Some(lane)))
+    }
+
+    /// See [`Lifetime::refresh`](crate::lifetime::Lifetime::refresh).
+    #[inline(always)]
+    pub fn refresh(self) -> u8 {
+        (self.0 >> 8) as u8
+    }
+
+    #[inline(always)]
+    pub fn mode(self) -> Mode {
+        Mode::ALL.get(usize::from((self.0 >> 16) as u8)).copied().unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub fn frontend(self) -> u32 {
+        (self.0 >> 32) as u32
     }
 }
 
-/// An open-addressed map, so sparse that nearly every lookup ends at its first slot.
-struct Map<A, V> {
-    slots: Vec<(Key<A>, V)>,
+/// An address with a network, protocol and port. It is never all zeros, as no network has that id.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Key([u64; 3]);
+
+impl Key {
+    /// The port is in the upper half of `rest`, as it is in [`Ports`].
+    #[inline(always)]
+    fn new<A: Address>(address: A, rest: u32) -> Self {
+        let [low, high] = address.to_words();
+        Self([low ^ high ^ u64::from(rest) << 32, if A::V4 { 0 } else { low }, high])
+    }
+
+    fn scope(network: NetworkId, protocol: Protocol) -> u32 {
+        u32::from(network.0) << 2 | protocol as u32
+    }
 }
 
-impl<A: Address, V: Copy> Map<A, V> {
-    fn new(entries: &[(Key<A>, V)]) -> Self {
-        let Some(&(_, filler)) = entries.first() else { return Self { slots: Vec::new() } };
+/// An open-addressed map, so sparse that nearly every lookup ends at its first slot. A slot is a
+/// value that isn't 0 and `WORDS - 1` words of its key.
+struct Map<const WORDS: usize> {
+    slots: Vec<[u64; WORDS]>,
+    /// What turns a hash into a slot's number.
+    shift: u32,
+}
+
+impl<const WORDS: usize> Map<WORDS> {
+    fn new(entries: &[(Key, u64)]) -> Self {
         let spread = if entries.len() > 1 << 15 { 2 } else { 16 };
-        let vacant = (Key { address: A::UNSPECIFIED, rest: 0 }, filler);
-        let mut slots = vec![vacant; (entries.len() * spread).next_power_of_two()];
+        let length = (entries.len().max(1) * spread).next_power_of_two();
+        let mut map = Self { slots: vec![[0; WORDS]; length], shift: 64 - length.ilog2() };
         for &(key, value) in entries {
-            let mut at = Self::hash(&key) & (slots.len() - 1);
-            while slots[at].0.rest != 0 {
-                at = (at + 1) & (slots.len() - 1);
-            }
-            slots[at] = (key, value);
+            let at =
+                map.walk(key).find(|&at| map.slots[at][0] == 0).expect("half the slots are free");
+            map.slots[at] =
+                std::array::from_fn(|word| if word == 0 { value } else { key.0[word - 1] });
         }
-        Self { slots }
+        map
     }
 
     #[inline(always)]
-    fn hash(key: &Key<A>) -> usize {
-        let [low, high] = key.address.to_words();
-        let product = u128::from(low ^ high.rotate_left(32) ^ u64::from(key.rest) << 32)
-            * 0x9e37_79b9_7f4a_7c15;
-        (product >> 64) as usize
+    fn home(&self, key: Key) -> usize {
+        let product = u128::from(key.0[0]) * 0x9e37_79b9_7f4a_7c15;
+        ((product as u64 ^ (product >> 64) as u64) >> self.shift) as usize
     }
 
+    fn walk(&self, key: Key) -> impl Iterator<Item = usize> {
+        let home = self.home(key);
+        (home..self.slots.len()).chain(0..home)
+    }
+
+    /// The value in a slot, if that has the key.
     #[inline(always)]
-    fn get(&self, key: Key<A>) -> Option<V> {
-        let mut at = Self::hash(&key);
-        loop {
-            let &(found, value) = self.slots.get(at & self.slots.len().wrapping_sub(1))?;
-            if found == key {
-                return Some(value);
-            }
-            if found.rest == 0 {
-                return None;
-            }
-            at = at.wrapping_add(1);
-        }
+    fn value_at(&self, at: usize, key: Key) -> Option<u64> {
+        let slot = self.slots.get(at)?;
+        (1..WORDS).all(|word| slot[word] == key.0[word - 1]).then_some(slot[0])
+    }
+
+    fn get(&self, key: Key) -> Option<u64> {
+        self.walk(key)
+            .take_while(|&at| self.slots[at][0] != 0)
+            .find_map(|at| self.value_at(at, key))
     }
 }
 
-pub struct Listeners<A> {
-    ports: Map<A, Listener>,
-    /// Under port 0: where in `ranges` a VIP's are, in order.
-    range_lists: Map<A, (u32, u32)>,
+/// The listeners of one family, whose keys fit slots of `WORDS`.
+struct Family<const WORDS: usize> {
+    ports: Map<WORDS>,
+    /// Under port 0: where in `ranges` a VIP's start and end.
+    range_lists: Map<WORDS>,
     ranges: Vec<(PortRange, Listener)>,
 }
 
-impl<A: Address> Listeners<A> {
-    /// Indexes the listeners whose VIP is of family `A`.
-    pub fn new(all: &[(&Frontend, PortRange, Listener)]) -> Self {
+impl<const WORDS: usize> Family<WORDS> {
+    fn new<A: Address>(all: &[(&Frontend, PortRange, Listener)]) -> Self {
         let (mut ports, mut by_vip) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for &(frontend, range, listener) in all {
             let Some(vip) = A::from_ip(frontend.vip) else { continue };
+            let scope = Key::scope(frontend.network, frontend.protocol);
             if range.first == range.last {
-                ports.push((
-                    Key::new(frontend.network, vip, frontend.protocol, range.first),
-                    listener,
-                ));
+                ports.push((Key::new(vip, scope | Ports::new(0, range.first).0), listener.0));
             } else {
-                by_vip
-                    .entry((frontend.network, vip.to_words(), frontend.protocol))
-                    .or_default()
-                    .push((range, listener));
+                by_vip.entry(Key::new(vip, scope)).or_default().push((range, listener));
             }
         }
         let (mut range_lists, mut ranges) = (Vec::new(), Vec::new());
-        for ((network, vip, protocol), mut list) in by_vip {
+        for (key, mut list) in by_vip {
             list.sort_by_key(|&(range, _)| range);
-            let bounds = (ranges.len() as u32, (ranges.len() + list.len()) as u32);
-            range_lists.push((Key::new(network, A::from_words(vip), protocol, 0), bounds));
+            range_lists
+                .push((key, (ranges.len() as u64) << 32 | (ranges.len() + list.len()) as u64));
             ranges.extend(list);
         }
         Self { ports: Map::new(&ports), range_lists: Map::new(&range_lists), ranges }
     }
 
     #[inline(always)]
-    pub fn get(
+    fn get<A: Address>(&self, vip: A, rest: u32) -> Listener {
+        let key = Key::new(vip, rest);
+        match self.ports.value_at(self.ports.home(key), key) {
+            Some(listener) => Listener(listener),
+            None => self.search(vip, rest),
+        }
+    }
+
+    /// Cold only so that the callers' loops keep their registers: ranges and NAT replies come here.
+    #[cold]
+    #[inline(never)]
+    fn search<A: Address>(&self, vip: A, rest: u32) -> Listener {
+        let in_range = || {
+            let bounds = self.range_lists.get(Key::new(vip, rest & 0xffff))?;
+            let (ranges, port) = (
+                &self.ranges[(bounds >> 32) as usize..bounds as u32 as usize],
+                Ports(rest).destination(),
+            );
+            let &(range, listener) =
+                ranges.get(ranges.partition_point(|(range, _)| range.last < port))?;
+            range.contains(port).then_some(listener)
+        };
+        self.ports
+            .get(Key::new(vip, rest))
+            .map(Listener)
+            .or_else(in_range)
+            .unwrap_or(Listener::NONE)
+    }
+
+    fn bytes(&self) -> usize {
+        size_of_val(&*self.ports.slots)
+            + size_of_val(&*self.range_lists.slots)
+            + size_of_val(&*self.ranges)
+    }
+}
+
+pub struct Listeners {
+    v4: Family<2>,
+    v6: Family<4>,
+}
+
+impl Listeners {
+    pub fn new(all: &[(&Frontend, PortRange, Listener)]) -> Self {
+        Self {
+            v4: Family::new::<std::net::Ipv4Addr>(all),
+            v6: Family::new::<std::net::Ipv6Addr>(all),
+        }
+    }
+
+    /// The listeners of one network and protocol.
+    #[inline(always)]
+    pub fn of(&self, network: NetworkId, protocol: Protocol) -> Scoped<'_> {
+        Scoped { listeners: self, scope: Key::scope(network, protocol) }
+    }
+
+    #[inline(always)]
+    pub fn get<A: Address>(
         &self,
         network: NetworkId,
         vip: A,
         protocol: Protocol,
         port: u16,
     ) -> Option<Listener> {
-        match self.ports.get(Key::new(network, vip, protocol, port)) {
-            None if !self.ranges.is_empty() => {
-                self.in_range(Key::new(network, vip, protocol, 0), port)
-            }
-            found => found,
-        }
-    }
-
-    fn in_range(&self, vip: Key<A>, port: u16) -> Option<Listener> {
-        let (start, end) = self.range_lists.get(vip)?;
-        let ranges = &self.ranges[start as usize..end as usize];
-        let &(range, listener) =
-            ranges.get(ranges.partition_point(|(range, _)| range.last < port))?;
-        range.contains(port).then_some(listener)
+        Some(self.of(network, protocol).get(vip, Ports::new(0, port)))
+            .filter(|&listener| listener != Listener::NONE)
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(&*self.ports.slots)
-            + size_of_val(&*self.range_lists.slots)
-            + size_of_val(&*self.ranges)
+        self.v4.bytes() + self.v6.bytes()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Scoped<'a> {
+    listeners: &'a Listeners,
+    scope: u32,
+}
+
+impl Scoped<'_> {
+    /// The listener on the destination port, which is of no lane if there is none.
+    #[inline(always)]
+    pub fn get<A: Address>(self, vip: A, ports: Ports) -> Listener {
+        let rest = self.scope | ports.0 & 0xffff_0000;
+        if A::V4 { self.listeners.v4.get(vip, rest) } else { self.listeners.v6.get(vip, rest) }
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use backends::{Backends, Hops};
 pub use index::{Index, Role};
 pub use listeners::{Lane, Listener, Listeners};
-pub use network::{Network, NetworkId, Networks, PortNetworks};
+pub use network::{Network, NetworkId, Networks};
 pub use service::{Backend, Frontend, NextHop, Service, Target};
 
 #[derive(Clone, Default)]

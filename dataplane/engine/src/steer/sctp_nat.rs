@@ -77,7 +77,7 @@ impl<'a> Legs<'a> {
         let frontends = services.flat_map(move |&service| &cx.tables.service(service).frontends);
         let listens = move |frontend: &&Frontend| {
             let listener = cx.tables.index.listens(frontend.network, frontend.vip, Sctp, port);
-            listener.is_some_and(|listener| listener.frontend == frontend.id)
+            listener.is_some_and(|listener| listener.frontend() == frontend.id)
         };
         frontends.filter(listens).filter_map(move |frontend| {
             Leg::new(

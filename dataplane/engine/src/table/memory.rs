@@ -21,7 +21,9 @@ impl Memory {
 
     pub fn zeroed(len: usize) -> io::Result<Self> {
         let mut options = memmap2::MmapOptions::new();
-        let map = options.len(len * 8 + Self::HUGE_PAGE).no_reserve_swap().map_anon()?;
+        let bytes = len.checked_mul(8).and_then(|bytes| bytes.checked_add(Self::HUGE_PAGE));
+        let map =
+            options.len(bytes.ok_or(io::ErrorKind::OutOfMemory)?).no_reserve_swap().map_anon()?;
         let offset = map.as_ptr().align_offset(Self::HUGE_PAGE);
         Ok(Self { map: map.into(), offset, len })
     }
@@ -58,8 +60,43 @@ impl Memory {
     }
 }
 
+/// How spans lie in memory: one starts every `STEP` words, so they may overlap.
 pub trait Length {
+    const STEP: usize;
     const WORDS: usize;
+}
+
+/// Memory from which a hash picks a span, with no check of bounds.
+pub struct Spans<L> {
+    memory: Memory,
+    count: usize,
+    length: PhantomData<L>,
+}
+
+impl<L: Length> Spans<L> {
+    /// At least one span.
+    pub fn zeroed(count: usize) -> io::Result<Self> {
+        let words = count
+            .saturating_sub(1)
+            .checked_mul(L::STEP)
+            .and_then(|last| last.checked_add(L::WORDS));
+        Ok(Self {
+            memory: Memory::zeroed(words.ok_or(io::ErrorKind::OutOfMemory)?)?,
+            count,
+            length: PhantomData,
+        })
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    #[inline(always)]
+    pub fn pick(&self, hash: u64) -> Span<'_, L> {
+        let index = ((u128::from(hash) * self.count as u128) >> 64) as usize;
+        // SAFETY: `index` is 0 or below `count`, and the memory reaches to the last span's end.
+        Span(unsafe { NonNull::from(self.memory.words()).cast().add(index * L::STEP) }, PhantomData)
+    }
 }
 
 /// A reference to `L::WORDS` words. An array would do, but its length can't depend on a type.
@@ -68,15 +105,9 @@ pub struct Span<'a, L>(NonNull<AtomicU64>, PhantomData<(&'a AtomicU64, L)>);
 
 impl<'a, L: Length> Span<'a, L> {
     #[inline(always)]
-    pub fn new(words: &'a [AtomicU64], start: usize) -> Self {
-        let last_start = words.len().checked_sub(L::WORDS);
-        assert!(last_start.is_some_and(|last| start <= last));
-        Self(NonNull::from(&words[start..]).cast(), PhantomData)
-    }
-
-    #[inline(always)]
     pub fn words(&self) -> &'a [AtomicU64] {
-        // SAFETY: `new` took the pointer from a slice of at least this length that lives for 'a.
+        // SAFETY: `pick` took the pointer from memory that has this many words behind it and
+        // lives for 'a.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr(), L::WORDS) }
     }
 }

@@ -13,10 +13,10 @@ mod slot;
 mod words;
 
 use std::io;
-use std::marker::PhantomData;
 use std::ops::Range;
 
 pub(crate) use memory::Memory;
+use memory::Spans;
 pub use meta::{Meta, State};
 pub use place::{Entry, Eviction, Insertion, Place};
 pub use probe::Probe;
@@ -28,11 +28,9 @@ pub use words::Words;
 pub const ANY_OWNER: u32 = 0;
 
 pub struct Table<K, V> {
-    memory: Memory,
-    /// The buckets that can be a key's first.
-    homes: u64,
+    /// One for each bucket that can be a key's first.
+    homes: Spans<(K, V)>,
     secret: [u64; 3],
-    record: PhantomData<(K, V)>,
 }
 
 impl<K: Words, V: Words> Table<K, V> {
@@ -40,20 +38,19 @@ impl<K: Words, V: Words> Table<K, V> {
     /// `secret` can make keys collide.
     pub fn new(capacity: usize, secret: [u64; 3]) -> io::Result<Self> {
         let buckets = (capacity * 9 / (4 * WAYS)).max(REACH);
-        let memory = Memory::zeroed(buckets * Slot::<K, V>::BUCKET)?;
-        Ok(Self { memory, homes: (buckets - REACH + 1) as u64, secret, record: PhantomData })
+        Ok(Self { homes: Spans::zeroed(buckets - REACH + 1)?, secret: secret.map(|word| word | 1) })
     }
 
     pub fn buckets(&self) -> usize {
-        self.homes as usize + REACH - 1
+        self.homes.memory().words().len() / Slot::<K, V>::BUCKET
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(self.memory.words())
+        size_of_val(self.homes.memory().words())
     }
 
     pub fn populate(&self) {
-        self.memory.populate();
+        self.homes.memory().populate();
     }
 
     #[inline(always)]
@@ -65,7 +62,7 @@ impl<K: Words, V: Words> Table<K, V> {
         let first = fold(key.word(0) ^ self.secret[0], u64::from(owner) ^ self.secret[1]);
         if K::LEN == 1 {
             // One round would lay consecutive addresses out in a lattice.
-            return first.wrapping_mul(self.secret[2] | 1);
+            return first.wrapping_mul(self.secret[2]);
         }
         (1..K::LEN).fold(first, |hash, index| fold(hash ^ key.word(index), self.secret[2]))
     }
@@ -74,12 +71,11 @@ impl<K: Words, V: Words> Table<K, V> {
     #[inline(always)]
     pub fn place(&self, owner: u32, key: K) -> Place<'_, K, V> {
         let hash = self.hash(owner, &key);
-        let home = ((u128::from(hash) * u128::from(self.homes)) >> 64) as usize;
-        Place { probe: Probe::new(self.memory.words(), home, key), hash, owner }
+        Place { probe: Probe { buckets: self.homes.pick(hash), key }, hash, owner }
     }
 
     fn slots(&self, buckets: Range<usize>) -> impl Iterator<Item = Slot<'_, K, V>> {
-        let words = self.memory.words();
+        let words = self.homes.memory().words();
         buckets.flat_map(move |bucket| (0..WAYS).map(move |way| Slot::new(words, bucket, way)))
     }
 

@@ -6,28 +6,23 @@ use std::ops::Range;
 use super::memory::{Length, Span, prefetch};
 use super::slot::{LINE, Slot, WAYS};
 use super::{Meta, Words};
-use crate::sync::AtomicU64;
 
 /// The buckets in which a key may be.
 pub const REACH: usize = 3;
 
 impl<K: Words, V: Words> Length for (K, V) {
-    const WORDS: usize = REACH * Slot::<K, V>::BUCKET;
+    const STEP: usize = Slot::<K, V>::BUCKET;
+    const WORDS: usize = REACH * Self::STEP;
 }
 
 #[derive(Clone, Copy)]
 pub struct Probe<'a, K, V> {
-    buckets: Span<'a, (K, V)>,
+    pub(super) buckets: Span<'a, (K, V)>,
     pub(super) key: K,
 }
 
 impl<'a, K: Words, V: Words> Probe<'a, K, V> {
     const BUCKET: usize = Slot::<K, V>::BUCKET;
-
-    #[inline(always)]
-    pub(super) fn new(table: &'a [AtomicU64], home: usize, key: K) -> Self {
-        Self { buckets: Span::new(table, home * Self::BUCKET), key }
-    }
 
     /// Prefetches the first bucket.
     #[inline(always)]

@@ -94,6 +94,7 @@ impl From<Mac> for MacWord {
 
 #[inline(always)]
 pub fn readdress(frame: &mut [u8], destination: MacWord, source: MacWord) {
+    let frame = &mut frame[..12];
     put(frame, 0, (destination.0 | source.0 << 48).to_le_bytes());
     put(frame, 8, ((source.0 >> 16) as u32).to_le_bytes());
 }

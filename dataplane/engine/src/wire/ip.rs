@@ -69,18 +69,6 @@ impl<A: Address> Layout<A> {
     pub fn traffic_class(header: &[u8]) -> u8 {
         if A::V4 { header[1] } else { (be16(header, 0) >> 4) as u8 }
     }
-
-    /// Whether the header has the right version, no options, and isn't a fragment's. For IPv6 the
-    /// protocol tells the last two.
-    #[inline(always)]
-    pub fn is_plain(header: &[u8]) -> bool {
-        if A::V4 {
-            let mask = u64::from_le_bytes([0xff, 0, 0, 0, 0, 0, 0x3f, 0xff]);
-            u64::from_le_bytes(array(header, 0)) & mask == 0x45
-        } else {
-            header[0] >> 4 == 6
-        }
-    }
 }
 
 /// Changes a 16-bit field of an IPv4 header, and its checksum with it.

@@ -1,19 +1,22 @@
 //! What each lane does in the stages of a pass.
 
-use sidelane_api::config::{Mode, Protocol};
+use sidelane_api::config::Protocol;
 
-use super::parse::Parsed;
 use super::send::{Sender, Staged};
+use super::shape::Shape;
 use crate::Packet;
 use crate::address::Address;
 use crate::records::{Association, FullKey, Tagged};
 use crate::snapshot::{Lane, Listener};
 use crate::steer::{self, Context, flow, nat};
-use crate::table::{Place, Probe, Words};
+use crate::table::{Meta, Probe, Words};
+use crate::wire::transport::Flow;
 use crate::wire::{be32, sctp};
 
 /// Where a packet's entry would be, if its lane has entries.
 pub trait Prefetch {
+    fn prefetch(&self) {}
+
     /// Starts loading what settling needs beyond the first bucket.
     fn prefetch_overflow(&self) {}
 }
@@ -22,46 +25,40 @@ impl Prefetch for () {}
 
 impl<K: Words, V: Words> Prefetch for Probe<'_, K, V> {
     #[inline(always)]
+    fn prefetch(&self) {
+        Probe::prefetch(self);
+    }
+
+    #[inline(always)]
     fn prefetch_overflow(&self) {
         Probe::prefetch_overflow(self);
     }
 }
 
 pub trait Handler<A: Address> {
+    /// `None` takes the packets for which no service listens.
+    const LANE: Option<Lane>;
+
     type Probe<'a>: Prefetch;
 
-    /// Takes the packet if it is of this lane, and starts loading its entry.
-    fn prepare<'a>(cx: &Context<'a>, parsed: &Parsed<A>) -> Option<(Listener, Self::Probe<'a>)>;
+    fn probe<'a>(
+        cx: &Context<'a>,
+        shape: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a>;
 
     /// Forwards the packet if a look at one bucket is enough.
-    fn forward<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
+    fn forward(
+        sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()>;
 
     /// Steers and forwards the packet as the general path would.
-    fn settle<const LINK: usize>(
-        _: &mut Sender<A, LINK>,
-        _: &mut Staged<impl Packet>,
-    ) -> Option<()> {
+    fn settle(_: &mut Sender<A>, _: &mut Staged<impl Packet>) -> Option<()> {
         None
     }
-}
-
-#[inline(always)]
-fn listener_in<A>(lane: Lane, parsed: &Parsed<A>) -> Option<Listener> {
-    parsed.listener.filter(|listener| listener.lane == lane)
-}
-
-#[inline(always)]
-fn prefetched<K: Words, V: Words>(
-    listener: Listener,
-    place: Place<K, V>,
-) -> Option<(Listener, Probe<K, V>)> {
-    let probe = place.probe();
-    probe.prefetch();
-    Some((listener, probe))
 }
 
 /// Tracked TCP and UDP without NAT.
@@ -69,8 +66,8 @@ pub struct Tracked<const TUNNEL: bool>;
 
 impl<const TUNNEL: bool> Tracked<TUNNEL> {
     #[inline(always)]
-    fn send<A: Address, const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
+    fn send<A: Address>(
+        sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         backend: u32,
     ) -> Option<()> {
@@ -79,28 +76,31 @@ impl<const TUNNEL: bool> Tracked<TUNNEL> {
 }
 
 impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
+    const LANE: Option<Lane> = Some(if TUNNEL { Lane::Tunnel } else { Lane::Direct });
+
     type Probe<'a> = Probe<'a, Tagged<A>, ()>;
 
     #[inline(always)]
-    fn prepare<'a>(cx: &Context<'a>, parsed: &Parsed<A>) -> Option<(Listener, Self::Probe<'a>)> {
-        let listener = listener_in(if TUNNEL { Lane::Tunnel } else { Lane::Direct }, parsed)?;
-        prefetched(listener, flow::place(cx, listener.frontend, &parsed.flow))
+    fn probe<'a>(
+        cx: &Context<'a>,
+        _: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        flow::place(cx, listener.frontend(), flow).probe()
     }
 
     #[inline(always)]
-    fn forward<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
+    fn forward(
+        sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
-        Self::send(sender, staged, sender.hit(staged.listener, probe.peek()?.0)?)
+        Self::send(sender, staged, sender.hit(staged, staged.listener, probe.peek()?.0)?)
     }
 
     #[inline(always)]
-    fn settle<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
-        staged: &mut Staged<impl Packet>,
-    ) -> Option<()> {
+    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let backend = flow::track(
             sender.cx,
             sender.frontend(staged)?,
@@ -115,34 +115,37 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
 pub struct Nat;
 
 impl<A: Address> Handler<A> for Nat {
+    const LANE: Option<Lane> = Some(Lane::Nat);
+
     type Probe<'a> = Probe<'a, Tagged<A>, Tagged<A>>;
 
     #[inline(always)]
-    fn prepare<'a>(cx: &Context<'a>, parsed: &Parsed<A>) -> Option<(Listener, Self::Probe<'a>)> {
-        let listener = listener_in(Lane::Nat, parsed)?;
-        prefetched(listener, nat::place(cx, listener.frontend, &parsed.flow))
+    fn probe<'a>(
+        cx: &Context<'a>,
+        _: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        nat::place(cx, listener.frontend(), flow).probe()
     }
 
     #[inline(always)]
-    fn forward<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
+    fn forward(
+        sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
         let (meta, source) = probe.peek()?;
-        let backend = sender.hit(staged.listener, meta)?;
+        let backend = sender.hit(staged, staged.listener, meta)?;
         sender.translated(
             staged,
             backend,
-            &source.flow_to(sender.address(backend)?, staged.protocol),
+            &source.flow_to(sender.address(backend)?, sender.shape.protocol),
         )
     }
 
     #[inline(always)]
-    fn settle<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
-        staged: &mut Staged<impl Packet>,
-    ) -> Option<()> {
+    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let frontend = sender.frontend(staged).filter(|_| sender.has_hops_left(staged))?;
         let (flow, signal) = (sender.flow(staged), sender.signal(staged));
         let course =
@@ -154,90 +157,96 @@ impl<A: Address> Handler<A> for Nat {
 /// TCP and UDP from backends under NAT.
 pub struct NatReply;
 
-#[inline(always)]
-pub fn may_be_reply<A>(cx: &Context, parsed: &Parsed<A>) -> bool {
-    parsed.listener.is_none()
-        && parsed.flow.protocol != Protocol::Sctp
-        && cx.tables.index.nat(parsed.network.id).any
+pub fn may_be_reply<A>(cx: &Context, shape: &Shape<A>) -> bool {
+    shape.protocol != Protocol::Sctp && cx.tables.index.nat(shape.network.id).any
 }
 
 impl<A: Address> Handler<A> for NatReply {
+    const LANE: Option<Lane> = None;
+
     type Probe<'a> = Probe<'a, FullKey<A>, Tagged<A>>;
 
     #[inline(always)]
-    fn prepare<'a>(cx: &Context<'a>, parsed: &Parsed<A>) -> Option<(Listener, Self::Probe<'a>)> {
-        // Only the entry can tell the frontend.
-        let unknown =
-            Listener { frontend: 0, lane: Lane::Nat, mode: Mode::FullNat, refresh: u8::MAX };
-        let unknown = may_be_reply(cx, parsed).then_some(unknown)?;
-        prefetched(unknown, nat::reply_place(cx, parsed.network.id, &parsed.flow.reversed()))
+    fn probe<'a>(
+        cx: &Context<'a>,
+        shape: &Shape<A>,
+        _: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        nat::reply_place(cx, shape.network.id, &flow.reversed()).probe()
     }
 
     #[inline(always)]
-    fn forward<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
+    fn forward(
+        sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
         let (meta, client) = probe.peek()?;
         let frontend = sender.cx.tables.index.frontend(meta.owner())?;
-        let refresh = frontend.lifetime.refresh.min(staged.listener.refresh);
-        let backend =
-            sender.hit(Listener { frontend: frontend.id, refresh, ..staged.listener }, meta)?;
+        let backend = sender.hit(staged, Listener::new(frontend, true), meta)?;
         sender.cx.tables.backends.place(backend)?;
         sender.reply(staged, &nat::reply_course(frontend, backend, client).translation?)
     }
 
     #[inline(always)]
-    fn settle<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
-        staged: &mut Staged<impl Packet>,
-    ) -> Option<()> {
-        let course = nat::from_backend(
-            sender.cx,
-            sender.network(staged)?.id,
-            &sender.flow(staged),
-            Some(sender.signal(staged)),
-        );
+    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
+        let (network, signal) = (sender.shape.network.id, sender.signal(staged));
+        let course = nat::from_backend(sender.cx, network, &sender.flow(staged), Some(signal));
         sender.reply(staged, &course.ok()??.translation?)
     }
 }
 
-/// Tracked SCTP without NAT.
+/// Tracked SCTP without NAT. It takes only hits: anything else may depend on a handshake earlier
+/// in the burst, which is still waiting for the general path.
 pub struct Sctp;
 
+impl Sctp {
+    /// The backend of a packet that carries data on a known path, with the tag that it expects.
+    #[inline(always)]
+    fn hit<A: Address>(
+        sender: &Sender<A>,
+        staged: &Staged<impl Packet>,
+        meta: Meta,
+        association: Association,
+    ) -> Option<u32> {
+        let header = sender.transport(staged);
+        let is_expected =
+            sctp::is_ordinary(header) && association.server_tag == be32(header, sctp::TAG);
+        sender.hit(staged, staged.listener, meta).filter(|_| is_expected)
+    }
+}
+
 impl<A: Address> Handler<A> for Sctp {
+    const LANE: Option<Lane> = Some(Lane::Sctp);
+
     type Probe<'a> = Probe<'a, Tagged<A>, Association>;
 
     #[inline(always)]
-    fn prepare<'a>(cx: &Context<'a>, parsed: &Parsed<A>) -> Option<(Listener, Self::Probe<'a>)> {
-        let listener = listener_in(Lane::Sctp, parsed)?;
-        prefetched(listener, steer::sctp::place(cx, listener.frontend, &parsed.flow))
+    fn probe<'a>(
+        cx: &Context<'a>,
+        _: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        steer::sctp::place(cx, listener.frontend(), flow).probe()
     }
 
     #[inline(always)]
-    fn forward<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
+    fn forward(
+        sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
         let (meta, association) = probe.peek()?;
-        let is_expected = association.server_tag == be32(sender.transport(staged), sctp::TAG);
-        sender.untranslated(staged, sender.hit(staged.listener, meta).filter(|_| is_expected)?)
+        sender.untranslated(staged, Self::hit(sender, staged, meta, association)?)
     }
 
     #[inline(always)]
-    fn settle<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
-        staged: &mut Staged<impl Packet>,
-    ) -> Option<()> {
-        // Only a path that overflowed its first bucket is settled here. Anything else may depend
-        // on a handshake earlier in the burst, which is still waiting for the general path.
-        let entry =
-            steer::sctp::place(sender.cx, staged.listener.frontend, &sender.flow(staged)).find()?;
-        let is_expected = entry.value.server_tag == be32(sender.transport(staged), sctp::TAG);
-        sender
-            .untranslated(staged, sender.hit(staged.listener, entry.meta).filter(|_| is_expected)?)
+    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
+        let entry = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
+            .find()?;
+        sender.untranslated(staged, Self::hit(sender, staged, entry.meta, entry.value)?)
     }
 }
 
@@ -245,20 +254,22 @@ impl<A: Address> Handler<A> for Sctp {
 pub struct SctpNat;
 
 impl<A: Address> Handler<A> for SctpNat {
+    const LANE: Option<Lane> = Some(Lane::SctpNat);
+
     type Probe<'a> = Probe<'a, Tagged<A>, Association>;
 
     #[inline(always)]
-    fn prepare<'a>(cx: &Context<'a>, parsed: &Parsed<A>) -> Option<(Listener, Self::Probe<'a>)> {
-        let listener = listener_in(Lane::SctpNat, parsed)?;
-        prefetched(listener, steer::sctp::place(cx, listener.frontend, &parsed.flow))
+    fn probe<'a>(
+        cx: &Context<'a>,
+        shape: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        Sctp::probe(cx, shape, listener, flow)
     }
 
     #[inline(always)]
-    fn forward<const LINK: usize>(
-        _: &mut Sender<A, LINK>,
-        _: &mut Staged<impl Packet>,
-        _: &Self::Probe<'_>,
-    ) -> Option<()> {
+    fn forward(_: &mut Sender<A>, _: &mut Staged<impl Packet>, _: &Self::Probe<'_>) -> Option<()> {
         None
     }
 }
@@ -267,19 +278,15 @@ impl<A: Address> Handler<A> for SctpNat {
 pub struct Stateless;
 
 impl<A: Address> Handler<A> for Stateless {
+    const LANE: Option<Lane> = Some(Lane::Stateless);
+
     type Probe<'a> = ();
 
     #[inline(always)]
-    fn prepare(_: &Context, parsed: &Parsed<A>) -> Option<(Listener, ())> {
-        Some((listener_in(Lane::Stateless, parsed)?, ()))
-    }
+    fn probe(_: &Context, _: &Shape<A>, _: Listener, _: &Flow<A>) {}
 
     #[inline(always)]
-    fn forward<const LINK: usize>(
-        sender: &mut Sender<A, LINK>,
-        staged: &mut Staged<impl Packet>,
-        (): &(),
-    ) -> Option<()> {
+    fn forward(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>, (): &()) -> Option<()> {
         sender.untranslated(
             staged,
             sender.cx.choose(sender.frontend(staged)?, &sender.flow(staged)).ok()?,
