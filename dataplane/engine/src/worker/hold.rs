@@ -33,6 +33,8 @@ pub struct Held<P> {
     pub packet: P,
     pub port: usize,
     pub network: NetworkId,
+    /// Of the snapshot by which it has to wait.
+    pub generation: u64,
     pub awaits: Stop,
     pub since: Time,
 }

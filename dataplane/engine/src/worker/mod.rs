@@ -132,7 +132,7 @@ impl<P: Packet> Worker<P> {
     }
 
     /// Adds to `packets` the held ones that can now be sent on `port`, and drops those that have
-    /// waited too long.
+    /// waited too long. Call it when idle too: it also lets go of a replaced snapshot.
     #[inline]
     pub fn resume(
         &mut self,
@@ -141,19 +141,22 @@ impl<P: Packet> Worker<P> {
         packets: &mut Vec<P>,
         pool: &mut impl Pool<Packet = P>,
     ) {
+        let generation = self.reader.enter().get().generation;
         if !self.hold.is_empty() {
-            self.review(&mut Turn { now, port, out: packets, pool });
+            self.review(&mut Turn { now, port, out: packets, pool }, generation);
         }
     }
 
     #[inline(never)]
-    fn review(&mut self, turn: &mut Turn<impl Pool<Packet = P>>) {
+    fn review(&mut self, turn: &mut Turn<impl Pool<Packet = P>>, generation: u64) {
         while let Some(held) = self.hold.pop_expired(turn.now) {
             self.give_up(held);
         }
         if self.hold.is_due(turn.port, turn.now, self.shared.neighbors.changes()) {
             let shared = self.shared.clone();
             self.retry(turn, |held| match held.awaits {
+                // Its backend or route may be another by now.
+                _ if held.generation != generation => true,
                 Stop::Neighbor(address) => {
                     shared.neighbors.mac(Neighbor { network: held.network, address }).is_some()
                 }
@@ -202,7 +205,7 @@ impl<P: Packet> Worker<P> {
         held_since: Option<Time>,
     ) {
         let Turn { now, port, .. } = *turn;
-        let (network, awaits) = loop {
+        let (network, generation, awaits) = loop {
             let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
             let (network, link) = match general::admit(&cx, port, packet.head()) {
                 Ok(admitted) => admitted,
@@ -225,7 +228,7 @@ impl<P: Packet> Worker<P> {
                 }
                 Err(Stop::Stale) => {}
                 Err(Stop::Drop(reason)) => return self.counters.count_drops(network.id, reason, 1),
-                Err(stop) => break (network.id, stop),
+                Err(stop) => break (network.id, cx.tables.generation, stop),
             }
         };
 
@@ -240,7 +243,8 @@ impl<P: Packet> Worker<P> {
             _ => {}
         }
         self.counters.held.add(1);
-        self.keep(Held { packet, port, network, awaits, since: held_since.unwrap_or(now) });
+        let since = held_since.unwrap_or(now);
+        self.keep(Held { packet, port, network, generation, awaits, since });
     }
 
     fn keep(&mut self, held: Held<P>) {
