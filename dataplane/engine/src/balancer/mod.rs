@@ -170,7 +170,7 @@ impl Balancer {
     pub fn link_up(&mut self, port: usize, now: Time) {
         let tables = self.publisher.current().get();
         self.announcer.plan(tables, now, |network, _| tables.networks[network].port == port);
-        self.resolver.restart(port, &tables.networks, now);
+        self.resolver.restart(&tables.networks, now, |network| network.port == port);
     }
 
     fn tables(&self) -> &Tables {

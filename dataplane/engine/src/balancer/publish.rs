@@ -99,6 +99,10 @@ impl Balancer {
         if let Some(networks) = networks {
             next.networks = Arc::new(self.compile_networks(&networks, next.generation));
             self.resolver.set_networks(&next.networks, &self.shared.neighbors, now);
+            let old = &self.publisher.current().get().networks;
+            self.resolver.restart(&next.networks, now, |new| {
+                old.get(new.id).is_some_and(|old| old.link_differs(new))
+            });
             self.networks = networks;
         }
         let (built_before, mut services_changed) = (self.compiler.maglevs_built, 0);

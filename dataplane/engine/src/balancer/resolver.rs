@@ -65,9 +65,17 @@ impl Resolver {
     /// An address that has fallen out of use may have another MAC by now, so it is asked anew.
     fn configure(&mut self, neighbor: Neighbor, now: Time) -> &mut Entry {
         if !self.entries.entry(neighbor).or_default().is_configured() && self.is_eager {
-            self.schedule(neighbor, Some(now));
+            self.doubt(neighbor, now);
         }
         self.entries.entry(neighbor).or_default()
+    }
+
+    /// Asks at once, and everyone instead of the last known MAC.
+    fn doubt(&mut self, neighbor: Neighbor, now: Time) {
+        self.entries
+            .entry(neighbor)
+            .and_modify(|entry| entry.unanswered = entry.mac.is_some().into());
+        self.schedule(neighbor, Some(now));
     }
 
     /// Takes in the static neighbours and gateways. Every service must be attached anew afterwards.
@@ -131,16 +139,11 @@ impl Resolver {
         }
     }
 
-    /// Asks at once for all neighbours on a port.
-    pub fn restart(&mut self, port: usize, networks: &Networks, now: Time) {
-        let is_on_port = |neighbor: &&Neighbor| {
-            networks.get(neighbor.network).is_some_and(|network| network.port == port)
-        };
-        for neighbor in self.entries.keys().filter(is_on_port).copied().collect::<Vec<_>>() {
-            self.entries
-                .entry(neighbor)
-                .and_modify(|entry| entry.unanswered = entry.mac.is_some().into());
-            self.schedule(neighbor, Some(now));
+    /// Asks at once for all neighbours on the networks that pass the test.
+    pub fn restart(&mut self, networks: &Networks, now: Time, test: impl Fn(&Network) -> bool) {
+        let is_chosen = |neighbor: &&Neighbor| networks.get(neighbor.network).is_some_and(&test);
+        for neighbor in self.entries.keys().filter(is_chosen).copied().collect::<Vec<_>>() {
+            self.doubt(neighbor, now);
         }
     }
 
