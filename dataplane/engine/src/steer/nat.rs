@@ -170,7 +170,7 @@ pub fn claim<K: Words, V: Words + PartialEq>(
 ) -> Result<bool, Stop> {
     loop {
         let entry =
-            match place.find().map_or_else(|| place.offer(meta, value, cx), Insertion::Exists) {
+            match place.find().map_or_else(|| place.insert(meta, value, cx), Insertion::Exists) {
                 Insertion::Exists(entry) => entry,
                 Insertion::Done => return Ok(true),
                 Insertion::Contended => return Ok(false),
