@@ -2,4 +2,13 @@
 #![cfg(not(feature = "loom"))]
 
 mod bursts;
+mod damage;
+mod holding;
+mod ids;
+mod nat;
+mod neighbors;
+mod pressure;
 mod rig;
+mod segments;
+mod table;
+mod threads;

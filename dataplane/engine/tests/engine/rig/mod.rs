@@ -1,19 +1,28 @@
 //! A balancer with one worker and a clock that the test moves.
 
 mod chain;
+mod frames;
 mod message;
 mod plan;
 
 use std::time::Duration;
 
 pub use chain::*;
+pub use frames::*;
 pub use message::*;
 pub use plan::*;
-use sidelane_api::config::Service;
+use sidelane_api::config::{Mac, Mode, Protocol, Service};
 use sidelane_api::messages::{ConnectionRow, Totals};
-use sidelane_engine::{Attachment, BURST, Balancer, Cursor, Settings, Time, Worker};
+use sidelane_engine::{
+    Attachment, BURST, Balancer, Cursor, DropReason, PortInfo, Settings, Time, Worker,
+};
 
 impl Kind {
+    /// The way to `service(0, mode, ..)`.
+    pub fn new(mode: Mode, family: Family, protocol: Protocol) -> Self {
+        Self { vlan: None, family, protocol, mode, vip: 0 }
+    }
+
     /// Data from a client that uses this way.
     pub fn message(self, client: u32) -> Message {
         let (from, to) = (self.family.client(client), self.family.vip(self.vip));
@@ -32,6 +41,21 @@ pub fn process(worker: &mut Worker<Chain>, now: Time, burst: Vec<Chain>) -> Vec<
     packets.iter().map(Chain::to_vec).collect()
 }
 
+pub fn send_all(
+    worker: &mut Worker<Chain>,
+    now: Time,
+    frames: impl IntoIterator<Item = Vec<u8>>,
+) -> Vec<Vec<u8>> {
+    let frames: Vec<_> = frames.into_iter().collect();
+    let burst = |frames: &[Vec<u8>]| frames.iter().map(|frame| Chain::whole(frame)).collect();
+    frames.chunks(BURST).flat_map(|frames| process(worker, now, burst(frames))).collect()
+}
+
+/// The MAC that each frame goes to.
+pub fn next_hops(frames: &[Vec<u8>]) -> Vec<Mac> {
+    frames.iter().map(|frame| Link::parse(frame).0.to).collect()
+}
+
 pub struct Rig {
     pub balancer: Balancer,
     pub worker: Worker<Chain>,
@@ -42,6 +66,12 @@ impl Rig {
     /// One whose tables and NAT ports are the same in every run.
     pub fn replay(connections: u64, services: Vec<Service>) -> Self {
         Self::new(Attachment::Replay { untagged: None }, connections, services)
+    }
+
+    /// One on a port, which resolves and announces unprompted.
+    pub fn live(connections: u64, services: Vec<Service>) -> Self {
+        let port = PortInfo { name: "wire".into(), mac: BALANCER_MAC };
+        Self::new(Attachment::Ports(vec![port]), connections, services)
     }
 
     fn new(attachment: Attachment, connections: u64, services: Vec<Service>) -> Self {
@@ -63,6 +93,45 @@ impl Rig {
 
     pub fn burst(&mut self, burst: Vec<Chain>) -> Vec<Vec<u8>> {
         process(&mut self.worker, self.now, burst)
+    }
+
+    pub fn send(&mut self, frame: &[u8]) -> Vec<Vec<u8>> {
+        self.burst(vec![Chain::whole(frame)])
+    }
+
+    /// What is sent for all of these, which come in full bursts.
+    pub fn send_all(&mut self, frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
+        send_all(&mut self.worker, self.now, frames)
+    }
+
+    /// What a message becomes, in a mode without a tunnel.
+    pub fn forward(&mut self, message: &Message) -> Message {
+        let sent = self.send(&message.frame());
+        assert_eq!(sent.len(), 1, "{message:?}: {:?}", self.balancer.drops());
+        Message::parse(&sent[0])
+    }
+
+    /// Does the housekeeping, and returns what that and then the idle worker send.
+    pub fn tick(&mut self) -> Vec<Vec<u8>> {
+        let mut sent = Vec::new();
+        self.balancer.tick(self.now, &mut |_, frame| sent.push(frame.to_vec()));
+        sent.extend(self.burst(Vec::new()));
+        sent
+    }
+
+    /// Lets time pass in ticks of 50 ms. Each frame comes with the milliseconds until it was sent.
+    pub fn run(&mut self, millis: u64) -> Vec<(u64, Vec<u8>)> {
+        let mut sent = Vec::new();
+        for elapsed in (0..millis).step_by(50) {
+            sent.extend(self.tick().into_iter().map(|frame| (elapsed, frame)));
+            self.wait(50);
+        }
+        sent
+    }
+
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        let rows = self.balancer.drops().into_iter().filter(|row| row.reason == reason.name());
+        rows.map(|row| row.packets).sum()
     }
 
     /// The totals, which must add up.

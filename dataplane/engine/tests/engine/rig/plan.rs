@@ -97,6 +97,20 @@ pub fn service(vip: u8, mode: Mode, backends: impl IntoIterator<Item = u8>) -> S
     }
 }
 
+/// The service with backends whose MACs have to be resolved.
+pub fn without_macs(mut service: Service) -> Service {
+    service.backends.iter_mut().for_each(|backend| backend.mac = None);
+    service
+}
+
+/// The service, if it is a tunnel, with backends that have only an address of this family.
+pub fn tunnelled_over(family: Family, mut service: Service) -> Service {
+    for backend in service.backends.iter_mut().filter(|_| service.mode.is_tunnel()) {
+        backend.addresses.retain(|address| address.is_ipv4() == (family == Family::V4));
+    }
+    service
+}
+
 pub const VLANS: [Option<u16>; 2] = [None, Some(7)];
 
 /// One way through the engine.
