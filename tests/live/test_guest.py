@@ -1,0 +1,241 @@
+"""Kernel SCTP, tunnels and VLANs. The hosts are in one guest, and sidelane is outside it."""
+
+import random
+from functools import partial
+
+import pytest
+
+from rig import sctp, wait_for
+from rig.campus import (
+    BALANCER,
+    CLIENT,
+    NARROW_MTU,
+    NAT_MODES,
+    SERVERS,
+    TARGET_PORT,
+    TUNNEL_MODES,
+    VIP,
+    Campus,
+    address,
+    addresses,
+    config,
+    forget_mtus,
+    learned_mtus,
+    network,
+    service,
+)
+from rig.echo import PORT, Tcp, Udp
+from rig.guest import Guest
+from rig.lab import Host, Lab
+from rig.sctp import Sctp
+from rig.tenants import check_separation
+
+DATA = random.Random(1).randbytes(20_000)
+NETWORKS = [
+    network("lan", port="tap0"),
+    network("east", port="tap1", vlan=100),
+    network("west", port="tap1", vlan=200),
+    network("first", port="tap2"),
+    network("second", 4, port="tap3"),
+]
+OVERHEAD = {"ipip": 0, "gre": 4, "gue": 12}
+IP_HEADER = {4: 20, 6: 40}
+
+both_families = pytest.mark.parametrize("version", [4, 6], ids=["ipv4", "ipv6"])
+every_tunnel = pytest.mark.parametrize(
+    ("mode", "outer"),
+    [(mode, outer) for mode in TUNNEL_MODES for outer in (4, 6)],
+    ids=lambda value: value if isinstance(value, str) else f"over_ipv{value}",
+)
+
+
+@pytest.fixture(scope="module")
+def machine():
+    with Lab() as lab:
+        yield Host("balancer", lab)
+
+
+@pytest.fixture(scope="module")
+def guest(machine):
+    return Guest(machine, cards=4)
+
+
+@pytest.fixture(scope="module")
+def running(machine, guest):
+    return machine.start_balancer(config([f"tap{n}" for n in range(4)], networks=NETWORKS))
+
+
+@pytest.fixture
+def balancer(running):
+    running.apply({"networks": NETWORKS})
+    yield running
+    print("Drops so far:", running.get("drops"))
+
+
+@pytest.fixture(scope="module")
+def campus(guest):
+    campus = guest.call(Campus)
+    campus.add_router()
+    campus.plug_in("eth0")
+    for host in (campus.client, campus.visitor, *campus.servers.values()):
+        guest.call(sctp.hurry, host)
+    for server in campus.servers.values():
+        for vip in addresses(VIP):
+            guest.call(sctp.serve, server, [vip], PORT)
+        guest.call(sctp.serve, server, ["::"], TARGET_PORT)
+    return campus
+
+
+@pytest.fixture
+def use(campus, balancer):
+    def use(mode, servers=("red", "green"), versions=(4, 6)):
+        campus.prepare(mode, servers)
+        balancer.put_service(service(mode, servers, versions, network="lan"))
+
+    return use
+
+
+@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+def test_sctp_reaches_each_backend(guest, campus, use, mode):
+    use(mode)
+    for version in (4, 6):
+        servers = set()
+        for _ in range(40):
+            association = guest.call(Sctp, campus.client, address(version, VIP), PORT)
+            source = address(version, BALANCER if mode == "full-nat" else CLIENT)
+            assert association.greeting.address == source
+            assert association.echo(DATA) == DATA
+            assert {peer for peer, _ in guest.call(sctp.paths, campus.client)} <= {*addresses(VIP)}
+            association.close()
+            servers.add(association.server)
+            if len(servers) == 2:
+                break
+        assert servers == {"red", "green"}
+
+
+@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+def test_sctp_crosses_a_narrow_path_to_the_client(guest, campus, use, mode):
+    use(mode, ["red"])
+    guest.call(forget_mtus, campus.servers["red"])
+    for version in (4, 6):
+        own = [address(version, CLIENT, 2)]
+        association = guest.call(Sctp, campus.visitor, address(version, VIP), PORT, own)
+        assert association.echo(DATA) == DATA
+        association.close()
+        # The servers' own IPv4 routes let the router fragment instead.
+        if version == 6 or mode == "full-nat":
+            assert guest.call(learned_mtus, campus.servers["red"], version) == {NARROW_MTU}
+
+
+@every_tunnel
+def test_a_tunnel_carries_both_families_and_tells_its_mtu(guest, campus, use, mode, outer):
+    use(mode, ["red"], [outer])
+    client = campus.client
+    guest.call(forget_mtus, client)
+    # Its fragments fill the link and may be cut again, so the client needn't know the MTU.
+    assert guest.call(Udp, client, address(4, VIP)).exchange(DATA[:5000])[1] == DATA[:5000]
+    assert guest.call(learned_mtus, client, 4) == set()
+
+    for version in (4, 6):
+        vip = address(version, VIP)
+        for kind in (Tcp, Sctp):
+            connection = guest.call(kind, client, vip, PORT)
+            assert connection.greeting.address == address(version, CLIENT)
+            assert connection.echo(DATA) == DATA
+            connection.close()
+        assert guest.call(learned_mtus, client, version) == {
+            1500 - IP_HEADER[outer] - OVERHEAD[mode]
+        }
+        greeting, echoed = guest.call(Udp, client, vip).exchange(DATA[:5000])
+        assert (greeting.address, echoed) == (address(version, CLIENT), DATA[:5000])
+
+
+@every_tunnel
+def test_a_tunnel_crosses_a_narrow_router(guest, campus, use, mode, outer):
+    use(mode, ["blue"], [outer])
+    client = campus.client
+    guest.call(forget_mtus, client)
+    for version in (4, 6):
+        connection = guest.call(Tcp, client, address(version, VIP))
+        assert (connection.server, connection.echo(DATA)) == ("blue", DATA)
+        connection.close()
+        # An IPv4 router fragments what carries IPv6, since that has no "don't fragment".
+        link = 1500 if (outer, version) == (4, 6) else NARROW_MTU
+        assert guest.call(learned_mtus, client, version) == {
+            link - IP_HEADER[outer] - OVERHEAD[mode]
+        }
+
+
+@both_families
+@pytest.mark.parametrize("mode", NAT_MODES)
+def test_a_backend_opens_an_association_from_the_vip(guest, campus, balancer, mode, version):
+    # Each case has ports of its own, since closed associations linger.
+    port = 3000 + 10 * NAT_MODES.index(mode) + version
+    target_port, peer_port = port + 1000, port + 2000
+    # In either mode, the INIT has to be routed to the balancer.
+    campus.prepare("dnat", ["red"], [target_port])
+    ports = [{"protocol": "sctp", "port": port, "target_port": target_port}]
+    balancer.put_service(service(mode, network="lan", ports=ports))
+    peer, own = address(version, CLIENT), address(version, SERVERS["red"])
+    guest.call(sctp.serve, campus.client, [peer], peer_port)
+
+    association = guest.call(Sctp, campus.servers["red"], peer, peer_port, [own], target_port)
+    greeting = association.greeting
+    assert (greeting.address, greeting.port) == (address(version, VIP), port)
+    assert association.echo(DATA) == DATA
+    association.close()
+
+
+@pytest.fixture(scope="module")
+def tenants(guest):
+    east, west = (guest.call(Campus, owner=owner) for owner in ("east-", "west-"))
+    east.plug_in("eth1", vlan=100)
+    west.plug_in("eth1", vlan=200)
+    return east, west
+
+
+@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES, "gue"])
+def test_two_vlans_keep_networks_with_the_same_addresses_apart(guest, balancer, tenants, mode):
+    check_separation(balancer, mode, *tenants, connect=partial(guest.call, Tcp))
+
+
+@pytest.fixture(scope="module")
+def two_homed(guest):
+    campus = guest.call(Campus)
+    campus.add_second_network()
+    campus.plug_in("eth2")
+    campus.plug_in("eth3", "second")
+    for host in (campus.client, *campus.servers.values()):
+        guest.call(sctp.hurry, host)
+    for server in campus.servers.values():
+        for version in (4, 6):
+            guest.call(sctp.serve, server, [address(version, VIP, n) for n in (1, 4)], PORT)
+        guest.call(sctp.serve, server, ["::"], TARGET_PORT)
+    return campus
+
+
+@both_families
+@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+def test_associations_survive_the_loss_of_their_primary_network(
+    guest, two_homed, balancer, mode, version
+):
+    two_homed.prepare(mode)
+    for name, number in (("first", 1), ("second", 4)):
+        balancer.put_service(
+            service(mode, number=number, name=name, network=name, association_group="amf")
+        )
+    client = two_homed.client
+    own, vips = ([address(version, host, n) for n in (1, 4)] for host in (CLIENT, VIP))
+    # By hash alone, the second path of half of them would reach the wrong backend, which aborts.
+    associations = [guest.call(Sctp, client, vips[0], PORT, own, 30_000 + n) for n in range(8)]
+    try:
+        expected = sorted([(vip, True) for vip in vips] * len(associations))
+        wait_for(lambda: sorted(guest.call(sctp.paths, client)) == expected, "both paths to work")
+        two_homed.switch.ip("link set client-0 nomaster")
+        for association in associations:
+            assert association.echo(DATA[:3000]) == DATA[:3000]
+    finally:
+        two_homed.switch.ip("link set client-0 master lan")
+        for association in associations:
+            association.close()
+    wait_for(lambda: not guest.call(sctp.paths, client), "the associations to shut down")
