@@ -26,6 +26,7 @@ from rig.campus import (
 )
 from rig.echo import PORT, Tcp, Udp
 from rig.guest import Guest
+from rig.kubernetes.setup import snapshot
 from rig.lab import Host, Lab
 from rig.sctp import Sctp
 from rig.tenants import check_separation
@@ -80,6 +81,8 @@ def campus(guest):
     for host in (campus.client, campus.visitor, *campus.servers.values()):
         guest.call(sctp.hurry, host)
     for server in campus.servers.values():
+        # Many distributions' default, which a tunnel's far end has to get around.
+        server.sysctl("ipv4/conf/all/rp_filter", 1)
         for vip in addresses(VIP):
             guest.call(sctp.serve, server, [vip], PORT)
         guest.call(sctp.serve, server, ["::"], TARGET_PORT)
@@ -164,6 +167,20 @@ def test_a_tunnel_crosses_a_narrow_router(guest, campus, use, mode, outer):
         assert guest.call(learned_mtus, client, version) == {
             link - IP_HEADER[outer] - OVERHEAD[mode]
         }
+
+
+def test_undoing_a_set_up_removes_the_tunnels_far_ends(guest, campus):
+    def state():
+        green = campus.servers["green"]
+        return guest.call(snapshot, green) + green.ip("fou show")
+
+    campus.prepare("full-nat", ["green"])
+    before = state()
+    for mode in ("gre", "gue"):
+        campus.prepare(mode, ["green"])
+    assert "port 6080 gue" in state()
+    campus.prepare("full-nat", ["green"])
+    assert state() == before
 
 
 @both_families
