@@ -103,7 +103,7 @@ fn racing_inserts_converge() {
 
 #[test]
 fn racing_inserts_converge_while_a_sweep_frees_an_earlier_slot() {
-    model(1, || {
+    model(2, || {
         let table = table();
         add(&table, LOOKALIKE, 9, State::Closed);
         let sweep_and_track = |table: &Flows| {
@@ -130,20 +130,36 @@ fn racing_inserts_converge_when_they_evict() {
 }
 
 #[test]
+fn an_insert_does_not_evict_its_own_key() {
+    model(1, || {
+        let table = table();
+        let state = |number| if number == 0 { State::Closed } else { State::Confirmed };
+        (0..).take_while(|&at| add(&table, (100 + at, 0), 9, state(at))).for_each(drop);
+        let close = |table: &Flows, backend| {
+            let closed = meta(backend, State::Closed);
+            let insertion = table.place(OWNER, KEY).insert(closed, value(backend), &ClosedGiveWay);
+            matches!(insertion, Insertion::Done)
+        };
+        let (first, second) = race(&table, move |table| close(table, 1), |table| close(table, 2));
+        assert_ne!(first, second);
+    });
+}
+
+#[test]
 fn exactly_one_of_two_flows_gets_a_port() {
     model(1, || {
         let table = table();
         add(&table, LOOKALIKE, 9, State::Closed);
-        let offer = |table: &Flows, backend| {
+        let claim = |table: &Flows, backend| {
             let place = table.place(ANY_OWNER, KEY);
             let outcome = place.insert(meta(backend, State::New), value(backend), &());
             matches!(outcome, Insertion::Done).then_some(backend)
         };
-        let sweep_and_offer = |table: &Flows| {
+        let sweep_and_claim = |table: &Flows| {
             table.sweep(0..1, is_closed);
-            offer(table, 2)
+            claim(table, 2)
         };
-        let (first, second) = race(&table, move |table| offer(table, 1), sweep_and_offer);
+        let (first, second) = race(&table, move |table| claim(table, 1), sweep_and_claim);
         let winners: Vec<_> = first.into_iter().chain(second).collect();
         assert_eq!(winners.len(), 1);
         assert_eq!(backends_of_key(&table), winners);
