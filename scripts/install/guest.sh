@@ -8,8 +8,26 @@ cache=$root/.cache/guest
 modules=(virtio_pci virtio_console virtio_net 9pnet_virtio 9p veth bridge 8021q sctp
     ipip sit ip6_tunnel ip_gre ip6_gre fou fou6)
 
+# Beside a qemu-utils from backports, apt would remove that to install the release's own QEMU.
+install_qemu() {
+    if [[ $(dpkg-query -Wf '${Version}' qemu-utils 2>/dev/null) != *~bpo* ]]; then
+        need_packages qemu-system-x86
+        return
+    fi
+    local suite sources=/etc/apt/sources.list.d
+    suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)-backports
+    say "installing qemu-system-x86 from $suite"
+    if ! grep -rqs "^[^#]*$suite" /etc/apt/sources.list "$sources"; then
+        awk -v RS= 'NR == 1' "$sources/debian.sources" | sed "s/^Suites:.*/Suites: $suite/" |
+            as_root tee "$sources/backports.sources" >/dev/null
+    fi
+    as_root apt-get -qq update
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
+        install -y --no-install-recommends -t "$suite" qemu-system-x86 >/dev/null
+}
+
 need_lab_tools
-command -v qemu-system-x86_64 >/dev/null || need_packages qemu-system-x86
+command -v qemu-system-x86_64 >/dev/null || install_qemu
 cmp -s scripts/install/guest.sh "$cache/recipe" && exit
 
 say "unpacking a kernel for the guest in ${cache#"$root"/}"
