@@ -6,6 +6,7 @@ import json
 import math
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -121,6 +122,7 @@ def run(divisor: int, changes: int) -> Run:
     with Cluster() as cluster:
         print(f"making {services + 1} Services and {pods} pods", file=sys.stderr)
         api = populate(cluster, services, large)
+        print("waiting for the roles to converge", file=sys.stderr)
         dataplane = cluster.start_dataplane(cluster.host("balancer"))
         node = ["--node-name", "empty", "--runtime-endpoint", "unused"]
         roles = {
@@ -168,6 +170,8 @@ def main() -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the raw figures")
     options = parser.parse_args()
+    # So that the cluster is taken down.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     tenth, full = run(10, 0), run(1, options.changes)
     rows = judge(tenth, full)
     if options.json:

@@ -151,7 +151,7 @@ def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site):
     amf.accept_vips([])
     wait_until_served(site, "n2", ["10.100.100.12"], [vip])
 
-    # This kernel may have no SCTP. usrsctp speaks it over raw sockets, but not from an address on lo.
+    # This kernel may have no SCTP. usrsctp speaks it, though not from an address on lo.
     amf.ip("link add vip up type veth peer vip-peer", f"address add {vip} dev vip")
     gnb = site.cluster.host("gnb", "10.100.100.5/24")
     gnb.ip(f"route add {vip} dev eth0")
