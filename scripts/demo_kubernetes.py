@@ -45,8 +45,12 @@ def demonstrate(cluster: Cluster) -> bool:
 def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     step("Starting Kubernetes, with sidelane's controller and node role")
-    with Cluster() as cluster:
-        return 0 if demonstrate(cluster) else 1
+    try:
+        with Cluster() as cluster:
+            return 0 if demonstrate(cluster) else 1
+    except KeyboardInterrupt:
+        step("Interrupted")
+        return 130
 
 
 if __name__ == "__main__":

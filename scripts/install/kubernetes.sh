@@ -16,6 +16,15 @@ has() {
     for program; do command -v "$program" >/dev/null || return; done
 }
 
+# Debian starts a package's daemon, now and at every boot. The rig runs its own.
+install_daemon() { # UNIT PACKAGE
+    need_packages "$2"
+    if [ -d /run/systemd/system ]; then
+        say "turning off the $1 service that came with it"
+        as_root systemctl disable --quiet --now "$1"
+    fi
+}
+
 # Downloads a file, and checks it against the digest that is published beside it.
 download() { # URL FILE
     curl --proto '=https' -fsSL -o "$2.part" "$1"
@@ -54,8 +63,9 @@ from_releases() {
     need_lab_tools
     need_packages bind9-dnsutils binutils containernetworking-plugins jq libusrsctp-examples openssl
     # Debian's packages would displace those of an installed Docker.
-    has containerd runc || need_packages containerd runc
-    has etcd || need_packages etcd-server
+    has runc || need_packages runc
+    has containerd || install_daemon containerd containerd
+    has etcd || install_daemon etcd etcd-server
     need_packages busybox-static
     has "${programs[@]}" || from_conda_forge || from_releases
 } >&2
