@@ -66,6 +66,11 @@ impl Index {
         }
     }
 
+    /// Has the networks, and so every Service, computed again.
+    pub fn touch_networks(&mut self) {
+        self.dirty.networks = true;
+    }
+
     pub fn take_dirty(&mut self) -> Dirty {
         let mut dirty = std::mem::take(&mut self.dirty);
         if dirty.networks {

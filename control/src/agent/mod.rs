@@ -1,6 +1,7 @@
 //! The agent, which configures one dataplane, and `render`, which prints what it would push.
 
 mod links;
+mod ports;
 mod pusher;
 mod table;
 
@@ -60,12 +61,17 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let dirty = index.take_dirty();
-        let difference = table.update(&index, &links, dirty);
+        let difference = table.update(&index, &links, pusher.ports(), dirty);
         pusher.push(&table, &difference).await;
         reporter.report(&index, &table, difference.notices);
-        tokio::select! {
-            () = watches.follow(&mut index) => {}
-            _ = checks.tick() => pusher.check(&table).await,
+        if table.ports.as_ref() == pusher.ports() {
+            tokio::select! {
+                () = watches.follow(&mut index) => {}
+                _ = checks.tick() => pusher.check(&table).await,
+            }
+        }
+        if table.ports.as_ref() != pusher.ports() {
+            index.touch_networks();
         }
     }
 }
@@ -75,7 +81,7 @@ pub async fn render(options: RenderOptions) -> anyhow::Result<()> {
     let mut index = Index::default();
     Watches::start(&cluster::connect().await?, Scope::Agent).try_list(&mut index).await?;
     let (mut table, dirty) = (Table::default(), index.take_dirty());
-    let notices = table.update(&index, &links, dirty).notices;
+    let notices = table.update(&index, &links, None, dirty).notices;
     if !table.absent.is_empty() {
         return Err(InvalidInput(table.absent.join("\n")).into());
     }

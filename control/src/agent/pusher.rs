@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use sidelane_api::client::{Client, Error};
 use tracing::{debug, info, warn};
 
+use super::ports::Ports;
 use super::table::{Difference, Table};
 use crate::model::Name;
 
@@ -12,6 +13,7 @@ pub struct Pusher {
     dataplane: Client,
     /// `None` while we do not know what the dataplane has.
     pushed: Option<Pushed>,
+    ports: Option<Ports>,
     complaint: String,
 }
 
@@ -23,7 +25,12 @@ struct Pushed {
 
 impl Pusher {
     pub fn new(dataplane: Client) -> Self {
-        Self { dataplane, pushed: None, complaint: String::new() }
+        Self { dataplane, pushed: None, ports: None, complaint: String::new() }
+    }
+
+    /// As the dataplane last told them. A table that was fitted to others is not pushed.
+    pub fn ports(&self) -> Option<&Ports> {
+        self.ports.as_ref()
     }
 
     pub async fn push(&mut self, table: &Table, difference: &Difference) {
@@ -69,6 +76,10 @@ impl Pusher {
             it.instance == status.instance && it.generation == status.tables.generation
         };
         if self.pushed.as_ref().is_some_and(current) {
+            return Ok(());
+        }
+        self.ports = Some(Ports(self.dataplane.ports(None).await?));
+        if self.ports != table.ports {
             return Ok(());
         }
         let services = table.services.values().cloned().collect();

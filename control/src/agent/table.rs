@@ -7,6 +7,7 @@ use sidelane_api::messages::ServiceChanges;
 use sidelane_api::validate;
 
 use super::links::Links;
+use super::ports::Ports;
 use crate::compute::members::{Access, resolve};
 use crate::compute::{forwarding, status};
 use crate::index::{Dirty, Index};
@@ -14,9 +15,13 @@ use crate::model::{Name, Notice, Reason};
 
 #[derive(Default)]
 pub struct Table {
+    /// What `networks` were fitted to. `None` until a dataplane has answered.
+    pub ports: Option<Ports>,
     pub networks: Vec<Network>,
     /// Why a ServiceNetwork that we should serve is not among `networks`.
     pub absent: Vec<String>,
+    /// What to tell the Services of those that exist, by the network's name.
+    refused: BTreeMap<String, Notice>,
     pub services: BTreeMap<Name, Service>,
     /// Valid by themselves, but in conflict with one of `services`.
     blocked: BTreeMap<Name, Service>,
@@ -31,10 +36,16 @@ pub struct Difference {
 }
 
 impl Table {
-    pub fn update(&mut self, index: &Index, links: &Links, dirty: Dirty) -> Difference {
+    pub fn update(
+        &mut self,
+        index: &Index,
+        links: &Links,
+        ports: Option<&Ports>,
+        dirty: Dirty,
+    ) -> Difference {
         let mut difference = Difference::default();
         if dirty.networks || self.networks.is_empty() {
-            difference.networks = self.update_networks(index, links);
+            difference.networks = self.update_networks(index, links, ports);
         }
         let mut fronts_changed = false;
         for name in dirty.services {
@@ -77,30 +88,52 @@ impl Table {
         }
     }
 
-    fn update_networks(&mut self, index: &Index, links: &Links) -> bool {
-        let mut networks = Vec::new();
+    fn update_networks(&mut self, index: &Index, links: &Links, ports: Option<&Ports>) -> bool {
         self.absent.clear();
+        self.refused.clear();
+        let mut wanted = Vec::new();
         for (name, link) in links {
-            let Some(network) = index.networks.get(&Name::new("", name)) else {
-                let remedy = "create it, or correct --network";
-                self.absent.push(format!("there is no ServiceNetwork {name}; {remedy}"));
-                continue;
-            };
-            let network = forwarding::network(network, link);
-            match validate::networks(std::slice::from_ref(&network)).first() {
-                Some(it) => {
-                    self.absent.push(format!("ServiceNetwork {name}: {}; {}", it.cause, it.remedy))
+            match index.networks.get(&Name::new("", name)) {
+                Some(it) => wanted.push((forwarding::network(it, link), it.created)),
+                None => {
+                    let remedy = "create it, or correct --network";
+                    self.absent.push(format!("there is no ServiceNetwork {name}; {remedy}"));
                 }
-                None => networks.push(network),
             }
         }
-        std::mem::replace(&mut self.networks, networks) != self.networks
+        // A contested place stays with its holder, which after our restart only the dataplane knows.
+        wanted.sort_by_cached_key(|(network, created)| {
+            let carried = ports.is_some_and(|ports| ports.carried(network));
+            (!self.holds_place(network), !carried, *created)
+        });
+        let mut networks = Vec::new();
+        for (network, _) in wanted {
+            let invalid = validate::networks(std::slice::from_ref(&network)).into_iter().next();
+            let Some(problem) = invalid.or_else(|| ports?.misfit(&network, &networks)) else {
+                networks.push(network);
+                continue;
+            };
+            let cause = format!("ServiceNetwork {} is not served: {}", network.name, problem.cause);
+            let notice = Notice::new(Reason::BalancerCannotServe, cause, problem.remedy);
+            self.absent.push(notice.message.clone());
+            self.refused.insert(network.name, notice);
+        }
+        networks.sort_by(|one, other| one.name.cmp(&other.name));
+        let changed = self.networks != networks || self.ports.as_ref() != ports;
+        (self.networks, self.ports) = (networks, ports.cloned());
+        changed
+    }
+
+    fn holds_place(&self, network: &Network) -> bool {
+        let same = |it: &Network| it.name == network.name && it.vlan == network.vlan;
+        self.ports.is_some() && self.networks.iter().any(same)
     }
 
     fn compute(&self, index: &Index, name: &Name, notices: &mut Vec<Notice>) -> Option<Service> {
         let service = index.services.get(name)?;
         let spec = service.spec.as_ref().filter(|spec| spec.forwarding.is_some())?;
         let wanted = &Access::of(index, service, spec).network()?.name;
+        notices.extend(self.refused.get(wanted).cloned());
         let network = self.networks.iter().find(|network| network.name == *wanted)?;
         let resolved = resolve(index, service)?;
         notices.extend(resolved.notices.iter().cloned());
