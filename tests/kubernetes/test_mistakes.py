@@ -12,6 +12,7 @@ MAPPED = {"ports": [{"port": 80, "targetPort": 8080}]}
 MISTAKES = [
     ({}, {"network": "nowhere"}, "UnknownNetwork", "attachments", False),
     ({}, {"network": "a b"}, "UnknownNetwork", "namespace/name", False),
+    ({}, {"network": None, "netwrok": "lan"}, "UnknownNetwork", "sidelane.io/netwrok", False),
     ({}, {"selector": "app in web"}, "InvalidSelector", "as for kubectl", True),
     ({}, {"selector": ""}, "EmptySelector", "app=amf", True),
     ({}, {"interface": "net7"}, "PodNotAttached", "by net7", True),

@@ -76,6 +76,8 @@ pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a
             ));
             return Some(resolved);
         }
+        // The Service's own notices say that it names none.
+        Access::Unlisted if attachment.name.is_empty() => {}
         Access::Unlisted if spec.forwarding.is_some() => resolved.notices.push(Notice::new(
             Reason::UnknownNetwork,
             format_args!("no ServiceNetwork lists the network {attachment}, so nothing forwards"),

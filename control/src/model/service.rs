@@ -10,7 +10,7 @@ use sidelane_api::config::Protocol;
 
 use super::grant::Grant;
 use super::selector::{Selector, is_word};
-use super::settings::Settings;
+use super::settings::{Settings, is_unknown};
 use super::{Labels, Name, Notice, Reason, keys, protocol};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +30,7 @@ pub struct Service {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spec {
     pub labels: Labels,
-    /// The network attachment.
+    /// The network attachment. Its name is empty if the Service gives none.
     pub network: Name,
     pub interface: Option<String>,
     pub selection: Selection,
@@ -137,12 +137,26 @@ impl Spec {
     ) -> Option<Self> {
         let forms = [(keys::NETWORK, Form::Sidelane), (keys::MULTUS_NETWORK, Form::Multus)];
         let mut forms = forms.into_iter().chain(keys::DANM_NETWORKS.map(|key| (key, Form::Danm)));
+        let named = forms.find_map(|(key, form)| Some((key, form, annotations.get(key)?.as_str())));
+        let proxy = labels.get(keys::PROXY_NAME).map(String::as_str);
+        // kube-proxy leaves such a Service alone too, so nobody else would tell of the slip.
+        let misspelt = annotations
+            .keys()
+            .find(|key| is_unknown(key))
+            .filter(|_| proxy == Some(keys::OUR_PROXY));
         let (key, form, written) =
-            forms.find_map(|(key, form)| Some((key, form, annotations.get(key)?)))?;
+            named.or(misspelt.map(|key| (key.as_str(), Form::Sidelane, "")))?;
         let network = Name::parse(written, &name.namespace);
         let mut notices = Vec::new();
         let mut selection = selection(annotations, spec, &mut notices);
-        if !is_word(&network.namespace, 63) || !is_word(&network.name, 253) {
+        if named.is_none() {
+            selection = Selection::Nothing;
+            notices.push(Notice::new(
+                Reason::UnknownNetwork,
+                format_args!("the Service names no network, and {key} is not a known annotation"),
+                format_args!("name the network in {}", keys::NETWORK),
+            ));
+        } else if !is_word(&network.namespace, 63) || !is_word(&network.name, 253) {
             selection = Selection::Nothing;
             notices.push(Notice::new(
                 Reason::UnknownNetwork,
@@ -170,7 +184,6 @@ impl Spec {
                 ),
             ));
         }
-        let proxy = labels.get(keys::PROXY_NAME).map(String::as_str);
         let ours = match proxy {
             None | Some(keys::OUR_PROXY) => true,
             Some(keys::MULTUS_PROXY) => annotations.contains_key(keys::MULTUS_NETWORK),

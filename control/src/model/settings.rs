@@ -11,6 +11,28 @@ use super::selector::unquoted;
 use super::service::Form;
 use super::{Labels, Notice, Reason, items, keys};
 
+/// What may follow our prefix in a Service's annotation.
+const WORDS: [&str; 10] = [
+    "network",
+    "selector",
+    "interface",
+    "vips",
+    "mode",
+    "hash",
+    "tracking",
+    "multihoming",
+    "association-group",
+    "idle-timeout",
+];
+const UNBUILT_WORDS: [&str; 5] =
+    ["health-check", "locality", "topology-key", "rehome", "cluster-weights"];
+
+/// Whether an annotation has our prefix, and no meaning on a Service.
+pub fn is_unknown(key: &str) -> bool {
+    key.strip_prefix(keys::PREFIX)
+        .is_some_and(|word| !WORDS.contains(&word) && !UNBUILT_WORDS.contains(&word))
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub cluster_ips: Vec<IpAddr>,
@@ -108,15 +130,14 @@ impl Settings {
             "multihoming" => options.multihoming = switch()?,
             "association-group" => options.association_group = Some(text.to_owned()),
             "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
-            "health-check" | "locality" | "topology-key" | "rehome" | "cluster-weights" => {
+            _ if UNBUILT_WORDS.contains(&word) => {
                 return Err(not_honoured(format_args!("the annotation {key}"), "remove it"));
             }
             _ => {
                 return Err(Notice::new(
                     Reason::InvalidAnnotation,
                     format_args!("{key} is not an annotation of a Service"),
-                    "use network, selector, interface, vips, mode, hash, tracking, multihoming, \
-                     association-group or idle-timeout",
+                    format_args!("use one of {}", WORDS.join(", ")),
                 ));
             }
         }
