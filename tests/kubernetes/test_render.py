@@ -178,3 +178,21 @@ def test_hand_written_slices_give_the_backends(tenant):
 def test_the_api_server_accepts_every_manifest(cluster):
     output = cluster.kubectl("apply", "--dry-run=server", "-R", "-f", ROOT / "deploy")
     assert "deployment.apps/balancer-lan" in output
+
+
+def test_one_pod_on_another_named_port_changes_only_a_default_mode(tenant):
+    def ghost(name, address, port):
+        ports = [{"name": "http", "containerPort": port}]
+        tenant.ghost(name, address, containers=[{"name": "main", "image": "none", "ports": ports}])
+
+    def modes():
+        return {name: service["mode"] for name, service in tenant.render().items()}
+
+    tenant.network()
+    named = {"ports": [{"port": 80, "targetPort": "http"}]}
+    tenant.service("web", named)
+    tenant.service("pinned", named, selector="app=web", mode="dsr")
+    ghost("web-0", "10.1.0.11", 80)
+    assert modes() == {"web": "dsr", "pinned": "dsr"}
+    ghost("web-1", "10.1.0.12", 8080)
+    assert modes() == {"web": "full-nat", "pinned": "dsr"}
