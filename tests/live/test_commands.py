@@ -63,5 +63,5 @@ def test_apply_passes_on_the_balancers_refusal(balancer, tmp_path):
     file = tmp_path / "reseeded.yaml"
     file.write_text("hash_seed: 99\nservices: []\n")
     done = balancer.command("apply", file)
-    assert done.returncode == 2 and "hash_seed" in done.stderr
+    assert done.returncode == 2 and f"{file}:1:1: hash_seed" in done.stderr
     assert [row["name"] for row in result(balancer, "show", "services")] == ["telco/web"]

@@ -3,10 +3,11 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use sidelane_api::client::Error;
 use sidelane_api::messages::Applied;
 
 use super::Failure;
-use super::check::read_config;
+use super::check::read_source;
 use super::output::{Format, Report, count};
 use super::remote::{Remote, Socket};
 
@@ -33,8 +34,18 @@ impl Report for Applied {
 }
 
 pub fn main(args: Args) -> Result<(), Failure> {
-    let config = read_config(&args.file).map_err(Failure::invalid)?;
+    let source = read_source(&args.file).map_err(Failure::invalid)?;
+    let config = source.config().map_err(Failure::invalid)?;
     let remote = Remote::new(args.socket)?;
-    let applied = remote.wait(remote.client.apply(&config))?;
+    let applied = remote.wait(async {
+        match remote.client.apply(&config).await {
+            Err(Error::Refused { status, mut body }) if !body.problems.is_empty() => {
+                let located = source.locate(std::mem::take(&mut body.problems));
+                body.error = format!("{located}\n{}", body.error);
+                Err(Error::Refused { status, body })
+            }
+            other => other,
+        }
+    })?;
     Ok(args.format.print(&applied)?)
 }

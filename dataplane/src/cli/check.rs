@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use sidelane_api::config::Config;
-use sidelane_api::load::{self, Located};
+use sidelane_api::load::{self, Located, Source};
 
 use super::Failure;
 use super::output::{Format, Report, count};
@@ -53,9 +53,17 @@ impl Report for Config {
     }
 }
 
-/// Loads a configuration from a file, or from standard input if the path is `-`.
+/// Reads a file, or standard input if the path is `-`.
+pub fn read_source(path: &Path) -> Result<Source, load::Error> {
+    if path == "-" {
+        Source::stream("standard input", io::stdin().lock())
+    } else {
+        Source::file(path)
+    }
+}
+
 pub fn read_config(path: &Path) -> Result<Config, load::Error> {
-    if path == "-" { load::stream("standard input", io::stdin().lock()) } else { load::file(path) }
+    read_source(path)?.config()
 }
 
 pub fn main(args: Args) -> Result<(), Failure> {

@@ -55,14 +55,11 @@ async fn run(args: Args) -> Result<(), Failure> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let config = load::file(&args.config).map_err(Failure::invalid)?;
+    let source = load::Source::file(&args.config).map_err(Failure::invalid)?;
+    let config = source.config().map_err(Failure::invalid)?;
     let socket = Socket::bind(&args.socket)?;
-    let runtime = Runtime::start(config).map_err(|error| match error {
-        StartError::Invalid(problems) => {
-            let lines =
-                problems.iter().map(|problem| format!("{}: {problem}", args.config.display()));
-            Failure::Invalid(lines.collect::<Vec<_>>().join("\n"))
-        }
+    let runtime = Runtime::start(config).map_err(move |error| match error {
+        StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
         StartError::Failed(error) => Failure::Failed(error),
     })?;
     let reload = async {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use sidelane_api::config::{Config, Network};
-use sidelane_api::load;
+use sidelane_api::load::Source;
 use sidelane_api::messages::{Applied, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_engine::Error;
@@ -43,23 +43,29 @@ impl Dataplane {
 
     /// Reads the file again, and logs what came of it.
     pub fn reload(&self, path: &Path) {
-        let outcome = load::file(path).map_err(|error| error.to_string()).and_then(|config| {
-            let mut file_has_tables = self.file_has_tables.lock();
-            if !*file_has_tables && config.networks.is_empty() {
-                let problems = changed_settings(&self.settings, &config, Omitted::IsDefault);
-                return refuse(problems).map(|()| None).map_err(|error| error.to_string());
-            }
-            let applied = self.apply(config, Omitted::IsDefault).map_err(|e| e.to_string())?;
-            *file_has_tables = true;
-            Ok(Some(applied))
-        });
-        match outcome {
+        match self.apply_file(path) {
             Ok(Some(Applied { generation, services_changed, .. })) => {
                 tracing::info!(generation, services_changed, "reloaded {}", path.display());
             }
             Ok(None) => tracing::info!("the file has no networks; those from the socket stay"),
             Err(error) => tracing::error!("not reloaded, and nothing has changed:\n{error}"),
         }
+    }
+
+    /// `None` if the file leaves the tables to the socket.
+    fn apply_file(&self, path: &Path) -> anyhow::Result<Option<Applied>> {
+        let source = Source::file(path)?;
+        let config = source.config()?;
+        let mut file_has_tables = self.file_has_tables.lock();
+        let outcome = if !*file_has_tables && config.networks.is_empty() {
+            refuse(changed_settings(&self.settings, &config, Omitted::IsDefault)).map(|()| None)
+        } else {
+            self.apply(config, Omitted::IsDefault).inspect(|_| *file_has_tables = true).map(Some)
+        };
+        outcome.map_err(|error| match error {
+            Error::Invalid(problems) => source.locate(problems).into(),
+            other => other.into(),
+        })
     }
 }
 

@@ -6,15 +6,15 @@
 mod error;
 mod lenient;
 mod scalars;
+mod source;
 mod text;
 mod tree;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 pub use error::{Error, Located, Place};
 use serde::de::DeserializeOwned;
+pub use source::Source;
 
 use crate::config::Config;
 use crate::validate::{self, Problem};
@@ -28,20 +28,7 @@ pub const MAX_DEPTH: usize = 32;
 
 /// Reads and validates a configuration file.
 pub fn file(path: &Path) -> Result<Config, Error> {
-    let name = path.display().to_string();
-    match File::open(path) {
-        Ok(file) => stream(&name, file),
-        Err(cause) => Err(unreadable(&name, cause)),
-    }
-}
-
-/// Reads and validates a configuration from a pipe or the like. Errors call it `name`.
-pub fn stream(name: &str, source: impl Read) -> Result<Config, Error> {
-    let mut content = Vec::new();
-    match source.take(MAX_BYTES as u64 + 1).read_to_end(&mut content) {
-        Ok(_) => bytes(name, &content),
-        Err(cause) => Err(unreadable(name, cause)),
-    }
+    Source::file(path)?.config()
 }
 
 /// Reads and validates a configuration. Errors call it `name`.
@@ -70,9 +57,4 @@ fn read<T: DeserializeOwned>(
     };
     let locate = |problem: Problem| Located { place: Some(root.locate(&problem.key)), problem };
     Err(Error::new(name, &text, problems.into_iter().map(locate)))
-}
-
-fn unreadable(name: &str, cause: std::io::Error) -> Error {
-    let cause = format!("cannot read it: {cause}");
-    Error::of_whole(name, Problem::new("", cause, "give the path of a readable YAML or JSON file"))
 }

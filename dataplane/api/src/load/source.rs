@@ -1,0 +1,49 @@
+//! A configuration's bytes, kept so that what is found wrong later can be given its line too.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use super::{Error, MAX_BYTES, bytes, read};
+use crate::config::Config;
+use crate::validate::Problem;
+
+pub struct Source {
+    name: String,
+    content: Vec<u8>,
+}
+
+impl Source {
+    pub fn file(path: &Path) -> Result<Self, Error> {
+        let name = path.display().to_string();
+        match File::open(path) {
+            Ok(file) => Self::stream(&name, file),
+            Err(cause) => Err(unreadable(&name, cause)),
+        }
+    }
+
+    /// Reads a pipe or the like. Errors call it `name`.
+    pub fn stream(name: &str, source: impl Read) -> Result<Self, Error> {
+        let mut content = Vec::new();
+        match source.take(MAX_BYTES as u64 + 1).read_to_end(&mut content) {
+            Ok(_) => Ok(Self { name: name.into(), content }),
+            Err(cause) => Err(unreadable(name, cause)),
+        }
+    }
+
+    /// Parses and validates it.
+    pub fn config(&self) -> Result<Config, Error> {
+        bytes(&self.name, &self.content)
+    }
+
+    /// Gives their lines to the problems that a machine or a balancer has with [`Self::config`].
+    pub fn locate(&self, problems: Vec<Problem>) -> Error {
+        let outcome = read(&self.name, &self.content, |_: &Config| problems);
+        outcome.err().unwrap_or_else(|| Error::new(&self.name, "", []))
+    }
+}
+
+fn unreadable(name: &str, cause: std::io::Error) -> Error {
+    let cause = format!("cannot read it: {cause}");
+    Error::of_whole(name, Problem::new("", cause, "give the path of a readable YAML or JSON file"))
+}
