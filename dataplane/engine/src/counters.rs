@@ -5,7 +5,7 @@ use std::io;
 use crate::DropReason;
 use crate::snapshot::NetworkId;
 use crate::sync::{AtomicU64, Ordering::Relaxed};
-use crate::table::{Memory, Meta};
+use crate::table::{Memory, Meta, prefetch};
 
 #[derive(Default)]
 pub struct Counter(AtomicU64);
@@ -95,6 +95,11 @@ impl Traffic<'_> {
         let [packets, total] = &self.0[backend as usize];
         add(packets, 1);
         add(total, bytes as u64);
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self, backend: u32) {
+        prefetch(&self.0[backend as usize]);
     }
 
     /// Packets and bytes.

@@ -15,6 +15,12 @@ use crate::wire::transport::{Flow, Ports};
 /// Datagrams whose fragments can be under way at once, in each family.
 const DATAGRAMS: usize = 1 << 16;
 
+/// At its capacity a table has no room for one key in 2,000. NAT can't forward such a flow by hash,
+/// so its tables are larger.
+fn for_nat(capacity: usize) -> usize {
+    2 * capacity
+}
+
 /// An address and 32 bits that go with it, mostly a flow's two ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tagged<A> {
@@ -187,8 +193,8 @@ impl<A: Address> FamilyRecords<A> {
     fn new(capacity: usize, secret: [u64; 3]) -> io::Result<Self> {
         Ok(Self {
             flows: Table::new(capacity, secret)?,
-            nat: Table::new(capacity, secret)?,
-            nat_replies: Table::new(capacity, secret)?,
+            nat: Table::new(for_nat(capacity), secret)?,
+            nat_replies: Table::new(for_nat(capacity), secret)?,
             paths: Table::new(capacity, secret)?,
             fragments: Table::new(DATAGRAMS, secret)?,
         })
@@ -202,8 +208,8 @@ impl Records {
             v6: FamilyRecords::new(capacity, secret)?,
             tags: Table::new(2 * capacity, secret)?,
             addresses: Table::new(2 * capacity, secret)?,
-            legs: Table::new(capacity, secret)?,
-            leg_replies: Table::new(capacity, secret)?,
+            legs: Table::new(for_nat(capacity), secret)?,
+            leg_replies: Table::new(for_nat(capacity), secret)?,
         })
     }
 

@@ -7,6 +7,7 @@ use sidelane_api::config::Mac;
 use super::{Backend, set_by_id};
 use crate::address::{Address, of_family};
 use crate::sync::{AtomicU64, Ordering::Relaxed};
+use crate::table::prefetch;
 use crate::wire::ethernet::MacWord;
 
 #[derive(Clone, Default)]
@@ -38,6 +39,11 @@ impl Hops<'_> {
     #[inline(always)]
     pub fn get(self, backend: u32) -> Option<MacWord> {
         MacWord::known(self.0.get(backend as usize)?.0.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self, backend: u32) {
+        self.0.get(backend as usize).inspect(|hop| prefetch(*hop));
     }
 
     pub fn set(self, backend: u32, mac: Option<Mac>) {

@@ -57,6 +57,40 @@ pub fn reply_course<A: Address>(
     Course { frontend, backend, translation, is_reply: true }
 }
 
+/// Starts loading the entry for a flow's replies, where that can be foreseen.
+pub fn anticipate<A: Address>(cx: &Context, frontend: &Frontend, flow: &Flow<A>) -> Option<()> {
+    let (backend, source) = match place(cx, frontend.id, flow).probe().peek() {
+        Some((meta, source)) => (meta.backend(), source),
+        None if frontend.mode == Mode::Dnat => {
+            let (service, backend) = cx.tables.backend(cx.choose(frontend, flow).ok()?)?;
+            let target_port = service.target_port(backend, flow.protocol, flow.ports.destination());
+            (
+                backend.id,
+                Tagged {
+                    address: flow.source,
+                    tag: Ports::new(flow.ports.source(), target_port).0,
+                },
+            )
+        }
+        None => return None,
+    };
+    prefetch_replies(cx, frontend, backend, source)
+}
+
+#[inline(always)]
+fn prefetch_replies<A: Address>(
+    cx: &Context,
+    frontend: &Frontend,
+    backend: u32,
+    source: Tagged<A>,
+) -> Option<()> {
+    let translated = source.flow_to(cx.tables.backends.address(backend)?, frontend.protocol);
+    let probe = reply_place(cx, frontend.network, &translated).probe();
+    probe.prefetch();
+    probe.prefetch_overflow();
+    Some(())
+}
+
 /// Steers a client's packet, and makes or keeps up its flow's entries.
 pub fn from_client<'a, A: Address>(
     cx: &Context,
@@ -141,7 +175,17 @@ fn allocate<A: Address>(
         } else {
             own
         };
-    search.find(backend.id, sources.len(), |source, port| claim(sources[source], port))
+    let found =
+        search.find(backend.id, sources.len(), |source, port| claim(sources[source], port))?;
+    // The backend's next flow will most likely get the next port.
+    let (source, port) = search.next(backend.id, sources.len());
+    prefetch_replies(
+        cx,
+        frontend,
+        backend.id,
+        Tagged { address: sources[source], tag: Ports::new(port, target_port).0 },
+    );
+    Ok(found)
 }
 
 /// Makes or keeps up the entry for the replies to `source`, unless another flow has it.

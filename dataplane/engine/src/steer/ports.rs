@@ -28,6 +28,11 @@ impl PortSearch {
         (self.random >> 33) as u32
     }
 
+    /// The pair that [`Self::find`] will offer first.
+    pub fn next(&self, backend: u32, sources: usize) -> (usize, u16) {
+        decode(self.cursors[backend as usize], sources)
+    }
+
     /// Offers pairs of a source's number, below `sources`, and a port until `claim` takes one.
     pub fn find<T>(
         &mut self,
@@ -35,20 +40,24 @@ impl PortSearch {
         sources: usize,
         mut claim: impl FnMut(usize, u16) -> Result<Option<T>, Stop>,
     ) -> Result<T, Stop> {
-        let sources = sources.max(1) as u32;
         let mut candidate = self.cursors[backend as usize];
         for attempt in 0..CANDIDATES {
             if candidate == 0 || attempt >= STEPS {
                 candidate = self.random();
             }
-            candidate %= sources * PORTS;
-            let (source, port) = (candidate % sources, FIRST_PORT + candidate / sources);
-            candidate += 1;
-            if let Some(claimed) = claim(source as usize, port as u16)? {
+            let (source, port) = decode(candidate, sources);
+            candidate = candidate.wrapping_add(1);
+            if let Some(claimed) = claim(source, port)? {
                 self.cursors[backend as usize] = candidate;
                 return Ok(claimed);
             }
         }
         Err(DropReason::NatPortsExhausted.into())
     }
+}
+
+/// Consecutive candidates take turns among the sources, and go through all ports on each.
+fn decode(candidate: u32, sources: usize) -> (usize, u16) {
+    let sources = sources.max(1) as u32;
+    ((candidate % sources) as usize, (FIRST_PORT + candidate / sources % PORTS) as u16)
 }

@@ -96,6 +96,28 @@ impl<'a> Legs<'a> {
             .place(ANY_OWNER, (self.id, u64::from(which) << 32 | u64::from(self.client.tag)))
     }
 
+    fn reply_place(
+        &self,
+        leg: &Leg,
+        source: AnyTagged,
+    ) -> Place<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)> {
+        let destination =
+            AnyTagged { address: leg.destination, tag: leg.frontend.network.with(Sctp as u8) };
+        self.cx.records.leg_replies.place(ANY_OWNER, (source, destination))
+    }
+
+    /// Starts loading the record of this path's leg.
+    pub fn prefetch(&self) {
+        self.place(&self.own).probe().prefetch();
+    }
+
+    /// Starts loading the record for the leg's replies, once that of the leg is loaded.
+    pub fn prefetch_replies(&self) {
+        if let Some((_, source)) = self.place(&self.own).probe().peek() {
+            self.reply_place(&self.own, source).probe().prefetch();
+        }
+    }
+
     /// What the backend sees on a leg, if the association has it.
     fn source(&self, leg: &Leg) -> Result<Option<AnyTagged>, Stop> {
         let Some(entry) = self.place(leg).find() else { return Ok(None) };
@@ -162,8 +184,7 @@ impl<'a> Legs<'a> {
         {
             return Ok(false);
         }
-        let destination = AnyTagged { address: leg.destination, tag: network.with(Sctp as u8) };
-        let place = self.cx.records.leg_replies.place(ANY_OWNER, (source, destination));
+        let place = self.reply_place(leg, source);
         let client = if leg.is_same(&self.own) {
             self.client
         } else {

@@ -34,7 +34,7 @@ impl Eviction for () {
 pub enum Insertion<'a, K, V> {
     Done,
     Exists(Entry<'a, K, V>),
-    /// Another thread is writing the same key.
+    /// Other threads kept writing the same key or slots.
     Contended,
     Full,
 }
@@ -99,17 +99,12 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
     #[inline(always)]
     pub fn insert(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
         for _ in 0..ATTEMPTS {
-            match self.attempt(meta, value, eviction, true) {
+            match self.attempt(meta, value, eviction) {
                 Insertion::Contended => std::hint::spin_loop(),
                 outcome => return outcome,
             }
         }
         Insertion::Contended
-    }
-
-    /// Like [`Self::insert`], but leaves the key to a thread that is writing it.
-    pub fn offer(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
-        self.attempt(meta, value, eviction, false)
     }
 
     /// Inserts the key or overwrites its entry. Returns false if there is no room.
@@ -121,13 +116,7 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
     }
 
     #[inline(always)]
-    fn attempt(
-        &self,
-        meta: Meta,
-        value: V,
-        eviction: &impl Eviction,
-        overrule: bool,
-    ) -> Insertion<'a, K, V> {
+    fn attempt(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
         let empty = self.select(|slot| slot.meta().is_empty());
         let (mine, before) = if empty != 0 {
             let index = empty.trailing_zeros() as usize;
@@ -156,7 +145,7 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
             |slot: Slot<K, V>| slot.meta().rivals(claim) | (slot.hint() == self.probe.key.word(0));
         let suspects = self.select(suspect) & !(1 << mine);
         if suspects != 0
-            && let Some(outcome) = self.yield_to(suspects, claim, overrule)
+            && let Some(outcome) = self.yield_to(suspects, claim)
         {
             slot.withdraw(claim);
             return outcome;
@@ -178,13 +167,12 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     /// Settles with the other slots that may hold this key. `None` lets the claim go ahead.
     #[cold]
-    fn yield_to(&self, suspects: u32, claim: Meta, overrule: bool) -> Option<Insertion<'a, K, V>> {
+    fn yield_to(&self, suspects: u32, claim: Meta) -> Option<Insertion<'a, K, V>> {
         for index in (0..REACH * WAYS).filter(|index| suspects >> index & 1 == 1) {
             loop {
                 match self.entry_in(index) {
                     Ok(entry) => return Some(Insertion::Exists(entry)),
                     Err(other) if !other.rivals(claim) => break,
-                    Err(_) if !overrule => return Some(Insertion::Contended),
                     Err(rival) if self.slot(index).exchange(rival, rival.overruled()) => break,
                     Err(_) => {}
                 }

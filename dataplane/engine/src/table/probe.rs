@@ -1,7 +1,6 @@
 //! The least that a lookup needs, for the burst path to carry from stage to stage.
 
 use std::hint::select_unpredictable;
-use std::ops::Range;
 
 use super::memory::{Length, Span, prefetch};
 use super::slot::{LINE, Slot, WAYS};
@@ -27,20 +26,13 @@ impl<'a, K: Words, V: Words> Probe<'a, K, V> {
     /// Prefetches the first bucket.
     #[inline(always)]
     pub fn prefetch(&self) {
-        self.prefetch_words(0..Self::BUCKET);
+        (0..Self::BUCKET / LINE).for_each(|line| prefetch(&self.buckets.words()[line * LINE]));
     }
 
-    /// Prefetches the other buckets.
+    /// Prefetches as much of the other buckets as tells that the key is not in them.
     #[inline(always)]
     pub fn prefetch_overflow(&self) {
-        self.prefetch_words(Self::BUCKET..REACH * Self::BUCKET);
-    }
-
-    #[inline(always)]
-    fn prefetch_words(&self, words: Range<usize>) {
-        for line in 0..words.len() / LINE {
-            prefetch(&self.buckets.words()[words.start + line * LINE]);
-        }
+        (1..REACH).for_each(|bucket| prefetch(&self.buckets.words()[bucket * Self::BUCKET]));
     }
 
     #[inline(always)]
@@ -48,14 +40,26 @@ impl<'a, K: Words, V: Words> Probe<'a, K, V> {
         Slot::new(self.buckets.words(), index / WAYS, index % WAYS)
     }
 
-    /// Looks in the first bucket only, without a branch on which slot it is. The caller must
-    /// check the owner, which is 0 if the slot has no entry.
+    /// The slot of the first bucket that has the key if any has, found without a branch.
     #[inline(always)]
-    pub fn peek(&self) -> Option<(Meta, V)> {
+    fn likeliest_slot(&self) -> Slot<'a, K, V> {
         let likelier = |other, way| {
             select_unpredictable(self.slot(way).hint() == self.key.word(0), way, other)
         };
-        let slot = self.slot((0..WAYS - 1).rev().fold(WAYS - 1, likelier) % WAYS);
+        self.slot((0..WAYS - 1).rev().fold(WAYS - 1, likelier) % WAYS)
+    }
+
+    /// The meta word of what is probably the key's entry.
+    #[inline(always)]
+    pub fn likeliest(&self) -> Meta {
+        self.likeliest_slot().meta()
+    }
+
+    /// Looks in the first bucket only. The caller must check the owner, which is 0 if the slot has
+    /// no entry.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<(Meta, V)> {
+        let slot = self.likeliest_slot();
         let meta = slot.meta();
         let (matches, value) = (slot.has_key(&self.key), slot.value());
         (matches && slot.is_still(meta)).then_some((meta, value))

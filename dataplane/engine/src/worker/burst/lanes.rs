@@ -8,6 +8,7 @@ use crate::Packet;
 use crate::address::Address;
 use crate::records::{Association, FullKey, Tagged};
 use crate::snapshot::{Lane, Listener};
+use crate::steer::sctp_nat::Legs;
 use crate::steer::{self, Context, flow, nat};
 use crate::table::{Meta, Probe, Words};
 use crate::wire::transport::Flow;
@@ -19,6 +20,11 @@ pub trait Prefetch {
 
     /// Starts loading what settling needs beyond the first bucket.
     fn prefetch_overflow(&self) {}
+
+    /// A guess at the backend, for prefetching.
+    fn backend(&self) -> Option<u32> {
+        None
+    }
 }
 
 impl Prefetch for () {}
@@ -32,6 +38,11 @@ impl<K: Words, V: Words> Prefetch for Probe<'_, K, V> {
     #[inline(always)]
     fn prefetch_overflow(&self) {
         Probe::prefetch_overflow(self);
+    }
+
+    #[inline(always)]
+    fn backend(&self) -> Option<u32> {
+        Some(self.likeliest().backend())
     }
 }
 
@@ -54,6 +65,9 @@ pub trait Handler<A: Address> {
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()>;
+
+    /// Starts loading the other records that the packet will need.
+    fn anticipate(_: &Sender<A>, _: &Staged<impl Packet>) {}
 
     /// Steers and forwards the packet as the general path would.
     fn settle(_: &mut Sender<A>, _: &mut Staged<impl Packet>) -> Option<()> {
@@ -142,6 +156,13 @@ impl<A: Address> Handler<A> for Nat {
             backend,
             &source.flow_to(sender.address(backend)?, sender.shape.protocol),
         )
+    }
+
+    #[inline(always)]
+    fn anticipate(sender: &Sender<A>, staged: &Staged<impl Packet>) {
+        sender
+            .frontend(staged)
+            .inspect(|frontend| _ = nat::anticipate(sender.cx, frontend, &sender.flow(staged)));
     }
 
     #[inline(always)]
@@ -250,8 +271,19 @@ impl<A: Address> Handler<A> for Sctp {
     }
 }
 
-/// SCTP under NAT, for which the general path finds the entry already loaded.
+/// SCTP under NAT, for which the general path finds the records already loaded.
 pub struct SctpNat;
+
+impl SctpNat {
+    fn legs<'a, A: Address>(
+        sender: &Sender<'a, A>,
+        staged: &Staged<impl Packet>,
+        (meta, association): (Meta, Association),
+    ) -> Option<Legs<'a>> {
+        let client = Tagged::source_of(&sender.flow(staged)).into();
+        Legs::new(sender.cx, sender.frontend(staged)?, meta.backend(), association.id, client).ok()
+    }
+}
 
 impl<A: Address> Handler<A> for SctpNat {
     const LANE: Option<Lane> = Some(Lane::SctpNat);
@@ -269,8 +301,21 @@ impl<A: Address> Handler<A> for SctpNat {
     }
 
     #[inline(always)]
-    fn forward(_: &mut Sender<A>, _: &mut Staged<impl Packet>, _: &Self::Probe<'_>) -> Option<()> {
+    fn forward(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        probe: &Self::Probe<'_>,
+    ) -> Option<()> {
+        Self::legs(sender, staged, probe.peek()?)?.prefetch();
         None
+    }
+
+    #[inline(always)]
+    fn anticipate(sender: &Sender<A>, staged: &Staged<impl Packet>) {
+        let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
+            .probe()
+            .peek();
+        path.and_then(|path| Self::legs(sender, staged, path)).inspect(Legs::prefetch_replies);
     }
 }
 

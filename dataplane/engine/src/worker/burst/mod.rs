@@ -121,13 +121,21 @@ impl<'a, 'p, P: Packet> Burst<'a, 'p, P> {
         self.waiting.extend(others.drain(..));
 
         let mut sender = Sender::new(self.cx, self.scratch, shape);
+        if sender.has_many_backends() {
+            staged
+                .iter()
+                .filter_map(|(_, probe)| probe.backend())
+                .for_each(|backend| sender.prefetch(backend));
+        }
         let mut unsettled = List::new();
         for (staged, probe) in &mut staged {
             if H::forward(&mut sender, staged, probe).is_none() {
+                std::hint::cold_path();
                 probe.prefetch_overflow();
                 unsettled.push(staged);
             }
         }
+        unsettled.iter().for_each(|staged| H::anticipate(&sender, staged));
         for staged in &mut unsettled {
             if H::settle(&mut sender, staged).is_none() {
                 self.left.0 |= bit(self.first, staged.packet);
@@ -146,17 +154,17 @@ fn stage<'a, 'p, A: Address, H: Handler<A>, P: Packet>(
     others: &mut List<&'p mut P>,
 ) {
     let listeners = cx.tables.index.listeners().of(shape.network.id, shape.protocol);
-    staged.extend(waiting.drain(..).filter_map(|packet| {
+    for packet in waiting.drain(..) {
         if let Some((flow, length)) = shape.parse(packet.head())
             && let listener = listeners.get(flow.destination, flow.ports)
             && listener.is_of(H::LANE)
         {
             let probe = H::probe(cx, shape, listener, &flow);
             probe.prefetch();
-            return Some((Staged { packet, listener, length }, probe));
+            staged.push((Staged { packet, listener, length }, probe));
+        } else {
+            std::hint::cold_path();
+            others.push(packet);
         }
-        std::hint::cold_path();
-        others.push(packet);
-        None
-    }));
+    }
 }

@@ -57,6 +57,18 @@ impl<'a, A: Address> Sender<'a, A> {
         }
     }
 
+    /// Whether the backends' MACs and counters are too many to stay in the core's caches.
+    #[inline(always)]
+    pub fn has_many_backends(&self) -> bool {
+        self.addresses.len() > 4096
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, backend: u32) {
+        self.hops.prefetch(backend);
+        self.traffic.prefetch(backend);
+    }
+
     /// The entry's backend, if the entry is the listener's and the packet changes nothing about it.
     #[inline(always)]
     pub fn hit(&self, staged: &Staged<impl Packet>, listener: Listener, meta: Meta) -> Option<u32> {
