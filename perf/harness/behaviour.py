@@ -87,10 +87,7 @@ def one_backend_changes(case: Case) -> Iterator[Json]:
 
 
 def cost_of_updates(sidelane: Sidelane, case: Case, changes: Iterator[Json]) -> Round:
-    """Updates take CPU from the generator, and meanwhile the spinning worker has no packets.
-
-    So the worker's time is counted only while the generator runs, which keeps it saturated.
-    """
+    """Updates take CPU from the generator, so the rate says little. The worker times itself."""
 
     def update(done: threading.Event) -> float:
         os.sched_setaffinity(0, {sidelane.bench.generator_cpu})
@@ -105,10 +102,12 @@ def cost_of_updates(sidelane: Sidelane, case: Case, changes: Iterator[Json]) -> 
         for name in ("steady", "updating", "updating", "steady") * 2:
             done = threading.Event()
             updates = pool.submit(update, done) if name == "updating" else None
+            before = sidelane.busy_seconds()
             try:
                 step = sidelane.checked_step(case, seconds=sidelane.bench.seconds)
             finally:
                 done.set()
+            step["busy_seconds"] = sidelane.busy_seconds() - before
             steps[name].append(step | {"updates": updates.result() if updates else 0})
     sidelane.watch(case)
 
@@ -117,7 +116,7 @@ def cost_of_updates(sidelane: Sidelane, case: Case, changes: Iterator[Json]) -> 
 
     return {
         name: {
-            "ns": 1e9 * total(name, "loaded_seconds") / total(name, "received"),
+            "ns": 1e9 * total(name, "busy_seconds") / total(name, "received"),
             "updates_a_second": total(name, "updates") / len(steps[name]),
             "lost": total(name, "lost"),
         }

@@ -50,7 +50,7 @@ def averaged(turns: list[dict[str, float]]) -> dict[str, float]:
 
 
 def sidelane_for(bench: Bench, stack: ExitStack, case: Case) -> tuple[Sidelane, Case]:
-    return Sidelane(bench, stack, case.tables(), case.connections), case
+    return Sidelane(bench, stack, case.tables(), case.flows), case
 
 
 def vpp_for(bench: Bench, stack: ExitStack, mode: str, flows: int) -> tuple[Vpp, Case]:
@@ -101,7 +101,7 @@ def new_flows(bench: Bench) -> Round:
         entrants = {}
         for mode, protocol in (("dsr", "udp"), ("dsr", "tcp"), ("full-nat", "udp")):
             case = Case(mode, protocol, flows=MILLION)
-            sidelane = Sidelane(bench, stack, case.tables(), 2 * case.connections)
+            sidelane = Sidelane(bench, stack, case.tables(), 2 * case.flows)
             entrants[f"{mode} {protocol}"] = sidelane, case
         warm_up(entrants)
         for name, (sidelane, case) in entrants.items():

@@ -78,6 +78,9 @@ class Sidelane(MemifSubject):
                 outcome["drops"] = {row["reason"]: row["packets"] for row in json.load(response)}
         return outcome
 
+    def busy_seconds(self) -> float:
+        return float(self.status()["workers"][0]["busy_seconds"])
+
     def untracked(self) -> int:
         totals = self.status()["totals"]
         return int(totals["untracked"] + totals["evicted"])

@@ -166,6 +166,9 @@ pub struct WorkerRow {
     pub core: u32,
     /// Packets that it took from the ports.
     pub packets: u64,
+    /// The time of the turns of its loop in which there were packets.
+    #[serde(default)]
+    pub busy_seconds: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -18,14 +18,23 @@ impl Clock {
         Self { origin: cycles(), scale: ((1000 << 64) / u128::from(hertz)) as u64 }
     }
 
+    /// Cycles since the clock was made.
     #[inline]
-    pub fn millis(&self) -> u64 {
-        let elapsed = cycles().saturating_sub(self.origin);
-        ((u128::from(elapsed) * u128::from(self.scale)) >> 64) as u64
+    pub fn cycles(&self) -> u64 {
+        cycles().saturating_sub(self.origin)
+    }
+
+    #[inline]
+    pub fn millis(&self, cycles: u64) -> u64 {
+        ((u128::from(cycles) * u128::from(self.scale)) >> 64) as u64
+    }
+
+    pub fn seconds(&self, cycles: u64) -> f64 {
+        cycles as f64 * self.scale as f64 / 2_f64.powi(64) / 1000.0
     }
 
     pub fn now(&self) -> Time {
-        Time::from_millis(self.millis())
+        Time::from_millis(self.millis(self.cycles()))
     }
 }
 

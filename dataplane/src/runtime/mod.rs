@@ -7,7 +7,6 @@ mod outbox;
 mod worker;
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -22,7 +21,7 @@ use sidelane_api::config::Config;
 use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
-use worker::Worker;
+use worker::{Load, Worker};
 
 use crate::dpdk::{Clock, Eal, Gate, Lane};
 use crate::host::cores::{self, Cores};
@@ -40,15 +39,16 @@ pub struct Dataplane {
     file_has_tables: Mutex<bool>,
     huge_pages: bool,
     instance: String,
-    /// Each worker's core, and the packets that it has received.
-    workers: Vec<(u32, Arc<CachePadded<AtomicU64>>)>,
+    /// Each worker's core, and what it has done.
+    workers: Vec<(u32, Arc<CachePadded<Load>>)>,
 }
 
 impl Dataplane {
     pub fn status(&self) -> Status {
-        let row = |(core, received): &(u32, Arc<CachePadded<AtomicU64>>)| WorkerRow {
+        let row = |(core, load): &(u32, Arc<CachePadded<Load>>)| WorkerRow {
             core: *core,
-            packets: received.load(Relaxed),
+            packets: load.packets.load(Relaxed),
+            busy_seconds: self.clock.seconds(load.busy_cycles.load(Relaxed)),
         };
         let balancer = self.balancer.lock();
         Status {
@@ -181,9 +181,7 @@ impl Runtime {
         let dataplane = self.dataplane.clone();
         let ports = &dataplane.ports.facts;
         let outboxes: Vec<_> = ports.iter().map(|_| Arc::new(Outbox::new())).collect();
-        for (index, (lane, (core, received))) in
-            lanes.into_iter().zip(&dataplane.workers).enumerate()
-        {
+        for (index, (lane, (core, load))) in lanes.into_iter().zip(&dataplane.workers).enumerate() {
             let worker = Worker {
                 engine: dataplane.balancer.lock().worker(),
                 lane,
@@ -191,7 +189,7 @@ impl Runtime {
                 pools: ports.iter().map(|port| port.pool).collect(),
                 outboxes: if index == 0 { outboxes.clone() } else { Vec::new() },
                 spin: dataplane.settings.spin.unwrap_or(false),
-                received: received.clone(),
+                load: load.clone(),
             };
             self.threads.push(spawn_worker(eal, *core, worker)?);
         }

@@ -28,16 +28,24 @@ pub struct Worker {
     /// By port, for the first worker, which has a queue on every open port. Empty for the others.
     pub outboxes: Vec<Arc<Outbox>>,
     pub spin: bool,
-    pub received: Arc<CachePadded<AtomicU64>>,
+    pub load: Arc<CachePadded<Load>>,
+}
+
+/// What a worker has done so far.
+#[derive(Default)]
+pub struct Load {
+    pub packets: AtomicU64,
+    pub busy_cycles: AtomicU64,
 }
 
 impl Worker {
     pub fn run(self) {
-        let Self { mut engine, mut lane, clock, mut pools, outboxes, spin, received } = self;
+        let Self { mut engine, mut lane, clock, mut pools, outboxes, spin, load } = self;
         let mut packets = Vec::with_capacity(4 * BURST);
-        let (mut total, mut last_packet) = (0, 0);
+        let (mut total, mut busy, mut last_packet) = (0, 0, 0);
+        let mut cycles = clock.cycles();
         while lane.follow(|| engine.abandon_held()) == Order::Continue {
-            let millis = clock.millis();
+            let millis = clock.millis(cycles);
             let now = Time::from_millis(millis);
             let before = total;
             for (port, (queue, pool)) in lane.queues().iter_mut().zip(&mut pools).enumerate() {
@@ -57,12 +65,16 @@ impl Worker {
                     outbox.send_some(queue, pool, &mut packets);
                 }
             }
+            let start = std::mem::replace(&mut cycles, clock.cycles());
             if total != before {
-                received.store(total, Relaxed);
+                busy += cycles.saturating_sub(start);
+                load.packets.store(total, Relaxed);
+                load.busy_cycles.store(busy, Relaxed);
                 last_packet = millis;
             } else if !spin && millis > last_packet + SPIN_MILLIS {
                 engine.park();
                 std::thread::sleep(NAP);
+                cycles = clock.cycles();
             }
         }
         engine.abandon_held();

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::time::ClockId;
 use sidelane_packets::{Checker, Maker, Scramble, Traffic};
 
 use crate::handshake::Channel;
@@ -75,10 +74,7 @@ impl Generator {
             outcome: Outcome::default(),
             start: Instant::now(),
         };
-        let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
-        let before = cpu_time()?;
         run.load(limit, &self.channel, stop);
-        run.outcome.loaded_seconds = (cpu_time()? - before).as_secs_f64();
         Ok(run.finish())
     }
 }

@@ -60,8 +60,6 @@ impl Default for Step {
 #[derive(Debug, Default, Serialize)]
 pub struct Outcome {
     pub seconds: f64,
-    /// The part of them in which the generator had its CPU, and so the subject had work.
-    pub loaded_seconds: f64,
     /// Millions of frames a second that came back.
     pub mpps: f64,
     /// The share of the time spent waiting for the subject. Near 0, the generator is the limit.
