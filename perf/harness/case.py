@@ -45,6 +45,11 @@ class Case:
         return range(self.services * self.backends_each)
 
     @property
+    def connections(self) -> int:
+        """Near its capacity a table turns a few flows away, and NAT must then drop them."""
+        return self.flows * (2 if self.mode in ("dnat", "full-nat") else 1)
+
+    @property
     def port(self) -> int:
         """The mix has a port, and so flows, of its own."""
         return 80 if self.sizes == "small" else 81

@@ -50,7 +50,7 @@ def averaged(turns: list[dict[str, float]]) -> dict[str, float]:
 
 
 def sidelane_for(bench: Bench, stack: ExitStack, case: Case) -> tuple[Sidelane, Case]:
-    return Sidelane(bench, stack, case.tables(), case.flows), case
+    return Sidelane(bench, stack, case.tables(), case.connections), case
 
 
 def vpp_for(bench: Bench, stack: ExitStack, mode: str, flows: int) -> tuple[Vpp, Case]:

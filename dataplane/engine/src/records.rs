@@ -16,9 +16,9 @@ use crate::wire::transport::{Flow, Ports};
 const DATAGRAMS: usize = 1 << 16;
 
 /// At its capacity a table has no room for one key in 2,000. NAT can't forward such a flow by hash,
-/// so its tables are larger.
+/// so its tables are larger, which leaves one in 40,000.
 fn for_nat(capacity: usize) -> usize {
-    2 * capacity
+    capacity + capacity / 2
 }
 
 /// An address and 32 bits that go with it, mostly a flow's two ports.

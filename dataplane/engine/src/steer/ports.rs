@@ -13,7 +13,7 @@ const STEPS: u32 = 4;
 const CANDIDATES: u32 = 128;
 
 pub struct PortSearch {
-    /// By backend: the candidate after the last one that was free, or 0.
+    /// By backend: the candidate after the last one that was tried, or 0.
     cursors: Box<[u32]>,
     random: u64,
 }
@@ -47,9 +47,13 @@ impl PortSearch {
             }
             let (source, port) = decode(candidate, sources);
             candidate = candidate.wrapping_add(1);
-            if let Some(claimed) = claim(source, port)? {
-                self.cursors[backend as usize] = candidate;
-                return Ok(claimed);
+            self.cursors[backend as usize] = candidate;
+            match claim(source, port) {
+                // Another port's entry goes elsewhere in the table, where there may be room.
+                Err(Stop::Drop(DropReason::TableFull)) if attempt < STEPS => {}
+                Ok(None) => {}
+                Ok(Some(claimed)) => return Ok(claimed),
+                Err(stop) => return Err(stop),
             }
         }
         Err(DropReason::NatPortsExhausted.into())
@@ -60,4 +64,17 @@ impl PortSearch {
 fn decode(candidate: u32, sources: usize) -> (usize, u16) {
     let sources = sources.max(1) as u32;
     ((candidate % sources) as usize, (FIRST_PORT + candidate / sources % PORTS) as u16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_without_room_in_the_table_does_not_block_its_backend() {
+        let mut search = PortSearch::new(1);
+        let first = search.find(7, 1, |_, port| Ok(Some(port))).unwrap();
+        let crowded = |_, port| if port == first + 1 { Err(DropReason::TableFull.into()) } else { Ok(Some(port)) };
+        assert_eq!(search.find(7, 1, crowded), Ok(first + 2));
+    }
 }
