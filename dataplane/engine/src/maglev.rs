@@ -9,10 +9,8 @@ use std::collections::BinaryHeap;
 use sidelane_api::config::HashInput;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
-const SLOTS: u32 = 65_537;
-/// Sets of more than `LARGE_SET` backends get `LARGE_SLOTS`. Both sizes are prime.
-const LARGE_SET: usize = 2048;
-const LARGE_SLOTS: u32 = 1_048_573;
+/// The most backends for each number of slots, which is prime.
+const SIZES: [(usize, u32); 3] = [(2048, 65_537), (16_384, 262_139), (usize::MAX, 1_048_573)];
 
 /// The hash that picks a flow's slot. It leaves out the VIP, so that a client meets the same
 /// backend at each of a service's VIPs.
@@ -45,7 +43,7 @@ impl Maglev {
         if members.len() == 1 {
             return Self::Single;
         }
-        let size = if members.len() > LARGE_SET { LARGE_SLOTS } else { SLOTS };
+        let size = SIZES[SIZES.partition_point(|&(most, _)| most < members.len())].1;
         let walk = |&(name, weight): &(&str, u16)| {
             let hash = xxh3_128_with_seed(name.as_bytes(), seed);
             let next = (hash as u64 % u64::from(size)) as u32;

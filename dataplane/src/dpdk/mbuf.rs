@@ -33,10 +33,10 @@ impl Segment {
     unsafe fn data(self) -> *mut [u8] {
         // SAFETY: the offsets are the C compiler's, and `data_off` lies within the buffer.
         unsafe {
-            let buffer = *self.field::<*mut u8>(sys::SL_MBUF_BUF_ADDR);
+            let buffer = *self.field::<NonNull<u8>>(sys::SL_MBUF_BUF_ADDR);
             let start = buffer.add(usize::from(*self.field::<u16>(sys::SL_MBUF_DATA_OFF)));
             let length = *self.field::<u16>(sys::SL_MBUF_DATA_LEN);
-            std::ptr::slice_from_raw_parts_mut(start, length.into())
+            std::ptr::slice_from_raw_parts_mut(start.as_ptr(), length.into())
         }
     }
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use sidelane_api::config::{Mode, PortRange, Protocol};
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::{Frontend, NetworkId};
 use crate::address::Address;
 use crate::wire::transport::Ports;
@@ -27,7 +29,7 @@ pub enum Lane {
 /// As much of a frontend as most packets need, or nothing. As one word it stays in a register:
 /// from the low byte up, the lane, the refresh period, the mode, a spare byte and the frontend's id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Listener(u64);
+pub struct Listener(pub u64);
 
 impl Listener {
     const NONE: Self = Self(0);
@@ -85,7 +87,11 @@ impl Key {
     #[inline(always)]
     fn new<A: Address>(address: A, rest: u32) -> Self {
         let [low, high] = address.to_words();
-        Self([low ^ high ^ u64::from(rest) << 32, if A::V4 { 0 } else { low }, high])
+        Self([
+            low ^ high.rotate_left(32) ^ u64::from(rest) << 32,
+            if A::V4 { 0 } else { low },
+            high,
+        ])
     }
 
     fn scope(network: NetworkId, protocol: Protocol) -> u32 {
@@ -97,15 +103,27 @@ impl Key {
 /// value that isn't 0 and `WORDS - 1` words of its key.
 struct Map<const WORDS: usize> {
     slots: Vec<[u64; WORDS]>,
-    /// What turns a hash into a slot's number.
+    /// What turns a key into a slot's number.
+    multiplier: u64,
     shift: u32,
 }
 
 impl<const WORDS: usize> Map<WORDS> {
+    /// One multiplication hashes regular keys either very well or very badly, so a few are tried.
     fn new(entries: &[(Key, u64)]) -> Self {
-        let spread = if entries.len() > 1 << 15 { 2 } else { 16 };
+        let multipliers = (0..4_u8).map(|attempt| xxh3_64(&[attempt]) | 1);
+        let displaced = |map: &Self| {
+            entries.iter().filter(|(key, _)| map.value_at(map.home(*key), *key).is_none()).count()
+        };
+        let maps = multipliers.map(|multiplier| Self::with(multiplier, entries));
+        maps.min_by_key(displaced).expect("there are multipliers")
+    }
+
+    fn with(multiplier: u64, entries: &[(Key, u64)]) -> Self {
+        let spread = if entries.len() > 1 << 15 { 2 } else { 8 };
         let length = (entries.len().max(1) * spread).next_power_of_two();
-        let mut map = Self { slots: vec![[0; WORDS]; length], shift: 64 - length.ilog2() };
+        let mut map =
+            Self { slots: vec![[0; WORDS]; length], multiplier, shift: 64 - length.ilog2() };
         for &(key, value) in entries {
             let at =
                 map.walk(key).find(|&at| map.slots[at][0] == 0).expect("half the slots are free");
@@ -117,8 +135,7 @@ impl<const WORDS: usize> Map<WORDS> {
 
     #[inline(always)]
     fn home(&self, key: Key) -> usize {
-        let product = u128::from(key.0[0]) * 0x9e37_79b9_7f4a_7c15;
-        ((product as u64 ^ (product >> 64) as u64) >> self.shift) as usize
+        (key.0[0].wrapping_mul(self.multiplier) >> self.shift) as usize
     }
 
     fn walk(&self, key: Key) -> impl Iterator<Item = usize> {
@@ -249,7 +266,26 @@ pub struct Scoped<'a> {
     scope: u32,
 }
 
-impl Scoped<'_> {
+/// What it takes to look in a key's first slot, for code that does so with vectors.
+pub struct Homes<'a> {
+    pub words: &'a [u64],
+    pub scope: u32,
+    pub multiplier: u64,
+    pub shift: u32,
+}
+
+impl<'a> Scoped<'a> {
+    #[inline(always)]
+    pub fn homes<A: Address>(self) -> Homes<'a> {
+        let Listeners { v4: Family { ports: v4, .. }, v6: Family { ports: v6, .. } } =
+            self.listeners;
+        let (words, multiplier, shift) = match A::V4 {
+            true => (v4.slots.as_flattened(), v4.multiplier, v4.shift),
+            false => (v6.slots.as_flattened(), v6.multiplier, v6.shift),
+        };
+        Homes { words, scope: self.scope, multiplier, shift }
+    }
+
     /// The listener on the destination port, which is of no lane if there is none.
     #[inline(always)]
     pub fn get<A: Address>(self, vip: A, ports: Ports) -> Listener {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub use backends::{Backends, Hops};
 pub use index::{Index, Role};
-pub use listeners::{Lane, Listener, Listeners};
+pub use listeners::{Lane, Listener, Listeners, Scoped};
 pub use network::{Network, NetworkId, Networks};
 pub use service::{Backend, Frontend, NextHop, Service, Target};
 

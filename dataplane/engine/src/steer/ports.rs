@@ -74,7 +74,9 @@ mod tests {
     fn a_port_without_room_in_the_table_does_not_block_its_backend() {
         let mut search = PortSearch::new(1);
         let first = search.find(7, 1, |_, port| Ok(Some(port))).unwrap();
-        let crowded = |_, port| if port == first + 1 { Err(DropReason::TableFull.into()) } else { Ok(Some(port)) };
+        let crowded = |_, port| {
+            if port == first + 1 { Err(DropReason::TableFull.into()) } else { Ok(Some(port)) }
+        };
         assert_eq!(search.find(7, 1, crowded), Ok(first + 2));
     }
 }

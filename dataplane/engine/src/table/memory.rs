@@ -10,8 +10,8 @@ use crate::sync::AtomicU64;
 #[cfg(not(feature = "loom"))]
 pub struct Memory {
     map: memmap2::MmapRaw,
-    /// Where the words start in `map`: on a huge page's boundary.
-    offset: usize,
+    /// The address of the first word, on a huge page's boundary within `map`.
+    start: usize,
     len: usize,
 }
 
@@ -24,23 +24,26 @@ impl Memory {
         let bytes = len.checked_mul(8).and_then(|bytes| bytes.checked_add(Self::HUGE_PAGE));
         let map =
             options.len(bytes.ok_or(io::ErrorKind::OutOfMemory)?).no_reserve_swap().map_anon()?;
-        let offset = map.as_ptr().align_offset(Self::HUGE_PAGE);
-        Ok(Self { map: map.into(), offset, len })
+        let map = memmap2::MmapRaw::from(map);
+        Ok(Self { start: map.as_ptr().addr().next_multiple_of(Self::HUGE_PAGE), map, len })
     }
 
     /// Backs the words now, with huge pages if the kernel has them, so that workers meet neither
     /// page faults nor many TLB misses. Without that help they are only slower.
     pub fn populate(&self) {
         for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite] {
-            let _ = self.map.advise_range(advice, self.offset, self.len * 8);
+            let _ =
+                self.map.advise_range(advice, self.start - self.map.as_ptr().addr(), self.len * 8);
         }
     }
 
     #[inline(always)]
     pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping lives as long as `self`, is aligned at `offset`, and has `len`
+        // SAFETY: the mapping lives as long as `self`, is aligned at `start`, and has `len`
         // words behind it. Any bits are a valid word, and all access is atomic.
-        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(self.offset).cast(), self.len) }
+        unsafe {
+            std::slice::from_raw_parts(self.map.as_ptr().with_addr(self.start).cast(), self.len)
+        }
     }
 }
 
@@ -69,7 +72,7 @@ pub trait Length {
 /// Memory from which a hash picks a span, with no check of bounds.
 pub struct Spans<L> {
     memory: Memory,
-    count: usize,
+    count: u32,
     length: PhantomData<L>,
 }
 
@@ -82,9 +85,13 @@ impl<L: Length> Spans<L> {
             .and_then(|last| last.checked_add(L::WORDS));
         Ok(Self {
             memory: Memory::zeroed(words.ok_or(io::ErrorKind::OutOfMemory)?)?,
-            count,
+            count: count.try_into().map_err(|_| io::ErrorKind::OutOfMemory)?,
             length: PhantomData,
         })
+    }
+
+    pub fn count(&self) -> u32 {
+        self.count
     }
 
     pub fn memory(&self) -> &Memory {
@@ -93,7 +100,7 @@ impl<L: Length> Spans<L> {
 
     #[inline(always)]
     pub fn pick(&self, hash: u64) -> Span<'_, L> {
-        let index = ((u128::from(hash) * self.count as u128) >> 64) as usize;
+        let index = (((hash >> 32) * u64::from(self.count)) >> 32) as usize;
         // SAFETY: `index` is 0 or below `count`, and the memory reaches to the last span's end.
         Span(unsafe { NonNull::from(self.memory.words()).cast().add(index * L::STEP) }, PhantomData)
     }

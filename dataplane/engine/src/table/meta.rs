@@ -38,12 +38,23 @@ impl Meta {
     pub const OWNERS: u32 = 1 << (STATE_SHIFT - OWNER_SHIFT);
     pub const BACKENDS: u32 = 1 << OWNER_SHIFT;
 
+    pub(crate) const OWNER_SHIFT: u32 = OWNER_SHIFT;
+    pub(crate) const SEEN_BITS: u32 = 64 - SEEN_SHIFT;
+    /// The bits that [`Self::is_like`] looks at.
+    pub(crate) const COMPARED: u64 = !(BACKEND | VERSION);
+
+    /// An entry's state and time, as bits.
+    #[inline(always)]
+    pub(crate) fn ownerless(state: State, second: u64) -> u64 {
+        second << SEEN_SHIFT | (state as u64) << STATE_SHIFT
+    }
+
     /// An entry seen in `second`. The owner must not be 0.
     #[inline(always)]
     pub fn new(owner: u32, backend: u32, state: State, second: u64) -> Self {
         debug_assert!((1..Self::OWNERS).contains(&owner) && backend < Self::BACKENDS);
         let ids = u64::from(owner) << OWNER_SHIFT | u64::from(backend);
-        Self(second << SEEN_SHIFT | (state as u64) << STATE_SHIFT | ids)
+        Self(Self::ownerless(state, second) | ids)
     }
 
     #[inline(always)]
@@ -87,8 +98,8 @@ impl Meta {
     /// it. One comparison does for all three: any other difference rotates into the high bits.
     #[inline(always)]
     pub fn is_like(self, wanted: Self, seconds: u8) -> bool {
-        let difference = wanted.0.wrapping_sub(self.0 & !(BACKEND | VERSION));
-        difference.rotate_left(64 - SEEN_SHIFT) < seconds.into()
+        let difference = wanted.0.wrapping_sub(self.0 & Self::COMPARED);
+        difference.rotate_left(Self::SEEN_BITS) < seconds.into()
     }
 
     #[inline(always)]
@@ -109,7 +120,7 @@ impl Meta {
     /// The slot's next version, claimed for the key that has this hash.
     #[inline(always)]
     pub(super) fn claimed(self, hash: u64) -> Self {
-        Self(self.0.wrapping_add(1 << VERSION_SHIFT) & VERSION | CLAIMED | hash & BACKEND)
+        Self(self.0.wrapping_add(1 << VERSION_SHIFT) & VERSION | CLAIMED | hash >> 32 & BACKEND)
     }
 
     /// Whether both are claims for what may be one key.

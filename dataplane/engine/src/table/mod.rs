@@ -21,8 +21,11 @@ pub use meta::{Meta, State};
 pub use place::{Entry, Eviction, Insertion, Place};
 pub use probe::Probe;
 use probe::REACH;
-use slot::{Slot, WAYS};
+use slot::Slot;
+pub(crate) use slot::WAYS;
 pub use words::Words;
+
+use crate::sync::AtomicU64;
 
 /// The owner of keys that are whole without one.
 pub const ANY_OWNER: u32 = 0;
@@ -34,6 +37,9 @@ pub struct Table<K, V> {
 }
 
 impl<K: Words, V: Words> Table<K, V> {
+    /// The words of a bucket.
+    pub(crate) const BUCKET: usize = Slot::<K, V>::BUCKET;
+
     /// A table for `capacity` entries, which fill four ninths of its slots. Whoever knows the
     /// `secret` can make keys collide.
     pub fn new(capacity: usize, secret: [u64; 3]) -> io::Result<Self> {
@@ -42,29 +48,40 @@ impl<K: Words, V: Words> Table<K, V> {
     }
 
     pub fn buckets(&self) -> usize {
-        self.homes.memory().words().len() / Slot::<K, V>::BUCKET
+        self.words().len() / Slot::<K, V>::BUCKET
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(self.homes.memory().words())
+        size_of_val(self.words())
     }
 
     pub fn populate(&self) {
         self.homes.memory().populate();
     }
 
+    /// Only the upper half is well mixed. Every step is one that vectors have too.
     #[inline(always)]
     pub fn hash(&self, owner: u32, key: &K) -> u64 {
-        let fold = |a: u64, b: u64| {
-            let product = u128::from(a) * u128::from(b);
-            product as u64 ^ (product >> 64) as u64
-        };
-        let first = fold(key.word(0) ^ self.secret[0], u64::from(owner) ^ self.secret[1]);
-        if K::LEN == 1 {
-            // One round would lay consecutive addresses out in a lattice.
-            return first.wrapping_mul(self.secret[2]);
+        let stir = |hash: u64, word: u64| (hash ^ hash >> 32 ^ word).wrapping_mul(self.secret[2]);
+        let mut hash = (key.word(0) ^ self.secret[0]).wrapping_mul(self.secret[1]);
+        for index in 1..K::LEN {
+            hash = stir(hash, key.word(index));
         }
-        (1..K::LEN).fold(first, |hash, index| fold(hash ^ key.word(index), self.secret[2]))
+        stir(hash, owner.into())
+    }
+
+    pub(crate) fn secret(&self) -> [u64; 3] {
+        self.secret
+    }
+
+    /// The buckets that can be a key's first.
+    pub(crate) fn homes(&self) -> u32 {
+        self.homes.count()
+    }
+
+    #[inline(always)]
+    pub(crate) fn words(&self) -> &[AtomicU64] {
+        self.homes.memory().words()
     }
 
     /// The place of a key. `owner` is part of the key unless it is [`ANY_OWNER`].
@@ -75,7 +92,7 @@ impl<K: Words, V: Words> Table<K, V> {
     }
 
     fn slots(&self, buckets: Range<usize>) -> impl Iterator<Item = Slot<'_, K, V>> {
-        let words = self.homes.memory().words();
+        let words = self.words();
         buckets.flat_map(move |bucket| (0..WAYS).map(move |way| Slot::new(words, bucket, way)))
     }
 

@@ -1,7 +1,7 @@
 //! One slot of a bucket, and the protocol that keeps its readers from seeing half an entry.
 //!
-//! A bucket's first cache line holds the four slots' [`Meta`] words and the first words of their
-//! keys. The other words follow, slot by slot. A writer claims the meta word, which raises its
+//! A bucket is rows of one word for each of its four slots: the [`Meta`] words, then the words of the
+//! keys and of the values. A writer claims the meta word, which raises its
 //! version, writes the other words and then commits. A reader believes what it read only if the
 //! meta word was the same before and after.
 
@@ -33,10 +33,7 @@ impl<'a, K: Words, V: Words> Slot<'a, K, V> {
 
     #[inline(always)]
     fn word(&self, index: usize) -> &'a AtomicU64 {
-        match index {
-            0 => &self.bucket[WAYS + self.way],
-            _ => &self.bucket[LINE + self.way * Self::REST + index - 1],
-        }
+        &self.bucket[(1 + index) * WAYS + self.way]
     }
 
     #[inline(always)]

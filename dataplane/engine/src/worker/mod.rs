@@ -28,7 +28,7 @@ use crate::steer::{Context, Shared, Stop};
 use crate::{DropReason, Packet, Pool, Time};
 
 /// The most packets that one call of [`Worker::process`] should be given.
-pub const BURST: usize = 128;
+pub const BURST: usize = 256;
 /// Frames beyond those of the burst are added only while there are fewer than this.
 const ROOM: usize = 3 * BURST;
 
@@ -47,6 +47,8 @@ struct Scratch {
     ports: PortSearch,
     limits: Limits,
     ids: Ids,
+    vectors: Option<burst::Avx512>,
+    findings: Box<burst::Findings>,
     /// For SCTP packets that are taken apart and put together again.
     buffers: [Vec<u8>; 2],
     /// A datagram whose held fragments may now go on.
@@ -86,6 +88,8 @@ impl<P: Packet> Worker<P> {
             ids: Ids((seed >> 32) as u32),
             buffers: [(); 2].map(|()| Vec::with_capacity(1 << 17)),
             wake: None,
+            vectors: burst::Avx512::detect(),
+            findings: burst::Findings::new(),
         };
         Self {
             reader,
@@ -271,6 +275,12 @@ impl<P: Packet> Worker<P> {
         while let Some(held) = hold::STORES.into_iter().find_map(|store| self.hold.pop(store)) {
             self.give_up(held);
         }
+    }
+
+    /// Does without vector instructions, as on a processor that lacks them.
+    pub fn without_vectors(mut self) -> Self {
+        self.scratch.vectors = None;
+        self
     }
 
     /// Lets go of the snapshot. Call it before sleeping.

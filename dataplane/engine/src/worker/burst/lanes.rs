@@ -10,7 +10,7 @@ use crate::records::{Association, FullKey, Tagged};
 use crate::snapshot::{Lane, Listener};
 use crate::steer::sctp_nat::Legs;
 use crate::steer::{self, Context, flow, nat};
-use crate::table::{Meta, Probe, Words};
+use crate::table::{Meta, Probe, Table, Words};
 use crate::wire::transport::Flow;
 use crate::wire::{be32, sctp};
 
@@ -75,15 +75,46 @@ pub trait Handler<A: Address> {
     }
 }
 
-/// Tracked TCP and UDP without NAT.
-pub struct Tracked<const TUNNEL: bool>;
+/// A lane whose entries are keyed by the client, and so can be looked up with vectors.
+pub trait ByClient<A: Address>: Handler<A> {
+    type Value: Words;
 
-impl<const TUNNEL: bool> Tracked<TUNNEL> {
-    #[inline(always)]
-    fn send<A: Address>(
+    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Self::Value>;
+
+    /// Forwards a packet whose entry is fresh.
+    fn send(
         sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         backend: u32,
+        value: Self::Value,
+    ) -> Option<()>;
+}
+
+#[inline(always)]
+fn forward_hit<A: Address, H: ByClient<A>>(
+    sender: &mut Sender<A>,
+    staged: &mut Staged<impl Packet>,
+    (meta, value): (Meta, H::Value),
+) -> Option<()> {
+    H::send(sender, staged, sender.hit(staged, staged.listener, meta)?, value)
+}
+
+/// Tracked TCP and UDP without NAT.
+pub struct Tracked<const TUNNEL: bool>;
+
+impl<A: Address, const TUNNEL: bool> ByClient<A> for Tracked<TUNNEL> {
+    type Value = ();
+
+    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, ()> {
+        &cx.records.of().flows
+    }
+
+    #[inline(always)]
+    fn send(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        backend: u32,
+        (): (),
     ) -> Option<()> {
         if TUNNEL { sender.tunnelled(staged, backend) } else { sender.direct(staged, backend) }
     }
@@ -110,7 +141,7 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
-        Self::send(sender, staged, sender.hit(staged, staged.listener, probe.peek()?.0)?)
+        forward_hit::<A, Self>(sender, staged, probe.peek()?)
     }
 
     #[inline(always)]
@@ -121,12 +152,34 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
             &sender.flow(staged),
             sender.signal(staged),
         );
-        Self::send(sender, staged, backend.ok()?)
+        Self::send(sender, staged, backend.ok()?, ())
     }
 }
 
 /// TCP and UDP from clients under NAT.
 pub struct Nat;
+
+impl<A: Address> ByClient<A> for Nat {
+    type Value = Tagged<A>;
+
+    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Tagged<A>> {
+        &cx.records.of().nat
+    }
+
+    #[inline(always)]
+    fn send(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        backend: u32,
+        source: Tagged<A>,
+    ) -> Option<()> {
+        sender.translated(
+            staged,
+            backend,
+            &source.flow_to(sender.address(backend)?, sender.shape.protocol),
+        )
+    }
+}
 
 impl<A: Address> Handler<A> for Nat {
     const LANE: Option<Lane> = Some(Lane::Nat);
@@ -149,13 +202,7 @@ impl<A: Address> Handler<A> for Nat {
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
-        let (meta, source) = probe.peek()?;
-        let backend = sender.hit(staged, staged.listener, meta)?;
-        sender.translated(
-            staged,
-            backend,
-            &source.flow_to(sender.address(backend)?, sender.shape.protocol),
-        )
+        forward_hit::<A, Self>(sender, staged, probe.peek()?)
     }
 
     #[inline(always)]
@@ -169,8 +216,7 @@ impl<A: Address> Handler<A> for Nat {
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let frontend = sender.frontend(staged).filter(|_| sender.has_hops_left(staged))?;
         let (flow, signal) = (sender.flow(staged), sender.signal(staged));
-        let course =
-            nat::from_client(sender.cx, &mut sender.scratch.ports, frontend, &flow, signal).ok()?;
+        let course = nat::from_client(sender.cx, sender.ports, frontend, &flow, signal).ok()?;
         sender.translated(staged, course.backend, &course.translation?)
     }
 }
@@ -222,19 +268,25 @@ impl<A: Address> Handler<A> for NatReply {
 /// in the burst, which is still waiting for the general path.
 pub struct Sctp;
 
-impl Sctp {
-    /// The backend of a packet that carries data on a known path, with the tag that it expects.
+impl<A: Address> ByClient<A> for Sctp {
+    type Value = Association;
+
+    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Association> {
+        &cx.records.of().paths
+    }
+
+    /// The packet must also carry data, and have the tag that its path expects.
     #[inline(always)]
-    fn hit<A: Address>(
-        sender: &Sender<A>,
-        staged: &Staged<impl Packet>,
-        meta: Meta,
+    fn send(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        backend: u32,
         association: Association,
-    ) -> Option<u32> {
+    ) -> Option<()> {
         let header = sender.transport(staged);
         let is_expected =
             sctp::is_ordinary(header) && association.server_tag == be32(header, sctp::TAG);
-        sender.hit(staged, staged.listener, meta).filter(|_| is_expected)
+        sender.untranslated(staged, is_expected.then_some(backend)?)
     }
 }
 
@@ -259,15 +311,14 @@ impl<A: Address> Handler<A> for Sctp {
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
-        let (meta, association) = probe.peek()?;
-        sender.untranslated(staged, Self::hit(sender, staged, meta, association)?)
+        forward_hit::<A, Self>(sender, staged, probe.peek()?)
     }
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let entry = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
             .find()?;
-        sender.untranslated(staged, Self::hit(sender, staged, entry.meta, entry.value)?)
+        forward_hit::<A, Self>(sender, staged, (entry.meta, entry.value))
     }
 }
 

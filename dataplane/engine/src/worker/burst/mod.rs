@@ -9,39 +9,45 @@
 mod lanes;
 mod send;
 mod shape;
+mod wide;
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use arrayvec::ArrayVec;
-use lanes::{Handler, Prefetch};
+use lanes::{ByClient, Handler, Prefetch};
 use send::{Sender, Staged};
 use shape::Shape;
+pub use wide::{Avx512, Findings};
+use wide::{Frames, Search};
 
 use super::{BURST, Scratch, general};
 use crate::Packet;
 use crate::address::Address;
-use crate::snapshot::{Lane, Network};
+use crate::snapshot::Lane;
 use crate::steer::Context;
 use crate::wire::ethernet;
 
+/// The packets that go through the stages together: enough to cover a miss to memory, and few
+/// enough for their headers and buckets to stay in the first-level cache.
+const BATCH: usize = 128;
+
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
 #[derive(Clone, Copy)]
-pub struct Left(u128);
-
-const _: () = assert!(BURST <= u128::BITS as usize);
+pub struct Left([u128; BURST / BATCH]);
 
 impl Left {
     pub fn contains(&self, index: usize) -> bool {
-        index >= BURST || self.0 >> index & 1 == 1
+        self.0.get(index / BATCH).is_none_or(|batch| batch >> (index % BATCH) & 1 == 1)
     }
 
     #[inline(always)]
     pub fn count(&self, packets: usize) -> usize {
-        self.0.count_ones() as usize + packets.saturating_sub(BURST)
+        let within: u32 = self.0.iter().map(|batch| batch.count_ones()).sum();
+        within as usize + packets.saturating_sub(BURST)
     }
 }
 
-type List<T> = ArrayVec<T, BURST>;
+type List<T> = ArrayVec<T, BATCH>;
 
 #[inline(always)]
 pub fn forward<P: Packet>(
@@ -50,68 +56,164 @@ pub fn forward<P: Packet>(
     port: usize,
     packets: &mut [P],
 ) -> Left {
-    let mut burst =
-        Burst { cx, scratch, first: packets.as_ptr().addr(), waiting: List::new(), left: Left(0) };
-    burst.waiting.extend(packets.iter_mut().take(BURST).inspect(|packet| packet.prefetch()));
-    while let Some(packet) = burst.waiting.first() {
-        let has_pass = match general::admit(cx, port, packet.head()) {
-            Ok((network, link)) if link.ethertype == ethernet::IPV4 => {
-                burst.pass_like_first::<Ipv4Addr>(network, link)
-            }
-            Ok((network, link)) if link.ethertype == ethernet::IPV6 => {
-                burst.pass_like_first::<Ipv6Addr>(network, link)
-            }
-            _ => None,
+    let mut left = Left([0; _]);
+    for (packets, left) in packets.chunks_mut(BATCH).zip(&mut left.0) {
+        let mut batch = Batch {
+            cx,
+            scratch,
+            port,
+            first: packets.as_ptr().addr(),
+            waiting: List::new(),
+            left: 0,
         };
-        if has_pass.is_none() {
-            let packet = burst.waiting.remove(0);
-            burst.left.0 |= bit(burst.first, packet);
-        }
+        batch.start(packets);
+        batch.finish();
+        *left = batch.left;
     }
-    burst.left
+    left
 }
 
-/// The bit of a packet, in a burst that starts at the address `first`.
+/// The bit of a packet, in a batch that starts at the address `first`.
 fn bit<P>(first: usize, packet: &P) -> u128 {
     1 << ((std::ptr::from_ref(packet).addr() - first) / size_of::<P>())
 }
 
-struct Burst<'a, 'p, P> {
+/// What a pass is for.
+enum Kind<'a> {
+    V4(Shape<'a, Ipv4Addr>, Option<Lane>),
+    V6(Shape<'a, Ipv6Addr>, Option<Lane>),
+}
+
+struct Batch<'a, 'p, P> {
     cx: &'a Context<'a>,
     scratch: &'a mut Scratch,
+    port: usize,
     first: usize,
     /// The packets that no pass has taken yet.
     waiting: List<&'p mut P>,
-    left: Left,
+    left: u128,
 }
 
-impl<'a, 'p, P: Packet> Burst<'a, 'p, P> {
-    /// Runs the pass that takes the first waiting packet, if there is one.
-    #[inline(always)]
-    fn pass_like_first<A: Address>(
-        &mut self,
-        network: &'a Network,
-        link: ethernet::Header,
-    ) -> Option<()> {
-        let frame = self.waiting.first()?.head();
-        let shape = Shape::<A>::of(frame, network, link)?;
-        let (flow, _) = shape.parse(frame)?;
-        let listeners = self.cx.tables.index.listeners();
-        let listener =
-            listeners.get(network.id, flow.destination, flow.protocol, flow.ports.destination());
-        let waiting = self.waiting.len();
-        match listener.and_then(|listener| listener.lane()) {
-            Some(Lane::Direct) => self.pass::<A, lanes::Tracked<false>>(&shape),
-            Some(Lane::Tunnel) => self.pass::<A, lanes::Tracked<true>>(&shape),
-            Some(Lane::Nat) => self.pass::<A, lanes::Nat>(&shape),
-            Some(Lane::Sctp) => self.pass::<A, lanes::Sctp>(&shape),
-            Some(Lane::SctpNat) => self.pass::<A, lanes::SctpNat>(&shape),
-            Some(Lane::Stateless) => self.pass::<A, lanes::Stateless>(&shape),
-            None if lanes::may_be_reply(self.cx, &shape) => self.pass::<A, lanes::NatReply>(&shape),
-            None => {}
+impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
+    /// The kind of pass that takes this frame, if any does.
+    #[inline(never)]
+    fn kind_of(&self, frame: &[u8]) -> Option<Kind<'a>> {
+        let (network, link) = general::admit(self.cx, self.port, frame).ok()?;
+        match link.ethertype {
+            ethernet::IPV4 => Shape::of(frame, network, link)
+                .and_then(|shape| Some(Kind::V4(shape, self.lane(&shape, frame)?))),
+            ethernet::IPV6 => Shape::of(frame, network, link)
+                .and_then(|shape| Some(Kind::V6(shape, self.lane(&shape, frame)?))),
+            _ => None,
         }
-        // A peer that shares the frame's memory could have changed it since it was looked at.
-        (self.waiting.len() < waiting).then_some(())
+    }
+
+    #[inline(always)]
+    fn lane<A: Address>(&self, shape: &Shape<A>, frame: &[u8]) -> Option<Option<Lane>> {
+        let (flow, _) = shape.parse(frame)?;
+        let listeners = self.cx.tables.index.listeners().of(shape.network.id, shape.protocol);
+        let lane = listeners.get(flow.destination, flow.ports).lane();
+        (lane.is_some() || lanes::may_be_reply(self.cx, shape)).then_some(lane)
+    }
+
+    /// Starts loading the headers. With vectors it also forwards the hits that are like the first
+    /// packet. The rest become waiting.
+    #[inline(never)]
+    fn start(&mut self, packets: &'p mut [P]) {
+        let mut frames = Frames::EMPTY;
+        frames.fill(packets);
+        let kind = self
+            .scratch
+            .vectors
+            .filter(|_| packets.len() >= wide::WIDTH)
+            .and_then(|_| self.kind_of(packets[0].head()));
+        macro_rules! express {
+            ($shape:expr, $lane:expr, $($variant:ident => $handler:ty),*) => {
+                match $lane {
+                    $(Some(Lane::$variant) => {
+                        self.search::<_, $handler>(&$shape, Lane::$variant, &frames);
+                        self.send_found::<_, $handler>(&$shape, packets);
+                    })*
+                    _ => self.waiting.extend(packets),
+                }
+            };
+            ($shape:expr, $lane:expr) => {
+                express!($shape, $lane, Direct => lanes::Tracked<false>, Tunnel => lanes::Tracked<true>, Nat => lanes::Nat, Sctp => lanes::Sctp)
+            };
+        }
+        match kind {
+            Some(Kind::V4(shape, lane)) => express!(shape, lane),
+            Some(Kind::V6(shape, lane)) => express!(shape, lane),
+            None => self.waiting.extend(packets),
+        }
+    }
+
+    #[inline(always)]
+    fn search<A: Address, H: ByClient<A>>(
+        &mut self,
+        shape: &Shape<A>,
+        lane: Lane,
+        frames: &Frames,
+    ) {
+        let listeners = self.cx.tables.index.listeners().of(shape.network.id, shape.protocol);
+        let search =
+            Search { shape, lane, listeners, table: H::table(self.cx), second: self.cx.second };
+        search.run(
+            self.scratch.vectors.expect("it was checked"),
+            frames,
+            &mut self.scratch.findings,
+        );
+    }
+
+    #[inline(never)]
+    fn send_found<A: Address, H: ByClient<A>>(&mut self, shape: &Shape<A>, packets: &'p mut [P]) {
+        let Scratch { ports, ids, findings, .. } = self.scratch;
+        let (mut sender, findings) = (Sender::new(self.cx, ports, ids, shape), &**findings);
+        let count = packets.len().min(BATCH);
+        if sender.has_many_backends() {
+            (0..count).for_each(|index| sender.prefetch(findings.get::<()>(index).0));
+        }
+        for (index, packet) in packets[..count].iter_mut().enumerate() {
+            let (backend, listener, length, value) = findings.get(index);
+            let mut staged = Staged { packet, listener, length };
+            if backend == 0
+                || !sender.is_ordinary(&staged)
+                || H::send(&mut sender, &mut staged, backend, value).is_none()
+            {
+                std::hint::cold_path();
+                self.waiting.push(staged.packet);
+            }
+        }
+    }
+
+    /// Runs passes until no packet is waiting.
+    #[inline(always)]
+    fn finish(&mut self) {
+        while let Some(packet) = self.waiting.first() {
+            let waiting = self.waiting.len();
+            match self.kind_of(packet.head()) {
+                Some(Kind::V4(shape, lane)) => self.pass_in(lane, &shape),
+                Some(Kind::V6(shape, lane)) => self.pass_in(lane, &shape),
+                None => {}
+            }
+            if self.waiting.len() == waiting {
+                let packet = self.waiting.remove(0);
+                self.left |= bit(self.first, packet);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn pass_in<A: Address>(&mut self, lane: Option<Lane>, shape: &Shape<'a, A>) {
+        match lane {
+            Some(Lane::Direct) => self.pass::<A, lanes::Tracked<false>>(shape),
+            Some(Lane::Tunnel) => self.pass::<A, lanes::Tracked<true>>(shape),
+            Some(Lane::Nat) => self.pass::<A, lanes::Nat>(shape),
+            Some(Lane::Sctp) => self.pass::<A, lanes::Sctp>(shape),
+            Some(Lane::SctpNat) => self.pass::<A, lanes::SctpNat>(shape),
+            Some(Lane::Stateless) => self.pass::<A, lanes::Stateless>(shape),
+            None => self.pass::<A, lanes::NatReply>(shape),
+        }
     }
 
     #[inline(never)]
@@ -120,7 +222,8 @@ impl<'a, 'p, P: Packet> Burst<'a, 'p, P> {
         stage::<A, H, P>(self.cx, shape, &mut self.waiting, &mut staged, &mut others);
         self.waiting.extend(others.drain(..));
 
-        let mut sender = Sender::new(self.cx, self.scratch, shape);
+        let mut sender =
+            Sender::new(self.cx, &mut self.scratch.ports, &mut self.scratch.ids, shape);
         if sender.has_many_backends() {
             staged
                 .iter()
@@ -138,7 +241,7 @@ impl<'a, 'p, P: Packet> Burst<'a, 'p, P> {
         unsettled.iter().for_each(|staged| H::anticipate(&sender, staged));
         for staged in &mut unsettled {
             if H::settle(&mut sender, staged).is_none() {
-                self.left.0 |= bit(self.first, staged.packet);
+                self.left |= bit(self.first, staged.packet);
             }
         }
     }

@@ -10,6 +10,7 @@ use crate::counters::Traffic;
 use crate::lifetime::Signal;
 use crate::snapshot::{Frontend, Hops, Listener};
 use crate::steer::Context;
+use crate::steer::ports::PortSearch;
 use crate::table::{Meta, State};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::Layout;
@@ -17,7 +18,7 @@ use crate::wire::tcp;
 use crate::wire::translate::{self, Passage};
 use crate::wire::transport::{self, Flow};
 use crate::wire::tunnel::{Tunnel, entropy};
-use crate::worker::Scratch;
+use crate::worker::Ids;
 use crate::worker::general::client_hop;
 
 /// A packet between the stages.
@@ -31,7 +32,8 @@ pub struct Staged<'p, P> {
 /// What the later stages need for every packet, looked up once.
 pub struct Sender<'a, A> {
     pub cx: &'a Context<'a>,
-    pub scratch: &'a mut Scratch,
+    pub ports: &'a mut PortSearch,
+    ids: &'a mut Ids,
     pub shape: &'a Shape<'a, A>,
     own: MacWord,
     hops: Hops<'a>,
@@ -43,10 +45,16 @@ pub struct Sender<'a, A> {
 
 impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
-    pub fn new(cx: &'a Context<'a>, scratch: &'a mut Scratch, shape: &'a Shape<'a, A>) -> Self {
+    pub fn new(
+        cx: &'a Context<'a>,
+        ports: &'a mut PortSearch,
+        ids: &'a mut Ids,
+        shape: &'a Shape<'a, A>,
+    ) -> Self {
         Self {
             cx,
-            scratch,
+            ports,
+            ids,
             shape,
             own: shape.network.mac,
             hops: cx.tables.backends.hops(A::FAMILY),
@@ -73,9 +81,14 @@ impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
     pub fn hit(&self, staged: &Staged<impl Packet>, listener: Listener, meta: Meta) -> Option<u32> {
         let wanted = Meta::new(listener.frontend(), 0, State::Confirmed, self.second);
-        let is_hit = meta.is_like(wanted, listener.refresh())
-            && (!self.is_tcp || tcp::is_ordinary(self.transport(staged)));
-        is_hit.then_some(meta.backend())
+        (meta.is_like(wanted, listener.refresh()) && self.is_ordinary(staged))
+            .then_some(meta.backend())
+    }
+
+    /// Whether the packet is anything but a TCP segment that opens or closes.
+    #[inline(always)]
+    pub fn is_ordinary(&self, staged: &Staged<impl Packet>) -> bool {
+        !self.is_tcp || tcp::is_ordinary(self.transport(staged))
     }
 
     #[inline(always)]
@@ -153,7 +166,7 @@ impl<'a, A: Address> Sender<'a, A> {
             return None;
         }
         let entropy = if tunnel.uses_entropy() { entropy(&self.flow(staged)) } else { 0 };
-        let next_id = || self.scratch.ids.next();
+        let next_id = || self.ids.next();
         tunnel.wrap::<A>(staged.packet, self.shape.link(), staged.length, entropy, next_id).ok()?;
         self.finish(staged, hop, backend)
     }

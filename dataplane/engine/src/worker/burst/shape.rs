@@ -1,4 +1,4 @@
-//! The headers that all packets of a pass have, as words to compare a frame with.
+//! The headers that all packets of a pass have, as a pattern to compare a frame with.
 
 use std::marker::PhantomData;
 
@@ -6,45 +6,49 @@ use sidelane_api::config::Protocol;
 
 use crate::address::Address;
 use crate::snapshot::Network;
-use crate::wire::array;
 use crate::wire::ethernet::{self, TAGGED, UNTAGGED};
-use crate::wire::ip::Layout;
+use crate::wire::ip::{self, Layout};
 use crate::wire::transport::{self, Flow, Ports};
+use crate::wire::{array, put};
 
-/// Where the ethertype or the VLAN tag starts.
-const AFTER_MACS: usize = 12;
-/// Where IPv4 has its fragment offset and protocol, and IPv6 its next header.
-const PROTOCOL_WORD: usize = 6;
+/// The first bytes of a frame, which reach past the IP protocol.
+const START: usize = 32;
 
-/// Some bits of a little-endian word, and what they must be.
+/// Some bits of a frame's start, and what they must be. The compiler makes the comparison two
+/// vector operations wide, which leaves the general registers to the rest of the loop.
 #[derive(Clone, Copy)]
-struct Pattern {
-    bits: u64,
-    mask: u64,
+#[repr(align(16))]
+pub struct Pattern {
+    pub bits: [u8; START],
+    pub mask: [u8; START],
 }
 
 impl Pattern {
-    fn new(bits: [u8; 8], mask: [u8; 8]) -> Self {
-        Self { bits: u64::from_le_bytes(bits), mask: u64::from_le_bytes(mask) }
+    fn require<const N: usize>(&mut self, at: usize, bits: [u8; N], mask: [u8; N]) {
+        put(&mut self.bits, at, bits);
+        put(&mut self.mask, at, mask);
     }
 
     #[inline(always)]
-    fn matches(self, bytes: &[u8], at: usize) -> bool {
-        (u64::from_le_bytes(array(bytes, at)) ^ self.bits) & self.mask == 0
+    fn matches(&self, frame: &[u8]) -> bool {
+        let start: [u8; START] = array(frame, 0);
+        let mut wrong = 0;
+        for ((byte, bits), mask) in start.into_iter().zip(self.bits).zip(self.mask) {
+            wrong |= (byte ^ bits) & mask;
+        }
+        wrong == 0
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Shape<'a, A> {
     pub network: &'a Network,
     pub protocol: Protocol,
     is_tagged: bool,
-    destination: Pattern,
-    /// The VLAN, the ethertype, the IP version and IPv4's header length.
-    framing: Pattern,
-    /// The protocol, and that it is no fragment.
-    carrying: Pattern,
+    /// Our MAC, the VLAN, the family and the protocol, without options or fragments.
+    pub pattern: Pattern,
     /// Of the IP datagram.
-    least_length: u16,
+    pub least_length: u16,
     family: PhantomData<A>,
 }
 
@@ -54,29 +58,30 @@ impl<'a, A: Address> Shape<'a, A> {
     pub fn of(frame: &[u8], network: &'a Network, link: ethernet::Header) -> Option<Self> {
         let number = *frame.get(link.length() + Layout::<A>::PROTOCOL)?;
         let protocol = transport::protocol(number)?;
-        let [high, low] = Layout::<A>::ETHERTYPE.to_be_bytes();
-        let (version, fixed) = if A::V4 { (0x45, 0xff) } else { (0x60, 0xf0) };
-        let framing = match link.tag.map(u16::to_be_bytes) {
-            None => Pattern::new(
-                [high, low, version, 0, 0, 0, 0, 0],
-                [0xff, 0xff, fixed, 0, 0, 0, 0, 0],
-            ),
-            Some([a, b]) => Pattern::new(
-                [0x81, 0, a, b, high, low, version, 0],
-                [0xff, 0xff, 0x0f, 0xff, 0xff, 0xff, fixed, 0],
-            ),
-        };
-        let carrying = match A::V4 {
-            true => Pattern::new([0, 0, 0, number, 0, 0, 0, 0], [0x3f, 0xff, 0, 0xff, 0, 0, 0, 0]),
-            false => Pattern { bits: number.into(), mask: 0xff },
-        };
+        let (start, all) = (link.length(), [0xff; 2]);
+        let mut pattern = Pattern { bits: [0; START], mask: [0; START] };
+        pattern.require(0, network.mac.0.to_le_bytes(), network.mac_filter.to_le_bytes());
+        if let Some(tag) = link.tag {
+            pattern.require(UNTAGGED - 2, ethernet::VLAN.to_be_bytes(), all);
+            pattern.require(UNTAGGED, tag.to_be_bytes(), ethernet::vlan_of(!0).to_be_bytes());
+        }
+        pattern.require(start - 2, Layout::<A>::ETHERTYPE.to_be_bytes(), all);
+        pattern.require(start + Layout::<A>::PROTOCOL, [number], [0xff]);
+        if A::V4 {
+            pattern.require(start, [0x45], [0xff]);
+            pattern.require(
+                start + ip::V4_FLAGS,
+                [0, 0],
+                (ip::MORE_FRAGMENTS | ip::FRAGMENT_OFFSET).to_be_bytes(),
+            );
+        } else {
+            pattern.require(start, [0x60], [0xf0]);
+        }
         Some(Self {
             network,
             protocol,
             is_tagged: link.tag.is_some(),
-            destination: Pattern { bits: network.mac.0, mask: network.mac_filter },
-            framing,
-            carrying,
+            pattern,
             least_length: (Layout::<A>::LEN + transport::least_length(protocol)) as u16,
             family: PhantomData,
         })
@@ -94,11 +99,8 @@ impl<'a, A: Address> Shape<'a, A> {
         let link = self.link();
         let headers = frame.get(..link + Layout::<A>::LEN + transport::UDP_HEADER)?;
         let length = Layout::<A>::total_length(&headers[link..]);
-        let is_alike = self.destination.matches(headers, 0)
-            && self.framing.matches(headers, AFTER_MACS)
-            && self.carrying.matches(headers, link + PROTOCOL_WORD);
         let is_whole = length >= self.least_length.into() && link + length <= frame.len();
-        (is_alike && is_whole).then(|| (self.flow(headers), length))
+        (self.pattern.matches(headers) && is_whole).then(|| (self.flow(headers), length))
     }
 
     /// The flow of a frame that has this shape.
