@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Frontend, NetworkId};
 use crate::address::Address;
+use crate::table::{Meta, State};
 use crate::wire::transport::Ports;
 
 /// How the burst path treats a frontend's packets.
@@ -61,10 +62,14 @@ impl Listener {
         lanes.into_iter().find(|&lane| self.is_of(Some(lane)))
     }
 
-    /// See [`Lifetime::refresh`](crate::lifetime::Lifetime::refresh).
+    /// Whether the entry is this listener's, confirmed, and not due for a new stamp.
     #[inline(always)]
-    pub fn refresh(self) -> u8 {
-        (self.0 >> 8) as u8
+    pub fn is_fresh(self, meta: Meta, second: u64) -> bool {
+        let wanted = Meta(
+            u64::from(self.frontend()) << Meta::OWNER_SHIFT
+                | Meta::ownerless(State::Confirmed, second),
+        );
+        meta.is_like(wanted, (self.0 >> 8) as u8)
     }
 
     #[inline(always)]

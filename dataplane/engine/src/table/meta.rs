@@ -32,7 +32,7 @@ pub enum State {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Meta(pub(super) u64);
+pub struct Meta(pub(crate) u64);
 
 impl Meta {
     pub const OWNERS: u32 = 1 << (STATE_SHIFT - OWNER_SHIFT);

@@ -166,7 +166,11 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     }
 
     #[inline(never)]
-    fn send_found<A: Address, H: ByClient<A>>(&mut self, shape: &Shape<A>, packets: &'p mut [P]) {
+    fn send_found<A: Address, H: ByClient<A>>(
+        &mut self,
+        shape: &Shape<'a, A>,
+        packets: &'p mut [P],
+    ) {
         let Scratch { ports, ids, findings, .. } = self.scratch;
         let (mut sender, findings) = (Sender::new(self.cx, ports, ids, shape), &**findings);
         let count = packets.len().min(BATCH);
@@ -183,6 +187,9 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
                 std::hint::cold_path();
                 self.waiting.push(staged.packet);
             }
+        }
+        if !self.waiting.is_empty() {
+            self.pass::<A, H>(shape);
         }
     }
 

@@ -11,7 +11,7 @@ use crate::lifetime::Signal;
 use crate::snapshot::{Frontend, Hops, Listener};
 use crate::steer::Context;
 use crate::steer::ports::PortSearch;
-use crate::table::{Meta, State};
+use crate::table::Meta;
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::Layout;
 use crate::wire::tcp;
@@ -80,9 +80,7 @@ impl<'a, A: Address> Sender<'a, A> {
     /// The entry's backend, if the entry is the listener's and the packet changes nothing about it.
     #[inline(always)]
     pub fn hit(&self, staged: &Staged<impl Packet>, listener: Listener, meta: Meta) -> Option<u32> {
-        let wanted = Meta::new(listener.frontend(), 0, State::Confirmed, self.second);
-        (meta.is_like(wanted, listener.refresh()) && self.is_ordinary(staged))
-            .then_some(meta.backend())
+        (listener.is_fresh(meta, self.second) && self.is_ordinary(staged)).then_some(meta.backend())
     }
 
     /// Whether the packet is anything but a TCP segment that opens or closes.

@@ -9,6 +9,8 @@ use std::arch::x86_64::*;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
+use arrayvec::ArrayVec;
+
 use super::BATCH;
 use super::shape::Shape;
 use crate::Packet;
@@ -136,6 +138,7 @@ pub struct Search<'a, A, V> {
 
 impl<A: Address, V: Words> Search<'_, A, V> {
     const KEY: usize = <Tagged<A> as Words>::LEN;
+    const BUCKET: usize = Table::<Tagged<A>, V>::BUCKET;
 
     #[inline(always)]
     pub fn run(&self, _: Avx512, frames: &Frames, findings: &mut Findings) {
@@ -151,11 +154,13 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             self.locate(&template, frames, group, findings);
         }
         for index in 0..groups * WIDTH {
-            self.peek(index, findings);
+            self.peek(index, 0, findings);
         }
-        for group in 0..groups {
-            self.judge(group, findings);
+        let mut hits = [u8::MAX; BATCH / WIDTH];
+        for (group, hits) in hits.iter_mut().enumerate().take(groups) {
+            *hits = self.judge(group, findings);
         }
+        self.look_further(!u128::from_le_bytes(hits), findings);
         findings.backends.0[groups * WIDTH..frames.count.min(BATCH)].fill(0);
     }
 
@@ -202,7 +207,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             findings.keys[word].set(group, key[word]);
         }
         for &bucket in &findings.buckets.0[group * WIDTH..][..WIDTH] {
-            self.prefetch(bucket, 0, Table::<Tagged<A>, V>::BUCKET / WIDTH, WIDTH);
+            self.prefetch(bucket, 0, Self::BUCKET / WIDTH, WIDTH);
         }
     }
 
@@ -272,17 +277,21 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         }
         let home =
             _mm512_mul_epu32(_mm512_srli_epi64::<32>(hash), splat(self.table.homes().into()));
-        _mm512_mul_epu32(_mm512_srli_epi64::<32>(home), splat(Table::<Tagged<A>, V>::BUCKET as u64))
+        _mm512_mul_epu32(_mm512_srli_epi64::<32>(home), splat(Self::BUCKET as u64))
     }
 
     /// `Probe::peek`, on the four slots at once. It leaves the meta word, or 0, in `backends`.
     #[inline]
     #[target_feature(enable = "avx512vl")]
-    fn peek(&self, index: usize, findings: &mut Findings) {
-        let bucket = self.table.words().as_ptr().wrapping_add(findings.buckets.0[index] as usize);
+    fn peek(&self, index: usize, further: usize, findings: &mut Findings) {
+        let bucket = self
+            .table
+            .words()
+            .as_ptr()
+            .wrapping_add(findings.buckets.0[index] as usize + further * Self::BUCKET);
         let row = |row: usize| {
             let words;
-            // SAFETY: `bucket` gave a bucket below `homes`, which has this row. The load is as
+            // SAFETY: two more buckets follow each home, and they have this row. The load is as
             // good as four atomic ones of its aligned words, and x86 keeps loads in their order.
             unsafe {
                 std::arch::asm!("vmovdqa {}, [{}]", out(ymm_reg) words, in(reg) bucket.add(row * WAYS), options(nostack, preserves_flags));
@@ -313,10 +322,10 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         }
     }
 
-    /// `Meta::is_like`.
+    /// `Listener::is_fresh`.
     #[inline]
     #[target_feature(enable = "avx512f")]
-    fn judge(&self, group: usize, findings: &mut Findings) {
+    fn judge(&self, group: usize, findings: &mut Findings) -> __mmask8 {
         let (meta, listener) = (findings.backends.get(group), findings.listeners.get(group));
         let owner = _mm512_slli_epi64::<{ Meta::OWNER_SHIFT }>(_mm512_srli_epi64::<32>(listener));
         let wanted = _mm512_or_si512(owner, splat(Meta::ownerless(State::Confirmed, self.second)));
@@ -327,11 +336,31 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             refresh,
         );
         findings.backends.set(group, _mm512_maskz_mov_epi64(hits, meta));
-        let mut misses = !hits;
-        while misses != 0 {
-            let bucket = findings.buckets.0[group * WIDTH + misses.trailing_zeros() as usize];
-            self.prefetch(bucket, Table::<Tagged<A>, V>::BUCKET, 2, Table::<Tagged<A>, V>::BUCKET);
-            misses &= misses - 1;
+        hits
+    }
+
+    /// Gives the misses a look at their second bucket, and starts loading the third.
+    #[inline]
+    #[target_feature(enable = "avx512vl")]
+    fn look_further(&self, misses: u128, findings: &mut Findings) {
+        let mut indexes = ArrayVec::<u8, BATCH>::new();
+        for (half, mut bits) in [(0, misses as u64), (64, (misses >> 64) as u64)] {
+            while bits != 0 {
+                let index = half + bits.trailing_zeros() as usize;
+                self.prefetch(findings.buckets.0[index], Self::BUCKET, 2, Self::BUCKET);
+                indexes.push(index as u8);
+                bits &= bits - 1;
+            }
+        }
+        // Many misses are new flows or another pass's packets, not overflow.
+        for &index in indexes.iter().filter(|_| indexes.len() <= BATCH / 4) {
+            let index = usize::from(index);
+            self.peek(index, 1, findings);
+            if !Listener(findings.listeners.0[index])
+                .is_fresh(Meta(findings.backends.0[index]), self.second)
+            {
+                findings.backends.0[index] = 0;
+            }
         }
     }
 }
