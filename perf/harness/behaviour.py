@@ -17,7 +17,8 @@ from .rates import MILLION, sidelane_for, take_turns, warm_up
 from .results import Round
 from .sidelane import Sidelane
 
-UPDATES_A_SECOND = 100
+# A little over 100, since the last of a turn may not get its CPU in time.
+UPDATES_A_SECOND = 103
 SEARCH_STEPS = 8
 
 

@@ -112,6 +112,9 @@ class MemifSubject:
     def measure(self, case: Case, seconds: float) -> dict[str, float]:
         with self.running():
             # The other subjects have had the caches.
+            if case.flows <= Case.flows:
+                # After a pause every flow is due for a stamp, which would fill a short turn.
+                self.step(case, order="once")
             self.step(case, seconds=seconds / 3)
             before = self.untracked()
             outcome = self.checked_step(case, seconds=seconds)

@@ -86,7 +86,7 @@ def modes(bench: Bench) -> Round:
     with ExitStack() as stack:
         entrants: dict[str, tuple[Subject, Case]] = {}
         for mode in MODES:
-            sidelane = Sidelane(bench, stack, Case(mode).tables_for_any_traffic(), 4 * Case.flows)
+            sidelane = Sidelane(bench, stack, Case(mode).tables_for_any_traffic(), 4 * Case(mode).connections)
             for protocol in PROTOCOLS:
                 for family in (4, 6):
                     case = Case(mode, protocol, family)
@@ -101,7 +101,7 @@ def new_flows(bench: Bench) -> Round:
         entrants = {}
         for mode, protocol in (("dsr", "udp"), ("dsr", "tcp"), ("full-nat", "udp")):
             case = Case(mode, protocol, flows=MILLION)
-            sidelane = Sidelane(bench, stack, case.tables(), 2 * case.flows)
+            sidelane = Sidelane(bench, stack, case.tables(), 2 * case.connections)
             entrants[f"{mode} {protocol}"] = sidelane, case
         warm_up(entrants)
         for name, (sidelane, case) in entrants.items():

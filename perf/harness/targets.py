@@ -100,7 +100,7 @@ def targets(results: Results) -> Iterator[Target]:
         (f"{updating}: times the worker's time a packet",
          ratio("services", "updating", "steady", "ns"), "under", 1.05, ".3f"),
         (f"{updating}: updates made a second",
-         figure("services", "updating", "updates_a_second"), "at least", 99, ".0f"),
+         figure("services", "updating", "updates_a_second"), "at least", 100, ".0f"),
         (f"{updating}: packets lost",
          worst("services", "updating", "lost"), "at most", 0, ",.0f"),
         ("p99 latency at half load: times testpmd's",

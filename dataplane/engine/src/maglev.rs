@@ -202,13 +202,14 @@ mod tests {
             (slots.len(), xxh3_64_with_seed(slots.concat().as_bytes(), 0))
         };
         let weighted: Vec<_> = equal(10).into_iter().zip(1..).map(|(m, w)| (m.0, w)).collect();
-        let digests =
-            [equal(1), equal(255), equal(2048), equal(2049), weighted].map(|m| digest(&m));
+        let digests = [equal(1), equal(255), equal(2048), equal(2049), equal(16_385), weighted]
+            .map(|m| digest(&m));
         let pinned = [
             (1, 5923676444157494294),
             (65_537, 12776430423715384580),
             (65_537, 10797521362239543398),
-            (1_048_573, 9756709576708909730),
+            (262_139, 0),
+            (1_048_573, 0),
             (65_537, 15154547998937522507),
         ];
         assert_eq!(digests, pinned);

@@ -38,6 +38,12 @@ pub fn bytes(name: &str, content: &[u8]) -> Result<Config, Error> {
 
 /// Reads a request's body, without validating it.
 pub fn body<T: DeserializeOwned>(content: &[u8]) -> Result<T, Error> {
+    // What programs send is plain JSON, which is read several times faster this way.
+    if content.len() <= MAX_BYTES
+        && let Ok(value) = serde_json::from_slice(content)
+    {
+        return Ok(value);
+    }
     read("body", content, |_| Vec::new())
 }
 

@@ -95,7 +95,8 @@ impl Balancer {
         self.check_ids(networks.as_deref().unwrap_or_default(), &changes.put)?;
 
         let mut next = Tables { generation: self.tables().generation + 1, ..self.tables().clone() };
-        let mut fronts_changed = networks.is_some();
+        let has_new_networks = networks.is_some();
+        let mut fronts_changed = has_new_networks;
         if let Some(networks) = networks {
             next.networks = Arc::new(self.compile_networks(&networks, next.generation));
             self.resolver.set_networks(&next.networks, &self.shared.neighbors, now);
@@ -108,7 +109,9 @@ impl Balancer {
         let (built_before, mut services_changed) = (self.compiler.maglevs_built, 0);
         for name in &changes.delete {
             let Some(old) = self.services.remove(name) else { continue };
-            self.withdraw(&mut next, &old, None);
+            self.remove_backends(&mut next, &old, None);
+            self.compiler.retire(&old, None, next.generation);
+            next.services[old.id as usize] = None;
             (fronts_changed, services_changed) = (true, services_changed + 1);
         }
         for config in changes.put {
@@ -123,10 +126,13 @@ impl Balancer {
                 old.as_deref(),
             ));
             fronts_changed |= old.as_ref().is_none_or(|old| !old.has_front_of(&service));
-            if let Some(old) = old {
-                self.withdraw(&mut next, &old, Some(&service));
+            // Unless backends come, go or move, workers keep the arrays that are in their caches.
+            if has_new_networks || old.as_ref().is_none_or(|old| !old.has_backends_of(&service)) {
+                old.iter().for_each(|old| self.remove_backends(&mut next, old, Some(&service)));
+                self.add_backends(&mut next, &service, now);
             }
-            self.install(&mut next, service, now);
+            old.inspect(|old| self.compiler.retire(old, Some(&service), next.generation));
+            self.install(&mut next, service);
         }
         if fronts_changed {
             self.reindex(&mut next, now);
@@ -235,22 +241,25 @@ impl Balancer {
         id
     }
 
-    fn withdraw(&mut self, next: &mut Tables, old: &Service, successor: Option<&Service>) {
-        self.compiler.retire(old, successor, next.generation);
+    fn remove_backends(&mut self, next: &mut Tables, old: &Service, successor: Option<&Service>) {
         self.resolver.detach(old, successor);
-        old.backends.iter().for_each(|backend| next.backends.remove(backend));
-        next.services[old.id as usize] = None;
+        let backends = Arc::make_mut(&mut next.backends);
+        old.backends.iter().for_each(|backend| backends.remove(backend));
     }
 
-    fn install(&mut self, next: &mut Tables, service: Arc<Service>, now: Time) {
+    fn add_backends(&mut self, next: &mut Tables, service: &Service, now: Time) {
+        let backends = Arc::make_mut(&mut next.backends);
         for (position, backend) in service.backends.iter().enumerate() {
             if self.tables().backends.place(backend.id).is_none() {
                 let inherited = self.raw_traffic(backend.id);
                 set_by_id(&mut self.inherited_traffic, backend.id, inherited);
             }
-            next.backends.insert(service.id, position, backend);
+            backends.insert(service.id, position, backend);
         }
-        self.resolver.attach(&service, next, now);
+        self.resolver.attach(service, next, now);
+    }
+
+    fn install(&mut self, next: &mut Tables, service: Arc<Service>) {
         for frontend in &service.frontends {
             self.activate(Kind::Fragments(family(frontend.vip)));
             if service.config.tracking() {

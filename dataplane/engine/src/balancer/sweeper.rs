@@ -7,8 +7,8 @@ use crate::Time;
 use crate::records::Kind;
 use crate::steer::{Context, fragment};
 
-/// The most buckets of one tick.
-const SLICE: usize = 8192;
+/// A sweep that has fallen behind catches up in no fewer slices than this.
+const SLICES: usize = 1024;
 
 pub struct Sweeper {
     period: Duration,
@@ -32,7 +32,7 @@ impl Sweeper {
         let (elapsed, period) = (u128::from(cx.now.millis_since(started)), self.period.as_millis());
         let total: usize = self.kinds.iter().map(|&kind| cx.records.table(kind).buckets()).sum();
         let due = (total as u128 * elapsed.min(period) / period) as usize;
-        let slice = self.done..due.clamp(self.done, self.done + SLICE);
+        let slice = self.done..due.clamp(self.done, self.done + total.div_ceil(SLICES));
         self.done = slice.end;
 
         let mut first = 0;

@@ -31,6 +31,8 @@ pub struct NatUse {
     pub any: bool,
     /// Replies are addressed to clients, not to us.
     pub dnat: bool,
+    /// One of the NAT sources is a VIP too.
+    pub has_vip_as_source: bool,
     /// The services that translate SCTP.
     pub sctp: Vec<u32>,
 }
@@ -53,7 +55,7 @@ impl Default for Index {
 impl Index {
     pub fn new<'a>(networks: &Networks, services: impl Iterator<Item = &'a Service>) -> Self {
         let mut roles = FxHashMap::<_, Role>::default();
-        let mut nat = Vec::new();
+        let mut nat = Vec::<NatUse>::new();
         for network in networks.iter() {
             set_by_id(&mut nat, network.id.0.into(), NatUse::default());
             let own = network.config.addresses.iter().map(IpNet::addr);
@@ -79,6 +81,7 @@ impl Index {
                 listeners.extend(ports.map(|port| (frontend, port.port, listener)));
                 let role = roles.entry((service.network, frontend.vip)).or_default();
                 role.is_vip = true;
+                nat[service.network.index()].has_vip_as_source |= role.is_own;
                 role.is_claimed |= networks[service.network].config.announce == Announce::Arp
                     && is_unicast(frontend.vip);
             }
@@ -88,7 +91,7 @@ impl Index {
                 scopes.entry(service.scope).or_default().push(service.id);
             }
             if service.config.mode.is_nat() {
-                let nat: &mut NatUse = &mut nat[service.network.index()];
+                let nat = &mut nat[service.network.index()];
                 nat.any = true;
                 nat.dnat |= service.config.mode == Mode::Dnat;
                 nat.sctp.extend(has_sctp.then_some(service.id));

@@ -21,7 +21,7 @@ pub struct Tables {
     pub index: Arc<Index>,
     /// By id.
     pub services: Vec<Option<Arc<Service>>>,
-    pub backends: Backends,
+    pub backends: Arc<Backends>,
 }
 
 impl Tables {
@@ -32,6 +32,7 @@ impl Tables {
     }
 
     /// The backend with this id, unless it is gone or newer than the snapshot.
+    #[inline]
     pub fn backend(&self, id: u32) -> Option<(&Service, &Backend)> {
         let (service, position) = self.backends.place(id)?;
         let service = self.service(service);

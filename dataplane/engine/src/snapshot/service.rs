@@ -91,6 +91,7 @@ impl Service {
     }
 
     /// The backend's port for flows to one of the service's.
+    #[inline]
     pub fn target_port(&self, backend: &Backend, protocol: Protocol, port: u16) -> u16 {
         let own = self.config.backends[backend.position].target_ports.get(&port).copied();
         let listed = || {
@@ -100,6 +101,13 @@ impl Service {
                 .find(|listed| listed.protocol == protocol && listed.port.contains(port))
         };
         own.or_else(|| listed()?.target_port).unwrap_or(port)
+    }
+
+    /// Whether both have the same backends in the same places, whatever their weights and states.
+    pub fn has_backends_of(&self, other: &Self) -> bool {
+        let place = |backend: &Backend| (backend.id, backend.targets);
+        self.network == other.network
+            && self.backends.iter().map(place).eq(other.backends.iter().map(place))
     }
 
     /// Whether flows find and treat both services alike, whatever their backends.

@@ -57,33 +57,29 @@ pub fn reply_course<A: Address>(
     Course { frontend, backend, translation, is_reply: true }
 }
 
-/// Starts loading the entry for a flow's replies, where that can be foreseen.
-pub fn anticipate<A: Address>(cx: &Context, frontend: &Frontend, flow: &Flow<A>) -> Option<()> {
+/// Starts loading the entry that a flow has, or is likely to get, for its replies.
+#[inline(always)]
+pub fn anticipate<A: Address>(
+    cx: &Context,
+    search: &mut PortSearch,
+    frontend: &Frontend,
+    flow: &Flow<A>,
+) -> Option<()> {
     let (backend, source) = match place(cx, frontend.id, flow).probe().peek() {
         Some((meta, source)) => (meta.backend(), source),
-        None if frontend.mode == Mode::Dnat => {
+        None => {
             let (service, backend) = cx.tables.backend(cx.choose(frontend, flow).ok()?)?;
+            let (address, port) = if frontend.mode == Mode::Dnat {
+                (flow.source, flow.ports.source())
+            } else {
+                let sources = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
+                let (source, port) = search.foresee(backend.id, sources.len());
+                (*sources.get(source)?, port)
+            };
             let target_port = service.target_port(backend, flow.protocol, flow.ports.destination());
-            (
-                backend.id,
-                Tagged {
-                    address: flow.source,
-                    tag: Ports::new(flow.ports.source(), target_port).0,
-                },
-            )
+            (backend.id, Tagged { address, tag: Ports::new(port, target_port).0 })
         }
-        None => return None,
     };
-    prefetch_replies(cx, frontend, backend, source)
-}
-
-#[inline(always)]
-fn prefetch_replies<A: Address>(
-    cx: &Context,
-    frontend: &Frontend,
-    backend: u32,
-    source: Tagged<A>,
-) -> Option<()> {
     let translated = source.flow_to(cx.tables.backends.address(backend)?, frontend.protocol);
     let probe = reply_place(cx, frontend.network, &translated).probe();
     probe.prefetch();
@@ -141,6 +137,7 @@ pub fn keeps_source<T: PartialEq>(mode: Mode, client: T, backend: T) -> bool {
     mode == Mode::Dnat && client != backend
 }
 
+#[inline(always)]
 fn allocate<A: Address>(
     cx: &Context,
     search: &mut PortSearch,
@@ -150,19 +147,21 @@ fn allocate<A: Address>(
 ) -> Result<Tagged<A>, Stop> {
     let (service, backend) = cx.tables.backend(meta.backend()).ok_or(NoBackend)?;
     let target_port = service.target_port(backend, flow.protocol, flow.ports.destination());
+    let own = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
+    let may_listen = own.is_empty() || cx.tables.index.nat(frontend.network).has_vip_as_source;
     let claim = |address: A, port| -> Result<_, Stop> {
         let source = Tagged { address, tag: Ports::new(port, target_port).0 };
         // Replies to a port on which a service listens would be taken for its clients.
-        let listens = cx
-            .tables
-            .index
-            .listeners()
-            .get(frontend.network, address, flow.protocol, port)
-            .is_some();
+        let listens = may_listen
+            && cx
+                .tables
+                .index
+                .listeners()
+                .get(frontend.network, address, flow.protocol, port)
+                .is_some();
         Ok((!listens && reserve(cx, frontend, flow, meta, source)?).then_some(source))
     };
 
-    let own = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
     let sources =
         if keeps_source(frontend.mode, Some(flow.source), cx.tables.backends.address(backend.id)) {
             // The port is taken only if the client has used it towards this backend at another VIP.
@@ -175,17 +174,7 @@ fn allocate<A: Address>(
         } else {
             own
         };
-    let found =
-        search.find(backend.id, sources.len(), |source, port| claim(sources[source], port))?;
-    // The backend's next flow will most likely get the next port.
-    let (source, port) = search.next(backend.id, sources.len());
-    prefetch_replies(
-        cx,
-        frontend,
-        backend.id,
-        Tagged { address: sources[source], tag: Ports::new(port, target_port).0 },
-    );
-    Ok(found)
+    search.find(backend.id, sources.len(), |source, port| claim(sources[source], port))
 }
 
 /// Makes or keeps up the entry for the replies to `source`, unless another flow has it.
@@ -205,6 +194,7 @@ fn reserve<A: Address>(
 }
 
 /// Writes an entry, unless there is a live one that isn't ours.
+#[inline(always)]
 pub fn claim<K: Words, V: Words + PartialEq>(
     cx: &Context,
     place: &Place<K, V>,

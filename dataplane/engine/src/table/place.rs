@@ -1,10 +1,13 @@
 //! Finding, inserting and changing one key's entry.
 
+use std::ops::Range;
+
 use super::probe::{Probe, REACH};
 use super::slot::{Slot, WAYS};
 use super::{ANY_OWNER, Meta, Words};
 use crate::sync::write_before_loads;
 
+const SLOTS: usize = REACH * WAYS;
 /// Threads that keep overruling each other give up after this many attempts.
 const ATTEMPTS: usize = 8;
 
@@ -64,20 +67,36 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     #[inline(always)]
     pub fn find(&self) -> Option<Entry<'a, K, V>> {
-        let mut candidates = self.select(|slot| slot.hint() == self.probe.key.word(0));
-        while candidates != 0 {
-            if let Ok(entry) = self.entry_in(candidates.trailing_zeros() as usize) {
-                return Some(entry);
+        let first = self.position(0..SLOTS, |slot| slot.hint() == self.probe.key.word(0))?;
+        let mut candidates =
+            (first..SLOTS).filter(|&index| self.slot(index).hint() == self.probe.key.word(0));
+        candidates.find_map(|index| self.entry_in(index).ok())
+    }
+
+    /// The first slot that passes a test. It is quickest for a test that mostly fails.
+    #[inline(always)]
+    #[expect(clippy::manual_find, reason = "this loop is unrolled, and `find` is not")]
+    fn position(
+        &self,
+        slots: Range<usize>,
+        test: impl Fn(Slot<'a, K, V>) -> bool,
+    ) -> Option<usize> {
+        for index in slots {
+            if test(self.slot(index)) {
+                return Some(index);
             }
-            candidates &= candidates - 1;
         }
         None
     }
 
-    /// A bit for each slot that passes the test.
+    /// A bit for each slot of the first bucket that passes a test, without a branch.
     #[inline(always)]
     fn select(&self, test: impl Fn(Slot<'a, K, V>) -> bool) -> u32 {
-        (0..REACH * WAYS).fold(0, |bits, index| bits | u32::from(test(self.slot(index))) << index)
+        let mut bits = 0;
+        for way in 0..WAYS {
+            bits |= u32::from(test(self.slot(way))) << way;
+        }
+        bits
     }
 
     /// The key's entry if it is in this slot, or else what the slot's meta word was.
@@ -117,9 +136,11 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     #[inline(always)]
     fn attempt(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
-        let empty = self.select(|slot| slot.meta().is_empty());
-        let (mine, before) = if empty != 0 {
-            let index = empty.trailing_zeros() as usize;
+        let empty = match self.select(|slot| slot.meta().is_empty()) {
+            0 => self.position(WAYS..SLOTS, |slot| slot.meta().is_empty()),
+            ways => Some(ways.trailing_zeros() as usize),
+        };
+        let (mine, before) = if let Some(index) = empty {
             (index, self.slot(index).meta().emptied())
         } else if let Some(victim) = self.victim(eviction) {
             victim
@@ -140,13 +161,12 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
             eviction.evicted(before);
         }
         write_before_loads();
-        // The meta word is loaded first: a rival that has committed by then shows by its key.
-        let suspect =
-            |slot: Slot<K, V>| slot.meta().rivals(claim) | (slot.hint() == self.probe.key.word(0));
-        let suspects = self.select(suspect) & !(1 << mine);
-        if suspects != 0
-            && let Some(outcome) = self.yield_to(suspects, claim)
-        {
+        // The meta words are loaded first: a rival that has committed by then shows by its key.
+        let is_claim = |slot: Slot<K, V>| slot.meta().rivals(claim);
+        let may_have_rival = self.select(is_claim) != 1 << mine
+            || self.position(WAYS..SLOTS, is_claim).is_some()
+            || self.position(0..SLOTS, |slot| slot.hint() == self.probe.key.word(0)).is_some();
+        if may_have_rival && let Some(outcome) = self.yield_to(mine, claim) {
             slot.withdraw(claim);
             return outcome;
         }
@@ -159,16 +179,16 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     #[inline(never)]
     fn victim(&self, eviction: &impl Eviction) -> Option<(usize, Meta)> {
-        let slots = (0..REACH * WAYS).map(|index| (index, self.slot(index).meta()));
+        let slots = (0..SLOTS).map(|index| (index, self.slot(index).meta()));
         let least =
             slots.filter(|(_, meta)| meta.is_entry()).min_by_key(|&(_, meta)| eviction.worth(meta));
         least.filter(|&(_, meta)| eviction.evicts(meta))
     }
 
-    /// Settles with the other slots that may hold this key. `None` lets the claim go ahead.
+    /// Settles with the other slots, which may hold this key. `None` lets the claim go ahead.
     #[cold]
-    fn yield_to(&self, suspects: u32, claim: Meta) -> Option<Insertion<'a, K, V>> {
-        for index in (0..REACH * WAYS).filter(|index| suspects >> index & 1 == 1) {
+    fn yield_to(&self, mine: usize, claim: Meta) -> Option<Insertion<'a, K, V>> {
+        for index in (0..SLOTS).filter(|&index| index != mine) {
             loop {
                 match self.entry_in(index) {
                     Ok(entry) => return Some(Insertion::Exists(entry)),

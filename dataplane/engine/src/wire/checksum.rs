@@ -10,6 +10,7 @@ pub struct Sum(u64);
 
 impl Sum {
     /// The pseudo-header of TCP, UDP and ICMPv6.
+    #[inline(always)]
     pub fn pseudo_header<A: Address>(
         source: A,
         destination: A,
@@ -24,8 +25,12 @@ impl Sum {
     #[inline(always)]
     pub fn plus(self, bytes: impl AsRef<[u8]>) -> Self {
         let (words, rest) = bytes.as_ref().as_chunks();
-        let mut last = [0; 4];
-        last[..rest.len()].copy_from_slice(rest);
+        let last = match *rest {
+            [a] => [a, 0, 0, 0],
+            [a, b] => [a, b, 0, 0],
+            [a, b, c] => [a, b, c, 0],
+            _ => [0; 4],
+        };
         let add = |sum, word: &[u8; 4]| sum + u64::from(u32::from_le_bytes(*word));
         Self(words.iter().fold(add(self.0, &last), add))
     }

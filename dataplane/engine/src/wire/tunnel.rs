@@ -99,7 +99,11 @@ impl<O: Address> Tunnel<O> {
         if !O::V4 && self.mode == Mode::Gue {
             let udp = link + Layout::<O>::LEN;
             let sum = Sum::pseudo_header(self.source, self.destination, ip::UDP, payload_length);
-            let field = for_udp(sum.plus_pieces(pieces_from(packet, udp)).finish());
+            let sum = match packet.head().get(udp..udp + payload_length) {
+                Some(whole) => sum.plus(whole),
+                None => sum.plus_pieces(pieces_from(packet, udp)),
+            };
+            let field = for_udp(sum.finish());
             put(packet.head_mut(), udp + UDP_CHECKSUM, field);
         }
         Ok(())

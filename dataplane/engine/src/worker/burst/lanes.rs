@@ -67,7 +67,7 @@ pub trait Handler<A: Address> {
     ) -> Option<()>;
 
     /// Starts loading the other records that the packet will need.
-    fn anticipate(_: &Sender<A>, _: &Staged<impl Packet>) {}
+    fn anticipate(_: &mut Sender<A>, _: &Staged<impl Packet>) {}
 
     /// Steers and forwards the packet as the general path would.
     fn settle(_: &mut Sender<A>, _: &mut Staged<impl Packet>) -> Option<()> {
@@ -206,10 +206,11 @@ impl<A: Address> Handler<A> for Nat {
     }
 
     #[inline(always)]
-    fn anticipate(sender: &Sender<A>, staged: &Staged<impl Packet>) {
-        sender
-            .frontend(staged)
-            .inspect(|frontend| _ = nat::anticipate(sender.cx, frontend, &sender.flow(staged)));
+    fn anticipate(sender: &mut Sender<A>, staged: &Staged<impl Packet>) {
+        if let Some(frontend) = sender.frontend(staged) {
+            let flow = sender.flow(staged);
+            nat::anticipate(sender.cx, sender.ports, frontend, &flow);
+        }
     }
 
     #[inline(always)]
@@ -362,7 +363,7 @@ impl<A: Address> Handler<A> for SctpNat {
     }
 
     #[inline(always)]
-    fn anticipate(sender: &Sender<A>, staged: &Staged<impl Packet>) {
+    fn anticipate(sender: &mut Sender<A>, staged: &Staged<impl Packet>) {
         let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
             .probe()
             .peek();

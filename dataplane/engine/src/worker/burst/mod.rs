@@ -17,6 +17,7 @@ use arrayvec::ArrayVec;
 use lanes::{ByClient, Handler, Prefetch};
 use send::{Sender, Staged};
 use shape::Shape;
+use sidelane_api::config::Protocol;
 pub use wide::{Avx512, Findings};
 use wide::{Frames, Search};
 
@@ -25,6 +26,7 @@ use crate::Packet;
 use crate::address::Address;
 use crate::snapshot::Lane;
 use crate::steer::Context;
+use crate::table::prefetch;
 use crate::wire::ethernet;
 
 /// The packets that go through the stages together: enough to cover a miss to memory, and few
@@ -127,6 +129,12 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
             .vectors
             .filter(|_| packets.len() >= wide::WIDTH)
             .and_then(|_| self.kind_of(packets[0].head()));
+        if let Some(Kind::V6(shape, _)) = &kind
+            && shape.protocol != Protocol::Udp
+        {
+            // TCP's flags and SCTP's first chunk lie beyond the first cache line.
+            packets.iter().filter_map(|packet| packet.head().get(64)).for_each(prefetch);
+        }
         macro_rules! express {
             ($shape:expr, $lane:expr, $($variant:ident => $handler:ty),*) => {
                 match $lane {
@@ -245,7 +253,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
                 unsettled.push(staged);
             }
         }
-        unsettled.iter().for_each(|staged| H::anticipate(&sender, staged));
+        unsettled.iter().for_each(|staged| H::anticipate(&mut sender, staged));
         for staged in &mut unsettled {
             if H::settle(&mut sender, staged).is_none() {
                 self.left |= bit(self.first, staged.packet);
