@@ -16,7 +16,7 @@ use crate::wire::transport::{Flow, Ports};
 const DATAGRAMS: usize = 1 << 16;
 
 /// At its capacity a table has no room for one key in 2,000. NAT can't forward such a flow by hash,
-/// so its tables are larger, which leaves one in 40,000.
+/// so its tables are larger, which leaves one in 60,000.
 fn for_nat(capacity: usize) -> usize {
     capacity + capacity / 2
 }

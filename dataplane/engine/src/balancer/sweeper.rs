@@ -7,8 +7,9 @@ use crate::Time;
 use crate::records::Kind;
 use crate::steer::{Context, fragment};
 
-/// A sweep that has fallen behind catches up in no fewer slices than this.
-const SLICES: usize = 1024;
+/// A sweep that has fallen behind catches up in slices of this many buckets, or in this many slices
+/// if the tables are large.
+const SLICE: usize = 1024;
 
 pub struct Sweeper {
     period: Duration,
@@ -32,7 +33,7 @@ impl Sweeper {
         let (elapsed, period) = (u128::from(cx.now.millis_since(started)), self.period.as_millis());
         let total: usize = self.kinds.iter().map(|&kind| cx.records.table(kind).buckets()).sum();
         let due = (total as u128 * elapsed.min(period) / period) as usize;
-        let slice = self.done..due.clamp(self.done, self.done + total.div_ceil(SLICES));
+        let slice = self.done..due.clamp(self.done, self.done + SLICE.max(total / SLICE));
         self.done = slice.end;
 
         let mut first = 0;

@@ -67,7 +67,8 @@ impl<K: Words, V: Words> Table<K, V> {
         for index in 1..K::LEN {
             hash = stir(hash, key.word(index));
         }
-        stir(hash, owner.into())
+        // Without one more round, keys that differ only in what came last would form a lattice.
+        stir(stir(hash, owner.into()), 0)
     }
 
     pub(crate) fn secret(&self) -> [u64; 3] {

@@ -7,13 +7,15 @@ use etherparse::Ipv4Header;
 use fastrand::Rng;
 use sidelane_api::config::{BackendState, Mode, Protocol};
 use sidelane_api::messages::ConnectionRow;
-use sidelane_engine::BURST;
 
 use crate::rig::*;
 
 /// With this many flows of each kind, some buckets overflow and none is out of room.
 const CLIENTS: u32 = 16;
 const CONNECTIONS: u64 = 400;
+
+/// A packet's place in its burst is its payload's length, and has to fit a byte.
+const BURST: usize = 255;
 
 /// A kind's position, and a client.
 type FlowId = (usize, u32);
@@ -135,7 +137,7 @@ fn events(rng: &mut Rng, kinds: &[Kind], last_steps: &mut HashMap<FlowId, Step>)
     let variety = *rng.choice(&[1, 1, 3, kinds.len()]).unwrap();
     let chosen: Vec<_> = (0..variety).map(|_| rng.usize(..kinds.len())).collect();
     let size =
-        if rng.bool() { *rng.choice(&[32, 64, 65, BURST]).unwrap() } else { rng.usize(1..BURST) };
+        if rng.bool() { *rng.choice(&[32, 128, 129, BURST]).unwrap() } else { rng.usize(1..BURST) };
     let has_oddities = rng.bool();
     let mut events: Vec<Event> = Vec::new();
     for length in 1..=size {
@@ -159,8 +161,19 @@ fn events(rng: &mut Rng, kinds: &[Kind], last_steps: &mut HashMap<FlowId, Step>)
 
 #[test]
 fn both_paths_send_the_same_in_the_same_order() {
+    compare_with_general_path(Side::new(false));
+}
+
+#[test]
+fn and_so_they_do_without_vector_instructions() {
+    let mut side = Side::new(false);
+    side.rig.worker = side.rig.balancer.worker().without_vectors();
+    compare_with_general_path(side);
+}
+
+fn compare_with_general_path(side: Side) {
     let (mut rng, kinds, mut last_steps) = (Rng::with_seed(1), kinds(), HashMap::new());
-    let mut sides = [false, true].map(Side::new);
+    let mut sides = [side, Side::new(true)];
     for round in 0..900 {
         let events = events(&mut rng, &kinds, &mut last_steps);
         let [burst, general] = sides.each_mut().map(|side| {

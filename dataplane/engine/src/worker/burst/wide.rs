@@ -270,10 +270,9 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         let secret = self.table.secret();
         let mut hash =
             _mm512_mullo_epi64(_mm512_xor_si512(key[0], splat(secret[0])), splat(secret[1]));
-        for word in 1..=Self::KEY {
+        for next in key[1..Self::KEY].iter().chain(&[owner, splat(0)]) {
             let stirred = _mm512_xor_si512(hash, _mm512_srli_epi64::<32>(hash));
-            let next = if word < Self::KEY { key[word] } else { owner };
-            hash = _mm512_mullo_epi64(_mm512_xor_si512(stirred, next), splat(secret[2]));
+            hash = _mm512_mullo_epi64(_mm512_xor_si512(stirred, *next), splat(secret[2]));
         }
         let home =
             _mm512_mul_epu32(_mm512_srli_epi64::<32>(hash), splat(self.table.homes().into()));
