@@ -86,7 +86,9 @@ def modes(bench: Bench) -> Round:
     with ExitStack() as stack:
         entrants: dict[str, tuple[Subject, Case]] = {}
         for mode in MODES:
-            sidelane = Sidelane(bench, stack, Case(mode).tables_for_any_traffic(), 4 * Case(mode).connections)
+            sidelane = Sidelane(
+                bench, stack, Case(mode).tables_for_any_traffic(), 4 * Case(mode).connections
+            )
             for protocol in PROTOCOLS:
                 for family in (4, 6):
                     case = Case(mode, protocol, family)
