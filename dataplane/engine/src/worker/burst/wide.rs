@@ -203,8 +203,8 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         findings.buckets.set(group, self.bucket(_mm512_srli_epi64::<32>(listener), &key));
         findings.listeners.set(group, listener);
         findings.lengths.set(group, length);
-        for word in 0..Self::KEY {
-            findings.keys[word].set(group, key[word]);
+        for (column, word) in findings.keys.iter_mut().zip(key).take(Self::KEY) {
+            column.set(group, word);
         }
         for &bucket in &findings.buckets.0[group * WIDTH..][..WIDTH] {
             self.prefetch(bucket, 0, Self::BUCKET / WIDTH, WIDTH);
