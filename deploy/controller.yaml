@@ -1,8 +1,10 @@
+# Written by deploy/generate from deploy/chart/templates/controller.yaml.
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: sidelane-controller
-  namespace: sidelane-system
+  namespace: "sidelane-system"
 spec:
   replicas: 2
   selector:
@@ -12,14 +14,38 @@ spec:
       labels: {app.kubernetes.io/name: sidelane-controller}
     spec:
       serviceAccountName: sidelane-controller
+      enableServiceLinks: false
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: sidelane-controller}
       containers:
         - name: controller
-          image: localhost/sidelane:0.1.0
-          command: [sidelane-control, controller]
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sidelane-control
+            - controller
           resources:
-            requests: {cpu: 20m, memory: 64Mi}
+            requests:
+              cpu: 20m
+              memory: 64Mi
           securityContext:
+            runAsNonRoot: true
             runAsUser: 65532
+            runAsGroup: 65532
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+---
+# The controller would make this itself, but then it would outlast the installation.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: sidelane-controller
+  namespace: "sidelane-system"

@@ -1,37 +1,47 @@
+# Written by deploy/generate from deploy/chart/templates/node.yaml.
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: sidelane-node
-  namespace: sidelane-system
+  namespace: "sidelane-system"
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: sidelane-node}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
       labels: {app.kubernetes.io/name: sidelane-node}
     spec:
       serviceAccountName: sidelane-node
-      nodeSelector: {kubernetes.io/os: linux}
-      tolerations: [{operator: Exists}]
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
       containers:
         - name: node
-          image: localhost/sidelane:0.1.0
-          command: [sidelane-control, node]
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [sidelane-control, node, --runtime-endpoint, "/run/containerd/containerd.sock"]
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           resources:
-            requests: {cpu: 10m, memory: 32Mi}
+            requests:
+              cpu: 10m
+              memory: 32Mi
           # To enter pods' network namespaces and write their sysctls.
-          securityContext: {privileged: true}
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: runtime, mountPath: /run/containerd}
+            - {name: runtime, mountPath: "/run/containerd"}
             - {name: namespaces, mountPath: /var/run/netns, mountPropagation: HostToContainer}
             - {name: state, mountPath: /run/sidelane/node}
       volumes:
-        # With CRI-O, /run/crio here and above. The directory, since a restart replaces the socket.
+        # The directory, since a restart of the runtime replaces its socket.
         - name: runtime
-          hostPath: {path: /run/containerd, type: Directory}
+          hostPath: {path: "/run/containerd", type: Directory}
         - name: namespaces
           hostPath: {path: /run/netns, type: DirectoryOrCreate}
         - name: state

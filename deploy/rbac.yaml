@@ -1,14 +1,23 @@
+# Written by deploy/generate from deploy/chart/templates/rbac.yaml.
 apiVersion: v1
 kind: Namespace
 metadata:
   name: sidelane-system
   labels:
-    # The node role enters pods' network namespaces.
+    # The node role enters pods' network namespaces, and a balancer drives a device.
     pod-security.kubernetes.io/enforce: privileged
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: sidelane-controller, namespace: sidelane-system}
+metadata: {name: sidelane-controller, namespace: "sidelane-system"}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: sidelane-agent, namespace: "sidelane-system"}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: sidelane-node, namespace: "sidelane-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -25,16 +34,6 @@ rules:
     verbs: [list, watch, create, update, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: sidelane-controller}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-controller}
-subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: sidelane-system}]
----
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: sidelane-agent, namespace: sidelane-system}
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: sidelane-agent}
 rules:
@@ -42,16 +41,8 @@ rules:
   - {apiGroups: [""], resources: [services, pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: sidelane-agent}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-agent}
-subjects: [{kind: ServiceAccount, name: sidelane-agent, namespace: sidelane-system}]
----
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: sidelane-node, namespace: sidelane-system}
+  # For the prefix lengths and the device plugin's resource, which network-status leaves out.
+  - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -63,13 +54,25 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
+metadata: {name: sidelane-controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-controller}
+subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: "sidelane-system"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: sidelane-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-agent}
+subjects: [{kind: ServiceAccount, name: sidelane-agent, namespace: "sidelane-system"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
 metadata: {name: sidelane-node}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-node}
-subjects: [{kind: ServiceAccount, name: sidelane-node, namespace: sidelane-system}]
+subjects: [{kind: ServiceAccount, name: sidelane-node, namespace: "sidelane-system"}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: sidelane-controller, namespace: sidelane-system}
+metadata: {name: sidelane-controller, namespace: "sidelane-system"}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
@@ -78,7 +81,20 @@ rules:
     verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: sidelane-agent, namespace: "sidelane-system"}
+rules:
+  # A balancer's own pod, for its network-status.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: sidelane-controller, namespace: sidelane-system}
+metadata: {name: sidelane-controller, namespace: "sidelane-system"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: sidelane-controller}
-subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: sidelane-system}]
+subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: "sidelane-system"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: sidelane-agent, namespace: "sidelane-system"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: sidelane-agent}
+subjects: [{kind: ServiceAccount, name: sidelane-agent, namespace: "sidelane-system"}]

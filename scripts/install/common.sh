@@ -21,6 +21,18 @@ as_root() {
     fi
 }
 
+has() {
+    local program
+    for program; do command -v "$program" >/dev/null || return; done
+}
+
+# Downloads a file, and checks it against the digest that is published beside it.
+download() { # URL FILE
+    curl --proto '=https' -fsSL -o "$2.part" "$1"
+    echo "$(curl --proto '=https' -fsSL "$1.sha256" | cut -c-64)  $2.part" | sha256sum --check --quiet
+    mv "$2.part" "$2"
+}
+
 need_packages() {
     if ! command -v dpkg-query >/dev/null; then
         say "not Debian: assuming that the equivalents of these are installed: $*"

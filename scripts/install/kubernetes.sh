@@ -11,11 +11,6 @@ prefix=$root/.cache/kubernetes
 programs=(kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl coredns)
 PATH=$PATH:$prefix/bin
 
-has() {
-    local program
-    for program; do command -v "$program" >/dev/null || return; done
-}
-
 # Debian starts a package's daemon, now and at every boot. The rig runs its own.
 install_daemon() { # UNIT PACKAGE
     need_packages "$2"
@@ -23,13 +18,6 @@ install_daemon() { # UNIT PACKAGE
         say "turning off the $1 service that came with it"
         as_root systemctl disable --quiet --now "$1"
     fi
-}
-
-# Downloads a file, and checks it against the digest that is published beside it.
-download() { # URL FILE
-    curl --proto '=https' -fsSL -o "$2.part" "$1"
-    echo "$(curl --proto '=https' -fsSL "$1.sha256" | cut -c-64)  $2.part" | sha256sum --check --quiet
-    mv "$2.part" "$2"
 }
 
 from_conda_forge() {

@@ -1,0 +1,46 @@
+{{- with .Values.controller }}{{ if .enabled -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: sidelane-controller
+  namespace: {{ quote $.Release.Namespace }}
+spec:
+  replicas: {{ .replicas }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: sidelane-controller}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: sidelane-controller}
+    spec:
+      serviceAccountName: sidelane-controller
+      {{- include "sidelane.placement" (list $ .) | nindent 6 }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: sidelane-controller}
+      containers:
+        - name: controller
+          {{- include "sidelane.image" $ | nindent 10 }}
+          command:
+            - sidelane-control
+            - controller
+            {{- range .extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          {{- with .log }}
+          env: [{name: RUST_LOG, value: {{ quote . }}}]
+          {{- end }}
+          resources: {{- toYaml .resources | nindent 12 }}
+          {{- include "sidelane.unprivileged" $ | nindent 10 }}
+---
+# The controller would make this itself, but then it would outlast the installation.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: sidelane-controller
+  namespace: {{ quote $.Release.Namespace }}
+{{- end }}{{ end }}

@@ -1,0 +1,48 @@
+{{- with .Values.node }}{{ if .enabled -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: sidelane-node
+  namespace: {{ quote $.Release.Namespace }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: sidelane-node}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: sidelane-node}
+    spec:
+      serviceAccountName: sidelane-node
+      {{- include "sidelane.placement" (list $ .) | nindent 6 }}
+      containers:
+        - name: node
+          {{- include "sidelane.image" $ | nindent 10 }}
+          command: [sidelane-control, node, --runtime-endpoint, {{ quote .runtimeSocket }}]
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- with .log }}
+            - {name: RUST_LOG, value: {{ quote . }}}
+            {{- end }}
+          resources: {{- toYaml .resources | nindent 12 }}
+          # To enter pods' network namespaces and write their sysctls.
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          {{- if $.Values.serviceNetworks }}
+          # On uninstalling, it then sees the ServiceNetworks go and undoes its work in the pods.
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}
+          {{- end }}
+          volumeMounts:
+            - {name: runtime, mountPath: {{ dir .runtimeSocket | quote }}}
+            - {name: namespaces, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /run/sidelane/node}
+      volumes:
+        # The directory, since a restart of the runtime replaces its socket.
+        - name: runtime
+          hostPath: {path: {{ dir .runtimeSocket | quote }}, type: Directory}
+        - name: namespaces
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /run/sidelane/node, type: DirectoryOrCreate}
+{{- end }}{{ end }}
