@@ -3,6 +3,7 @@
 mod cli;
 mod dpdk;
 mod host;
+mod monitor;
 mod ports;
 mod replay;
 mod runtime;

@@ -9,6 +9,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::Failure;
+use crate::monitor::{self, Monitor};
 use crate::runtime::{Runtime, StartError};
 use crate::socket::Socket;
 
@@ -20,23 +21,23 @@ pub struct Args {
     /// Where to listen for the other commands and for an agent
     #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = routes::DEFAULT_SOCKET)]
     socket: PathBuf,
+    /// Lets this group use the socket too, and not only its owner
+    #[arg(long, value_name = "GID")]
+    socket_group: Option<u32>,
+    /// Where to serve /livez and /readyz over HTTP, as 127.0.0.1:9464 or :9464
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<monitor::Address>,
     /// What to log: a level, or levels by part, as in `info,dpdk=debug`
     #[arg(long, value_name = "LEVELS", env = "SIDELANE_LOG", default_value = "info")]
     log: String,
     #[arg(long, hide = true)]
     state_dir: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    metrics: Option<String>,
     #[arg(short, hide = true)]
     interactive: bool,
 }
 
 pub fn main(args: Args) -> Result<(), Failure> {
-    let not_built = [
-        ("--state-dir", args.state_dir.is_some()),
-        ("--metrics", args.metrics.is_some()),
-        ("-i", args.interactive),
-    ];
+    let not_built = [("--state-dir", args.state_dir.is_some()), ("-i", args.interactive)];
     if let Some((flag, _)) = not_built.iter().find(|(_, given)| *given) {
         return Err(Failure::invalid(format!(
             "{flag} is not supported by this release; remove it"
@@ -57,7 +58,8 @@ async fn run(args: Args) -> Result<(), Failure> {
 
     let source = load::Source::file(&args.config).map_err(Failure::invalid)?;
     let config = source.config().map_err(Failure::invalid)?;
-    let socket = Socket::bind(&args.socket)?;
+    let socket = Socket::bind(&args.socket, args.socket_group)?;
+    let monitor = args.metrics.map(Monitor::bind).transpose()?;
     let runtime = Runtime::start(config).map_err(move |error| match error {
         StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
         StartError::Failed(error) => Failure::Failed(error),
@@ -70,6 +72,7 @@ async fn run(args: Args) -> Result<(), Failure> {
     };
     tokio::select! {
         served = socket.serve(runtime.dataplane.clone()) => served?,
+        served = Monitor::serve(monitor, runtime.dataplane.clone()) => served?,
         () = reload => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

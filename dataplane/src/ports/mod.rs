@@ -3,6 +3,7 @@
 mod device;
 mod plan;
 mod port;
+mod variable;
 mod virtio_user;
 
 use std::sync::Arc;

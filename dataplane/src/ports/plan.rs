@@ -7,6 +7,7 @@ use sidelane_api::config::{Config, Mac, Network};
 use sidelane_api::validate::Problem;
 
 use super::device::{Device, Kind, MEMIF_ARGUMENTS};
+use super::variable;
 use crate::dpdk::{PoolSize, Role, Setup};
 use crate::host::sys::Interface;
 
@@ -37,7 +38,7 @@ impl Plan {
         let problem = |(cause, remedy): (String, String)| {
             Problem::new(format_args!("ports[{index}].device"), cause, remedy)
         };
-        let mut device = Device::parse(&port.device, index);
+        let mut device = Device::parse(&variable::expand(&port.device).map_err(problem)?, index);
         check_arguments(&device).map_err(problem)?;
         let kernel = device.interface().map(open_interface).transpose().map_err(problem)?;
         let (interface, kernel_mtu) = kernel.unzip();

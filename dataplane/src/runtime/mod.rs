@@ -4,6 +4,7 @@ mod changes;
 mod environment;
 mod housekeeping;
 mod outbox;
+mod readiness;
 mod worker;
 
 use std::hash::{BuildHasher, RandomState};

@@ -1,8 +1,10 @@
-//! The JSON API on a Unix socket that only its owner can open.
+//! The JSON API on a Unix socket that only its owner, and perhaps one group, can open.
 
 mod refusal;
 mod routes;
 
+use std::fs::{Permissions, set_permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,13 +22,21 @@ pub struct Socket {
 
 impl Socket {
     /// Clients can connect from here on, and are answered once `serve` runs.
-    pub fn bind(path: &Path) -> Result<Self> {
+    pub fn bind(path: &Path, group: Option<u32>) -> Result<Self> {
         socket_file::clear(path).context("--socket")?;
         let listener = sys::owner_only(|| UnixListener::bind(path)).with_context(|| {
             format!("cannot listen on {}; choose another path with --socket", path.display())
         })?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, path: path.into() })
+        let socket = Self { listener, path: path.into() };
+        if let Some(group) = group {
+            chown(path, None, Some(group))
+                .and_then(|()| set_permissions(path, Permissions::from_mode(0o660)))
+                .with_context(|| {
+                    format!("cannot give the socket to --socket-group {group}; join that group")
+                })?;
+        }
+        Ok(socket)
     }
 
     pub async fn serve(&self, dataplane: Arc<Dataplane>) -> Result<()> {

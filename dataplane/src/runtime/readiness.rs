@@ -1,0 +1,22 @@
+//! Whether this balancer could take over from another. A rolling update waits for that.
+
+use super::Dataplane;
+use crate::ports::is_on;
+
+impl Dataplane {
+    /// Every reason why it is not ready.
+    pub fn unready(&self) -> Vec<String> {
+        let mut reasons = Vec::new();
+        let balancer = self.balancer.lock();
+        for port in &self.ports.facts {
+            if port.link.queues() == 0 {
+                reasons.push(format!("the link of port `{}` is down", port.name));
+            }
+            // Port by port, so that an update whose agent has lost one network goes no further.
+            if !balancer.networks().iter().any(|network| is_on(network, &port.name)) {
+                reasons.push(format!("port `{}` has been given no network yet", port.name));
+            }
+        }
+        reasons
+    }
+}
