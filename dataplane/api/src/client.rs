@@ -117,6 +117,14 @@ impl Client {
         Ok(Connections { body, partial: Vec::new() })
     }
 
+    pub async fn peers(&self) -> Result<Vec<PeerRow>, Error> {
+        self.get(routes::PEERS).await
+    }
+
+    pub async fn set_peers(&self, peers: &Peers) -> Result<Peers, Error> {
+        self.call(Method::PUT, routes::PEERS, peers).await
+    }
+
     pub async fn explain(&self, query: &FlowQuery) -> Result<Explanation, Error> {
         self.call(Method::POST, routes::EXPLAIN, query).await
     }

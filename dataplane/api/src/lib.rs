@@ -7,4 +7,5 @@ pub mod config;
 pub mod load;
 pub mod messages;
 pub mod routes;
+pub mod sync;
 pub mod validate;

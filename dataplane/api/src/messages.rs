@@ -159,6 +159,59 @@ pub struct Status {
     pub totals: Totals,
     pub tables: TablesStatus,
     pub workers: Vec<WorkerRow>,
+    /// Absent without `sync`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sync: Option<SyncStatus>,
+}
+
+/// `PUT /v1/peers`: the replicas to sync with, besides those of the configuration.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Peers {
+    /// Addresses or names. One without a port has that of `sync.listen`. The balancer's own may be
+    /// among them.
+    pub peers: Vec<String>,
+}
+
+/// What a replica holds, in a form that is equal on replicas that agree.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Digests {
+    /// Of the services, as far as they decide where a new flow goes.
+    pub services: String,
+    /// Of the open flows that replicas share.
+    pub flows: String,
+    /// The records that `flows` covers.
+    pub records: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SyncStatus {
+    /// Whether it has the flows of the peers that it found at start, and may attract traffic.
+    pub loaded: bool,
+    pub digests: Digests,
+    /// Records that name a service or backend which this replica doesn't have.
+    pub waiting: u64,
+    /// Records for which the connection table had no room.
+    pub refused: u64,
+    /// Flows that this replica and a peer had on different backends.
+    pub conflicts: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PeerRow {
+    pub address: String,
+    /// `self`, `connecting`, `down`, `loading` (a snapshot is under way) or `synced`.
+    pub state: String,
+    /// How long a change takes to be applied by the peer and acknowledged.
+    pub lag_seconds: Option<f64>,
+    pub digests: Option<Digests>,
+    /// Records.
+    pub sent: u64,
+    pub received: u64,
+    /// How often the queue to the peer ran over, so that it had to be sent a snapshot.
+    pub gaps: u64,
+    /// Why it is down.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

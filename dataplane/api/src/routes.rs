@@ -20,5 +20,7 @@ pub const NEIGHBORS: &str = "/v1/neighbors";
 pub const DROPS: &str = "/v1/drops";
 /// `GET` streams one `ConnectionRow` a line.
 pub const CONNECTIONS: &str = "/v1/connections";
+/// `GET` gives `PeerRow`s. `PUT` takes `Peers` and gives them back. Without `sync` both give 409.
+pub const PEERS: &str = "/v1/peers";
 /// `POST` takes a `FlowQuery` and gives an `Explanation`.
 pub const EXPLAIN: &str = "/v1/explain";

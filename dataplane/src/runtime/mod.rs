@@ -59,6 +59,7 @@ impl Dataplane {
             totals: balancer.totals(),
             tables: balancer.status(),
             workers: self.workers.iter().map(row).collect(),
+            sync: None,
         }
     }
 

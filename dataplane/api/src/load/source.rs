@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Error, MAX_BYTES, bytes, read};
 use crate::config::Config;
@@ -11,13 +11,17 @@ use crate::validate::Problem;
 pub struct Source {
     name: String,
     content: Vec<u8>,
+    /// Where relative paths in it start, unless that is the working directory.
+    directory: Option<PathBuf>,
 }
 
 impl Source {
     pub fn file(path: &Path) -> Result<Self, Error> {
         let name = path.display().to_string();
+        let absolute = std::path::absolute(path).ok();
+        let directory = absolute.and_then(|path| path.parent()?.canonicalize().ok());
         match File::open(path) {
-            Ok(file) => Self::stream(&name, file),
+            Ok(file) => Ok(Self { directory, ..Self::stream(&name, file)? }),
             Err(cause) => Err(unreadable(&name, cause)),
         }
     }
@@ -26,14 +30,18 @@ impl Source {
     pub fn stream(name: &str, source: impl Read) -> Result<Self, Error> {
         let mut content = Vec::new();
         match source.take(MAX_BYTES as u64 + 1).read_to_end(&mut content) {
-            Ok(_) => Ok(Self { name: name.into(), content }),
+            Ok(_) => Ok(Self { name: name.into(), content, directory: None }),
             Err(cause) => Err(unreadable(name, cause)),
         }
     }
 
     /// Parses and validates it.
     pub fn config(&self) -> Result<Config, Error> {
-        bytes(&self.name, &self.content)
+        let mut config = bytes(&self.name, &self.content)?;
+        if let (Some(sync), Some(directory)) = (&mut config.sync, &self.directory) {
+            sync.secret_file = directory.join(&sync.secret_file);
+        }
+        Ok(config)
     }
 
     /// Gives their lines to the problems that a machine or a balancer has with [`Self::config`].
