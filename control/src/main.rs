@@ -6,6 +6,7 @@
 mod agent;
 mod cluster;
 mod compute;
+mod configure;
 mod controller;
 mod host;
 mod index;
@@ -36,6 +37,8 @@ enum Command {
     Controller(controller::Options),
     /// Configures the dataplane beside it with the Services of its ServiceNetworks
     Agent(agent::Options),
+    /// Writes the dataplane's ports and addresses from the attachments of the pod that it runs in
+    Configure(configure::Options),
     /// Sets up the backends and clients among one node's pods
     Node(node::Options),
     /// Sets up this machine or pod as a backend
@@ -66,6 +69,7 @@ async fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Controller(options) => controller::run(options).await,
         Command::Agent(options) => until_stopped(agent::run(options)).await,
+        Command::Configure(options) => until_stopped(configure::run(options)).await,
         Command::Node(options) => until_stopped(node::run(options)).await,
         Command::Host(options) => host::run(options),
         Command::Render(options) => agent::render(options).await,

@@ -1,12 +1,14 @@
 //! The flags that say which ServiceNetworks a balancer serves, and how it is joined to each.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use sidelane_api::config::Network;
 use sidelane_api::validate;
 
 use crate::InvalidInput;
 use crate::compute::forwarding::Link;
+use crate::configure::addresses::Addresses;
 
 pub type Links = BTreeMap<String, Link>;
 
@@ -21,6 +23,9 @@ pub struct LinkOptions {
     /// The balancer's own address on a network, with the link's prefix length; repeatable
     #[arg(long, value_name = "[NETWORK=]ADDRESS/LENGTH")]
     address: Vec<String>,
+    /// The addresses.json of `configure`; each port's go to its first network without --address
+    #[arg(long, value_name = "FILE")]
+    addresses_from: Option<PathBuf>,
 }
 
 impl LinkOptions {
@@ -42,6 +47,17 @@ impl LinkOptions {
                     "--address {text} is not an address with a prefix length; write it like 10.1.0.2/24"
                 ))
             })?);
+        }
+        if let Some(path) = &self.addresses_from {
+            let mut found = Addresses::read(path).map_err(|error| {
+                let remedy = "name the file that `sidelane-control configure` has written";
+                InvalidInput(format!("--addresses-from {}: {error}; {remedy}", path.display()))
+            })?;
+            for name in &self.network {
+                if let Some(link) = links.get_mut(name).filter(|link| link.addresses.is_empty()) {
+                    link.addresses = found.take(link.port.as_deref());
+                }
+            }
         }
         for (name, link) in &links {
             let addresses = link.addresses.clone();

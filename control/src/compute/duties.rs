@@ -79,6 +79,10 @@ pub fn assign(index: &Index, pod: &Pod, offers: &[&Offer]) -> Assignment {
     if pod.host_network || pod.phase == Phase::Ended {
         return assignment;
     }
+    // A balancer's interfaces are its dataplane's.
+    if pod.labels.contains_key(keys::BALANCER) {
+        return assignment;
+    }
     let mut networks = assignment.add_backend_duties(pod, offers);
     for attachment in pod.attachments().iter().filter(|attachment| attachment.kernel) {
         let (Some(network), Some(interface)) =

@@ -20,6 +20,15 @@ pub struct Attachment {
 
 /// The pod's secondary interfaces. `None`: no status yet. The error is the cause.
 pub fn read(annotations: &Labels, namespace: &str) -> Option<Result<Vec<Attachment>, String>> {
+    read_with(annotations, namespace, |attachment, _| attachment)
+}
+
+/// The same, where `keep` also sees each one's whole entry.
+pub fn read_with<T>(
+    annotations: &Labels,
+    namespace: &str,
+    keep: impl Fn(Attachment, &Value) -> T,
+) -> Option<Result<Vec<T>, String>> {
     let mut texts = keys::NETWORK_STATUS.iter().filter_map(|key| annotations.get(*key));
     let text = texts.find(|text| !text.trim().is_empty())?;
     let entries = match serde_json::from_str(text) {
@@ -30,7 +39,8 @@ pub fn read(annotations: &Labels, namespace: &str) -> Option<Result<Vec<Attachme
     };
     let requests = || requests(annotations, namespace);
     let secondary = entries.iter().filter(|entry| entry["default"] != true);
-    Some(secondary.filter_map(|entry| attachment(entry, namespace, requests).transpose()).collect())
+    let kept = |entry| Ok(attachment(entry, namespace, requests)?.map(|it| keep(it, entry)));
+    Some(secondary.filter_map(|entry| kept(entry).transpose()).collect())
 }
 
 fn attachment(

@@ -110,6 +110,17 @@ impl Kernel {
         }
     }
 
+    /// Removes an address that somebody else has added.
+    pub fn remove_address(&mut self, interface: &str, own: IpNet) -> io::Result<()> {
+        let mut message = address(self.index(interface)?, own.addr());
+        message.header.prefix_len = own.prefix_len();
+        match self.netlink.request(Message::DelAddress(message), 0) {
+            // It has gone with the first address of its subnet.
+            Err(error) if is_any(&error, &[Errno::ADDRNOTAVAIL]) => Ok(()),
+            removed => removed.map(drop),
+        }
+    }
+
     fn remove_existing(&mut self, item: &Item, former: Option<u8>) -> io::Result<()> {
         let message = match item {
             // A value that somebody has changed since is theirs.

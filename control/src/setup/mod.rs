@@ -11,6 +11,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Context;
+use ipnet::IpNet;
 use sidelane_api::config::{Mode, Protocol, Route};
 
 use self::item::Item;
@@ -125,4 +126,13 @@ fn add<'a>(
     }
     journal.save()?;
     Ok(failures)
+}
+
+/// `None` if there is no such interface.
+pub fn addresses_on(interface: &str) -> std::io::Result<Option<Vec<IpNet>>> {
+    Ok(Kernel::open()?.describe(interface)?.map(|found| found.addresses))
+}
+
+pub fn remove_address(interface: &str, address: IpNet) -> std::io::Result<()> {
+    Kernel::open()?.remove_address(interface, address)
 }

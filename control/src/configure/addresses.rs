@@ -1,0 +1,48 @@
+//! The file in which `configure` leaves each port's addresses for the agent.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::ensure;
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Addresses {
+    version: u32,
+    ports: BTreeMap<String, Vec<IpNet>>,
+}
+
+impl Default for Addresses {
+    fn default() -> Self {
+        Self { version: VERSION, ports: BTreeMap::new() }
+    }
+}
+
+impl Addresses {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let read: Self = serde_json::from_slice(&std::fs::read(path)?)?;
+        ensure!(read.version == VERSION, "its version, {}, is not known", read.version);
+        Ok(read)
+    }
+
+    pub fn of(&self, port: &str) -> &[IpNet] {
+        self.ports.get(port).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn insert(&mut self, port: String, addresses: Vec<IpNet>) {
+        self.ports.insert(port, addresses);
+    }
+
+    /// Gives each port's addresses once. Without a name, it is the only port's.
+    pub fn take(&mut self, port: Option<&str>) -> Vec<IpNet> {
+        let taken = match port {
+            Some(port) => self.ports.get_mut(port),
+            None if self.ports.len() == 1 => self.ports.values_mut().next(),
+            None => None,
+        };
+        taken.map(std::mem::take).unwrap_or_default()
+    }
+}

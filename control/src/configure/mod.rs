@@ -1,0 +1,172 @@
+//! `configure`: the first step of a balancer's pod, which turns its attachments into ports.
+//!
+//! It asks the API server, since the downward API has no `network-status` yet when a pod starts.
+//! What it writes outlasts the containers, so a dataplane restarts without the API server.
+
+pub mod addresses;
+mod port;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use http::Method;
+use serde_json::{Map, Value, json};
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use self::addresses::Addresses;
+use self::port::Evidence;
+use crate::cluster::write::{Error, request};
+use crate::model::network_status::{self, Attachment};
+use crate::model::{Labels, Name, joined, keys};
+use crate::{InvalidInput, cluster, setup};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// This pod's name
+    #[arg(long, env = "POD_NAME", value_name = "NAME")]
+    pod_name: String,
+    /// This pod's namespace
+    #[arg(long, env = "POD_NAMESPACE", value_name = "NAMESPACE")]
+    pod_namespace: String,
+    /// The dataplane's other settings, as YAML or JSON text; they win over what is found
+    #[arg(long, value_name = "TEXT", default_value = "{}")]
+    settings: String,
+    /// Where to write sidelane.yaml, for the dataplane, and addresses.json, for the agent
+    #[arg(long, value_name = "DIR", default_value = "/etc/sidelane")]
+    output: PathBuf,
+    /// How long to wait for the pod's network-status
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    wait: u16,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let mut config: Map<String, Value> = serde_saphyr::from_str(&options.settings)
+        .map_err(|error| InvalidInput(format!("--settings is not a YAML mapping: {error}")))?;
+    let client = cluster::connect().await?;
+    let name = Name::new(&options.pod_namespace, &options.pod_name);
+    let (pod, attachments) = attached_pod(&client, &name, options.wait).await?;
+    let networks = get(&client, "/apis/sidelane.io/v1alpha1/servicenetworks").await?;
+    let addresses_file = options.output.join("addresses.json");
+    // An earlier run has taken the addresses, and with them their lengths, off the interfaces.
+    let earlier = Addresses::read(&addresses_file).unwrap_or_default();
+
+    let mut overrides = port_overrides(config.remove("ports"))?;
+    let (mut ports, mut addresses, mut in_kernel) = (Vec::new(), Addresses::default(), Vec::new());
+    for (number, (attachment, status)) in (1..).zip(&attachments) {
+        let name = attachment.interface.clone().unwrap_or_else(|| format!("net{number}"));
+        let evidence = Evidence {
+            attachment,
+            status,
+            definition: get(&client, &definition_path(&attachment.network)).await?,
+            networks: networks["items"].as_array().map_or(&[], Vec::as_slice),
+            kernel: setup::addresses_on(&name)?,
+            driver: status["device-info"]["pci"]["pci-address"].as_str().and_then(pci_driver),
+            earlier: earlier.of(&name),
+        };
+        let given = overrides.iter().position(|port| port["name"] == name);
+        let given = given.map(|at| overrides.remove(at)).unwrap_or_default();
+        let port = evidence.port(&name, given).map_err(|cause| {
+            InvalidInput(format!("attachment {} ({name}): {cause}", attachment.network))
+        })?;
+        let own = evidence.addresses();
+        info!("port {name} is {}, with the addresses [{}]", port["device"], joined(&own));
+        let held = evidence.kernel.iter().flatten().filter(|held| own.contains(held));
+        in_kernel.extend(held.map(|held| (name.clone(), *held)));
+        addresses.insert(name, own);
+        ports.push(port);
+    }
+    // What is left names a device of its own.
+    ports.extend(overrides);
+    config.insert("ports".into(), json!(ports));
+    config.entry("huge_pages").or_insert(has_huge_pages(&pod).into());
+
+    write(&options.output.join("sidelane.yaml"), &serde_saphyr::to_string(&config)?)?;
+    write(&addresses_file, &serde_json::to_string(&addresses)?)?;
+    // The kernel sees every frame too, and would reset the connections that NAT makes.
+    for (interface, address) in in_kernel {
+        setup::remove_address(&interface, address).with_context(|| {
+            format!("cannot take {address} off {interface} (run as root, with NET_ADMIN)")
+        })?;
+    }
+    Ok(())
+}
+
+/// The pod, and each of its attachments with its entry in `network-status`.
+async fn attached_pod(
+    client: &kube::Client,
+    name: &Name,
+    seconds: u16,
+) -> anyhow::Result<(Value, Vec<(Attachment, Value)>)> {
+    let path = format!("/api/v1/namespaces/{}/pods/{}", name.namespace, name.name);
+    let deadline = Instant::now() + Duration::from_secs(seconds.into());
+    let mut told = false;
+    loop {
+        let pod = get(client, &path).await?;
+        if pod.is_null() {
+            bail!("there is no pod {name}; set POD_NAME and POD_NAMESPACE from the downward API");
+        }
+        let annotations: Labels =
+            serde_json::from_value(pod["metadata"]["annotations"].clone()).unwrap_or_default();
+        let keep = |attachment, status: &Value| (attachment, status.clone());
+        let attachments = network_status::read_with(&annotations, &name.namespace, keep)
+            .transpose()
+            .map_err(|cause| anyhow!("the pod's network-status cannot be read: {cause}"))?;
+        if let Some(attachments) = attachments.filter(|found| !found.is_empty()) {
+            return Ok((pod, attachments));
+        }
+        if Instant::now() >= deadline {
+            bail!(
+                "pod {name} has no secondary network in its network-status; check that Multus \
+                 runs on this node, and that the annotation {} names an attachment",
+                keys::NETWORK_REQUESTS
+            );
+        }
+        if !std::mem::replace(&mut told, true) {
+            warn!("waiting for the pod's network-status");
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Null if there is no such object.
+async fn get(client: &kube::Client, path: &str) -> anyhow::Result<Value> {
+    match request(client, Method::GET, path, "application/json", None).await {
+        Err(Error::NotFound) => Ok(Value::Null),
+        answer => answer.map_err(|error| anyhow!("{error}; check the API server and the roles")),
+    }
+}
+
+fn definition_path(Name { namespace, name }: &Name) -> String {
+    format!("/apis/k8s.cni.cncf.io/v1/namespaces/{namespace}/network-attachment-definitions/{name}")
+}
+
+fn port_overrides(ports: Option<Value>) -> Result<Vec<Map<String, Value>>, InvalidInput> {
+    let ports = ports.map_or(Ok(Vec::new()), serde_json::from_value::<Vec<Map<_, _>>>).ok();
+    ports.filter(|ports| ports.iter().all(|port| port.contains_key("name"))).ok_or_else(|| {
+        InvalidInput("--settings: write `ports` like [{name: net1, mtu: 9000}]".into())
+    })
+}
+
+fn pci_driver(address: &str) -> Option<String> {
+    let link = fs::read_link(format!("/sys/bus/pci/devices/{address}/driver")).ok()?;
+    Some(link.file_name()?.to_str()?.into())
+}
+
+/// Without a limit the pod has no right to huge pages, even where no cgroup would stop it.
+fn has_huge_pages(pod: &Value) -> bool {
+    let containers = pod["spec"]["containers"].as_array().into_iter().flatten();
+    let mut limits = containers.filter_map(|it| it["resources"]["limits"].as_object()).flatten();
+    limits.any(|(resource, amount)| resource.starts_with("hugepages-") && amount != "0")
+}
+
+fn write(path: &Path, text: &str) -> anyhow::Result<()> {
+    let draft = path.with_extension("new");
+    fs::write(&draft, text)
+        .and_then(|()| fs::rename(&draft, path))
+        .with_context(|| format!("cannot write {} (name a writable --output)", path.display()))
+}
