@@ -178,6 +178,17 @@ impl Service {
         self.gue_port.unwrap_or(6080)
     }
 
+    /// The weight of the group that a backend names. Without groups, all backends are one.
+    pub fn group_weight(&self, name: Option<&str>) -> u16 {
+        let group = self.groups.iter().find(|group| Some(group.name.as_str()) == name);
+        group.and_then(|group| group.weight).unwrap_or(1)
+    }
+
+    /// A backend's weight within its group, or 0 if the whole group takes no new flows.
+    pub fn weight_of(&self, backend: &Backend) -> u16 {
+        if self.group_weight(backend.group.as_deref()) == 0 { 0 } else { backend.weight() }
+    }
+
     /// The network that this service names, or the only one if it names none.
     pub fn network_in<'a>(&self, networks: &'a [Network]) -> Option<&'a Network> {
         match (&self.network, networks) {

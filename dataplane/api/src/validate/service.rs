@@ -7,6 +7,7 @@ use super::conflicts::overlaps;
 use super::{Findings, MAX_BACKENDS, Problem, family, one_of, repeats};
 use crate::config::{Backend, Mode, Network, Protocol, Service};
 
+const MAX_GROUPS: usize = 256;
 const IDLE_TIMEOUTS: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(5 * 24 * 3600);
 
@@ -18,6 +19,7 @@ pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
     ports(service, &mut found);
     options(service, &mut found);
     associations(service, &mut found);
+    groups(service, &mut found);
     backends(service, &mut found);
     match service.network_in(networks) {
         Some(network) => needs_of_network(service, network, &mut found),
@@ -112,7 +114,6 @@ fn options(service: &Service, found: &mut Findings) {
     }
     found.not_built("affinity", service.affinity.is_some());
     found.not_built("locality", service.locality.is_some());
-    found.not_built("groups", !service.groups.is_empty());
     found.not_built("health_check", service.health_check.is_some());
 }
 
@@ -137,6 +138,35 @@ fn associations(service: &Service, found: &mut Findings) {
         let cause = "the paths of an association are matched through the connection table";
         found.add(key, cause, format_args!("remove `tracking: false` or `{key}`"));
     }
+}
+
+fn groups(service: &Service, found: &mut Findings) {
+    if service.groups.len() > MAX_GROUPS {
+        let cause = format_args!("there are {} groups", service.groups.len());
+        found.add("groups", cause, format_args!("give a service at most {MAX_GROUPS}"));
+    }
+    for (index, group) in service.groups.iter().enumerate() {
+        found.name(format_args!("groups[{index}].name"), &group.name);
+    }
+    for (index, name) in repeats(service.groups.iter().map(|group| &group.name)) {
+        let cause = format_args!("service `{}` has two groups called `{name}`", service.name);
+        found.add(format_args!("groups[{index}].name"), cause, "keep one");
+    }
+}
+
+fn membership(service: &Service, backend: &Backend, found: &mut Findings) {
+    let names = || service.groups.iter().map(|group| group.name.as_str());
+    let cause = match &backend.group {
+        Some(name) if names().any(|known| known == name) => return,
+        Some(name) => format!("service `{}` has no group `{name}`", service.name),
+        None if service.groups.is_empty() => return,
+        None => format!("backend `{}` is in none of the service's groups", backend.identity()),
+    };
+    let remedy = match service.groups.is_empty() {
+        true => "list it under the service's `groups`".into(),
+        false => format!("set `group` to {}", one_of(names())),
+    };
+    found.add("group", cause, remedy);
 }
 
 fn backends(service: &Service, found: &mut Findings) {
@@ -182,7 +212,7 @@ fn backend(service: &Service, backend: &Backend, found: &mut Findings) {
             found.add(key, "0 is not a port", "use 1 to 65535");
         }
     }
-    found.not_built("group", backend.group.is_some());
+    membership(service, backend, found);
     found.not_built("topology", !backend.topology.is_empty());
 }
 

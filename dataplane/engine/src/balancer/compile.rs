@@ -1,7 +1,7 @@
 //! Compiles one service. What it had before keeps its id, and a Maglev table is built only if no
 //! service has one for the same backends.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
@@ -12,7 +12,7 @@ use super::registry::Registry;
 use crate::address::family;
 use crate::lifetime::Lifetime;
 use crate::maglev::Maglev;
-use crate::snapshot::{Backend, Frontend, Network, NextHop, Service, Target};
+use crate::snapshot::{Backend, Frontend, Members, Network, NextHop, Pool, Service, Target};
 
 pub struct Compiler {
     pub registry: Registry,
@@ -45,18 +45,12 @@ impl Compiler {
     ) -> Service {
         let id = old.map_or_else(|| self.registry.services.take(), |old| old.id);
         let backends = self.backends(&config, network, old);
-        let members: Vec<_> = backends.iter().filter(|backend| backend.takes_new_flows).collect();
-        let weighted: Vec<_> = members
-            .iter()
-            .map(|member| (member.name.as_str(), config.backends[member.position].weight()))
-            .collect();
         Service {
             id,
             network: network.id,
             scope: self.scope(&config, old),
             frontends: self.frontends(id, &config, network, old),
-            members: members.iter().map(|member| member.id).collect(),
-            maglev: (!weighted.is_empty()).then(|| self.maglev(&weighted)),
+            pool: self.pool(&config, &backends),
             hash_seed: self.hash_seed,
             backends,
             config,
@@ -134,7 +128,7 @@ impl Compiler {
         let any_ready = config
             .backends
             .iter()
-            .any(|backend| backend.state == BackendState::Ready && backend.weight() > 0);
+            .any(|backend| backend.state == BackendState::Ready && config.weight_of(backend) > 0);
         let mut named: Vec<_> =
             config.backends.iter().map(config::Backend::identity).zip(0..).collect();
         named.sort();
@@ -151,11 +145,39 @@ impl Compiler {
             };
             let before = old.and_then(|old| old.backend_named(&name)).filter(|old| !has_moved(old));
             let id = before.map_or_else(|| self.registry.backends.take(), |old| old.id);
-            let takes_new_flows =
-                backend.weight() > 0 && (backend.state == BackendState::Ready || !any_ready);
+            let takes_new_flows = config.weight_of(backend) > 0
+                && (backend.state == BackendState::Ready || !any_ready);
             Backend { id, name, position, takes_new_flows, targets }
         };
         named.into_iter().map(backend).collect()
+    }
+
+    /// A group with no backend that takes new flows is left out, so the others get its share.
+    fn pool(&mut self, config: &config::Service, backends: &[Backend]) -> Pool {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for backend in backends.iter().filter(|backend| backend.takes_new_flows) {
+            let group = config.backends[backend.position].group.as_deref();
+            groups.entry(group).or_default().push(backend);
+        }
+        let mut members: Vec<_> =
+            groups.values().map(|members| self.members(config, members)).collect();
+        if members.len() < 2 {
+            return members.pop().map_or(Pool::Empty, Pool::Flat);
+        }
+        let weighted: Vec<_> = groups
+            .into_keys()
+            .map(|group| (group.unwrap_or_default(), config.group_weight(group)))
+            .collect();
+        Pool::Grouped { maglev: self.maglev(&weighted), groups: members.into() }
+    }
+
+    fn members(&mut self, config: &config::Service, members: &[&Backend]) -> Members {
+        let weighted: Vec<_> = members
+            .iter()
+            .map(|member| (member.name.as_str(), config.backends[member.position].weight()))
+            .collect();
+        let ids = members.iter().map(|member| member.id).collect();
+        Members { ids, maglev: self.maglev(&weighted) }
     }
 
     fn maglev(&mut self, members: &[(&str, u16)]) -> Arc<Maglev> {

@@ -120,9 +120,13 @@ fn by_hash(service: &Service) -> String {
         HashInput::Source => "the client's address",
         HashInput::Ports => "both ports",
     };
+    let choice = match service.config.groups.is_empty() {
+        true => "it",
+        false => "its group by the groups' weights, and then it,",
+    };
     format!(
-        "the hash of {input} picks it from {} of {} backends",
-        service.members.len(),
+        "the hash of {input} picks {choice} from {} of {} backends",
+        service.pool.count(),
         service.backends.len()
     )
 }

@@ -1,6 +1,6 @@
 //! The balancer's state as rows for operators.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
@@ -49,7 +49,7 @@ impl Balancer {
     pub fn status(&self) -> TablesStatus {
         let tables = self.tables();
         let mut seen = HashSet::new();
-        let maglevs = self.services.values().filter_map(|service| service.maglev.as_ref());
+        let maglevs = self.services.values().flat_map(|service| service.pool.maglevs());
         let maglev_bytes: usize = maglevs
             .filter(|maglev| seen.insert(Arc::as_ptr(maglev)))
             .map(|maglev| maglev.bytes())
@@ -109,14 +109,7 @@ impl Balancer {
     }
 
     fn backends_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = BackendRow> {
-        let weight_in_use = |backend: &Backend| {
-            if backend.takes_new_flows {
-                f64::from(service.config.backends[backend.position].weight())
-            } else {
-                0.0
-            }
-        };
-        let total = service.backends.iter().map(weight_in_use).sum::<f64>().max(1.0);
+        let share = shares(service);
         service.backends.iter().map(move |backend| {
             let (config, [packets, bytes]) =
                 (&service.config.backends[backend.position], self.traffic(backend.id));
@@ -130,7 +123,7 @@ impl Balancer {
                     .map(|hop| hop.mac()),
                 state: config.state,
                 weight: config.weight(),
-                share: weight_in_use(backend) / total,
+                share: share(backend),
                 packets,
                 bytes,
             }
@@ -239,4 +232,22 @@ fn connections<A: Address, V: Words>(
         })
     };
     table.entries(buckets.clone()).filter_map(row).collect()
+}
+
+/// Gives each backend's part of the service's new flows.
+fn shares(service: &Service) -> impl Fn(&Backend) -> f64 {
+    let config = |backend: &Backend| &service.config.backends[backend.position];
+    let mut totals = HashMap::<_, f64>::new();
+    for member in service.backends.iter().filter(|backend| backend.takes_new_flows).map(config) {
+        *totals.entry(member.group.as_deref()).or_default() += f64::from(member.weight());
+    }
+    let weight = |group| f64::from(service.config.group_weight(group));
+    let all_groups: f64 = totals.keys().copied().map(weight).sum();
+    move |backend| {
+        if !backend.takes_new_flows {
+            return 0.0;
+        }
+        let group = config(backend).group.as_deref();
+        weight(group) / all_groups * f64::from(config(backend).weight()) / totals[&group]
+    }
 }

@@ -4,6 +4,7 @@ mod backends;
 mod index;
 mod listeners;
 mod network;
+mod pool;
 mod service;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ pub use backends::{Backends, Hops};
 pub use index::{Index, Role};
 pub use listeners::{Lane, Listener, Listeners, Scoped};
 pub use network::{Network, NetworkId, Networks};
+pub use pool::{Members, Pool};
 pub use service::{Backend, Frontend, NextHop, Service, Target};
 
 #[derive(Clone, Default)]

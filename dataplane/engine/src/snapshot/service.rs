@@ -1,14 +1,13 @@
 //! One service, with its frontends, backends and Maglev table.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use sidelane_api::config::{self, Mac, Mode, Protocol};
 
-use super::NetworkId;
+use super::{NetworkId, Pool};
 use crate::address::Address;
 use crate::lifetime::Lifetime;
-use crate::maglev::{Maglev, flow_hash};
+use crate::maglev::flow_hash;
 use crate::wire::transport::Flow;
 
 pub struct Service {
@@ -20,9 +19,7 @@ pub struct Service {
     pub frontends: Vec<Frontend>,
     /// In the order of their names.
     pub backends: Vec<Backend>,
-    /// The ids of the backends that take new flows, as `maglev` numbers them.
-    pub members: Vec<u32>,
-    pub maglev: Option<Arc<Maglev>>,
+    pub pool: Pool,
     pub hash_seed: u64,
 }
 
@@ -82,7 +79,7 @@ impl Service {
             flow.source.bytes().as_ref(),
             flow.ports.bytes(),
         );
-        Some(self.members[self.maglev.as_ref()?.member(hash)])
+        self.pool.pick(hash)
     }
 
     pub fn backend_named(&self, name: &str) -> Option<&Backend> {
