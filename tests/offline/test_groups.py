@@ -76,7 +76,7 @@ def test_a_weight_of_zero_keeps_open_flows_and_takes_no_new_ones(scene):
 
 def test_the_mapping_is_the_same_in_every_release(scene):
     chosen = choices(scene, grouped(east=1, west=2, north=1))
-    assert "".join(map(str, chosen[:32])) == "PIN"
+    assert "".join(map(str, chosen[:32])) == "01865308070756035881000652003803"
 
 
 @pytest.mark.parametrize(
