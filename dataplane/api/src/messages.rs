@@ -22,7 +22,7 @@ pub struct ServiceChanges {
 /// The answer to an accepted change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Applied {
-    /// Counts the tables that this process has published.
+    /// Counts the changes that this process has accepted.
     pub generation: u64,
     pub services_changed: usize,
     /// Maglev tables that had to be built.
@@ -40,7 +40,7 @@ pub struct Totals {
     pub dropped: u64,
     /// Waiting for a neighbour or for a first fragment.
     pub held: u64,
-    /// Frames sent beyond those above: solicitations, announcements and extra fragments.
+    /// Frames sent beyond those above: solicitations, announcements, probes and extra fragments.
     pub generated: u64,
     /// Forwarded by hash alone because the connection table had no room.
     pub untracked: u64,
@@ -56,7 +56,11 @@ pub struct ServiceRow {
     pub ports: Vec<ServicePort>,
     pub mode: Mode,
     pub backends: usize,
+    /// Backends in the state `ready` that a health check has not taken out.
     pub ready: usize,
+    /// Whether all backends fail their health checks, so that all of them are used.
+    #[serde(default)]
+    pub fails_open: bool,
     pub packets: u64,
     pub bytes: u64,
 }
@@ -70,12 +74,55 @@ pub struct BackendRow {
     /// The next hop's MAC, once it is known.
     pub mac: Option<Mac>,
     pub state: BackendState,
+    /// Absent without a health check.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<BackendHealth>,
     pub weight: u16,
     /// Its part of the new flows, from 0 to 1.
     pub share: f64,
     /// Traffic towards the backend.
     pub packets: u64,
     pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BackendHealth {
+    pub state: Health,
+    /// Whether the check keeps new flows away from it. Not so while its service fails open.
+    pub down: bool,
+    /// What is wrong, on each path on which something is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<String>,
+}
+
+impl fmt::Display for BackendHealth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.state.as_str())?;
+        if self.state == Health::Failing && !self.down {
+            f.write_str(", but in use")?;
+        }
+        self.trouble.iter().try_for_each(|trouble| write!(f, " ({trouble})"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    /// Its probes have not told yet. It takes flows.
+    #[default]
+    Unknown,
+    Passing,
+    Failing,
+}
+
+impl Health {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Passing => "passing",
+            Self::Failing => "failing",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,6 +193,9 @@ pub struct Explanation {
     /// Whether a connection entry decided, and not the hash.
     pub tracked: bool,
     pub next_hop: Option<Mac>,
+    /// The backend's, if its service has a health check.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<BackendHealth>,
 }
 
 /// `GET /v1/status`.

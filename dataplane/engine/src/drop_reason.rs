@@ -34,6 +34,7 @@ drop_reasons! {
     OtherMac = "other_mac": "The frame is addressed to another MAC.",
     NotIp = "not_ip": "The frame is not IPv4, IPv6 or ARP.",
     NeighborMessage = "neighbor_message": "An ARP or NDP message that was read and needs no answer.",
+    ProbeAnswer = "probe_answer": "The answer to a health probe, which was read.",
     UnknownVip = "unknown_vip": "The destination is not a VIP, and the packet is no reply under NAT.",
     UnknownPort = "unknown_port": "No service has this protocol and port on the VIP.",
     UnsupportedProtocol = "unsupported_protocol": "The packet is not TCP, UDP, SCTP or ICMP.",

@@ -12,6 +12,7 @@ use crate::sync::AtomicU64;
 use crate::sync::Ordering::{Acquire, Release};
 use crate::table::{ANY_OWNER, Meta, Place, State, Table};
 use crate::wire::ethernet::MacWord;
+use crate::wire::probe::Answer;
 
 /// The most neighbours that are resolved for the sake of NAT replies.
 pub const MOST_CLIENTS: usize = 1 << 16;
@@ -29,17 +30,26 @@ pub enum Event {
     Heard { neighbor: Neighbor, mac: Mac, asked: bool },
 }
 
+/// What may answer a health probe.
+pub enum Echo {
+    Probe(Answer),
+    /// An ARP reply or a neighbour advertisement.
+    Neighbor(Neighbor),
+}
+
 pub struct Neighbors {
     /// Written by housekeeping alone.
     macs: Table<AnyTagged, u64>,
     changes: AtomicU64,
     pub events: ArrayQueue<Event>,
+    pub echoes: ArrayQueue<Echo>,
 }
 
 impl Neighbors {
     pub fn new(secret: [u64; 3]) -> io::Result<Self> {
         let macs = Table::new(4 * MOST_CLIENTS, secret)?;
-        Ok(Self { macs, changes: AtomicU64::new(0), events: ArrayQueue::new(4096) })
+        let (events, echoes) = (ArrayQueue::new(4096), ArrayQueue::new(4096));
+        Ok(Self { macs, changes: AtomicU64::new(0), events, echoes })
     }
 
     #[inline(always)]
@@ -72,5 +82,10 @@ impl Neighbors {
     /// An event that finds the queue full is lost, as a frame could have been.
     pub fn report(&self, event: Event) {
         let _ = self.events.push(event);
+    }
+
+    /// Likewise.
+    pub fn echo(&self, echo: Echo) {
+        let _ = self.echoes.push(echo);
     }
 }

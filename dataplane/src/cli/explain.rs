@@ -46,6 +46,7 @@ impl Report for Explanation {
             ("network", Some(self.network.clone())),
             ("service", or_none(&self.service)),
             ("backend", or_none(&self.backend)),
+            ("health", self.health.as_ref().map(ToString::to_string)),
             ("mode", self.mode.map(|mode| mode.to_string())),
             ("next hop", self.next_hop.map(|mac| mac.to_string())),
             ("reason", Some(self.reason.clone())),

@@ -151,7 +151,7 @@ table!(ServiceRow, row, {
     "VIPS": list(&row.vips),
     "PORTS": list(row.ports.iter().map(|port| format!("{}/{}", port.port, port.protocol))),
     "MODE": row.mode,
-    "READY": format!("{}/{}", row.ready, row.backends),
+    "READY": format!("{}/{}{}", row.ready, row.backends, if row.fails_open { " (fails open)" } else { "" }),
     "PACKETS": row.packets,
     "BYTES": row.bytes,
 });
@@ -166,6 +166,7 @@ table!(BackendRow, row, {
     "SHARE": format!("{:.1}%", row.share * 100.0),
     "PACKETS": row.packets,
     "BYTES": row.bytes,
+    "HEALTH": list(&row.health),
 });
 
 table!(ConnectionRow, row, {

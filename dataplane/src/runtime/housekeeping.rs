@@ -1,8 +1,10 @@
-//! The thread that does the engine's slow work: neighbours, sweeping and freeing snapshots.
+//! The thread that does the engine's slow work: neighbours, probes, sweeping and freeing snapshots.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
+
+use sidelane_engine::HealthNews;
 
 use super::Dataplane;
 use super::outbox::Outbox;
@@ -30,13 +32,36 @@ pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>)
                 lost += 1;
             }
         });
+        let news: Vec<_> = balancer.health_news().collect();
         drop(balancer);
+        news.into_iter().for_each(log_health);
         if lost > 0 && !was_losing {
-            tracing::warn!("{lost} ARP or NDP frames found no room on the way to their port");
+            tracing::warn!(
+                "{lost} ARP, NDP or probe frames found no room on the way to their port"
+            );
         }
         was_losing = lost > 0;
         if stop.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
             return;
+        }
+    }
+}
+
+fn log_health(news: HealthNews) {
+    match news {
+        HealthNews::Fails { service, backend, trouble } => {
+            tracing::warn!(service, backend, trouble, "a backend fails its health check");
+        }
+        HealthNews::Recovers { service, backend } => {
+            tracing::info!(service, backend, "a backend no longer fails its health check");
+        }
+        HealthNews::FailsOpen { service } => tracing::warn!(
+            service,
+            "all backends fail the health check, so the service fails open and uses them all; \
+             see `sidelane show backends`"
+        ),
+        HealthNews::NoLongerFailsOpen { service } => {
+            tracing::info!(service, "the service no longer fails open");
         }
     }
 }

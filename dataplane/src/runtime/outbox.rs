@@ -5,8 +5,8 @@ use sidelane_engine::{BURST, Packet, Pool};
 
 use crate::dpdk::{Mbuf, Mempool, Queue};
 
-/// Enough for ARP and NDP under a VLAN tag.
-const LONGEST_FRAME: usize = 126;
+/// Enough for a health probe over IPv6 in GUE over IPv6, under a VLAN tag.
+const LONGEST_FRAME: usize = 158;
 const FRAMES: usize = 8192;
 
 /// Frames lie in the ring itself, so the worker frees nothing and housekeeping holds no mbuf.

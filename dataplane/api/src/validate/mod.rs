@@ -1,6 +1,7 @@
 //! Finds contradictions in a configuration that parsed.
 
 mod conflicts;
+mod health;
 mod networks;
 mod service;
 

@@ -21,6 +21,7 @@ pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
     associations(service, &mut found);
     groups(service, &mut found);
     backends(service, &mut found);
+    super::health::check(service, service.network_in(networks), &mut found);
     match service.network_in(networks) {
         Some(network) => needs_of_network(service, network, &mut found),
         None => missing_network(service, networks, &mut found),
@@ -114,7 +115,6 @@ fn options(service: &Service, found: &mut Findings) {
     }
     found.not_built("affinity", service.affinity.is_some());
     found.not_built("locality", service.locality.is_some());
-    found.not_built("health_check", service.health_check.is_some());
 }
 
 fn associations(service: &Service, found: &mut Findings) {

@@ -1,7 +1,7 @@
 //! Compiles one service. What it had before keeps its id, and a Maglev table is built only if no
 //! service has one for the same backends.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
@@ -20,6 +20,8 @@ pub struct Compiler {
     /// By a digest of their members.
     maglevs: HashMap<u128, Weak<Maglev>>,
     pub maglevs_built: usize,
+    /// By service: the backends that fail its health check.
+    pub down: HashMap<String, BTreeSet<String>>,
     groups: HashMap<String, u32>,
     last_scope: u32,
 }
@@ -32,6 +34,7 @@ impl Compiler {
             hash_seed,
             maglevs,
             maglevs_built: 0,
+            down: HashMap::new(),
             groups,
             last_scope: 0,
         }
@@ -125,10 +128,13 @@ impl Compiler {
         network: &Network,
         old: Option<&Service>,
     ) -> Vec<Backend> {
-        let any_ready = config
-            .backends
-            .iter()
-            .any(|backend| backend.state == BackendState::Ready && config.weight_of(backend) > 0);
+        let weighted = || config.backends.iter().filter(|backend| config.weight_of(backend) > 0);
+        // With none left, it is likelier that the check is wrong than that all have failed.
+        let down = self.down.get(&config.name).filter(|down| {
+            config.health_check.is_some() && weighted().any(|it| !down.contains(&it.identity()))
+        });
+        let is_down = |it: &config::Backend| down.is_some_and(|down| down.contains(&it.identity()));
+        let any_ready = weighted().any(|it| it.state == BackendState::Ready && !is_down(it));
         let mut named: Vec<_> =
             config.backends.iter().map(config::Backend::identity).zip(0..).collect();
         named.sort();
@@ -145,9 +151,11 @@ impl Compiler {
             };
             let before = old.and_then(|old| old.backend_named(&name)).filter(|old| !has_moved(old));
             let id = before.map_or_else(|| self.registry.backends.take(), |old| old.id);
+            let is_down = is_down(backend);
             let takes_new_flows = config.weight_of(backend) > 0
+                && !is_down
                 && (backend.state == BackendState::Ready || !any_ready);
-            Backend { id, name, position, takes_new_flows, targets }
+            Backend { id, name, position, takes_new_flows, is_down, targets }
         };
         named.into_iter().map(backend).collect()
     }

@@ -8,6 +8,7 @@ use sidelane_api::messages::{Explanation, FlowQuery};
 use super::{Balancer, Error};
 use crate::Time;
 use crate::address::Address;
+use crate::lifetime::Signal;
 use crate::snapshot::{Network, Service};
 use crate::steer::{self, Context};
 use crate::wire::transport::{Flow, Ports};
@@ -18,10 +19,10 @@ impl Balancer {
         let (ports, protocol) = (Ports::new(query.client.port(), query.vip.port()), query.protocol);
         match (query.client.ip(), query.vip.ip()) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
-                Ok(explain(&cx, network, Flow { source, destination, ports, protocol }))
+                Ok(explain(self, &cx, network, Flow { source, destination, ports, protocol }))
             }
             (IpAddr::V6(source), IpAddr::V6(destination)) => {
-                Ok(explain(&cx, network, Flow { source, destination, ports, protocol }))
+                Ok(explain(self, &cx, network, Flow { source, destination, ports, protocol }))
             }
             (client, vip) => Err(Error::invalid(
                 "client",
@@ -70,7 +71,12 @@ impl Balancer {
     }
 }
 
-fn explain<A: Address>(cx: &Context, network: &Network, flow: Flow<A>) -> Explanation {
+fn explain<A: Address>(
+    balancer: &Balancer,
+    cx: &Context,
+    network: &Network,
+    flow: Flow<A>,
+) -> Explanation {
     let (vip, name): (IpAddr, _) = (flow.destination.into(), &network.config.name);
     let nothing = |reason| Explanation {
         network: name.clone(),
@@ -80,6 +86,7 @@ fn explain<A: Address>(cx: &Context, network: &Network, flow: Flow<A>) -> Explan
         mode: None,
         tracked: false,
         next_hop: None,
+        health: None,
     };
     let Some(frontend) = cx.tables.index.frontend_of(network.id, &flow) else {
         return nothing(match cx.tables.index.role(network.id, vip).is_vip {
@@ -94,6 +101,7 @@ fn explain<A: Address>(cx: &Context, network: &Network, flow: Flow<A>) -> Explan
     let service = cx.tables.service(frontend.service);
     let tracked =
         steer::existing(cx, frontend, &flow, None).ok().flatten().map(|course| course.backend);
+    let tracked = tracked.filter(|&backend| !cx.leaves(frontend, backend, Signal::Datagram));
     let backend = tracked.or_else(|| service.choose(&flow));
     let reason = match backend {
         None => "refused: the service has no backend that takes new flows".into(),
@@ -108,9 +116,12 @@ fn explain<A: Address>(cx: &Context, network: &Network, flow: Flow<A>) -> Explan
         mode: Some(frontend.mode),
         tracked: tracked.is_some(),
         next_hop: backend
-            .and_then(|id| cx.tables.backends.hops(A::FAMILY).get(id))
+            .and_then(|id| cx.backend_hop(network.id, id, A::FAMILY).ok())
             .map(|hop| hop.mac()),
-        ..nothing(reason)
+        health: backend
+            .and_then(|id| cx.tables.backend(id))
+            .and_then(|(service, backend)| balancer.health_of(service, backend)),
+        ..nothing(reason + &balancer.health_remark(service))
     }
 }
 

@@ -3,6 +3,7 @@
 mod announcer;
 mod compile;
 mod explain;
+mod health;
 mod publish;
 mod registry;
 mod report;
@@ -17,6 +18,8 @@ use std::time::Duration;
 
 use announcer::Announcer;
 use compile::Compiler;
+pub use health::HealthNews;
+use health::Monitor;
 pub use report::Cursor;
 use resolver::Resolver;
 use sidelane_api::config::{self, Mac};
@@ -80,6 +83,9 @@ pub struct Balancer {
     resolver: Resolver,
     announcer: Announcer,
     sweeper: Sweeper,
+    health: Monitor,
+    /// The snapshots that were published for no change of the configuration.
+    republished: u64,
     /// Housekeeping's own, then each worker's.
     counters: Vec<Arc<Counters>>,
     /// By backend id: the traffic of the id's earlier holders.
@@ -119,6 +125,8 @@ impl Balancer {
             announcer: Announcer::default(),
             // A capture's days can pass in moments.
             sweeper: Sweeper::new(Duration::from_secs(if is_live { 20 } else { 6 * 60 * 60 })),
+            health: Monitor::new(derive(seed, u64::MAX)),
+            republished: 0,
             counters: vec![Arc::new(counters)],
             inherited_traffic: Vec::new(),
             inherited_drops: vec![Vec::new()],
@@ -147,6 +155,9 @@ impl Balancer {
     /// Does the housekeeping that is due. Call it every few milliseconds; `send` takes a port and
     /// a frame.
     pub fn tick(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
+        if self.is_live() {
+            self.check_health(now, send);
+        }
         self.publisher.reclaim();
         let cx = Context::new(self.publisher.current(), &self.shared, &self.counters[0], now);
         let send = &mut |port, frame: &[u8]| {

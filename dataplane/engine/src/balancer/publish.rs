@@ -78,6 +78,20 @@ impl Balancer {
         self.publish(None, changes, now)
     }
 
+    /// Compiles services again, because something besides their configuration has changed.
+    pub(super) fn republish(&mut self, names: &[String], now: Time) {
+        let put = names.iter().map(|name| self.services[name].config.clone()).collect();
+        let before = self.tables().generation;
+        // It can fail only for want of spare ids, and the next change then makes up for it.
+        let _ = self.publish(None, ServiceChanges { put, delete: Vec::new() }, now);
+        self.republished += self.tables().generation - before;
+    }
+
+    /// Counts the changes to the configuration, by which an agent notices those of others.
+    pub(super) fn generation(&self) -> u64 {
+        self.tables().generation - self.republished
+    }
+
     fn is_news(&self, service: &config::Service) -> bool {
         self.services.get(&service.name).is_none_or(|old| old.config != *service)
     }
@@ -90,7 +104,7 @@ impl Balancer {
         now: Time,
     ) -> Result<Applied, Error> {
         if networks.is_none() && changes.put.is_empty() && changes.delete.is_empty() {
-            return Ok(Applied { generation: self.tables().generation, ..Applied::default() });
+            return Ok(Applied { generation: self.generation(), ..Applied::default() });
         }
         self.check_ids(networks.as_deref().unwrap_or_default(), &changes.put)?;
 
@@ -139,8 +153,8 @@ impl Balancer {
         }
 
         let tables_built = self.compiler.maglevs_built - built_before;
-        let applied = Applied { generation: next.generation, services_changed, tables_built };
         self.publisher.publish(next);
+        let applied = Applied { generation: self.generation(), services_changed, tables_built };
         self.publisher.reclaim();
         Ok(applied)
     }

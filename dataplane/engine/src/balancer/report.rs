@@ -56,7 +56,7 @@ impl Balancer {
             .sum();
         let bytes = |&kind: &Kind| (kind.name(), self.shared.records.table(kind).bytes());
         TablesStatus {
-            generation: tables.generation,
+            generation: self.generation(),
             services: self.services.len(),
             table_bytes: maglev_bytes + tables.index.bytes() + tables.backends.bytes(),
             connection_bytes: self.sweeper.kinds.iter().map(bytes).collect(),
@@ -85,6 +85,9 @@ impl Balancer {
             let config = &service.config;
             let [packets, bytes] =
                 service.backends.iter().map(|backend| self.traffic(backend.id)).fold([0, 0], add);
+            let is_ready = |backend: &&Backend| {
+                config.backends[backend.position].state == BackendState::Ready && !backend.is_down
+            };
             ServiceRow {
                 name: config.name.clone(),
                 network: self.network_name(service),
@@ -92,11 +95,8 @@ impl Balancer {
                 ports: config.ports.clone(),
                 mode: config.mode,
                 backends: config.backends.len(),
-                ready: config
-                    .backends
-                    .iter()
-                    .filter(|backend| backend.state == BackendState::Ready)
-                    .count(),
+                ready: service.backends.iter().filter(is_ready).count(),
+                fails_open: self.fails_open(service),
                 packets,
                 bytes,
             }
@@ -109,7 +109,7 @@ impl Balancer {
     }
 
     fn backends_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = BackendRow> {
-        let share = shares(service);
+        let (share, cx) = (shares(service), self.context(Time::default()));
         service.backends.iter().map(move |backend| {
             let (config, [packets, bytes]) =
                 (&service.config.backends[backend.position], self.traffic(backend.id));
@@ -119,9 +119,10 @@ impl Balancer {
                 name: backend.name.clone(),
                 addresses: config.addresses.clone(),
                 mac: (0..2)
-                    .find_map(|family| self.tables().backends.hops(family).get(backend.id))
+                    .find_map(|family| cx.backend_hop(service.network, backend.id, family).ok())
                     .map(|hop| hop.mac()),
                 state: config.state,
+                health: self.health_of(service, backend),
                 weight: config.weight(),
                 share: share(backend),
                 packets,

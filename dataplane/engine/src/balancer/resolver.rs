@@ -119,7 +119,7 @@ impl Resolver {
                     entry.mac
                 }
             };
-            tables.backends.hops(family).set(backend, mac);
+            tables.backends.set_hop(family, backend, mac);
         }
     }
 
@@ -207,7 +207,7 @@ impl Resolver {
         entry.unanswered = 0;
         if entry.mac.replace(mac) != Some(mac) {
             entry.users.iter().for_each(|&(backend, family)| {
-                cx.tables.backends.hops(family).set(backend, Some(mac))
+                cx.tables.backends.set_hop(family, backend, Some(mac))
             });
             cx.neighbors.set(neighbor, Some(mac));
         }
@@ -262,7 +262,7 @@ impl Resolver {
 }
 
 /// Never sent from a VIP: a backend that has the VIP itself would ignore that.
-fn solicitation(network: &Network, target: IpAddr, destination: Mac) -> Frame {
+pub fn solicitation(network: &Network, target: IpAddr, destination: Mac) -> Frame {
     let link = network.link_to(destination);
     match target {
         IpAddr::V4(target) => {

@@ -18,10 +18,12 @@ pub struct Backends {
     hops: [Vec<Hop>; 2],
     v4: Vec<Option<Ipv4Addr>>,
     v6: Vec<Option<Ipv6Addr>>,
+    /// Empty until a health check takes a backend out.
+    down: Vec<bool>,
 }
 
-/// A copy of the next hop's MAC, or 0 if that is unknown or the backend is gone. It is the only
-/// part of a snapshot that changes: the resolver keeps it current.
+/// A copy of the next hop's MAC, or 0 if that is unknown or the backend is gone or down. It is the
+/// only part of a snapshot that changes: the resolver keeps it current.
 #[derive(Default)]
 struct Hop(AtomicU64);
 
@@ -45,16 +47,15 @@ impl Hops<'_> {
     pub fn prefetch(self, backend: u32) {
         self.0.get(backend as usize).inspect(|hop| prefetch(*hop));
     }
-
-    pub fn set(self, backend: u32, mac: Option<Mac>) {
-        self.0[backend as usize].0.store(MacWord::from(mac.unwrap_or_default()).0, Relaxed);
-    }
 }
 
 impl Backends {
     /// Adds a backend whose next hops are not known yet.
     pub fn insert(&mut self, service: u32, position: usize, backend: &Backend) {
         set_by_id(&mut self.places, backend.id, (service, position as u32));
+        if backend.is_down || self.is_down(backend.id) {
+            set_by_id(&mut self.down, backend.id, backend.is_down);
+        }
         if let Some(target) = backend.targets[0] {
             set_by_id(&mut self.hops[0], backend.id, Hop::default());
             set_by_id(&mut self.v4, backend.id, target.address.and_then(Address::from_ip));
@@ -67,6 +68,18 @@ impl Backends {
 
     pub fn remove(&mut self, backend: &Backend) {
         self.insert(0, 0, backend);
+    }
+
+    #[inline(always)]
+    pub fn is_down(&self, id: u32) -> bool {
+        self.down.get(id as usize) == Some(&true)
+    }
+
+    /// A backend that is down gets no copy of its next hop. That sends its packets off the path of
+    /// hits, which needs no test of its own, to where each flow stays or leaves.
+    pub fn set_hop(&self, family: usize, backend: u32, mac: Option<Mac>) {
+        let mac = mac.filter(|_| !self.is_down(backend)).unwrap_or_default();
+        self.hops[family][backend as usize].0.store(MacWord::from(mac).0, Relaxed);
     }
 
     #[inline(always)]

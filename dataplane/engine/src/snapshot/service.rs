@@ -51,6 +51,8 @@ pub struct Backend {
     /// Its position in the service's configuration.
     pub position: usize,
     pub takes_new_flows: bool,
+    /// Whether a health check has taken it out. That never happens to all of a service's backends.
+    pub is_down: bool,
     /// By the family of the flow, for the families that the service has VIPs of.
     pub targets: [Option<Target>; 2],
 }
@@ -100,9 +102,10 @@ impl Service {
         own.or_else(|| listed()?.target_port).unwrap_or(port)
     }
 
-    /// Whether both have the same backends in the same places, whatever their weights and states.
+    /// Whether both have the same backends in the same places and health, whatever their weights
+    /// and states.
     pub fn has_backends_of(&self, other: &Self) -> bool {
-        let place = |backend: &Backend| (backend.id, backend.targets);
+        let place = |backend: &Backend| (backend.id, backend.targets, backend.is_down);
         self.network == other.network
             && self.backends.iter().map(place).eq(other.backends.iter().map(place))
     }

@@ -14,11 +14,12 @@ use sidelane_api::config::Protocol;
 use crate::address::Address;
 use crate::counters::Counters;
 use crate::lifetime::{Signal, may_reopen};
-use crate::neighbors::Neighbors;
+use crate::neighbors::{Neighbor, Neighbors};
 use crate::rcu::Snapshot;
 use crate::records::{Records, Tagged};
-use crate::snapshot::{Frontend, Tables};
+use crate::snapshot::{Frontend, NetworkId, NextHop, Tables};
 use crate::table::{Eviction, Meta, State};
+use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
 use crate::{DropReason, Time};
 
@@ -110,8 +111,37 @@ impl<'a> Context<'a> {
         let is_shunned = || {
             self.tables.backend(meta.backend()).is_some_and(|(_, backend)| !backend.takes_new_flows)
         };
-        Ok(self.live(meta)?.is_some()
-            && !(signal == Signal::Open && may_reopen(meta, self.second) && is_shunned()))
+        let Some(frontend) = self.live(meta)? else { return Ok(false) };
+        let reopens = signal == Signal::Open && may_reopen(meta, self.second) && is_shunned();
+        Ok(!reopens && !self.leaves(frontend, meta.backend(), signal))
+    }
+
+    /// Whether a flow leaves a backend because that fails its health check. A connection stays,
+    /// since it can't go on elsewhere and the alarm may be false.
+    #[inline(always)]
+    pub fn leaves(&self, frontend: &Frontend, backend: u32, signal: Signal) -> bool {
+        self.tables.backends.is_down(backend)
+            && (frontend.protocol == Protocol::Udp || signal == Signal::Open)
+    }
+
+    /// The MAC to which a backend's flows of one family go.
+    pub fn backend_hop(
+        &self,
+        network: NetworkId,
+        backend: u32,
+        family: usize,
+    ) -> Result<MacWord, Stop> {
+        if let Some(mac) = self.tables.backends.hops(family).get(backend) {
+            return Ok(mac);
+        }
+        let target = self.tables.backend(backend).and_then(|(_, backend)| backend.targets[family]);
+        match target.ok_or(DropReason::NoBackend)?.next_hop {
+            NextHop::Fixed(mac) => Ok(mac.into()),
+            // Only the newest snapshot's copy is kept current, and not for a backend that is down.
+            NextHop::Neighbor(address) => {
+                self.neighbors.mac(Neighbor { network, address }).ok_or(Stop::Neighbor(address))
+            }
+        }
     }
 
     /// The backend for a flow that has no entry.

@@ -204,6 +204,26 @@ pub fn abort<A: Address>(link: ethernet::Header, flow: Flow<A>, initiate_tag: u3
     ip::Header::new(reply.source, reply.destination, ip::SCTP).frame(link, &[&packet]).0
 }
 
+/// An INIT for one stream each way, which lists no addresses.
+pub fn init<A: Address>(
+    link: ethernet::Header,
+    header: ip::Header<A>,
+    ports: Ports,
+    initiate_tag: u32,
+) -> Frame {
+    const WINDOW: u32 = 1 << 16;
+    let mut packet = [0; PARAMETERS];
+    put(&mut packet, 0, ports.bytes());
+    put(&mut packet, HEADER, [INIT, 0, 0, (PARAMETERS - HEADER) as u8]);
+    let (streams, first_tsn) = (0x0001_0001, initiate_tag);
+    for (index, field) in [initiate_tag, WINDOW, streams, first_tsn].into_iter().enumerate() {
+        put(&mut packet, INITIATE_TAG + 4 * index, field.to_be_bytes());
+    }
+    let crc = checksum(&packet);
+    put(&mut packet, CHECKSUM, crc.to_le_bytes());
+    header.frame(link, &[&packet]).0
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

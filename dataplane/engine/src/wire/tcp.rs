@@ -1,7 +1,7 @@
 //! TCP (RFC 9293).
 
 use super::checksum::Sum;
-use super::transport::Flow;
+use super::transport::{Flow, Ports};
 use super::{Frame, be32, ethernet, ip, put};
 use crate::address::Address;
 use crate::lifetime::Signal;
@@ -11,6 +11,7 @@ const SEQUENCE: usize = 4;
 const ACKNOWLEDGMENT: usize = 8;
 const DATA_OFFSET: usize = 12;
 const FLAGS: usize = 13;
+const WINDOW: usize = 14;
 pub const CHECKSUM: usize = 16;
 
 const FIN: u8 = 0x01;
@@ -44,20 +45,62 @@ pub fn reset<A: Address>(
     if flags & RST != 0 {
         return None;
     }
-    let reply = flow.reversed();
-    let mut header = [0; HEADER];
-    put(&mut header, 0, reply.ports.bytes());
-    header[DATA_OFFSET] = 5 << 4;
-    if flags & ACK != 0 {
-        header[FLAGS] = RST;
-        put(&mut header, SEQUENCE, be32(segment, ACKNOWLEDGMENT).to_be_bytes());
+    let numbers = if flags & ACK != 0 {
+        (RST, be32(segment, ACKNOWLEDGMENT), 0)
     } else {
-        header[FLAGS] = RST | ACK;
         let data = length.saturating_sub(usize::from(segment[DATA_OFFSET] >> 4) * 4) as u32;
         let next = be32(segment, SEQUENCE).wrapping_add(data + (flags & (SYN | FIN)).count_ones());
-        put(&mut header, ACKNOWLEDGMENT, next.to_be_bytes());
-    }
-    let sum = Sum::pseudo_header(reply.source, reply.destination, ip::TCP, HEADER).plus(header);
+        (RST | ACK, 0, next)
+    };
+    let reply = flow.reversed();
+    Some(frame(
+        link,
+        ip::Header::new(reply.source, reply.destination, ip::TCP),
+        reply.ports,
+        numbers,
+    ))
+}
+
+pub fn syn<A: Address>(
+    link: ethernet::Header,
+    header: ip::Header<A>,
+    ports: Ports,
+    sequence: u32,
+) -> Frame {
+    frame(link, header, ports, (SYN, sequence, 0))
+}
+
+/// Ends the half-open connection that a SYN with this sequence number has made.
+pub fn reset_after_syn<A: Address>(
+    link: ethernet::Header,
+    header: ip::Header<A>,
+    ports: Ports,
+    sequence: u32,
+) -> Frame {
+    frame(link, header, ports, (RST, sequence.wrapping_add(1), 0))
+}
+
+/// The sequence number of the SYN that a segment accepts (true) or refuses (false).
+pub fn answer_to_syn(header: &[u8]) -> Option<(u32, bool)> {
+    let flags = header[FLAGS];
+    (flags & ACK != 0 && flags & (SYN | RST) != 0)
+        .then(|| (be32(header, ACKNOWLEDGMENT).wrapping_sub(1), flags & RST == 0))
+}
+
+/// A segment without options or data.
+fn frame<A: Address>(
+    link: ethernet::Header,
+    ip: ip::Header<A>,
+    ports: Ports,
+    (flags, sequence, acknowledgment): (u8, u32, u32),
+) -> Frame {
+    let mut header = [0; HEADER];
+    put(&mut header, 0, ports.bytes());
+    put(&mut header, SEQUENCE, sequence.to_be_bytes());
+    put(&mut header, ACKNOWLEDGMENT, acknowledgment.to_be_bytes());
+    put(&mut header, DATA_OFFSET, [5 << 4, flags]);
+    put(&mut header, WINDOW, if flags & SYN != 0 { [0xff; 2] } else { [0; 2] });
+    let sum = Sum::pseudo_header(ip.source, ip.destination, ip::TCP, HEADER).plus(header);
     put(&mut header, CHECKSUM, sum.finish());
-    Some(ip::Header::new(reply.source, reply.destination, ip::TCP).frame(link, &[&header]).0)
+    ip.frame(link, &[&header]).0
 }

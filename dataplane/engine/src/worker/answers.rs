@@ -8,7 +8,7 @@ use super::general::{Job, Sent, Verdict};
 use super::limits::Answer;
 use crate::DropReason::{self, NeighborMessage, NoBackend, NoBuffer, RateLimited};
 use crate::address::{Address, is_unicast};
-use crate::neighbors::{Event, Neighbor};
+use crate::neighbors::{Echo, Event, Neighbor};
 use crate::wire::ip::{self, Datagram, Layout};
 use crate::wire::sctp::{self, Kind, Summary};
 use crate::wire::transport::Flow;
@@ -42,6 +42,9 @@ impl<L: Pool> Job<'_, L> {
             && message.sender != message.target
             && self.role(message.target).is_claimed;
         self.heard(message.sender.into(), message.sender_mac, asks_us);
+        if !message.is_request {
+            self.echo(message.sender.into());
+        }
         if asks_us {
             self.answer(&arp::reply(self.reply_link(), &message))
         } else {
@@ -68,7 +71,8 @@ impl<L: Pool> Job<'_, L> {
             }
             // The answer to a unicast solicitation needn't repeat the MAC.
             mac if !message.is_solicitation => {
-                self.heard(message.target.into(), mac.unwrap_or(self.link.source), false)
+                self.heard(message.target.into(), mac.unwrap_or(self.link.source), false);
+                self.echo(message.target.into());
             }
             _ => {}
         }
@@ -84,6 +88,10 @@ impl<L: Pool> Job<'_, L> {
             let neighbor = Neighbor { network: self.network.id, address };
             self.cx.neighbors.report(Event::Heard { neighbor, mac, asked });
         }
+    }
+
+    fn echo(&self, address: IpAddr) {
+        self.cx.neighbors.echo(Echo::Neighbor(Neighbor { network: self.network.id, address }));
     }
 
     pub fn ping<A: Address>(&mut self, datagram: &Datagram<A>) -> Verdict {

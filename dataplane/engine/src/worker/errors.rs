@@ -24,7 +24,9 @@ impl<'a, L: Pool> Job<'a, L> {
         match is_whole.then(|| Kind::of::<A>(message)) {
             Some(Kind::Ping) => self.ping(datagram),
             Some(Kind::Error { mtu }) => self.error(datagram, mtu),
-            _ => Err(self.if_ours(datagram.destination, UnsupportedIcmp)),
+            _ => self
+                .answer_to_ping(datagram)
+                .unwrap_or_else(|| Err(self.if_ours(datagram.destination, UnsupportedIcmp))),
         }
     }
 

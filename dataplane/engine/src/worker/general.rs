@@ -5,12 +5,10 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::Scratch;
 use super::hold::Hold;
-use crate::DropReason::{
-    self, NoBackend, NoRoute, NotIp, OtherMac, Truncated, UnknownNetwork, UnknownVip,
-};
+use crate::DropReason::{self, NoRoute, NotIp, OtherMac, Truncated, UnknownNetwork, UnknownVip};
 use crate::address::Address;
 use crate::neighbors::Neighbor;
-use crate::snapshot::{Network, NextHop, Role};
+use crate::snapshot::{Network, Role};
 use crate::steer::{Context, Course, Stop};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::{Datagram, Layout};
@@ -106,22 +104,7 @@ impl<L: Pool> Job<'_, L> {
         if let (true, Some(reply)) = (course.is_reply, course.translation) {
             return client_hop(self.cx, self.network, reply.destination);
         }
-        let tables = self.cx.tables;
-        if let Some(mac) = tables.backends.hops(A::FAMILY).get(course.backend) {
-            return Ok(mac);
-        }
-        let target =
-            tables.backend(course.backend).and_then(|(_, backend)| backend.targets[A::FAMILY]);
-        match target.ok_or(NoBackend)?.next_hop {
-            NextHop::Fixed(mac) => Ok(mac.into()),
-            NextHop::Neighbor(address) => {
-                // The resolver updates only the newest snapshot's copy.
-                self.cx
-                    .neighbors
-                    .mac(Neighbor { network: self.network.id, address })
-                    .ok_or(Stop::Neighbor(address))
-            }
-        }
+        self.cx.backend_hop(self.network.id, course.backend, A::FAMILY)
     }
 
     /// Sends the packet, which is already translated if it has to be, to `hop`.

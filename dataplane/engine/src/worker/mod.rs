@@ -10,6 +10,7 @@ mod fragments;
 mod general;
 mod hold;
 mod limits;
+mod probes;
 mod transport;
 mod tunnels;
 

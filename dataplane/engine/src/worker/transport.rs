@@ -47,7 +47,12 @@ impl<'a, L: Pool> Job<'a, L> {
                 Err(Stop::Drop(NoBackend)) => return self.refuse(datagram, &flow),
                 steered => steered?,
             },
-            None => self.steer_reply(datagram, &flow)?,
+            None => match self.steer_reply(datagram, &flow) {
+                Err(stop @ Stop::Drop(NoConnection | UnknownPort | UnknownVip)) => {
+                    return self.answer_to_opening(datagram, &flow).unwrap_or(Err(stop));
+                }
+                steered => steered?,
+            },
         };
         let hop = self.next_hop(&course)?;
 

@@ -1,0 +1,69 @@
+//! A service's health check, and its defaults.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ProbeProtocol, Protocol, ServicePort, Span};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HealthCheck {
+    pub protocol: ProbeProtocol,
+    /// The port at the backend. By default, where the service's first of this protocol leads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interval: Option<Span>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Span>,
+    /// The most that is added, at random, to each interval.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub jitter: Option<Span>,
+    /// The answers in a row after which a failing backend passes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rise: Option<u8>,
+    /// The failures in a row after which a backend fails.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fall: Option<u8>,
+}
+
+impl HealthCheck {
+    pub fn interval(&self) -> Duration {
+        self.interval.map_or(Duration::from_secs(1), |span| span.0)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout.map_or(self.interval().min(Duration::from_secs(2)), |span| span.0)
+    }
+
+    pub fn jitter(&self) -> Duration {
+        self.jitter.map_or(self.interval() / 10, |span| span.0)
+    }
+
+    pub fn rise(&self) -> u8 {
+        self.rise.unwrap_or(2)
+    }
+
+    pub fn fall(&self) -> u8 {
+        self.fall.unwrap_or(3)
+    }
+
+    /// The protocol of the probes, if they go to a port.
+    pub fn transport(&self) -> Option<Protocol> {
+        match self.protocol {
+            ProbeProtocol::Arp | ProbeProtocol::Ping => None,
+            ProbeProtocol::Tcp => Some(Protocol::Tcp),
+            ProbeProtocol::Sctp => Some(Protocol::Sctp),
+        }
+    }
+
+    /// The service's port that is checked if `port` is absent. Of a range, nobody knows which
+    /// ports are open.
+    pub fn default_port(&self, ports: &[ServicePort]) -> Option<u16> {
+        let mut alike = ports.iter().filter(|port| Some(port.protocol) == self.transport());
+        let is_definite =
+            |port: &&ServicePort| port.port.first == port.port.last || port.target_port.is_some();
+        alike.find(is_definite).map(|port| port.port.first)
+    }
+}

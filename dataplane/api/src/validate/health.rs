@@ -1,0 +1,87 @@
+//! Checks of a service's health check.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{Findings, family};
+use crate::config::{HealthCheck, Network, ProbeProtocol, Service, Span};
+
+const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(3600);
+/// Answers are collected every few milliseconds.
+const LEAST_TIMEOUT: Duration = Duration::from_millis(20);
+
+pub(super) fn check(service: &Service, network: Option<&Network>, found: &mut Findings) {
+    let Some(check) = &service.health_check else { return };
+    timing(check, found);
+    port(service, check, found);
+    if check.protocol == ProbeProtocol::Arp {
+        if let Some(backend) = service.backends.iter().find(|it| it.addresses.is_empty()) {
+            found.add(
+                "health_check.protocol",
+                format_args!("backend `{}` has no address to ask for", backend.identity()),
+                "give it one, or check with ping, tcp or sctp, which go to the VIP",
+            );
+        }
+    } else if let Some(network) = network {
+        source(service, network, found);
+    }
+}
+
+fn timing(check: &HealthCheck, found: &mut Findings) {
+    let interval = Span(check.interval());
+    if !INTERVALS.contains(&interval.0) {
+        let cause = format_args!("{interval} is out of range");
+        return found.add("health_check.interval", cause, "use 50ms to 1h");
+    }
+    for (key, value, least) in
+        [("timeout", check.timeout(), LEAST_TIMEOUT), ("jitter", check.jitter(), Duration::ZERO)]
+    {
+        if !(least..=interval.0).contains(&value) {
+            found.add(
+                format_args!("health_check.{key}"),
+                format_args!("{} is out of range", Span(value)),
+                format_args!("use {} to {interval}, which is the interval", Span(least)),
+            );
+        }
+    }
+    for (key, count) in [("rise", check.rise()), ("fall", check.fall())] {
+        if count == 0 {
+            found.add(
+                format_args!("health_check.{key}"),
+                "0 is no count of probes",
+                "use 1 to 255",
+            );
+        }
+    }
+}
+
+fn port(service: &Service, check: &HealthCheck, found: &mut Findings) {
+    let (key, protocol) = ("health_check.port", check.protocol);
+    match (check.transport(), check.port) {
+        (None, Some(_)) => {
+            found.add(
+                key,
+                format_args!("{protocol} has no ports"),
+                "remove it, or use tcp or sctp",
+            );
+        }
+        (Some(_), Some(0)) => found.add(key, "0 is not a port", "use 1 to 65535"),
+        (Some(_), None) if check.default_port(&service.ports).is_none() => found.add(
+            key,
+            format_args!("service `{}` has no single {protocol} port to check", service.name),
+            "give the `port` on which the backends listen, or check with ping or arp",
+        ),
+        _ => {}
+    }
+}
+
+fn source(service: &Service, network: &Network, found: &mut Findings) {
+    let has_source = |vip| network.addresses.iter().any(|own| family(own.addr()) == family(vip));
+    if let Some(&vip) = service.vips.iter().find(|&&vip| !has_source(vip)) {
+        found.add(
+            "health_check",
+            format_args!("probes need an {} source on network `{}`", family(vip), network.name),
+            "add one to the network's `addresses`, or check with arp",
+        );
+    }
+}

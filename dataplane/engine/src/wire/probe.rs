@@ -1,0 +1,53 @@
+//! The probes of health checks, and their answers. Each carries a token that comes back.
+
+use std::ops::RangeInclusive;
+
+use sidelane_api::config::Protocol;
+
+use super::ip::{self, Layout};
+use super::transport::Flow;
+use super::{Frame, be16, be32, ethernet, icmp, sctp, tcp};
+use crate::address::Address;
+
+/// NAT hands out none of these, so an answer is never taken for a reply to a client.
+pub const SOURCE_PORTS: RangeInclusive<u16> = 768..=1023;
+const PING_DATA: &[u8; 8] = b"sidelane";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub token: u32,
+    /// False for a RST or an ABORT.
+    pub is_open: bool,
+}
+
+/// `header` gives the addresses and the TTL.
+pub fn ping<A: Address>(link: ethernet::Header, header: ip::Header<A>, token: u32) -> Frame {
+    let start = [if A::V4 { 8 } else { 128 }, 0, 0, 0];
+    let header = ip::Header { protocol: Layout::<A>::ICMP, ..header };
+    icmp::frame(link, header, &[&start, &token.to_be_bytes(), PING_DATA])
+}
+
+impl Answer {
+    pub fn to_ping<A: Address>(message: &[u8]) -> Option<Self> {
+        let is_ours = message.get(icmp::HEADER..) == Some(PING_DATA)
+            && message[0] == if A::V4 { 0 } else { 129 };
+        is_ours.then(|| Self { token: be32(message, 4), is_open: true })
+    }
+
+    /// Reads a packet that has its protocol's least length.
+    pub fn to_opening<A>(flow: &Flow<A>, header: &[u8]) -> Option<Self> {
+        if !SOURCE_PORTS.contains(&be16(header, 2)) {
+            return None;
+        }
+        let (token, is_open) = match flow.protocol {
+            Protocol::Tcp => tcp::answer_to_syn(header)?,
+            Protocol::Sctp => match sctp::Summary::of(header) {
+                sctp::Summary { tag, kind: sctp::Kind::InitAck(_) } => (tag, true),
+                sctp::Summary { tag, kind: sctp::Kind::Close { reflected: false } } => (tag, false),
+                _ => return None,
+            },
+            Protocol::Udp => return None,
+        };
+        Some(Self { token, is_open })
+    }
+}

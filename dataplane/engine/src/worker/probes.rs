@@ -1,0 +1,55 @@
+//! Answers to health probes, which go on to housekeeping.
+
+use super::general::{Job, Sent, Verdict, client_hop};
+use crate::DropReason::ProbeAnswer;
+use crate::address::Address;
+use crate::neighbors::Echo;
+use crate::wire::ethernet;
+use crate::wire::ip::Datagram;
+use crate::wire::probe::Answer;
+use crate::wire::translate::{self, Passage};
+use crate::wire::transport::Flow;
+use crate::{Packet, Pool};
+
+impl<L: Pool> Job<'_, L> {
+    /// Takes an ICMP message, if it answers one of our pings.
+    pub fn answer_to_ping<A: Address>(&self, datagram: &Datagram<A>) -> Option<Verdict> {
+        let answer = Answer::to_ping::<A>(datagram.payload_in(self.packet.head()))?;
+        self.role(datagram.destination).is_own.then(|| self.hand_over(answer))
+    }
+
+    /// Takes a packet that is of no service and no NAT flow, if it answers a probe.
+    pub fn answer_to_opening<A: Address>(
+        &mut self,
+        datagram: &Datagram<A>,
+        flow: &Flow<A>,
+    ) -> Option<Verdict> {
+        let answer = Answer::to_opening(flow, datagram.payload_in(self.packet.head()))?;
+        let role = self.role(flow.destination);
+        if role.is_own {
+            return Some(self.hand_over(answer));
+        }
+        // A dnat backend sends all that its port says to the VIP's owner, even what it has to say
+        // to another replica's probe.
+        let is_neighbor = |address| self.network.of().next_hop(address) == Some(address);
+        let may_be_a_replicas = self.cx.tables.index.nat(self.network.id).dnat
+            && !role.is_vip
+            && datagram.hops > 1
+            && is_neighbor(flow.source)
+            && is_neighbor(flow.destination);
+        may_be_a_replicas.then(|| self.pass_on(datagram))
+    }
+
+    fn hand_over(&self, answer: Answer) -> Verdict {
+        self.cx.neighbors.echo(Echo::Probe(answer));
+        Err(ProbeAnswer.into())
+    }
+
+    fn pass_on<A: Address>(&mut self, datagram: &Datagram<A>) -> Verdict {
+        let hop = client_hop(self.cx, self.network, datagram.destination)?;
+        let (frame, Datagram { source, destination, .. }) = (self.packet.head_mut(), *datagram);
+        translate::addresses(&mut frame[datagram.start..], source, destination, Passage::Routed);
+        ethernet::readdress(frame, hop, self.network.mac);
+        Ok(Sent::Forwarded)
+    }
+}
