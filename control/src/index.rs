@@ -22,6 +22,8 @@ pub enum Update {
     Service(Change<Service>),
     Pod(Change<Pod>),
     Slice(Change<Slice>),
+    /// An imported slice, for a role whose other watch leaves out all that are ours.
+    Copy(Change<Slice>),
     Node(Change<Node>),
 }
 
@@ -39,6 +41,7 @@ pub struct Index {
     pub services: Store<Service>,
     pub pods: Store<Pod>,
     pub slices: Store<Slice>,
+    copies: Store<Slice>,
     nodes: Store<Node>,
     /// Pods under each of their labels and under their namespace. The keys are hashes; a
     /// collision only adds candidates.
@@ -62,6 +65,7 @@ impl Index {
             }
             Update::Pod(change) => self.change(change, |it| &mut it.pods, Self::pod_changed),
             Update::Slice(change) => self.change(change, |it| &mut it.slices, Self::slice_changed),
+            Update::Copy(change) => self.change(change, |it| &mut it.copies, Self::slice_changed),
             Update::Node(change) => self.change(change, |it| &mut it.nodes, Self::node_changed),
         }
     }
@@ -101,13 +105,17 @@ impl Index {
     /// A Service's slices, whoever wrote them, by name.
     pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
         let names = self.slices_by_service.get(service);
-        let mut slices: Vec<_> = names.filter_map(|name| self.slices.get(name)).collect();
+        let mut slices: Vec<_> = names.filter_map(|name| self.slice(name)).collect();
         slices.sort_unstable_by_key(|slice| &slice.object.metadata.name);
         slices
     }
 
     pub fn zone(&self, node: &str) -> Option<&String> {
         self.nodes.get(&Name::new("", node))?.zone.as_ref()
+    }
+
+    fn slice(&self, name: &Name) -> Option<&Slice> {
+        self.slices.get(name).or_else(|| self.copies.get(name))
     }
 
     /// Stores a change, and calls `changed` with the former state of each object that differs.
@@ -186,7 +194,7 @@ impl Index {
             self.slices_by_service.remove(service.clone(), name);
             self.dirty.services.insert(service);
         }
-        if let Some(service) = self.slices.get(name).and_then(|new| new.service.clone()) {
+        if let Some(service) = self.slice(name).and_then(|new| new.service.clone()) {
             self.slices_by_service.insert(service.clone(), name);
             self.dirty.services.insert(service);
         }

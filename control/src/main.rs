@@ -5,6 +5,7 @@
 
 mod agent;
 mod cluster;
+mod clusterset;
 mod compute;
 mod configure;
 mod controller;
@@ -22,6 +23,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 const CRDS: &str = include_str!("../../deploy/crds.yaml");
+const MULTI_CLUSTER_CRDS: &str = include_str!("../../deploy/multi-cluster/crds.yaml");
 
 /// Kubernetes Services on secondary networks. The cluster is KUBECONFIG's, or the pod's own.
 #[derive(Parser)]
@@ -50,6 +52,9 @@ enum Command {
         /// Prints JSON instead of YAML
         #[arg(long)]
         json: bool,
+        /// Leaves out ServiceExport and ServiceImport, for a cluster that has them or needs none
+        #[arg(long)]
+        without_multi_cluster: bool,
     },
 }
 
@@ -73,18 +78,23 @@ async fn main() -> ExitCode {
         Command::Node(options) => until_stopped(node::run(options)).await,
         Command::Host(options) => host::run(options),
         Command::Render(options) => agent::render(options).await,
-        Command::Crds { json } => crds(json),
+        Command::Crds { json, without_multi_cluster } => crds(json, without_multi_cluster),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
     ExitCode::from(if error.is::<InvalidInput>() { 2 } else { 1 })
 }
 
-fn crds(json: bool) -> anyhow::Result<()> {
+fn crds(json: bool, without_multi_cluster: bool) -> anyhow::Result<()> {
+    let yaml =
+        if without_multi_cluster { CRDS } else { &format!("{CRDS}---\n{MULTI_CLUSTER_CRDS}") };
     if !json {
-        return print(CRDS);
+        return print(yaml);
     }
-    print(&serde_json::to_string_pretty(&serde_saphyr::from_str::<serde_json::Value>(CRDS)?)?)
+    let items: Vec<serde_json::Value> =
+        yaml.split("\n---\n").map(serde_saphyr::from_str).collect::<Result<_, _>>()?;
+    let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": items});
+    print(&serde_json::to_string_pretty(&list)?)
 }
 
 /// Prints a result. A reader that has had enough, such as `head`, is no failure.

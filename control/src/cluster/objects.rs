@@ -2,7 +2,6 @@
 //!
 //! Whole pods would take several times as long to parse, and every pod of the cluster passes here.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
@@ -14,16 +13,16 @@ macro_rules! resource {
             type DynamicType = ();
             type Scope = kube::core::DynamicResourceScope;
 
-            fn kind(_: &()) -> Cow<'_, str> {
+            fn kind(_: &()) -> std::borrow::Cow<'_, str> {
                 stringify!($type).into()
             }
-            fn group(_: &()) -> Cow<'_, str> {
+            fn group(_: &()) -> std::borrow::Cow<'_, str> {
                 $group.into()
             }
-            fn version(_: &()) -> Cow<'_, str> {
+            fn version(_: &()) -> std::borrow::Cow<'_, str> {
                 $version.into()
             }
-            fn plural(_: &()) -> Cow<'_, str> {
+            fn plural(_: &()) -> std::borrow::Cow<'_, str> {
                 $plural.into()
             }
             fn meta(&self) -> &ObjectMeta {
@@ -35,6 +34,7 @@ macro_rules! resource {
         }
     };
 }
+pub(crate) use resource;
 
 resource!(Pod, "", "v1", "pods");
 resource!(Node, "", "v1", "nodes");

@@ -43,8 +43,11 @@ impl Watches {
     pub fn start(client: &Client, scope: Scope) -> Self {
         let (updates, update_queue) = mpsc::channel(1024);
         let (failures, failure_queue) = mpsc::channel(1);
-        let feed = Feed { client: client.clone(), updates, failures, optional: false };
-        let all = || Config::default().timeout(RENEWAL.as_secs() as u32);
+        let feed = Feed {
+            failures,
+            ..Feed::new(client, &updates, "", "apply the roles in deploy/rbac.yaml")
+        };
+        let all = everything;
         let (pods, slices) = match scope {
             Scope::Controller => (all(), all()),
             // Agents read the pods themselves: slices cannot hold a MAC or a weight, and
@@ -60,6 +63,10 @@ impl Watches {
         tasks.spawn(feed.clone().run::<objects::Pod, _>(pods, Update::Pod));
         if !matches!(scope, Scope::Node(_)) {
             tasks.spawn(feed.clone().run::<EndpointSlice, _>(slices, Update::Slice));
+        }
+        if matches!(scope, Scope::Agent) {
+            let copies = format!("{},{}", keys::OWNER, keys::SOURCE_CLUSTER);
+            tasks.spawn(feed.clone().run::<EndpointSlice, _>(all().labels(&copies), Update::Copy));
         }
         if matches!(scope, Scope::Controller) {
             tasks.spawn(feed.run::<objects::Node, _>(all(), Update::Node));
@@ -99,22 +106,59 @@ impl Watches {
     }
 }
 
-#[derive(Clone)]
-struct Feed {
+pub fn everything() -> Config {
+    Config::default().timeout(RENEWAL.as_secs() as u32)
+}
+
+/// Turns the events of one watch into updates.
+pub struct Feed<U> {
     client: Client,
-    updates: mpsc::Sender<Update>,
+    updates: mpsc::Sender<U>,
+    /// What messages put before the kind, and their remedy for a refusal.
+    whose: &'static str,
+    access: &'static str,
     failures: mpsc::Sender<String>,
     /// Whether a kind that the API server has never had counts as having no objects.
     optional: bool,
 }
 
-impl Feed {
-    async fn run<Object, Record>(self, config: Config, wrap: fn(Change<Record>) -> Update)
+impl<U> Clone for Feed<U> {
+    fn clone(&self) -> Self {
+        let (client, updates) = (self.client.clone(), self.updates.clone());
+        Self { client, updates, failures: self.failures.clone(), ..*self }
+    }
+}
+
+impl<U> Feed<U> {
+    pub fn new(
+        client: &Client,
+        updates: &mpsc::Sender<U>,
+        whose: &'static str,
+        access: &'static str,
+    ) -> Self {
+        let (client, updates, failures) = (client.clone(), updates.clone(), mpsc::channel(1).0);
+        Self { client, updates, whose, access, failures, optional: false }
+    }
+
+    pub async fn run<Object, Record>(self, config: Config, wrap: fn(Change<Record>) -> U)
     where
         Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
         Record: From<Object>,
     {
-        let mut events = watcher::watcher(Api::<Object>::all(self.client), config).boxed();
+        let api = Api::<Object>::all(self.client.clone());
+        self.run_on(api, config, wrap).await
+    }
+
+    pub async fn run_on<Object, Record>(
+        self,
+        api: Api<Object>,
+        config: Config,
+        wrap: fn(Change<Record>) -> U,
+    ) where
+        Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+        Record: From<Object>,
+    {
+        let mut events = watcher::watcher(api, config).boxed();
         // A list is handed over whole, so that nothing acts on a part of it.
         let mut listed = HashMap::new();
         let mut pause = FIRST_PAUSE;
@@ -140,7 +184,8 @@ impl Feed {
                     Change::All(HashMap::new())
                 }
                 Err(error) => {
-                    let failure = explain(&Object::plural(&()), &error);
+                    let plural = format!("{}{}", self.whose, Object::plural(&()));
+                    let failure = explain(&plural, self.access, &error);
                     warn!("{failure}");
                     let _ = self.failures.try_send(failure);
                     tokio::time::sleep(pause).await;
@@ -156,7 +201,7 @@ impl Feed {
     }
 }
 
-fn explain(plural: &str, error: &watcher::Error) -> String {
+fn explain(plural: &str, access: &str, error: &watcher::Error) -> String {
     use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
     let status = match error {
         InitialListFailed(kube::Error::Api(status))
@@ -165,7 +210,7 @@ fn explain(plural: &str, error: &watcher::Error) -> String {
         _ => return format!("cannot watch {plural}: {error}; check that the API server is up"),
     };
     let remedy = match status.code {
-        401 | 403 => "apply the roles in deploy/rbac.yaml",
+        401 | 403 => access,
         404 => "run `sidelane-control crds | kubectl apply -f -`",
         410 => "listing them again",
         _ => "check the API server's health",

@@ -138,7 +138,7 @@ pub async fn request<Answer: DeserializeOwned>(
     let failed = |cause: &dyn std::fmt::Display| Error::Other(format!("{method} {path}: {cause}"));
     let request = http::Request::builder()
         .method(&method)
-        .uri(format!("{path}?fieldManager=sidelane"))
+        .uri(format!("{path}{}fieldManager=sidelane", if path.contains('?') { '&' } else { '?' }))
         .header(http::header::CONTENT_TYPE, content_type)
         .body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default())
         .map_err(|error| failed(&error))?;

@@ -1,6 +1,6 @@
 //! Turns ServiceNetworks and Services into the dataplane's configuration.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -79,10 +79,12 @@ pub fn service(
         return None;
     }
     let group = settings.options.association_group.as_ref();
+    let backends = builder.backends(candidates, &vips);
     let service = config::Service {
         name: name.to_string(),
         network: Some(network.name.clone()),
-        backends: builder.backends(candidates, &vips),
+        groups: groups(&backends, settings.cluster_weights.as_ref()),
+        backends,
         vips,
         ports,
         mode,
@@ -96,6 +98,16 @@ pub fn service(
         Notice::new(Reason::InvalidAnnotation, cause, &problem.remedy)
     }));
     problems.is_empty().then_some(service)
+}
+
+/// A group for each cluster that has backends, where clusters have weights.
+fn groups(backends: &[Backend], weights: Option<&BTreeMap<String, u16>>) -> Vec<config::Group> {
+    let clusters: BTreeSet<_> = backends.iter().filter_map(|it| it.group.as_ref()).collect();
+    let group = |name: &String| config::Group {
+        name: name.clone(),
+        weight: weights.and_then(|all| all.get(name).copied()),
+    };
+    clusters.into_iter().map(group).collect()
 }
 
 struct Builder<'a> {
@@ -174,12 +186,15 @@ impl<'a> Builder<'a> {
                 return None;
             }
         }
+        let settings = self.resolved.spec.forwarding.as_ref();
+        let by_cluster = settings.is_some_and(|it| it.cluster_weights.is_some());
         let backend = Backend {
             name: Some(member.name.clone()),
             addresses,
             // In the other modes a backend may be behind a router, whose MAC is then the one.
             mac: member.mac.filter(|_| mode == Mode::Dsr),
             weight,
+            group: member.cluster.clone().filter(|_| by_cluster),
             state,
             target_ports: self.target_ports(member)?,
             ..Backend::default()

@@ -1,4 +1,4 @@
-//! The endpoints of a Service without any selector.
+//! The endpoints of a Service without any selector: hand-written or imported ones.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,9 @@ use k8s_openapi::api::discovery::v1::EndpointPort;
 use super::members::{Member, Resolved};
 use crate::model::service::Port;
 use crate::model::slice::{Origin, Slice};
-use crate::model::{Notice, Reason, is_routable, joined, parse_address, protocol, protocol_name};
+use crate::model::{
+    Notice, Reason, is_routable, joined, keys, parse_address, protocol, protocol_name,
+};
 
 pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
     if slices.iter().any(|slice| slice.origin == Origin::SelectedMirror) {
@@ -18,17 +20,23 @@ pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
             "add the annotation sidelane.io/selector, or write the Endpoints anew, without targetRef",
         ));
     }
-    let slices: Vec<_> = slices.iter().filter(|it| it.origin == Origin::HandWritten).collect();
+    let imported = resolved.spec.forwarding.as_ref().is_some_and(|settings| settings.imported);
+    let origin = if imported { Origin::Imported } else { Origin::HandWritten };
+    let slices: Vec<_> = slices.iter().filter(|it| it.origin == origin).collect();
     let mut members = BTreeMap::<String, Member>::new();
     for slice in &slices {
         let ports: Vec<_> = resolved.spec.ports.iter().map(|port| target(port, slice)).collect();
         if !ports.is_empty() && ports.iter().all(Option::is_none) {
             continue;
         }
+        let cluster = slice.label(keys::SOURCE_CLUSTER).filter(|_| imported);
+        let owner = cluster.map_or("a hand-written endpoint".into(), |it| format!("cluster {it}"));
+        // Pods of different clusters may have one name.
+        let qualified = |name: String| cluster.map_or(name.clone(), |it| format!("{it}/{name}"));
         for endpoint in slice.endpoints() {
             let address = endpoint.addresses.first().and_then(|text| parse_address(text));
             let Some(address) = address.filter(|&address| is_routable(address)) else { continue };
-            let (_, notice) = resolved.believed("a hand-written endpoint", &[address]);
+            let (_, notice) = resolved.believed(&owner, &[address]);
             if let Some(notice) = notice {
                 resolved.notices.push(notice);
                 continue;
@@ -39,16 +47,19 @@ pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
                 let known = members.get(name).map_or(&[][..], |member| &member.addresses);
                 known.iter().all(|&it| it == address || it.is_ipv4() != address.is_ipv4())
             };
-            let name = endpoint.hostname.clone().or(referent).filter(twin);
-            let name = name.unwrap_or_else(|| address.to_string());
+            let name = endpoint.hostname.clone().or(referent).map(qualified).filter(twin);
+            let name = name.unwrap_or_else(|| qualified(address.to_string()));
             let conditions = endpoint.conditions.clone().unwrap_or_default();
             let member = members.entry(name.clone()).or_insert_with(|| Member {
                 name,
                 pod: None,
+                cluster: cluster.map(str::to_owned),
                 addresses: Vec::new(),
                 mac: None,
                 ports: ports.clone(),
-                serving: conditions.serving.or(conditions.ready).unwrap_or(true),
+                // An exported Service may publish addresses that are not ready.
+                serving: conditions.serving.or(conditions.ready).unwrap_or(true)
+                    || imported && conditions.ready == Some(true),
                 terminating: conditions.terminating.unwrap_or(false),
             });
             if !member.addresses.contains(&address) {

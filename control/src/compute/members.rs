@@ -34,6 +34,8 @@ pub enum Access<'a> {
 pub struct Member<'a> {
     pub name: String,
     pub pod: Option<(&'a Pod, &'a Attachment)>,
+    /// Where an imported endpoint is.
+    pub cluster: Option<String>,
     pub addresses: Vec<IpAddr>,
     pub mac: Option<Mac>,
     /// Its own port for each of the Service's, where it has one.
@@ -202,6 +204,7 @@ impl<'a> Resolved<'a> {
                     format!("{name}/{}", position + 1)
                 },
                 pod: Some((pod, attachment)),
+                cluster: None,
                 addresses,
                 mac,
                 ports: ports.clone(),

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
 use crate::cluster::write::{Error, request};
+use crate::model::Labels;
 
 const NAME: &str = "sidelane-controller";
 const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
@@ -20,6 +21,8 @@ const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/names
 pub struct Lease {
     client: kube::Client,
     namespace: String,
+    name: String,
+    labels: Labels,
     /// Where to go if `namespace` does not exist.
     fallback: Option<&'static str>,
     identity: String,
@@ -37,10 +40,24 @@ impl Lease {
             client,
             fallback: namespace.is_none().then_some("default"),
             namespace: namespace.map_or("sidelane-system".into(), |name| name.trim().into()),
+            name: NAME.into(),
+            labels: Labels::new(),
             identity: format!("{}-{}-{started:x}", host.trim(), std::process::id()),
             duration,
             seen: None,
         }
+    }
+
+    /// A lease for another use than the election.
+    pub fn named(
+        client: kube::Client,
+        namespace: &str,
+        name: String,
+        labels: Labels,
+        identity: String,
+        duration: Duration,
+    ) -> Self {
+        Self { name, labels, identity, ..Self::new(client, Some(namespace.into()), duration) }
     }
 
     /// Waits until we lead, and gives the time from which the lease counts.
@@ -93,10 +110,13 @@ impl Lease {
         let _ = timeout(Duration::from_secs(2), release).await;
     }
 
-    async fn claim(&mut self) -> Result<bool, Error> {
+    /// Takes or renews the lease, unless another holds it.
+    pub async fn claim(&mut self) -> Result<bool, Error> {
         let (method, mut lease) = match self.call(Method::GET, None).await {
             Ok(lease) => (Method::PUT, lease),
-            Err(Error::NotFound) => (Method::POST, json!({"metadata": {"name": NAME}})),
+            Err(Error::NotFound) => {
+                (Method::POST, json!({"metadata": {"name": self.name, "labels": self.labels}}))
+            }
             Err(error) => return Err(error),
         };
         let version = &lease["metadata"]["resourceVersion"];
@@ -123,7 +143,7 @@ impl Lease {
 
     async fn call(&self, method: Method, body: Option<&Value>) -> Result<Value, Error> {
         let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
-        let path = if method == Method::POST { leases } else { format!("{leases}/{NAME}") };
+        let path = if method == Method::POST { leases } else { format!("{leases}/{}", self.name) };
         request(&self.client, method, &path, "application/json", body).await
     }
 }

@@ -1,6 +1,6 @@
 //! The controller: slices, VIPs, conditions and Events.
 
-mod lease;
+pub mod lease;
 mod writer;
 
 use std::collections::HashSet;
@@ -19,7 +19,7 @@ use crate::compute::slices;
 use crate::compute::status::Status;
 use crate::index::Index;
 use crate::model::Name;
-use crate::{cluster, until_stopped};
+use crate::{cluster, clusterset, until_stopped};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,9 +31,12 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", default_value_t = 15)]
     #[arg(value_parser = clap::value_parser!(u16).range(2..))]
     lease_seconds: u16,
+    #[command(flatten)]
+    clusterset: clusterset::Options,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
+    let membership = options.clusterset.membership().await?;
     let client = cluster::connect().await?;
     let duration = Duration::from_secs(options.lease_seconds.into());
     let mut lease = Lease::new(client.clone(), options.lease_namespace, duration);
@@ -45,6 +48,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             // is a task of its own so that long computing cannot delay a renewal.
             let mut term = tokio::task::JoinSet::new();
             term.spawn(lead(client.clone()));
+            if let Some(membership) = &membership {
+                term.spawn(clusterset::run(client.clone(), membership.clone()));
+            }
             tokio::select! {
                 () = lease.hold(acquired) => warn!("lost the lease; standing by"),
                 Some(ended) = term.join_next() => ended?,

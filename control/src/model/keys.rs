@@ -11,6 +11,9 @@ pub const SELECTOR: &str = "sidelane.io/selector";
 pub const INTERFACE: &str = "sidelane.io/interface";
 pub const VIPS: &str = "sidelane.io/vips";
 pub const MODE: &str = "sidelane.io/mode";
+pub const CLUSTER_WEIGHTS: &str = "sidelane.io/cluster-weights";
+/// The label by which a Service that we made names its ServiceImport.
+pub const IMPORT: &str = "sidelane.io/import";
 pub const METALLB_VIPS: [&str; 2] =
     ["metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs"];
 pub const MULTUS_NETWORK: &str = "k8s.v1.cni.cncf.io/service-network";
@@ -44,3 +47,9 @@ pub const HEADLESS: &str = "service.kubernetes.io/headless";
 pub const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 pub const OUR_MANAGER: &str = "sidelane.io";
 pub const OWNER: &str = "sidelane.io/owner";
+
+// On an exported or imported slice.
+pub const EXPORTED_NAME: &str = "multicluster.kubernetes.io/service-name";
+pub const SOURCE_CLUSTER: &str = "multicluster.kubernetes.io/source-cluster";
+pub const SOURCE_NAMESPACE: &str = "sidelane.io/source-namespace";
+pub const OFFER: &str = "sidelane.io/export";

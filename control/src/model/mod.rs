@@ -2,6 +2,7 @@
 
 pub mod configured;
 pub mod grant;
+pub mod import;
 pub mod keys;
 pub mod network;
 pub mod network_status;

@@ -75,6 +75,8 @@ pub enum Form {
     Sidelane,
     Multus,
     Danm,
+    /// A ServiceImport's, on the Service that we made for its VIP.
+    Import,
 }
 
 impl Service {
@@ -146,9 +148,13 @@ impl Spec {
             .filter(|_| proxy == Some(keys::OUR_PROXY));
         let (key, form, written) =
             named.or(misspelt.map(|key| (key.as_str(), Form::Sidelane, "")))?;
+        let form = if labels.contains_key(keys::IMPORT) { Form::Import } else { form };
         let network = Name::parse(written, &name.namespace);
         let mut notices = Vec::new();
-        let mut selection = selection(annotations, spec, &mut notices);
+        let mut selection = match form {
+            Form::Import => Selection::HandWritten,
+            _ => selection(annotations, spec, &mut notices),
+        };
         if named.is_none() {
             selection = Selection::Nothing;
             notices.push(Notice::new(

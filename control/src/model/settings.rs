@@ -1,5 +1,6 @@
 //! How a Service wants to be forwarded.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -9,10 +10,10 @@ use sidelane_api::config::{self, Mode};
 
 use super::selector::unquoted;
 use super::service::Form;
-use super::{Labels, Notice, Reason, items, keys};
+use super::{Labels, Notice, Reason, import, items, keys};
 
 /// What may follow our prefix in a Service's annotation.
-const WORDS: [&str; 10] = [
+const WORDS: [&str; 11] = [
     "network",
     "selector",
     "interface",
@@ -23,9 +24,9 @@ const WORDS: [&str; 10] = [
     "multihoming",
     "association-group",
     "idle-timeout",
+    "cluster-weights",
 ];
-const UNBUILT_WORDS: [&str; 5] =
-    ["health-check", "locality", "topology-key", "rehome", "cluster-weights"];
+const UNBUILT_WORDS: [&str; 4] = ["health-check", "locality", "topology-key", "rehome"];
 
 /// Whether an annotation has our prefix, and no meaning on a Service.
 pub fn is_unknown(key: &str) -> bool {
@@ -45,6 +46,10 @@ pub struct Settings {
     pub options: config::Service,
     /// Whether a mistake makes any forwarding a guess, or unsafe.
     pub halted: bool,
+    /// Whether its endpoints are an import's.
+    pub imported: bool,
+    /// Without these, all clusters' endpoints are equals.
+    pub cluster_weights: Option<BTreeMap<String, u16>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,13 +75,17 @@ impl Settings {
         let mut settings = Self {
             cluster_ips: addresses(&spec.cluster_ips),
             external_ips: addresses(&spec.external_ips),
-            mode: (form == Form::Multus).then_some(Mode::FullNat),
+            mode: matches!(form, Form::Multus | Form::Import).then_some(Mode::FullNat),
+            imported: form == Form::Import,
             ..Self::default()
         };
         for (key, text) in annotations {
             if let Some(word) = key.strip_prefix(keys::PREFIX) {
                 notices.extend(settings.annotation(key, word, unquoted(text), forwards).err());
             }
+        }
+        if settings.imported {
+            settings.read_import(annotations, notices);
         }
         if !forwards {
             return settings;
@@ -96,6 +105,19 @@ impl Settings {
     pub fn asks_for(&self, address: IpAddr) -> bool {
         self.external_ips.contains(&address)
             || matches!(&self.load_balancer, Some(VipRequest::Exactly(all)) if all.contains(&address))
+    }
+
+    fn read_import(&mut self, annotations: &Labels, notices: &mut Vec<Notice>) {
+        let weights = annotations.get(keys::CLUSTER_WEIGHTS);
+        self.cluster_weights = weights.map(|text| import::weights(text, notices));
+        if self.mode == Some(Mode::Dsr) {
+            self.halted = true;
+            notices.push(Notice::new(
+                Reason::InvalidAnnotation,
+                "mode dsr reaches only the balancer's own link, so nothing is forwarded",
+                "give an import a tunnel or NAT mode",
+            ));
+        }
     }
 
     fn annotation(
@@ -122,6 +144,19 @@ impl Settings {
         };
         let options = &mut self.options;
         match word {
+            "selector" | "interface" if self.imported => {
+                let cause = format_args!("{key} has no effect on an import");
+                return Err(Notice::new(
+                    Reason::NotHonoured,
+                    cause,
+                    "put it on the exported Service",
+                ));
+            }
+            "cluster-weights" if self.imported => {}
+            "cluster-weights" => {
+                let cause = format_args!("{key} has no effect on a Service");
+                return Err(Notice::new(Reason::NotHonoured, cause, "put it on the ServiceImport"));
+            }
             "network" | "selector" | "interface" => return Ok(()),
             "vips" => {}
             "mode" => self.mode = Some(value(key, text).inspect_err(|_| self.halted = true)?),

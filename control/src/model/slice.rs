@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
-use super::{Name, keys};
+use super::{Name, import, keys};
 use crate::cluster::objects;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +15,10 @@ pub struct Slice {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Origin {
     Ours,
+    /// A member put it in the broker, which may be this cluster.
+    Exported,
+    /// Our copy of one cluster's export. It counts for the Service that has the import's VIP.
+    Imported,
     /// Kubernetes made it from `spec.selector`, so it holds primary addresses.
     Selected,
     /// It mirrors an Endpoints object that Kubernetes made from a `spec.selector` since removed.
@@ -32,6 +36,10 @@ impl Slice {
         self.object.metadata.resource_version.as_deref().unwrap_or_default()
     }
 
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.object.metadata.labels.as_ref()?.get(key).map(String::as_str)
+    }
+
     pub fn endpoints(&self) -> &[Endpoint] {
         &self.object.endpoints
     }
@@ -46,7 +54,10 @@ impl From<EndpointSlice> for Slice {
         let has_uid = |each: &Endpoint| each.target_ref.as_ref().is_some_and(|it| it.uid.is_some());
         let labelled = label("endpoints.kubernetes.io/managed-by") == Some("endpoint-controller");
         let selected = endpoints.iter().all(has_uid) && (labelled || !endpoints.is_empty());
+        let is_copy = label(keys::OWNER).and(label(keys::SOURCE_CLUSTER)).is_some();
         let origin = match label(keys::MANAGED_BY) {
+            _ if is_copy && label(keys::SOURCE_NAMESPACE).is_some() => Origin::Exported,
+            _ if is_copy => Origin::Imported,
             _ if label(keys::OWNER).is_some() => Origin::Ours,
             Some(keys::OUR_MANAGER) => Origin::Ours,
             Some("endpointslice-controller.k8s.io") => Origin::Selected,
@@ -55,7 +66,13 @@ impl From<EndpointSlice> for Slice {
         };
         let namespace = object.metadata.namespace.as_deref().unwrap_or_default();
         let service = label(keys::OWNER).or(label(keys::SERVICE_NAME));
-        Self { service: service.map(|name| Name::new(namespace, name)), origin, object }
+        let service =
+            service.map(|name| Name::new(namespace, name)).and_then(|name| match origin {
+                Origin::Exported => None,
+                Origin::Imported => Some(import::vip_service(&name)),
+                _ => Some(name),
+            });
+        Self { service, origin, object }
     }
 }
 

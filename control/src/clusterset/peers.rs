@@ -1,0 +1,156 @@
+//! Which other clusters are alive.
+//!
+//! Time passes here only when a renewal of our own lease comes back through the watch. That proves
+//! that the broker takes writes and that we hear of them, so no outage of the broker or of our way
+//! to it counts against anybody, and no two clusters' clocks need agree.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::objects::Lease;
+
+/// How often a lease is renewed within its term.
+pub const RENEWALS: u32 = 5;
+/// After this many renewals without an echo, the watches are taken to be stuck.
+const UNHEARD: u32 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Life {
+    /// It may have died before we began to watch.
+    Unproven,
+    /// Alive, but it may still be filling a broker that has lost its data.
+    Arriving,
+    Alive,
+    Dead,
+}
+
+pub struct Peers {
+    own: String,
+    term: Duration,
+    known: BTreeMap<String, Peer>,
+    /// Stands for every cluster whose lease we have never seen.
+    stranger: Peer,
+    unheard: u32,
+}
+
+#[derive(Clone)]
+struct Peer {
+    lease: Lease,
+    silence: Duration,
+    life: Life,
+}
+
+impl Peers {
+    pub fn new(own: String, term: Duration) -> Self {
+        let stranger =
+            Peer { lease: Lease::default(), silence: Duration::ZERO, life: Life::Unproven };
+        Self { own, term, known: BTreeMap::new(), stranger, unheard: 0 }
+    }
+
+    pub fn life(&self, cluster: &str) -> Life {
+        self.known.get(cluster).unwrap_or(&self.stranger).life
+    }
+
+    /// Every verdict, with the strangers' under an empty name.
+    pub fn lives(&self) -> BTreeMap<String, Life> {
+        let known = self.known.iter().map(|(cluster, peer)| (cluster.clone(), peer.life));
+        known.chain([(String::new(), self.stranger.life)]).collect()
+    }
+
+    /// Takes in a lease that was listed, or that the watch saw being written.
+    pub fn hear(&mut self, lease: Lease, watched: bool, now: Timestamp) {
+        if lease.cluster == self.own {
+            if watched {
+                self.tick();
+            }
+            return;
+        }
+        let old = self.known.get(&lease.cluster).map(|peer| &peer.lease);
+        // Clocks can only spare us the wait for a renewal; they never drop a cluster.
+        let recent =
+            now.duration_since(lease.renewed).unsigned_abs() < lease.term.unwrap_or(self.term);
+        let life = match old {
+            Some(old) if old.renewed == lease.renewed => return,
+            Some(old) if watched && old.uid == lease.uid => Life::Alive,
+            None if !watched && !recent => Life::Unproven,
+            _ => Life::Arriving,
+        };
+        self.known.insert(lease.cluster.clone(), Peer { lease, silence: Duration::ZERO, life });
+    }
+
+    /// What the broker lacks now may have been lost rather than withdrawn.
+    pub fn doubt(&mut self) {
+        for peer in self.known.values_mut().filter(|peer| peer.life == Life::Alive) {
+            peer.life = Life::Arriving;
+        }
+    }
+
+    pub fn renewed(&mut self) {
+        self.unheard += 1;
+    }
+
+    /// Whether the watches must start afresh, as after a broker is rebuilt with older versions.
+    pub fn take_deafness(&mut self) -> bool {
+        let deaf = self.unheard >= UNHEARD;
+        if deaf {
+            self.unheard = 0;
+        }
+        deaf
+    }
+
+    fn tick(&mut self) {
+        self.unheard = 0;
+        for peer in self.known.values_mut().chain([&mut self.stranger]) {
+            // The first tick may come at once after its renewal, so it counts only from the next.
+            if peer.silence >= peer.lease.term.unwrap_or(self.term) {
+                peer.life = Life::Dead;
+            }
+            peer.silence += self.term / RENEWALS;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TERM: Duration = Duration::from_secs(30);
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn lease(cluster: &str, uid: &str, second: i64) -> Lease {
+        Lease { cluster: cluster.into(), uid: uid.into(), renewed: at(second), term: Some(TERM) }
+    }
+
+    fn tick(peers: &mut Peers, times: u32) {
+        (0..times).for_each(|_| peers.hear(lease("east", "e", 0), true, at(0)));
+    }
+
+    #[test]
+    fn only_our_own_renewals_age_a_lease() {
+        let mut peers = Peers::new("east".into(), TERM);
+        peers.hear(lease("west", "w", 0), false, at(1));
+        peers.hear(lease("west", "w", 0), false, at(86_400));
+        tick(&mut peers, RENEWALS);
+        assert_eq!(peers.life("west"), Life::Arriving);
+        tick(&mut peers, 1);
+        assert_eq!([peers.life("west"), peers.life("unseen")], [Life::Dead; 2]);
+        peers.hear(lease("west", "w", 0), false, at(1));
+        assert_eq!(peers.life("west"), Life::Dead);
+    }
+
+    #[test]
+    fn a_wrong_clock_costs_one_renewal() {
+        let mut peers = Peers::new("east".into(), TERM);
+        peers.hear(lease("west", "w", 0), false, at(86_400));
+        assert_eq!(peers.life("west"), Life::Unproven);
+        peers.hear(lease("west", "w", 6), true, at(86_406));
+        assert_eq!(peers.life("west"), Life::Alive);
+        peers.hear(lease("west", "made anew", 12), true, at(86_412));
+        assert_eq!(peers.life("west"), Life::Arriving);
+    }
+}

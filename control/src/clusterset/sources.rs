@@ -1,0 +1,160 @@
+//! Which clusters export a name, and with which endpoints.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use super::objects::{Carrier, label};
+use super::offer::Offer;
+use super::peers::Life;
+use super::view::View;
+use crate::model::slice::Origin;
+use crate::model::{Labels, Name, digest, keys};
+
+/// Slices under these names would be deleted as Kubernetes' own strays.
+const KUBERNETES_MANAGERS: [&str; 2] =
+    ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
+
+/// One cluster's export.
+pub struct Source<'a> {
+    pub cluster: &'a str,
+    pub offer: Offer,
+    pub manager: &'a str,
+    /// A dropped cluster has no endpoints here, but it keeps the import and its VIP in being.
+    pub dropped: bool,
+    pub parts: Vec<Part<'a>>,
+}
+
+/// One of the exported Service's slices. Each is copied as it is, so a change is a small write.
+pub struct Part<'a> {
+    /// Ends the name of each of its copies.
+    pub id: String,
+    /// `None` carries the offer of a Service that has no slices.
+    pub slice: Option<&'a EndpointSlice>,
+}
+
+/// Why a ServiceExport is not valid: a reason and a message.
+pub type Invalid = (&'static str, String);
+
+/// All exports of a name, the oldest first.
+pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
+    // For each cluster, what the broker has and what we have imported.
+    let mut copies = BTreeMap::<&str, [Vec<&Carrier>; 2]>::new();
+    let imported = view.slices.about(name).filter(|it| it.slice.origin == Origin::Imported);
+    for (side, copy) in
+        view.published.about(name).map(|it| (0, it)).chain(imported.map(|it| (1, it)))
+    {
+        let cluster = copy.slice.label(keys::SOURCE_CLUSTER).unwrap_or_default();
+        if cluster != view.cluster && copy.offer.is_some() {
+            copies.entry(cluster).or_default()[side].push(copy);
+        }
+    }
+    let remote = copies.into_iter().filter_map(|(cluster, [published, imported])| {
+        let life = view.peers.life(cluster);
+        let dropped = life == Life::Dead || life == Life::Unproven && imported.is_empty();
+        let in_doubt = !dropped && (life != Life::Alive || !view.published.listed);
+        let copies = if published.is_empty() && in_doubt { imported } else { published };
+        let first = copies.first()?;
+        Some(Source {
+            cluster,
+            offer: first.offer.clone()?,
+            manager: first.slice.label(keys::MANAGED_BY).unwrap_or(keys::OUR_MANAGER),
+            dropped,
+            parts: copies.iter().filter(|_| !dropped).map(|copy| Part::of_copy(copy)).collect(),
+        })
+    });
+    // Our own endpoints do not pass through the broker, so they stay fresh while it is down.
+    let mut sources: Vec<_> = remote.chain(own(view, name).and_then(Result::ok)).collect();
+    sources.sort_by_key(|source| (source.offer.created, source.cluster));
+    sources
+}
+
+/// This cluster's export, if it has a ServiceExport of that name.
+pub fn own<'a>(view: &'a View, name: &Name) -> Option<Result<Source<'a>, Invalid>> {
+    let export = view.exports.get(name).filter(|it| it.metadata.deletion_timestamp.is_none())?;
+    let invalid = |reason, message: &str| Some(Err((reason, message.into())));
+    let Some(service) = view.services.get(name) else {
+        return invalid("NoService", &format!("there is no Service {name}; create it"));
+    };
+    if service.external_name {
+        let message = "type ExternalName has no endpoints; create that Service in each cluster";
+        return invalid("InvalidServiceType", message);
+    }
+    if let Some(import) = &service.import {
+        let message = format!("the Service stands for an import; export {import} instead");
+        return invalid("InvalidServiceType", &message);
+    }
+    let manager = label(&export.metadata, keys::MANAGED_BY).filter(|name| !name.is_empty());
+    let manager = manager.unwrap_or(keys::OUR_MANAGER);
+    if KUBERNETES_MANAGERS.contains(&manager) {
+        let key = keys::MANAGED_BY;
+        let message =
+            format!("{manager} would take over the slices; give {key} a value of your own");
+        return invalid("InvalidManager", &message);
+    }
+    let id = |slice: &str, family: &str| {
+        format!("{:016x}", digest(&[&view.cluster, &name.namespace, &name.name, slice, family]))
+    };
+    let slices = view.slices.about(name).map(|it| &it.slice);
+    let mut parts: Vec<_> = slices
+        .filter(|it| service.origins.contains(&it.origin) && it.object.address_type != "FQDN")
+        .map(|it| Part {
+            id: id(&it.name().name, &it.object.address_type),
+            slice: Some(&it.object),
+        })
+        .collect();
+    if parts.is_empty() {
+        parts.push(Part { id: id("", ""), slice: None });
+    }
+    let offer = Offer {
+        created: export.metadata.creation_timestamp.as_ref().map(|it| it.0).unwrap_or_default(),
+        labels: export.spec.exported_labels.clone(),
+        annotations: export.spec.exported_annotations.clone(),
+        ..service.offer.clone()
+    };
+    Some(Ok(Source { cluster: &view.cluster, offer, manager, dropped: false, parts }))
+}
+
+impl<'a> Part<'a> {
+    fn of_copy(copy: &'a Carrier) -> Self {
+        let name = copy.slice.name().name;
+        let id = name.rsplit('-').next().unwrap_or_default().into();
+        Self { id, slice: Some(&copy.slice.object) }
+    }
+}
+
+impl Source<'_> {
+    /// A copy of one part, with the labels that it has wherever it is.
+    pub fn copy(&self, part: &Part, service: &Name, namespace: &str, stem: &str) -> EndpointSlice {
+        let labels = [
+            (keys::EXPORTED_NAME, &*service.name),
+            (keys::SOURCE_CLUSTER, self.cluster),
+            (keys::MANAGED_BY, self.manager),
+            (keys::OWNER, &*service.name),
+        ];
+        // Hints steer one cluster's kube-proxy, and mean nothing in another.
+        let unhinted = |endpoint: &Endpoint| Endpoint { hints: None, ..endpoint.clone() };
+        EndpointSlice {
+            metadata: ObjectMeta {
+                name: Some(format!("{stem}-{}-{}", self.cluster, part.id)),
+                namespace: Some(namespace.into()),
+                labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
+                annotations: Some(Labels::from([(keys::OFFER.into(), self.offer.to_json())])),
+                ..ObjectMeta::default()
+            },
+            address_type: part.slice.map_or("IPv4", |slice| &slice.address_type).into(),
+            ports: part.slice.and_then(|slice| slice.ports.clone()),
+            endpoints: part.slice.iter().flat_map(|it| &it.endpoints).map(unhinted).collect(),
+        }
+    }
+
+    /// The address families in which it has endpoints.
+    pub fn families(&self) -> Vec<&str> {
+        let slices = || self.parts.iter().filter_map(|part| part.slice);
+        let has = |family: &&str| {
+            slices().any(|it| it.address_type == *family && !it.endpoints.is_empty())
+        };
+        ["IPv4", "IPv6"].into_iter().filter(has).collect()
+    }
+}

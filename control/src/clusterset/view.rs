@@ -1,0 +1,223 @@
+//! This cluster and the broker as the watches show them, and which names a change concerns.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+use tracing::{info, warn};
+
+use super::objects::{Carrier, Lease, LocalService, Namespace, ServiceExport, ServiceImport};
+use super::peers::{Life, Peers};
+use crate::index::Change;
+use crate::model::import::{DNS_SUFFIX, VIP_SUFFIX};
+use crate::model::slice::Origin;
+use crate::model::{Name, keys};
+
+pub enum Update {
+    Namespace(Change<Namespace>),
+    Export(Change<ServiceExport>),
+    Import(Change<ServiceImport>),
+    Service(Change<LocalService>),
+    Slice(Change<Carrier>),
+    /// A slice in the broker.
+    Published(Change<Carrier>),
+    Lease(Change<Lease>),
+    /// How an attempt to renew our own lease ended.
+    Renewal(Result<(), String>),
+}
+
+pub struct View {
+    pub cluster: String,
+    namespaces: Shelf<Namespace>,
+    pub exports: Shelf<ServiceExport>,
+    pub imports: Shelf<ServiceImport>,
+    pub services: Shelf<LocalService>,
+    pub slices: Shelf<Carrier>,
+    pub published: Shelf<Carrier>,
+    pub peers: Peers,
+    /// `None` until the broker has been tried.
+    pub renewal: Option<Result<(), String>>,
+    dirty: BTreeSet<Name>,
+}
+
+impl View {
+    pub fn new(cluster: String, term: Duration) -> Self {
+        Self {
+            peers: Peers::new(cluster.clone(), term),
+            cluster,
+            namespaces: Shelf::new(|name, _| Some(name.clone())),
+            exports: Shelf::new(|name, _| Some(name.clone())),
+            imports: Shelf::new(|name, _| Some(name.clone())),
+            services: Shelf::new(import_of_service),
+            slices: Shelf::new(service_of_slice),
+            published: Shelf::new(service_of_published),
+            renewal: None,
+            dirty: BTreeSet::new(),
+        }
+    }
+
+    /// Whether all that is in this cluster has been listed.
+    pub fn is_whole(&self) -> bool {
+        self.namespaces.listed
+            && self.exports.listed
+            && self.imports.listed
+            && self.services.listed
+            && self.slices.listed
+    }
+
+    /// By convention, the UID of this namespace identifies a cluster.
+    pub fn identity(&self) -> String {
+        let system = self.namespaces.get(&Name::new("", "kube-system"));
+        system.map_or(&self.cluster, |namespace| &namespace.uid).clone()
+    }
+
+    pub fn has_namespace(&self, name: &str) -> bool {
+        self.namespaces.get(&Name::new("", name)).is_some_and(|namespace| !namespace.deleted)
+    }
+
+    pub fn take_dirty(&mut self) -> BTreeSet<Name> {
+        std::mem::take(&mut self.dirty)
+    }
+
+    pub fn apply(&mut self, update: Update, now: Timestamp) {
+        let dirty = &mut self.dirty;
+        match update {
+            Update::Export(change) => self.exports.apply(change, dirty),
+            Update::Import(change) => self.imports.apply(change, dirty),
+            Update::Slice(change) => self.slices.apply(change, dirty),
+            Update::Service(change) => {
+                // A Service that is in the way of an import may be exported itself.
+                match &change {
+                    Change::One(name, _) => drop(dirty.insert(name.clone())),
+                    Change::All(_) => dirty.extend(self.exports.subjects()),
+                }
+                self.services.apply(change, dirty);
+            }
+            Update::Namespace(change) => {
+                let mut changed = BTreeSet::new();
+                self.namespaces.apply(change, &mut changed);
+                let within = |it: &Name| changed.contains(&Name::new("", &it.namespace));
+                dirty.extend(self.published.subjects().filter(within));
+            }
+            Update::Published(change) => {
+                let is_list = matches!(change, Change::All(_));
+                self.published.apply(change, dirty);
+                if is_list {
+                    self.peers.doubt();
+                    self.touch_all();
+                }
+            }
+            Update::Lease(change) => self.hear(change, now),
+            Update::Renewal(outcome) => {
+                if outcome.is_ok() {
+                    self.peers.renewed();
+                }
+                if self.renewal.replace(outcome) != self.renewal {
+                    self.touch_all();
+                }
+            }
+        }
+    }
+
+    fn hear(&mut self, change: Change<Lease>, now: Timestamp) {
+        let before = self.peers.lives();
+        match change {
+            Change::One(_, Some(lease)) => self.peers.hear(*lease, true, now),
+            Change::One(_, None) => self.peers.doubt(),
+            Change::All(all) => all.into_values().for_each(|it| self.peers.hear(it, false, now)),
+        }
+        let after = self.peers.lives();
+        for (cluster, &life) in after.iter().filter(|(cluster, _)| !cluster.is_empty()) {
+            match (before.get(cluster) == Some(&Life::Dead), life == Life::Dead) {
+                (false, true) => warn!("cluster {cluster} is dropped: its lease has run out"),
+                (true, false) => info!("cluster {cluster} is back"),
+                _ => {}
+            }
+        }
+        if before != after {
+            self.touch_all();
+        }
+    }
+
+    fn touch_all(&mut self) {
+        let known = self.exports.subjects().chain(self.imports.subjects());
+        self.dirty.extend(known.chain(self.published.subjects()));
+    }
+}
+
+fn import_of_service(name: &Name, service: &LocalService) -> Option<Name> {
+    let by_name = || [DNS_SUFFIX, VIP_SUFFIX].iter().find_map(|it| name.name.strip_suffix(it));
+    Some(Name::new(&name.namespace, service.import.as_deref().or_else(by_name)?))
+}
+
+fn service_of_slice(name: &Name, Carrier { slice, .. }: &Carrier) -> Option<Name> {
+    match slice.origin {
+        Origin::Imported => Some(Name::new(&name.namespace, slice.label(keys::EXPORTED_NAME)?)),
+        _ => slice.service.clone(),
+    }
+}
+
+fn service_of_published(_: &Name, Carrier { slice, .. }: &Carrier) -> Option<Name> {
+    Some(Name::new(slice.label(keys::SOURCE_NAMESPACE)?, slice.label(keys::EXPORTED_NAME)?))
+}
+
+/// The objects of one kind, by their own name and by that of the export or import that they bear on.
+pub struct Shelf<T> {
+    objects: HashMap<Name, T>,
+    subject: fn(&Name, &T) -> Option<Name>,
+    by_subject: HashMap<Name, BTreeSet<Name>>,
+    pub listed: bool,
+}
+
+impl<T: PartialEq> Shelf<T> {
+    fn new(subject: fn(&Name, &T) -> Option<Name>) -> Self {
+        Self { objects: HashMap::new(), subject, by_subject: HashMap::new(), listed: false }
+    }
+
+    pub fn get(&self, name: &Name) -> Option<&T> {
+        self.objects.get(name)
+    }
+
+    /// In the order of their names.
+    pub fn about<'a>(&'a self, subject: &Name) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        self.by_subject.get(subject).into_iter().flatten().map(|name| &self.objects[name])
+    }
+
+    fn subjects(&self) -> impl Iterator<Item = Name> {
+        self.by_subject.keys().cloned()
+    }
+
+    fn apply(&mut self, change: Change<T>, dirty: &mut BTreeSet<Name>) {
+        match change {
+            Change::One(name, new) => self.set(name, new.map(|new| *new), dirty),
+            Change::All(listed) => {
+                let gone = self.objects.keys().filter(|name| !listed.contains_key(name));
+                let gone: Vec<_> = gone.cloned().collect();
+                gone.into_iter().for_each(|name| self.set(name, None, dirty));
+                listed.into_iter().for_each(|(name, new)| self.set(name, Some(new), dirty));
+                self.listed = true;
+            }
+        }
+    }
+
+    fn set(&mut self, name: Name, new: Option<T>, dirty: &mut BTreeSet<Name>) {
+        if self.objects.get(&name) == new.as_ref() {
+            return;
+        }
+        if let Some(subject) =
+            self.objects.remove(&name).and_then(|old| (self.subject)(&name, &old))
+        {
+            let siblings = self.by_subject.get_mut(&subject);
+            if siblings.is_some_and(|names| names.remove(&name) && names.is_empty()) {
+                self.by_subject.remove(&subject);
+            }
+            dirty.insert(subject);
+        }
+        let Some(new) = new else { return };
+        if let Some(subject) = (self.subject)(&name, &new) {
+            self.by_subject.entry(subject.clone()).or_default().insert(name.clone());
+            dirty.insert(subject);
+        }
+        self.objects.insert(name, new);
+    }
+}

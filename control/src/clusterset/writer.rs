@@ -1,0 +1,266 @@
+//! Carries out plans on one API server, several names at a time, and repeats those that fail.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::time::Duration;
+
+use http::Method;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tracing::{debug, warn};
+
+use super::objects::API_VERSION;
+use crate::cluster::write::{Error, Write, request};
+use crate::model::Name;
+use crate::model::slice::Slice;
+
+const NAMES_AT_ONCE: usize = 16;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Service,
+    Import,
+    ImportStatus,
+    ExportStatus,
+}
+
+pub enum Step {
+    Slice(Write),
+    /// A server-side apply, which leaves users' annotations and others' conditions as they are.
+    /// `forms` after the first are for older definitions of the kind, which lack some fields.
+    Apply {
+        kind: Kind,
+        name: Name,
+        seen: Option<String>,
+        forms: Vec<Value>,
+    },
+    Delete {
+        kind: Kind,
+        name: Name,
+        version: String,
+    },
+}
+
+/// The steps from the slices that are ours to those that are wanted. Deletions come last, so that
+/// an endpoint which moves between slices is never absent.
+pub fn slice_steps<'a>(
+    wanted: Vec<EndpointSlice>,
+    ours: impl Iterator<Item = &'a Slice>,
+) -> Vec<Step> {
+    let mut ours: BTreeMap<_, _> = ours.map(|slice| (slice.name(), slice)).collect();
+    let mut writes = Vec::new();
+    for mut slice in wanted {
+        if let Some(Slice { object: old, .. }) = ours.remove(&Name::of(&slice.metadata)) {
+            // What users' tools add to a slice stays.
+            let mut annotations = old.metadata.annotations.clone().unwrap_or_default();
+            annotations.extend(slice.metadata.annotations.into_iter().flatten());
+            slice.metadata.annotations = Some(annotations);
+            let (new, known) = (&slice.metadata, &old.metadata);
+            if (&new.labels, &new.annotations, &new.owner_references)
+                == (&known.labels, &known.annotations, &known.owner_references)
+                && slice.endpoints == old.endpoints
+                && slice.ports.iter().flatten().eq(old.ports.iter().flatten())
+            {
+                continue;
+            }
+            slice.metadata.resource_version = known.resource_version.clone();
+        }
+        writes.push(Write::Slice(Box::new(slice)));
+    }
+    let delete =
+        |(name, slice): (_, &Slice)| Write::DeleteSlice { name, version: slice.version().into() };
+    writes.into_iter().chain(ours.into_iter().map(delete)).map(Step::Slice).collect()
+}
+
+pub struct Writer {
+    client: kube::Client,
+    queue: VecDeque<Name>,
+    queued: HashSet<Name>,
+    /// The names that are being written or are pausing, and whether each must be planned again.
+    busy: HashMap<Name, bool>,
+    writing: JoinSet<(Name, Memory)>,
+    pausing: JoinSet<Name>,
+    memories: HashMap<Name, Memory>,
+}
+
+/// What is kept of one name's last plan.
+#[derive(Clone, Default)]
+struct Memory {
+    /// What was applied to each object, and the version that this gave. While both are the same,
+    /// there is nothing to do, whatever the API server has added or left out.
+    applied: HashMap<(Kind, Name), (Value, Option<String>)>,
+    /// The pause before the next attempt, if this one failed.
+    pause: Option<Duration>,
+    failure: Option<String>,
+}
+
+impl Writer {
+    pub fn new(client: kube::Client) -> Self {
+        let (queue, queued, busy, writing, pausing, memories) = Default::default();
+        Self { client, queue, queued, busy, writing, pausing, memories }
+    }
+
+    pub fn enqueue(&mut self, names: impl IntoIterator<Item = Name>) {
+        self.queue.extend(names.into_iter().filter(|name| self.queued.insert(name.clone())));
+    }
+
+    pub fn failure(&self, name: &Name) -> Option<&str> {
+        self.memories.get(name)?.failure.as_deref()
+    }
+
+    /// Plans the names that are due, and starts writing.
+    pub fn start(&mut self, plan: impl Fn(&Name) -> Vec<Step>) {
+        while self.writing.len() < NAMES_AT_ONCE
+            && let Some(name) = self.queue.pop_front()
+        {
+            self.queued.remove(&name);
+            if let Some(again) = self.busy.get_mut(&name) {
+                *again = true;
+                continue;
+            }
+            let (steps, client) = (plan(&name), self.client.clone());
+            if steps.is_empty() && !self.memories.contains_key(&name) {
+                continue;
+            }
+            let memory = self.memories.get(&name).cloned().unwrap_or_default();
+            self.busy.insert(name.clone(), false);
+            self.writing.spawn(async move {
+                let memory = carry_out(&client, &name, steps, memory).await;
+                (name, memory)
+            });
+        }
+    }
+
+    /// Waits until a plan or a pause ends, and gives the name if its failure changed. Cancel-safe.
+    pub async fn progress(&mut self) -> Option<Name> {
+        tokio::select! {
+            Some(done) = self.writing.join_next() => {
+                let (name, memory) = done.expect("writing cannot panic");
+                let changed = self.failure(&name) != memory.failure.as_deref();
+                self.finish(name.clone(), memory);
+                changed.then_some(name)
+            }
+            Some(Ok(name)) = self.pausing.join_next() => {
+                self.busy.remove(&name);
+                self.enqueue([name]);
+                None
+            }
+            else => std::future::pending().await,
+        }
+    }
+
+    fn finish(&mut self, name: Name, memory: Memory) {
+        if let Some(pause) = memory.pause {
+            let name = name.clone();
+            self.pausing.spawn(async move {
+                tokio::time::sleep(pause).await;
+                name
+            });
+        } else if self.busy.remove(&name) == Some(true) {
+            self.enqueue([name.clone()]);
+        }
+        if memory.pause.is_none() && memory.applied.is_empty() {
+            self.memories.remove(&name);
+        } else {
+            self.memories.insert(name, memory);
+        }
+    }
+}
+
+async fn carry_out(
+    client: &kube::Client,
+    subject: &Name,
+    steps: Vec<Step>,
+    mut old: Memory,
+) -> Memory {
+    let mut new = Memory::default();
+    for step in steps {
+        let outcome = match step {
+            Step::Slice(Write::DeleteSlice { .. }) if new.pause.is_some() => continue,
+            Step::Slice(write) => write.send(client).await,
+            Step::Delete { kind, name, version } => delete(client, kind, &name, &version).await,
+            Step::Apply { kind, name, seen, forms } => {
+                let key = (kind, name);
+                let version = match old.applied.remove(&key) {
+                    Some((body, version)) if body == forms[0] && version == seen => Ok(version),
+                    _ => apply(client, kind, &key.1, seen.is_some(), &forms).await,
+                };
+                version.map(|version| drop(new.applied.insert(key, (forms[0].clone(), version))))
+            }
+        };
+        let Err(error) = outcome else { continue };
+        new.pause = Some(old.pause.map_or(FIRST_PAUSE, |pause| LONGEST_PAUSE.min(pause * 2)));
+        match error {
+            Error::Other(cause) => {
+                warn!("cannot write for {subject}: {cause}");
+                new.failure = Some(cause);
+            }
+            _ => debug!("planning {subject} again: {error}"),
+        }
+    }
+    new
+}
+
+/// Gives the object's new version.
+async fn apply(
+    client: &kube::Client,
+    kind: Kind,
+    name: &Name,
+    exists: bool,
+    forms: &[Value],
+) -> Result<Option<String>, Error> {
+    let (api_version, kind_name, path) = kind.locate(name);
+    // An object that somebody else has just made is not taken from them.
+    let path = format!("{path}?force={exists}");
+    let mut forms = forms.iter().peekable();
+    loop {
+        let mut body = forms.next().expect("a step has a form").clone();
+        body["apiVersion"] = api_version.into();
+        body["kind"] = kind_name.into();
+        body["metadata"]["name"] = json!(&*name.name);
+        let content = "application/apply-patch+yaml";
+        let is_unfit = |cause: &str| {
+            ["not declared in schema", "spec.ips"].iter().any(|it| cause.contains(it))
+        };
+        match request::<Value>(client, Method::PATCH, &path, content, Some(&body)).await {
+            Err(Error::Other(cause)) if is_unfit(&cause) && forms.peek().is_some() => {}
+            answer => {
+                return Ok(answer?["metadata"]["resourceVersion"].as_str().map(str::to_owned));
+            }
+        }
+    }
+}
+
+async fn delete(
+    client: &kube::Client,
+    kind: Kind,
+    name: &Name,
+    version: &str,
+) -> Result<(), Error> {
+    let options = json!({"preconditions": {"resourceVersion": version}});
+    let (_, _, path) = kind.locate(name);
+    match request::<Value>(client, Method::DELETE, &path, "application/json", Some(&options)).await
+    {
+        Err(Error::NotFound) => Ok(()),
+        answer => answer.map(drop),
+    }
+}
+
+impl Kind {
+    /// An object's API version, kind and path.
+    fn locate(self, Name { namespace, name }: &Name) -> (&'static str, &'static str, String) {
+        let (root, version, kind, plural, part) = match self {
+            Self::Service => ("api", "v1", "Service", "services", ""),
+            Self::Import => ("apis", API_VERSION, "ServiceImport", "serviceimports", ""),
+            Self::ImportStatus => {
+                ("apis", API_VERSION, "ServiceImport", "serviceimports", "/status")
+            }
+            Self::ExportStatus => {
+                ("apis", API_VERSION, "ServiceExport", "serviceexports", "/status")
+            }
+        };
+        (version, kind, format!("/{root}/{version}/namespaces/{namespace}/{plural}/{name}{part}"))
+    }
+}
