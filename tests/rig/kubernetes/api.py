@@ -12,6 +12,8 @@ Object = dict[str, Any]
 GROUPS = {
     "endpointslices": "/apis/discovery.k8s.io/v1",
     "servicenetworks": "/apis/sidelane.io/v1alpha1",
+    "serviceexports": "/apis/multicluster.x-k8s.io/v1alpha1",
+    "serviceimports": "/apis/multicluster.x-k8s.io/v1alpha1",
     "leases": "/apis/coordination.k8s.io/v1",
     "clusterroles": "/apis/rbac.authorization.k8s.io/v1",
     "deployments": "/apis/apps/v1",

@@ -47,7 +47,7 @@ class Cluster(Lab):
             raise
 
     def _install(self) -> None:
-        crds = self.switch.run(binary("sidelane-control"), "crds")
+        crds = self.switch.run(binary("sidelane-control"), "crds", "--without-multi-cluster")
         self.kubectl("apply", "-f", "-", "-f", ROOT / "deploy/rbac.yaml", stdin=crds)
         self.kubectl("wait", "--for=condition=Established", "crd/servicenetworks.sidelane.io")
 
