@@ -11,6 +11,8 @@ const FUNCTIONS: &[&str] = &[
     "rte_eal_(init|hotplug_remove|alarm_set)",
     "rte_eth_(allmulticast_enable|promiscuous_enable|macaddr_get|stats_get)",
     "rte_eth_dev_(adjust_nb_rx_tx_desc|close|configure|get_port_by_name|info_get|socket_id|start|stop)",
+    "rte_eth_dev_(callback_register|reset|set_mtu)",
+    "rte_eth_dev_(default_mac_addr_set|mac_addr_add|mac_addr_remove|set_mc_addr_list|vlan_filter)",
     "rte_eth_[rt]x_queue_setup",
     "rte_get_tsc_hz",
     "rte_pktmbuf_pool_create",
@@ -52,7 +54,8 @@ fn main() {
             .clang_args(&flags)
             .allowlist_function(FUNCTIONS.join("|"))
             .allowlist_var("SL_.*")
-            .blocklist_type("rte_mbuf|rte_mempool")
+            .blocklist_type("rte_mbuf|rte_mempool|rte_ring")
+            .raw_line("#[repr(C)] pub struct rte_ring([u8; 0]);")
             .raw_line("#[repr(C)] pub struct rte_mbuf([u8; 0]);")
             .raw_line("#[repr(C)] pub struct rte_mempool([u8; 0]);")
             .derive_default(true)

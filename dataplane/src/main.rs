@@ -1,6 +1,7 @@
 //! The `sidelane` binary: the dataplane and the commands that go with it.
 
 mod cli;
+mod doctor;
 mod dpdk;
 mod host;
 mod monitor;

@@ -2,6 +2,7 @@
 #include "shim.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include <rte_log.h>
 #include <rte_memory.h>
@@ -45,6 +46,46 @@ uint16_t sl_rx_burst(uint16_t port, uint16_t queue, struct rte_mbuf **packets, u
 uint16_t sl_tx_burst(uint16_t port, uint16_t queue, struct rte_mbuf **packets, uint16_t count)
 {
 	return rte_eth_tx_burst(port, queue, packets, count);
+}
+
+static uint16_t restore_tags(uint16_t port __rte_unused, uint16_t queue __rte_unused,
+			     struct rte_mbuf **packets, uint16_t count, uint16_t most __rte_unused,
+			     void *unused __rte_unused)
+{
+	/* A packet without headroom stays untagged, and is counted as of another network. */
+	for (uint16_t i = 0; i < count; i++)
+		if (packets[i]->ol_flags & RTE_MBUF_F_RX_VLAN_STRIPPED)
+			rte_vlan_insert(&packets[i]);
+	return count;
+}
+
+bool sl_restore_vlan_tags(uint16_t port, uint16_t queue)
+{
+	return rte_eth_add_rx_callback(port, queue, restore_tags, NULL) != NULL;
+}
+
+struct rte_ring *sl_ring_new(uint32_t slots)
+{
+	struct rte_ring *ring = aligned_alloc(RTE_CACHE_LINE_SIZE, rte_ring_get_memsize(slots));
+
+	if (ring != NULL)
+		rte_ring_init(ring, "", slots, 0);
+	return ring;
+}
+
+uint32_t sl_ring_count(const struct rte_ring *ring)
+{
+	return rte_ring_count(ring);
+}
+
+uint32_t sl_ring_push(struct rte_ring *ring, struct rte_mbuf **packets, uint32_t count)
+{
+	return rte_ring_mp_enqueue_burst(ring, (void **)packets, count, NULL);
+}
+
+uint32_t sl_ring_pop(struct rte_ring *ring, struct rte_mbuf **packets, uint32_t count)
+{
+	return rte_ring_mc_dequeue_burst(ring, (void **)packets, count, NULL);
 }
 
 struct rte_mbuf *sl_mbuf_alloc(struct rte_mempool *pool, uint16_t length)

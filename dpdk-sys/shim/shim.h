@@ -12,6 +12,7 @@
 #include <rte_ethdev.h>
 #include <rte_interrupts.h>
 #include <rte_mbuf.h>
+#include <rte_ring.h>
 
 /* Offsets, because releases move these fields in and out of anonymous unions. */
 static const size_t SL_MBUF_BUF_ADDR = offsetof(struct rte_mbuf, buf_addr);
@@ -23,6 +24,8 @@ static const uint16_t SL_HEADROOM = RTE_PKTMBUF_HEADROOM;
 
 static const uint64_t SL_TX_FAST_FREE = RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
 static const uint64_t SL_RSS_FLOWS = RTE_ETH_RSS_IP | RTE_ETH_RSS_TCP | RTE_ETH_RSS_UDP;
+static const uint64_t SL_RSS_SCTP = RTE_ETH_RSS_SCTP;
+static const uint64_t SL_RX_VLAN_FILTER = RTE_ETH_RX_OFFLOAD_VLAN_FILTER;
 static const uint32_t SL_LINK_INTERRUPT = RTE_ETH_DEV_INTR_LSC;
 
 int sl_errno(void);
@@ -33,6 +36,14 @@ void sl_log_to(void (*sink)(uint32_t level, const char *text, size_t length));
 bool sl_link_is_up(uint16_t port);
 uint16_t sl_rx_burst(uint16_t port, uint16_t queue, struct rte_mbuf **packets, uint16_t count);
 uint16_t sl_tx_burst(uint16_t port, uint16_t queue, struct rte_mbuf **packets, uint16_t count);
+/* From now on, packets from this queue get back the VLAN tags that the device has stripped. */
+bool sl_restore_vlan_tags(uint16_t port, uint16_t queue);
+
+/* A ring in ordinary memory for any producers and consumers. `slots` is a power of two. */
+struct rte_ring *sl_ring_new(uint32_t slots);
+uint32_t sl_ring_count(const struct rte_ring *ring);
+uint32_t sl_ring_push(struct rte_ring *ring, struct rte_mbuf **packets, uint32_t count);
+uint32_t sl_ring_pop(struct rte_ring *ring, struct rte_mbuf **packets, uint32_t count);
 
 /* One segment of `length` bytes, or NULL. */
 struct rte_mbuf *sl_mbuf_alloc(struct rte_mempool *pool, uint16_t length);

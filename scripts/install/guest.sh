@@ -6,7 +6,7 @@ source scripts/install/common.sh
 
 cache=$root/.cache/guest
 modules=(virtio_pci virtio_console virtio_net 9pnet_virtio 9p veth bridge 8021q sctp
-    ipip sit ip6_tunnel ip_gre ip6_gre fou fou6)
+    ipip sit ip6_tunnel ip_gre ip6_gre fou fou6 igb vfio_pci vfio_iommu_type1)
 
 # Beside a qemu-utils from backports, apt would remove that to install the release's own QEMU.
 install_qemu() {

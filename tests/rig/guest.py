@@ -1,4 +1,4 @@
-"""Debian's kernel in QEMU, for what a host's may lack: SCTP, tunnels and VLANs.
+"""Debian's kernel in QEMU, for what a host's may lack: SCTP, tunnels, VLANs and PCI cards.
 
 The guest sees the host's files, and runs `guest_agent`, which calls the same rigs there that other
 tests call here. Its cards are taps of a host in the lab, for sidelane to attach to.
@@ -9,7 +9,7 @@ import pickle
 import socket
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,14 @@ class Remote:
 
 
 class Guest:
-    """The guest's ethN is `machine`'s tapN. It ends with `machine`'s lab."""
+    """The guest's ethN is `machine`'s tapN. It ends with `machine`'s lab.
 
-    def __init__(self, machine: Host, cards: int) -> None:
+    `hardware` has more arguments for QEMU, and `kernel_options` for the kernel.
+    """
+
+    def __init__(
+        self, machine: Host, cards: int, hardware: Sequence[str] = (), kernel_options: str = ""
+    ) -> None:
         if not (CACHE / "recipe").is_file():
             raise FileNotFoundError(f"{CACHE} has no kernel; run scripts/install/guest.sh")
         machine.sysctl("ipv6/conf/default/disable_ipv6", 1)
@@ -51,7 +56,7 @@ class Guest:
             listener.bind(str(path))
             listener.listen()
             listener.settimeout(0.1)
-            self._qemu = machine.start(*_command(path, cards))
+            self._qemu = machine.start(*_command(path, cards, kernel_options), *hardware)
             while not (connection := _accept(listener)):
                 self._qemu.check_alive()
         connection.settimeout(PATIENCE)
@@ -93,15 +98,16 @@ def _accept(listener: socket.socket) -> socket.socket | None:
         return None
 
 
-def _command(agent_socket: Path, cards: int) -> list[str | Path]:
+def _command(agent_socket: Path, cards: int, kernel_options: str) -> list[str | Path]:
     environment = {
         "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
         "PYTHONPATH": ROOT / "tests",
-        "SIDELANE_BIN": binary("sidelane-control").parent,
+        "SIDELANE_BIN": binary("sidelane").parent,
         "TMPDIR": "/run",
     }
     kernel_line = [
         "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check",
+        kernel_options,
         *(f'{name}="{value}"' for name, value in environment.items()),
         f'-- "{os.path.realpath(sys.executable)}" -S -m rig.guest_agent',
     ]

@@ -267,7 +267,7 @@ pub struct PeerRow {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WorkerRow {
     pub core: u32,
-    /// Packets that it took from the ports.
+    /// Received packets that it has handled.
     pub packets: u64,
     /// The time of the turns of its loop in which there were packets.
     #[serde(default)]
@@ -286,6 +286,14 @@ pub struct PortRow {
     pub link_ups: u64,
     /// Pairs of a receive and a transmit queue.
     pub queues: u16,
+    #[serde(default)]
+    pub rss: Rss,
+    /// The NUMA node of its card.
+    #[serde(default)]
+    pub numa_node: Option<u32>,
+    /// How often its card has been restarted after a reset.
+    #[serde(default)]
+    pub resets: u64,
     pub networks: Vec<String>,
     pub rx_packets: u64,
     pub rx_bytes: u64,
@@ -294,6 +302,25 @@ pub struct PortRow {
     pub tx_packets: u64,
     pub tx_bytes: u64,
     pub tx_errors: u64,
+}
+
+/// What spreads a port's flows over the workers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rss {
+    #[default]
+    None,
+    /// The card, the kernel or the peer.
+    Device,
+    Software,
+    /// The workers spread SCTP, and the device the rest.
+    SoftwareForSctp,
+}
+
+impl fmt::Display for Rss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// The body of every answer that is not a success. Invalid input has status 400, and an unknown

@@ -57,6 +57,7 @@ drop_reasons! {
     RateLimited = "rate_limited": "A ping beyond the limit on answers.",
     NoBuffer = "no_buffer": "No packet buffer or headroom was left.",
     TxFull = "tx_full": "The device's transmit queue was full, or its link was down.",
+    WorkerFull = "worker_full": "The worker for its flow had too many packets waiting.",
 }
 
 #[cfg(test)]

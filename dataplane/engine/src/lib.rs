@@ -14,6 +14,7 @@ mod packet;
 pub mod rcu;
 mod records;
 mod snapshot;
+pub mod spread;
 mod steer;
 mod sync;
 pub mod table;

@@ -1,7 +1,9 @@
 //! The command line: one module a command, and the exit statuses that they share.
 
 mod apply;
+mod bind;
 mod check;
+mod doctor;
 mod explain;
 mod output;
 mod remote;
@@ -36,6 +38,12 @@ enum Command {
     Explain(explain::Args),
     /// Run a capture through the engine, and write what it would send
     Replay(replay::Args),
+    /// Check that this machine and its devices are ready, and say how to mend what isn't
+    Doctor(doctor::Args),
+    /// Move network cards from their kernel drivers to vfio-pci
+    Bind(bind::BindArgs),
+    /// Give network cards back to their kernel drivers
+    Unbind(bind::UnbindArgs),
 }
 
 /// Why a command ended badly. `?` on any error gives `Failed`.
@@ -66,6 +74,9 @@ pub fn main() -> ExitCode {
         Command::Show(args) => show::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Replay(args) => replay::main(args),
+        Command::Doctor(args) => doctor::main(args),
+        Command::Bind(args) => bind::bind(args),
+        Command::Unbind(args) => bind::unbind(args),
     };
     let (status, message) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,

@@ -137,6 +137,7 @@ table!(PortRow, row, {
     "DRIVER": row.driver,
     "MAC": row.mac,
     "QUEUES": row.queues,
+    "RSS": row.rss,
     "NETWORKS": list(&row.networks),
     "RX": row.rx_packets,
     "RX-DROPPED": row.rx_dropped,

@@ -1,6 +1,6 @@
 //! One Ethernet device, from probe to removal.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::ptr::null;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,13 +11,14 @@ use dpdk_sys as sys;
 use sidelane_api::config::Mac;
 
 use super::log::checked;
-use super::{Eal, Gate, Mempool};
+use super::{Eal, Gate, Limits, Mempool};
 
 /// The state of a port's link, for any thread to read.
 #[derive(Default)]
 pub struct Link {
     queues: AtomicU16,
     ups: AtomicU64,
+    resets: AtomicU64,
 }
 
 impl Link {
@@ -29,6 +30,15 @@ impl Link {
     /// How often the link has come up.
     pub fn ups(&self) -> u64 {
         self.ups.load(Relaxed)
+    }
+
+    /// How often the device has had to be restarted.
+    pub fn resets(&self) -> u64 {
+        self.resets.load(Relaxed)
+    }
+
+    pub fn count_reset(&self) {
+        self.resets.fetch_add(1, Relaxed);
     }
 
     pub fn set_queues(&self, queues: u16) {
@@ -127,6 +137,11 @@ impl Ethdev {
     pub fn bring_up(&mut self, setup: Setup) -> Result<()> {
         self.configure(setup)?;
         self.set_up_queues(setup, || {})?;
+        if let Some(mtu) = setup.mtu.filter(|&mtu| mtu > 1500 && self.limits().needs_mtu_set()) {
+            // SAFETY: the device is configured.
+            checked(|| unsafe { sys::rte_eth_dev_set_mtu(self.id, mtu) })
+                .context("the device refused its MTU; raise that of its PF")?;
+        }
         self.start()?;
         // SAFETY: the device is started, and `stop` closes the gate first.
         unsafe { self.wiring.gate.open(self.wiring.index, self.id, self.queues) };
@@ -140,17 +155,26 @@ impl Ethdev {
         info
     }
 
+    pub fn limits(&self) -> Limits {
+        Limits::of(&self.info())
+    }
+
+    pub fn link(&self) -> Arc<Link> {
+        self.wiring.link.clone()
+    }
+
     pub(super) fn configure(&mut self, setup: Setup) -> Result<()> {
-        let info = self.info();
-        let queues = setup.queues.min(info.max_rx_queues).min(info.max_tx_queues).max(1);
+        let (info, limits) = (self.info(), self.limits());
+        let queues = setup.queues.clamp(1, limits.queues);
         let mut conf = sys::rte_eth_conf::default();
         conf.rxmode.mtu = setup.mtu.unwrap_or(0).into();
-        // Its conditions hold: a port sends only from its own pool, and no mbuf is shared.
-        conf.txmode.offloads = info.tx_offload_capa & sys::SL_TX_FAST_FREE;
-        let rss = info.flow_type_rss_offloads & sys::SL_RSS_FLOWS;
-        if queues > 1 && rss != 0 {
+        conf.txmode.offloads = limits.tx_offloads;
+        if limits.filters_vlans() {
+            conf.rxmode.offloads = sys::SL_RX_VLAN_FILTER;
+        }
+        if queues > 1 && limits.rss != 0 {
             conf.rxmode.mq_mode = sys::rte_eth_rx_mq_mode_RTE_ETH_MQ_RX_RSS;
-            conf.rx_adv_conf.rss_conf.rss_hf = rss;
+            conf.rx_adv_conf.rss_conf.rss_hf = limits.rss;
         }
         // SAFETY: the pointer is null or points into the device's data.
         let flags = unsafe { info.dev_flags.as_ref() }.copied().unwrap_or(0);
@@ -167,13 +191,16 @@ impl Ethdev {
     pub(super) fn set_up_queues(&mut self, setup: Setup, mut done: impl FnMut()) -> Result<()> {
         let (id, pool) = (self.id, self.wiring.pool.as_ptr());
         let (mut rx, mut tx) = (setup.descriptors, setup.descriptors);
+        let mut rx_conf = self.info().default_rxconf;
+        // Otherwise a full queue holds up the card's others.
+        rx_conf.rx_drop_en |= u8::from(self.queues > 1);
         // SAFETY: the device is configured and stopped, the pool is never freed, and null asks for
         // the driver's defaults.
         unsafe {
             let node = sys::rte_eth_dev_socket_id(id).cast_unsigned();
             checked(|| sys::rte_eth_dev_adjust_nb_rx_tx_desc(id, &mut rx, &mut tx))?;
             for queue in 0..self.queues {
-                checked(|| sys::rte_eth_rx_queue_setup(id, queue, rx, node, null(), pool))
+                checked(|| sys::rte_eth_rx_queue_setup(id, queue, rx, node, &rx_conf, pool))
                     .context("a receive queue could not be set up")?;
                 done();
                 checked(|| sys::rte_eth_tx_queue_setup(id, queue, tx, node, null()))
@@ -218,10 +245,7 @@ impl Ethdev {
     }
 
     pub fn driver(&self) -> String {
-        let name = self.info().driver_name;
-        // SAFETY: a driver's name is a static string.
-        let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
-        name.unwrap_or_default().to_string_lossy().into()
+        self.limits().driver
     }
 
     pub fn counters(&self) -> Counters {
@@ -236,16 +260,6 @@ impl Ethdev {
             tx_bytes: stats.obytes,
             tx_errors: stats.oerrors,
         }
-    }
-
-    pub fn accept_all_multicast(&self) -> Result<()> {
-        // SAFETY: the device exists.
-        checked(|| unsafe { sys::rte_eth_allmulticast_enable(self.id) })
-    }
-
-    pub fn accept_all_unicast(&self) -> Result<()> {
-        // SAFETY: the device exists.
-        checked(|| unsafe { sys::rte_eth_promiscuous_enable(self.id) })
     }
 }
 

@@ -42,6 +42,7 @@ impl Gate {
             revision: u64::MAX,
             recalls: 0,
             queues: (0..ports).map(|_| None).collect(),
+            pairs: vec![0; ports].into(),
         };
         let lanes = (0..workers).map(lane).collect();
         (gate, lanes)
@@ -60,11 +61,13 @@ impl Gate {
         self.revision.fetch_add(1, AcqRel);
     }
 
-    /// Returns once no worker can be inside the port's driver.
-    pub(super) fn close(&self, port: usize) {
-        if self.ports[port].swap(0, Relaxed) as u16 != 0 {
+    /// Returns once no worker can be inside the port's driver, and says whether it was open.
+    pub(super) fn close(&self, port: usize) -> bool {
+        let was_open = self.ports[port].swap(0, Relaxed) as u16 != 0;
+        if was_open {
             self.publish_and_wait();
         }
+        was_open
     }
 
     /// Returns once every worker has freed the packets that it held.
@@ -88,6 +91,7 @@ pub struct Lane {
     revision: u64,
     recalls: u64,
     queues: Box<[Option<Queue>]>,
+    pairs: Box<[u16]>,
 }
 
 #[derive(PartialEq)]
@@ -118,8 +122,9 @@ impl Lane {
         }
         self.revision = gate.revision.load(Acquire);
         let index = self.worker as u16;
-        for (queue, port) in self.queues.iter_mut().zip(&gate.ports) {
+        for ((queue, pairs), port) in self.queues.iter_mut().zip(&mut self.pairs).zip(&gate.ports) {
             let entry = port.load(Acquire);
+            *pairs = entry as u16;
             *queue =
                 (index < entry as u16).then_some(Queue { device: (entry >> 16) as u16, index });
         }
@@ -136,6 +141,12 @@ impl Lane {
     pub fn queues(&mut self) -> &mut [Option<Queue>] {
         &mut self.queues
     }
+
+    /// The queue pairs that all workers together have on the port.
+    #[inline(always)]
+    pub fn pairs(&self, port: usize) -> u16 {
+        self.pairs[port]
+    }
 }
 
 impl Drop for Lane {
@@ -151,6 +162,12 @@ pub struct Queue {
 }
 
 impl Queue {
+    /// # Safety
+    /// While this exists, `device` must be started and closed to the workers.
+    pub(super) unsafe fn first_of(device: u16) -> Self {
+        Self { device, index: 0 }
+    }
+
     /// Appends up to `most` packets, without growing the vector.
     #[inline(always)]
     pub fn receive(&mut self, packets: &mut Vec<Mbuf>, most: u16) {

@@ -5,14 +5,20 @@
 mod clock;
 mod eal;
 mod ethdev;
+mod filters;
 mod gate;
+mod limits;
 mod log;
 mod mbuf;
 mod memif;
+mod recovery;
+mod ring;
 
 pub use clock::Clock;
 pub use eal::Eal;
 pub use ethdev::{Counters, Ethdev, Link, Probed, Setup, Wiring};
 pub use gate::{Gate, Lane, Order, Queue};
+pub use limits::{Limits, Spreads};
 pub use mbuf::{Mbuf, Mempool, PoolSize};
 pub use memif::{Memif, Role};
+pub use ring::Ring;

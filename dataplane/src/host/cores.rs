@@ -1,6 +1,10 @@
 //! Divides the CPUs between the workers and everything else.
 
+use std::{io, thread};
+
 use sidelane_api::validate::Problem;
+
+use super::sys;
 
 /// Each worker costs queues and buffers on every port, so a large machine isn't taken whole.
 const MOST_BY_DEFAULT: usize = 8;
@@ -13,7 +17,13 @@ pub struct Cores {
 
 impl Cores {
     /// `allowed` is the affinity mask, and `quota` the CPUs' worth of time that the cgroup grants.
-    pub fn choose(wanted: &[u32], allowed: &[u32], quota: usize) -> Result<Self, Problem> {
+    /// By default workers get those CPUs first that are `near` the cards.
+    pub fn choose(
+        wanted: &[u32],
+        allowed: &[u32],
+        quota: usize,
+        near: &[u32],
+    ) -> Result<Self, Problem> {
         if let Some(index) = wanted.iter().position(|core| !allowed.contains(core)) {
             return Err(Problem::new(
                 format_args!("cores[{index}]"),
@@ -21,9 +31,11 @@ impl Cores {
                 format_args!("choose among {}, or leave `cores` out", list(allowed)),
             ));
         }
+        let mut ranked = allowed.to_vec();
+        ranked.sort_by_key(|core| near.contains(core));
         let workers = if wanted.is_empty() {
             let count = allowed.len().min(quota).saturating_sub(1).clamp(1, MOST_BY_DEFAULT);
-            &allowed[allowed.len() - count..]
+            &ranked[allowed.len() - count..]
         } else {
             wanted
         };
@@ -31,6 +43,13 @@ impl Cores {
         let housekeeping = if spare.is_empty() { allowed.to_vec() } else { spare };
         Ok(Self { workers: workers.to_vec(), housekeeping })
     }
+}
+
+/// The `allowed` and the `quota` of this thread.
+pub fn granted() -> io::Result<(Vec<u32>, usize)> {
+    let allowed = sys::allowed_cpus()?;
+    let quota = thread::available_parallelism().map_or(allowed.len(), usize::from);
+    Ok((allowed, quota))
 }
 
 pub fn list(cores: &[u32]) -> String {
@@ -42,7 +61,7 @@ mod tests {
     use super::*;
 
     fn chosen(wanted: &[u32], allowed: &[u32], quota: usize) -> (String, String) {
-        let cores = Cores::choose(wanted, allowed, quota).unwrap();
+        let cores = Cores::choose(wanted, allowed, quota, &[]).unwrap();
         (list(&cores.workers), list(&cores.housekeeping))
     }
 
@@ -60,7 +79,13 @@ mod tests {
     }
 
     #[test]
+    fn the_cards_node_comes_first() {
+        let cores = Cores::choose(&[], &[0, 1, 2, 3], 4, &[0, 1]).unwrap();
+        assert_eq!(cores, Cores { workers: vec![3, 0, 1], housekeeping: vec![2] });
+    }
+
+    #[test]
     fn a_core_outside_the_mask_is_refused() {
-        assert_eq!(Cores::choose(&[2, 0], &[2, 3], 2).unwrap_err().key, "cores[1]");
+        assert_eq!(Cores::choose(&[2, 0], &[2, 3], 2, &[]).unwrap_err().key, "cores[1]");
     }
 }

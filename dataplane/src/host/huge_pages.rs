@@ -21,29 +21,35 @@ impl Supply {
 
 /// Says, if `need` bytes can't be had, why not and what to do.
 pub fn shortage(need: u64) -> Option<String> {
-    shortage_under(Path::new("/"), need)
+    shortage_under(Path::new("/"), need).map(|(cause, remedy)| format!("{cause}; {remedy}"))
 }
 
-fn shortage_under(root: &Path, need: u64) -> Option<String> {
+pub fn shortage_under(root: &Path, need: u64) -> Option<(String, String)> {
     let supplies = supplies(root);
     if supplies.iter().any(|supply| supply.available() >= need) {
         return None;
     }
     let best = supplies.iter().max_by_key(|s| (s.available(), s.free_on_host, u64::MAX - s.page));
-    let Some(best) = best else { return Some("this kernel offers no huge pages".into()) };
+    let Some(best) = best else {
+        return Some((
+            "this kernel offers no huge pages".into(),
+            "use one with CONFIG_HUGETLBFS".into(),
+        ));
+    };
     let (unit, count) = size_name(best.page);
     let needed = format!("the packet buffers need {} MiB of huge pages", need.div_ceil(1 << 20));
     Some(match best.left_in_cgroup {
-        Some(left) if left < best.free_on_host => format!(
-            "{needed}, but the cgroup's limit leaves {} MiB; raise the pod's hugepages-{count}{unit}i \
-             limit",
-            left >> 20
+        Some(left) if left < best.free_on_host => (
+            format!("{needed}, but the cgroup's limit leaves {} MiB", left >> 20),
+            format!("raise the pod's hugepages-{count}{unit}i limit"),
         ),
-        _ => format!(
-            "{needed}, but {} MiB is free; add {} to /sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages",
-            best.free_on_host >> 20,
-            (need - best.available()).div_ceil(best.page),
-            best.page >> 10,
+        _ => (
+            format!("{needed}, but {} MiB is free", best.free_on_host >> 20),
+            format!(
+                "add {} to /sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages",
+                (need - best.available()).div_ceil(best.page),
+                best.page >> 10,
+            ),
         ),
     })
 }
@@ -120,6 +126,7 @@ mod tests {
             fs::write(path, content).unwrap();
         }
         shortage_under(root.path(), need_mib << 20)
+            .map(|(cause, remedy)| format!("{cause}; {remedy}"))
     }
 
     #[test]

@@ -1,7 +1,14 @@
 //! What the machine, and the container around this process, allow.
 
+pub mod binding;
 pub mod cores;
 pub mod huge_pages;
+pub mod links;
+#[cfg(test)]
+pub mod made_up;
+pub mod numa;
 pub mod offloads;
+pub mod pci;
+pub mod privileges;
 pub mod socket_file;
 pub mod sys;

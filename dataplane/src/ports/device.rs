@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::path::Path;
 
 use crate::dpdk::Role;
+use crate::host::pci::{self, PciDevice};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -32,7 +33,7 @@ impl Device {
         let arguments = parts.map(String::from).collect();
         let mut device = Self { kind: Kind::OtherVirtual, name, arguments };
         let is = |driver: &str| device.name.starts_with(driver);
-        if let Some(address) = pci_address(&device.name) {
+        if let Some(address) = pci::address(&device.name) {
             (device.kind, device.name) = (Kind::Pci, address);
         } else if is("net_memif") {
             device.kind = Kind::Memif(device.memif_role());
@@ -56,6 +57,18 @@ impl Device {
             (Some("server" | "master"), _) => Role::Server,
             (_, Some("yes")) => Role::ZeroCopyClient,
             _ => Role::Client,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The PCI card that it is, or whose kernel interface it attaches to.
+    pub fn card(&self, root: &Path) -> Option<PciDevice> {
+        match self.interface() {
+            Some(name) => PciDevice::behind_interface(root, name),
+            None => PciDevice::find(root, &self.name).filter(|_| self.kind == Kind::Pci),
         }
     }
 
@@ -111,18 +124,6 @@ impl Display for Device {
         f.write_str(&self.name)?;
         self.arguments.iter().try_for_each(|argument| write!(f, ",{argument}"))
     }
-}
-
-/// The address in full, as DPDK names the device.
-fn pci_address(text: &str) -> Option<String> {
-    let (rest, function) = text.rsplit_once('.')?;
-    let fields = rest.split(':').chain([function]).map(|field| u32::from_str_radix(field, 16).ok());
-    let (domain, bus, slot, function) = match fields.collect::<Option<Vec<_>>>()?[..] {
-        [domain, bus, slot, function] => (domain, bus, slot, function),
-        [bus, slot, function] => (0, bus, slot, function),
-        _ => return None,
-    };
-    Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"))
 }
 
 #[cfg(test)]

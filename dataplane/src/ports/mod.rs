@@ -1,10 +1,14 @@
 //! Opens the configured ports, and keeps them connected from a thread of their own.
 
+mod card;
 mod device;
+mod filters;
 mod plan;
 mod port;
+mod rss;
 mod variable;
 mod virtio_user;
+mod watchdog;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -12,10 +16,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use device::Kind;
+pub use filters::Filters;
 use parking_lot::Mutex;
-pub use plan::{Plan, is_on};
+pub use plan::{Plan, is_on, near_cpus};
 pub use port::Facts;
 use port::Port;
+pub use rss::RssPolicy;
 
 use crate::dpdk::{Counters, Eal, Gate};
 
@@ -27,7 +33,7 @@ enum Request {
     /// Dropping the sender is the answer.
     Count(Sender<()>),
     Close(Sender<()>),
-    AcceptOtherMacs(usize),
+    Filter(usize, Filters),
 }
 
 pub struct Ports {
@@ -63,8 +69,8 @@ impl Ports {
         self.counters.lock().clone()
     }
 
-    pub fn accept_other_macs(&self, port: usize) {
-        let _ = self.requests.send(Request::AcceptOtherMacs(port));
+    pub fn set_filters(&self, port: usize, filters: Filters) {
+        let _ = self.requests.send(Request::Filter(port, filters));
     }
 
     /// Stops the devices, which tells their peers and removes their socket files.
@@ -95,7 +101,7 @@ fn supervise(mut ports: Vec<Port>, inbox: &Receiver<Request>, counters: &Mutex<V
                 let fresh = ports.iter_mut().map(Port::counters).collect();
                 *counters.lock() = fresh;
             }
-            Ok(Request::AcceptOtherMacs(port)) => ports[port].accept_other_macs(),
+            Ok(Request::Filter(port, filters)) => ports[port].set_filters(filters),
             Ok(Request::Close(_done)) => return drop(ports),
             Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {}

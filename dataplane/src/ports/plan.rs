@@ -2,13 +2,15 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::path::Path;
 
 use sidelane_api::config::{Config, Mac, Network};
 use sidelane_api::validate::Problem;
 
 use super::device::{Device, Kind, MEMIF_ARGUMENTS};
 use super::variable;
-use crate::dpdk::{PoolSize, Role, Setup};
+use crate::dpdk::{PoolSize, Ring, Role, Setup};
+use crate::host::numa;
 use crate::host::sys::Interface;
 
 const DESCRIPTORS: u16 = 1024;
@@ -25,11 +27,20 @@ pub struct Plan {
     pub mtu: u16,
     pub setup: Setup,
     pub pool: PoolSize,
+    pub software_rss: Option<bool>,
 }
 
 /// Whether `network` is on the port `name`. One that names none is on the only port.
 pub fn is_on(network: &Network, name: &str) -> bool {
     network.port.as_deref().is_none_or(|port| port == name)
+}
+
+/// The CPUs on the NUMA nodes of the ports' cards.
+pub fn near_cpus(config: &Config) -> Vec<u32> {
+    let root = Path::new("/");
+    let devices = config.ports.iter().filter_map(|port| variable::expand(&port.device).ok());
+    let nodes = devices.filter_map(|device| Device::parse(&device, 0).card(root)?.numa_node());
+    nodes.flat_map(|node| numa::cpus(root, node)).collect()
 }
 
 impl Plan {
@@ -73,8 +84,17 @@ impl Plan {
             Kind::VirtioUser => 2 * u32::from(device.number("queue_size").unwrap_or(DESCRIPTORS)),
             Kind::Pci | Kind::OtherVirtual => 2 * u32::from(DESCRIPTORS),
         };
+        // What these drivers will grant isn't known yet.
+        let may_fall_short = matches!(device.kind, Kind::Pci | Kind::Memif(_) | Kind::OtherVirtual);
+        let software_rss = port.software_rss;
+        let in_workers =
+            if workers > 1 && software_rss.unwrap_or(queues < workers || may_fall_short) {
+                u32::from(workers) * (IN_A_WORKER + 2 * Ring::CAPACITY as u32)
+            } else {
+                u32::from(queues.max(1)) * IN_A_WORKER
+            };
         let pool = PoolSize {
-            buffers: u32::from(queues.max(1)) * (in_rings + IN_A_WORKER) + PoolSize::CACHE * 2,
+            buffers: u32::from(queues.max(1)) * in_rings + in_workers + PoolSize::CACHE * 2,
             // af_packet copies a whole ring slot without looking at the buffer's size.
             frame: frame.max(device.number("framesz").unwrap_or(0).min(frame_size(LARGEST_MTU))),
         };
@@ -84,7 +104,14 @@ impl Plan {
             mtu: Some(mtu).filter(|_| !matches!(device.kind, Kind::Memif(_) | Kind::AfPacket)),
             link_interrupt: device.kind == Kind::VirtioUser,
         };
-        Ok(Self { name: port.name.clone(), device, interface, mtu, setup, pool })
+        Ok(Self { name: port.name.clone(), device, interface, mtu, setup, pool, software_rss })
+    }
+
+    /// The memory that AF_PACKET's receive and transmit rings lock.
+    pub fn kernel_ring_bytes(&self) -> u64 {
+        let number = |key| u64::from(self.device.number(key).unwrap_or(0));
+        let is_mapped = self.device.kind == Kind::AfPacket;
+        if is_mapped { 2 * number("qpairs") * number("framecnt") * number("framesz") } else { 0 }
     }
 }
 

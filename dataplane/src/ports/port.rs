@@ -1,20 +1,20 @@
 //! One port, whatever its driver.
 
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use sidelane_api::config::Mac;
 
+use super::card::Card;
 use super::device::Kind;
 use super::plan::Plan;
 use super::virtio_user::VirtioUser;
-use crate::dpdk::{Counters, Eal, Ethdev, Gate, Link, Memif, Mempool, Probed, Wiring};
+use super::{Filters, RssPolicy};
+use crate::dpdk::{Counters, Eal, Ethdev, Gate, Link, Memif, Mempool, Probed, Spreads, Wiring};
+use crate::host::pci::PciDevice;
+use crate::host::socket_file;
 use crate::host::sys::Interface;
-use crate::host::{offloads, socket_file};
-
-/// Asking a VF for its link is a round trip to the PF.
-const PCI_LINK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What is known of a port from the start.
 pub struct Facts {
@@ -23,6 +23,9 @@ pub struct Facts {
     pub mac: Mac,
     pub mtu: u16,
     pub is_kernel_interface: bool,
+    pub is_card: bool,
+    pub numa_node: Option<u32>,
+    pub rss: RssPolicy,
     pub pool: Mempool,
     pub link: Arc<Link>,
 }
@@ -30,6 +33,7 @@ pub struct Facts {
 enum Driver {
     /// Keeps its link up by itself.
     Plain(Ethdev),
+    Card(Box<Card>),
     Memif(Memif),
     VirtioUser(Box<VirtioUser>),
 }
@@ -40,7 +44,6 @@ pub struct Port {
     driver: Driver,
     interface: Option<Interface>,
     link: Arc<Link>,
-    next_link_check: Instant,
     /// The link's queues and count of ups, as last logged.
     logged: (u16, u64),
     /// Why the peer can't be reached, as last logged.
@@ -51,13 +54,10 @@ pub struct Port {
 
 impl Port {
     pub fn open(eal: Eal, gate: &Arc<Gate>, index: usize, plan: Plan) -> Result<(Self, Facts)> {
-        let Plan { name, device, interface, mtu, setup, pool } = plan;
+        let Plan { name, device, interface, mtu, setup, pool, software_rss } = plan;
         let (kind, devargs) = (device.kind, device.to_string());
-        if let Some((kernel_name, interface)) = device.interface().zip(interface.as_ref()) {
-            for hazard in offloads::hazards(kernel_name, interface) {
-                tracing::warn!(port = name, "{hazard}");
-            }
-        }
+        let card = device.card(Path::new("/"));
+        let numa_node = card.as_ref().and_then(PciDevice::numa_node);
         let wire = |node| -> Result<Wiring> {
             let pool = Mempool::new(eal, &format!("port{index}"), pool, node)
                 .context("no memory for its packet buffers")?;
@@ -75,10 +75,15 @@ impl Port {
             }
             _ => {
                 let probed = Probed::new(eal, &devargs).context(probe_remedy(kind))?;
-                let wiring = wire(probed.numa_node())?;
+                let wiring = wire(numa_node.map(u32::cast_signed).or(probed.numa_node()))?;
                 let mut ethdev = Ethdev::new(probed, wiring.clone());
-                ethdev.bring_up(setup)?;
-                (wiring, Driver::Plain(ethdev))
+                if kind == Kind::Pci {
+                    let has_pf = card.is_some_and(|card| card.physical_function().is_some());
+                    (wiring, Driver::Card(Box::new(Card::open(&name, ethdev, setup, has_pf)?)))
+                } else {
+                    ethdev.bring_up(setup)?;
+                    (wiring, Driver::Plain(ethdev))
+                }
             }
         };
         let Wiring { pool, link, .. } = wiring;
@@ -89,7 +94,6 @@ impl Port {
             driver,
             interface,
             link: link.clone(),
-            next_link_check: Instant::now(),
             logged: (0, 0),
             complaint: String::new(),
             counters: Counters::default(),
@@ -104,7 +108,25 @@ impl Port {
         };
         port.accept_multicast();
         tracing::info!(port = name, driver, %mac, mtu, "opened");
-        Ok((port, Facts { name, driver, mac, mtu, is_kernel_interface, pool, link }))
+        // With the others it is the kernel or the peer that picks a queue for each flow.
+        let is_card = kind == Kind::Pci;
+        let spreads = port.with_device(|ethdev| ethdev.limits().spreads()).filter(|_| is_card);
+        let rss = RssPolicy { device: spreads.unwrap_or(Spreads::Everything), wish: software_rss };
+        Ok((
+            port,
+            Facts {
+                name,
+                driver,
+                mac,
+                mtu,
+                is_kernel_interface,
+                is_card,
+                numa_node,
+                rss,
+                pool,
+                link,
+            },
+        ))
     }
 
     /// Removes the socket file of an earlier run. Ports may share one, so this comes before any opens.
@@ -115,6 +137,7 @@ impl Port {
     fn with_device<T>(&self, read: impl FnOnce(&Ethdev) -> T) -> Option<T> {
         match &self.driver {
             Driver::Plain(ethdev) => Some(read(ethdev)),
+            Driver::Card(card) => card.ethdev().map(read),
             Driver::Memif(memif) => memif.with_device(read),
             Driver::VirtioUser(port) => port.ethdev().map(read),
         }
@@ -123,13 +146,10 @@ impl Port {
     /// Follows the link, and reconnects where the driver doesn't.
     pub fn maintain(&mut self) {
         let outcome = match &mut self.driver {
-            Driver::Plain(_) if Instant::now() < self.next_link_check => Ok(()),
+            Driver::Card(card) => card.maintain(),
             Driver::Plain(ethdev) => {
                 let running = self.interface.as_ref().is_none_or(Interface::is_running);
                 self.link.set_queues(if running { ethdev.live_queues() } else { 0 });
-                if self.kind == Kind::Pci {
-                    self.next_link_check = Instant::now() + PCI_LINK_INTERVAL;
-                }
                 Ok(())
             }
             Driver::Memif(memif) => memif.maintain(),
@@ -145,12 +165,18 @@ impl Port {
         }
         let cause = outcome.err().map(|error| format!("{error:#}").replace("\n ", ""));
         if let Some(cause) = cause.filter(|cause| *cause != self.complaint) {
-            tracing::info!(port, "waiting for the peer ({cause})");
+            match self.kind {
+                Kind::Pci => tracing::warn!(port, "the device is not back yet ({cause})"),
+                _ => tracing::info!(port, "waiting for the peer ({cause})"),
+            }
             self.complaint = cause;
         }
     }
 
     pub fn counters(&mut self) -> Counters {
+        if let Driver::Card(card) = &self.driver {
+            return card.counters();
+        }
         let mut now = self.with_device(Ethdev::counters).unwrap_or_default();
         if let Driver::VirtioUser(port) = &self.driver {
             now = now.merge(port.earlier, u64::saturating_add);
@@ -167,14 +193,22 @@ impl Port {
         {
             tracing::warn!(
                 port = self.name,
-                "the device refuses all-multicast mode, so IPv6 neighbours may not find the VIPs; \
-                 for a VF, run `ip link set PF vf N trust on` ({error:#})"
+                "the device refuses all-multicast mode, so IPv6 neighbours may not find the VIPs \
+                 ({error:#})"
             );
         }
     }
 
+    pub fn set_filters(&mut self, filters: Filters) {
+        match &mut self.driver {
+            Driver::Card(card) => card.set_filters(filters),
+            _ if filters.macs.is_empty() => {}
+            _ => self.accept_other_macs(),
+        }
+    }
+
     /// For networks with a `mac` of their own. It stays on until the process ends.
-    pub fn accept_other_macs(&mut self) {
+    fn accept_other_macs(&mut self) {
         if std::mem::replace(&mut self.promiscuous, true) {
             return;
         }
@@ -184,8 +218,7 @@ impl Port {
             tracing::warn!(
                 port = self.name,
                 "the device refuses promiscuous mode, so a network with its own `mac` gets no \
-                 traffic; remove `mac`, or for a VF run `ip link set PF vf N trust on spoofchk off` \
-                 ({error:#})"
+                 traffic; remove `mac` ({error:#})"
             );
         }
     }
@@ -198,7 +231,7 @@ impl Port {
         match (&self.interface, &self.driver) {
             (Some(interface), _) => Ok(in_kernel(interface)?),
             (None, Driver::Plain(ethdev)) if self.kind != Kind::Vhost => in_device(ethdev),
-            // Shared memory has no filter.
+            // Shared memory has no filter, and a card keeps its own.
             _ => Ok(()),
         }
     }
@@ -207,8 +240,8 @@ impl Port {
 fn probe_remedy(kind: Kind) -> &'static str {
     match kind {
         Kind::Pci => {
-            "no driver took the device; check that it exists and is bound to vfio-pci \
-             (`dpdk-devbind.py --status`), and that its DPDK driver is installed"
+            "no driver took the device; check that DPDK's driver for it is installed, and that a \
+             VF's PF is up"
         }
         Kind::AfXdp => {
             "AF_XDP did not attach; run as root, or name the interface alone for AF_PACKET"

@@ -6,10 +6,10 @@ use sidelane_api::config::{Config, Network};
 use sidelane_api::load::Source;
 use sidelane_api::messages::{Applied, ServiceChanges};
 use sidelane_api::validate::Problem;
-use sidelane_engine::Error;
+use sidelane_engine::{Balancer, Error};
 
 use super::Dataplane;
-use crate::ports::{Facts, is_on};
+use crate::ports::{Facts, Filters, is_on};
 
 /// What it means when a new configuration leaves out a setting that is fixed at start.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,17 +28,25 @@ impl Dataplane {
         refuse(problems)?;
         let mut balancer = self.balancer.lock();
         let applied = balancer.replace(config.networks, config.services, self.clock.now())?;
-        for (index, port) in self.ports.facts.iter().enumerate() {
-            let mut networks = balancer.networks().iter().filter(|each| is_on(each, &port.name));
-            if networks.any(|network| network.mac.is_some_and(|mac| mac != port.mac)) {
-                self.ports.accept_other_macs(index);
-            }
-        }
+        self.set_filters(&balancer);
         Ok(applied)
     }
 
     pub fn change(&self, changes: ServiceChanges) -> Result<Applied, Error> {
-        self.balancer.lock().change(changes, self.clock.now())
+        let mut balancer = self.balancer.lock();
+        let applied = balancer.change(changes, self.clock.now())?;
+        self.set_filters(&balancer);
+        Ok(applied)
+    }
+
+    fn set_filters(&self, balancer: &Balancer) {
+        for (index, port) in self.ports.facts.iter().enumerate() {
+            let networks: Vec<_> =
+                balancer.networks().iter().filter(|each| is_on(each, &port.name)).collect();
+            // Only a card filters multicast, so no other port costs a walk through the services.
+            let services = balancer.service_configs().take_while(|_| port.is_card);
+            self.ports.set_filters(index, Filters::new(port.mac, &networks, services));
+        }
     }
 
     /// Reads the file again, and logs what came of it.

@@ -17,7 +17,7 @@ pub struct Environment {
 
 impl Environment {
     pub fn choose(config: &Config, cores: &Cores, plans: &[Plan]) -> Result<Self> {
-        let need = OVERHEAD + plans.iter().map(|plan| plan.pool.bytes()).sum::<u64>();
+        let need = memory_needed(plans);
         let huge_pages = use_huge_pages(config, need)?;
         let pci: Vec<_> = plans.iter().filter(|plan| plan.device.kind == Kind::Pci).collect();
 
@@ -40,12 +40,20 @@ impl Environment {
     }
 }
 
+pub fn memory_needed(plans: &[Plan]) -> u64 {
+    OVERHEAD + plans.iter().map(|plan| plan.pool.bytes()).sum::<u64>()
+}
+
+pub fn declines_huge_pages(config: &Config) -> bool {
+    config.huge_pages == Some(false) || config.eal.iter().any(|word| word == "--no-huge")
+}
+
 fn allows_a_device(word: &str) -> bool {
     word.starts_with("-a") || word.starts_with("--allow")
 }
 
 fn use_huge_pages(config: &Config, need: u64) -> Result<bool> {
-    if config.huge_pages == Some(false) || config.eal.iter().any(|word| word == "--no-huge") {
+    if declines_huge_pages(config) {
         return Ok(false);
     }
     let Some(shortage) = huge_pages::shortage(need) else { return Ok(true) };

@@ -1,10 +1,11 @@
 //! The running balancer: its threads, and the state that they share.
 
 mod changes;
-mod environment;
+pub mod environment;
 mod housekeeping;
 mod outbox;
 mod readiness;
+mod sharing;
 mod worker;
 
 use std::hash::{BuildHasher, RandomState};
@@ -18,16 +19,18 @@ use crossbeam_utils::CachePadded;
 use environment::Environment;
 use outbox::Outbox;
 use parking_lot::Mutex;
+use sharing::Share;
 use sidelane_api::config::Config;
 use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
 use worker::{Load, Worker};
 
+use crate::doctor;
 use crate::dpdk::{Clock, Eal, Gate, Lane};
 use crate::host::cores::{self, Cores};
 use crate::host::sys;
-use crate::ports::{Plan, Ports, is_on};
+use crate::ports::{Plan, Ports, is_on, near_cpus};
 
 /// What housekeeping, the socket and the signal handlers share.
 pub struct Dataplane {
@@ -85,6 +88,9 @@ impl Dataplane {
                 link_up: queues > 0,
                 link_ups: port.link.ups(),
                 queues,
+                rss: port.rss.with(queues, self.workers.len()),
+                numa_node: port.numa_node,
+                resets: port.link.resets(),
                 networks: networks.map(|network| network.name.clone()).collect(),
                 rx_packets: counters.rx_packets,
                 rx_bytes: counters.rx_bytes,
@@ -139,11 +145,11 @@ impl Runtime {
             let remedy = "add one, such as `ports: [{name: uplink, device: eth1}]`";
             return Err(Problem::new("ports", "there is no port to forward on", remedy).into());
         }
-        let allowed = sys::allowed_cpus().context("cannot read the CPU affinity")?;
-        let quota = thread::available_parallelism().map_or(allowed.len(), usize::from);
-        let cores = Cores::choose(&config.cores, &allowed, quota)?;
+        let (allowed, quota) = cores::granted().context("cannot read the CPU affinity")?;
+        let cores = Cores::choose(&config.cores, &allowed, quota, &near_cpus(&config))?;
         let plan = |index| Plan::new(&config, index, cores.workers.len() as u16);
         let plans = (0..config.ports.len()).map(plan).collect::<Result<Vec<_>, _>>()?;
+        doctor::before_start(&config, &cores, &plans)?;
         let Environment { huge_pages, arguments } = Environment::choose(&config, &cores, &plans)?;
 
         // DPDK puts its own threads on the allowed CPUs that have no lcore: those of our workers.
@@ -183,6 +189,8 @@ impl Runtime {
         let dataplane = self.dataplane.clone();
         let ports = &dataplane.ports.facts;
         let outboxes: Vec<_> = ports.iter().map(|_| Arc::new(Outbox::new())).collect();
+        let policies: Vec<_> = ports.iter().map(|port| port.rss).collect();
+        let mut shares = Share::plan(&policies, lanes.len());
         for (index, (lane, (core, load))) in lanes.into_iter().zip(&dataplane.workers).enumerate() {
             let worker = Worker {
                 engine: dataplane.balancer.lock().worker(),
@@ -190,6 +198,7 @@ impl Runtime {
                 clock: dataplane.clock,
                 pools: ports.iter().map(|port| port.pool).collect(),
                 outboxes: if index == 0 { outboxes.clone() } else { Vec::new() },
+                shares: std::mem::take(&mut shares[index]),
                 spin: dataplane.settings.spin.unwrap_or(false),
                 load: load.clone(),
             };

@@ -9,6 +9,7 @@ use crossbeam_utils::CachePadded;
 use sidelane_engine::{BURST, Time};
 
 use super::outbox::Outbox;
+use super::sharing::Share;
 use crate::dpdk::{Clock, Lane, Mbuf, Mempool, Order, Queue};
 
 /// How long a worker goes on polling at full speed after its last packet.
@@ -19,14 +20,18 @@ const NAP: Duration = Duration::from_micros(500);
 /// slow peer hold up every port.
 const SEND_TRIES: usize = 8;
 
+pub type Engine = sidelane_engine::Worker<Mbuf>;
+
 pub struct Worker {
-    pub engine: sidelane_engine::Worker<Mbuf>,
+    pub engine: Engine,
     pub lane: Lane,
     pub clock: Clock,
     /// By port.
     pub pools: Vec<Mempool>,
     /// By port, for the first worker, which has a queue on every open port. Empty for the others.
     pub outboxes: Vec<Arc<Outbox>>,
+    /// By port. Empty for a lone worker.
+    pub shares: Vec<Share>,
     pub spin: bool,
     pub load: Arc<CachePadded<Load>>,
 }
@@ -40,33 +45,44 @@ pub struct Load {
 
 impl Worker {
     pub fn run(self) {
-        let Self { mut engine, mut lane, clock, mut pools, outboxes, spin, load } = self;
+        let Self { mut engine, mut lane, clock, mut pools, outboxes, mut shares, spin, load } =
+            self;
         let mut packets = Vec::with_capacity(4 * BURST);
         let (mut total, mut busy, mut last_packet) = (0, 0, 0);
         let mut cycles = clock.cycles();
-        while lane.follow(|| engine.abandon_held()) == Order::Continue {
+        loop {
+            let free_packets = || {
+                engine.abandon_held();
+                shares.iter_mut().for_each(Share::abandon);
+            };
+            if lane.follow(free_packets) == Order::Stop {
+                break;
+            }
             let millis = clock.millis(cycles);
             let now = Time::from_millis(millis);
-            let before = total;
-            for (port, (queue, pool)) in lane.queues().iter_mut().zip(&mut pools).enumerate() {
+            let mut has_worked = false;
+            for (port, pool) in pools.iter_mut().enumerate() {
+                let pairs = lane.pairs(port);
+                let share = shares.get_mut(port).and_then(|it| it.is_needed(pairs).then_some(it));
+                let mut path = Path { port, queue: lane.queues()[port].as_mut(), share };
                 // Held packets are older than those in the ring, so they go first.
                 engine.resume(now, port, &mut packets, pool);
                 if !packets.is_empty() {
-                    send(&mut engine, port, queue.as_mut(), &mut packets);
+                    path.send(&mut engine, &mut packets);
                 }
-                let Some(queue) = queue else { continue };
-                queue.receive(&mut packets, BURST as u16);
+                has_worked |= path.receive(&mut engine, &mut packets);
                 if !packets.is_empty() {
                     total += packets.len() as u64;
                     engine.process(now, port, &mut packets, pool);
-                    send(&mut engine, port, Some(queue), &mut packets);
+                    path.send(&mut engine, &mut packets);
                 }
+                let Some(queue) = path.queue else { continue };
                 if let Some(outbox) = outboxes.get(port).filter(|outbox| !outbox.is_empty()) {
                     outbox.send_some(queue, pool, &mut packets);
                 }
             }
             let start = std::mem::replace(&mut cycles, clock.cycles());
-            if total != before {
+            if has_worked {
                 busy += cycles.saturating_sub(start);
                 load.packets.store(total, Relaxed);
                 load.busy_cycles.store(busy, Relaxed);
@@ -81,22 +97,50 @@ impl Worker {
     }
 }
 
-/// Empties `packets`: what the device doesn't take is dropped and counted.
-#[inline(always)]
-fn send(
-    engine: &mut sidelane_engine::Worker<Mbuf>,
+/// How this worker's packets come from a port and return to it, in one turn.
+struct Path<'a> {
     port: usize,
-    queue: Option<&mut Queue>,
-    packets: &mut Vec<Mbuf>,
-) {
-    if let Some(queue) = queue {
-        for _ in 0..SEND_TRIES {
-            queue.send(packets);
-            if packets.is_empty() {
-                return;
+    queue: Option<&'a mut Queue>,
+    /// Only while the workers spread this port's flows themselves.
+    share: Option<&'a mut Share>,
+}
+
+impl Path<'_> {
+    /// Returns whether there was anything to do.
+    #[inline(always)]
+    fn receive(&mut self, engine: &mut Engine, packets: &mut Vec<Mbuf>) -> bool {
+        match (&mut self.share, self.queue.as_deref_mut()) {
+            (Some(share), queue) => {
+                return share.receive(engine, queue, packets) || !packets.is_empty();
             }
+            (None, Some(queue)) => queue.receive(packets, BURST as u16),
+            (None, None) => {}
+        }
+        !packets.is_empty()
+    }
+
+    /// Empties `packets`: what the device doesn't take is dropped and counted.
+    #[inline(always)]
+    fn send(&mut self, engine: &mut Engine, packets: &mut Vec<Mbuf>) {
+        match (&mut self.queue, &self.share) {
+            (Some(queue), _) => transmit(queue, packets),
+            (None, Some(share)) => share.send(packets),
+            (None, None) => {}
+        }
+        if !packets.is_empty() {
+            engine.unsent(self.port, packets.len());
+            packets.clear();
         }
     }
-    engine.unsent(port, packets.len());
-    packets.clear();
+}
+
+/// Leaves in `packets` those that the device did not take.
+#[inline(always)]
+pub fn transmit(queue: &mut Queue, packets: &mut Vec<Mbuf>) {
+    for _ in 0..SEND_TRIES {
+        queue.send(packets);
+        if packets.is_empty() {
+            return;
+        }
+    }
 }

@@ -74,6 +74,9 @@ pub struct Port {
     /// those at start.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mtu: Option<u16>,
+    /// Whether workers always (true) or never (false) spread the port's flows among themselves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub software_rss: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

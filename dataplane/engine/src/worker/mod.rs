@@ -289,6 +289,13 @@ impl<P: Packet> Worker<P> {
         self.reader.park();
     }
 
+    /// Counts packets from the port that found no room on their way to another worker.
+    pub fn turn_away(&mut self, port: usize, packets: usize) {
+        let network = self.reader.enter().get().networks.port(port).only();
+        self.counters.received.add(packets as u64);
+        self.counters.count_drops(network, DropReason::WorkerFull, packets as u64);
+    }
+
     /// Counts packets that the port did not take as dropped instead of sent.
     pub fn unsent(&mut self, port: usize, packets: usize) {
         let forwarded = self.counters.forwarded.take(packets as u64);

@@ -1,0 +1,73 @@
+//! `sidelane doctor`: checks that this machine, or this container, can run the balancer.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+use serde::Serialize;
+use sidelane_api::config::{Config, Port};
+
+use super::Failure;
+use super::output::{Columns, Format, Report, count};
+use crate::doctor::{self, Finding, Level};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Check for these, written as a port's `device` [default: the cards that are ready for DPDK]
+    #[arg(value_name = "DEVICE", conflicts_with = "config")]
+    devices: Vec<String>,
+    /// Check for this configuration's ports, cores and networks
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Diagnosis(Vec<Finding>);
+
+pub fn main(Args { devices, config, format }: Args) -> Result<(), Failure> {
+    let findings = match config {
+        Some(path) => {
+            let source = super::check::read_source(&path).map_err(Failure::invalid)?;
+            doctor::examine(&source.config().map_err(Failure::invalid)?)?
+        }
+        None if devices.is_empty() => {
+            let (ready, others) = doctor::survey();
+            [doctor::examine(&with_ports(ready))?, others].concat()
+        }
+        None => doctor::examine(&with_ports(devices))?,
+    };
+    let failures = findings.iter().filter(|finding| finding.level == Level::Failure).count();
+    format.print(&Diagnosis(findings))?;
+    match failures {
+        0 => Ok(()),
+        _ => {
+            Err(anyhow!("{} would keep the balancer from starting", count(failures, "fault"))
+                .into())
+        }
+    }
+}
+
+fn with_ports(devices: Vec<String>) -> Config {
+    let port = |device: String| Port { name: device.clone(), device, ..Port::default() };
+    Config { ports: devices.into_iter().map(port).collect(), ..Config::default() }
+}
+
+impl Report for Diagnosis {
+    fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut rows = Vec::new();
+        for Finding { level, check, port, message, remedy } in &self.0 {
+            let level = match level {
+                Level::Ok => "ok",
+                Level::Warning => "warning",
+                Level::Failure => "FAILURE",
+            };
+            let port = port.clone().unwrap_or_default();
+            rows.push(vec![level.into(), check.to_string(), port, message.clone()]);
+            let indented = |remedy| vec![String::new(), String::new(), String::new(), remedy];
+            rows.extend(remedy.iter().map(|remedy| indented(format!("remedy: {remedy}"))));
+        }
+        Columns::default().write(&rows, out)
+    }
+}

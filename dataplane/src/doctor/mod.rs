@@ -1,0 +1,182 @@
+//! Checks the machine against what a configuration needs, for `sidelane doctor` and before a start.
+
+mod card;
+mod resources;
+#[cfg(test)]
+mod tests;
+mod virtual_function;
+
+use std::fmt::{self, Display};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+use sidelane_api::config::Config;
+use sidelane_api::validate::Problem;
+
+use crate::host::binding::ENABLE_IOMMU;
+use crate::host::cores::{self, Cores};
+use crate::host::links::Links;
+use crate::host::offloads;
+use crate::host::pci::{self, PciDevice};
+use crate::ports::{self, Kind, Plan, is_on};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    /// The balancer starts, but is slower, or some traffic won't pass.
+    Warning,
+    /// Only for what is certain, since it stops a start.
+    Failure,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    pub check: &'static str,
+    pub port: Option<String>,
+    pub message: String,
+    pub remedy: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: &'static str, message: impl Display) -> Self {
+        Self { level: Level::Ok, check, port: None, message: message.to_string(), remedy: None }
+    }
+
+    fn warning(check: &'static str, message: impl Display, remedy: impl Display) -> Self {
+        Self { level: Level::Warning, remedy: Some(remedy.to_string()), ..Self::ok(check, message) }
+    }
+
+    fn failure(check: &'static str, message: impl Display, remedy: impl Display) -> Self {
+        Self { level: Level::Failure, ..Self::warning(check, message, remedy) }
+    }
+
+    fn of_problem(check: &'static str, Problem { cause, remedy, .. }: Problem) -> Self {
+        Self::failure(check, cause, remedy)
+    }
+
+    fn on(self, port: &str) -> Self {
+        Self { port: Some(port.into()), ..self }
+    }
+}
+
+impl Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.port.iter().try_for_each(|port| write!(f, "port `{port}`: "))?;
+        f.write_str(&self.message)?;
+        self.remedy.iter().try_for_each(|remedy| write!(f, "; {remedy}"))
+    }
+}
+
+/// What is examined, and for what.
+struct Case<'a> {
+    /// Where `sys`, `proc` and `dev` are.
+    root: &'a Path,
+    links: Links,
+    config: &'a Config,
+    cores: &'a Cores,
+    plans: &'a [Plan],
+    /// Whoever has a card open is then not the balancer in question.
+    is_starting: bool,
+}
+
+impl<'a> Case<'a> {
+    fn here(config: &'a Config, cores: &'a Cores, plans: &'a [Plan], is_starting: bool) -> Self {
+        let has_card = plans.iter().any(|plan| plan.device.kind == Kind::Pci);
+        let links = has_card.then(Links::read).and_then(Result::ok).unwrap_or_default();
+        Self { root: Path::new("/"), links, config, cores, plans, is_starting }
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let mut findings = vec![resources::huge_pages(self), resources::locked_memory(self)];
+        for plan in self.plans {
+            findings.extend(self.port(plan).into_iter().map(|finding| finding.on(&plan.name)));
+        }
+        findings
+    }
+
+    fn port(&self, plan: &Plan) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        let card = plan.device.card(self.root);
+        if let Some((name, interface)) = plan.device.interface().zip(plan.interface.as_ref()) {
+            let hazards = offloads::hazards(name, interface).into_iter();
+            findings.extend(hazards.map(|(cause, cure)| Finding::warning("offloads", cause, cure)));
+            if findings.is_empty() {
+                findings.push(Finding::ok("offloads", format!("{name} passes frames as they are")));
+            }
+        } else if let Some(card) = &card {
+            let networks = self.config.networks.iter().filter(|it| is_on(it, &plan.name));
+            findings.extend(card::check(self, card));
+            findings.extend(virtual_function::check(
+                card,
+                &self.links,
+                &networks.collect::<Vec<_>>(),
+            ));
+        } else if plan.device.kind == Kind::Pci {
+            let message =
+                format!("there is no PCI device {} to be bound to vfio-pci", plan.device.name());
+            findings.push(Finding::failure("driver", message, "`sidelane doctor` lists the cards"));
+        }
+        let node = card.and_then(|card| card.numa_node());
+        findings.extend(node.into_iter().flat_map(|node| resources::numa(self, plan, node)));
+        findings
+    }
+}
+
+/// Every check, for a balancer that would start here with `config`.
+pub fn examine(config: &Config) -> Result<Vec<Finding>> {
+    let (allowed, quota) = cores::granted().context("cannot read the CPU affinity")?;
+    let choose = |wanted| Cores::choose(wanted, &allowed, quota, &ports::near_cpus(config));
+    let (cores, mut findings) = match choose(&config.cores) {
+        Ok(cores) => {
+            let finding = resources::cpuset(&cores, &allowed, quota);
+            (cores, vec![finding])
+        }
+        Err(problem) => {
+            let cores = choose(&[]).expect("the default is among the allowed CPUs");
+            (cores, vec![Finding::of_problem("cpuset", problem)])
+        }
+    };
+    let (mut plans, mut unplanned) = (Vec::new(), Vec::new());
+    for (index, port) in config.ports.iter().enumerate() {
+        match Plan::new(config, index, cores.workers.len() as u16) {
+            Ok(plan) => plans.push(plan),
+            Err(problem) => unplanned.push(Finding::of_problem("device", problem).on(&port.name)),
+        }
+    }
+    findings.extend(Case::here(config, &cores, &plans, false).findings());
+    Ok([findings, unplanned].concat())
+}
+
+/// Logs the ports' warnings, and fails with the faults that DPDK would trip over and not explain.
+pub fn before_start(config: &Config, cores: &Cores, plans: &[Plan]) -> Result<()> {
+    let mut faults = Vec::new();
+    for finding in Case::here(config, cores, plans, true).findings() {
+        match finding.level {
+            Level::Failure => faults.push(finding.to_string()),
+            Level::Warning if finding.port.is_some() => tracing::warn!("{finding}"),
+            _ => {}
+        }
+    }
+    match &faults[..] {
+        [] => Ok(()),
+        [only] => bail!("{only}"),
+        _ => bail!("this machine is not ready:\n  {}", faults.join("\n  ")),
+    }
+}
+
+/// The addresses of the cards that are ready for DPDK, and a finding for each of the others.
+pub fn survey() -> (Vec<String>, Vec<Finding>) {
+    let root = Path::new("/");
+    let (ready, others): (Vec<_>, Vec<_>) = PciDevice::network_cards(root)
+        .into_iter()
+        .partition(|card| card.is_on_vfio() || card.keeps_kernel_driver());
+    let mut findings = vec![match pci::names_in("/sys/class/iommu").len() {
+        0 => Finding::warning("iommu", "there is none, and vfio-pci needs one", ENABLE_IOMMU),
+        _ => Finding::ok("iommu", "the machine has one"),
+    }];
+    findings.extend(others.iter().map(|it| Finding::ok("driver", card::whereabouts(it))));
+    (ready.into_iter().map(|card| card.address).collect(), findings)
+}

@@ -1,0 +1,172 @@
+//! RSS in software, for a port whose device can't give every worker its share.
+//!
+//! A worker with a queue deals what it receives to the workers' inboxes by a hash of the flow. One
+//! without a queue leaves its output in its outbox, for one that has a queue to send. A flow takes
+//! the same rings every time, so its packets stay in order.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sidelane_api::messages::Rss;
+use sidelane_engine::{BURST, Packet, spread};
+
+use super::worker::{Engine, transmit};
+use crate::dpdk::{Mbuf, Queue, Ring};
+use crate::ports::RssPolicy;
+
+/// One worker's rings on one port.
+struct Mailbox {
+    inbox: Ring,
+    outbox: Ring,
+    /// Packets from the outbox that the device did not take, for their worker to count.
+    unsent: AtomicUsize,
+}
+
+/// One worker's part in sharing one port.
+pub struct Share {
+    port: usize,
+    worker: usize,
+    policy: RssPolicy,
+    mailboxes: Arc<[Mailbox]>,
+    /// The port's open queue pairs, and what follows from them.
+    pairs: usize,
+    rss: Rss,
+    /// A burst, sorted by worker.
+    piles: Vec<Vec<Mbuf>>,
+    scratch: Vec<Mbuf>,
+}
+
+impl Share {
+    /// By worker, then by port. A lone worker has no shares.
+    pub fn plan(policies: &[RssPolicy], workers: usize) -> Vec<Vec<Self>> {
+        let mut shares: Vec<Vec<Self>> = (0..workers).map(|_| Vec::new()).collect();
+        for (port, &policy) in policies.iter().enumerate().filter(|_| workers > 1) {
+            let mailbox = |_| Mailbox { inbox: Ring::new(), outbox: Ring::new(), unsent: 0.into() };
+            let mailboxes: Arc<[Mailbox]> = (0..workers).map(mailbox).collect();
+            for (worker, shares) in shares.iter_mut().enumerate() {
+                shares.push(Self {
+                    port,
+                    worker,
+                    policy,
+                    mailboxes: mailboxes.clone(),
+                    pairs: 0,
+                    rss: Rss::None,
+                    piles: (0..workers).map(|_| Vec::with_capacity(BURST)).collect(),
+                    scratch: Vec::with_capacity(BURST),
+                });
+            }
+        }
+        shares
+    }
+
+    fn own(&self) -> &Mailbox {
+        &self.mailboxes[self.worker]
+    }
+
+    /// Whether there is anything to do, with `pairs` queue pairs open.
+    #[inline]
+    pub fn is_needed(&mut self, pairs: u16) -> bool {
+        if std::mem::replace(&mut self.pairs, pairs.into()) != usize::from(pairs) {
+            self.rss = self.policy.with(pairs, self.mailboxes.len());
+        }
+        // A port that is no longer shared may have left something behind.
+        matches!(self.rss, Rss::Software | Rss::SoftwareForSctp)
+            || self.own().inbox.len() + self.own().outbox.len() + self.own().unsent.load(Relaxed)
+                > 0
+    }
+
+    /// Whether this worker's output goes through its outbox.
+    fn sends_through_another(&self) -> bool {
+        self.pairs > 0 && self.worker >= self.pairs
+    }
+
+    /// Puts this worker's next burst in `packets`. Returns whether it did work for the others.
+    #[inline(never)]
+    pub fn receive(
+        &mut self,
+        engine: &mut Engine,
+        mut queue: Option<&mut Queue>,
+        packets: &mut Vec<Mbuf>,
+    ) -> bool {
+        if self.own().unsent.load(Relaxed) > 0 {
+            engine.unsent(self.port, self.own().unsent.swap(0, Relaxed));
+        }
+        if self.sends_through_another() {
+            self.own().inbox.pop(packets, BURST.min(Ring::CAPACITY - self.own().outbox.len()));
+            return false;
+        }
+        let has_relayed = self.relay(queue.as_deref_mut());
+        // Half, so that neither source starves the other.
+        self.own().inbox.pop(packets, BURST / 2);
+        let has_dealt = queue.is_some_and(|queue| self.deal(engine, queue, packets));
+        has_relayed || has_dealt
+    }
+
+    /// Sends what is in the outboxes that this worker serves, or drops it if the port is closed.
+    fn relay(&mut self, mut queue: Option<&mut Queue>) -> bool {
+        let step = if self.pairs == 0 { self.mailboxes.len() } else { self.pairs };
+        let mut has_relayed = false;
+        for mailbox in self.mailboxes[self.worker..].iter().step_by(step) {
+            mailbox.outbox.pop(&mut self.scratch, BURST);
+            has_relayed |= !self.scratch.is_empty();
+            if let Some(queue) = queue.as_deref_mut().filter(|_| !self.scratch.is_empty()) {
+                transmit(queue, &mut self.scratch);
+            }
+            if !self.scratch.is_empty() {
+                mailbox.unsent.fetch_add(self.scratch.len(), Relaxed);
+                self.scratch.clear();
+            }
+        }
+        has_relayed
+    }
+
+    fn deal(&mut self, engine: &mut Engine, queue: &mut Queue, own: &mut Vec<Mbuf>) -> bool {
+        let is_full = |mailbox: &Mailbox| mailbox.inbox.len() + BURST > Ring::CAPACITY;
+        // Packets are safer in the device's queue. But SCTP alone must not hold up the rest.
+        if self.rss == Rss::Software && self.mailboxes.iter().any(is_full) {
+            return false;
+        }
+        queue.receive(&mut self.scratch, (BURST - own.len()) as u16);
+        if self.scratch.is_empty() {
+            return false;
+        }
+        self.scratch.iter().for_each(Packet::prefetch);
+        for packet in self.scratch.drain(..) {
+            let flow = spread::Flow::of(packet.head()).filter(|flow| match self.rss {
+                Rss::SoftwareForSctp => flow.is_sctp,
+                rss => rss == Rss::Software,
+            });
+            match flow.map(|flow| flow.worker(self.piles.len())).filter(|&to| to != self.worker) {
+                Some(worker) => self.piles[worker].push(packet),
+                None => own.push(packet),
+            }
+        }
+        for (pile, mailbox) in self.piles.iter_mut().zip(&*self.mailboxes) {
+            if !pile.is_empty() {
+                mailbox.inbox.push(pile);
+            }
+            if !pile.is_empty() {
+                engine.turn_away(self.port, pile.len());
+                pile.clear();
+            }
+        }
+        true
+    }
+
+    /// For a worker without a queue. Leaves in `packets` what can't be sent.
+    pub fn send(&self, packets: &mut Vec<Mbuf>) {
+        if self.sends_through_another() {
+            self.own().outbox.push(packets);
+        }
+    }
+
+    /// Frees what a closed port has left in this worker's rings.
+    pub fn abandon(&mut self) {
+        while self.pairs == 0 && self.own().inbox.len() + self.own().outbox.len() > 0 {
+            self.relay(None);
+            self.mailboxes[self.worker].inbox.pop(&mut self.scratch, BURST);
+            self.scratch.clear();
+        }
+    }
+}
