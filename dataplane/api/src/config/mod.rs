@@ -1,5 +1,6 @@
 //! The configuration model. Its field names are the keys of the configuration file.
 
+mod bgp;
 mod health;
 mod values;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+pub use bgp::{Bgp, BgpPeer};
 pub use health::HealthCheck;
 pub use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -89,6 +91,8 @@ pub struct Network {
     pub vlan: Option<u16>,
     #[serde(default)]
     pub announce: Announce,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bgp: Option<Bgp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mac: Option<Mac>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -74,6 +74,7 @@ fn link(network: &Network, found: &mut Findings) {
     if network.announce == Announce::Bgp {
         found.add("announce", "`bgp` is not supported by this release", "use `arp` or `none`");
     }
+    found.not_built("bgp", network.bgp.is_some());
     found.not_built("clients", !network.clients.is_empty());
 }
 
