@@ -94,7 +94,7 @@ def test_two_workers_use_as_many_memif_queues_as_the_peer_has(site, socket_path,
     for _ in range(30):
         Udp(site.client, site.vips[0]).ask()
     assert balancer.port()["queues"] == queues
-    assert sum(row["packets"] > 0 for row in balancer.get("status")["workers"]) == queues
+    assert sum(row["packets"] > 0 for row in balancer.get("status")["workers"]) == 2
 
 
 def test_the_log_says_why_a_memif_server_refuses(lab, socket_path):
