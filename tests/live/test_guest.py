@@ -26,6 +26,7 @@ from rig.campus import (
 )
 from rig.echo import PORT, Tcp, Udp
 from rig.guest import Guest
+from rig.health import check, expect, wait_for_probes
 from rig.kubernetes.setup import snapshot
 from rig.lab import Host, Lab
 from rig.sctp import Sctp
@@ -167,6 +168,43 @@ def test_a_tunnel_crosses_a_narrow_router(guest, campus, use, mode, outer):
         assert guest.call(learned_mtus, client, version) == {
             link - IP_HEADER[outer] - OVERHEAD[mode]
         }
+
+
+@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+def test_an_sctp_health_check_finds_a_server_and_opens_no_association(
+    guest, campus, balancer, mode
+):
+    def use(**more):
+        health_check = check("sctp", interval="400ms", fall=3, **more)
+        balancer.put_service(service(mode, network="lan", health_check=health_check))
+
+    red = campus.servers["red"]
+    campus.prepare(mode)
+    associations = len(guest.call(sctp.paths, red))
+    use()
+    expect(balancer, red="passing", green="passing")
+    wait_for_probes(balancer, 12)
+    expect(balancer, red="passing", green="passing")
+    assert len(guest.call(sctp.paths, red)) <= associations
+    if mode == "dsr":
+        use(port=9)
+        rows = expect(balancer, red="failing", green="failing")
+        assert rows["red"]["trouble"].count("refused") == 2
+
+
+@every_tunnel
+def test_a_health_check_goes_through_the_tunnel(campus, balancer, mode, outer):
+    protocol = {"ipip": "tcp", "gre": "ping", "gue": "sctp"}[mode]
+    health_check = check(protocol, interval="300ms", fall=3)
+    campus.prepare("dsr", ["red"])
+    campus.prepare(mode, ["green"])
+    balancer.put_service(service(mode, versions=[outer], network="lan", health_check=health_check))
+    expect(balancer, red="down", green="passing")
+    campus.prepare(mode, ["red"])
+    expect(balancer, red="passing", green="passing")
+    for server in ("red", "green"):
+        half_open = campus.servers[server].run("ss", "-Htn", "state", "syn-recv")
+        assert len(half_open.splitlines()) <= 2
 
 
 def test_undoing_a_set_up_removes_the_tunnels_far_ends(guest, campus):

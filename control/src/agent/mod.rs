@@ -1,6 +1,7 @@
 //! The agent, which configures one dataplane, and `render`, which prints what it would push.
 
 mod links;
+mod peers;
 mod ports;
 mod pusher;
 mod table;
@@ -17,6 +18,7 @@ use tokio::time::MissedTickBehavior;
 use tracing::{info, warn};
 
 use self::links::LinkOptions;
+use self::peers::{PeerOptions, Replicas};
 use self::pusher::Pusher;
 use self::table::Table;
 use crate::cluster::watch::{Scope, Watches};
@@ -32,6 +34,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 pub struct Options {
     #[command(flatten)]
     links: LinkOptions,
+    #[command(flatten)]
+    peers: PeerOptions,
     /// The dataplane's socket
     #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = DEFAULT_SOCKET)]
     socket: PathBuf,
@@ -48,6 +52,7 @@ pub struct RenderOptions {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let links = options.links.links()?;
+    let replicas = Replicas::new(options.peers)?;
     let client = cluster::connect().await?;
     let mut index = Index::default();
     let mut watches = Watches::start(&client, Scope::Agent);
@@ -55,12 +60,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     watches.list(&mut index).await;
     info!("caches are whole");
     let mut table = Table::default();
-    let mut pusher = Pusher::new(Client::new(options.socket));
+    let mut pusher = Pusher::new(Client::new(options.socket), replicas);
     let mut reporter = Reporter { client, absent: Vec::new(), reported: HashMap::new() };
     let mut checks = tokio::time::interval(CHECK_INTERVAL);
     checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let dirty = index.take_dirty();
+        pusher.replicas.update(&index);
         let difference = table.update(&index, &links, pusher.ports(), dirty);
         pusher.push(&table, &difference).await;
         reporter.report(&index, &table, difference.notices);

@@ -5,12 +5,14 @@ use std::collections::{BTreeSet, HashSet};
 use sidelane_api::client::{Client, Error};
 use tracing::{debug, info, warn};
 
+use super::peers::Replicas;
 use super::ports::Ports;
 use super::table::{Difference, Table};
 use crate::model::Name;
 
 pub struct Pusher {
     dataplane: Client,
+    pub replicas: Replicas,
     /// `None` while we do not know what the dataplane has.
     pushed: Option<Pushed>,
     ports: Option<Ports>,
@@ -24,8 +26,8 @@ struct Pushed {
 }
 
 impl Pusher {
-    pub fn new(dataplane: Client) -> Self {
-        Self { dataplane, pushed: None, ports: None, complaint: String::new() }
+    pub fn new(dataplane: Client, replicas: Replicas) -> Self {
+        Self { dataplane, replicas, pushed: None, ports: None, complaint: String::new() }
     }
 
     /// As the dataplane last told them. A table that was fitted to others is not pushed.
@@ -72,6 +74,8 @@ impl Pusher {
 
     async fn replace_if_unknown(&mut self, table: &Table) -> Result<(), Error> {
         let status = self.dataplane.status().await?;
+        // First, so that a new dataplane has its peers' flows before it attracts traffic.
+        self.replicas.tell(&self.dataplane, &status).await?;
         let current = |it: &Pushed| {
             it.instance == status.instance && it.generation == status.tables.generation
         };

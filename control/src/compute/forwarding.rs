@@ -80,7 +80,7 @@ pub fn service(
     }
     let group = settings.options.association_group.as_ref();
     let backends = builder.backends(candidates, &vips);
-    let service = config::Service {
+    let mut service = config::Service {
         name: name.to_string(),
         network: Some(network.name.clone()),
         groups: groups(&backends, settings.cluster_weights.as_ref()),
@@ -91,6 +91,7 @@ pub fn service(
         association_group: group.map(|group| format!("{}/{group}", name.namespace)),
         ..settings.options.clone()
     };
+    super::health::fit(&mut service, network, notices);
     let problems = validate::service(std::slice::from_ref(network), &service);
     notices.extend(problems.iter().map(|problem| {
         let key = problem.key.replace('_', "-");

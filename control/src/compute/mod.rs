@@ -4,6 +4,7 @@ pub mod allocation;
 pub mod duties;
 pub mod forwarding;
 mod hand_written;
+mod health;
 pub mod members;
 pub mod slices;
 pub mod status;

@@ -14,6 +14,7 @@ pub const MODE: &str = "sidelane.io/mode";
 pub const CLUSTER_WEIGHTS: &str = "sidelane.io/cluster-weights";
 /// The label by which a Service that we made names its ServiceImport.
 pub const IMPORT: &str = "sidelane.io/import";
+pub const HEALTH_CHECK: &str = "sidelane.io/health-check";
 pub const METALLB_VIPS: [&str; 2] =
     ["metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs"];
 pub const MULTUS_NETWORK: &str = "k8s.v1.cni.cncf.io/service-network";

@@ -6,14 +6,16 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use k8s_openapi::api::core::v1::ServiceSpec;
-use sidelane_api::config::{self, Mode};
+use sidelane_api::config::{self, HealthCheck, Mode};
+use sidelane_api::load;
+use sidelane_api::validate::Problem;
 
 use super::selector::unquoted;
 use super::service::Form;
 use super::{Labels, Notice, Reason, import, items, keys};
 
 /// What may follow our prefix in a Service's annotation.
-const WORDS: [&str; 11] = [
+const WORDS: [&str; 12] = [
     "network",
     "selector",
     "interface",
@@ -24,9 +26,10 @@ const WORDS: [&str; 11] = [
     "multihoming",
     "association-group",
     "idle-timeout",
+    "health-check",
     "cluster-weights",
 ];
-const UNBUILT_WORDS: [&str; 4] = ["health-check", "locality", "topology-key", "rehome"];
+const UNBUILT_WORDS: [&str; 3] = ["locality", "topology-key", "rehome"];
 
 /// Whether an annotation has our prefix, and no meaning on a Service.
 pub fn is_unknown(key: &str) -> bool {
@@ -164,6 +167,7 @@ impl Settings {
             "tracking" => options.tracking = switch()?,
             "multihoming" => options.multihoming = switch()?,
             "association-group" => options.association_group = Some(text.to_owned()),
+            "health-check" => options.health_check = Some(health_check(key, text)?),
             "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
             _ if UNBUILT_WORDS.contains(&word) => {
                 return Err(not_honoured(format_args!("the annotation {key}"), "remove it"));
@@ -229,6 +233,23 @@ impl Settings {
             ));
         }
     }
+}
+
+/// Reads the configuration's mapping, or a protocol alone.
+fn health_check(key: &str, text: &str) -> Result<HealthCheck, Notice> {
+    let refusal = |cause: &dyn Display, remedy: &str| {
+        let cause = format_args!("the annotation {key} cannot be read: {cause}");
+        Notice::new(Reason::InvalidAnnotation, cause, remedy)
+    };
+    if !text.contains([':', '{']) {
+        let protocol =
+            text.parse().map_err(|why| refusal(&why, "or write {protocol: tcp, port: 80}"));
+        return Ok(HealthCheck { protocol: protocol?, ..HealthCheck::default() });
+    }
+    load::body(text.as_bytes()).map_err(|error| {
+        let Problem { key, cause, remedy } = &error.problems()[0].problem;
+        refusal(&format!("{key}: {cause}").trim_start_matches(": "), remedy)
+    })
 }
 
 fn not_honoured(what: impl Display, remedy: &str) -> Notice {

@@ -3,17 +3,19 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Findings, family};
+use super::{Findings, Problem, family};
 use crate::config::{HealthCheck, Network, ProbeProtocol, Service, Span};
 
 const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(3600);
 /// Answers are collected every few milliseconds.
 const LEAST_TIMEOUT: Duration = Duration::from_millis(20);
 
-pub(super) fn check(service: &Service, network: Option<&Network>, found: &mut Findings) {
-    let Some(check) = &service.health_check else { return };
-    timing(check, found);
-    port(service, check, found);
+/// The part of a service's problems that its health check has. Keys are relative to the service.
+pub fn health_check(service: &Service, network: &Network) -> Vec<Problem> {
+    let Some(check) = &service.health_check else { return Vec::new() };
+    let mut found = Findings::default();
+    timing(check, &mut found);
+    port(service, check, &mut found);
     if check.protocol == ProbeProtocol::Arp {
         if let Some(backend) = service.backends.iter().find(|it| it.addresses.is_empty()) {
             found.add(
@@ -22,9 +24,10 @@ pub(super) fn check(service: &Service, network: Option<&Network>, found: &mut Fi
                 "give it one, or check with ping, tcp or sctp, which go to the VIP",
             );
         }
-    } else if let Some(network) = network {
-        source(service, network, found);
+    } else {
+        source(service, network, &mut found);
     }
+    found.0
 }
 
 fn timing(check: &HealthCheck, found: &mut Findings) {

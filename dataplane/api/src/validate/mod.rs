@@ -10,6 +10,7 @@ use std::fmt::{self, Display};
 use std::net::IpAddr;
 
 pub use conflicts::conflicts;
+pub use health::health_check;
 pub use networks::{attachments, networks};
 use serde::{Deserialize, Serialize};
 pub use service::service;

@@ -21,7 +21,6 @@ pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
     associations(service, &mut found);
     groups(service, &mut found);
     backends(service, &mut found);
-    super::health::check(service, service.network_in(networks), &mut found);
     match service.network_in(networks) {
         Some(network) => needs_of_network(service, network, &mut found),
         None => missing_network(service, networks, &mut found),
@@ -272,6 +271,7 @@ fn needs_of_network(service: &Service, network: &Network, found: &mut Findings) 
             );
         }
     }
+    found.0.extend(super::health_check(service, network));
     // Both VIP families may lead to the same far end.
     found.0.dedup();
 }
