@@ -1,0 +1,170 @@
+"""A routed lab: a client, a BIRD router whose kernel does ECMP, replicas and backends.
+
+    client -- 10.2.0.0/24 -- router -- 10.1.0.0/24 -- replicas (10.1.0.2 on), backends (.101 on)
+
+IPv6 mirrors that in fd00:2::/64 and fd00:1::/64. Replicas also have an eth1 in 10.9.0.0/24.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from . import binary, echo, wait_for
+from .balancer import Balancer, Config
+from .lab import Host, Lab
+from .process import Process
+
+VIPS = ["192.0.2.10", "2001:db8::10"]
+REPLICA_ASN = 64512
+ROUTER_ASN = 64513
+MOST_REPLICAS = 8
+
+ROUTER = f"""
+log stderr all;
+router id 10.1.0.1;
+protocol device {{ }}
+protocol bfd {{ interface "*" {{ interval 100 ms; multiplier 5; }}; }}
+protocol kernel {{ ipv4 {{ export all; }}; merge paths on; }}
+protocol kernel {{ ipv6 {{ export all; }}; merge paths on; }}
+template bgp downstream {{
+  local as {ROUTER_ASN};
+  passive on;
+  bfd on;
+  error wait time 1, 1;
+  ipv4 {{ import all; export none; }};
+  ipv6 {{ import all; export none; }};
+}}
+"""
+
+
+def addresses(host: int, segment: int = 1) -> list[str]:
+    return [f"10.{segment}.0.{host}", f"fd00:{segment}::{host}"]
+
+
+def prefixes(host: int, segment: int = 1) -> list[str]:
+    ipv4, ipv6 = addresses(host, segment)
+    return [f"{ipv4}/24", f"{ipv6}/64"]
+
+
+class Replica:
+    """A machine for one balancer and its BIRD. Only the balancer uses its eth0."""
+
+    balancer: Balancer
+    bird: Process | None = None
+
+    def __init__(self, lab: Lab, number: int) -> None:
+        self.number = number
+        self.host = lab.host(f"replica{number}", segment="inside")
+        self.addresses = addresses(2 + number)
+        self.sync_address = f"10.9.0.{2 + number}"
+        lab.connect(self.host, f"{self.sync_address}/24", segment="sync")
+
+    def network(self, bfd_interval: str = "300ms", **more: Any) -> Config:
+        """BFD is slow by default, so that a busy machine isn't taken for a dead one."""
+        peers = [{"address": own, "asn": ROUTER_ASN, "bfd": True} for own in addresses(1)]
+        gateways = zip(("0.0.0.0/0", "::/0"), addresses(1), strict=True)
+        return {
+            "name": "inside",
+            "addresses": prefixes(2 + self.number),
+            "routes": [{"to": to, "via": via} for to, via in gateways],
+            "announce": "bgp",
+            "bgp": {"local_asn": REPLICA_ASN, "bfd_interval": bfd_interval, "peers": peers},
+            **more,
+        }
+
+    def config(self, *services: Config, **more: Any) -> Config:
+        return {
+            "huge_pages": False,
+            "connections": 10_000,
+            "ports": [{"name": "uplink", "device": "eth0"}],
+            "networks": [self.network()],
+            "services": list(services),
+            **more,
+        }
+
+    def start(self, config: Config) -> Balancer:
+        self.balancer = self.host.start_balancer(config)
+        self.start_bird()
+        return self.balancer
+
+    def start_bird(self) -> None:
+        """Ends the BIRD of an earlier balancer, since the two would share their ports."""
+        if self.bird:
+            self.bird.kill()
+        self.bird = self.host.start(binary("sidelane"), "bird", "--socket", self.balancer.socket)
+
+
+class Routed:
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self.replicas: list[Replica] = []
+        self.backends: dict[str, Host] = {}
+        self.router = lab.host("router", *prefixes(1), segment="inside")
+        lab.connect(self.router, *prefixes(1, segment=2), segment="outside")
+        self.router.sysctl("ipv4/ip_forward", 1)
+        self.router.sysctl("ipv6/conf/all/forwarding", 1)
+        # By addresses and ports.
+        self.router.sysctl("ipv4/fib_multipath_hash_policy", 1)
+        self.router.sysctl("ipv6/fib_multipath_hash_policy", 1)
+        self.client = lab.host("client", *prefixes(10, segment=2), segment="outside")
+        self.client.ip(*(f"route add default via {via}" for via in addresses(1, segment=2)))
+
+        self._directory = Path(lab.enter_context(tempfile.TemporaryDirectory(prefix="sidelane-")))
+        replicas = [own for number in range(MOST_REPLICAS) for own in addresses(2 + number)]
+        backends = [addresses(101 + number)[0] for number in range(MOST_REPLICAS)]
+        sessions = [
+            f"protocol bgp from downstream {{ neighbor {neighbor} as {REPLICA_ASN}; }}\n"
+            for neighbor in replicas + backends
+        ]
+        self.bird = self.start_bird(self.router, ROUTER + "".join(sessions))
+
+    def start_bird(self, host: Host, config: str) -> Process:
+        file = self._directory / f"{host.name}.conf"
+        file.write_text(config)
+        bird = host.start("bird", "-f", "-c", file, "-s", file.with_suffix(".ctl"))
+        bird.wait_for_log("Started")
+        return bird
+
+    def add_replica(self) -> Replica:
+        """Its balancer is not started yet."""
+        self.replicas.append(Replica(self.lab, len(self.replicas)))
+        return self.replicas[-1]
+
+    def add_backend(self, vips: Iterable[str] = VIPS) -> Host:
+        """Named b0, b1 and so on. It echoes on the VIPs, and on its own addresses for NAT."""
+        number = len(self.backends)
+        host = self.lab.host(f"b{number}", *prefixes(101 + number), segment="inside")
+        host.ip(*(f"route add default via {via}" for via in addresses(1)))
+        host.accept_vips(vips)
+        echo.serve(host, [*vips, *addresses(101 + number)])
+        self.backends[host.name] = host
+        return host
+
+    def service(self, *backends: str, **more: Any) -> Config:
+        """TCP and UDP port 80 and SCTP port 7, on `backends` or else on all."""
+        ports = [("tcp", echo.PORT), ("udp", echo.PORT), ("sctp", 7)]
+        return {
+            "name": "echo",
+            "vips": VIPS,
+            "ports": [{"protocol": protocol, "port": port} for protocol, port in ports],
+            "backends": [
+                {"name": name, "addresses": addresses(101 + int(name[1:]))}
+                for name in backends or self.backends
+            ],
+            **more,
+        }
+
+    def next_hops(self, address: str) -> set[str]:
+        """Where the router's kernel sends what is addressed to `address`."""
+        family = "-6" if ":" in address else "-4"
+        routes = json.loads(self.router.run("ip", family, "-json", "route", "show", address))
+        hops = [hop for route in routes for hop in route.get("nexthops", [route])]
+        return {hop["gateway"] for hop in hops if "gateway" in hop}
+
+    def wait_for_routes(self, replicas: Iterable[Replica], vips: Iterable[str] = VIPS) -> None:
+        """Until the router sends each VIP to exactly these replicas."""
+        owns = [replica.addresses for replica in replicas]
+        wanted = {vip: {own[":" in vip] for own in owns} for vip in vips}
+        wait_for(lambda: {vip: self.next_hops(vip) for vip in wanted} == wanted, f"routes {wanted}")
