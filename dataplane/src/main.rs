@@ -9,6 +9,7 @@ mod ports;
 mod replay;
 mod runtime;
 mod socket;
+mod state;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -25,6 +25,13 @@ def site(lab):
 
 
 @pytest.fixture
+def state_dir():
+    """A place in memory for `--state-dir`, which doesn't exist yet."""
+    with tempfile.TemporaryDirectory(prefix="sidelane-", dir="/dev/shm") as parent:
+        yield Path(parent, "state")
+
+
+@pytest.fixture
 def socket_path():
     """Short enough for a Unix socket, which pytest's own directories may not be."""
     with tempfile.TemporaryDirectory(prefix="sidelane-") as directory:

@@ -18,14 +18,14 @@ Config = dict[str, Any]
 class Balancer(Process):
     """Starts in the calling thread's network namespace. `wrapper` is a command to run it under."""
 
-    def __init__(self, config: Config, wrapper: Command = ()) -> None:
+    def __init__(self, config: Config, wrapper: Command = (), arguments: Command = ()) -> None:
         # Not pytest's directory, whose paths can be too long for a socket.
         self._directory = tempfile.TemporaryDirectory(prefix="sidelane-")
         self.file = Path(self._directory.name, "sidelane.json")
         self.socket = Path(self._directory.name, "sidelane.sock")
         self.file.write_text(json.dumps(config, indent=1))
         run: Command = [binary("sidelane"), "run", "--config", self.file, "--socket", self.socket]
-        super().__init__([*wrapper, *run])
+        super().__init__([*wrapper, *run, *arguments])
 
     def __exit__(self, *_: object) -> None:
         self.kill()

@@ -84,9 +84,11 @@ class Host:
         with self.entered():
             return self.cleanup.enter_context(Process(command))
 
-    def start_balancer(self, config: Config, wrapper: Command = (), wait: bool = True) -> Balancer:
+    def start_balancer(
+        self, config: Config, wrapper: Command = (), wait: bool = True, arguments: Command = ()
+    ) -> Balancer:
         with self.entered():
-            balancer = self.cleanup.enter_context(Balancer(config, wrapper))
+            balancer = self.cleanup.enter_context(Balancer(config, wrapper, arguments))
         if wait:
             balancer.wait_until_ready()
         return balancer

@@ -209,6 +209,9 @@ pub struct Status {
     pub totals: Totals,
     pub tables: TablesStatus,
     pub workers: Vec<WorkerRow>,
+    /// Absent without `--state-dir`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<StateStatus>,
     /// Absent without `sync`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sync: Option<SyncStatus>,
@@ -262,6 +265,15 @@ pub struct PeerRow {
     pub gaps: u64,
     /// Why it is down.
     pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StateStatus {
+    pub directory: String,
+    /// Those that this process took over from the last.
+    pub restored_connections: usize,
+    /// What found no room there: tables by name, and `configuration`.
+    pub unsaved: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -22,7 +22,9 @@ mod time;
 mod wire;
 mod worker;
 
-pub use balancer::{Attachment, Balancer, Cursor, Error, HealthNews, PortInfo, Settings};
+pub use balancer::{
+    Attachment, Balancer, Cursor, Error, HealthNews, NeededTable, PortInfo, Saved, Settings, Store,
+};
 pub use drop_reason::DropReason;
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
 pub use time::Time;

@@ -9,7 +9,7 @@ use sidelane_api::config::{Mode, Protocol};
 
 use crate::address::{Address, of_family};
 use crate::snapshot::NetworkId;
-use crate::table::{Meta, Table, Words};
+use crate::table::{Meta, Recover, Table, Words};
 use crate::wire::transport::{Flow, Ports};
 
 /// Datagrams whose fragments can be under way at once, in each family.
@@ -286,7 +286,7 @@ impl Kind {
 }
 
 /// What housekeeping does to a table, whatever is in it.
-pub trait AnyTable {
+pub trait AnyTable: Recover {
     fn buckets(&self) -> usize;
     fn bytes(&self) -> usize;
     fn populate(&self);

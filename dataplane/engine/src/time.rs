@@ -18,6 +18,10 @@ impl Time {
         Self(since_origin.as_millis() as u64)
     }
 
+    pub const fn as_millis(self) -> u64 {
+        self.0
+    }
+
     #[inline]
     pub(crate) fn second(self) -> u64 {
         self.0 / 1000

@@ -12,6 +12,7 @@ use super::Failure;
 use crate::monitor::{self, Monitor};
 use crate::runtime::{Runtime, StartError};
 use crate::socket::Socket;
+use crate::state::{OpenError, State};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,18 +31,16 @@ pub struct Args {
     /// What to log: a level, or levels by part, as in `info,dpdk=debug`
     #[arg(long, value_name = "LEVELS", env = "SIDELANE_LOG", default_value = "info")]
     log: String,
-    #[arg(long, hide = true)]
+    /// Keeps flows and the configuration over a restart, in a directory on tmpfs or hugetlbfs
+    #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     #[arg(short, hide = true)]
     interactive: bool,
 }
 
 pub fn main(args: Args) -> Result<(), Failure> {
-    let not_built = [("--state-dir", args.state_dir.is_some()), ("-i", args.interactive)];
-    if let Some((flag, _)) = not_built.iter().find(|(_, given)| *given) {
-        return Err(Failure::invalid(format!(
-            "{flag} is not supported by this release; remove it"
-        )));
+    if args.interactive {
+        return Err(Failure::invalid("-i is not supported by this release; remove it"));
     }
     start_logging(&args.log)?;
     abort_on_panic();
@@ -58,9 +57,14 @@ async fn run(args: Args) -> Result<(), Failure> {
 
     let source = load::Source::file(&args.config).map_err(Failure::invalid)?;
     let config = source.config().map_err(Failure::invalid)?;
+    let state =
+        args.state_dir.as_deref().map(State::open).transpose().map_err(|error| match error {
+            OpenError::Unsuitable(message) => Failure::Invalid(message),
+            OpenError::Failed(error) => Failure::Failed(error),
+        })?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
     let monitor = args.metrics.map(Monitor::bind).transpose()?;
-    let runtime = Runtime::start(config).map_err(move |error| match error {
+    let runtime = Runtime::start(config, state).map_err(move |error| match error {
         StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
         StartError::Failed(error) => Failure::Failed(error),
     })?;

@@ -7,15 +7,18 @@ use super::Eal;
 #[derive(Clone, Copy)]
 pub struct Clock {
     origin: u64,
+    /// What it read when it was made.
+    first_millis: u64,
     /// Milliseconds a cycle, as a fraction of 2^64: a multiplication is cheaper than a division.
     scale: u64,
 }
 
 impl Clock {
-    pub fn new(_: &Eal) -> Self {
+    pub fn new(_: &Eal, now: Time) -> Self {
         // SAFETY: EAL has measured the frequency, and this only reads it.
         let hertz = unsafe { dpdk_sys::rte_get_tsc_hz() };
-        Self { origin: cycles(), scale: ((1000 << 64) / u128::from(hertz)) as u64 }
+        let scale = ((1000 << 64) / u128::from(hertz)) as u64;
+        Self { origin: cycles(), first_millis: now.as_millis(), scale }
     }
 
     /// Cycles since the clock was made.
@@ -26,7 +29,7 @@ impl Clock {
 
     #[inline]
     pub fn millis(&self, cycles: u64) -> u64 {
-        ((u128::from(cycles) * u128::from(self.scale)) >> 64) as u64
+        self.first_millis + ((u128::from(cycles) * u128::from(self.scale)) >> 64) as u64
     }
 
     pub fn seconds(&self, cycles: u64) -> f64 {

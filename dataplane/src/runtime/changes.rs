@@ -68,7 +68,9 @@ impl Dataplane {
         let outcome = if !*file_has_tables && config.networks.is_empty() {
             refuse(changed_settings(&self.settings, &config, Omitted::IsDefault)).map(|()| None)
         } else {
-            self.apply(config, Omitted::IsDefault).inspect(|_| *file_has_tables = true).map(Some)
+            self.apply_from_file(config, Omitted::IsDefault)
+                .inspect(|_| *file_has_tables = true)
+                .map(Some)
         };
         outcome.map_err(|error| match error {
             Error::Invalid(problems) => source.locate(problems).into(),

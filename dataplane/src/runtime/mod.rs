@@ -5,6 +5,7 @@ pub mod environment;
 mod housekeeping;
 mod outbox;
 mod readiness;
+mod restart;
 mod sharing;
 mod worker;
 
@@ -31,6 +32,7 @@ use crate::dpdk::{Clock, Eal, Gate, Lane};
 use crate::host::cores::{self, Cores};
 use crate::host::sys;
 use crate::ports::{Plan, Ports, is_on, near_cpus};
+use crate::state::{Keeper, State};
 
 /// What housekeeping, the socket and the signal handlers share.
 pub struct Dataplane {
@@ -41,6 +43,7 @@ pub struct Dataplane {
     settings: Config,
     /// Whether the file has ever had a network. If not, the tables are an agent's.
     file_has_tables: Mutex<bool>,
+    keeper: Option<Keeper>,
     huge_pages: bool,
     instance: String,
     /// Each worker's core, and what it has done.
@@ -62,6 +65,7 @@ impl Dataplane {
             totals: balancer.totals(),
             tables: balancer.status(),
             workers: self.workers.iter().map(row).collect(),
+            state: self.keeper.as_ref().map(Keeper::status),
             sync: None,
         }
     }
@@ -140,7 +144,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn start(config: Config) -> Result<Self, StartError> {
+    pub fn start(config: Config, state: Option<State>) -> Result<Self, StartError> {
         if config.ports.is_empty() {
             let remedy = "add one, such as `ports: [{name: uplink, device: eth1}]`";
             return Err(Problem::new("ports", "there is no port to forward on", remedy).into());
@@ -162,22 +166,27 @@ impl Runtime {
 
         let infos =
             ports.facts.iter().map(|port| PortInfo { name: port.name.clone(), mac: port.mac });
-        let balancer = Balancer::new(Settings {
+        let settings = Settings {
             hash_seed: config.hash_seed(),
             connections: config.connections(),
             attachment: Attachment::Ports(infos.collect()),
-        })?;
+        };
+        let mut balancer = Balancer::with_key(settings, state.as_ref().map(State::hash_key))?;
+        let clock = Clock::new(&eal, state.as_ref().map(State::now).unwrap_or_default());
+        let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;
+        let outranks_file = restored.as_ref().is_some_and(|restored| restored.outranks_file);
         let dataplane = Arc::new(Dataplane {
             balancer: Mutex::new(balancer),
-            clock: Clock::new(&eal),
+            clock,
             ports,
             settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },
             file_has_tables: Mutex::new(!config.networks.is_empty()),
+            keeper: restored.map(|restored| restored.keeper),
             huge_pages,
             instance: format!("{:016x}", RandomState::new().hash_one(())),
             workers: cores.workers.iter().map(|&core| (core, Arc::default())).collect(),
         });
-        dataplane.apply(config, Omitted::Keeps)?;
+        dataplane.begin(config, outranks_file)?;
 
         let mut runtime = Self { dataplane, gate, stop_housekeeping: None, threads: Vec::new() };
         runtime.spawn_threads(eal, lanes)?;

@@ -23,7 +23,7 @@ pub struct Compiler {
     /// By service: the backends that fail its health check.
     pub down: HashMap<String, BTreeSet<String>>,
     groups: HashMap<String, u32>,
-    last_scope: u32,
+    pub last_scope: u32,
 }
 
 impl Compiler {
@@ -46,7 +46,7 @@ impl Compiler {
         network: &Network,
         old: Option<&Service>,
     ) -> Service {
-        let id = old.map_or_else(|| self.registry.services.take(), |old| old.id);
+        let id = old.map_or_else(|| self.registry.new_service(&config.name), |old| old.id);
         let backends = self.backends(&config, network, old);
         Service {
             id,
@@ -85,6 +85,10 @@ impl Compiler {
     }
 
     fn scope(&mut self, config: &config::Service, old: Option<&Service>) -> u32 {
+        if let Some(scope) = self.registry.inherited(&config.name).map(|ids| ids.scope) {
+            self.groups.extend(config.association_group.clone().map(|group| (group, scope)));
+            return scope;
+        }
         let mut fresh = || {
             self.last_scope += 1;
             self.last_scope
@@ -114,7 +118,10 @@ impl Compiler {
             let mut before = old.into_iter().flat_map(|old| &old.frontends);
             let before = before
                 .find(|old| (old.network, old.vip, old.protocol) == (network.id, vip, protocol));
-            let id = before.map_or_else(|| self.registry.frontends.take(), |old| old.id);
+            let id = before.map_or_else(
+                || self.registry.new_frontend(&config.name, vip, protocol),
+                |old| old.id,
+            );
             let (mode, gue_port, lifetime) =
                 (config.mode, config.gue_port(), Lifetime::new(config, protocol));
             Frontend { id, service, network: network.id, vip, protocol, mode, gue_port, lifetime }
@@ -150,7 +157,8 @@ impl Compiler {
                 config.mode.is_nat() && pairs.any(|(old, new)| old.address != new.address)
             };
             let before = old.and_then(|old| old.backend_named(&name)).filter(|old| !has_moved(old));
-            let id = before.map_or_else(|| self.registry.backends.take(), |old| old.id);
+            let id =
+                before.map_or_else(|| self.registry.new_backend(&config.name, &name), |old| old.id);
             let is_down = is_down(backend);
             let takes_new_flows = config.weight_of(backend) > 0
                 && !is_down

@@ -4,10 +4,12 @@ mod announcer;
 mod compile;
 mod explain;
 mod health;
+mod keeping;
 mod publish;
 mod registry;
 mod report;
 mod resolver;
+mod saved;
 mod sweeper;
 
 use std::collections::BTreeMap;
@@ -20,8 +22,10 @@ use announcer::Announcer;
 use compile::Compiler;
 pub use health::HealthNews;
 use health::Monitor;
+pub use keeping::{NeededTable, Store};
 pub use report::Cursor;
 use resolver::Resolver;
+pub use saved::Saved;
 use sidelane_api::config::{self, Mac};
 use sidelane_api::validate::Problem;
 use sweeper::Sweeper;
@@ -94,14 +98,21 @@ pub struct Balancer {
     inherited_drops: Vec<Vec<u64>>,
     /// The source of whatever must be hard to guess.
     seed: u64,
+    store: Option<Box<dyn Store>>,
 }
 
 impl Balancer {
     /// A balancer without networks or services.
-    pub fn new(Settings { hash_seed, connections, attachment }: Settings) -> Result<Self, Error> {
+    pub fn new(settings: Settings) -> Result<Self, Error> {
+        Self::with_key(settings, None)
+    }
+
+    /// Tables that outlast the balancer need a key for their hash that does too.
+    pub fn with_key(settings: Settings, key: Option<[u64; 3]>) -> Result<Self, Error> {
+        let Settings { hash_seed, connections, attachment } = settings;
         let is_live = matches!(attachment, Attachment::Ports(_));
         let seed = if is_live { RandomState::new().hash_one(0) } else { 0 };
-        let secret = [0, 1, 2].map(|purpose| derive(seed, purpose));
+        let secret = key.unwrap_or([0, 1, 2].map(|purpose| derive(seed, purpose)));
         let reserve = || {
             Ok((
                 Records::new(connections as usize, secret)?,
@@ -131,6 +142,7 @@ impl Balancer {
             inherited_traffic: Vec::new(),
             inherited_drops: vec![Vec::new()],
             seed,
+            store: None,
         })
     }
 
@@ -159,6 +171,7 @@ impl Balancer {
             self.check_health(now, send);
         }
         self.publisher.reclaim();
+        self.tick_store(now);
         let cx = Context::new(self.publisher.current(), &self.shared, &self.counters[0], now);
         let send = &mut |port, frame: &[u8]| {
             cx.counters.generated.add(1);

@@ -97,7 +97,7 @@ impl Balancer {
     }
 
     /// With new networks, every service must be among the changes.
-    fn publish(
+    pub(super) fn publish(
         &mut self,
         networks: Option<Vec<config::Network>>,
         changes: ServiceChanges,
@@ -120,6 +120,8 @@ impl Balancer {
             });
             self.networks = networks;
         }
+        let put = changes.put.iter().map(|service| &service.name);
+        let touched = put.chain(&changes.delete).cloned().collect();
         let (built_before, mut services_changed) = (self.compiler.maglevs_built, 0);
         for name in &changes.delete {
             let Some(old) = self.services.remove(name) else { continue };
@@ -153,6 +155,7 @@ impl Balancer {
         }
 
         let tables_built = self.compiler.maglevs_built - built_before;
+        self.save(&next, has_new_networks, touched);
         self.publisher.publish(next);
         let applied = Applied { generation: self.generation(), services_changed, tables_built };
         self.publisher.reclaim();
@@ -215,7 +218,9 @@ impl Balancer {
         }
         let mut networks = Networks::default();
         for config in configs {
-            let id = old.named(&config.name).map_or_else(|| self.new_network_id(), |old| old.id);
+            let id = old
+                .named(&config.name)
+                .map_or_else(|| self.new_network_id(&config.name), |old| old.id);
             match &self.attachment {
                 Attachment::Ports(ports) => {
                     let port = ports
@@ -248,8 +253,8 @@ impl Balancer {
         networks
     }
 
-    fn new_network_id(&mut self) -> NetworkId {
-        let id = NetworkId(self.compiler.registry.networks.take() as u16);
+    fn new_network_id(&mut self, name: &str) -> NetworkId {
+        let id = NetworkId(self.compiler.registry.new_network(name) as u16);
         let inherited = DropReason::ALL.iter().map(|&reason| self.raw_drops(id, reason)).collect();
         set_by_id(&mut self.inherited_drops, id.0.into(), inherited);
         id
@@ -290,14 +295,14 @@ impl Balancer {
     fn activate(&mut self, kind: Kind) {
         if !self.sweeper.kinds.contains(&kind) {
             self.sweeper.kinds.push(kind);
-            if kind.is_hot() && self.is_live() {
+            if !self.keep_table(kind) && kind.is_hot() && self.is_live() {
                 self.shared.records.table(kind).populate();
             }
         }
     }
 }
 
-fn check_each(
+pub(super) fn check_each(
     networks: &[config::Network],
     services: &[config::Service],
     key: &str,
@@ -319,6 +324,6 @@ fn in_terms_of_put(problem: Problem, untouched: usize) -> Problem {
     Problem { key: key.unwrap_or_else(|| "put".into()), ..problem }
 }
 
-fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
+pub(super) fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
     if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems)) }
 }

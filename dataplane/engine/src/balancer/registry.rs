@@ -1,7 +1,11 @@
 //! The small ids by which entries name networks, services, frontends and backends.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::IpAddr;
 
+use sidelane_api::config::Protocol;
+
+use super::saved::ServiceIds;
 use crate::snapshot::NetworkId;
 use crate::table::Meta;
 
@@ -26,12 +30,23 @@ impl Ids {
     }
 
     /// An unused id. One must be [`Self::available`].
-    pub fn take(&mut self) -> u32 {
+    fn take(&mut self) -> u32 {
         self.free.pop_first().unwrap_or_else(|| {
             assert!(self.next < self.limit, "ids are counted before a change is made");
             self.next += 1;
             self.next - 1
         })
+    }
+
+    /// Ids of which these are in use. `None` if one is out of range or repeated.
+    fn with(&self, used: impl Iterator<Item = u32>) -> Option<Self> {
+        let mut taken = BTreeSet::new();
+        for id in used {
+            ((1..self.limit).contains(&id) && taken.insert(id)).then_some(())?;
+        }
+        let next = taken.last().map_or(1, |last| last + 1);
+        let free = (1..next).filter(|id| !taken.contains(id)).collect();
+        Some(Self { next, free, ..Self::new(self.limit) })
     }
 
     pub fn retire(&mut self, id: u32, generation: u64) {
@@ -45,11 +60,20 @@ impl Ids {
     }
 }
 
+/// The ids that an earlier process gave, by name.
+#[derive(Default)]
+pub struct Inheritance {
+    pub networks: HashMap<String, u32>,
+    pub services: HashMap<String, ServiceIds>,
+}
+
 pub struct Registry {
     pub networks: Ids,
     pub services: Ids,
     pub frontends: Ids,
     pub backends: Ids,
+    /// Only while the earlier process's configuration is being compiled.
+    pub inheritance: Option<Inheritance>,
 }
 
 impl Registry {
@@ -59,7 +83,48 @@ impl Registry {
             services: Ids::new(Meta::OWNERS),
             frontends: Ids::new(Meta::OWNERS),
             backends: Ids::new(Meta::BACKENDS),
+            inheritance: None,
         }
+    }
+
+    /// A registry that gives these ids to the same names again, unless they are contradictory.
+    pub fn inheriting(inheritance: Inheritance) -> Option<Self> {
+        let (empty, services) = (Self::new(), || inheritance.services.values());
+        Some(Self {
+            networks: empty.networks.with(inheritance.networks.values().copied())?,
+            services: empty.services.with(services().map(|ids| ids.service))?,
+            frontends: empty
+                .frontends
+                .with(services().flat_map(|ids| &ids.frontends).map(|&(.., id)| id))?,
+            backends: empty
+                .backends
+                .with(services().flat_map(|ids| ids.backends.values().copied()))?,
+            inheritance: Some(inheritance),
+        })
+    }
+
+    pub fn inherited(&self, service: &str) -> Option<&ServiceIds> {
+        self.inheritance.as_ref()?.services.get(service)
+    }
+
+    pub fn new_network(&mut self, name: &str) -> u32 {
+        let inherited = self.inheritance.as_ref().and_then(|it| it.networks.get(name).copied());
+        inherited.unwrap_or_else(|| self.networks.take())
+    }
+
+    pub fn new_service(&mut self, name: &str) -> u32 {
+        self.inherited(name).map(|ids| ids.service).unwrap_or_else(|| self.services.take())
+    }
+
+    pub fn new_frontend(&mut self, service: &str, vip: IpAddr, protocol: Protocol) -> u32 {
+        let mut inherited = self.inherited(service).into_iter().flat_map(|ids| &ids.frontends);
+        let id = inherited.find(|it| (it.0, it.1) == (vip, protocol)).map(|&(.., id)| id);
+        id.unwrap_or_else(|| self.frontends.take())
+    }
+
+    pub fn new_backend(&mut self, service: &str, name: &str) -> u32 {
+        let inherited = self.inherited(service).and_then(|ids| ids.backends.get(name).copied());
+        inherited.unwrap_or_else(|| self.backends.take())
     }
 
     /// Frees the ids that were retired up to `generation`. No worker may have an older snapshot,

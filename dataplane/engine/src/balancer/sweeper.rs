@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::Time;
 use crate::records::Kind;
 use crate::steer::{Context, fragment};
+use crate::table::Meta;
 
 /// A sweep that has fallen behind catches up in slices of this many buckets, or in this many slices
 /// if the tables are large.
@@ -40,15 +41,19 @@ impl Sweeper {
         for &kind in &self.kinds {
             let table = cx.records.table(kind);
             let within = |bucket: usize| bucket.saturating_sub(first).min(table.buckets());
-            table.sweep(within(slice.start)..within(slice.end), &|meta| match kind {
-                Kind::Fragments(_) => fragment::has_expired(meta, cx.second),
-                _ => cx.live(meta) == Ok(None),
-            });
+            table.sweep(within(slice.start)..within(slice.end), &|meta| is_dead(cx, kind, meta));
             first += table.buckets();
         }
         (self.done == total && elapsed >= period).then(|| {
             (self.round, self.done) = (None, 0);
             generation
         })
+    }
+}
+
+pub fn is_dead(cx: &Context, kind: Kind, meta: Meta) -> bool {
+    match kind {
+        Kind::Fragments(_) => fragment::has_expired(meta, cx.second),
+        _ => cx.live(meta) == Ok(None),
     }
 }

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::marker::PhantomData;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 use crate::sync::AtomicU64;
@@ -21,7 +22,8 @@ impl Memory {
 
     pub fn zeroed(len: usize) -> io::Result<Self> {
         let mut options = memmap2::MmapOptions::new();
-        let bytes = len.checked_mul(8).and_then(|bytes| bytes.checked_add(Self::HUGE_PAGE));
+        // Room to align the start, and for the last huge page of a file to be whole.
+        let bytes = len.checked_mul(8).and_then(|bytes| bytes.checked_add(2 * Self::HUGE_PAGE));
         let map =
             options.len(bytes.ok_or(io::ErrorKind::OutOfMemory)?).no_reserve_swap().map_anon()?;
         let map = memmap2::MmapRaw::from(map);
@@ -35,6 +37,33 @@ impl Memory {
             let _ =
                 self.map.advise_range(advice, self.start - self.map.as_ptr().addr(), self.len * 8);
         }
+    }
+
+    /// Puts the start of a file, which must have pages for all the words, in their place. Their
+    /// address stays, so other threads may go on reading. What they held is lost.
+    pub fn move_into(&self, file: BorrowedFd) -> io::Result<()> {
+        use std::os::fd::AsRawFd;
+        /// Makes huge pages on a tmpfs whatever its mount options are, from Linux 6.1 on.
+        const MADV_COLLAPSE: libc::c_int = 25;
+
+        let (start, bytes) = (self.map.as_mut_ptr().with_addr(self.start).cast(), self.len * 8);
+        // A mapping over ours that failed could leave a hole, so one elsewhere is tried first.
+        drop(memmap2::MmapRaw::map_raw(file.as_raw_fd())?);
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the range lies within `map`, even when rounded up to a huge page, and goes when
+        // that does. All access to it is atomic, and any bits are valid, so they may change. The
+        // advice changes no contents.
+        unsafe {
+            if libc::mmap(start, bytes, access, flags, file.as_raw_fd(), 0) == libc::MAP_FAILED {
+                return Err(io::Error::last_os_error());
+            }
+            self.populate();
+            libc::madvise(start, bytes, MADV_COLLAPSE);
+        }
+        // Collapsing unmaps what it replaces.
+        self.populate();
+        Ok(())
     }
 
     #[inline(always)]
@@ -57,6 +86,10 @@ impl Memory {
     }
 
     pub fn populate(&self) {}
+
+    pub fn move_into(&self, _: BorrowedFd) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     pub fn words(&self) -> &[AtomicU64] {
         &self.0

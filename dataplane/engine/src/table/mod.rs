@@ -9,6 +9,7 @@ mod memory;
 mod meta;
 mod place;
 mod probe;
+mod recovery;
 mod slot;
 mod words;
 
@@ -21,6 +22,7 @@ pub use meta::{Meta, State};
 pub use place::{Entry, Eviction, Insertion, Place};
 pub use probe::Probe;
 use probe::REACH;
+pub use recovery::{Finding, Keying, Layout, Recover, Recovered, RecoveryError};
 use slot::Slot;
 pub(crate) use slot::WAYS;
 pub use words::Words;

@@ -1,0 +1,191 @@
+//! `--state-dir`: the connection tables and the configuration, in memory that outlasts the process.
+//!
+//! The process may be killed at any instant, so a file gets its name only when it is whole, and
+//! afterwards changes by single words.
+
+mod directory;
+mod format;
+mod header;
+mod journal;
+mod keeper;
+mod sys;
+mod tables;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use directory::Directory;
+use format::{HEADER, JOURNAL};
+pub use header::FileDigest;
+use header::{Contents, Header, Unusable};
+use journal::Journal;
+use keeper::Books;
+pub use keeper::Keeper;
+use parking_lot::Mutex;
+use sidelane_api::config::Config;
+use sidelane_engine::{Balancer, Saved, Time};
+use tables::Tables;
+
+/// Longer than any timeout, and short enough that no entry's time has wrapped round.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(6 * 24 * 60 * 60);
+
+pub enum OpenError {
+    /// The directory is of the wrong kind.
+    Unsuitable(String),
+    Failed(anyhow::Error),
+}
+
+impl From<anyhow::Error> for OpenError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// A directory that is locked and read, before there is a balancer to take up what it has.
+pub struct State {
+    directory: Directory,
+    header: Header,
+    contents: Contents,
+    saved: Option<Saved>,
+}
+
+/// A balancer's start from a state directory.
+pub struct Restored {
+    pub keeper: Keeper,
+    /// Whether what was applied last is newer than the configuration file, or all that there is.
+    pub outranks_file: bool,
+}
+
+impl State {
+    pub fn open(path: &Path) -> Result<Self, OpenError> {
+        let directory = Directory::lock(path)?;
+        let cannot = |directory: &Directory| {
+            format!("cannot write in {}; {}", path.display(), directory.remedy())
+        };
+        let file = directory.open(HEADER)?;
+        let cause = match file.as_ref().map(|file| (file, Contents::read(file))) {
+            Some((file, Ok(contents))) => {
+                let header = Header::reopen(&directory, file, contents)
+                    .with_context(|| cannot(&directory))?;
+                directory.discard_draft();
+                let saved = read_journal(&directory, contents)?;
+                return Ok(Self { directory, header, contents, saved });
+            }
+            Some((_, Err(Unusable::Newer(version)))) => Err(anyhow!(
+                "the state in {} has format {version}, and this release reads up to {}; it is \
+                 untouched: run the newer release, or empty the directory and lose its flows",
+                path.display(),
+                header::VERSION
+            ))?,
+            Some((_, Err(Unusable::Damaged(damage)))) => format!("has a damaged header ({damage})"),
+            Some((_, Err(Unusable::OtherBoot))) => "is from another boot".into(),
+            None => "has no header".into(),
+        };
+        set_aside(&directory, |_| true, &cause)?;
+        let contents = Contents::fresh();
+        let header = Header::create(&directory, contents).with_context(|| cannot(&directory))?;
+        Ok(Self { directory, header, contents, saved: None })
+    }
+
+    pub fn hash_key(&self) -> [u64; 3] {
+        self.contents.key.0
+    }
+
+    /// What the earlier process's clock would read now.
+    pub fn now(&self) -> Time {
+        Time::from_millis(self.contents.last_reading.engine) + self.absence()
+    }
+
+    fn absence(&self) -> Duration {
+        Duration::from_millis(sys::millis_since_boot() - self.contents.last_reading.since_boot)
+    }
+
+    /// Gives a new balancer the earlier one's configuration and flows, and keeps its own from here on.
+    pub fn restore(mut self, balancer: &mut Balancer, file: &Config) -> Result<Restored> {
+        let (now, absence) = (self.now(), self.absence());
+        let has_configuration = match self.saved.take().map(|saved| balancer.restore(saved, now)) {
+            Some(Err(error)) => {
+                let cause = format!("has a configuration that this release refuses ({error})");
+                set_aside(&self.directory, |name| name != HEADER, &cause)?;
+                false
+            }
+            restored => restored.is_some(),
+        };
+        let Self { directory, header, contents, .. } = self;
+        let needed: Vec<_> = balancer.needed_tables(now).collect();
+        for name in directory.names()?.into_iter().filter(|name| format::is_table(name)) {
+            // Nothing would sweep such a table before the ids in it are used again.
+            let is_needed = needed.iter().any(|needed| format::table_file(&needed.name) == name);
+            if !is_needed || absence > LONGEST_ABSENCE {
+                directory.remove(&name)?;
+            }
+        }
+
+        let mut books = Books {
+            directory,
+            key: contents.key,
+            header,
+            journal: None,
+            restored_connections: 0,
+            unsaved: Default::default(),
+            next_reading: 0,
+        };
+        let mut absent = Vec::new();
+        for needed in needed {
+            match (Tables { directory: &books.directory, key: books.key }).take_up(&needed)? {
+                Some(entries) if needed.lists_connections() => {
+                    books.restored_connections += entries
+                }
+                Some(_) => {}
+                None => absent.push(needed),
+            }
+        }
+        // Last, so that they don't take the room that a table with flows needs to grow.
+        for needed in absent {
+            books.take_table(&needed.name, needed.table);
+        }
+        if has_configuration {
+            tracing::info!(
+                services = balancer.service_configs().count(),
+                connections = books.restored_connections,
+                "restored the state in {}",
+                books.directory.path.display()
+            );
+        }
+        let keeper = Keeper(Arc::new(Mutex::new(books)));
+        balancer.keep_in(Box::new(keeper.clone()));
+        let file_is_news =
+            !file.networks.is_empty() && FileDigest::of(file) != contents.file_digest;
+        Ok(Restored { keeper, outranks_file: has_configuration && !file_is_news })
+    }
+}
+
+/// `None` if there is none to be believed. Then no table is left either.
+fn read_journal(directory: &Directory, contents: Contents) -> Result<Option<Saved>> {
+    let cause = match directory.open(JOURNAL)?.map(|file| Journal::read(&file, contents.key)) {
+        Some(Ok(saved)) => return Ok(Some(saved)),
+        Some(Err(damage)) => format!("has a damaged journal ({damage})"),
+        None => "has no journal".into(),
+    };
+    set_aside(directory, |name| name != HEADER, &cause).map(|()| None)
+}
+
+/// Sets aside the files that pass the test, with a warning if there are any.
+fn set_aside(directory: &Directory, test: fn(&str) -> bool, cause: &str) -> Result<()> {
+    let shown = directory.path.display();
+    let mut names = directory.names().with_context(|| format!("cannot list {shown}"))?;
+    names.retain(|name| test(name));
+    if !names.is_empty() {
+        // Without the journal nothing else is believed, even if this is cut short.
+        names.sort_by_key(|name| name != JOURNAL);
+        let place = directory.set_aside(&names)?;
+        tracing::warn!(
+            "the state in {shown} {cause} and was set aside in {}; all flows choose their backends \
+             again",
+            place.display()
+        );
+    }
+    Ok(())
+}

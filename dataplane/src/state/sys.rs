@@ -1,0 +1,92 @@
+//! The system calls and mappings under the state directory.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Release;
+
+use memmap2::MmapRaw;
+
+pub enum FileSystem {
+    Tmpfs { page: u64 },
+    Hugetlbfs { page: u64 },
+    Other,
+}
+
+pub fn file_system(path: &Path) -> io::Result<FileSystem> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the answer is plain data, and the call writes only within it.
+    let found = unsafe {
+        let mut found: libc::statfs = std::mem::zeroed();
+        if libc::statfs(path.as_ptr(), &mut found) < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        found
+    };
+    let page = found.f_bsize as u64;
+    Ok(match found.f_type {
+        libc::TMPFS_MAGIC => FileSystem::Tmpfs { page },
+        libc::HUGETLBFS_MAGIC => FileSystem::Hugetlbfs { page },
+        _ => FileSystem::Other,
+    })
+}
+
+/// Backs the start of a file with pages, and lengthens it if need be.
+pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
+    loop {
+        // SAFETY: it touches no memory of this process.
+        if unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, bytes.cast_signed()) } == 0 {
+            return Ok(());
+        }
+        let error = io::Error::last_os_error();
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+}
+
+pub fn user() -> u32 {
+    // SAFETY: it can't fail and touches no memory.
+    unsafe { libc::geteuid() }
+}
+
+/// Counts on while no balancer runs, and while the machine sleeps.
+pub fn millis_since_boot() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes only `time`, and every kernel that DPDK supports has this clock.
+    unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut time) };
+    time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
+}
+
+/// The only way to write a file on hugetlbfs. The file must have all of its pages.
+pub struct Writer(MmapRaw);
+
+impl Writer {
+    pub fn new(file: &File) -> io::Result<Self> {
+        MmapRaw::map_raw(file).map(Self)
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(offset <= self.0.len() && bytes.len() <= self.0.len() - offset);
+        // SAFETY: the range is within the mapping, to which nothing has a reference.
+        unsafe { self.0.as_mut_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// Writes a word all at once and after all earlier writes, however the process ends.
+    pub fn commit(&mut self, offset: usize, word: u64) {
+        assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
+        // SAFETY: the word is aligned and within the mapping, which only this value reaches.
+        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+            .store(word.to_le(), Release);
+    }
+}
