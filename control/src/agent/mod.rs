@@ -1,5 +1,6 @@
 //! The agent, which configures one dataplane, and `render`, which prints what it would push.
 
+mod bgp;
 mod links;
 mod peers;
 mod ports;

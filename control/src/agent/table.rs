@@ -6,6 +6,7 @@ use sidelane_api::config::{Network, Service};
 use sidelane_api::messages::ServiceChanges;
 use sidelane_api::validate;
 
+use super::bgp;
 use super::links::Links;
 use super::ports::Ports;
 use crate::compute::members::{Access, resolve};
@@ -20,7 +21,7 @@ pub struct Table {
     pub networks: Vec<Network>,
     /// Why a ServiceNetwork that we should serve is not among `networks`.
     pub absent: Vec<String>,
-    /// What to tell the Services of those that exist, by the network's name.
+    /// What to tell the Services of a network that is not served, or not in full, by the network's name.
     refused: BTreeMap<String, Notice>,
     pub services: BTreeMap<Name, Service>,
     /// Valid by themselves, but in conflict with one of `services`.
@@ -107,7 +108,9 @@ impl Table {
             (!self.holds_place(network), !carried, *created)
         });
         let mut networks = Vec::new();
-        for (network, _) in wanted {
+        for (mut network, _) in wanted {
+            let without_bgp = bgp::fit(&mut network, &networks);
+            self.refused.extend(without_bgp.map(|notice| (network.name.clone(), notice)));
             let invalid = validate::networks(std::slice::from_ref(&network)).into_iter().next();
             let Some(problem) = invalid.or_else(|| ports?.misfit(&network, &networks)) else {
                 networks.push(network);

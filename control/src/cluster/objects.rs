@@ -160,7 +160,7 @@ pub struct ServiceNetworkSpec {
     pub nat_pools: Vec<String>,
     pub routes: Vec<Route>,
     pub announce: Option<String>,
-    pub bgp: Option<serde::de::IgnoredAny>,
+    pub bgp: Option<Bgp>,
     pub vlan: Option<u16>,
     pub mtu: Option<u16>,
 }
@@ -170,4 +170,22 @@ pub struct ServiceNetworkSpec {
 pub struct Route {
     pub to: String,
     pub via: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Bgp {
+    #[serde(rename = "localASN")]
+    pub local_asn: u32,
+    pub peers: Vec<BgpPeer>,
+    pub hold_time_seconds: Option<u64>,
+    pub bfd_interval_milliseconds: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct BgpPeer {
+    pub address: String,
+    pub asn: u32,
+    pub bfd: bool,
 }

@@ -42,6 +42,7 @@ pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
         port: link.port.clone(),
         vlan: network.vlan,
         announce: network.announce,
+        bgp: network.bgp.clone(),
         mtu: network.mtu,
         addresses: link.addresses.clone(),
         nat_addresses,
@@ -59,12 +60,17 @@ pub fn service(
     let settings = resolved.spec.forwarding.as_ref().filter(|settings| !settings.halted)?;
     let (name, mode) = (&resolved.service.name, resolved.mode());
     if mode == Mode::Dnat && network.announce != Announce::Arp {
+        let network_name = &network.name;
+        let cause = if network.announce == Announce::Bgp {
+            format!(
+                "replies to pass one replica, but {network_name} spreads traffic by BGP and ECMP"
+            )
+        } else {
+            format!("the VIP as a gateway, but {network_name} does not announce it")
+        };
         notices.push(Notice::new(
             Reason::NotHonoured,
-            format_args!(
-                "mode dnat needs the VIP as a gateway, but {} does not announce it",
-                network.name
-            ),
+            format_args!("mode dnat needs {cause}"),
             "use mode full-nat, or `announce: arp` in the ServiceNetwork",
         ));
         return None;
@@ -172,6 +178,20 @@ impl<'a> Builder<'a> {
         let lacks = |vip: &mut IpAddr| self.mode == Mode::FullNat && !has_family(sources(), *vip);
         let lacking: Vec<_> =
             vips.extract_if(.., lacks).map(|vip| self.lacks_source(vip)).collect();
+        self.notices.extend(lacking);
+        let (by_bgp, network) = (self.network.bgp.is_some(), &self.network.name);
+        let lacks = |vip: &mut IpAddr| by_bgp && !has_family(self.own_addresses(), *vip);
+        let unrouted = |vip| {
+            Notice::new(
+                Reason::BalancerCannotServe,
+                format_args!(
+                    "{vip} is not served: its BGP route needs an {} next hop",
+                    family(vip)
+                ),
+                format_args!("give the balancer's agent --address {network}=ADDRESS/LENGTH"),
+            )
+        };
+        let lacking: Vec<_> = vips.extract_if(.., lacks).map(unrouted).collect();
         self.notices.extend(lacking);
         vips
     }

@@ -1,5 +1,6 @@
 //! What we keep of each watched object, read and checked once as it arrives.
 
+mod bgp;
 pub mod configured;
 pub mod grant;
 pub mod import;

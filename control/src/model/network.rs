@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
-use sidelane_api::config::{Announce, Route};
+use sidelane_api::config::{Announce, Bgp, Route};
 
-use super::{Name, Notice, Reason, has_family, is_routable};
+use super::{Name, Notice, Reason, bgp, has_family, is_routable};
 use crate::cluster::objects;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +21,7 @@ pub struct ServiceNetwork {
     pub nat_pools: Vec<IpNet>,
     pub routes: Vec<Route>,
     pub announce: Announce,
+    pub bgp: Option<Bgp>,
     pub vlan: Option<u16>,
     pub mtu: Option<u16>,
     /// What was left out of it. Each of its Services shows these.
@@ -96,17 +97,8 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
                 ),
             }
         }
-        let mut announce = spec.announce.and_then(|word| word.parse().ok()).unwrap_or_default();
-        if announce == Announce::Bgp || spec.bgp.is_some() {
-            notices.push(Notice::new(
-                Reason::NotHonoured,
-                format_args!("ServiceNetwork {name} asks for BGP, which this release cannot speak"),
-                "remove `bgp` and use `announce: arp`, or `none` with static routes to the balancer",
-            ));
-        }
-        if announce == Announce::Bgp {
-            announce = Announce::None;
-        }
+        let announce = spec.announce.and_then(|word| word.parse().ok()).unwrap_or_default();
+        let (announce, bgp) = bgp::read(announce, spec.bgp, &mut left_out);
         let attachments: Vec<_> =
             spec.attachments.iter().map(|text| Name::parse(text, "default")).collect();
         let homes = || attachments.iter().map(|each| each.namespace.to_string()).collect();
@@ -120,6 +112,7 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
             nat_pools,
             routes,
             announce,
+            bgp,
             vlan: spec.vlan,
             mtu: spec.mtu,
             notices,

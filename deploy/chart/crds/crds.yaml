@@ -78,16 +78,26 @@ spec:
                       - rule: "!has(self.via) || self.via.contains(':') == self.to.contains(':')"
                         message: give a gateway of the prefix's address family
                 announce:
-                  description: How traffic for the VIPs is attracted. arp includes NDP. This release does not honour bgp.
+                  description: How traffic for the VIPs is attracted. arp includes NDP.
                   type: string
                   enum: [arp, bgp, none]
                   default: arp
                 bgp:
-                  description: This release does not honour it.
+                  description: The routers to which every balancer announces the VIPs, with `announce` set to bgp.
                   type: object
                   required: [localASN, peers]
                   properties:
                     localASN: {type: integer, format: int64, minimum: 1, maximum: 4294967295}
+                    holdTimeSeconds:
+                      description: 9 by default.
+                      type: integer
+                      minimum: 3
+                      maximum: 65535
+                    bfdIntervalMilliseconds:
+                      description: 100 by default.
+                      type: integer
+                      minimum: 20
+                      maximum: 10000
                     peers:
                       type: array
                       items:

@@ -3,6 +3,7 @@
 
 mod bursts;
 mod damage;
+mod health;
 mod holding;
 mod ids;
 mod nat;
