@@ -32,3 +32,41 @@ node:
 
 # The spec of each ServiceNetwork that the release makes, by name.
 serviceNetworks: {}
+
+# The balancers, by name. Each has `networks`, and any key of balancerDefaults, which it replaces.
+#   n2:
+#     networks: [{serviceNetwork: n2, attachment: telco/n2-sriov, resource: intel.com/n2}]
+balancers: {}
+
+balancerDefaults:
+  kind: Deployment
+  replicas: 2
+  # Whether an update starts a new pod before it stops an old one. A lone replica always does.
+  surge: false
+  antiAffinity: required
+  privileged: true
+  extraCapabilities: []
+  # One CPU is for housekeeping, and each further one has a worker.
+  cpu: 2
+  memory: 512Mi
+  hugePages: 1Gi
+  hugePageSize: 2Mi
+  # For each of the other containers.
+  sidecarResources: {cpu: 200m, memory: 256Mi}
+  sync: true
+  # A Secret of yours, with the entry `key`. Without one, the chart makes one.
+  syncSecret: ""
+  bgp: false
+  # Keys of the dataplane's configuration file, such as `connections` and `hash_seed`.
+  settings: {}
+  log: ""
+  extraAgentArgs: []
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  runtimeClassName: ""
+  # For the dataplane's container, as for the socket of a memif or vhost-user attachment.
+  volumes: []
+  volumeMounts: []

@@ -29,7 +29,7 @@ spec:
       image: localhost/sidelane:0.1.0
       command: [sidelane-control, host, --vip, 10.1.0.210, --interface, net1]
       # NET_ADMIN is enough where the pod's sysctls already set arp_ignore and arp_announce.
-      securityContext: {privileged: true}
+      securityContext: {privileged: true, runAsUser: 0}
   containers:
     # In place of your server, which binds 10.1.0.210.
     - name: amf

@@ -1,0 +1,70 @@
+# One Service a path. The group sends both paths of an association to one AMF.
+apiVersion: v1
+kind: Service
+metadata:
+  name: amf-a
+  namespace: telco
+  labels:
+    service.kubernetes.io/service-proxy-name: sidelane
+  annotations:
+    sidelane.io/network: n2-a
+    sidelane.io/selector: app=amf
+    sidelane.io/vips: 10.1.0.200
+    sidelane.io/association-group: amf
+spec:
+  type: LoadBalancer
+  loadBalancerClass: sidelane.io/lb
+  allocateLoadBalancerNodePorts: false
+  ports: [{name: n2, port: 38412, protocol: SCTP}]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: amf-b
+  namespace: telco
+  labels:
+    service.kubernetes.io/service-proxy-name: sidelane
+  annotations:
+    sidelane.io/network: n2-b
+    sidelane.io/selector: app=amf
+    sidelane.io/vips: 10.2.0.200
+    sidelane.io/association-group: amf
+spec:
+  type: LoadBalancer
+  loadBalancerClass: sidelane.io/lb
+  allocateLoadBalancerNodePorts: false
+  ports: [{name: n2, port: 38412, protocol: SCTP}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: amf, namespace: telco}
+spec:
+  replicas: 3
+  selector:
+    matchLabels: {app: amf}
+  template:
+    metadata:
+      labels: {app: amf}
+      annotations:
+        k8s.v1.cni.cncf.io/networks: n2-a,n2-b
+        sidelane.io/backend-setup: self
+    spec:
+      # The server binds exactly the two VIPs, so they must be there before it starts.
+      initContainers:
+        - name: vips
+          image: localhost/sidelane:0.1.0
+          command:
+            - sidelane-control
+            - host
+            - --vip=net1=10.1.0.200
+            - --vip=net2=10.2.0.200
+            - --route=172.16.0.0/16=10.1.0.1
+            - --route=172.17.0.0/16=10.2.0.1
+          securityContext: {privileged: true, runAsUser: 0}
+      containers:
+        # In place of your AMF.
+        - name: amf
+          image: busybox:1
+          command: [sh, -c, "trap exit TERM; sleep 86400 & wait"]
+          resources:
+            limits: {intel.com/n2_a_netdevice: 1, intel.com/n2_b_netdevice: 1}

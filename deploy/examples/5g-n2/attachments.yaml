@@ -1,0 +1,49 @@
+# Each path has VFs on their kernel driver, for the AMFs, and VFs on vfio-pci, for the balancers.
+# The resources are those of your SR-IOV device plugin's configuration.
+apiVersion: v1
+kind: Namespace
+metadata: {name: telco}
+---
+apiVersion: k8s.cni.cncf.io/v1
+kind: NetworkAttachmentDefinition
+metadata:
+  name: n2-a
+  namespace: telco
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_a_netdevice}
+spec:
+  config: |
+    {"cniVersion": "1.0.0", "name": "n2-a", "type": "sriov", "vlan": 101,
+     "ipam": {"type": "whereabouts", "range": "10.1.0.10-10.1.0.99/24"}}
+---
+apiVersion: k8s.cni.cncf.io/v1
+kind: NetworkAttachmentDefinition
+metadata:
+  name: n2-a-dpdk
+  namespace: telco
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_a_vfio}
+spec:
+  config: |
+    {"cniVersion": "1.0.0", "name": "n2-a-dpdk", "type": "sriov", "vlan": 101, "trust": "on",
+     "ipam": {"type": "whereabouts", "range": "10.1.0.10-10.1.0.99/24"}}
+---
+apiVersion: k8s.cni.cncf.io/v1
+kind: NetworkAttachmentDefinition
+metadata:
+  name: n2-b
+  namespace: telco
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_b_netdevice}
+spec:
+  config: |
+    {"cniVersion": "1.0.0", "name": "n2-b", "type": "sriov", "vlan": 102,
+     "ipam": {"type": "whereabouts", "range": "10.2.0.10-10.2.0.99/24"}}
+---
+apiVersion: k8s.cni.cncf.io/v1
+kind: NetworkAttachmentDefinition
+metadata:
+  name: n2-b-dpdk
+  namespace: telco
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_b_vfio}
+spec:
+  config: |
+    {"cniVersion": "1.0.0", "name": "n2-b-dpdk", "type": "sriov", "vlan": 102, "trust": "on",
+     "ipam": {"type": "whereabouts", "range": "10.2.0.10-10.2.0.99/24"}}

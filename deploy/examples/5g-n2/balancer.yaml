@@ -1,0 +1,212 @@
+# Written by deploy/generate from deploy/examples/5g-n2/values.yaml.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: sidelane-balancer-n2
+  namespace: "sidelane-system"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {sidelane.io/balancer: "n2"}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: sidelane-balancer-n2
+  namespace: "sidelane-system"
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
+  minReadySeconds: 2
+  selector:
+    matchLabels: {sidelane.io/balancer: "n2"}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: sidelane-balancer
+        sidelane.io/balancer: "n2"
+      annotations:
+        k8s.v1.cni.cncf.io/networks: "telco/n2-a-dpdk,telco/n2-b-dpdk"
+        kubectl.kubernetes.io/default-container: dataplane
+    spec:
+      serviceAccountName: sidelane-agent
+      # The dataplane, which reads untrusted packets, gets no token.
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 30
+      enableServiceLinks: false
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - labelSelector:
+                matchLabels:
+                  sidelane.io/balancer: n2
+              topologyKey: kubernetes.io/hostname
+      initContainers:
+        - name: configure
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sidelane-control
+            - configure
+            - --settings
+            - "{\"sync\":{\"listen\":\"[::]:7946\",\"secret_file\":\"/etc/sidelane-sync/key\"}}"
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          resources:
+            limits:
+              cpu: 200m
+              memory: 256Mi
+            requests:
+              cpu: 200m
+              memory: 256Mi
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [NET_ADMIN]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sidelane}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+        # As sidecars, these run on until the dataplane has handed its traffic over.
+        - name: agent
+          restartPolicy: Always
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sidelane-control
+            - agent
+            - --network=n2-a
+            - --port=n2-a=net1
+            - --network=n2-b
+            - --port=n2-b=net2
+            - --addresses-from=/etc/sidelane/addresses.json
+            - --peer-selector=sidelane.io/balancer=n2
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          resources:
+            limits:
+              cpu: 200m
+              memory: 256Mi
+            requests:
+              cpu: 200m
+              memory: 256Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sidelane, readOnly: true}
+            - {name: sockets, mountPath: /run/sidelane, readOnly: true}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+      containers:
+        - name: dataplane
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sidelane
+            - run
+            - --config=/etc/sidelane/sidelane.yaml
+            - --state-dir=/var/lib/sidelane
+            - --socket-group=65532
+            - --metrics=:9464
+          ports:
+            - {name: metrics, containerPort: 9464}
+            - {name: sync, containerPort: 7946}
+          startupProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 1
+            timeoutSeconds: 5
+          resources:
+            limits:
+              cpu: 3
+              hugepages-2Mi: 1Gi
+              intel.com/n2_a_vfio: 1
+              intel.com/n2_b_vfio: 1
+              memory: 512Mi
+            requests:
+              cpu: 3
+              hugepages-2Mi: 1Gi
+              intel.com/n2_a_vfio: 1
+              intel.com/n2_b_vfio: 1
+              memory: 512Mi
+          securityContext:
+            privileged: true
+            runAsUser: 0
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: config, mountPath: /etc/sidelane, readOnly: true}
+            - {name: sockets, mountPath: /run/sidelane}
+            - {name: state, mountPath: /var/lib/sidelane}
+            - {name: sync, mountPath: /etc/sidelane-sync, readOnly: true}
+      volumes:
+        - {name: config, emptyDir: {medium: Memory}}
+        - {name: sockets, emptyDir: {medium: Memory}}
+        - {name: state, emptyDir: {medium: HugePages-2Mi}}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
+        - {name: sync, secret: {secretName: "sidelane-sync", defaultMode: 256}}
+---
+apiVersion: sidelane.io/v1alpha1
+kind: ServiceNetwork
+metadata:
+  name: "n2-a"
+spec:
+  attachments:
+  - telco/n2-a
+  - telco/n2-a-dpdk
+  podSubnets:
+  - 10.1.0.0/24
+  routes:
+  - to: 172.16.0.0/16
+    via: 10.1.0.1
+  vipPools:
+  - 10.1.0.192/28
+---
+apiVersion: sidelane.io/v1alpha1
+kind: ServiceNetwork
+metadata:
+  name: "n2-b"
+spec:
+  attachments:
+  - telco/n2-b
+  - telco/n2-b-dpdk
+  podSubnets:
+  - 10.2.0.0/24
+  routes:
+  - to: 172.17.0.0/16
+    via: 10.2.0.1
+  vipPools:
+  - 10.2.0.192/28

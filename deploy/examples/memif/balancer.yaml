@@ -1,0 +1,175 @@
+# Written by deploy/generate from deploy/examples/memif/values.yaml.
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: sidelane-balancer-n3
+  namespace: "sidelane-system"
+spec:
+  updateStrategy:
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
+  minReadySeconds: 2
+  selector:
+    matchLabels: {sidelane.io/balancer: "n3"}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: sidelane-balancer
+        sidelane.io/balancer: "n3"
+      annotations:
+        k8s.v1.cni.cncf.io/networks: "default/n3-memif"
+        kubectl.kubernetes.io/default-container: dataplane
+    spec:
+      serviceAccountName: sidelane-agent
+      # The dataplane, which reads untrusted packets, gets no token.
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 30
+      enableServiceLinks: false
+      initContainers:
+        - name: configure
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sidelane-control
+            - configure
+            - --settings
+            - "{\"sync\":{\"listen\":\"[::]:7946\",\"secret_file\":\"/etc/sidelane-sync/key\"}}"
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          resources:
+            limits:
+              cpu: 200m
+              memory: 256Mi
+            requests:
+              cpu: 200m
+              memory: 256Mi
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [NET_ADMIN]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sidelane}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+        # As sidecars, these run on until the dataplane has handed its traffic over.
+        - name: agent
+          restartPolicy: Always
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sidelane-control
+            - agent
+            - --network=n3
+            - --port=n3=net1
+            - --addresses-from=/etc/sidelane/addresses.json
+            - --peer-selector=sidelane.io/balancer=n3
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          resources:
+            limits:
+              cpu: 200m
+              memory: 256Mi
+            requests:
+              cpu: 200m
+              memory: 256Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sidelane, readOnly: true}
+            - {name: sockets, mountPath: /run/sidelane, readOnly: true}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+      containers:
+        - name: dataplane
+          image: "localhost/sidelane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - sidelane
+            - run
+            - --config=/etc/sidelane/sidelane.yaml
+            - --state-dir=/var/lib/sidelane
+            - --socket-group=65532
+            - --metrics=:9464
+          ports:
+            - {name: metrics, containerPort: 9464}
+            - {name: sync, containerPort: 7946}
+          startupProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 1
+            timeoutSeconds: 5
+          resources:
+            limits:
+              cpu: 2
+              hugepages-2Mi: 1Gi
+              memory: 512Mi
+            requests:
+              cpu: 2
+              hugepages-2Mi: 1Gi
+              memory: 512Mi
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [IPC_LOCK, NET_RAW, SYS_NICE]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sidelane, readOnly: true}
+            - {name: sockets, mountPath: /run/sidelane}
+            - {name: state, mountPath: /var/lib/sidelane}
+            - {name: sync, mountPath: /etc/sidelane-sync, readOnly: true}
+            - mountPath: /run/memif
+              name: memif
+      volumes:
+        - {name: config, emptyDir: {medium: Memory}}
+        - {name: sockets, emptyDir: {medium: Memory}}
+        - {name: state, emptyDir: {medium: HugePages-2Mi}}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
+        - {name: sync, secret: {secretName: "sidelane-sync", defaultMode: 256}}
+        - hostPath:
+            path: /run/memif
+            type: DirectoryOrCreate
+          name: memif
+---
+apiVersion: sidelane.io/v1alpha1
+kind: ServiceNetwork
+metadata:
+  name: "n3"
+spec:
+  attachments:
+  - default/n3-memif
+  podSubnets:
+  - 10.4.0.0/24
+  vipPools:
+  - 10.4.0.192/28
