@@ -30,6 +30,14 @@ node:
   tolerations: [{operator: Exists}]
   priorityClassName: ""
 
+multiCluster:
+  enabled: false
+  clusterId: ""
+  brokerNamespace: ""
+  # A Secret of yours, with the entry `kubeconfig`.
+  brokerSecret: sidelane-broker
+  leaseSeconds: 30
+
 # The spec of each ServiceNetwork that the release makes, by name.
 serviceNetworks: {}
 

@@ -4,6 +4,7 @@
 //! What it writes outlasts the containers, so a dataplane restarts without the API server.
 
 pub mod addresses;
+mod memory;
 mod port;
 
 use std::fs;
@@ -12,15 +13,18 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use http::Method;
+use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use self::addresses::Addresses;
+use self::memory::Limits;
 use self::port::Evidence;
 use crate::cluster::write::{Error, request};
 use crate::model::network_status::{self, Attachment};
 use crate::model::{Labels, Name, joined, keys};
+use crate::setup::relay::{self, Links};
 use crate::{InvalidInput, cluster, setup};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -56,44 +60,75 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let earlier = Addresses::read(&addresses_file).unwrap_or_default();
 
     let mut overrides = port_overrides(config.remove("ports"))?;
-    let (mut ports, mut addresses, mut in_kernel) = (Vec::new(), Addresses::default(), Vec::new());
+    let (mut ports, mut addresses, mut handovers) = (Vec::new(), Addresses::default(), Vec::new());
+    let mut links = Links::open()?;
     for (number, (attachment, status)) in (1..).zip(&attachments) {
         let name = attachment.interface.clone().unwrap_or_else(|| format!("net{number}"));
+        let held = setup::addresses_on(&name)?;
         let evidence = Evidence {
             attachment,
             status,
             definition: get(&client, &definition_path(&attachment.network)).await?,
             networks: networks["items"].as_array().map_or(&[], Vec::as_slice),
-            kernel: setup::addresses_on(&name)?,
+            kernel: held.is_some().then(|| links.kind(&name)).transpose()?,
             driver: status["device-info"]["pci"]["pci-address"].as_str().and_then(pci_driver),
-            earlier: earlier.of(&name),
+            known: [held.as_deref().unwrap_or_default(), earlier.of(&name)].concat(),
         };
         let given = overrides.iter().position(|port| port["name"] == name);
         let given = given.map(|at| overrides.remove(at)).unwrap_or_default();
-        let port = evidence.port(&name, given).map_err(|cause| {
+        let port = evidence.port(&name, number, given).map_err(|cause| {
             InvalidInput(format!("attachment {} ({name}): {cause}", attachment.network))
         })?;
         let own = evidence.addresses();
         info!("port {name} is {}, with the addresses [{}]", port["device"], joined(&own));
-        let held = evidence.kernel.iter().flatten().filter(|held| own.contains(held));
-        in_kernel.extend(held.map(|held| (name.clone(), *held)));
+        if let Some(mut addresses) = held {
+            addresses.retain(|address| own.contains(address));
+            let relay = (port["device"] == relay::dataplane_end(number)).then_some(number);
+            handovers.push(Handover { interface: name.clone(), addresses, relay });
+        }
         addresses.insert(name, own);
         ports.push(port);
     }
     // What is left names a device of its own.
     ports.extend(overrides);
     config.insert("ports".into(), json!(ports));
-    config.entry("huge_pages").or_insert(has_huge_pages(&pod).into());
+    let limits = Limits::of(&pod);
+    config.entry("huge_pages").or_insert(limits.has_huge_pages().into());
+    if let Some(connections) = limits.connections() {
+        let connections = config.entry("connections").or_insert(connections.into());
+        info!("the table holds {connections} connections");
+    }
 
     write(&options.output.join("sidelane.yaml"), &serde_saphyr::to_string(&config)?)?;
     write(&addresses_file, &serde_json::to_string(&addresses)?)?;
-    // The kernel sees every frame too, and would reset the connections that NAT makes.
-    for (interface, address) in in_kernel {
-        setup::remove_address(&interface, address).with_context(|| {
-            format!("cannot take {address} off {interface} (run as root, with NET_ADMIN)")
-        })?;
+    handovers.iter().try_for_each(|handover| handover.carry_out(&mut links))
+}
+
+/// A kernel interface that becomes the dataplane's.
+struct Handover {
+    interface: String,
+    addresses: Vec<IpNet>,
+    /// The attachment's number, if it is relayed.
+    relay: Option<usize>,
+}
+
+impl Handover {
+    fn carry_out(&self, links: &mut Links) -> anyhow::Result<()> {
+        let name = &self.interface;
+        let failed = || format!("cannot take {name} from the kernel (run as root, with NET_ADMIN)");
+        links.stop_forwarding(name).with_context(failed)?;
+        // The kernel sees every frame too, and would reset the connections that NAT makes.
+        for &address in &self.addresses {
+            setup::remove_address(name, address).with_context(failed)?;
+        }
+        let Some(number) = self.relay else { return Ok(()) };
+        links.relay(name, number).with_context(|| {
+            format!(
+                "cannot relay {name} (the node needs the modules veth, sch_ingress, cls_u32 and \
+                 act_mirred; to do without, set `ports: [{{name: {name}, device: {name}}}]`)"
+            )
+        })
     }
-    Ok(())
 }
 
 /// The pod, and each of its attachments with its entry in `network-status`.
@@ -155,13 +190,6 @@ fn port_overrides(ports: Option<Value>) -> Result<Vec<Map<String, Value>>, Inval
 fn pci_driver(address: &str) -> Option<String> {
     let link = fs::read_link(format!("/sys/bus/pci/devices/{address}/driver")).ok()?;
     Some(link.file_name()?.to_str()?.into())
-}
-
-/// Without a limit the pod has no right to huge pages, even where no cgroup would stop it.
-fn has_huge_pages(pod: &Value) -> bool {
-    let containers = pod["spec"]["containers"].as_array().into_iter().flatten();
-    let mut limits = containers.filter_map(|it| it["resources"]["limits"].as_object()).flatten();
-    limits.any(|(resource, amount)| resource.starts_with("hugepages-") && amount != "0")
 }
 
 fn write(path: &Path, text: &str) -> anyhow::Result<()> {

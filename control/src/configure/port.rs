@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use tracing::warn;
 
 use crate::model::network_status::Attachment;
+use crate::setup::relay::{self, LinkKind};
 
 const RESOURCE_NAME: &str = "k8s.v1.cni.cncf.io/resourceName";
 /// DPDK drives these cards while the kernel keeps its own interface on them.
@@ -21,12 +22,12 @@ pub struct Evidence<'a> {
     pub definition: Value,
     /// All ServiceNetworks.
     pub networks: &'a [Value],
-    /// The addresses on its kernel interface, if it has one.
-    pub kernel: Option<Vec<IpNet>>,
+    /// Its kernel interface, if it has one.
+    pub kernel: Option<LinkKind>,
     /// The kernel driver of its PCI device.
     pub driver: Option<String>,
-    /// What an earlier run in this pod found.
-    pub earlier: &'a [IpNet],
+    /// The addresses that its kernel interface has, or had.
+    pub known: Vec<IpNet>,
 }
 
 impl Evidence<'_> {
@@ -34,14 +35,19 @@ impl Evidence<'_> {
     pub fn port(
         &self,
         name: &str,
+        number: usize,
         mut given: Map<String, Value>,
     ) -> Result<Map<String, Value>, String> {
         given.insert("name".into(), name.into());
         if !given.contains_key("device") {
-            given.insert("device".into(), self.device(name)?.into());
+            let mut device = self.device(name)?;
+            if device == name && self.kernel == Some(LinkKind::Software) {
+                device = relay::dataplane_end(number);
+            }
+            given.insert("device".into(), device.into());
         }
         // The dataplane asks a kernel interface for its MTU.
-        if let Some(mtu) = self.mtu().filter(|_| given["device"] != name) {
+        if let Some(mtu) = self.mtu().filter(|_| self.kernel.is_none() || self.shares_device()) {
             given.entry("mtu").or_insert(mtu.into());
         }
         Ok(given)
@@ -61,7 +67,6 @@ impl Evidence<'_> {
             format!("sidelane does not know the {kind} {key} `{value}`; change the attachment")
         };
         let mac = self.attachment.mac.map(|mac| format!(",mac={mac}")).unwrap_or_default();
-        let shared = self.driver.as_deref().is_some_and(|it| SHARING_DRIVERS.contains(&it));
         match kind {
             "memif" => {
                 let role = match field("role")? {
@@ -84,7 +89,11 @@ impl Evidence<'_> {
                 };
                 Ok(format!("net_virtio_user_{name},path={}{server}{mac}", field("path")?))
             }
-            _ if self.kernel.is_some() && !shared => Ok(name.into()),
+            _ if self.kernel == Some(LinkKind::Ipvlan) => {
+                Err("an ipvlan gets no traffic for VIPs; give the balancer a macvlan or a VF"
+                    .into())
+            }
+            _ if self.kernel.is_some() && !self.shares_device() => Ok(name.into()),
             "pci" => field("pci-address").map(String::from),
             "" => self.plugin_variable().ok_or_else(|| {
                 format!(
@@ -94,6 +103,10 @@ impl Evidence<'_> {
             }),
             _ => Err(format!("sidelane cannot drive a {kind} device; give the port a `device`")),
         }
+    }
+
+    fn shares_device(&self) -> bool {
+        self.driver.as_deref().is_some_and(|driver| SHARING_DRIVERS.contains(&driver))
     }
 
     /// The device plugin sets it in the dataplane's container alone, so it is expanded there.
@@ -111,8 +124,7 @@ impl Evidence<'_> {
 
     /// `network-status` seldom has prefix lengths, so they come from the best source that does.
     pub fn addresses(&self) -> Vec<IpNet> {
-        let mut prefixes = self.kernel.clone().unwrap_or_default();
-        prefixes.extend(self.earlier);
+        let mut prefixes = self.known.clone();
         find_prefixes(&self.status["ips"], &mut prefixes);
         let config = self.cni_config();
         for plugin in config["plugins"].as_array().into_iter().flatten().chain([&config]) {
@@ -192,9 +204,9 @@ mod tests {
                 status: &status,
                 definition: Value::Null,
                 networks: &[],
-                kernel: has_interface.then(Vec::new),
+                kernel: has_interface.then_some(LinkKind::Device),
                 driver: Some(driver.into()),
-                earlier: &[],
+                known: Vec::new(),
             };
             assert_eq!(evidence.device("net1").as_deref(), Ok(device), "{driver}");
         }

@@ -5,6 +5,7 @@ mod journal;
 mod kernel;
 mod netlink;
 mod plan;
+pub mod relay;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;

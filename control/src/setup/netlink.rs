@@ -3,8 +3,9 @@
 use std::io;
 
 use netlink_packet_core::{
-    DecodeError, DefaultNla, Emitable, NLM_F_ACK, NLM_F_REQUEST, NetlinkDeserializable,
-    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable, ParseableParametrized,
+    DecodeError, DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_REQUEST,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    ParseableParametrized,
 };
 use netlink_packet_generic::ctrl::nlas::GenlCtrlAttrs;
 use netlink_packet_generic::ctrl::{GenlCtrl, GenlCtrlCmd};
@@ -64,35 +65,71 @@ const FOU_ATTR_AF: u16 = 2;
 const FOU_ATTR_TYPE: u16 = 4;
 const FOU_ENCAP_GUE: u8 = 2;
 
+// From linux/ethtool_netlink.h.
+const ETHTOOL_MSG_FEATURES_SET: u8 = 12;
+const ETHTOOL_A_FEATURES_HEADER: u16 = 1;
+const ETHTOOL_A_FEATURES_WANTED: u16 = 3;
+const ETHTOOL_A_HEADER_DEV_NAME: u16 = 2;
+const ETHTOOL_A_BITSET_BITS: u16 = 3;
+const ETHTOOL_A_BITSET_BITS_BIT: u16 = 1;
+const ETHTOOL_A_BITSET_BIT_NAME: u16 = 2;
+
 /// Opens or closes the kernel's GUE receiver on a UDP port.
 pub fn gue_port(command: u8, port: u16, address_family: u8) -> io::Result<()> {
-    let mut netlink = Netlink::open(protocols::NETLINK_GENERIC)?;
-    let nlas = vec![GenlCtrlAttrs::FamilyName(Fou::family_name().into())];
-    let question = GenlMessage::from_payload(GenlCtrl { cmd: GenlCtrlCmd::GetFamily, nlas });
-    let answers = netlink.request(question, 0)?;
-    let id = answers.iter().flat_map(|answer| &answer.payload.nlas).find_map(|nla| match nla {
-        GenlCtrlAttrs::FamilyId(id) => Some(*id),
-        _ => None,
-    });
     let attributes = vec![
         DefaultNla::new(FOU_ATTR_PORT, port.to_be_bytes().into()),
         DefaultNla::new(FOU_ATTR_AF, vec![address_family]),
         DefaultNla::new(FOU_ATTR_TYPE, vec![FOU_ENCAP_GUE]),
     ];
-    let mut message = GenlMessage::from_payload(Fou { command, attributes });
-    message.set_resolved_family_id(id.ok_or(io::ErrorKind::Unsupported)?);
-    netlink.request(message, 0).map(drop)
+    Command { command, attributes }.send("fou")
 }
 
+/// As `ethtool -K INTERFACE FEATURE off` does.
+pub fn turn_off_features(interface: &str, features: &[&str]) -> io::Result<()> {
+    let text = |kind, text: &str| DefaultNla::new(kind, format!("{text}\0").into());
+    // A bit that is listed without a value is cleared.
+    let bit = |name| nested(ETHTOOL_A_BITSET_BITS_BIT, &[text(ETHTOOL_A_BITSET_BIT_NAME, name)]);
+    let bits: Vec<_> = features.iter().copied().map(bit).collect();
+    let attributes = vec![
+        nested(ETHTOOL_A_FEATURES_HEADER, &[text(ETHTOOL_A_HEADER_DEV_NAME, interface)]),
+        nested(ETHTOOL_A_FEATURES_WANTED, &[nested(ETHTOOL_A_BITSET_BITS, &bits)]),
+    ];
+    Command { command: ETHTOOL_MSG_FEATURES_SET, attributes }.send("ethtool")
+}
+
+pub fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
+    let mut bytes = vec![0; inner.buffer_len()];
+    inner.emit(&mut bytes);
+    DefaultNla::new(kind | NLA_F_NESTED, bytes)
+}
+
+/// A request to a family of generic netlink.
 #[derive(Debug)]
-struct Fou {
+struct Command {
     command: u8,
     attributes: Vec<DefaultNla>,
 }
 
-impl GenlFamily for Fou {
+impl Command {
+    fn send(self, family: &str) -> io::Result<()> {
+        let mut netlink = Netlink::open(protocols::NETLINK_GENERIC)?;
+        let nlas = vec![GenlCtrlAttrs::FamilyName(family.into())];
+        let question = GenlMessage::from_payload(GenlCtrl { cmd: GenlCtrlCmd::GetFamily, nlas });
+        let answers = netlink.request(question, 0)?;
+        let id = answers.iter().flat_map(|answer| &answer.payload.nlas).find_map(|nla| match nla {
+            GenlCtrlAttrs::FamilyId(id) => Some(*id),
+            _ => None,
+        });
+        let mut message = GenlMessage::from_payload(self);
+        message.set_resolved_family_id(id.ok_or(io::ErrorKind::Unsupported)?);
+        netlink.request(message, 0).map(drop)
+    }
+}
+
+impl GenlFamily for Command {
+    /// Not used: `send` finds the family.
     fn family_name() -> &'static str {
-        "fou"
+        ""
     }
 
     fn command(&self) -> u8 {
@@ -104,7 +141,7 @@ impl GenlFamily for Fou {
     }
 }
 
-impl Emitable for Fou {
+impl Emitable for Command {
     fn buffer_len(&self) -> usize {
         self.attributes.as_slice().buffer_len()
     }
@@ -114,8 +151,8 @@ impl Emitable for Fou {
     }
 }
 
-/// Our commands are answered by an acknowledgement alone.
-impl ParseableParametrized<[u8], GenlHeader> for Fou {
+/// Only the acknowledgement of a command matters.
+impl ParseableParametrized<[u8], GenlHeader> for Command {
     fn parse_with_param(_: &[u8], header: GenlHeader) -> Result<Self, DecodeError> {
         Ok(Self { command: header.cmd, attributes: Vec::new() })
     }

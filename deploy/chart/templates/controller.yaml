@@ -28,6 +28,12 @@ spec:
           command:
             - sidelane-control
             - controller
+            {{- with $.Values.multiCluster }}{{ if .enabled }}
+            - --cluster-id={{ required "set multiCluster.clusterId" .clusterId }}
+            - --broker-namespace={{ required "set multiCluster.brokerNamespace" .brokerNamespace }}
+            - --broker-kubeconfig=/etc/sidelane-broker/kubeconfig
+            - --cluster-lease-seconds={{ .leaseSeconds }}
+            {{- end }}{{ end }}
             {{- range .extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -36,6 +42,10 @@ spec:
           {{- end }}
           resources: {{- toYaml .resources | nindent 12 }}
           {{- include "sidelane.unprivileged" $ | nindent 10 }}
+          {{- with $.Values.multiCluster }}{{ if .enabled }}
+          volumeMounts: [{name: broker, mountPath: /etc/sidelane-broker, readOnly: true}]
+      volumes: [{name: broker, secret: {secretName: {{ quote .brokerSecret }}}}]
+          {{- end }}{{ end }}
 ---
 # The controller would make this itself, but then it would outlast the installation.
 apiVersion: coordination.k8s.io/v1
