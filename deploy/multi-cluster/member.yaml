@@ -1,4 +1,6 @@
-# For each member cluster: what its controller needs beyond deploy/rbac.yaml.
+# Written by deploy/generate from deploy/chart/templates/multi-cluster.yaml.
+---
+# What the controller of a member cluster needs beyond rbac.yaml.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: sidelane-multi-cluster}
@@ -18,4 +20,4 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: sidelane-multi-cluster}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sidelane-multi-cluster}
-subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: sidelane-system}]
+subjects: [{kind: ServiceAccount, name: sidelane-controller, namespace: "sidelane-system"}]

@@ -43,6 +43,7 @@ impl Evidence<'_> {
             let mut device = self.device(name)?;
             if device == name && self.kernel == Some(LinkKind::Software) {
                 device = relay::dataplane_end(number);
+                given.insert("relayed_from".into(), name.into());
             }
             given.insert("device".into(), device.into());
         }

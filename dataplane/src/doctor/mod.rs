@@ -102,6 +102,8 @@ impl<'a> Case<'a> {
         let card = plan.device.card(self.root);
         if let Some((name, interface)) = plan.device.interface().zip(plan.interface.as_ref()) {
             let hazards = offloads::hazards(name, interface).into_iter();
+            // A relay has the kernel finish every frame.
+            let hazards = hazards.filter(|_| plan.relayed_from.is_none());
             findings.extend(hazards.map(|(cause, cure)| Finding::warning("offloads", cause, cure)));
             if findings.is_empty() {
                 findings.push(Finding::ok("offloads", format!("{name} passes frames as they are")));

@@ -24,6 +24,7 @@ pub struct Plan {
     pub name: String,
     pub device: Device,
     pub interface: Option<Interface>,
+    pub relayed_from: Option<Interface>,
     pub mtu: u16,
     pub setup: Setup,
     pub pool: PoolSize,
@@ -53,6 +54,12 @@ impl Plan {
         check_arguments(&device).map_err(problem)?;
         let kernel = device.interface().map(open_interface).transpose().map_err(problem)?;
         let (interface, kernel_mtu) = kernel.unzip();
+        let relayed_from = port.relayed_from.as_deref().map(open_interface).transpose();
+        let relayed_from = relayed_from.map_err(|(cause, _)| {
+            let key = format_args!("ports[{index}].relayed_from");
+            Problem::new(key, cause, "name one that `ip link` lists")
+        })?;
+        let relayed_from = relayed_from.map(|(interface, _)| interface);
         let networks = config.networks.iter().filter(|network| is_on(network, &port.name));
         let wanted = networks.map(Network::mtu).fold(1500, u16::max);
         if let Some(actual) = kernel_mtu.filter(|&actual| port.mtu.is_some_and(|mtu| mtu > actual))
@@ -104,7 +111,16 @@ impl Plan {
             mtu: Some(mtu).filter(|_| !matches!(device.kind, Kind::Memif(_) | Kind::AfPacket)),
             link_interrupt: device.kind == Kind::VirtioUser,
         };
-        Ok(Self { name: port.name.clone(), device, interface, mtu, setup, pool, software_rss })
+        Ok(Self {
+            name: port.name.clone(),
+            device,
+            interface,
+            relayed_from,
+            mtu,
+            setup,
+            pool,
+            software_rss,
+        })
     }
 
     /// The memory that AF_PACKET's receive and transmit rings lock.

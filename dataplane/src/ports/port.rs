@@ -43,6 +43,7 @@ pub struct Port {
     kind: Kind,
     driver: Driver,
     interface: Option<Interface>,
+    relayed_from: Option<Interface>,
     link: Arc<Link>,
     /// The link's queues and count of ups, as last logged.
     logged: (u16, u64),
@@ -54,7 +55,7 @@ pub struct Port {
 
 impl Port {
     pub fn open(eal: Eal, gate: &Arc<Gate>, index: usize, plan: Plan) -> Result<(Self, Facts)> {
-        let Plan { name, device, interface, mtu, setup, pool, software_rss } = plan;
+        let Plan { name, device, interface, relayed_from, mtu, setup, pool, software_rss } = plan;
         let (kind, devargs) = (device.kind, device.to_string());
         let card = device.card(Path::new("/"));
         let numa_node = card.as_ref().and_then(PciDevice::numa_node);
@@ -93,6 +94,7 @@ impl Port {
             kind,
             driver,
             interface,
+            relayed_from,
             link: link.clone(),
             logged: (0, 0),
             complaint: String::new(),
@@ -148,7 +150,8 @@ impl Port {
         let outcome = match &mut self.driver {
             Driver::Card(card) => card.maintain(),
             Driver::Plain(ethdev) => {
-                let running = self.interface.as_ref().is_none_or(Interface::is_running);
+                let running =
+                    self.interface.iter().chain(&self.relayed_from).all(Interface::is_running);
                 self.link.set_queues(if running { ethdev.live_queues() } else { 0 });
                 Ok(())
             }

@@ -79,6 +79,9 @@ pub struct Port {
     /// Whether workers always (true) or never (false) spread the port's flows among themselves.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub software_rss: Option<bool>,
+    /// The kernel interface whose frames the kernel relays to `device`. The link follows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relayed_from: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
