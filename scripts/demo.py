@@ -61,7 +61,9 @@ def demo(lab: Lab) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGINT too, since a shell's background jobs start with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         with Lab() as lab:
             demo(lab)

@@ -43,7 +43,9 @@ def demonstrate(cluster: Cluster) -> bool:
 
 
 def main() -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGINT too, since a shell's background jobs start with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     step("Starting Kubernetes, with sidelane's controller and node role")
     try:
         with Cluster() as cluster:

@@ -162,6 +162,7 @@ impl PortRange {
         Self { first: port, last: port }
     }
 
+    #[inline]
     pub fn contains(self, port: u16) -> bool {
         (self.first..=self.last).contains(&port)
     }

@@ -33,7 +33,7 @@ pub enum Lane {
 pub struct Listener(pub u64);
 
 impl Listener {
-    const NONE: Self = Self(0);
+    pub const NONE: Self = Self(0);
 
     #[inline(always)]
     pub fn new(frontend: &Frontend, tracking: bool) -> Self {

@@ -12,7 +12,7 @@ use crate::DropReason::{NoBackend, TableFull};
 use crate::address::Address;
 use crate::lifetime::Signal;
 use crate::records::{FullKey, Tagged, reply_key};
-use crate::snapshot::{Frontend, NetworkId};
+use crate::snapshot::{Frontend, Listener, NetworkId, Scoped};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place, Words};
 use crate::wire::transport::{Flow, Ports};
 
@@ -57,34 +57,64 @@ pub fn reply_course<A: Address>(
     Course { frontend, backend, translation, is_reply: true }
 }
 
-/// Starts loading the entry that a flow has, or is likely to get, for its replies.
+/// What a client's packet is going to need.
+pub struct Outlook<'a, A> {
+    /// Where the entry for its replies is, or is going to be.
+    pub reply: Place<'a, FullKey<A>, Tagged<A>>,
+    pub translation: Flow<A>,
+    /// For a flow without entries.
+    pub new_backend: Option<u32>,
+}
+
+/// Looks ahead so that the entry for replies can be loaded early. For a new flow, that takes the
+/// choice of a backend and a port.
 #[inline(always)]
-pub fn anticipate<A: Address>(
-    cx: &Context,
+pub fn anticipate<'a, A: Address>(
+    cx: &Context<'a>,
     search: &mut PortSearch,
     frontend: &Frontend,
     flow: &Flow<A>,
-) -> Option<()> {
-    let (backend, source) = match place(cx, frontend.id, flow).probe().peek() {
-        Some((meta, source)) => (meta.backend(), source),
-        None => {
-            let (service, backend) = cx.tables.backend(cx.choose(frontend, flow).ok()?)?;
-            let (address, port) = if frontend.mode == Mode::Dnat {
-                (flow.source, flow.ports.source())
-            } else {
-                let sources = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
-                let (source, port) = search.foresee(backend.id, sources.len());
-                (*sources.get(source)?, port)
-            };
-            let target_port = service.target_port(backend, flow.protocol, flow.ports.destination());
-            (backend.id, Tagged { address, tag: Ports::new(port, target_port).0 })
-        }
+) -> Option<Outlook<'a, A>> {
+    let outlook = |translation, new_backend| {
+        let reply = reply_place(cx, frontend.network, &translation);
+        Some(Outlook { reply, translation, new_backend })
     };
-    let translated = source.flow_to(cx.tables.backends.address(backend)?, frontend.protocol);
-    let probe = reply_place(cx, frontend.network, &translated).probe();
-    probe.prefetch();
-    probe.prefetch_overflow();
-    Some(())
+    if let Some(entry) = place(cx, frontend.id, flow).find() {
+        return outlook(course(cx, frontend, entry.meta, entry.value).ok()?.translation?, None);
+    }
+    let backend = cx.choose(frontend, flow).ok()?;
+    let sources = Sources::new(cx, frontend, flow, backend).ok()?;
+    let source = if sources.is_client {
+        sources.offer(0, flow.ports.source())?
+    } else {
+        let (number, port) = search.next(backend, sources.addresses.len());
+        sources.offer(number, port)?
+    };
+    outlook(source.flow_to(sources.backend, flow.protocol), Some(backend))
+}
+
+/// Makes both entries of a new flow and returns its backend. If anything is in the way, it leaves
+/// the flow to [`from_client`].
+#[inline(always)]
+pub fn open<A: Address>(
+    cx: &Context,
+    frontend: &Frontend,
+    flow: &Flow<A>,
+    signal: Signal,
+    Outlook { reply, translation, new_backend }: &Outlook<A>,
+) -> Option<u32> {
+    let meta = cx.stamp(frontend, (*new_backend)?, signal.first_state());
+    if !reply.insert_in_empty(meta, Tagged::source_of(flow)) {
+        return None;
+    }
+    if place(cx, frontend.id, flow).insert_in_empty(meta, Tagged::source_of(translation)) {
+        return *new_backend;
+    }
+    // Another worker that opens this flow from the client's own port relies on the same entry.
+    if translation.source != flow.source {
+        reply.find()?.remove();
+    }
+    None
 }
 
 /// Steers a client's packet, and makes or keeps up its flow's entries.
@@ -137,7 +167,58 @@ pub fn keeps_source<T: PartialEq>(mode: Mode, client: T, backend: T) -> bool {
     mode == Mode::Dnat && client != backend
 }
 
-#[inline(always)]
+/// Where a backend may see a flow come from.
+struct Sources<'a, A> {
+    addresses: &'a [A],
+    /// The only address is the client's, whose port comes first.
+    is_client: bool,
+    backend: A,
+    target_port: u16,
+    /// Present if a service may be listening on one of the addresses.
+    listeners: Option<Scoped<'a>>,
+}
+
+impl<'a, A: Address> Sources<'a, A> {
+    #[inline(always)]
+    fn new(
+        cx: &Context<'a>,
+        frontend: &Frontend,
+        flow: &'a Flow<A>,
+        backend: u32,
+    ) -> Result<Self, Stop> {
+        let (service, backend) = cx.tables.backend(backend).ok_or(NoBackend)?;
+        let address = cx.tables.backends.address(backend.id).ok_or(NoBackend)?;
+        let own = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
+        let may_listen = own.is_empty() || cx.tables.index.nat(frontend.network).has_vip_as_source;
+        let is_client = keeps_source(frontend.mode, flow.source, address);
+        let addresses = if is_client {
+            std::slice::from_ref(&flow.source)
+        } else if own.is_empty() {
+            std::slice::from_ref(&flow.destination)
+        } else {
+            own
+        };
+        Ok(Self {
+            addresses,
+            is_client,
+            backend: address,
+            target_port: service.target_port(backend, flow.protocol, flow.ports.destination()),
+            listeners: may_listen
+                .then(|| cx.tables.index.listeners().of(frontend.network, flow.protocol)),
+        })
+    }
+
+    /// One of the addresses with a port, unless a service listens there: replies to it would be
+    /// taken for that service's clients.
+    #[inline(always)]
+    fn offer(&self, number: usize, port: u16) -> Option<Tagged<A>> {
+        let address = self.addresses[number];
+        let listens = |all: &Scoped| all.get(address, Ports::new(0, port)) != Listener::NONE;
+        (!self.listeners.as_ref().is_some_and(listens))
+            .then(|| Tagged { address, tag: Ports::new(port, self.target_port).0 })
+    }
+}
+
 fn allocate<A: Address>(
     cx: &Context,
     search: &mut PortSearch,
@@ -145,36 +226,18 @@ fn allocate<A: Address>(
     flow: &Flow<A>,
     meta: Meta,
 ) -> Result<Tagged<A>, Stop> {
-    let (service, backend) = cx.tables.backend(meta.backend()).ok_or(NoBackend)?;
-    let target_port = service.target_port(backend, flow.protocol, flow.ports.destination());
-    let own = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
-    let may_listen = own.is_empty() || cx.tables.index.nat(frontend.network).has_vip_as_source;
-    let claim = |address: A, port| -> Result<_, Stop> {
-        let source = Tagged { address, tag: Ports::new(port, target_port).0 };
-        // Replies to a port on which a service listens would be taken for its clients.
-        let listens = may_listen
-            && cx
-                .tables
-                .index
-                .listeners()
-                .get(frontend.network, address, flow.protocol, port)
-                .is_some();
-        Ok((!listens && reserve(cx, frontend, flow, meta, source)?).then_some(source))
+    let sources = Sources::new(cx, frontend, flow, meta.backend())?;
+    let claim = |number, port| -> Result<_, Stop> {
+        let Some(source) = sources.offer(number, port) else { return Ok(None) };
+        Ok(reserve(cx, frontend, flow, meta, source)?.then_some(source))
     };
-
-    let sources =
-        if keeps_source(frontend.mode, Some(flow.source), cx.tables.backends.address(backend.id)) {
-            // The port is taken only if the client has used it towards this backend at another VIP.
-            if let Some(source) = claim(flow.source, flow.ports.source())? {
-                return Ok(source);
-            }
-            std::slice::from_ref(&flow.source)
-        } else if own.is_empty() {
-            std::slice::from_ref(&flow.destination)
-        } else {
-            own
-        };
-    search.find(backend.id, sources.len(), |source, port| claim(sources[source], port))
+    // The port is taken only if the client has used it towards this backend at another VIP.
+    if sources.is_client
+        && let Some(source) = claim(0, flow.ports.source())?
+    {
+        return Ok(source);
+    }
+    search.find(meta.backend(), sources.addresses.len(), claim)
 }
 
 /// Makes or keeps up the entry for the replies to `source`, unless another flow has it.

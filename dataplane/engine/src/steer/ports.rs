@@ -13,15 +13,14 @@ const STEPS: u32 = 4;
 const CANDIDATES: u32 = 128;
 
 pub struct PortSearch {
-    /// By backend: the candidate after the last one that was tried, or 0, and how many from there
-    /// on have been foreseen.
-    cursors: Box<[(u32, u32)]>,
+    /// By backend: the candidate after the last one that was offered, or 0.
+    cursors: Box<[u32]>,
     random: u64,
 }
 
 impl PortSearch {
     pub fn new(seed: u64) -> Self {
-        Self { cursors: vec![(0, 0); Meta::BACKENDS as usize].into(), random: seed }
+        Self { cursors: vec![0; Meta::BACKENDS as usize].into(), random: seed }
     }
 
     fn random(&mut self) -> u32 {
@@ -29,15 +28,18 @@ impl PortSearch {
         (self.random >> 33) as u32
     }
 
-    /// The pair that [`Self::find`] will offer first to one more flow of the backend.
-    #[inline]
-    pub fn foresee(&mut self, backend: u32, sources: usize) -> (usize, u16) {
-        let (cursor, foreseen) = &mut self.cursors[backend as usize];
-        *foreseen = foreseen.wrapping_add(1);
-        decode(cursor.wrapping_add(*foreseen).wrapping_sub(1), sources)
+    /// The backend's next pair of a source's number, below `sources`, and a port.
+    #[inline(always)]
+    pub fn next(&mut self, backend: u32, sources: usize) -> (usize, u16) {
+        let candidate = match self.cursors[backend as usize] {
+            0 => self.random(),
+            cursor => cursor,
+        };
+        self.cursors[backend as usize] = candidate.wrapping_add(1);
+        decode(candidate, sources)
     }
 
-    /// Offers pairs of a source's number, below `sources`, and a port until `claim` takes one.
+    /// Offers such pairs until `claim` takes one.
     #[inline(always)]
     pub fn find<T>(
         &mut self,
@@ -45,14 +47,11 @@ impl PortSearch {
         sources: usize,
         mut claim: impl FnMut(usize, u16) -> Result<Option<T>, Stop>,
     ) -> Result<T, Stop> {
-        let mut candidate = self.cursors[backend as usize].0;
         for attempt in 0..CANDIDATES {
-            if candidate == 0 || attempt >= STEPS {
-                candidate = self.random();
+            if attempt >= STEPS {
+                self.cursors[backend as usize] = 0;
             }
-            let (source, port) = decode(candidate, sources);
-            candidate = candidate.wrapping_add(1);
-            self.cursors[backend as usize] = (candidate, 0);
+            let (source, port) = self.next(backend, sources);
             match claim(source, port) {
                 // Another port's entry goes elsewhere in the table, where there may be room.
                 Err(Stop::Drop(DropReason::TableFull)) if attempt < STEPS => {}
@@ -68,8 +67,12 @@ impl PortSearch {
 /// Consecutive candidates take turns among the sources, and go through all ports on each.
 #[inline(always)]
 fn decode(candidate: u32, sources: usize) -> (usize, u16) {
-    let sources = sources.max(1) as u32;
-    ((candidate % sources) as usize, (FIRST_PORT + candidate / sources % PORTS) as u16)
+    let (source, turn) = match sources as u32 {
+        // This spares most flows a division.
+        0 | 1 => (0, candidate),
+        sources => (candidate % sources, candidate / sources),
+    };
+    (source as usize, (FIRST_PORT + turn % PORTS) as u16)
 }
 
 #[cfg(test)]

@@ -129,6 +129,12 @@ impl Meta {
         (self.0 ^ claim.0) & !VERSION == 0
     }
 
+    /// True whenever [`Self::rivals`] is, seldom otherwise, and one comparison.
+    #[inline(always)]
+    pub(super) fn may_rival(self, claim: Self) -> bool {
+        self.0 as u32 == claim.0 as u32
+    }
+
     pub(super) fn overruled(self) -> Self {
         Self(self.0 & VERSION | OVERRULED)
     }

@@ -9,7 +9,10 @@ use crate::sync::write_before_loads;
 
 const SLOTS: usize = REACH * WAYS;
 /// Threads that keep overruling each other give up after this many attempts.
-const ATTEMPTS: usize = 8;
+const ATTEMPTS: usize = 10;
+/// Two threads that insert one key in step would overrule each other every time. So in its first
+/// attempts the one with the later slot stands back. It can't for long: the other may be stalled.
+const POLITE_ATTEMPTS: usize = 3;
 
 /// What an insertion may push out when no slot is empty.
 pub trait Eviction {
@@ -117,9 +120,9 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
     /// Inserts the key, which [`Self::find`] didn't find, unless another thread has meanwhile.
     #[inline(always)]
     pub fn insert(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
-        for _ in 0..ATTEMPTS {
-            match self.attempt(meta, value, eviction) {
-                Insertion::Contended => std::hint::spin_loop(),
+        for attempt in 0..ATTEMPTS {
+            match self.attempt(meta, value, eviction, attempt < POLITE_ATTEMPTS) {
+                Insertion::Contended => pause(attempt),
                 outcome => return outcome,
             }
         }
@@ -134,19 +137,47 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
         })
     }
 
+    /// Inserts the key if a slot is empty and nothing else is in the way, such as the key itself.
     #[inline(always)]
-    fn attempt(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Insertion<'a, K, V> {
-        let empty = match self.select(|slot| slot.meta().is_empty()) {
-            0 => self.position(WAYS..SLOTS, |slot| slot.meta().is_empty()),
-            ways => Some(ways.trailing_zeros() as usize),
+    pub fn insert_in_empty(&self, meta: Meta, value: V) -> bool {
+        self.empty()
+            .is_some_and(|slot| matches!(self.take(slot, meta, value, &(), true), Insertion::Done))
+    }
+
+    /// The first empty slot, and its meta word.
+    #[inline(always)]
+    fn empty(&self) -> Option<(usize, Meta)> {
+        let index = match self.select(|slot| slot.meta().is_empty()) {
+            0 => self.position(WAYS..SLOTS, |slot| slot.meta().is_empty())?,
+            ways => ways.trailing_zeros() as usize,
         };
-        let (mine, before) = if let Some(index) = empty {
-            (index, self.slot(index).meta().emptied())
-        } else if let Some(victim) = self.victim(eviction) {
-            victim
-        } else {
-            return self.find().map_or(Insertion::Full, Insertion::Exists);
-        };
+        Some((index, self.slot(index).meta().emptied()))
+    }
+
+    #[inline(always)]
+    fn attempt(
+        &self,
+        meta: Meta,
+        value: V,
+        eviction: &impl Eviction,
+        polite: bool,
+    ) -> Insertion<'a, K, V> {
+        match self.empty().or_else(|| self.victim(eviction)) {
+            Some(slot) => self.take(slot, meta, value, eviction, polite),
+            None => self.find().map_or(Insertion::Full, Insertion::Exists),
+        }
+    }
+
+    /// Puts the key into a slot whose meta word was `before`.
+    #[inline(always)]
+    fn take(
+        &self,
+        (mine, before): (usize, Meta),
+        meta: Meta,
+        value: V,
+        eviction: &impl Eviction,
+        polite: bool,
+    ) -> Insertion<'a, K, V> {
         let (slot, claim) = (self.slot(mine), before.claimed(self.hash));
         // The slot to be evicted may be the one that another thread has just given to this key.
         if before.is_entry()
@@ -162,11 +193,11 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
         }
         write_before_loads();
         // The meta words are loaded first: a rival that has committed by then shows by its key.
-        let is_claim = |slot: Slot<K, V>| slot.meta().rivals(claim);
+        let is_claim = |slot: Slot<K, V>| slot.meta().may_rival(claim);
         let may_have_rival = self.select(is_claim) != 1 << mine
             || self.position(WAYS..SLOTS, is_claim).is_some()
             || self.position(0..SLOTS, |slot| slot.hint() == self.probe.key.word(0)).is_some();
-        if may_have_rival && let Some(outcome) = self.yield_to(mine, claim) {
+        if may_have_rival && let Some(outcome) = self.yield_to(mine, claim, polite) {
             slot.withdraw(claim);
             return outcome;
         }
@@ -187,12 +218,13 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     /// Settles with the other slots, which may hold this key. `None` lets the claim go ahead.
     #[cold]
-    fn yield_to(&self, mine: usize, claim: Meta) -> Option<Insertion<'a, K, V>> {
+    fn yield_to(&self, mine: usize, claim: Meta, polite: bool) -> Option<Insertion<'a, K, V>> {
         for index in (0..SLOTS).filter(|&index| index != mine) {
             loop {
                 match self.entry_in(index) {
                     Ok(entry) => return Some(Insertion::Exists(entry)),
                     Err(other) if !other.rivals(claim) => break,
+                    Err(_) if polite && index < mine => return Some(Insertion::Contended),
                     Err(rival) if self.slot(index).exchange(rival, rival.overruled()) => break,
                     Err(_) => {}
                 }
@@ -200,6 +232,14 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
         }
         None
     }
+}
+
+/// Lets a rival finish. Pauses of random length put two threads out of step.
+#[cold]
+fn pause(attempt: usize) {
+    let stack = std::ptr::from_ref(&attempt).addr() as u64;
+    let random = (stack ^ attempt as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59;
+    (0..8 + random).for_each(|_| std::hint::spin_loop());
 }
 
 /// An entry as it was read. Each change fails, and returns false, if it has changed since.

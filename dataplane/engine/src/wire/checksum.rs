@@ -35,6 +35,11 @@ impl Sum {
         Self(words.iter().fold(add(self.0, &last), add))
     }
 
+    #[inline(always)]
+    pub fn plus_sum(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+
     /// Adds consecutive pieces of any lengths.
     pub fn plus_pieces<'a>(self, pieces: impl Iterator<Item = &'a [u8]>) -> Self {
         let mut odd = false;

@@ -4,7 +4,7 @@ use sidelane_api::config::Mode;
 
 use super::checksum::{Sum, for_udp};
 use super::ip::{self, Datagram, Layout};
-use super::transport::{Flow, Ports, UDP_CHECKSUM, UDP_HEADER};
+use super::transport::{Flow, Ports, UDP_HEADER};
 use super::{array, be16, ethernet, put};
 use crate::DropReason;
 use crate::address::Address;
@@ -68,6 +68,14 @@ impl<O: Address> Tunnel<O> {
         if packet.length() > link + length {
             packet.truncate(link + length);
         }
+        // IPv6 receivers drop UDP without a checksum. Reading back the headers that are written
+        // below would stall, so their share is added from registers.
+        let inner_sum = (!O::V4 && self.mode == Mode::Gue).then(|| {
+            match packet.head().get(link..link + length) {
+                Some(whole) => Sum::default().plus(whole),
+                None => Sum::default().plus_pieces(pieces_from(packet, link)),
+            }
+        });
         if !packet.prepend(overhead) {
             return Err(DropReason::NoBuffer);
         }
@@ -85,27 +93,23 @@ impl<O: Address> Tunnel<O> {
                 ip::GRE
             }
             Mode::Gue => {
-                put(shim, 0, Ports::new(entropy as u16 | GUE_SOURCE_PORTS, self.gue_port).bytes());
-                put(shim, 4, ((payload_length as u32) << 16).to_be_bytes());
-                put(shim, UDP_HEADER, [0, Layout::<I>::ENCAPSULATED, 0, 0]);
+                let ports = Ports::new(entropy as u16 | GUE_SOURCE_PORTS, self.gue_port).bytes();
+                let [high, low] = (payload_length as u16).to_be_bytes();
+                let gue = [0, Layout::<I>::ENCAPSULATED, 0, 0];
+                let [a, b] = inner_sum.map_or([0, 0], |inner| {
+                    let sum =
+                        Sum::pseudo_header(self.source, self.destination, ip::UDP, payload_length);
+                    for_udp(sum.plus(ports).plus([high, low]).plus(gue).plus_sum(inner).finish())
+                });
+                put(shim, 0, ports);
+                put(shim, 4, [high, low, a, b]);
+                put(shim, UDP_HEADER, gue);
                 ip::UDP
             }
             _ => Layout::<I>::ENCAPSULATED,
         };
         let header = ip::Header::new(self.source, self.destination, protocol);
         ip::Header { traffic_class, label, ..header }.write(outer, payload_length);
-
-        // IPv6 receivers drop UDP without a checksum.
-        if !O::V4 && self.mode == Mode::Gue {
-            let udp = link + Layout::<O>::LEN;
-            let sum = Sum::pseudo_header(self.source, self.destination, ip::UDP, payload_length);
-            let sum = match packet.head().get(udp..udp + payload_length) {
-                Some(whole) => sum.plus(whole),
-                None => sum.plus_pieces(pieces_from(packet, udp)),
-            };
-            let field = for_udp(sum.finish());
-            put(packet.head_mut(), udp + UDP_CHECKSUM, field);
-        }
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use crate::Packet;
 use crate::address::Address;
 use crate::records::{Association, FullKey, Tagged};
 use crate::snapshot::{Lane, Listener};
+use crate::steer::nat::Outlook;
 use crate::steer::sctp_nat::Legs;
 use crate::steer::{self, Context, flow, nat};
 use crate::table::{Meta, Probe, Table, Words};
@@ -50,6 +51,9 @@ pub trait Handler<A: Address> {
     /// `None` takes the packets for which no service listens.
     const LANE: Option<Lane>;
 
+    /// Whether [`Self::anticipate`] does anything.
+    const ANTICIPATES: bool = false;
+
     type Probe<'a>: Prefetch;
 
     fn probe<'a>(
@@ -66,8 +70,15 @@ pub trait Handler<A: Address> {
         probe: &Self::Probe<'_>,
     ) -> Option<()>;
 
-    /// Starts loading the other records that the packet will need.
-    fn anticipate(_: &mut Sender<A>, _: &Staged<impl Packet>) {}
+    /// Returns, or starts loading, the other records that the packet will need.
+    fn anticipate<'a>(_: &mut Sender<'a, A>, _: &Staged<impl Packet>) -> Option<Outlook<'a, A>> {
+        None
+    }
+
+    /// Makes a new flow's entries and forwards its packet, if nothing is in the way.
+    fn open(_: &mut Sender<A>, _: &mut Staged<impl Packet>, _: &Outlook<A>) -> Option<()> {
+        None
+    }
 
     /// Steers and forwards the packet as the general path would.
     fn settle(_: &mut Sender<A>, _: &mut Staged<impl Packet>) -> Option<()> {
@@ -183,6 +194,7 @@ impl<A: Address> ByClient<A> for Nat {
 
 impl<A: Address> Handler<A> for Nat {
     const LANE: Option<Lane> = Some(Lane::Nat);
+    const ANTICIPATES: bool = true;
 
     type Probe<'a> = Probe<'a, Tagged<A>, Tagged<A>>;
 
@@ -206,11 +218,24 @@ impl<A: Address> Handler<A> for Nat {
     }
 
     #[inline(always)]
-    fn anticipate(sender: &mut Sender<A>, staged: &Staged<impl Packet>) {
-        if let Some(frontend) = sender.frontend(staged) {
-            let flow = sender.flow(staged);
-            nat::anticipate(sender.cx, sender.ports, frontend, &flow);
-        }
+    fn anticipate<'a>(
+        sender: &mut Sender<'a, A>,
+        staged: &Staged<impl Packet>,
+    ) -> Option<Outlook<'a, A>> {
+        let frontend = sender.frontend(staged).filter(|_| sender.has_hops_left(staged))?;
+        let flow = sender.flow(staged);
+        nat::anticipate(sender.cx, sender.ports, frontend, &flow)
+    }
+
+    #[inline(always)]
+    fn open(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        outlook: &Outlook<A>,
+    ) -> Option<()> {
+        let (flow, signal) = (sender.flow(staged), sender.signal(staged));
+        let backend = nat::open(sender.cx, sender.frontend(staged)?, &flow, signal, outlook)?;
+        sender.translated(staged, backend, &outlook.translation)
     }
 
     #[inline(always)]
@@ -339,6 +364,7 @@ impl SctpNat {
 
 impl<A: Address> Handler<A> for SctpNat {
     const LANE: Option<Lane> = Some(Lane::SctpNat);
+    const ANTICIPATES: bool = true;
 
     type Probe<'a> = Probe<'a, Tagged<A>, Association>;
 
@@ -363,11 +389,15 @@ impl<A: Address> Handler<A> for SctpNat {
     }
 
     #[inline(always)]
-    fn anticipate(sender: &mut Sender<A>, staged: &Staged<impl Packet>) {
+    fn anticipate<'a>(
+        sender: &mut Sender<'a, A>,
+        staged: &Staged<impl Packet>,
+    ) -> Option<Outlook<'a, A>> {
         let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
             .probe()
             .peek();
         path.and_then(|path| Self::legs(sender, staged, path)).inspect(Legs::prefetch_replies);
+        None
     }
 }
 

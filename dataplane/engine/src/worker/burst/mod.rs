@@ -32,6 +32,8 @@ use crate::wire::ethernet;
 /// The packets that go through the stages together: enough to cover a miss to memory, and few
 /// enough for their headers and buckets to stay in the first-level cache.
 const BATCH: usize = 128;
+/// Settling this many packets takes as long as a miss to memory.
+const LEAD: usize = 12;
 
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
 #[derive(Clone, Copy)]
@@ -249,17 +251,59 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         for (staged, probe) in &mut staged {
             if H::forward(&mut sender, staged, probe).is_none() {
                 std::hint::cold_path();
-                probe.prefetch_overflow();
-                unsettled.push(staged);
+                if unsettled.len() < LEAD {
+                    probe.prefetch_overflow();
+                }
+                unsettled.push((staged, &*probe));
             }
         }
-        unsettled.iter().for_each(|staged| H::anticipate(&mut sender, staged));
-        for staged in &mut unsettled {
-            if H::settle(&mut sender, staged).is_none() {
-                self.left |= bit(self.first, staged.packet);
-            }
+        if !unsettled.is_empty() {
+            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, self.first);
         }
     }
+}
+
+/// The last stage, which returns the bits of the packets that it leaves. It computes for one packet
+/// while the buckets of later ones are loading.
+#[inline(never)]
+fn settle<A: Address, H: Handler<A>, P: Packet>(
+    sender: &mut Sender<A>,
+    unsettled: &mut [(&mut Staged<P>, &H::Probe<'_>)],
+    first: usize,
+) -> u128 {
+    let load_overflow = |unsettled: &[(&mut Staged<P>, &H::Probe<'_>)], index: usize| {
+        unsettled.get(index + LEAD).inspect(|(_, probe)| probe.prefetch_overflow());
+    };
+    let mut outlooks = List::new();
+    if H::ANTICIPATES {
+        for (index, (staged, _)) in unsettled.iter().enumerate() {
+            load_overflow(unsettled, index);
+            outlooks.push(H::anticipate(sender, staged));
+        }
+        // Page walks overlap only in a loop that does nothing else.
+        outlooks.iter().flatten().for_each(|outlook| outlook.reply.probe().prefetch());
+        outlooks
+            .iter()
+            .take(LEAD)
+            .flatten()
+            .for_each(|each| each.reply.probe().prefetch_overflow());
+    }
+    let mut left = 0;
+    for index in 0..unsettled.len() {
+        if !H::ANTICIPATES {
+            load_overflow(unsettled, index);
+        } else if let Some(Some(outlook)) = outlooks.get(index + LEAD) {
+            outlook.reply.probe().prefetch_overflow();
+        }
+        let (staged, outlook) =
+            (&mut unsettled[index].0, outlooks.get(index).and_then(Option::as_ref));
+        if outlook.and_then(|outlook| H::open(sender, staged, outlook)).is_none()
+            && H::settle(sender, staged).is_none()
+        {
+            left |= bit(first, staged.packet);
+        }
+    }
+    left
 }
 
 /// The first stage. It sorts the waiting packets into those of this pass and the others.

@@ -191,11 +191,13 @@ impl<'a, A: Address> Sender<'a, A> {
 
     #[inline(always)]
     fn translate(&self, staged: &mut Staged<impl Packet>, to: &Flow<A>) -> Option<()> {
-        self.has_hops_left(staged).then(|| {
-            let (datagram, payload) =
-                (&mut staged.packet.head_mut()[self.shape.link()..], Layout::<A>::LEN);
-            translate::flow(datagram, payload, to, Passage::Routed, staged.length - payload);
-        })
+        if !self.has_hops_left(staged) {
+            return None;
+        }
+        let (datagram, payload) =
+            (&mut staged.packet.head_mut()[self.shape.link()..], Layout::<A>::LEN);
+        translate::flow(datagram, payload, to, Passage::Routed, staged.length - payload);
+        Some(())
     }
 
     #[inline(always)]
