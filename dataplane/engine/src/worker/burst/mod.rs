@@ -8,6 +8,7 @@
 
 mod lanes;
 mod send;
+mod settle;
 mod shape;
 mod wide;
 
@@ -16,6 +17,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use arrayvec::ArrayVec;
 use lanes::{ByClient, Handler, Prefetch};
 use send::{Sender, Staged};
+use settle::{LEAD, settle};
 use shape::Shape;
 use sidelane_api::config::Protocol;
 pub use wide::{Avx512, Findings};
@@ -24,7 +26,7 @@ use wide::{Frames, Search};
 use super::{BURST, Scratch, general};
 use crate::Packet;
 use crate::address::Address;
-use crate::snapshot::Lane;
+use crate::snapshot::{Lane, Listener};
 use crate::steer::Context;
 use crate::table::prefetch;
 use crate::wire::ethernet;
@@ -32,8 +34,6 @@ use crate::wire::ethernet;
 /// The packets that go through the stages together: enough to cover a miss to memory, and few
 /// enough for their headers and buckets to stay in the first-level cache.
 const BATCH: usize = 128;
-/// Settling this many packets takes as long as a miss to memory.
-const LEAD: usize = 12;
 
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
 #[derive(Clone, Copy)]
@@ -187,6 +187,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         if sender.has_many_backends() {
             (0..count).for_each(|index| sender.prefetch(findings.get::<()>(index).0));
         }
+        let mut unsettled = List::new();
         for (index, packet) in packets[..count].iter_mut().enumerate() {
             let (backend, listener, length, value) = findings.get(index);
             let mut staged = Staged { packet, listener, length };
@@ -195,8 +196,16 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
                 || H::send(&mut sender, &mut staged, backend, value).is_none()
             {
                 std::hint::cold_path();
-                self.waiting.push(staged.packet);
+                // Behind a waiting packet it waits too, since they may be of one flow.
+                if listener != Listener::NONE && self.waiting.is_empty() {
+                    unsettled.push(staged);
+                } else {
+                    self.waiting.push(staged.packet);
+                }
             }
+        }
+        if !unsettled.is_empty() {
+            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, &[], self.first);
         }
         if !self.waiting.is_empty() {
             self.pass::<A, H>(shape);
@@ -247,63 +256,21 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
                 .filter_map(|(_, probe)| probe.backend())
                 .for_each(|backend| sender.prefetch(backend));
         }
-        let mut unsettled = List::new();
+        let (mut unsettled, mut probes) = (List::new(), List::new());
         for (staged, probe) in &mut staged {
             if H::forward(&mut sender, staged, probe).is_none() {
                 std::hint::cold_path();
                 if unsettled.len() < LEAD {
                     probe.prefetch_overflow();
                 }
-                unsettled.push((staged, &*probe));
+                unsettled.push(Staged { packet: &mut *staged.packet, ..*staged });
+                probes.push(&*probe);
             }
         }
         if !unsettled.is_empty() {
-            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, self.first);
+            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, &probes, self.first);
         }
     }
-}
-
-/// The last stage, which returns the bits of the packets that it leaves. It computes for one packet
-/// while the buckets of later ones are loading.
-#[inline(never)]
-fn settle<A: Address, H: Handler<A>, P: Packet>(
-    sender: &mut Sender<A>,
-    unsettled: &mut [(&mut Staged<P>, &H::Probe<'_>)],
-    first: usize,
-) -> u128 {
-    let load_overflow = |unsettled: &[(&mut Staged<P>, &H::Probe<'_>)], index: usize| {
-        unsettled.get(index + LEAD).inspect(|(_, probe)| probe.prefetch_overflow());
-    };
-    let mut outlooks = List::new();
-    if H::ANTICIPATES {
-        for (index, (staged, _)) in unsettled.iter().enumerate() {
-            load_overflow(unsettled, index);
-            outlooks.push(H::anticipate(sender, staged));
-        }
-        // Page walks overlap only in a loop that does nothing else.
-        outlooks.iter().flatten().for_each(|outlook| outlook.reply.probe().prefetch());
-        outlooks
-            .iter()
-            .take(LEAD)
-            .flatten()
-            .for_each(|each| each.reply.probe().prefetch_overflow());
-    }
-    let mut left = 0;
-    for index in 0..unsettled.len() {
-        if !H::ANTICIPATES {
-            load_overflow(unsettled, index);
-        } else if let Some(Some(outlook)) = outlooks.get(index + LEAD) {
-            outlook.reply.probe().prefetch_overflow();
-        }
-        let (staged, outlook) =
-            (&mut unsettled[index].0, outlooks.get(index).and_then(Option::as_ref));
-        if outlook.and_then(|outlook| H::open(sender, staged, outlook)).is_none()
-            && H::settle(sender, staged).is_none()
-        {
-            left |= bit(first, staged.packet);
-        }
-    }
-    left
 }
 
 /// The first stage. It sorts the waiting packets into those of this pass and the others.

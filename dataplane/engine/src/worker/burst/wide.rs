@@ -1,6 +1,6 @@
 //! Finds the hits of a batch eight packets at a time, on processors with AVX-512.
 //!
-//! It only reads, and what it doesn't find goes through the ordinary pass, so it decides nothing of
+//! It only reads, and what it doesn't find is settled as in any pass, so it decides nothing of
 //! its own. Each step mirrors a scalar one, which its comment names; a vector has one 64-bit
 //! element a packet.
 #![allow(unsafe_code)]
@@ -93,6 +93,7 @@ impl Column {
 pub struct Findings {
     /// 0, which no backend has, unless the packet hit.
     backends: Column,
+    /// None unless the packet has the shape, and its listener was found.
     listeners: Column,
     lengths: Column,
     values: [Column; MOST_WORDS],
@@ -161,7 +162,9 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             *hits = self.judge(group, findings);
         }
         self.look_further(!u128::from_le_bytes(hits), findings);
-        findings.backends.0[groups * WIDTH..frames.count.min(BATCH)].fill(0);
+        for column in [&mut findings.backends, &mut findings.listeners] {
+            column.0[groups * WIDTH..frames.count.min(BATCH)].fill(0);
+        }
     }
 
     /// `Shape::parse`, `Scoped::get` and `Table::place`. A packet that isn't the pass's gets no listener.
