@@ -111,21 +111,24 @@ class Routed:
         self.client = lab.host("client", *prefixes(10, segment=2), segment="outside")
         self.client.ip(*(f"route add default via {via}" for via in addresses(1, segment=2)))
 
-        self._directory = Path(lab.enter_context(tempfile.TemporaryDirectory(prefix="sidelane-")))
-        replicas = [own for number in range(MOST_REPLICAS) for own in addresses(2 + number)]
-        backends = [addresses(101 + number)[0] for number in range(MOST_REPLICAS)]
+        directory = Path(lab.enter_context(tempfile.TemporaryDirectory(prefix="sidelane-")))
+        self._file, self._control = directory / "router.conf", directory / "router.ctl"
         sessions = [
-            f"protocol bgp from downstream {{ neighbor {neighbor} as {REPLICA_ASN}; }}\n"
-            for neighbor in replicas + backends
+            f"protocol bgp from downstream {{ neighbor {own} as {REPLICA_ASN}; }}\n"
+            for number in range(MOST_REPLICAS)
+            for own in addresses(2 + number)
         ]
-        self.bird = self.start_bird(self.router, ROUTER + "".join(sessions))
+        self._file.write_text(ROUTER + "".join(sessions))
+        self.bird = self.router.start("bird", "-f", "-c", self._file, "-s", self._control)
+        self.bird.wait_for_log("Started")
 
-    def start_bird(self, host: Host, config: str) -> Process:
-        file = self._directory / f"{host.name}.conf"
-        file.write_text(config)
-        bird = host.start("bird", "-f", "-c", file, "-s", file.with_suffix(".ctl"))
-        bird.wait_for_log("Started")
-        return bird
+    def birdc(self, command: str) -> str:
+        return self.router.run("birdc", "-s", self._control, command)
+
+    def reconfigure(self, protocols: str) -> None:
+        """Gives the router these in place of its sessions."""
+        self._file.write_text(ROUTER + protocols)
+        self.birdc("configure")
 
     def add_replica(self) -> Replica:
         """Its balancer is not started yet."""
