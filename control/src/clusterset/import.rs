@@ -12,6 +12,7 @@ use super::sources::Source;
 use super::view::View;
 use super::writer::{Kind, Step, slice_steps};
 use crate::model::import::{dns_service, vip_service, weights};
+use crate::model::settings::is_unknown;
 use crate::model::slice::Origin;
 use crate::model::{Labels, Name, joined, keys};
 
@@ -160,8 +161,12 @@ impl Plan<'_> {
 
     fn import(&self, old: Option<&ServiceImport>) -> Step {
         let oldest = self.merged.oldest;
-        let mut labels = oldest.labels.clone();
-        labels.insert(keys::OWNER.into(), self.name.name.to_string());
+        let mut metadata = json!({"labels": oldest.labels});
+        metadata["labels"][keys::OWNER] = json!(&*self.name.name);
+        // An empty map would be ours as a whole, and a user's own apply would conflict with it.
+        if !oldest.annotations.is_empty() {
+            metadata["annotations"] = json!(oldest.annotations);
+        }
         let vips = self.vip_holder().map_or(&[][..], |service| &service.vips);
         let kind = if oldest.headless && vips.is_empty() { "Headless" } else { "ClusterSetIP" };
         // The first definitions of the API hold one address and only the session's properties.
@@ -170,7 +175,7 @@ impl Plan<'_> {
             let mut spec = json!({"type": kind, "ports": self.merged.ports(), "ips": ips});
             let properties = self.merged.properties().filter(|(key, _)| key.starts_with(prefix));
             properties.for_each(|(key, value)| spec[key] = value.clone());
-            json!({"metadata": {"labels": labels, "annotations": oldest.annotations}, "spec": spec})
+            json!({"metadata": metadata, "spec": spec})
         };
         Step::Apply {
             kind: Kind::Import,
@@ -242,6 +247,6 @@ fn settings(import: &ServiceImport) -> Option<Labels> {
     let is_read = |key: &str| key.starts_with(keys::PREFIX) || keys::METALLB_VIPS.contains(&key);
     let read =
         all().filter(|(key, _)| is_read(key)).map(|(key, value)| (key.clone(), value.clone()));
-    let asks = |key: &str| key == keys::NETWORK || crate::model::settings::is_unknown(key);
+    let asks = |key: &str| key == keys::NETWORK || is_unknown(key);
     all().any(|(key, _)| asks(key)).then(|| read.collect())
 }

@@ -46,14 +46,14 @@ const BROKER_ACCESS: &str =
 #[group(id = "clusterset")]
 pub struct Options {
     /// This cluster's name among those that share the broker; a DNS label
-    #[arg(long, value_name = "ID", value_parser = cluster_id)]
+    #[arg(long, value_name = "ID", value_parser = dns_label)]
     #[arg(requires_all = ["broker_kubeconfig", "broker_namespace"])]
     cluster_id: Option<String>,
     /// The kubeconfig of the API server through which clusters exchange endpoints
     #[arg(long, value_name = "FILE", requires = "cluster_id")]
     broker_kubeconfig: Option<PathBuf>,
     /// The one namespace that is used there
-    #[arg(long, value_name = "NS", requires = "cluster_id", value_parser = cluster_id)]
+    #[arg(long, value_name = "NS", requires = "cluster_id", value_parser = dns_label)]
     broker_namespace: Option<String>,
     /// How long the other clusters keep this one's endpoints after it has gone silent
     #[arg(long, value_name = "SECONDS", default_value_t = 30, requires = "cluster_id")]
@@ -61,7 +61,7 @@ pub struct Options {
     cluster_lease_seconds: u16,
 }
 
-fn cluster_id(text: &str) -> Result<String, &'static str> {
+fn dns_label(text: &str) -> Result<String, &'static str> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     if (1..=63).contains(&text.len()) && text.chars().all(allowed) && text.trim_matches('-') == text
     {
@@ -93,7 +93,7 @@ impl Options {
             cluster::client(kube::Config::from_custom_kubeconfig(file, &options).await?)
         };
         let broker = connect.await.map_err(|error: anyhow::Error| {
-            InvalidInput(format!("--broker-kubeconfig {}: {error:#}", path.display()))
+            InvalidInput(format!("--broker-kubeconfig {}: {error}", path.display()))
         })?;
         let term = Duration::from_secs(self.cluster_lease_seconds.into());
         Ok(Some(Membership { cluster, broker, namespace, term }))

@@ -170,7 +170,6 @@ impl From<EndpointSlice> for Carrier {
 #[derive(Clone, Default, PartialEq)]
 pub struct Lease {
     pub cluster: String,
-    pub uid: String,
     /// By that cluster's clock.
     pub renewed: Timestamp,
     pub term: Option<Duration>,
@@ -182,7 +181,6 @@ impl From<coordination::Lease> for Lease {
         let seconds = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
         Self {
             cluster: label(&metadata, keys::SOURCE_CLUSTER).unwrap_or_default().into(),
-            uid: metadata.uid.unwrap_or_default(),
             renewed: spec.renew_time.map(|time| time.0).unwrap_or_default(),
             term: seconds.map(Duration::from_secs),
         }

@@ -20,8 +20,6 @@ const UNHEARD: u32 = 3;
 pub enum Life {
     /// It may have died before we began to watch.
     Unproven,
-    /// Alive, but it may still be filling a broker that has lost its data.
-    Arriving,
     Alive,
     Dead,
 }
@@ -33,6 +31,8 @@ pub struct Peers {
     /// Stands for every cluster whose lease we have never seen.
     stranger: Peer,
     unheard: u32,
+    /// The renewals left to the others for filling a broker that may have lost its data.
+    settling: u32,
 }
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ impl Peers {
     pub fn new(own: String, term: Duration) -> Self {
         let stranger =
             Peer { lease: Lease::default(), silence: Duration::ZERO, life: Life::Unproven };
-        Self { own, term, known: BTreeMap::new(), stranger, unheard: 0 }
+        Self { own, term, known: BTreeMap::new(), stranger, unheard: 0, settling: RENEWALS }
     }
 
     pub fn life(&self, cluster: &str) -> Life {
@@ -73,18 +73,19 @@ impl Peers {
             now.duration_since(lease.renewed).unsigned_abs() < lease.term.unwrap_or(self.term);
         let life = match old {
             Some(old) if old.renewed == lease.renewed => return,
-            Some(old) if watched && old.uid == lease.uid => Life::Alive,
             None if !watched && !recent => Life::Unproven,
-            _ => Life::Arriving,
+            _ => Life::Alive,
         };
         self.known.insert(lease.cluster.clone(), Peer { lease, silence: Duration::ZERO, life });
     }
 
-    /// What the broker lacks now may have been lost rather than withdrawn.
-    pub fn doubt(&mut self) {
-        for peer in self.known.values_mut().filter(|peer| peer.life == Life::Alive) {
-            peer.life = Life::Arriving;
-        }
+    /// What a fresh list of the broker lacks may have been lost rather than withdrawn.
+    pub fn begin_settling(&mut self) {
+        self.settling = RENEWALS;
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.settling > 0
     }
 
     pub fn renewed(&mut self) {
@@ -102,6 +103,7 @@ impl Peers {
 
     fn tick(&mut self) {
         self.unheard = 0;
+        self.settling = self.settling.saturating_sub(1);
         for peer in self.known.values_mut().chain([&mut self.stranger]) {
             // The first tick may come at once after its renewal, so it counts only from the next.
             if peer.silence >= peer.lease.term.unwrap_or(self.term) {
@@ -122,35 +124,33 @@ mod tests {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn lease(cluster: &str, uid: &str, second: i64) -> Lease {
-        Lease { cluster: cluster.into(), uid: uid.into(), renewed: at(second), term: Some(TERM) }
+    fn lease(cluster: &str, second: i64) -> Lease {
+        Lease { cluster: cluster.into(), renewed: at(second), term: Some(TERM) }
     }
 
     fn tick(peers: &mut Peers, times: u32) {
-        (0..times).for_each(|_| peers.hear(lease("east", "e", 0), true, at(0)));
+        (0..times).for_each(|_| peers.hear(lease("east", 0), true, at(0)));
     }
 
     #[test]
     fn only_our_own_renewals_age_a_lease() {
         let mut peers = Peers::new("east".into(), TERM);
-        peers.hear(lease("west", "w", 0), false, at(1));
-        peers.hear(lease("west", "w", 0), false, at(86_400));
+        peers.hear(lease("west", 0), false, at(1));
+        peers.hear(lease("west", 0), false, at(86_400));
         tick(&mut peers, RENEWALS);
-        assert_eq!(peers.life("west"), Life::Arriving);
+        assert_eq!(peers.life("west"), Life::Alive);
         tick(&mut peers, 1);
         assert_eq!([peers.life("west"), peers.life("unseen")], [Life::Dead; 2]);
-        peers.hear(lease("west", "w", 0), false, at(1));
+        peers.hear(lease("west", 0), false, at(1));
         assert_eq!(peers.life("west"), Life::Dead);
     }
 
     #[test]
     fn a_wrong_clock_costs_one_renewal() {
         let mut peers = Peers::new("east".into(), TERM);
-        peers.hear(lease("west", "w", 0), false, at(86_400));
+        peers.hear(lease("west", 0), false, at(86_400));
         assert_eq!(peers.life("west"), Life::Unproven);
-        peers.hear(lease("west", "w", 6), true, at(86_406));
+        peers.hear(lease("west", 6), true, at(86_406));
         assert_eq!(peers.life("west"), Life::Alive);
-        peers.hear(lease("west", "made anew", 12), true, at(86_412));
-        assert_eq!(peers.life("west"), Life::Arriving);
     }
 }

@@ -53,7 +53,7 @@ pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
     let remote = copies.into_iter().filter_map(|(cluster, [published, imported])| {
         let life = view.peers.life(cluster);
         let dropped = life == Life::Dead || life == Life::Unproven && imported.is_empty();
-        let in_doubt = !dropped && (life != Life::Alive || !view.published.listed);
+        let in_doubt = !dropped && !view.trusts_absence(name, cluster);
         let copies = if published.is_empty() && in_doubt { imported } else { published };
         let first = copies.first()?;
         Some(Source {

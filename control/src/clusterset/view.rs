@@ -37,6 +37,8 @@ pub struct View {
     pub peers: Peers,
     /// `None` until the broker has been tried.
     pub renewal: Option<Result<(), String>>,
+    /// The names and clusters of the slices that we saw deleted while the broker was settling.
+    withdrawn: BTreeSet<(Name, String)>,
     dirty: BTreeSet<Name>,
 }
 
@@ -52,6 +54,7 @@ impl View {
             slices: Shelf::new(service_of_slice),
             published: Shelf::new(service_of_published),
             renewal: None,
+            withdrawn: BTreeSet::new(),
             dirty: BTreeSet::new(),
         }
     }
@@ -73,6 +76,13 @@ impl View {
 
     pub fn has_namespace(&self, name: &str) -> bool {
         self.namespaces.get(&Name::new("", name)).is_some_and(|namespace| !namespace.deleted)
+    }
+
+    /// Whether the broker's lack of a cluster's export means that there is none.
+    pub fn trusts_absence(&self, name: &Name, cluster: &str) -> bool {
+        self.published.listed
+            && (!self.peers.is_settling()
+                || self.withdrawn.contains(&(name.clone(), cluster.into())))
     }
 
     pub fn take_dirty(&mut self) -> BTreeSet<Name> {
@@ -99,14 +109,7 @@ impl View {
                 let within = |it: &Name| changed.contains(&Name::new("", &it.namespace));
                 dirty.extend(self.published.subjects().filter(within));
             }
-            Update::Published(change) => {
-                let is_list = matches!(change, Change::All(_));
-                self.published.apply(change, dirty);
-                if is_list {
-                    self.peers.doubt();
-                    self.touch_all();
-                }
-            }
+            Update::Published(change) => self.note_published(change),
             Update::Lease(change) => self.hear(change, now),
             Update::Renewal(outcome) => {
                 if outcome.is_ok() {
@@ -119,11 +122,30 @@ impl View {
         }
     }
 
+    fn note_published(&mut self, change: Change<Carrier>) {
+        match &change {
+            Change::All(_) => {
+                self.peers.begin_settling();
+                self.withdrawn.clear();
+                self.touch_all();
+            }
+            Change::One(name, None) if self.peers.is_settling() => {
+                let withdrawn = self.published.get(name).and_then(|old| {
+                    let cluster = old.slice.label(keys::SOURCE_CLUSTER)?;
+                    Some((service_of_published(name, old)?, cluster.into()))
+                });
+                self.withdrawn.extend(withdrawn);
+            }
+            Change::One(..) => {}
+        }
+        self.published.apply(change, &mut self.dirty);
+    }
+
     fn hear(&mut self, change: Change<Lease>, now: Timestamp) {
-        let before = self.peers.lives();
+        let (before, was_settling) = (self.peers.lives(), self.peers.is_settling());
         match change {
             Change::One(_, Some(lease)) => self.peers.hear(*lease, true, now),
-            Change::One(_, None) => self.peers.doubt(),
+            Change::One(_, None) => {}
             Change::All(all) => all.into_values().for_each(|it| self.peers.hear(it, false, now)),
         }
         let after = self.peers.lives();
@@ -134,7 +156,7 @@ impl View {
                 _ => {}
             }
         }
-        if before != after {
+        if before != after || was_settling != self.peers.is_settling() {
             self.touch_all();
         }
     }
