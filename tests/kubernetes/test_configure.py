@@ -95,7 +95,7 @@ def test_a_memif_forwards_with_the_attachments_mac(pod):
     memif = {"role": "slave", "path": str(path), "mode": "ethernet"}
     pod.attach(device={"type": "memif", "memif": memif})
     tables = {"networks": [{"name": "a", "announce": "none"}], "services": [load_service([1])]}
-    with Load(path, "--rate", "1000") as load, Balancer({**pod.configure(), **tables}) as balancer:
+    with Load(path, "--flows", "256") as load, Balancer({**pod.configure(), **tables}) as balancer:
         balancer.wait_until_ready()
         wait_for(lambda: balancer.totals()["forwarded"] > 100, "traffic")
         assert balancer.port()["mac"] == MAC
