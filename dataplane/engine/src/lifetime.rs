@@ -49,8 +49,13 @@ impl Lifetime {
     }
 
     #[inline(always)]
+    pub fn timeout(self, state: State) -> u32 {
+        if state < State::Established { self.short } else { self.idle }
+    }
+
+    #[inline(always)]
     pub fn has_expired(self, meta: Meta, second: u64) -> bool {
-        let timeout = if meta.state() < State::Established { self.short } else { self.idle };
+        let timeout = self.timeout(meta.state());
         let unstamped = if meta.state() == State::Confirmed { self.refresh.into() } else { 1 };
         meta.age(second) >= timeout + unstamped
     }

@@ -35,6 +35,7 @@ use crate::counters::Counters;
 use crate::neighbors::Neighbors;
 use crate::rcu::Publisher;
 use crate::records::Records;
+use crate::replication::{self, Outlet, Replica};
 use crate::snapshot::{Service, Tables};
 use crate::steer::{Context, Shared};
 use crate::{Packet, Time, Worker};
@@ -127,7 +128,7 @@ impl Balancer {
         })?;
         Ok(Self {
             attachment,
-            shared: Arc::new(Shared { records, neighbors }),
+            shared: Arc::new(Shared { records, neighbors, outlet: Outlet::default() }),
             publisher: Publisher::new(Tables::default()),
             networks: Vec::new(),
             services: BTreeMap::new(),
@@ -147,12 +148,23 @@ impl Balancer {
     }
 
     pub fn worker<P: Packet>(&mut self) -> Worker<P> {
-        let counters =
-            Arc::new(Counters::new().expect("there is address space for a worker's counters"));
-        self.counters.push(counters.clone());
+        let counters = self.add_counters();
         let ports = if let Attachment::Ports(ports) = &self.attachment { ports.len() } else { 1 };
         let seed = derive(self.seed, 2 + self.counters.len() as u64);
         Worker::new(self.publisher.reader(), self.shared.clone(), counters, ports, seed)
+    }
+
+    /// Turns flow sync on. Call it before any worker runs.
+    pub fn replica(&mut self, settings: replication::Settings, now: Time) -> Replica {
+        let counters = self.add_counters();
+        Replica::new(self.publisher.reader(), self.shared.clone(), counters, settings, now)
+    }
+
+    fn add_counters(&mut self) -> Arc<Counters> {
+        let counters =
+            Arc::new(Counters::new().expect("there is address space for a thread's counters"));
+        self.counters.push(counters.clone());
+        counters
     }
 
     pub fn networks(&self) -> &[config::Network] {

@@ -17,6 +17,7 @@ use crate::lifetime::{Signal, may_reopen};
 use crate::neighbors::{Neighbor, Neighbors};
 use crate::rcu::Snapshot;
 use crate::records::{Records, Tagged};
+use crate::replication::Outlet;
 use crate::snapshot::{Frontend, NetworkId, NextHop, Tables};
 use crate::table::{Eviction, Meta, State};
 use crate::wire::ethernet::MacWord;
@@ -27,6 +28,7 @@ use crate::{DropReason, Time};
 pub struct Shared {
     pub records: Records,
     pub neighbors: Neighbors,
+    pub outlet: Outlet,
 }
 
 /// Why a packet can't be sent now.
@@ -37,6 +39,8 @@ pub enum Stop {
     Stale,
     /// The MAC of this next hop isn't known yet.
     Neighbor(IpAddr),
+    /// Its SCTP association is unknown, and a peer may be about to tell of it.
+    Peers,
     /// It needs another fragment of the datagram with this hash. If it is the last fragment,
     /// `total` is the length of the whole payload.
     Fragment {
@@ -75,6 +79,7 @@ pub struct Context<'a> {
     pub tables: &'a Tables,
     pub records: &'a Records,
     pub neighbors: &'a Neighbors,
+    pub outlet: &'a Outlet,
     pub counters: &'a Counters,
     pub now: Time,
     pub second: u64,
@@ -88,8 +93,8 @@ impl<'a> Context<'a> {
         counters: &'a Counters,
         now: Time,
     ) -> Self {
-        let (tables, Shared { records, neighbors }) = (snapshot.get(), shared);
-        Self { snapshot, tables, records, neighbors, counters, now, second: now.second() }
+        let (tables, Shared { records, neighbors, outlet }) = (snapshot.get(), shared);
+        Self { snapshot, tables, records, neighbors, outlet, counters, now, second: now.second() }
     }
 
     /// The entry's frontend, if that and its backend still exist and it hasn't expired.

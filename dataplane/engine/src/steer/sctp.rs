@@ -9,7 +9,8 @@ use super::{Context, Stop};
 use crate::DropReason::{AmbiguousAssociation, BackendNotOnNetwork, UnknownAssociation};
 use crate::address::Address;
 use crate::lifetime::Signal;
-use crate::records::{AnyTagged, Association, Claim, Tagged};
+use crate::records::Kind::{Addresses, Tags};
+use crate::records::{self, AnyTagged, Association, Claim, Tagged};
 use crate::snapshot::{Frontend, Service};
 use crate::table::{ANY_OWNER, Meta, Place, State, Words};
 use crate::wire::sctp::{Kind, Summary};
@@ -56,6 +57,15 @@ pub fn place<'a, A: Address>(
     cx.records.of().paths.place(frontend, Tagged::source_of(flow))
 }
 
+/// The key of a tag in a scope: the tag, the ports, and whether it is the server's.
+pub fn tag_key(scope: u32, (tag, ports, is_servers): (u32, u32, bool)) -> (u64, u64) {
+    (u64::from(tag) << 32 | u64::from(ports), u64::from(scope) << 1 | u64::from(is_servers))
+}
+
+pub fn tag_key_parts((first, second): (u64, u64)) -> (u32, u32, bool) {
+    ((first >> 32) as u32, first as u32, second & 1 == 1)
+}
+
 /// One path from a client to a frontend, and the records that concern it.
 pub struct Path<'a, A> {
     cx: &'a Context<'a>,
@@ -65,12 +75,20 @@ pub struct Path<'a, A> {
 }
 
 impl<'a, A: Address> Path<'a, A> {
+    const PATHS: records::Kind = records::Kind::Paths(A::FAMILY);
+
     pub fn new(cx: &'a Context<'a>, frontend: &'a Frontend, flow: Flow<A>) -> Self {
         Self { cx, frontend, service: cx.tables.service(frontend.service), flow }
     }
 
-    /// Steers a client's packet. `listed` are the addresses that it lists, if it is an INIT.
-    pub fn steer(&self, summary: Summary, listed: &[IpAddr]) -> Result<(Member, Meta), Stop> {
+    /// Steers a client's packet. `listed` are the addresses that it lists, if it is an INIT. One
+    /// that `may_wait` is not placed by hash while a peer may still tell of its association.
+    pub fn steer(
+        &self,
+        summary: Summary,
+        listed: &[IpAddr],
+        may_wait: bool,
+    ) -> Result<(Member, Meta), Stop> {
         let path = self.read(&self.place())?;
         let side = if summary.kind == (Kind::Close { reflected: true }) {
             Side::Client
@@ -81,6 +99,9 @@ impl<'a, A: Address> Path<'a, A> {
             Kind::Init(tag) => (self.open(path, tag, listed)?, State::New),
             _ => match self.follow(path, side, summary)? {
                 Some(member) => (member, State::Established),
+                None if may_wait && !self.has_lost_backend(side, summary.tag) => {
+                    return Err(Stop::Peers);
+                }
                 None => (self.guess(side, summary)?, State::New),
             },
         };
@@ -135,8 +156,10 @@ impl<'a, A: Address> Path<'a, A> {
 
     /// Notes that the backend has ended the association.
     pub fn close(&self) {
-        if let Some(entry) = self.place().find() {
-            entry.update(self.frontend.lifetime.advance(entry.meta, Signal::Close, self.cx.second));
+        let place = self.place();
+        if let Some(entry) = place.find() {
+            let closed = self.frontend.lifetime.advance(entry.meta, Signal::Close, self.cx.second);
+            self.cx.outlet.watch(Self::PATHS, &place, || entry.update(closed));
         }
     }
 
@@ -164,12 +187,12 @@ impl<'a, A: Address> Path<'a, A> {
                     if other.association.id != claim.association.id
                         && self.is_open(&other.association)? =>
                 {
-                    place.put(meta, Claim { contested: true, ..other }, self.cx)
+                    self.put(Addresses, &place, meta, Claim { contested: true, ..other })
                 }
-                _ => place.put(meta, claim, self.cx),
+                _ => self.put(Addresses, &place, meta, claim),
             };
         }
-        self.address_place(self.flow.source.into()).put(meta, claim, self.cx);
+        self.put(Addresses, &self.address_place(self.flow.source.into()), meta, claim);
         Ok(member)
     }
 
@@ -242,17 +265,21 @@ impl<'a, A: Address> Path<'a, A> {
     /// Adopts an association in mid-stream, by hash.
     fn guess(&self, side: Side, Summary { tag, kind }: Summary) -> Result<Member, Stop> {
         // A wrong backend would answer ABORT. That is welcome only if the right one is gone.
-        let is_gone = |meta: Meta| self.cx.tables.backends.place(meta.backend()).is_none();
         if kind == Kind::Probe
             && self.service.config.multihoming()
-            && !self.place().find().is_some_and(|entry| is_gone(entry.meta))
-            && !self.tag_place(side, tag).find().is_some_and(|entry| is_gone(entry.meta))
+            && !self.has_lost_backend(side, tag)
         {
             return Err(UnknownAssociation.into());
         }
         let server_tag = if side == Side::Server { tag } else { 0 };
         let association = Association { client_tag: 0, server_tag, id: self.id() };
         Ok(Member { backend: self.cx.choose(self.frontend, &self.flow)?, association })
+    }
+
+    fn has_lost_backend(&self, side: Side, tag: u32) -> bool {
+        let is_gone = |meta: Meta| self.cx.tables.backends.place(meta.backend()).is_none();
+        self.place().find().is_some_and(|entry| is_gone(entry.meta))
+            || self.tag_place(side, tag).find().is_some_and(|entry| is_gone(entry.meta))
     }
 
     /// The association that listed this address and has not yet shown its server's tag.
@@ -275,7 +302,8 @@ impl<'a, A: Address> Path<'a, A> {
 
     fn record(&self, Member { backend, association }: Member, meta: Meta) -> Result<(), Stop> {
         // Under NAT the association's leg decides: without one the packet is dropped.
-        if !self.place().put(meta, association, self.cx) && !self.frontend.mode.is_nat() {
+        if !self.put(Self::PATHS, &self.place(), meta, association) && !self.frontend.mode.is_nat()
+        {
             self.cx.counters.untracked.add(1);
         }
         // The tag of an adopted association may be another's by chance, so it takes `multihoming`
@@ -300,7 +328,7 @@ impl<'a, A: Address> Path<'a, A> {
                     state = state.max(old_meta.state());
                 }
             }
-            place.put(self.cx.stamp(self.frontend, backend, state), claim, self.cx);
+            self.put(Tags, &place, self.cx.stamp(self.frontend, backend, state), claim);
         }
         Ok(())
     }
@@ -317,8 +345,20 @@ impl<'a, A: Address> Path<'a, A> {
         Ok(self.cx.live(entry.meta)?.map(|_| (entry.meta, entry.value)))
     }
 
+    fn put<K: Words, V: Words>(
+        &self,
+        kind: records::Kind,
+        place: &Place<K, V>,
+        meta: Meta,
+        value: V,
+    ) -> bool {
+        self.cx.outlet.watch(kind, place, || place.put(meta, value, self.cx))
+    }
+
     fn id(&self) -> u64 {
-        self.address_place(self.flow.source.into()).hash()
+        let source = self.flow.source.into();
+        let shared = self.cx.outlet.association_id(self.service, source, self.flow.ports);
+        shared.unwrap_or_else(|| self.address_place(source).hash())
     }
 
     fn place(&self) -> Place<'a, Tagged<A>, Association> {
@@ -326,10 +366,7 @@ impl<'a, A: Address> Path<'a, A> {
     }
 
     fn tag_place(&self, side: Side, tag: u32) -> Place<'a, (u64, u64), Claim> {
-        let key = (
-            u64::from(tag) << 32 | u64::from(self.flow.ports.0),
-            u64::from(self.service.scope) << 1 | side as u64,
-        );
+        let key = tag_key(self.service.scope, (tag, self.flow.ports.0, side == Side::Server));
         self.cx.records.tags.place(ANY_OWNER, key)
     }
 

@@ -15,7 +15,7 @@ use super::sctp::{MOST_ADDRESSES, Path};
 use super::{Context, Course, Stop};
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
 use crate::address::{Address, family};
-use crate::records::{AnyTagged, Tagged, reply_key};
+use crate::records::{AnyTagged, Kind, Tagged, reply_key};
 use crate::snapshot::{Frontend, NetworkId, Service};
 use crate::table::{ANY_OWNER, Meta, Place, State};
 use crate::wire::transport::{Flow, Ports};
@@ -24,6 +24,11 @@ pub type Addresses = ArrayVec<IpAddr, MOST_ADDRESSES>;
 
 /// The ports in a leg's entry for replies before the client has used that leg.
 const NO_PATH: u32 = 0;
+
+/// The key of an association's leg, with the ports as the client has them.
+pub fn leg_key(association: u64, network: NetworkId, family: usize, ports: u32) -> (u64, u64) {
+    (association, u64::from(network.with(family as u8)) << 32 | u64::from(ports))
+}
 
 /// A way to the association's backend.
 #[derive(Clone, Copy)]
@@ -89,11 +94,8 @@ impl<'a> Legs<'a> {
     }
 
     fn place(&self, leg: &Leg) -> Place<'a, (u64, u64), AnyTagged> {
-        let which = leg.frontend.network.with(family(leg.destination) as u8);
-        self.cx
-            .records
-            .legs
-            .place(ANY_OWNER, (self.id, u64::from(which) << 32 | u64::from(self.client.tag)))
+        let key = leg_key(self.id, leg.frontend.network, family(leg.destination), self.client.tag);
+        self.cx.records.legs.place(ANY_OWNER, key)
     }
 
     fn reply_place(
@@ -165,7 +167,9 @@ impl<'a> Legs<'a> {
     }
 
     fn record(&self, leg: &Leg, source: AnyTagged, path: Meta) -> Result<(), Stop> {
-        if self.place(leg).put(leg.stamp(path), source, self.cx) {
+        let place = self.place(leg);
+        if self.cx.outlet.watch(Kind::Legs, &place, || place.put(leg.stamp(path), source, self.cx))
+        {
             Ok(())
         } else {
             Err(TableFull.into())
@@ -190,7 +194,10 @@ impl<'a> Legs<'a> {
         } else {
             AnyTagged { tag: NO_PATH, ..self.client }
         };
-        claim(self.cx, &place, leg.stamp(path), (client, self.id), |entry| entry.value.1 == self.id)
+        let (meta, value) = (leg.stamp(path), (client, self.id));
+        self.cx.outlet.watch(Kind::LegReplies, &place, || {
+            claim(self.cx, &place, meta, value, |entry| entry.value.1 == self.id)
+        })
     }
 
     /// Sets up the missing legs, with one port that is free on all of them.
@@ -315,7 +322,8 @@ pub fn from_backend<'a, A: Address>(
     let client = client.narrow().filter(|client| client.tag != NO_PATH);
     let Some((frontend, client)) = cx.live(entry.meta)?.zip(client) else { return Ok(None) };
     if closes {
-        entry.update(cx.stamp(frontend, entry.meta.backend(), State::Closed));
+        let closed = cx.stamp(frontend, entry.meta.backend(), State::Closed);
+        cx.outlet.watch(Kind::LegReplies, &place, || entry.update(closed));
         Path::new(cx, frontend, client.flow_to(frontend.vip(), Sctp)).close();
     }
     Ok(Some((reply_course(frontend, entry.meta.backend(), client), id)))

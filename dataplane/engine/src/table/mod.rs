@@ -11,6 +11,7 @@ mod place;
 mod probe;
 mod recovery;
 mod slot;
+mod slots;
 mod words;
 
 use std::io;
@@ -25,6 +26,7 @@ use probe::REACH;
 pub use recovery::{Finding, Keying, Layout, Recover, Recovered, RecoveryError};
 use slot::Slot;
 pub(crate) use slot::WAYS;
+pub(crate) use slots::{Cells, Slots, Written};
 pub use words::Words;
 
 use crate::sync::AtomicU64;

@@ -13,7 +13,7 @@ use crate::steer::{Context, Course, Stop};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::{Datagram, Layout};
 use crate::wire::transport;
-use crate::{Packet, Pool};
+use crate::{Packet, Pool, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sent {
@@ -31,6 +31,7 @@ pub struct Job<'a, L: Pool> {
     pub packet: &'a mut L::Packet,
     pub scratch: &'a mut Scratch,
     pub hold: &'a Hold<L::Packet>,
+    pub held_since: Option<Time>,
     /// Takes the frames that go before `packet`.
     pub out: &'a mut Vec<L::Packet>,
     pub pool: &'a mut L,

@@ -1,5 +1,5 @@
-//! Packets that wait for a neighbour's MAC or for another fragment. Each kind has a bounded store
-//! of its own, so that a flood of one can't starve the other.
+//! Packets that wait for a neighbour's MAC, for another fragment or for a peer's word. Each kind
+//! has a bounded store of its own, so that a flood of one can't starve the others.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -13,6 +13,8 @@ use crate::steer::Stop;
 
 const CAPACITY: usize = 512;
 const PATIENCE_MS: u64 = 3000;
+/// Far longer than a record takes to come, and shorter than SCTP takes to send again.
+const PEERS_MS: u64 = 200;
 /// How often held packets are looked at again without a known cause.
 const REVIEW_MS: u64 = 10;
 /// How often housekeeping is reminded of one neighbour.
@@ -25,9 +27,10 @@ const TALLIES: usize = 1024;
 pub enum Store {
     Neighbors,
     Fragments,
+    Peers,
 }
 
-pub const STORES: [Store; 2] = [Store::Neighbors, Store::Fragments];
+pub const STORES: [Store; 3] = [Store::Neighbors, Store::Fragments, Store::Peers];
 
 pub struct Held<P> {
     pub packet: P,
@@ -65,7 +68,7 @@ struct Tally {
 }
 
 pub struct Hold<P> {
-    stores: [VecDeque<Held<P>>; 2],
+    stores: [VecDeque<Held<P>>; STORES.len()],
     tallies: Box<[Tally]>,
     /// By port: when its packets were last looked at, and how many neighbours had changed by then.
     reviewed: Box<[Option<(Time, u64)>]>,
@@ -95,7 +98,11 @@ impl<P> Hold<P> {
 
     /// Returns the packet for which there is no room, if any.
     pub fn push(&mut self, held: Held<P>) -> Option<Held<P>> {
-        let store = if held.neighbor().is_some() { Store::Neighbors } else { Store::Fragments };
+        let store = match held.awaits {
+            Stop::Neighbor(_) => Store::Neighbors,
+            Stop::Peers => Store::Peers,
+            _ => Store::Fragments,
+        };
         let is_full = self.len(store) == CAPACITY;
         if let Some(tally) = held.neighbor().map(|neighbor| self.tally(neighbor)) {
             if is_full && tally.held >= FAIR_SHARE {
@@ -118,10 +125,17 @@ impl<P> Hold<P> {
 
     pub fn pop_expired(&mut self, now: Time) -> Option<Held<P>> {
         let has_expired = |held: &Held<P>| now.millis_since(held.since) > PATIENCE_MS;
-        let store = STORES
+        // What waits for peers goes on without them.
+        let store = [Store::Neighbors, Store::Fragments]
             .into_iter()
             .find(|&store| self.stores[store as usize].front().is_some_and(has_expired))?;
         self.pop(store)
+    }
+
+    /// A packet that has waited enough, or finds no room, is steered without the peers.
+    pub fn may_wait_for_peers(&self, held_since: Option<Time>, now: Time) -> bool {
+        self.len(Store::Peers) < CAPACITY
+            && held_since.is_none_or(|since| now.millis_since(since) < PEERS_MS)
     }
 
     pub fn fragments_of(&self, datagram: u64) -> impl Iterator<Item = &Held<P>> {

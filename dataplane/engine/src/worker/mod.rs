@@ -165,7 +165,7 @@ impl<P: Packet> Worker<P> {
                 Stop::Neighbor(address) => {
                     shared.neighbors.mac(Neighbor { network: held.network, address }).is_some()
                 }
-                // The first fragment may have gone through another worker.
+                // The first fragment may have gone through another worker, or a record come.
                 _ => true,
             });
             self.wake_fragments(turn);
@@ -218,8 +218,18 @@ impl<P: Packet> Worker<P> {
             };
             let (scratch, hold, out, pool) =
                 (&mut self.scratch, &self.hold, &mut *turn.out, &mut *turn.pool);
-            match (Job { cx: &cx, network, link, packet: &mut packet, scratch, hold, out, pool })
-                .run()
+            match (Job {
+                cx: &cx,
+                network,
+                link,
+                packet: &mut packet,
+                scratch,
+                hold,
+                held_since,
+                out,
+                pool,
+            })
+            .run()
             {
                 Ok(sent) => {
                     let counters = &self.counters;
@@ -259,11 +269,12 @@ impl<P: Packet> Worker<P> {
     }
 
     fn give_up(&self, held: Held<P>) {
-        let waits_for_neighbor = matches!(held.awaits, Stop::Neighbor(_));
-        self.count_lost(
-            &held,
-            if waits_for_neighbor { DropReason::Unresolved } else { DropReason::FragmentTimeout },
-        );
+        let reason = match held.awaits {
+            Stop::Neighbor(_) => DropReason::Unresolved,
+            Stop::Peers => DropReason::UnknownAssociation,
+            _ => DropReason::FragmentTimeout,
+        };
+        self.count_lost(&held, reason);
     }
 
     fn count_lost(&self, held: &Held<P>, reason: DropReason) {

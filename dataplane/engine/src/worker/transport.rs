@@ -113,8 +113,11 @@ impl<'a, L: Pool> Job<'a, L> {
         } else if flow.protocol == Protocol::Sctp {
             let summary = Summary::of(header);
             let listed = listed(summary, header);
-            let (member, meta) = Path::new(cx, frontend, *flow)
-                .steer(summary, listed.as_deref().unwrap_or_default())?;
+            let (member, meta) = Path::new(cx, frontend, *flow).steer(
+                summary,
+                listed.as_deref().unwrap_or_default(),
+                self.may_wait_for_peers(),
+            )?;
             if frontend.mode.is_nat() {
                 let legs = Legs::new(
                     cx,
@@ -138,6 +141,10 @@ impl<'a, L: Pool> Job<'a, L> {
             flow::track(cx, frontend, flow, transport::signal(flow.protocol, header))?
         };
         Ok((Course::to(frontend, backend, None), None))
+    }
+
+    fn may_wait_for_peers(&self) -> bool {
+        self.cx.outlet.has_peers() && self.hold.may_wait_for_peers(self.held_since, self.cx.now)
     }
 
     /// Steers a packet that no service listens for.

@@ -1,0 +1,96 @@
+//! A slow round through all entries. It makes the digests, refreshes the peers' copies of flows
+//! that have fallen silent since they were told, and ends translations that can't work any more.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use sidelane_api::config::Mode;
+
+use super::desk::{Desk, Sighting};
+use super::names::digest_services;
+use super::round::{Round, Step};
+use super::wire::{Body, Record, Summary};
+use crate::Time;
+use crate::table::State;
+
+/// A lap takes a second, or longer to keep to these rates.
+const SLOTS_A_MS: u64 = 8000;
+const RECORDS_A_MS: u64 = 100;
+/// How long a silent peer's own address is believed to work.
+const ADDRESS_PATIENCE_MS: u64 = 10_000;
+
+pub struct Audit {
+    round: Round,
+    /// Of the last whole lap.
+    pub summary: Summary,
+    /// This lap's digest and count so far.
+    flows: u64,
+    records: u64,
+    /// Of the snapshot that the summary describes.
+    generation: u64,
+    /// When each of the peers' own addresses was last heard of.
+    addresses: BTreeMap<IpAddr, Time>,
+    started: Time,
+}
+
+impl Audit {
+    pub fn new(now: Time) -> Self {
+        let (round, summary, addresses) = Default::default();
+        Self { round, summary, flows: 0, records: 0, generation: 0, addresses, started: now }
+    }
+
+    pub fn hear(&mut self, summary: &Summary, now: Time) {
+        self.addresses.extend(summary.addresses.iter().map(|&address| (address, now)));
+    }
+
+    /// Does one step, if any is due.
+    pub fn step(&mut self, desk: &mut Desk) -> bool {
+        let records = self.summary.records.max(self.records);
+        let period = |slots: u64| (slots / SLOTS_A_MS).max(records / RECORDS_A_MS).max(1000);
+        match self.round.next(&desk.books.ledgers, desk.cx.now, period) {
+            Step::NotDue => return false,
+            Step::Slice(slice) => desk.survey(slice, |desk, sighting, record| {
+                if self.is_stranded(desk, sighting, &record) {
+                    desk.remove(sighting);
+                } else if record.state != State::Closed {
+                    self.flows = self.flows.wrapping_add(sighting.subject.digest(&record.body));
+                    self.records += 1;
+                }
+            }),
+            Step::Finished => {
+                let slots = desk.books.ledgers.iter().map(|ledger| ledger.metas.len() as u64).sum();
+                desk.books.brief = (period(slots) * 6 / 1000) as u32;
+                self.finish(desk);
+            }
+        }
+        true
+    }
+
+    fn finish(&mut self, desk: &mut Desk) {
+        let (tables, now) = (desk.cx.tables, desk.cx.now);
+        self.summary.flows = std::mem::take(&mut self.flows);
+        self.summary.records = std::mem::take(&mut self.records);
+        if std::mem::replace(&mut self.generation, tables.generation) != tables.generation {
+            self.summary.services = digest_services(tables);
+            let own = tables.networks.iter().flat_map(|network| &network.config.addresses);
+            self.summary.addresses = own.map(|address| address.addr()).collect();
+        }
+        self.addresses.retain(|_, heard| now.millis_since(*heard) < ADDRESS_PATIENCE_MS);
+        desk.books.waiting.expire(now);
+    }
+
+    /// Whether replies go to the address of a replica that is gone. The client's packets would keep
+    /// such an entry alive for ever, and itself from getting one that works.
+    fn is_stranded(&self, desk: &Desk, sighting: &Sighting, record: &Record) -> bool {
+        let (Body::Nat { source, .. } | Body::Leg { source, .. } | Body::LegReply { source, .. }) =
+            record.body
+        else {
+            return false;
+        };
+        let service = sighting.subject.service;
+        service.config.mode == Mode::FullNat
+            && !desk.cx.tables.index.role(service.network, source.address).is_ours()
+            && !self.addresses.contains_key(&source.address)
+            && desk.cx.now.millis_since(self.started) >= ADDRESS_PATIENCE_MS
+    }
+}

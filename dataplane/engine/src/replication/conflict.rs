@@ -1,0 +1,88 @@
+//! What a replica does when a peer's record differs from its own entry.
+//!
+//! The later version wins, which is the same everywhere. Where a replica knows better it doesn't
+//! just keep its entry: it tells it again as a still later version.
+
+use std::cmp::Ordering::{Equal, Greater, Less};
+
+use super::ledger::Note;
+use super::wire::{Body, Record, Source, Tags};
+use crate::table::State;
+
+/// A busy flow's entry is stamped at least this often, in seconds.
+const BUSY: u32 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ruling {
+    /// Both say the same, if not of the same packet.
+    Agree,
+    Take,
+    Keep,
+    Insist,
+    /// Two SCTP associations have one tag.
+    Contest,
+}
+
+/// Each record comes with the name of its backend.
+pub fn rule(own: (&Record, &str), note: Note, other: (&Record, &str)) -> Ruling {
+    let ((own, own_backend), (other, other_backend)) = (own, other);
+    let [own_is_open, other_is_open] = [own, other].map(|record| record.state != State::Closed);
+    if (own.body, own_backend, own_is_open) == (other.body, other_backend, other_is_open) {
+        return Ruling::Agree;
+    }
+    if own_is_open && other_is_open {
+        if knows_more(&own.body, &other.body) {
+            return Ruling::Insist;
+        } else if knows_more(&other.body, &own.body) {
+            return Ruling::Take;
+        } else if let (Body::Tag { tags: a, contested: false, .. }, Body::Tag { tags: b, .. }) =
+            (own.body, other.body)
+            && a.association != b.association
+        {
+            return Ruling::Contest;
+        }
+    }
+    // A stray packet that a peer placed by hash must not move a flow that is running here.
+    if own_backend != other_backend || nat_source(&own.body) != nat_source(&other.body) {
+        match vigour(own).cmp(&vigour(other)) {
+            Greater if note.is_used => return Ruling::Insist,
+            Less if !note.is_told => return Ruling::Take,
+            _ => {}
+        }
+    }
+    let own = (own.version, own_is_open, own_backend, own.body);
+    match own.cmp(&(other.version, other_is_open, other_backend, other.body)) {
+        Less => Ruling::Take,
+        Equal | Greater if note.is_told => Ruling::Keep,
+        Equal | Greater => Ruling::Insist,
+    }
+}
+
+fn nat_source(body: &Body) -> Option<&Source> {
+    if let Body::Nat { source, .. } | Body::Leg { source, .. } = body { Some(source) } else { None }
+}
+
+fn vigour(record: &Record) -> u8 {
+    match record.state {
+        State::Closed => 0,
+        _ if record.age > BUSY => 1,
+        State::New => 2,
+        State::Established | State::Confirmed => 3,
+    }
+}
+
+/// Whether both are of one SCTP association, of which `a` has seen more.
+fn knows_more(a: &Body, b: &Body) -> bool {
+    let has_more_tags = |a: &Tags, b: &Tags| {
+        let has_seen_cookie =
+            (a.association, a.client) == (b.association, b.client) && b.server == 0;
+        let has_seen_init = a.server == b.server && a.client != 0 && b.client == 0;
+        a.server != 0 && (has_seen_cookie || has_seen_init)
+    };
+    match (a, b) {
+        (Body::Tag { contested: a, .. }, Body::Tag { contested: b, .. }) if a != b => *a,
+        (Body::Tag { tags: a, .. }, Body::Tag { tags: b, .. })
+        | (Body::Path { tags: a, .. }, Body::Path { tags: b, .. }) => has_more_tags(a, b),
+        _ => false,
+    }
+}

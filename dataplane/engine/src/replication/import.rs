@@ -1,0 +1,212 @@
+//! Writing peers' records into the connection table, beside the workers.
+
+use super::conflict::{Ruling, rule};
+use super::desk::{Desk, Sighting};
+use super::kinds::{self, Entry};
+use super::ledger::Note;
+use super::names::Subject;
+use super::wire::{Batch, Body, Origin, Record};
+use super::{Fault, clock};
+use crate::steer::Stop;
+use crate::table::{Eviction, Meta, State, Written};
+
+/// A worker that keeps changing the entry knows better, and its change will be told.
+const ATTEMPTS: usize = 4;
+/// Older than any timeout, and younger than where stamps wrap.
+const OLDEST: u32 = 1_000_000;
+
+/// A worker has changed the entry meanwhile.
+struct Raced;
+
+impl<'a> Desk<'a> {
+    pub fn import(&mut self, Batch { origins, records }: Batch) -> Result<(), Fault> {
+        let find = |origin| self.books.directory.find(self.cx.tables, origin);
+        let subjects: Vec<_> = origins.iter().map(|origin| (origin, find(origin))).collect();
+        for record in records {
+            let known = subjects.get(record.origin as usize);
+            let &(origin, subject) =
+                known.filter(|_| record.version >> clock::BITS == 0).ok_or(Fault::Garbled)?;
+            self.books.clock.witness(record.version, self.cx.now);
+            self.import_record(origin, subject, record);
+        }
+        Ok(())
+    }
+
+    /// Takes up the records whose service and backend have come.
+    pub fn import_waiting(&mut self) {
+        let (tables, books) = (self.cx.tables, &mut *self.books);
+        let (known, has_lost) =
+            books.waiting.release(|origin| books.directory.find(tables, origin).is_some());
+        books.needs_snapshot |= has_lost;
+        for (origin, queue) in known {
+            let subject = self.books.directory.find(tables, &origin);
+            for record in queue.records(self.cx.now) {
+                self.import_record(&origin, subject, record);
+            }
+        }
+    }
+
+    fn import_record(&mut self, origin: &Origin, subject: Option<Subject<'a>>, record: Record) {
+        let is_of_group = matches!(record.body, Body::Tag { .. } | Body::Address { .. });
+        let in_group = || self.books.directory.find_in_group(self.cx.tables, origin);
+        match subject.or_else(|| is_of_group.then(in_group)?) {
+            Some(subject) => _ = (0..ATTEMPTS).any(|_| self.merge(&subject, &record).is_ok()),
+            None => self.books.waiting.push(origin, record, self.cx.now),
+        }
+    }
+
+    fn merge(&mut self, subject: &Subject<'a>, record: &Record) -> Result<(), Raced> {
+        let (records, second) = (self.cx.records, self.cx.second);
+        let Some(entry) = kinds::entry(records, subject, &record.body) else { return Ok(()) };
+        let stamp = second.wrapping_sub(record.age.min(OLDEST).into());
+        let meta = Meta::new(subject.owner(), subject.backend.id, record.state, stamp);
+        if kinds::subject(&self.cx, entry.kind, meta).is_none() {
+            return Ok(());
+        }
+        let copy = Note { version: record.version, stamp, is_told: true, is_used: false };
+
+        let (ledger, table) = (self.books.position(entry.kind), kinds::table(records, entry.kind));
+        self.books.ledgers[ledger].activate(table.count());
+        let slot = table.locate(entry.owner, &entry.cells);
+        let old = slot.and_then(|slot| table.read(slot)).map(|(meta, _)| meta);
+        let own = slot.and_then(|slot| self.look(ledger, slot));
+        let Some((own_record, mut own)) = own.and_then(|own| Some((self.record(&own)?, own)))
+        else {
+            // An entry that names what only a newer snapshot has is newer than the record.
+            if old.is_some_and(|old| self.cx.live(old) == Err(Stop::Stale)) {
+                return Ok(());
+            }
+            return self.write(subject, record, &entry, old, (meta, copy));
+        };
+
+        let (own_backend, backend) = (&own.subject.backend.name, &subject.backend.name);
+        let both_are_open = own_record.state != State::Closed && record.state != State::Closed;
+        self.books.conflicts += u64::from(both_are_open && own_backend != backend);
+        match rule((&own_record, own_backend), own.note, (record, backend)) {
+            Ruling::Keep => Ok(()),
+            Ruling::Take => self.write(subject, record, &entry, Some(own.meta), (meta, copy)),
+            Ruling::Agree => self.agree(&own, record, &entry, copy),
+            Ruling::Insist => {
+                self.insist(&mut own, record);
+                Ok(())
+            }
+            Ruling::Contest => self.contest(&own, own_record, record),
+        }
+    }
+
+    fn insist(&mut self, own: &mut Sighting, against: &Record) {
+        own.note.version = own.note.version.max(against.version);
+        self.tell(own);
+    }
+
+    /// Takes the later stamp and the further state.
+    fn agree(
+        &mut self,
+        own: &Sighting<'a>,
+        record: &Record,
+        entry: &Entry,
+        copy: Note,
+    ) -> Result<(), Raced> {
+        let second = self.cx.second;
+        let age = record.age.min(own.meta.age(second));
+        let meta =
+            own.meta.restamped(record.state.max(own.meta.state()), second.wrapping_sub(age.into()));
+        let knew_later = own.note.is_told && own.note.age(second) < record.age;
+        let note = Note {
+            version: record.version.max(own.note.version),
+            stamp: if knew_later { own.note.stamp } else { copy.stamp },
+            is_told: true,
+            is_used: own.note.is_used,
+        };
+        if meta == own.meta {
+            self.books.ledgers[own.ledger].set(own.slot, meta, note);
+        } else {
+            self.write(&own.subject, record, entry, Some(own.meta), (meta, note))?;
+        }
+        // Only the sender has said this, and with less than this replica knows.
+        if !own.note.is_told && meta.state() != record.state {
+            self.look(own.ledger, own.slot).into_iter().for_each(|mut own| self.tell(&mut own));
+        }
+        Ok(())
+    }
+
+    fn contest(
+        &mut self,
+        own: &Sighting<'a>,
+        mut marked: Record,
+        other: &Record,
+    ) -> Result<(), Raced> {
+        if let Body::Tag { contested, .. } = &mut marked.body {
+            *contested = true;
+        }
+        let entry = kinds::entry(self.cx.records, &own.subject, &marked.body).ok_or(Raced)?;
+        self.write(&own.subject, &marked, &entry, Some(own.meta), (own.meta, own.note))?;
+        let mut own = self.look(own.ledger, own.slot).ok_or(Raced)?;
+        self.insist(&mut own, other);
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        subject: &Subject,
+        record: &Record,
+        entry: &Entry,
+        old: Option<Meta>,
+        (meta, note): (Meta, Note),
+    ) -> Result<(), Raced> {
+        if let Some(reply) = kinds::reply_entry(self.cx.records, subject, &record.body)
+            && !self.reserve(&reply, record, meta)?
+        {
+            return Ok(());
+        }
+        if let Some((slot, meta)) = self.put(entry, old, meta)? {
+            let ledger = self.books.position(entry.kind);
+            self.books.ledgers[ledger].set(slot, meta, note);
+        }
+        Ok(())
+    }
+
+    fn put(
+        &mut self,
+        entry: &Entry,
+        old: Option<Meta>,
+        meta: Meta,
+    ) -> Result<Option<(usize, Meta)>, Raced> {
+        let eviction: &dyn Eviction = &self.cx;
+        let table = kinds::table(self.cx.records, entry.kind);
+        match table.write(entry.owner, old, (meta, &entry.cells), eviction) {
+            Written::At(slot, meta) => Ok(Some((slot, meta))),
+            Written::Raced => Err(Raced),
+            Written::Full => {
+                self.books.refused += 1;
+                Ok(None)
+            }
+        }
+    }
+
+    /// Takes a NAT port for a peer's flow. Replicas that were cut off from each other may have given
+    /// it to two flows, of which the later keeps it.
+    fn reserve(&mut self, reply: &Entry, record: &Record, meta: Meta) -> Result<bool, Raced> {
+        let records = self.cx.records;
+        let replies = kinds::table(records, reply.kind);
+        let held = replies.locate(reply.owner, &reply.cells).and_then(|slot| replies.read(slot));
+        if let Some((holder, cells)) = held
+            && (holder.owner(), cells) != (meta.owner(), reply.cells)
+            && let twin = kinds::twin_of_reply(records, reply.kind, holder, &cells)
+            && let Some(slot) = kinds::table(records, twin.kind).locate(twin.owner, &twin.cells)
+            && let Some(mut rival) = self.look(self.books.position(twin.kind), slot)
+            && (rival.cells, rival.meta.backend()) == (twin.cells, holder.backend())
+            && let Some(rivals) = self.record(&rival)
+        {
+            let claim = |of: &Record| (of.state != State::Closed, of.version, of.body);
+            if claim(&rivals) > claim(record) {
+                if !rival.note.is_told {
+                    self.tell(&mut rival);
+                }
+                return Ok(false);
+            }
+            self.remove(&rival);
+        }
+        Ok(self.put(reply, held.map(|(holder, _)| holder), meta)?.is_some())
+    }
+}

@@ -1,0 +1,190 @@
+//! Between the entries of each table and the bodies of records.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use sidelane_api::config::Protocol::Sctp;
+
+use super::names::Subject;
+use super::wire::{Body, Source, join_ports, split_ports};
+use crate::address::{Address, family};
+use crate::records::{AnyTagged, Claim, Kind, Records, reply_key};
+use crate::steer::{Context, sctp, sctp_nat};
+use crate::table::{ANY_OWNER, Cells, Meta, Slots, Table, Words};
+
+/// The tables of which workers report every change. What an SCTP path needs comes before it.
+pub const REPORTED: [Kind; 6] =
+    [Kind::LegReplies, Kind::Legs, Kind::Addresses, Kind::Tags, Kind::Paths(0), Kind::Paths(1)];
+/// The tables that are searched for changes.
+pub const SEARCHED: [Kind; 4] = [Kind::Flows(0), Kind::Flows(1), Kind::Nat(0), Kind::Nat(1)];
+
+pub fn table(records: &Records, kind: Kind) -> &dyn Slots {
+    fn of<A: Address>(records: &Records, kind: Kind) -> &dyn Slots {
+        let own = records.of::<A>();
+        match kind {
+            Kind::Flows(_) => &own.flows,
+            Kind::Nat(_) => &own.nat,
+            Kind::NatReplies(_) => &own.nat_replies,
+            Kind::Paths(_) => &own.paths,
+            Kind::Fragments(_) => &own.fragments,
+            Kind::Tags => &records.tags,
+            Kind::Addresses => &records.addresses,
+            Kind::Legs => &records.legs,
+            Kind::LegReplies => &records.leg_replies,
+        }
+    }
+    if is_ipv6(kind) { of::<Ipv6Addr>(records, kind) } else { of::<Ipv4Addr>(records, kind) }
+}
+
+fn is_ipv6(kind: Kind) -> bool {
+    use Kind::*;
+    matches!(kind, Flows(1) | Nat(1) | NatReplies(1) | Paths(1) | Fragments(1))
+}
+
+/// What an entry is of, and the seconds of silence that end it, unless it is dead.
+pub fn subject<'a>(cx: &Context<'a>, kind: Kind, meta: Meta) -> Option<(Subject<'a>, u32)> {
+    let (service, backend) = cx.tables.backend(meta.backend())?;
+    let _ = kind;
+    let frontend = cx.live(meta).ok()?.filter(|frontend| frontend.service == service.id)?;
+    let subject = Subject { service, frontend: Some(frontend), backend };
+    Some((subject, frontend.lifetime.timeout(meta.state())))
+}
+
+/// The body of an entry, unless its service has no more use for it.
+pub fn body(records: &Records, kind: Kind, subject: &Subject, cells: &Cells) -> Option<Body> {
+    fn of<A: Address>(records: &Records, kind: Kind, cells: &Cells) -> Option<Body> {
+        let own = records.of::<A>();
+        Some(match kind {
+            Kind::Flows(_) => Body::Flow { client: Source::of(own.flows.entry_of(cells).0) },
+            Kind::Nat(_) => {
+                let (client, source) = own.nat.entry_of(cells);
+                Body::Nat { client: Source::of(client), source: Source::of(source) }
+            }
+            Kind::Paths(_) => {
+                let (client, association) = own.paths.entry_of(cells);
+                Body::Path { client: Source::of(client), tags: association.into() }
+            }
+            Kind::Tags => {
+                let (key, Claim { association, contested }) = records.tags.entry_of(cells);
+                let (tag, ports, is_servers) = sctp::tag_key_parts(key);
+                let (ports, tags) = (split_ports(ports), association.into());
+                Body::Tag { ports, tag, is_servers, tags, contested }
+            }
+            Kind::Addresses => {
+                let ((client, _), Claim { association, contested }) =
+                    records.addresses.entry_of(cells);
+                Body::Address { client: Source::of(client), tags: association.into(), contested }
+            }
+            Kind::Legs => {
+                let ((association, rest), source) = records.legs.entry_of(cells);
+                Body::Leg {
+                    association,
+                    ports: split_ports(rest as u32),
+                    source: Source::of(source),
+                }
+            }
+            Kind::LegReplies => {
+                let ((source, _), (client, association)) = records.leg_replies.entry_of(cells);
+                Body::LegReply {
+                    source: Source::of(source),
+                    client: Source::of(client),
+                    association,
+                }
+            }
+            Kind::NatReplies(_) | Kind::Fragments(_) => return None,
+        })
+    }
+    let body = if is_ipv6(kind) { of::<Ipv6Addr> } else { of::<Ipv4Addr> }(records, kind, cells)?;
+    // An entry from before its service changed its mode or group would come back as another.
+    entry(records, subject, &body).filter(|entry| entry.cells == *cells).map(|_| body)
+}
+
+/// A key and value, and where they belong.
+pub struct Entry {
+    pub kind: Kind,
+    /// The owner as far as it is part of the key.
+    pub owner: u32,
+    pub cells: Cells,
+}
+
+impl Entry {
+    fn new<K: Words, V: Words>(kind: Kind, table: &Table<K, V>, owner: u32, entry: (K, V)) -> Self {
+        Self { kind, owner, cells: table.to_cells(entry.0, entry.1) }
+    }
+}
+
+/// The entry for a body, unless that doesn't suit the subject.
+pub fn entry(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
+    let address = match (subject.frontend, body) {
+        (Some(frontend), _) => frontend.vip,
+        (None, Body::Affinity { client }) => *client,
+        (None, _) => return None,
+    };
+    match address {
+        IpAddr::V4(_) => entry_of_family::<Ipv4Addr>(records, subject, body),
+        IpAddr::V6(_) => entry_of_family::<Ipv6Addr>(records, subject, body),
+    }
+}
+
+fn entry_of_family<A: Address>(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
+    let (own, owner, scope) = (records.of::<A>(), subject.owner(), subject.service.scope);
+    let narrow = |source: Source| source.tagged().narrow::<A>();
+    let frontend = subject.frontend?;
+    Some(match (*body, frontend.protocol == Sctp, subject.target()) {
+        (Body::Flow { client }, false, None) => {
+            Entry::new(Kind::Flows(A::FAMILY), &own.flows, owner, (narrow(client)?, ()))
+        }
+        (Body::Nat { client, source }, false, Some(_)) => {
+            Entry::new(Kind::Nat(A::FAMILY), &own.nat, owner, (narrow(client)?, narrow(source)?))
+        }
+        (Body::Path { client, tags }, true, _) => {
+            Entry::new(Kind::Paths(A::FAMILY), &own.paths, owner, (narrow(client)?, tags.into()))
+        }
+        (Body::Tag { ports, tag, is_servers, tags, contested }, true, _) => {
+            let key = sctp::tag_key(scope, (tag, join_ports(ports), is_servers));
+            let claim = Claim { association: tags.into(), contested };
+            Entry::new(Kind::Tags, &records.tags, ANY_OWNER, (key, claim))
+        }
+        (Body::Address { client, tags, contested }, true, _) => {
+            let (key, claim) =
+                ((client.tagged(), scope.into()), Claim { association: tags.into(), contested });
+            Entry::new(Kind::Addresses, &records.addresses, ANY_OWNER, (key, claim))
+        }
+        (Body::Leg { association, ports, source }, true, Some(target)) => {
+            let key =
+                sctp_nat::leg_key(association, frontend.network, family(target), join_ports(ports));
+            Entry::new(Kind::Legs, &records.legs, ANY_OWNER, (key, source.tagged()))
+        }
+        (Body::LegReply { source, client, association }, true, Some(address)) => {
+            let key =
+                (source.tagged(), AnyTagged { address, tag: frontend.network.with(Sctp as u8) });
+            let value = (client.tagged(), association);
+            Entry::new(Kind::LegReplies, &records.leg_replies, ANY_OWNER, (key, value))
+        }
+        _ => return None,
+    })
+}
+
+/// The entry for the replies to a translated TCP or UDP flow.
+pub fn reply_entry(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
+    fn of<A: Address>(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
+        let (&Body::Nat { client, source }, Some(frontend)) = (body, subject.frontend) else {
+            return None;
+        };
+        let target = A::from_ip(subject.target()?)?;
+        let translated = source.tagged().narrow()?.flow_to(target, frontend.protocol);
+        let entry = (reply_key(frontend.network, &translated), client.tagged().narrow()?);
+        Some(Entry::new(Kind::NatReplies(A::FAMILY), &records.of().nat_replies, ANY_OWNER, entry))
+    }
+    of::<Ipv4Addr>(records, subject, body).or_else(|| of::<Ipv6Addr>(records, subject, body))
+}
+
+/// The entry of the flow whose replies have this one.
+pub fn twin_of_reply(records: &Records, kind: Kind, meta: Meta, cells: &Cells) -> Entry {
+    fn of<A: Address>(records: &Records, meta: Meta, cells: &Cells) -> Entry {
+        let own = records.of::<A>();
+        let ((source, _), client) = own.nat_replies.entry_of(cells);
+        Entry::new(Kind::Nat(A::FAMILY), &own.nat, meta.owner(), (client, source))
+    }
+    let of = if is_ipv6(kind) { of::<Ipv6Addr> } else { of::<Ipv4Addr> };
+    of(records, meta, cells)
+}

@@ -1,0 +1,65 @@
+//! What peers know of each slot of one table. Comparing the table with it finds the changes, so
+//! workers need not report them, and none is lost however many there are.
+
+use super::clock;
+use crate::records::Kind;
+use crate::table::Meta;
+
+const STAMP_BITS: u32 = 20;
+const STAMP: u64 = (1 << STAMP_BITS) - 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Note {
+    /// Of the entry's record. Until that is told, the time at which the entry was noticed.
+    pub version: u64,
+    /// The second of the last packet of which peers know.
+    pub stamp: u64,
+    pub is_told: bool,
+    /// This replica has seen packets of the flow, and doesn't merely hold a copy.
+    pub is_used: bool,
+}
+
+impl Note {
+    /// Seconds since the last packet of which peers know.
+    pub fn age(self, second: u64) -> u32 {
+        (second.wrapping_sub(self.stamp) & STAMP) as u32
+    }
+}
+
+pub struct Ledger {
+    pub kind: Kind,
+    /// Each slot's meta word when it was last dealt with. Empty until a service needs the table.
+    pub metas: Vec<u64>,
+    notes: Vec<u64>,
+}
+
+impl Ledger {
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, metas: Vec::new(), notes: Vec::new() }
+    }
+
+    pub fn activate(&mut self, slots: usize) {
+        if self.metas.is_empty() {
+            (self.metas, self.notes) = (vec![0; slots], vec![0; slots]);
+        }
+    }
+
+    pub fn get(&self, slot: usize) -> (Meta, Note) {
+        let word = self.notes[slot];
+        let note = Note {
+            version: word >> (64 - clock::BITS),
+            stamp: word >> 2 & STAMP,
+            is_told: word & 2 != 0,
+            is_used: word & 1 != 0,
+        };
+        (Meta(self.metas[slot]), note)
+    }
+
+    pub fn set(&mut self, slot: usize, meta: Meta, note: Note) {
+        self.metas[slot] = meta.0;
+        self.notes[slot] = note.version << (64 - clock::BITS)
+            | (note.stamp & STAMP) << 2
+            | u64::from(note.is_told) << 1
+            | u64::from(note.is_used);
+    }
+}

@@ -1,0 +1,212 @@
+//! Flow sync: copies the connection table between replicas. Like the rest of the engine it does no
+//! I/O and reads no clock. The caller connects to peers, and carries bytes in order both ways.
+//!
+//! A [`Replica`] reads and writes the table beside the workers, on a thread of its own. It finds
+//! changes by comparing the table with a ledger of what peers know, and sends each to all of them.
+//! A snapshot, on connecting or after a gap, is a lap through the table in the same records.
+
+mod audit;
+mod clock;
+mod conflict;
+mod desk;
+mod import;
+mod kinds;
+mod ledger;
+mod names;
+mod outlet;
+mod round;
+mod session;
+mod steps;
+mod waiting;
+mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clock::Clock;
+use desk::{Books, Desk};
+pub(crate) use outlet::Outlet;
+use session::Session;
+use sidelane_api::messages::{PeerRow, SyncStatus};
+use steps::{Handover, Protocol};
+use wire::{Message, VERSION};
+
+use crate::Time;
+use crate::counters::Counters;
+use crate::rcu::Reader;
+use crate::snapshot::Tables;
+use crate::steer::{Context, Shared};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Random, and new for each process.
+    pub id: u64,
+    /// Secret, and the same on all replicas.
+    pub key: u64,
+    /// The time of day. It need only be roughly right.
+    pub unix_millis: u64,
+    /// The bytes that may wait for one peer.
+    pub queue: usize,
+}
+
+/// Names one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Link(u64);
+
+/// Why a connection must be closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("it is this replica")]
+    Itself,
+    #[error(
+        "it speaks versions {oldest} to {newest} of the protocol, and this release {VERSION}; \
+         upgrade the older of the two"
+    )]
+    Version { oldest: u32, newest: u32 },
+    #[error("it sent something that is not understood")]
+    Garbled,
+    #[error("it has fallen silent")]
+    Silent,
+    #[error("it is too far behind")]
+    Slow,
+}
+
+/// How far the caller has come with connecting to the peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Search {
+    /// Nobody has said who they are.
+    Unlisted,
+    Connecting,
+    /// Each has been tried.
+    Done,
+}
+
+pub struct Replica {
+    reader: Reader<Tables>,
+    shared: Arc<Shared>,
+    counters: Arc<Counters>,
+    books: Books,
+    protocol: Protocol,
+    links: u64,
+}
+
+impl Replica {
+    pub(crate) fn new(
+        reader: Reader<Tables>,
+        shared: Arc<Shared>,
+        counters: Arc<Counters>,
+        settings: Settings,
+        now: Time,
+    ) -> Self {
+        shared.outlet.open(settings.key);
+        let books = Books::new(Clock::new(settings.unix_millis, now));
+        let protocol = Protocol::new(settings, now);
+        Self { reader, shared, counters, books, protocol, links: 0 }
+    }
+
+    fn at_desk<T>(&mut self, now: Time, work: impl FnOnce(&mut Protocol, &mut Desk) -> T) -> T {
+        let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
+        let mut desk = Desk::new(cx, &mut self.books);
+        let outcome = work(&mut self.protocol, &mut desk);
+        self.protocol.broadcast(&mut desk);
+        self.reader.park();
+        outcome
+    }
+
+    /// Takes on a connection whose other end is known to have the secret.
+    pub fn open(&mut self, now: Time) -> Link {
+        let (replica, clock) = (self.protocol.settings.id, self.books.clock.read(now));
+        let mut session = Session::new(now);
+        session.say(&Message::Hello { oldest: VERSION, newest: VERSION, replica, clock });
+        self.links += 1;
+        self.protocol.sessions.insert(Link(self.links), session);
+        Link(self.links)
+    }
+
+    pub fn close(&mut self, link: Link, now: Time) {
+        self.protocol.close(link, now);
+    }
+
+    /// Takes the next bytes that came on a connection.
+    pub fn receive(&mut self, link: Link, bytes: &[u8], now: Time) -> Result<(), Fault> {
+        self.at_desk(now, |protocol, desk| protocol.receive(link, bytes, desk))
+    }
+
+    /// The next bytes to send on a connection. Ask only when it can take them: this is the queue.
+    pub fn transmit(&mut self, link: Link, now: Time) -> Result<Option<Vec<u8>>, Fault> {
+        self.check(link, now)?;
+        Ok(self.protocol.sessions.get_mut(&link).and_then(Session::pop))
+    }
+
+    /// Whether a connection is still worth having.
+    pub fn check(&self, link: Link, now: Time) -> Result<(), Fault> {
+        self.protocol.sessions.get(&link).map_or(Err(Fault::Silent), |session| session.check(now))
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.protocol.sessions.values().any(|session| session.queued_bytes > 0)
+    }
+
+    /// Does a bounded part of the work that is due, and returns how soon to do more.
+    pub fn tick(&mut self, now: Time) -> Duration {
+        let is_behind = self.at_desk(now, Protocol::tick);
+        Duration::from_millis(match is_behind {
+            true => 0,
+            false if self.books.has_sctp() => 2,
+            false => 10,
+        })
+    }
+
+    pub fn set_search(&mut self, search: Search) {
+        self.protocol.search = search;
+    }
+
+    /// Says that the balancer has its configuration, which is otherwise noticed only if it has any
+    /// network.
+    pub fn set_configured(&mut self, now: Time) {
+        self.protocol.configured.get_or_insert(now);
+    }
+
+    /// Whether the snapshots of the peers that could be reached are in. It stays so.
+    pub fn is_loaded(&self) -> bool {
+        self.protocol.is_loaded
+    }
+
+    /// Starts to send all flows however young, and from now on sends new ones without delay.
+    pub fn hand_over(&mut self) {
+        self.protocol.handover = Handover::Sending(Default::default());
+    }
+
+    /// Whether every peer has applied what there was when [`Self::hand_over`] was last called.
+    pub fn has_handed_over(&self) -> bool {
+        self.protocol.has_handed_over()
+    }
+
+    pub fn status(&self) -> SyncStatus {
+        SyncStatus {
+            loaded: self.is_loaded(),
+            digests: session::digests(&self.protocol.audit.summary),
+            waiting: self.books.waiting.count() as u64,
+            refused: self.books.refused,
+            conflicts: self.books.conflicts,
+        }
+    }
+
+    /// The id of the peer at the other end, once it has said hello, and its row without an address.
+    pub fn peer(&self, link: Link, now: Time) -> Option<(u64, PeerRow)> {
+        let peer = self.protocol.sessions.get(&link)?.peer?;
+        let sessions = || self.protocol.sessions.values().filter(|each| each.peer == Some(peer));
+        let is_synced = sessions().any(|each| each.is_source && !each.is_loading)
+            && sessions().any(|each| each.is_subscribed && each.snapshot.is_none());
+        let state = if is_synced { "synced" } else { "loading" };
+        let mut row = PeerRow { state: state.into(), ..PeerRow::default() };
+        sessions().for_each(|session| session.report(&mut row, now));
+        Some((peer, row))
+    }
+}
+
+impl Drop for Replica {
+    fn drop(&mut self) {
+        self.shared.outlet.set_has_peers(false);
+    }
+}

@@ -1,0 +1,84 @@
+//! All that workers have to do with replication, which is only for SCTP: they point out what they
+//! have changed, and hold a packet of an unknown association while a peer may still tell of it.
+
+use std::net::IpAddr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam_queue::ArrayQueue;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::address::{Address, with_family};
+use crate::records::Kind;
+use crate::snapshot::Service;
+use crate::table::{Place, Words};
+use crate::wire::transport::Ports;
+
+/// A hint that finds no room only delays its entry until the next audit.
+const HINTS: usize = 1 << 14;
+
+#[derive(Default)]
+pub struct Outlet {
+    on: OnceLock<On>,
+    has_peers: AtomicBool,
+}
+
+struct On {
+    /// The same on all replicas, and secret.
+    key: u64,
+    /// Tables and hashes of keys.
+    hints: ArrayQueue<(Kind, u64)>,
+}
+
+impl Outlet {
+    pub(super) fn open(&self, key: u64) {
+        self.on.get_or_init(|| On { key, hints: ArrayQueue::new(HINTS) });
+    }
+
+    pub(super) fn next_hint(&self) -> Option<(Kind, u64)> {
+        self.on.get()?.hints.pop()
+    }
+
+    pub(super) fn set_has_peers(&self, has_peers: bool) {
+        if self.has_peers() != has_peers {
+            self.has_peers.store(has_peers, Relaxed);
+        }
+    }
+
+    pub fn has_peers(&self) -> bool {
+        self.has_peers.load(Relaxed)
+    }
+
+    /// Runs `change`, and has the entry at `place` looked at if that changed it.
+    #[inline(always)]
+    pub fn watch<K: Words, V: Words, T>(
+        &self,
+        kind: Kind,
+        place: &Place<K, V>,
+        change: impl FnOnce() -> T,
+    ) -> T {
+        let before = self.on.get().map(|on| (on, meta_at(place)));
+        let outcome = change();
+        if let Some((on, before)) = before
+            && meta_at(place) != before
+        {
+            let _ = on.hints.push((kind, place.hash()));
+        }
+        outcome
+    }
+
+    /// With replication, the id that every replica gives to an association opened from here.
+    pub fn association_id(&self, service: &Service, client: IpAddr, ports: Ports) -> Option<u64> {
+        let (key, group) = (self.on.get()?.key, service.config.association_group.as_ref());
+        let scope = group.unwrap_or(&service.config.name).as_bytes();
+        let seed = xxh3_64_with_seed(scope, key ^ u64::from(group.is_some()));
+        let seed = xxh3_64_with_seed(&ports.bytes(), seed);
+        Some(with_family!(client, |client| xxh3_64_with_seed(client.bytes().as_ref(), seed)))
+    }
+}
+
+#[inline(never)]
+fn meta_at<K: Words, V: Words>(place: &Place<K, V>) -> Option<crate::table::Meta> {
+    place.find().map(|entry| entry.meta)
+}

@@ -1,0 +1,75 @@
+//! Going through the tables a slice at a time.
+
+use std::ops::Range;
+
+use super::ledger::Ledger;
+use crate::Time;
+
+/// The slots of one slice, which take a fraction of a millisecond.
+const SLICE: usize = 4096;
+
+/// A ledger's position, and some of its slots.
+pub type Slice = (usize, Range<usize>);
+
+/// One time through the tables.
+#[derive(Default)]
+pub struct Lap {
+    ledger: usize,
+    slot: usize,
+}
+
+impl Lap {
+    pub fn next(&mut self, ledgers: &[Ledger]) -> Option<Slice> {
+        loop {
+            let end = ledgers.get(self.ledger)?.metas.len();
+            if self.slot < end {
+                let slots = self.slot..end.min(self.slot + SLICE);
+                self.slot = slots.end;
+                return Some((self.ledger, slots));
+            }
+            *self = Self { ledger: self.ledger + 1, slot: 0 };
+        }
+    }
+}
+
+pub enum Step {
+    Slice(Slice),
+    /// A lap has ended.
+    Finished,
+    NotDue,
+}
+
+/// Laps without end, each spread evenly over a period.
+#[derive(Default)]
+pub struct Round {
+    lap: Lap,
+    /// When the next slice is due, in microseconds of the caller's time.
+    due: u64,
+}
+
+impl Round {
+    /// `period` gives the milliseconds that a lap over so many slots is to take.
+    pub fn next(&mut self, ledgers: &[Ledger], now: Time, period: impl Fn(u64) -> u64) -> Step {
+        let micros = now.millis_since(Time::default()) * 1000;
+        let total = ledgers.iter().map(|ledger| ledger.metas.len() as u64).sum();
+        let period = period(total) * 1000;
+        // Time that was lost is made up for, but no more than one lap of it.
+        self.due = self.due.clamp(micros.saturating_sub(period), micros + period);
+        if micros < self.due {
+            return Step::NotDue;
+        }
+        match self.lap.next(ledgers) {
+            Some((ledger, slots)) => {
+                self.due += (period * slots.len() as u64).div_ceil(total);
+                Step::Slice((ledger, slots))
+            }
+            None => {
+                self.lap = Lap::default();
+                if total == 0 {
+                    self.due = micros + period;
+                }
+                Step::Finished
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! One connection to a peer. Records may go both ways on it, each way once they were asked for.
+
+use std::collections::VecDeque;
+
+use sidelane_api::messages::{Digests, PeerRow};
+
+use super::Fault;
+use super::names::Frame;
+use super::round::Lap;
+use super::wire::{Decoder, Message, Summary};
+use crate::Time;
+
+const HEARTBEAT_MS: u64 = 500;
+const SILENCE_MS: u64 = 5000;
+/// A peer that is this far behind does better to start again.
+const LONGEST_LAG_MS: u64 = 30_000;
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub lap: Lap,
+    /// Records were left out after the lap had begun.
+    pub again: bool,
+}
+
+#[derive(Default)]
+pub struct Session {
+    pub decoder: Decoder,
+    /// The peer's id, once it has said hello.
+    pub peer: Option<u64>,
+    pub summary: Option<Summary>,
+    pub heard: Time,
+    /// The peer has asked for our records on this connection.
+    pub is_subscribed: bool,
+    /// And we for its own.
+    pub is_source: bool,
+    pub is_loading: bool,
+    /// The one that is being sent.
+    pub snapshot: Option<Snapshot>,
+    queue: VecDeque<Vec<u8>>,
+    pub queued_bytes: usize,
+    /// Of the last heartbeat that was sent.
+    serial: u64,
+    beat: Option<Time>,
+    /// When the heartbeats that are not yet acknowledged were sent.
+    unacknowledged: VecDeque<Time>,
+    round_trip_ms: Option<u64>,
+    pub sent: u64,
+    pub received: u64,
+    gaps: u64,
+}
+
+impl Session {
+    pub fn new(now: Time) -> Self {
+        Self { heard: now, ..Self::default() }
+    }
+
+    pub fn say(&mut self, message: &Message) {
+        self.push(message.frame());
+    }
+
+    fn push(&mut self, frame: Vec<u8>) {
+        self.queued_bytes += frame.len();
+        self.queue.push_back(frame);
+    }
+
+    pub fn pop(&mut self) -> Option<Vec<u8>> {
+        self.queue.pop_front().inspect(|frame| self.queued_bytes -= frame.len())
+    }
+
+    pub fn send(&mut self, frame: &Frame) {
+        self.sent += frame.records as u64;
+        self.push(frame.bytes.clone());
+    }
+
+    /// Queues news if there is room. What a slow peer misses is made up for by a snapshot.
+    pub fn offer(&mut self, frame: &Frame, room: usize) {
+        if self.queued_bytes < room {
+            self.send(frame);
+        } else {
+            self.gaps += u64::from(!self.snapshot.as_ref().is_some_and(|each| each.again));
+            self.start_snapshot();
+        }
+    }
+
+    pub fn start_snapshot(&mut self) {
+        match &mut self.snapshot {
+            Some(snapshot) => snapshot.again = true,
+            None => self.snapshot = Some(Snapshot::default()),
+        }
+    }
+
+    pub fn is_beat_due(&self, now: Time) -> bool {
+        self.peer.is_some() && self.beat.is_none_or(|then| now.millis_since(then) >= HEARTBEAT_MS)
+    }
+
+    /// Returns the heartbeat's serial number.
+    pub fn beat(&mut self, summary: &Summary, now: Time) -> u64 {
+        (self.serial, self.beat) = (self.serial + 1, Some(now));
+        self.unacknowledged.push_back(now);
+        self.say(&Message::Heartbeat { serial: self.serial, summary: summary.clone() });
+        self.serial
+    }
+
+    pub fn acknowledged(&self) -> u64 {
+        self.serial - self.unacknowledged.len() as u64
+    }
+
+    pub fn acknowledge(&mut self, serial: u64, now: Time) -> Result<(), Fault> {
+        let is_next = serial == self.acknowledged() + 1;
+        let sent = self.unacknowledged.pop_front().filter(|_| is_next).ok_or(Fault::Garbled)?;
+        self.round_trip_ms = Some(now.millis_since(sent));
+        Ok(())
+    }
+
+    fn lag_ms(&self, now: Time) -> Option<u64> {
+        self.round_trip_ms.max(self.unacknowledged.front().map(|&sent| now.millis_since(sent)))
+    }
+
+    pub fn check(&self, now: Time) -> Result<(), Fault> {
+        if now.millis_since(self.heard) > SILENCE_MS {
+            Err(Fault::Silent)
+        } else if self.lag_ms(now) > Some(LONGEST_LAG_MS) {
+            Err(Fault::Slow)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Adds this connection's part to its peer's row.
+    pub fn report(&self, row: &mut PeerRow, now: Time) {
+        (row.sent, row.received) = (row.sent + self.sent, row.received + self.received);
+        row.gaps += self.gaps;
+        if self.is_subscribed || row.lag_seconds.is_none() {
+            row.lag_seconds = self.lag_ms(now).map(|millis| millis as f64 / 1000.0);
+        }
+        if self.is_source || row.digests.is_none() {
+            row.digests = self.summary.as_ref().map(digests);
+        }
+    }
+}
+
+pub fn digests(summary: &Summary) -> Digests {
+    Digests {
+        services: format!("{:016x}", summary.services),
+        flows: format!("{:016x}", summary.flows),
+        records: summary.records,
+    }
+}

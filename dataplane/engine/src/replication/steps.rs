@@ -1,0 +1,261 @@
+//! What a replica does when a message comes or time passes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::audit::Audit;
+use super::desk::Desk;
+use super::kinds::REPORTED;
+use super::names::Parcel;
+use super::round::{Lap, Round, Step};
+use super::session::{Session, Snapshot};
+use super::wire::{Message, VERSION};
+use super::{Fault, Link, Search, Settings};
+use crate::Time;
+
+/// How long a search of the tables takes, and the most slots that it reads in a millisecond.
+const SEARCH: (u64, u64) = (500, 32_000);
+const HURRIED_SEARCH: (u64, u64) = (50, 64_000);
+/// The slices that one tick gives to each kind of work, so that SCTP's records never wait long.
+const SLICES: usize = 16;
+/// Unconfirmed flows that may be told, and for how long that can be saved up.
+const UNCONFIRMED_A_MS: u64 = 50;
+const SAVING_MS: u64 = 1000;
+/// After its snapshot a peer starts to attract traffic, with flows of any age in it.
+const HURRY: Duration = Duration::from_secs(5);
+/// A peer may have told only some of us of its last flows, so after its loss we tell each other.
+/// That can wait until its traffic has found its new way.
+const AFTER_LOSS: Duration = Duration::from_secs(1);
+/// How long a configured replica waits to be told its peers, and for their snapshots.
+const LISTING_MS: u64 = 2000;
+const LOADING_MS: u64 = 120_000;
+
+pub enum Handover {
+    NotAsked,
+    Sending(Lap),
+    /// With the heartbeat that followed the last record on each connection.
+    Sent(BTreeMap<Link, u64>),
+}
+
+pub struct Protocol {
+    pub settings: Settings,
+    pub sessions: BTreeMap<Link, Session>,
+    pub audit: Audit,
+    pub search: Search,
+    /// Since when the balancer has had a configuration.
+    pub configured: Option<Time>,
+    pub is_loaded: bool,
+    pub handover: Handover,
+    round: Round,
+    hurried_until: Time,
+    /// When to send every peer a snapshot.
+    resend: Option<Time>,
+    ticked: Time,
+}
+
+impl Protocol {
+    pub fn new(settings: Settings, now: Time) -> Self {
+        Self {
+            settings,
+            sessions: BTreeMap::new(),
+            audit: Audit::new(now),
+            search: Search::Unlisted,
+            configured: None,
+            is_loaded: false,
+            handover: Handover::NotAsked,
+            round: Round::default(),
+            hurried_until: now,
+            resend: None,
+            ticked: now,
+        }
+    }
+
+    pub fn close(&mut self, link: Link, now: Time) {
+        if self.sessions.remove(&link).is_some_and(|session| session.is_source) {
+            self.resend.get_or_insert(now + AFTER_LOSS);
+        }
+    }
+
+    pub fn receive(&mut self, link: Link, bytes: &[u8], desk: &mut Desk) -> Result<(), Fault> {
+        let (session, now) = (self.sessions.get_mut(&link).ok_or(Fault::Silent)?, desk.cx.now);
+        session.heard = now;
+        session.decoder.push(bytes);
+        while let Some(message) = session.decoder.pop()? {
+            match (message, session.peer) {
+                (Message::Hello { oldest, newest, replica, clock }, None) => {
+                    if replica == self.settings.id {
+                        return Err(Fault::Itself);
+                    } else if !(oldest..=newest).contains(&VERSION) {
+                        return Err(Fault::Version { oldest, newest });
+                    }
+                    desk.books.clock.witness(clock, now);
+                    session.peer = Some(replica);
+                }
+                (Message::Hello { .. }, _) | (_, None) => return Err(Fault::Garbled),
+                (Message::Want, _) => {
+                    session.is_subscribed = true;
+                    session.start_snapshot();
+                    (self.hurried_until, desk.books.is_hurried) = (now + HURRY, true);
+                }
+                (Message::Records(batch), _) => {
+                    session.received += batch.records.len() as u64;
+                    desk.import(batch)?;
+                }
+                (Message::Loaded, _) => session.is_loading = false,
+                (Message::Heartbeat { serial, summary }, _) => {
+                    self.audit.hear(&summary, now);
+                    session.summary = Some(summary);
+                    session.say(&Message::Ack { serial });
+                }
+                (Message::Ack { serial }, _) => session.acknowledge(serial, now)?,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn broadcast(&mut self, desk: &mut Desk) {
+        for frame in desk.news.take() {
+            let subscribed = self.sessions.values_mut().filter(|session| session.is_subscribed);
+            subscribed.for_each(|session| session.offer(&frame, self.settings.queue));
+        }
+    }
+
+    /// Returns whether more is due already.
+    pub fn tick(&mut self, desk: &mut Desk) -> bool {
+        let now = desk.cx.now;
+        let elapsed = now.millis_since(std::mem::replace(&mut self.ticked, now));
+        desk.books.allowance =
+            (desk.books.allowance + elapsed * UNCONFIRMED_A_MS).min(SAVING_MS * UNCONFIRMED_A_MS);
+        desk.books.is_hurried =
+            now < self.hurried_until || !matches!(self.handover, Handover::NotAsked);
+        if desk.cx.tables.generation > 0 {
+            self.configured.get_or_insert(now);
+        }
+        self.subscribe(std::mem::take(&mut desk.books.needs_snapshot));
+        desk.cx.outlet.set_has_peers(self.sessions.values().any(|session| session.is_source));
+        self.is_loaded = self.is_loaded || self.has_all_snapshots(now);
+        if self.resend.take_if(|due| *due <= now).is_some() {
+            let subscribed = self.sessions.values_mut().filter(|session| session.is_subscribed);
+            subscribed.for_each(Session::start_snapshot);
+        }
+
+        let mut is_behind = desk.follow_hints();
+        is_behind |= (0..SLICES).all(|_| self.has_room() && self.search_step(desk));
+        is_behind |= (0..SLICES).all(|_| self.has_room() && self.audit.step(desk));
+        is_behind |= (0..SLICES).all(|_| self.has_room() && self.handover_step(desk));
+        is_behind |= self.send_snapshots(desk);
+        self.broadcast(desk);
+        for session in self.sessions.values_mut().filter(|session| session.is_beat_due(now)) {
+            session.beat(&self.audit.summary, now);
+        }
+        is_behind
+    }
+
+    /// Asks each peer for its records on one connection. Two replicas that both dial have two.
+    fn subscribe(&mut self, needs_snapshot: bool) {
+        if self.configured.is_none() {
+            return;
+        }
+        let sources = self.sessions.values().filter(|session| session.is_source);
+        let mut asked: Vec<_> = sources.map(|session| session.peer).collect();
+        for session in self.sessions.values_mut().filter(|session| session.peer.is_some()) {
+            if !asked.contains(&session.peer) || (session.is_source && needs_snapshot) {
+                asked.push(session.peer);
+                (session.is_source, session.is_loading) = (true, true);
+                session.say(&Message::Want);
+            }
+        }
+    }
+
+    fn has_all_snapshots(&self, now: Time) -> bool {
+        let Some(waited) = self.configured.map(|since| now.millis_since(since)) else {
+            return false;
+        };
+        let has_tried_all = match self.search {
+            Search::Unlisted => waited >= LISTING_MS,
+            search => search == Search::Done,
+        };
+        let is_in = |session: &Session| session.peer.is_some() && !session.is_loading;
+        (has_tried_all && self.sessions.values().all(is_in)) || waited >= LOADING_MS
+    }
+
+    /// Changes are looked for only as fast as the fastest peer takes them. They stay in the table
+    /// meanwhile, so a burst of them causes no gap.
+    fn has_room(&self) -> bool {
+        let subscribed = self.sessions.values().filter(|session| session.is_subscribed);
+        subscribed.map(|session| session.queued_bytes).min().unwrap_or(0) < self.settings.queue / 2
+    }
+
+    fn search_step(&mut self, desk: &mut Desk) -> bool {
+        let (millis, rate) = if desk.books.is_hurried { HURRIED_SEARCH } else { SEARCH };
+        let searched = &desk.books.ledgers[REPORTED.len()..];
+        match self.round.next(searched, desk.cx.now, |slots| millis.max(slots / rate)) {
+            Step::Slice((ledger, slots)) => desk.search((REPORTED.len() + ledger, slots)),
+            Step::Finished => {}
+            Step::NotDue => return false,
+        }
+        true
+    }
+
+    fn handover_step(&mut self, desk: &mut Desk) -> bool {
+        match &mut self.handover {
+            Handover::Sending(lap) => match lap.next(&desk.books.ledgers) {
+                Some(slice) => desk.review(slice),
+                // A gap or a new peer may have a snapshot under way, which has to end first.
+                None => {
+                    self.broadcast(desk);
+                    if self.sessions.values().all(|session| session.snapshot.is_none()) {
+                        let subscribed =
+                            self.sessions.iter_mut().filter(|each| each.1.is_subscribed);
+                        let beats = subscribed.map(|(&link, each)| {
+                            (link, each.beat(&self.audit.summary, desk.cx.now))
+                        });
+                        self.handover = Handover::Sent(beats.collect());
+                    }
+                    return false;
+                }
+            },
+            Handover::NotAsked | Handover::Sent(_) => return false,
+        }
+        true
+    }
+
+    pub fn has_handed_over(&self) -> bool {
+        let is_acknowledged = |(link, &serial): (&Link, &u64)| {
+            self.sessions.get(link).is_none_or(|session| session.acknowledged() >= serial)
+        };
+        self.sessions.is_empty()
+            || matches!(&self.handover, Handover::Sent(beats) if beats.iter().all(is_acknowledged))
+    }
+
+    /// Returns whether any snapshot could go on at once.
+    fn send_snapshots(&mut self, desk: &mut Desk) -> bool {
+        // The rest of the queue is for news.
+        let (room, mut is_behind) = (self.settings.queue / 4, false);
+        for session in self.sessions.values_mut().filter(|session| session.snapshot.is_some()) {
+            is_behind |= (0..SLICES).all(|_| session.queued_bytes <= room && go_on(session, desk));
+            if desk.books.is_hurried {
+                self.hurried_until = desk.cx.now + HURRY;
+            }
+        }
+        is_behind
+    }
+}
+
+/// Sends one more slice of a snapshot. Returns false at its end.
+fn go_on(session: &mut Session, desk: &mut Desk) -> bool {
+    let Some(snapshot) = &mut session.snapshot else { return false };
+    match snapshot.lap.next(&desk.books.ledgers) {
+        Some(slice) => {
+            let mut parcel = Parcel::default();
+            desk.survey(slice, |_, sighting, record| parcel.add(&sighting.subject, record));
+            parcel.take().iter().for_each(|frame| session.send(frame));
+        }
+        None if snapshot.again => *snapshot = Snapshot::default(),
+        None => {
+            session.snapshot = None;
+            session.say(&Message::Loaded);
+        }
+    }
+    session.snapshot.is_some()
+}

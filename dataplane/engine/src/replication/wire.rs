@@ -1,0 +1,299 @@
+//! What replicas say to each other: frames of a little-endian 32-bit length and a [`Message`] in
+//! postcard's encoding.
+//!
+//! Replicas of different releases must understand each other, so fields and variants keep their
+//! order. A message may grow at its end, and new kinds of message may be added: readers skip what
+//! they don't know. Any other change needs a new [`VERSION`].
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Fault;
+use crate::records::{AnyTagged, Association};
+use crate::table::State;
+use crate::wire::transport::Ports;
+
+pub const VERSION: u32 = 1;
+/// The kinds of [`Message`] that this release knows.
+const KNOWN: u32 = 6;
+const LENGTH: usize = 4;
+const LONGEST: usize = 64 << 20;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// The first message of both sides, with the versions that the sender can speak.
+    Hello {
+        oldest: u32,
+        newest: u32,
+        replica: u64,
+        clock: u64,
+    },
+    /// Asks for a snapshot, and for all changes from now on.
+    Want,
+    Records(Batch),
+    /// The snapshot is whole.
+    Loaded,
+    Heartbeat {
+        serial: u64,
+        summary: Summary,
+    },
+    /// All that came before that heartbeat has been applied.
+    Ack {
+        serial: u64,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub services: u64,
+    pub flows: u64,
+    pub records: u64,
+    /// The sender's own addresses, from which it may have translated flows.
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub origins: Vec<Origin>,
+    pub records: Vec<Record>,
+}
+
+/// What an entry's ids stand for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Origin {
+    pub service: String,
+    pub association_group: Option<String>,
+    /// The VIP and IP's number for the protocol, unless the record is of the whole service.
+    pub frontend: Option<(IpAddr, u8)>,
+    pub backend: String,
+    /// Under NAT, the backend's address, to which a translation is tied.
+    pub target: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// A position among the batch's origins.
+    pub origin: u32,
+    #[serde(with = "StateOnWire")]
+    pub state: State,
+    /// Seconds since the flow's last packet.
+    pub age: u32,
+    /// When this was decided, on the replicas' common clock.
+    pub version: u64,
+    pub body: Body,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "State")]
+enum StateOnWire {
+    Closed,
+    New,
+    Established,
+    Confirmed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Body {
+    Flow {
+        client: Source,
+    },
+    /// It stands for the entries of both directions.
+    Nat {
+        client: Source,
+        source: Source,
+    },
+    Path {
+        client: Source,
+        tags: Tags,
+    },
+    Tag {
+        ports: (u16, u16),
+        tag: u32,
+        is_servers: bool,
+        tags: Tags,
+        contested: bool,
+    },
+    Address {
+        client: Source,
+        tags: Tags,
+        contested: bool,
+    },
+    Leg {
+        association: u64,
+        ports: (u16, u16),
+        source: Source,
+    },
+    LegReply {
+        source: Source,
+        client: Source,
+        association: u64,
+    },
+    Affinity {
+        client: IpAddr,
+    },
+}
+
+/// A packet's source address, and its source and destination ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Source {
+    pub address: IpAddr,
+    pub ports: (u16, u16),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Tags {
+    pub client: u32,
+    pub server: u32,
+    pub association: u64,
+}
+
+pub fn split_ports(word: u32) -> (u16, u16) {
+    (Ports(word).source(), Ports(word).destination())
+}
+
+pub fn join_ports((source, destination): (u16, u16)) -> u32 {
+    Ports::new(source, destination).0
+}
+
+impl Source {
+    pub fn of(tagged: impl Into<AnyTagged>) -> Self {
+        let AnyTagged { address, tag } = tagged.into();
+        Self { address, ports: split_ports(tag) }
+    }
+
+    pub fn tagged(self) -> AnyTagged {
+        AnyTagged { address: self.address, tag: join_ports(self.ports) }
+    }
+}
+
+impl From<Association> for Tags {
+    fn from(Association { client_tag, server_tag, id }: Association) -> Self {
+        Self { client: client_tag, server: server_tag, association: id }
+    }
+}
+
+impl From<Tags> for Association {
+    fn from(Tags { client, server, association }: Tags) -> Self {
+        Self { client_tag: client, server_tag: server, id: association }
+    }
+}
+
+impl Message {
+    pub fn frame(&self) -> Vec<u8> {
+        let mut frame = postcard::to_extend(self, vec![0; LENGTH]).expect("a vector can grow");
+        let length = (frame.len() - LENGTH) as u32;
+        frame[..LENGTH].copy_from_slice(&length.to_le_bytes());
+        frame
+    }
+}
+
+/// Cuts a stream of bytes into messages.
+#[derive(Default)]
+pub struct Decoder {
+    buffer: Vec<u8>,
+    taken: usize,
+}
+
+impl Decoder {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.drain(..std::mem::take(&mut self.taken));
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    pub fn pop(&mut self) -> Result<Option<Message>, Fault> {
+        while let Some((length, rest)) = self.buffer[self.taken..].split_first_chunk() {
+            let length = u32::from_le_bytes(*length) as usize;
+            if length > LONGEST {
+                return Err(Fault::Garbled);
+            }
+            let Some(frame) = rest.get(..length) else { break };
+            self.taken += LENGTH + length;
+            if postcard::from_bytes::<u32>(frame).or(Err(Fault::Garbled))? < KNOWN {
+                return postcard::from_bytes(frame).map(Some).or(Err(Fault::Garbled));
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hex(message: &Message) -> String {
+        message.frame().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    fn samples() -> [(Message, &'static str); 6] {
+        let client = Source { address: [10, 0, 0, 9].into(), ports: (5, 80) };
+        let source = Source { address: [10, 1, 0, 2].into(), ports: (6, 81) };
+        let tags = Tags { client: 1, server: 2, association: 3 };
+        let bodies = [
+            Body::Flow { client },
+            Body::Nat { client, source },
+            Body::Path { client, tags },
+            Body::Tag { ports: (5, 80), tag: 2, is_servers: true, tags, contested: false },
+            Body::Address { client, tags, contested: true },
+            Body::Leg { association: 3, ports: (5, 80), source },
+            Body::LegReply { source, client, association: 3 },
+            Body::Affinity { client: client.address },
+        ];
+        let origin = Origin {
+            service: "s".into(),
+            association_group: Some("g".into()),
+            frontend: Some(([192, 0, 2, 1].into(), 6)),
+            backend: "b".into(),
+            target: None,
+        };
+        let record = |body| Record { origin: 0, state: State::Confirmed, age: 7, version: 9, body };
+        let batch = Batch { origins: vec![origin], records: bodies.map(record).into() };
+        let summary =
+            Summary { services: 1, flows: 2, records: 3, addresses: vec![source.address] };
+        [
+            (
+                Message::Hello { oldest: 1, newest: 1, replica: 7, clock: 300 },
+                "0600000000010107ac02",
+            ),
+            (Message::Want, "0100000001"),
+            (
+                Message::Records(batch),
+                "8d00000002 01 0173 010167 0100c000020106 0162 00 08 \
+                 00030709 00 000a0000090550 \
+                 00030709 01 000a0000090550 000a0100020651 \
+                 00030709 02 000a0000090550 010203 \
+                 00030709 03 0550 02 01 010203 00 \
+                 00030709 04 000a0000090550 010203 01 \
+                 00030709 05 03 0550 000a0100020651 \
+                 00030709 06 000a0100020651 000a0000090550 03 \
+                 00030709 07 000a000009",
+            ),
+            (Message::Loaded, "0100000003"),
+            (Message::Heartbeat { serial: 4, summary }, "0b000000040401020301000a010002"),
+            (Message::Ack { serial: 4 }, "020000000504"),
+        ]
+    }
+
+    #[test]
+    fn version_1_keeps_its_bytes() {
+        for (message, bytes) in samples() {
+            assert_eq!(hex(&message), bytes.replace(' ', ""), "{message:?}");
+        }
+    }
+
+    #[test]
+    fn messages_survive_any_cut_and_what_later_releases_add() {
+        let mut stream = vec![3, 0, 0, 0, KNOWN as u8, 0xff, 0xff];
+        for (message, _) in samples() {
+            let mut longer = [message.frame(), vec![0xff]].concat();
+            longer[0] += 1;
+            stream.extend(longer);
+        }
+        let (mut decoder, mut read) = (Decoder::default(), Vec::new());
+        for byte in stream {
+            decoder.push(&[byte]);
+            read.extend(decoder.pop().unwrap());
+        }
+        assert_eq!(read, samples().map(|(message, _)| message));
+    }
+}
