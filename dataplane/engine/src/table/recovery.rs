@@ -26,7 +26,7 @@ pub enum Keying {
 }
 
 impl Keying {
-    fn owner(self, meta: Meta) -> u32 {
+    pub fn owner(self, meta: Meta) -> u32 {
         if self == Self::WithOwner { meta.owner() } else { ANY_OWNER }
     }
 }
