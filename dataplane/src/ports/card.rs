@@ -14,6 +14,9 @@ use crate::dpdk::{Counters, Ethdev, Link, Setup};
 
 /// Asking a VF for its link or its counters is a round trip to the PF.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// More packets than a VF passes between two checks. A reset clears its 32-bit registers, which
+/// its driver takes for an overflow.
+const IMPOSSIBLE_STEP: u64 = 1 << 28;
 /// Ethernet's loopback protocol, which switches use as a keepalive.
 const LOOPBACK: [u8; 2] = [0x90, 0x00];
 
@@ -32,9 +35,9 @@ pub struct Card {
     /// Whether the last restart failed.
     is_stopped: bool,
     next_check: Instant,
-    /// What it had counted before its last restart, and what its counters read just after.
-    earlier: Counters,
-    baseline: Counters,
+    /// Its counters as last read, and what it has counted across resets.
+    reading: Counters,
+    total: Counters,
 }
 
 impl Card {
@@ -67,8 +70,8 @@ impl Card {
             watchdog: limits.is_vf().then(Watchdog::default),
             is_stopped: false,
             next_check: Instant::now(),
-            earlier: Counters::default(),
-            baseline: Counters::default(),
+            reading: Counters::default(),
+            total: Counters::default(),
             ethdev,
         })
     }
@@ -78,9 +81,14 @@ impl Card {
         Some(&self.ethdev).filter(|_| !self.is_stopped)
     }
 
-    pub fn counters(&self) -> Counters {
-        let now = self.ethdev().map(Ethdev::counters).unwrap_or_default();
-        now.merge(self.baseline, u64::saturating_sub).merge(self.earlier, u64::saturating_add)
+    pub fn counters(&mut self) -> Counters {
+        if let Some(now) = self.ethdev().map(Ethdev::counters) {
+            let step = now.merge(std::mem::replace(&mut self.reading, now), u64::saturating_sub);
+            if !self.is_vf || step.rx_packets.max(step.tx_packets) < IMPOSSIBLE_STEP {
+                self.total = self.total.merge(step, u64::saturating_add);
+            }
+        }
+        self.total
     }
 
     pub fn set_filters(&mut self, filters: Filters) {
@@ -131,8 +139,8 @@ impl Card {
         self.watchdog.as_ref().is_some_and(Watchdog::is_doubtful)
     }
 
-    fn packets(&self) -> u64 {
-        let Counters { rx_packets, tx_packets, .. } = self.ethdev.counters();
+    fn packets(&mut self) -> u64 {
+        let Counters { rx_packets, tx_packets, .. } = self.counters();
         rx_packets.wrapping_add(tx_packets)
     }
 
@@ -146,7 +154,7 @@ impl Card {
             tracing::warn!(port = self.name, "{cause}; restarting the device");
             self.link.count_reset();
         }
-        self.earlier = self.counters();
+        self.counters();
         self.is_stopped = true;
         self.ethdev.restart(self.setup)?;
         // A VF that has not been assigned a MAC makes up another.
@@ -157,7 +165,7 @@ impl Card {
             })?;
         }
         self.is_stopped = false;
-        self.baseline = self.ethdev.counters();
+        self.reading = self.ethdev.counters();
         self.program_filters(&Filters::default());
         let packets = self.packets();
         if let Some(watchdog) = &mut self.watchdog {

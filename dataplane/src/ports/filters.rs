@@ -109,13 +109,15 @@ impl Filters {
         }
     }
 
-    /// Asks in both ways, since an untrusted VF may be told that it has all-multicast mode.
+    /// The list comes first, since an untrusted VF may be told that it has all-multicast mode.
     fn program_groups(&self, card: &Ethdev, is_vf: bool) -> Option<String> {
         let count = self.groups.len();
         let is_listed = card.accept_groups(self.groups.iter().copied()).is_ok()
             && (count <= GROUPS_OF_A_VF || !is_vf);
+        if is_listed || count == 0 {
+            return None;
+        }
         let condition = match card.accept_all_multicast() {
-            _ if is_listed || count == 0 => return None,
             Ok(()) if !is_vf => return None,
             Ok(()) => "unless the VF is trusted",
             Err(_) => "as it also refuses all-multicast mode",

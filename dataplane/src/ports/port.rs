@@ -177,7 +177,7 @@ impl Port {
     }
 
     pub fn counters(&mut self) -> Counters {
-        if let Driver::Card(card) = &self.driver {
+        if let Driver::Card(card) = &mut self.driver {
             return card.counters();
         }
         let mut now = self.with_device(Ethdev::counters).unwrap_or_default();

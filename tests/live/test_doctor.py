@@ -1,0 +1,59 @@
+"""`sidelane doctor` where no card is needed. `test_vfio.py` has the rest."""
+
+import json
+import os
+import subprocess
+
+from rig import PATIENCE, binary
+
+
+def doctor(host, config, under=()):
+    with host.entered():
+        done = subprocess.run(
+            [*under, binary("sidelane"), "doctor", "--json", "--config", "-"],
+            input=json.dumps(config),
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+    return done.returncode, json.loads(done.stdout)
+
+
+def failures(findings):
+    return {it["check"]: it for it in findings if it["level"] == "failure"}
+
+
+def test_offloads_are_named_with_their_remedies(site):
+    site.machine.run("ethtool", "-K", "eth0", "gro", "on")
+    status, findings = doctor(site.machine, site.config())
+    assert status == 0
+    assert [
+        (it["level"], it["port"], it["remedy"]) for it in findings if it["check"] == "offloads"
+    ] == [
+        ("warning", "uplink", "run `ethtool -K IFACE tx off` on each client and backend"),
+        ("warning", "uplink", "run `ethtool -K eth0 gro off lro off`"),
+    ]
+    assert "remedy: run `ethtool -K eth0" in site.machine.run(binary("sidelane"), "doctor", "eth0")
+
+
+def test_every_fault_is_found_in_one_go(site):
+    first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+    ports = [{"name": "uplink", "device": "eth9"}, {"name": "card", "device": "ffff:ff:1f.7"}]
+    config = {"cores": [first], "ports": ports}
+    status, findings = doctor(site.machine, config, ["taskset", "-c", str(last)])
+    assert (status, set(failures(findings))) == (1, {"cpuset", "device", "driver"})
+    assert f"choose among {last}" in failures(findings)["cpuset"]["remedy"]
+
+
+def test_a_start_fails_for_locked_memory_exactly_when_doctor_says_so(site):
+    def limited(mebibytes):
+        return ["prlimit", f"--memlock={mebibytes << 20}", "setpriv", "--bounding-set=-ipc_lock"]
+
+    config = site.config(cores=[max(os.sched_getaffinity(0))])
+    fault = failures(doctor(site.machine, config, limited(3))[1])["memlock"]
+    balancer = site.machine.start_balancer(config, limited(3), wait=False)
+    assert balancer.wait() == 1
+    assert balancer.log.endswith(f"error: {fault['message']}; {fault['remedy']}\n")
+
+    assert doctor(site.machine, config, limited(4))[0] == 0
+    site.machine.start_balancer(config, limited(4))
