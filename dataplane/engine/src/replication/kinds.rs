@@ -25,7 +25,7 @@ pub fn table(records: &Records, kind: Kind) -> &dyn Slots {
             Kind::Nat(_) => &own.nat,
             Kind::NatReplies(_) => &own.nat_replies,
             Kind::Paths(_) => &own.paths,
-            Kind::Fragments(_) => &own.fragments,
+            Kind::Fragments(_) => unreachable!("a datagram is over before a peer could hear of it"),
             Kind::Tags => &records.tags,
             Kind::Addresses => &records.addresses,
             Kind::Legs => &records.legs,
