@@ -6,9 +6,9 @@ use std::hash::Hash;
 use crate::model::network::ServiceNetwork;
 use crate::model::pod::Pod;
 use crate::model::selector::Selector;
-use crate::model::service::Service;
+use crate::model::service::{Selection, Service};
 use crate::model::slice::{Node, Slice};
-use crate::model::{Name, digest};
+use crate::model::{Name, digest, keys};
 
 pub enum Change<T> {
     /// An object as it is now, or `None` if it is gone.
@@ -31,6 +31,7 @@ pub enum Update {
 #[derive(Default)]
 pub struct Dirty {
     pub networks: bool,
+    nodes: bool,
     pub services: BTreeSet<Name>,
     pub pods: BTreeSet<Name>,
 }
@@ -46,6 +47,7 @@ pub struct Index {
     /// Pods under each of their labels and under their namespace. The keys are hashes; a
     /// collision only adds candidates.
     pods_by_label: Groups<u64>,
+    pods_by_node: Groups<u64>,
     /// Services under one label that their pods must have, or else under their namespace.
     services_by_label: Groups<u64>,
     label_of_service: HashMap<Name, u64>,
@@ -79,6 +81,14 @@ impl Index {
         let mut dirty = std::mem::take(&mut self.dirty);
         if dirty.networks {
             dirty.services.extend(self.services.objects.keys().cloned());
+        } else if dirty.nodes {
+            // Hand-written endpoints may name nodes too.
+            let is_placed = |service: &&Service| {
+                service.spec.as_ref().is_some_and(|spec| {
+                    spec.selection == Selection::HandWritten && spec.node_labels().next().is_some()
+                })
+            };
+            dirty.services.extend(self.services.iter().filter(is_placed).map(|it| it.name.clone()));
         }
         dirty
     }
@@ -111,7 +121,15 @@ impl Index {
     }
 
     pub fn zone(&self, node: &str) -> Option<&String> {
-        self.nodes.get(&Name::new("", node))?.zone.as_ref()
+        self.nodes.get(&Name::new("", node))?.labels.get(keys::ZONE)
+    }
+
+    /// A node's name stands for its hostname label: it is unique, and known before the node is.
+    pub fn node_label<'a>(&'a self, node: &'a str, key: &str) -> Option<&'a str> {
+        if key == keys::HOSTNAME {
+            return Some(node);
+        }
+        self.nodes.get(&Name::new("", node))?.labels.get(key).map(String::as_str)
     }
 
     fn slice(&self, name: &Name) -> Option<&Slice> {
@@ -155,12 +173,13 @@ impl Index {
         self.dirty.networks = true;
     }
 
-    fn node_changed(&mut self, name: &Name, old: Option<Node>) {
-        if old.and_then(|old| old.zone).as_ref() != self.zone(&name.name) {
-            let here = self.pods.iter().filter(|pod| pod.node.as_deref() == Some(&name.name));
-            let services: Vec<_> = here.flat_map(|pod| self.selecting(pod)).collect();
-            self.dirty.services.extend(services);
-        }
+    fn node_changed(&mut self, name: &Name, _: Option<Node>) {
+        let here: Vec<_> = self.pods_by_node.get(&digest(&[&name.name])).cloned().collect();
+        let pods = here.iter().filter_map(|name| self.pods.get(name));
+        let services: Vec<_> = pods.flat_map(|pod| self.selecting(pod)).collect();
+        self.dirty.services.extend(services);
+        self.dirty.pods.extend(here);
+        self.dirty.nodes = true;
     }
 
     fn service_changed(&mut self, name: &Name, _: Option<Service>) {
@@ -185,6 +204,9 @@ impl Index {
         let services: Vec<_> = old.iter().chain(new).flat_map(|pod| self.selecting(pod)).collect();
         old.iter().flat_map(pod_keys).for_each(|key| self.pods_by_label.remove(key, name));
         new.into_iter().flat_map(pod_keys).for_each(|key| self.pods_by_label.insert(key, name));
+        let node_key = |pod: &Pod| Some(digest(&[pod.node.as_deref()?]));
+        old.iter().filter_map(node_key).for_each(|key| self.pods_by_node.remove(key, name));
+        new.into_iter().filter_map(node_key).for_each(|key| self.pods_by_node.insert(key, name));
         self.dirty.services.extend(services);
         self.dirty.pods.insert(name.clone());
     }

@@ -9,11 +9,13 @@ mod clusterset;
 mod compute;
 mod configure;
 mod controller;
+mod explain;
 mod host;
 mod index;
 mod model;
 mod node;
 mod setup;
+mod whois;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
@@ -45,6 +47,10 @@ enum Command {
     Node(node::Options),
     /// Sets up this machine or pod as a backend
     Host(host::Options),
+    /// Names the pod that has an address on a network
+    Whois(whois::Options),
+    /// Says which pods are a Service's endpoints, which are left out, and why
+    Explain(explain::Options),
     /// Prints the networks and services that an agent would push
     Render(agent::RenderOptions),
     /// Prints the CustomResourceDefinitions
@@ -77,6 +83,8 @@ async fn main() -> ExitCode {
         Command::Configure(options) => until_stopped(configure::run(options)).await,
         Command::Node(options) => until_stopped(node::run(options)).await,
         Command::Host(options) => host::run(options),
+        Command::Whois(options) => whois::run(options).await,
+        Command::Explain(options) => explain::run(options).await,
         Command::Render(options) => agent::render(options).await,
         Command::Crds { json, without_multi_cluster } => crds(json, without_multi_cluster),
     };

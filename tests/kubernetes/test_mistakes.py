@@ -22,12 +22,13 @@ MISTAKES = [
     ({}, {"selectr": "app=web"}, "InvalidAnnotation", "sidelane.io/selectr", True),
     (MAPPED, {"mode": "dsr"}, "PortMismatch", "full-nat or dnat", False),
     ({}, {"vips": "192.0.2.20"}, "NotHonoured", "type LoadBalancer", True),
-    ({}, {"locality": "prefer"}, "NotHonoured", "sidelane.io/locality", True),
+    ({}, {"locality": "local"}, "InvalidAnnotation", "prefer, require", False),
+    ({}, {"locality": "prefer", "topology-key": "rack"}, "NotHonoured", "label rack", True),
+    ({}, {"rehome": "true"}, "NotHonoured", "sidelane.io/rehome", True),
     ({}, {"health-check": "{protocol: tcp, prot: 80}"}, "InvalidAnnotation", "mean `p", True),
     ({}, {"health-check": "sctp"}, "InvalidAnnotation", "no single sctp port", True),
-    ({"sessionAffinity": "ClientIP"}, {}, "NotHonoured", "sessionAffinity", True),
-    ({"internalTrafficPolicy": "Local"}, {}, "NotHonoured", "internalTrafficPolicy", True),
-    (LOCAL, {}, "NotHonoured", "externalTrafficPolicy", True),
+    ({"sessionAffinity": "ClientIP"}, {"tracking": "false"}, "NotHonoured", "Affinity", True),
+    (LOCAL, {"locality": "require"}, "NotHonoured", "externalTrafficPolicy", True),
     (RANGES, {}, "NotHonoured", "loadBalancerSourceRanges", False),
 ]
 

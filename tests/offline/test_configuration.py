@@ -175,7 +175,7 @@ REFUSED = [
         "services[1].mode",
         "same NAT mode",
     ),
-    (with_key("affinity: 3h"), 16, "services[0].affinity", "not supported"),
+    (with_key("affinity: 3w"), 16, "services[0].affinity", "1s to 5d"),
     (
         with_key("health_check: {protocol: sctp}"),
         16,

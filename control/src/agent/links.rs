@@ -26,12 +26,15 @@ pub struct LinkOptions {
     /// The addresses.json of `configure`; each port's go to its first network without --address
     #[arg(long, value_name = "FILE")]
     addresses_from: Option<PathBuf>,
+    /// The node that the balancer runs on, for externalTrafficPolicy: Local
+    #[arg(long, env = "NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
 }
 
 impl LinkOptions {
     pub fn links(&self) -> Result<Links, InvalidInput> {
-        let mut links: Links =
-            self.network.iter().map(|it| (it.clone(), Link::default())).collect();
+        let link = Link { node: self.node_name.clone(), ..Link::default() };
+        let mut links: Links = self.network.iter().map(|it| (it.clone(), link.clone())).collect();
         for text in &self.port {
             let (link, port) = split("--port", text, &mut links)?;
             if link.port.replace(port.to_owned()).is_some() {

@@ -1,6 +1,7 @@
 //! The agent, which configures one dataplane, and `render`, which prints what it would push.
 
 mod bgp;
+mod clients;
 mod links;
 mod peers;
 mod ports;
@@ -68,6 +69,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     loop {
         let dirty = index.take_dirty();
         pusher.replicas.update(&index);
+        table.knows_its_node = pusher.knows_its_node();
         let difference = table.update(&index, &links, pusher.ports(), dirty);
         pusher.push(&table, &difference).await;
         reporter.report(&index, &table, difference.notices);
@@ -95,8 +97,9 @@ pub async fn render(options: RenderOptions) -> anyhow::Result<()> {
     for (service, notices) in notices {
         notices.iter().for_each(|notice| warn!("{service}: {}", notice.message));
     }
+    let (networks, _) = table.networks_with_clients(usize::MAX);
     let services = table.services.into_values().collect();
-    let config = Config { networks: table.networks, services, ..Config::default() };
+    let config = Config { networks, services, ..Config::default() };
     if options.json {
         print(&serde_json::to_string_pretty(&config)?)
     } else {

@@ -3,12 +3,16 @@
 use std::collections::{BTreeSet, HashSet};
 
 use sidelane_api::client::{Client, Error};
+use sidelane_api::messages::{Applied, ClientChanges};
 use tracing::{debug, info, warn};
 
 use super::peers::Replicas;
 use super::ports::Ports;
 use super::table::{Difference, Table};
-use crate::model::Name;
+use crate::model::{Name, keys};
+
+/// The clients in one request, which keeps it well within the socket's limit.
+const MOST_CLIENTS: usize = 100_000;
 
 pub struct Pusher {
     dataplane: Client,
@@ -16,6 +20,7 @@ pub struct Pusher {
     /// `None` while we do not know what the dataplane has.
     pushed: Option<Pushed>,
     ports: Option<Ports>,
+    knows_its_node: bool,
     complaint: String,
 }
 
@@ -25,9 +30,16 @@ struct Pushed {
     services: HashSet<Name>,
 }
 
+impl Pushed {
+    /// A step of more than one is somebody else's change, which the next check then notices.
+    fn step(&mut self, applied: Applied) {
+        self.generation = applied.generation.min(self.generation + 1);
+    }
+}
+
 impl Pusher {
     pub fn new(dataplane: Client, replicas: Replicas) -> Self {
-        Self { dataplane, replicas, pushed: None, ports: None, complaint: String::new() }
+        Self { dataplane, replicas, pushed: None, ports: None, knows_its_node: false, complaint: String::new() }
     }
 
     /// As the dataplane last told them. A table that was fitted to others is not pushed.
@@ -35,10 +47,16 @@ impl Pusher {
         self.ports.as_ref()
     }
 
+    pub fn knows_its_node(&self) -> bool {
+        self.knows_its_node
+    }
+
     pub async fn push(&mut self, table: &Table, difference: &Difference) {
         if difference.networks {
             self.pushed = None;
             self.check(table).await;
+        } else if let Err(error) = self.change_clients(&difference.clients).await {
+            self.fail(&error);
         } else if let Err(error) = self.change(table, &difference.services).await {
             self.fail(&error);
         }
@@ -50,6 +68,14 @@ impl Pusher {
         if let Err(error) = self.replace_if_unknown(table).await {
             self.fail(&error);
         }
+    }
+
+    async fn change_clients(&mut self, batches: &[ClientChanges]) -> Result<(), Error> {
+        let Some(pushed) = &mut self.pushed else { return Ok(()) };
+        for changes in batches {
+            pushed.step(self.dataplane.change_clients(changes).await?);
+        }
+        Ok(())
     }
 
     async fn change(&mut self, table: &Table, names: &BTreeSet<Name>) -> Result<(), Error> {
@@ -67,8 +93,7 @@ impl Pusher {
                 pushed.services.remove(name);
             }
         }
-        // A step of more than one is somebody else's change, which the next check then notices.
-        pushed.generation = applied.generation.min(pushed.generation + 1);
+        pushed.step(applied);
         Ok(())
     }
 
@@ -82,12 +107,14 @@ impl Pusher {
         if self.pushed.as_ref().is_some_and(current) {
             return Ok(());
         }
+        self.knows_its_node = status.topology.contains_key(keys::HOSTNAME);
         self.ports = Some(Ports(self.dataplane.ports(None).await?));
         if self.ports != table.ports {
             return Ok(());
         }
         let services = table.services.values().cloned().collect();
-        let applied = self.dataplane.replace(table.networks.clone(), services).await?;
+        let (networks, more_clients) = table.networks_with_clients(MOST_CLIENTS);
+        let applied = self.dataplane.replace(networks, services).await?;
         info!("pushed {} networks and {} services", table.networks.len(), table.services.len());
         self.complaint.clear();
         self.pushed = Some(Pushed {
@@ -95,7 +122,7 @@ impl Pusher {
             generation: applied.generation,
             services: table.services.keys().cloned().collect(),
         });
-        Ok(())
+        self.change_clients(&more_clients).await
     }
 
     fn fail(&mut self, error: &Error) {

@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sidelane_api::config::{Network, Service};
-use sidelane_api::messages::ServiceChanges;
+use sidelane_api::messages::{ClientChanges, ServiceChanges};
 use sidelane_api::validate;
 
 use super::bgp;
+use super::clients::Clients;
 use super::links::Links;
 use super::ports::Ports;
 use crate::compute::members::{Access, resolve};
 use crate::compute::{forwarding, status};
 use crate::index::{Dirty, Index};
-use crate::model::{Name, Notice, Reason};
+use crate::model::{Name, Notice, Reason, keys};
 
 #[derive(Default)]
 pub struct Table {
@@ -26,12 +27,16 @@ pub struct Table {
     pub services: BTreeMap<Name, Service>,
     /// Valid by themselves, but in conflict with one of `services`.
     blocked: BTreeMap<Name, Service>,
+    clients: Clients,
+    /// Whether the dataplane's own `topology` names its node.
+    pub knows_its_node: bool,
 }
 
 #[derive(Default)]
 pub struct Difference {
     pub networks: bool,
     pub services: BTreeSet<Name>,
+    pub clients: Vec<ClientChanges>,
     /// All that is wrong with each Service that was looked at.
     pub notices: BTreeMap<Name, Vec<Notice>>,
 }
@@ -74,7 +79,29 @@ impl Table {
         if fronts_changed {
             self.admit(index, &mut difference);
         }
+        // Rules and the labels that they ask for must reach the dataplane together.
+        let may_differ = dirty.networks || !difference.services.is_empty();
+        if may_differ && self.clients.rebuild(index, self.services.values(), dirty.networks) {
+            difference.networks = true;
+        } else {
+            difference.clients = self.clients.update(index, &dirty.pods);
+        }
         difference
+    }
+
+    /// The networks with up to `most` clients between them, and the other clients in batches.
+    pub fn networks_with_clients(&self, most: usize) -> (Vec<Network>, Vec<ClientChanges>) {
+        let (mut networks, mut room, mut rest) = (self.networks.clone(), most, Vec::new());
+        for network in &mut networks {
+            let mut clients = self.clients.of(&network.name).peekable();
+            network.clients.extend(clients.by_ref().take(room));
+            room -= network.clients.len();
+            while clients.peek().is_some() {
+                let put = clients.by_ref().take(most).collect();
+                rest.push(ClientChanges { network: network.name.clone(), put, delete: Vec::new() });
+            }
+        }
+        (networks, rest)
     }
 
     pub fn changes(
@@ -140,7 +167,17 @@ impl Table {
         let network = self.networks.iter().find(|network| network.name == *wanted)?;
         let resolved = resolve(index, service)?;
         notices.extend(resolved.notices.iter().cloned());
-        forwarding::service(&resolved, network, notices)
+        let service = forwarding::service(&resolved, network, notices)?;
+        let is_placed = self.knows_its_node || network.topology.contains_key(keys::HOSTNAME);
+        if !is_placed && service.locality.iter().any(|rule| rule.external) {
+            notices.push(Notice::new(
+                Reason::BalancerCannotServe,
+                "externalTrafficPolicy is Local, but a balancer does not know its node, and so \
+                 refuses clients from outside",
+                "give its agent --node-name, or NODE_NAME from the pod's spec.nodeName",
+            ));
+        }
+        Some(service)
     }
 
     /// Lets in the blocked Services that conflict with none. Those already in stay.

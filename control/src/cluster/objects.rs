@@ -88,6 +88,7 @@ pub struct Pod {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
     pub node_name: Option<String>,
+    pub service_account_name: Option<String>,
     pub hostname: Option<String>,
     pub subdomain: Option<String>,
     pub host_network: bool,

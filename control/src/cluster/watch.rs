@@ -28,6 +28,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 pub enum Scope<'a> {
     Controller,
     Agent,
+    /// Only what tells whose an address is.
+    Callers,
     Node(&'a str),
 }
 
@@ -49,7 +51,7 @@ impl Watches {
         };
         let all = everything;
         let (pods, slices) = match scope {
-            Scope::Controller => (all(), all()),
+            Scope::Controller | Scope::Callers => (all(), all()),
             // Agents read the pods themselves: slices cannot hold a MAC or a weight, and
             // backends then follow the pods even while no controller runs.
             Scope::Agent => (all(), all().labels(&format!("!{}", keys::OWNER))),
@@ -57,18 +59,20 @@ impl Watches {
         };
         let mut tasks = JoinSet::new();
         // Headless Services work without the CRD.
-        let networks = Feed { optional: matches!(scope, Scope::Controller), ..feed.clone() };
+        let networks = Feed { optional: matches!(scope, Scope::Controller | Scope::Callers), ..feed.clone() };
         tasks.spawn(networks.run::<objects::ServiceNetwork, _>(all(), Update::Network));
-        tasks.spawn(feed.clone().run::<Service, _>(all(), Update::Service));
+        if !matches!(scope, Scope::Callers) {
+            tasks.spawn(feed.clone().run::<Service, _>(all(), Update::Service));
+        }
         tasks.spawn(feed.clone().run::<objects::Pod, _>(pods, Update::Pod));
-        if !matches!(scope, Scope::Node(_)) {
+        if matches!(scope, Scope::Controller | Scope::Agent) {
             tasks.spawn(feed.clone().run::<EndpointSlice, _>(slices, Update::Slice));
         }
         if matches!(scope, Scope::Agent) {
             let copies = format!("{},{}", keys::OWNER, keys::SOURCE_CLUSTER);
             tasks.spawn(feed.clone().run::<EndpointSlice, _>(all().labels(&copies), Update::Copy));
         }
-        if matches!(scope, Scope::Controller) {
+        if matches!(scope, Scope::Controller | Scope::Agent) {
             tasks.spawn(feed.run::<objects::Node, _>(all(), Update::Node));
         }
         Self { updates: update_queue, failures: failure_queue, unlisted: tasks.len(), tasks }

@@ -18,13 +18,15 @@ use crate::model::{Notice, Reason, family, has_family, joined, keys};
 pub struct Link {
     pub port: Option<String>,
     pub addresses: Vec<IpNet>,
+    /// The node that the balancer runs on.
+    pub node: Option<String>,
 }
 
 impl Link {
     /// A balancer that lacks nothing, by which the controller finds the Service's own mistakes.
     pub fn ideal() -> Self {
         let addresses = [IpAddr::from([192, 0, 2, 1]), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-        Self { port: None, addresses: addresses.map(IpNet::from).into() }
+        Self { addresses: addresses.map(IpNet::from).into(), ..Self::default() }
     }
 }
 
@@ -47,6 +49,7 @@ pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
         addresses: link.addresses.clone(),
         nat_addresses,
         routes: network.routes.clone(),
+        topology: link.node.iter().map(|node| (keys::HOSTNAME.into(), node.clone())).collect(),
         ..config::Network::default()
     }
 }
@@ -91,6 +94,7 @@ pub fn service(
         network: Some(network.name.clone()),
         groups: groups(&backends, settings.cluster_weights.as_ref()),
         backends,
+        locality: settings.placement.rules(&vips, &settings.cluster_ips),
         vips,
         ports,
         mode,
@@ -98,6 +102,7 @@ pub fn service(
         ..settings.options.clone()
     };
     super::health::fit(&mut service, network, notices);
+    notices.extend(unplaced(&service));
     let problems = validate::service(std::slice::from_ref(network), &service);
     notices.extend(problems.iter().map(|problem| {
         let key = problem.key.replace('_', "-");
@@ -115,6 +120,19 @@ fn groups(backends: &[Backend], weights: Option<&BTreeMap<String, u16>>) -> Vec<
         weight: weights.and_then(|all| all.get(name).copied()),
     };
     clusters.into_iter().map(group).collect()
+}
+
+/// Warns of a label that no backend's node has, which is mostly a slip of the pen.
+fn unplaced(service: &config::Service) -> Option<Notice> {
+    let lacking = |key: &&String| service.backends.iter().all(|it| !it.topology.contains_key(*key));
+    let key = &service.locality.first().filter(|_| !service.backends.is_empty())?.key;
+    Some(key).filter(lacking).map(|key| {
+        Notice::new(
+            Reason::NotHonoured,
+            format_args!("no endpoint is on a node with the label {key}, so none is ever local"),
+            "label the nodes or correct sidelane.io/topology-key; give hand-written endpoints a nodeName",
+        )
+    })
 }
 
 struct Builder<'a> {
@@ -218,6 +236,7 @@ impl<'a> Builder<'a> {
             group: member.cluster.clone().filter(|_| by_cluster),
             state,
             target_ports: self.target_ports(member)?,
+            topology: member.topology.clone(),
             ..Backend::default()
         };
         let mut vips: Vec<_> =

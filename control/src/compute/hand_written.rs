@@ -2,16 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::discovery::v1::EndpointPort;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort};
+use sidelane_api::config::Topology;
 
+use super::callers;
 use super::members::{Member, Resolved};
-use crate::model::service::Port;
+use crate::index::Index;
+use crate::model::service::{Port, Spec};
 use crate::model::slice::{Origin, Slice};
 use crate::model::{
     Notice, Reason, is_routable, joined, keys, parse_address, protocol, protocol_name,
 };
 
-pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
+pub fn add(resolved: &mut Resolved, index: &Index) {
+    let slices = index.slices_of(&resolved.service.name);
     if slices.iter().any(|slice| slice.origin == Origin::SelectedMirror) {
         resolved.notices.push(Notice::new(
             Reason::AddressNotBelieved,
@@ -61,6 +65,7 @@ pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
                 serving: conditions.serving.or(conditions.ready).unwrap_or(true)
                     || imported && conditions.ready == Some(true),
                 terminating: conditions.terminating.unwrap_or(false),
+                topology: topology(index, resolved.spec, endpoint),
             });
             if !member.addresses.contains(&address) {
                 member.addresses.push(address);
@@ -76,6 +81,13 @@ pub fn add(resolved: &mut Resolved, slices: &[&Slice]) {
         let unmatched = resolved.spec.ports.iter().filter(unmatched);
         resolved.notices.extend(unmatched.map(|port| mismatch(port, &offered)));
     }
+}
+
+fn topology(index: &Index, spec: &Spec, endpoint: &Endpoint) -> Topology {
+    let mut topology = callers::topology(index, endpoint.node_name.as_deref(), spec.node_labels());
+    let zone = endpoint.zone.clone().filter(|_| spec.node_labels().any(|key| key == keys::ZONE));
+    topology.extend(zone.map(|zone| (keys::ZONE.into(), zone)));
+    topology
 }
 
 /// Kubernetes matches a slice's ports with the Service's by name and protocol, never by number.

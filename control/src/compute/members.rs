@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use sidelane_api::config::{Mac, Mode};
+use sidelane_api::config::{Mac, Mode, Topology};
 
-use super::hand_written;
+use super::{callers, hand_written};
 use crate::index::Index;
 use crate::model::network::ServiceNetwork;
 use crate::model::network_status::Attachment;
@@ -42,6 +42,8 @@ pub struct Member<'a> {
     pub ports: Vec<Option<u16>>,
     pub serving: bool,
     pub terminating: bool,
+    /// Where it stands, by the labels that the Service asks for.
+    pub topology: Topology,
 }
 
 impl<'a> Access<'a> {
@@ -101,10 +103,10 @@ pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a
             });
             let networks: HashSet<_> = alike.chain([attachment]).collect();
             for pod in index.select(namespace, selector) {
-                resolved.add_pod(pod, |each| networks.contains(&each.network));
+                resolved.add_pod(index, pod, |each| networks.contains(&each.network));
             }
         }
-        Selection::HandWritten => hand_written::add(&mut resolved, &index.slices_of(&service.name)),
+        Selection::HandWritten => hand_written::add(&mut resolved, index),
         Selection::Nothing => {}
     }
     Some(resolved)
@@ -155,7 +157,7 @@ impl<'a> Resolved<'a> {
         (believed, notice)
     }
 
-    fn add_pod(&mut self, pod: &'a Pod, on_network: impl Fn(&Attachment) -> bool) {
+    fn add_pod(&mut self, index: &Index, pod: &'a Pod, on_network: impl Fn(&Attachment) -> bool) {
         let starting = pod.phase == Phase::Starting && pod.attachments.is_none();
         if pod.phase == Phase::Ended || starting {
             return;
@@ -210,6 +212,7 @@ impl<'a> Resolved<'a> {
                 ports: ports.clone(),
                 serving: pod.ready,
                 terminating: pod.terminating,
+                topology: callers::topology(index, pod.node.as_deref(), spec.node_labels()),
             });
         }
     }

@@ -40,6 +40,7 @@ pub const BALANCER: &str = "sidelane.io/balancer";
 pub const CONFIGURED: &str = "sidelane.io/configured";
 
 // On a node.
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 
 // On a slice.

@@ -8,6 +8,7 @@ pub mod keys;
 pub mod network;
 pub mod network_status;
 mod notice;
+pub mod placement;
 pub mod pod;
 pub mod selector;
 pub mod service;

@@ -15,6 +15,7 @@ pub struct Pod {
     pub uid: String,
     pub labels: Labels,
     pub node: Option<String>,
+    pub service_account: String,
     /// Its hostname and subdomain.
     pub dns_name: Option<(String, String)>,
     pub phase: Phase,
@@ -129,6 +130,7 @@ impl From<objects::Pod> for Pod {
             uid: metadata.uid.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
             node: spec.node_name,
+            service_account: spec.service_account_name.unwrap_or_else(|| "default".into()),
             dns_name: spec.hostname.zip(spec.subdomain),
             phase: match status.phase.as_str() {
                 "Running" | "Unknown" => Phase::Running,

@@ -1,5 +1,7 @@
 //! Label selectors, as people write them in annotations.
 
+use std::fmt;
+
 use super::Labels;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +63,22 @@ impl Selector {
     }
 }
 
+/// In kubectl's syntax.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let term = |(key, test): &(String, Test)| match test {
+            Test::In(values) if values.len() == 1 => format!("{key}={}", values[0]),
+            Test::In(values) => format!("{key} in ({})", values.join(",")),
+            Test::NotIn(values) => format!("{key} notin ({})", values.join(",")),
+            Test::Exists => key.clone(),
+            Test::Absent => format!("!{key}"),
+            Test::Above(limit) => format!("{key}>{limit}"),
+            Test::Below(limit) => format!("{key}<{limit}"),
+        };
+        f.write_str(&self.0.iter().map(term).collect::<Vec<_>>().join(","))
+    }
+}
+
 fn requirement(term: &str) -> Result<(String, Test), String> {
     if let Some(key) = term.strip_prefix('!') {
         return Ok((label_key(key)?, Test::Absent));
@@ -109,7 +127,7 @@ pub fn is_word(text: &str, longest: usize) -> bool {
         && text.chars().all(|c| plain(c) || "-_.".contains(c))
 }
 
-fn label_key(text: &str) -> Result<String, String> {
+pub fn label_key(text: &str) -> Result<String, String> {
     let text = unquoted(text);
     let valid = match text.split_once('/') {
         Some((prefix, name)) => is_word(prefix, 253) && is_word(name, 63),

@@ -131,6 +131,11 @@ impl From<core::Service> for Service {
 }
 
 impl Spec {
+    /// The labels of nodes by which its backends are chosen.
+    pub fn node_labels(&self) -> impl Iterator<Item = &str> {
+        self.forwarding.iter().flat_map(|settings| settings.placement.labels())
+    }
+
     fn read(
         name: &Name,
         labels: Labels,

@@ -4,18 +4,20 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ServiceSpec;
 use sidelane_api::config::{self, HealthCheck, Mode};
 use sidelane_api::load;
 use sidelane_api::validate::Problem;
 
-use super::selector::unquoted;
+use super::placement::Placement;
+use super::selector::{label_key, unquoted};
 use super::service::Form;
 use super::{Labels, Notice, Reason, import, items, keys};
 
 /// What may follow our prefix in a Service's annotation.
-const WORDS: [&str; 12] = [
+const WORDS: &[&str] = &[
     "network",
     "selector",
     "interface",
@@ -26,10 +28,13 @@ const WORDS: [&str; 12] = [
     "multihoming",
     "association-group",
     "idle-timeout",
+    "locality",
+    "topology-key",
+    "rehome",
     "health-check",
     "cluster-weights",
 ];
-const UNBUILT_WORDS: [&str; 3] = ["locality", "topology-key", "rehome"];
+const UNBUILT_WORDS: &[&str] = &["locality", "topology-key", "rehome"];
 
 /// Whether an annotation has our prefix, and no meaning on a Service.
 pub fn is_unknown(key: &str) -> bool {
@@ -45,6 +50,7 @@ pub struct Settings {
     pub load_balancer: Option<VipRequest>,
     /// `None` leaves the choice to the target ports.
     pub mode: Option<Mode>,
+    pub placement: Placement,
     /// The options that go to the dataplane as they are.
     pub options: config::Service,
     /// Whether a mistake makes any forwarding a guess, or unsafe.
@@ -101,6 +107,8 @@ impl Settings {
             ));
         }
         settings.load_balancer = vip_request(proxy, annotations, spec, notices);
+        settings.placement.read_fields(spec, notices);
+        settings.read_affinity(spec, notices);
         settings.refuse_fields(annotations, spec, notices);
         settings
     }
@@ -168,6 +176,20 @@ impl Settings {
             "multihoming" => options.multihoming = switch()?,
             "association-group" => options.association_group = Some(text.to_owned()),
             "health-check" => options.health_check = Some(health_check(key, text)?),
+            // Without its rule, the Service would send clients to other nodes' backends.
+            "locality" => {
+                self.placement.policy = Some(value(key, text).inspect_err(|_| self.halted = true)?);
+            }
+            "topology-key" if label_key(text).is_ok() => self.placement.key = Some(text.to_owned()),
+            "topology-key" => {
+                self.halted = true;
+                return Err(Notice::new(
+                    Reason::InvalidAnnotation,
+                    format_args!("`{text}` in {key} is not the key of a label"),
+                    format_args!("name one label of nodes, like {}", keys::ZONE),
+                ));
+            }
+            "rehome" => self.placement.rehome = switch()? == Some(true),
             "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
             _ if UNBUILT_WORDS.contains(&word) => {
                 return Err(not_honoured(format_args!("the annotation {key}"), "remove it"));
@@ -190,31 +212,33 @@ impl Settings {
         ))
     }
 
+    fn read_affinity(&mut self, spec: &ServiceSpec, notices: &mut Vec<Notice>) {
+        if spec.session_affinity.as_deref() != Some("ClientIP") {
+            return;
+        }
+        if !self.options.tracking() {
+            let cause = "spec.sessionAffinity has no effect with sidelane.io/tracking: false";
+            let remedy = "remove one of the two; sidelane.io/hash: source needs no tracking";
+            return notices.push(Notice::new(Reason::NotHonoured, cause, remedy));
+        }
+        let config = spec.session_affinity_config.as_ref();
+        let seconds = config.and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
+        let seconds = seconds.map_or(3 * 60 * 60, i32::unsigned_abs);
+        self.options.affinity = Some(Span(Duration::from_secs(seconds.into())));
+    }
+
     fn refuse_fields(
         &mut self,
         annotations: &Labels,
         spec: &ServiceSpec,
         notices: &mut Vec<Notice>,
     ) {
-        for (field, value, plain) in [
-            ("sessionAffinity", &spec.session_affinity, Some("None")),
-            ("externalTrafficPolicy", &spec.external_traffic_policy, Some("Cluster")),
-            ("internalTrafficPolicy", &spec.internal_traffic_policy, Some("Cluster")),
-            ("trafficDistribution", &spec.traffic_distribution, None),
-        ] {
-            if let Some(value) = value.as_deref().filter(|&value| Some(value) != plain) {
-                let remedy = match field {
-                    "sessionAffinity" => "remove it; sidelane.io/hash: source has a like effect",
-                    _ => "remove it; until then traffic goes to the endpoints on all nodes",
-                };
-                notices.push(not_honoured(format_args!("spec.{field}: {value}"), remedy));
-            }
-        }
         for key in
             ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"]
         {
             if annotations.get(key).is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled")) {
-                notices.push(not_honoured(format_args!("the annotation {key}"), "remove it"));
+                let remedy = "use spec.trafficDistribution: PreferSameZone instead";
+                notices.push(not_honoured(format_args!("the annotation {key}"), remedy));
             }
         }
         // Forwarding without the filter would let in those whom the user meant to keep out.

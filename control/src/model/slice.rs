@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
-use super::{Name, import, keys};
+use super::{Labels, Name, import, keys};
 use crate::cluster::objects;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -78,11 +78,11 @@ impl From<EndpointSlice> for Slice {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
-    pub zone: Option<String>,
+    pub labels: Labels,
 }
 
 impl From<objects::Node> for Node {
     fn from(object: objects::Node) -> Self {
-        Self { zone: object.metadata.labels.and_then(|mut labels| labels.remove(keys::ZONE)) }
+        Self { labels: object.metadata.labels.unwrap_or_default() }
     }
 }

@@ -83,6 +83,10 @@ impl Client {
         self.call(Method::PATCH, routes::SERVICES, &changes).await
     }
 
+    pub async fn change_clients(&self, changes: &ClientChanges) -> Result<Applied, Error> {
+        self.call(Method::PATCH, routes::CLIENTS, changes).await
+    }
+
     pub async fn put_service(&self, service: &Service) -> Result<Applied, Error> {
         self.call(Method::PUT, &service_path(&service.name), service).await
     }

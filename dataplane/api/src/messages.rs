@@ -6,7 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{BackendState, Mac, Mode, Protocol, Service, ServicePort};
+use crate::config::{
+    BackendState, ClientPlace, IpNet, Mac, Mode, Protocol, Service, ServicePort, Topology,
+};
 use crate::validate::Problem;
 
 /// `PATCH /v1/services`: applied all or nothing.
@@ -17,6 +19,18 @@ pub struct ServiceChanges {
     pub put: Vec<Service>,
     /// Names of services to remove.
     pub delete: Vec<String>,
+}
+
+/// `PATCH /v1/clients`: applied all or nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClientChanges {
+    pub network: String,
+    /// Clients to add, or to replace by prefix.
+    #[serde(default)]
+    pub put: Vec<ClientPlace>,
+    #[serde(default)]
+    pub delete: Vec<IpNet>,
 }
 
 /// The answer to an accepted change.
@@ -182,7 +196,7 @@ pub struct FlowQuery {
     pub network: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Explanation {
     pub network: String,
     pub service: Option<String>,
@@ -196,6 +210,32 @@ pub struct Explanation {
     /// The backend's, if its service has a health check.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<BackendHealth>,
+    #[serde(default)]
+    pub verdict: Verdict,
+    /// The counter that a dropped packet goes to.
+    pub drop_reason: Option<String>,
+    /// The source that the backend sees, once a translated flow has one.
+    pub nat_source: Option<SocketAddr>,
+    /// Every step on the way, in order.
+    #[serde(default)]
+    pub story: Vec<Step>,
+}
+
+/// What becomes of a flow's next packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    #[default]
+    Forwarded,
+    /// Answered as a closed port would.
+    Refused,
+    Dropped,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub topic: String,
+    pub text: String,
 }
 
 /// `GET /v1/status`.
@@ -206,6 +246,9 @@ pub struct Status {
     pub version: String,
     /// Whether the packet buffers are on huge pages.
     pub huge_pages: bool,
+    /// Where the balancer stands.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub topology: Topology,
     pub totals: Totals,
     pub tables: TablesStatus,
     pub workers: Vec<WorkerRow>,

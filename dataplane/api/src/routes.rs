@@ -10,6 +10,8 @@ pub const CONFIG: &str = "/v1/config";
 pub const SERVICES: &str = "/v1/services";
 /// `PUT` takes a `Service`; it and `DELETE` give `Applied`. A name may hold `/`.
 pub const SERVICE: &str = "/v1/services/{*name}";
+/// `PATCH` takes `ClientChanges` and gives `Applied`.
+pub const CLIENTS: &str = "/v1/clients";
 /// `GET` gives `PortRow`s. Like every listing, it takes `?network=NAME`.
 pub const PORTS: &str = "/v1/ports";
 /// `GET` gives `BackendRow`s.

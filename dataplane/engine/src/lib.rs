@@ -13,6 +13,7 @@ mod neighbors;
 mod packet;
 pub mod rcu;
 mod records;
+mod rendezvous;
 pub mod replication;
 mod snapshot;
 pub mod spread;

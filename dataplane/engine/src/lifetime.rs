@@ -1,6 +1,6 @@
 //! How long entries live, and how packets move them from state to state.
 
-use sidelane_api::config::{Protocol, Service};
+use sidelane_api::config::{Locality, LocalityPolicy, Protocol, Service};
 
 use crate::table::{Meta, State};
 
@@ -25,6 +25,17 @@ impl Signal {
     }
 }
 
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::New => "new",
+            Self::Established => "established",
+            Self::Confirmed => "confirmed",
+        }
+    }
+}
+
 /// After this many silent seconds a SYN or INIT is taken for a new connection.
 const SILENT: u32 = 15;
 /// An entry that was seen in this second or the last never gives way, so that a flow can be
@@ -45,7 +56,11 @@ impl Lifetime {
     pub fn new(service: &Service, protocol: Protocol) -> Self {
         let default = if protocol == Protocol::Udp { 5 * 60 } else { 6 * 60 * 60 };
         let idle = service.idle_timeout.map_or(default, |span| span.0.as_secs_f64().ceil() as u32);
-        Self { short: idle.min(60), idle, refresh: (idle / 32).clamp(1, 8) as u8 }
+        // A flow can come home only when its entry is stamped.
+        let moves_flows = |rule: &Locality| rule.rehome || rule.policy == LocalityPolicy::Require;
+        let may_move = protocol == Protocol::Udp && service.locality.iter().any(moves_flows);
+        let refresh = if may_move { 1 } else { (idle / 32).clamp(1, 8) as u8 };
+        Self { short: idle.min(60), idle, refresh }
     }
 
     #[inline(always)]

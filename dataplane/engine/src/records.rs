@@ -1,5 +1,6 @@
 //! The kinds of record that workers share, each in a table of its own so that none can crowd out
-//! another. An entry's owner is the frontend through which its flow came.
+//! another. An entry's owner is the frontend through which its flow came, or for affinity the
+//! service.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -172,6 +173,8 @@ pub struct FamilyRecords<A> {
     pub nat_replies: Table<FullKey<A>, Tagged<A>>,
     /// The paths of SCTP associations.
     pub paths: Table<Tagged<A>, Association>,
+    /// The backend of each client's address, for services with `affinity`.
+    pub affinity: Table<Tagged<A>, ()>,
     /// Where the first fragment of a datagram went.
     pub fragments: Table<FullKey<A>, (Tagged<A>, Tagged<A>)>,
 }
@@ -196,6 +199,7 @@ impl<A: Address> FamilyRecords<A> {
             nat: Table::new(for_nat(capacity), secret)?,
             nat_replies: Table::new(for_nat(capacity), secret)?,
             paths: Table::new(capacity, secret)?,
+            affinity: Table::new(capacity, secret)?,
             fragments: Table::new(DATAGRAMS, secret)?,
         })
     }
@@ -229,6 +233,9 @@ impl Records {
             Kind::Fragments(family) => {
                 [&self.v4.fragments as &dyn AnyTable, &self.v6.fragments][family]
             }
+            Kind::Affinity(family) => {
+                [&self.v4.affinity as &dyn AnyTable, &self.v6.affinity][family]
+            }
             Kind::Tags => &self.tags,
             Kind::Addresses => &self.addresses,
             Kind::Legs => &self.legs,
@@ -245,6 +252,7 @@ pub enum Kind {
     NatReplies(usize),
     Paths(usize),
     Fragments(usize),
+    Affinity(usize),
     Tags,
     Addresses,
     Legs,
@@ -277,6 +285,7 @@ impl Kind {
             Self::NatReplies(family) => of(family, "nat_replies"),
             Self::Paths(family) => of(family, "sctp_paths"),
             Self::Fragments(family) => of(family, "fragments"),
+            Self::Affinity(family) => of(family, "affinity"),
             Self::Tags => "sctp_tags".into(),
             Self::Addresses => "sctp_addresses".into(),
             Self::Legs => "sctp_nat".into(),

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use sidelane_api::config::{Config, Protocol};
-use sidelane_api::messages::{Explanation, FlowQuery};
+use sidelane_api::messages::{Explanation, FlowQuery, Verdict};
 use sidelane_engine::Time;
 
 use super::Failure;
@@ -42,6 +42,13 @@ fn endpoint(text: &str) -> Result<SocketAddr, &'static str> {
 impl Report for Explanation {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let or_none = |name: &Option<String>| Some(name.clone().unwrap_or_else(|| "none".into()));
+        let verdict = match (self.verdict, &self.drop_reason) {
+            (Verdict::Forwarded, _) => "forwarded".into(),
+            (Verdict::Refused, _) => "refused".into(),
+            (Verdict::Dropped, reason) => {
+                format!("dropped as {}", reason.as_deref().unwrap_or("?"))
+            }
+        };
         let facts = [
             ("network", Some(self.network.clone())),
             ("service", or_none(&self.service)),
@@ -49,10 +56,15 @@ impl Report for Explanation {
             ("health", self.health.as_ref().map(ToString::to_string)),
             ("mode", self.mode.map(|mode| mode.to_string())),
             ("next hop", self.next_hop.map(|mac| mac.to_string())),
+            ("verdict", Some(verdict)),
             ("reason", Some(self.reason.clone())),
         ];
         let known = facts.into_iter().filter_map(|(name, fact)| Some(vec![name.into(), fact?]));
-        Columns::default().write(&known.collect::<Vec<_>>(), out)
+        Columns::default().write(&known.collect::<Vec<_>>(), out)?;
+        let steps = (1..).zip(&self.story).map(|(number, step)| {
+            vec![format!("{number:>3}."), step.topic.clone(), step.text.clone()]
+        });
+        Columns::default().write(&steps.collect::<Vec<_>>(), out)
     }
 }
 

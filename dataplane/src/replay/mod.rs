@@ -59,6 +59,7 @@ pub fn offline_balancer(
         connections: config.connections(),
         attachment: Attachment::Replay { untagged },
     })?;
+    balancer.stand_at(config.topology);
     balancer.replace(config.networks, config.services, Time::from_millis(0))?;
     Ok(balancer)
 }

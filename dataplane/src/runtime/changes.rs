@@ -4,7 +4,7 @@ use std::path::Path;
 
 use sidelane_api::config::{Config, Network};
 use sidelane_api::load::Source;
-use sidelane_api::messages::{Applied, ServiceChanges};
+use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Balancer, Error};
 
@@ -37,6 +37,10 @@ impl Dataplane {
         let applied = balancer.change(changes, self.clock.now())?;
         self.set_filters(&balancer);
         Ok(applied)
+    }
+
+    pub fn change_clients(&self, changes: ClientChanges) -> Result<Applied, Error> {
+        self.balancer.lock().change_clients(changes, self.clock.now())
     }
 
     fn set_filters(&self, balancer: &Balancer) {

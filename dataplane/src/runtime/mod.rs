@@ -62,6 +62,7 @@ impl Dataplane {
             instance: self.instance.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             huge_pages: self.huge_pages,
+            topology: self.settings.topology.clone(),
             totals: balancer.totals(),
             tables: balancer.status(),
             workers: self.workers.iter().map(row).collect(),
@@ -73,7 +74,7 @@ impl Dataplane {
     pub fn config(&self) -> Config {
         let balancer = self.balancer.lock();
         let services = balancer.service_configs().cloned().collect();
-        Config { networks: balancer.networks().to_vec(), services, ..self.settings.clone() }
+        Config { networks: balancer.network_configs(), services, ..self.settings.clone() }
     }
 
     pub fn port_rows(&self) -> Vec<PortRow> {
@@ -172,6 +173,7 @@ impl Runtime {
             attachment: Attachment::Ports(infos.collect()),
         };
         let mut balancer = Balancer::with_key(settings, state.as_ref().map(State::hash_key))?;
+        balancer.stand_at(config.topology.clone());
         let clock = Clock::new(&eal, state.as_ref().map(State::now).unwrap_or_default());
         let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;
         let outranks_file = restored.as_ref().is_some_and(|restored| restored.outranks_file);

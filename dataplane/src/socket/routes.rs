@@ -8,7 +8,7 @@ use axum::extract::{DefaultBodyLimit, FromRequestParts, Path, Query, State};
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post, put};
+use axum::routing::{get, patch, post, put};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use sidelane_api::config::Service;
@@ -30,6 +30,7 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
         .route(routes::CONFIG, get(config).put(apply))
         .route(routes::SERVICES, get(services).patch(change))
         .route(routes::SERVICE, put(put_service).delete(delete_service))
+        .route(routes::CLIENTS, patch(change_clients))
         .route(routes::PORTS, get(ports))
         .route(routes::BACKENDS, get(backends))
         .route(routes::NEIGHBORS, get(neighbors))
@@ -121,6 +122,10 @@ async fn apply(shared: Shared, body: Content) -> Answer {
 
 async fn change(shared: Shared, body: Content) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.change(load::body(&body?)?)?)).await
+}
+
+async fn change_clients(shared: Shared, body: Content) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.change_clients(load::body(&body?)?)?)).await
 }
 
 type Name = Result<Path<String>, axum::extract::rejection::PathRejection>;

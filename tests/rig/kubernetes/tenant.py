@@ -44,7 +44,7 @@ class Tenant:
         notes = objects.network_status(f"{self.name}/lan", *addresses) if notes is None else notes
         notes = {**notes, **annotations({"backend-setup": "self"} if ours is None else ours)}
         app = name.rpartition("-")[0]
-        self.api.create("pods", objects.pod(name, app, notes, nodeName=objects.GHOST, **spec))
+        self.api.create("pods", objects.pod(name, app, notes, **{"nodeName": objects.GHOST} | spec))
         return self.set_status(name, ready)
 
     def set_status(self, pod: str, ready: bool, phase: str = "Running") -> Any:
@@ -91,10 +91,14 @@ class Tenant:
         wait_for(lambda: message in self.condition(service).get("message", ""), "its condition")
 
     def run_render(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return self.run_control("render", *arguments)
+
+    def run_control(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """Runs a command of sidelane-control with an agent's rights."""
         environment = {"KUBECONFIG": str(self.cluster.kubeconfig("sidelane-agent"))}
         with self.cluster.switch.entered():
             return subprocess.run(
-                [binary("sidelane-control"), "render", *arguments],
+                [binary("sidelane-control"), *arguments],
                 env=environment,
                 capture_output=True,
                 text=True,

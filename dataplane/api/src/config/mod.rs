@@ -2,9 +2,11 @@
 
 mod bgp;
 mod health;
+pub(crate) mod one_or_many;
 mod values;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
@@ -110,6 +112,9 @@ pub struct Network {
     pub neighbors: Vec<Neighbor>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clients: Vec<ClientPlace>,
+    /// Labels that count before the balancer's own `topology`, which an agent can't set.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub topology: Topology,
 }
 
 impl Network {
@@ -167,8 +172,9 @@ pub struct Service {
     pub gue_port: Option<u16>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub affinity: Option<Span>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub locality: Option<Locality>,
+    /// Rules, which a new flow tries in order.
+    #[serde(default, with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub locality: Vec<Locality>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<Group>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -220,7 +226,7 @@ pub struct ServicePort {
     pub target_port: Option<u16>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Locality {
     pub policy: LocalityPolicy,
@@ -229,6 +235,31 @@ pub struct Locality {
     pub unknown: UnknownClient,
     #[serde(default)]
     pub rehome: bool,
+    /// Those of the service's VIPs at which the rule holds. None means all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vips: Vec<IpAddr>,
+    /// Whether the rule holds only for clients of unknown place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub external: bool,
+}
+
+impl Locality {
+    pub fn covers(&self, vip: IpAddr) -> bool {
+        self.vips.is_empty() || self.vips.contains(&vip)
+    }
+}
+
+impl fmt::Display for Locality {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.policy, self.key)?;
+        if self.external {
+            f.write_str(" for outsiders")?;
+        }
+        for (index, vip) in self.vips.iter().enumerate() {
+            write!(f, "{} {vip}", if index == 0 { " at" } else { "," })?;
+        }
+        f.write_str(if self.rehome { " with rehome" } else { "" })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

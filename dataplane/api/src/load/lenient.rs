@@ -8,6 +8,7 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visit
 use super::error::quoted;
 use super::scalars;
 use super::tree::{Entry, Node, Value};
+use crate::config::one_or_many;
 use crate::validate::Problem;
 
 pub(super) fn read<T: DeserializeOwned>(root: &Node) -> Result<T, Problem> {
@@ -141,6 +142,18 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         }
     }
 
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, Refusal> {
+        match (name, self.0) {
+            (one_or_many::NAME, Value::List(_)) => self.deserialize_seq(visitor),
+            (one_or_many::NAME, _) => visitor.visit_some(self),
+            _ => self.deserialize_any(visitor),
+        }
+    }
+
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
         match self.0 {
             Value::Map(entries) => visitor.visit_map(Entries::new(entries)),
@@ -165,8 +178,8 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 i64 f32 f64 char str string bytes byte_buf unit unit_struct newtype_struct
-        tuple tuple_struct enum identifier ignored_any
+        i8 i16 i32 i64 f32 f64 char str string bytes byte_buf unit unit_struct tuple
+        tuple_struct enum identifier ignored_any
     }
 }
 

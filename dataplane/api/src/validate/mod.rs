@@ -2,6 +2,7 @@
 
 mod conflicts;
 mod health;
+mod locality;
 mod networks;
 mod service;
 
@@ -11,6 +12,7 @@ use std::net::IpAddr;
 
 pub use conflicts::conflicts;
 pub use health::health_check;
+pub use locality::clients;
 pub use networks::{attachments, networks};
 use serde::{Deserialize, Serialize};
 pub use service::service;
@@ -93,7 +95,7 @@ fn settings(config: &Config, found: &mut Findings) {
         found.add(format_args!("cores[{index}]"), cause, "give each worker a core of its own");
     }
     found.not_built("sync", config.sync.is_some());
-    found.not_built("topology", !config.topology.is_empty());
+    locality::topology("topology", &config.topology, found);
 }
 
 fn ports(config: &Config, found: &mut Findings) {

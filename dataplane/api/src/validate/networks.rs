@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{Findings, MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, family, one_of, repeats};
+use super::{
+    Findings, MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, family, locality, one_of, repeats,
+};
 use crate::config::{Announce, Network};
 
 /// Checks the networks. Keys start with `networks`.
@@ -24,6 +26,8 @@ pub fn networks(networks: &[Network]) -> Vec<Problem> {
         link(network, &mut own);
         addresses(network, &mut own);
         next_hops(network, &mut own);
+        locality::topology("topology", &network.topology, &mut own);
+        own.0.extend(locality::clients("clients", &network.clients));
         let own = own.0.into_iter();
         found.0.extend(own.map(|problem| problem.under(format_args!("networks[{index}]"))));
     }
@@ -75,7 +79,6 @@ fn link(network: &Network, found: &mut Findings) {
         found.add("announce", "`bgp` is not supported by this release", "use `arp` or `none`");
     }
     found.not_built("bgp", network.bgp.is_some());
-    found.not_built("clients", !network.clients.is_empty());
 }
 
 fn addresses(network: &Network, found: &mut Findings) {

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::conflicts::overlaps;
-use super::{Findings, MAX_BACKENDS, Problem, family, one_of, repeats};
+use super::{Findings, MAX_BACKENDS, Problem, family, locality, one_of, repeats};
 use crate::config::{Backend, Mode, Network, Protocol, Service};
 
 const MAX_GROUPS: usize = 256;
-const IDLE_TIMEOUTS: std::ops::RangeInclusive<Duration> =
+pub(super) const TIMEOUTS: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(5 * 24 * 3600);
 
 /// Checks one service. Keys are relative to it.
@@ -19,6 +19,7 @@ pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
     ports(service, &mut found);
     options(service, &mut found);
     associations(service, &mut found);
+    locality::service(service, &mut found);
     groups(service, &mut found);
     backends(service, &mut found);
     match service.network_in(networks) {
@@ -101,7 +102,7 @@ fn options(service: &Service, found: &mut Findings) {
             "remove `tracking: false`, or use dsr or a tunnel mode",
         );
     }
-    if let Some(timeout) = service.idle_timeout.filter(|span| !IDLE_TIMEOUTS.contains(&span.0)) {
+    if let Some(timeout) = service.idle_timeout.filter(|span| !TIMEOUTS.contains(&span.0)) {
         found.add("idle_timeout", format_args!("{timeout} is out of range"), "use 1s to 5d");
     }
     match service.gue_port {
@@ -112,8 +113,6 @@ fn options(service: &Service, found: &mut Findings) {
         Some(0) => found.add("gue_port", "0 is not a port", "use 1 to 65535"),
         _ => {}
     }
-    found.not_built("affinity", service.affinity.is_some());
-    found.not_built("locality", service.locality.is_some());
 }
 
 fn associations(service: &Service, found: &mut Findings) {
@@ -212,7 +211,7 @@ fn backend(service: &Service, backend: &Backend, found: &mut Findings) {
         }
     }
     membership(service, backend, found);
-    found.not_built("topology", !backend.topology.is_empty());
+    locality::topology("topology", &backend.topology, found);
 }
 
 fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut Findings) {

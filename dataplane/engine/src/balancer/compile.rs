@@ -1,22 +1,29 @@
 //! Compiles one service. What it had before keeps its id, and a Maglev table is built only if no
 //! service has one for the same backends.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
-use sidelane_api::config::{self, BackendState, Protocol};
+use sidelane_api::config::{self, BackendState, HashInput, Protocol, Topology};
 use xxhash_rust::xxh3::Xxh3;
 
+use super::places::attracts;
 use super::registry::Registry;
 use crate::address::family;
 use crate::lifetime::Lifetime;
 use crate::maglev::Maglev;
-use crate::snapshot::{Backend, Frontend, Members, Network, NextHop, Pool, Service, Target};
+use crate::snapshot::{
+    Backend, Frontend, Members, Network, NextHop, Places, Pool, Service, Target,
+};
 
 pub struct Compiler {
     pub registry: Registry,
-    hash_seed: u64,
+    pub hash_seed: u64,
+    /// Where the balancer stands.
+    pub topology: Topology,
+    /// One copy of the labels of each place that has clients.
+    client_places: HashSet<Arc<Topology>>,
     /// By a digest of their members.
     maglevs: HashMap<u128, Weak<Maglev>>,
     pub maglevs_built: usize,
@@ -32,6 +39,8 @@ impl Compiler {
         Self {
             registry: Registry::new(),
             hash_seed,
+            topology: Topology::new(),
+            client_places: HashSet::new(),
             maglevs,
             maglevs_built: 0,
             down: HashMap::new(),
@@ -48,13 +57,21 @@ impl Compiler {
     ) -> Service {
         let id = old.map_or_else(|| self.registry.new_service(&config.name), |old| old.id);
         let backends = self.backends(&config, network, old);
+        let places: Vec<_> = config
+            .locality
+            .iter()
+            .map(|rule| self.places(&config, rule, network, &backends))
+            .collect();
         Service {
             id,
             network: network.id,
             scope: self.scope(&config, old),
-            frontends: self.frontends(id, &config, network, old),
-            pool: self.pool(&config, &backends),
+            frontends: self.frontends(id, &config, network, &places, old),
+            pool: self.pool(&config, backends.iter().filter(|backend| backend.takes_new_flows)),
+            places,
             hash_seed: self.hash_seed,
+            // Replicas then agree on a client before either has heard of the other's record.
+            hash_input: if config.affinity.is_some() { HashInput::Source } else { config.hash },
             backends,
             config,
         }
@@ -79,9 +96,18 @@ impl Compiler {
         }
     }
 
-    /// Forgets the Maglev tables that no snapshot has any more.
+    /// Forgets the Maglev tables and the clients' places that no snapshot has any more.
     pub fn prune(&mut self) {
         self.maglevs.retain(|_, maglev| maglev.strong_count() > 0);
+        self.client_places.retain(|place| Arc::strong_count(place) > 1);
+    }
+
+    pub fn shared_copy(&mut self, place: Topology) -> Arc<Topology> {
+        self.client_places.get(&place).cloned().unwrap_or_else(|| {
+            let place = Arc::new(place);
+            self.client_places.insert(place.clone());
+            place
+        })
     }
 
     fn scope(&mut self, config: &config::Service, old: Option<&Service>) -> u32 {
@@ -105,6 +131,7 @@ impl Compiler {
         service: u32,
         config: &config::Service,
         network: &Network,
+        places: &[Places],
         old: Option<&Service>,
     ) -> Vec<Frontend> {
         let protocols = Protocol::ALL
@@ -124,7 +151,18 @@ impl Compiler {
             );
             let (mode, gue_port, lifetime) =
                 (config.mode, config.gue_port(), Lifetime::new(config, protocol));
-            Frontend { id, service, network: network.id, vip, protocol, mode, gue_port, lifetime }
+            Frontend {
+                id,
+                service,
+                network: network.id,
+                vip,
+                protocol,
+                mode,
+                gue_port,
+                lifetime,
+                is_particular: config.affinity.is_some() || !config.locality.is_empty(),
+                attracts: attracts(config, places, vip),
+            }
         };
         pairs.map(frontend).collect()
     }
@@ -169,9 +207,13 @@ impl Compiler {
     }
 
     /// A group with no backend that takes new flows is left out, so the others get its share.
-    fn pool(&mut self, config: &config::Service, backends: &[Backend]) -> Pool {
+    pub fn pool<'a>(
+        &mut self,
+        config: &config::Service,
+        takers: impl Iterator<Item = &'a Backend>,
+    ) -> Pool {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for backend in backends.iter().filter(|backend| backend.takes_new_flows) {
+        for backend in takers {
             let group = config.backends[backend.position].group.as_deref();
             groups.entry(group).or_default().push(backend);
         }

@@ -53,7 +53,10 @@ impl NeededTable<'_> {
             return Finding::Dead;
         }
         let tables = self.cx.tables;
-        let owner = tables.index.frontend(meta.owner()).map(|frontend| frontend.service);
+        let owner = match self.kind {
+            Kind::Affinity(_) => Some(meta.owner()),
+            _ => tables.index.frontend(meta.owner()).map(|frontend| frontend.service),
+        };
         let is_own = tables.backends.place(meta.backend()).map(|(service, _)| service) == owner;
         if is_own { Finding::Live } else { Finding::Impossible }
     }
@@ -63,7 +66,9 @@ impl NeededTable<'_> {
 fn keying(kind: Kind) -> Option<Keying> {
     match kind {
         Kind::Fragments(_) => None,
-        Kind::Flows(_) | Kind::Nat(_) | Kind::Paths(_) => Some(Keying::WithOwner),
+        Kind::Flows(_) | Kind::Nat(_) | Kind::Paths(_) | Kind::Affinity(_) => {
+            Some(Keying::WithOwner)
+        }
         Kind::NatReplies(_) | Kind::Tags | Kind::Addresses | Kind::Legs | Kind::LegReplies => {
             Some(Keying::Whole)
         }
@@ -96,7 +101,8 @@ impl Balancer {
         })?;
         self.compiler.last_scope = saved.last_scope;
         let changes = ServiceChanges { put: services, delete: Vec::new() };
-        let outcome = self.publish(Some(networks), changes, now);
+        let clients = self.take_clients(&mut networks);
+        let outcome = self.publish(Some(networks), clients, changes, now);
         self.compiler.registry.inheritance = None;
         outcome.map(drop)
     }

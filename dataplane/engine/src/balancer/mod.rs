@@ -1,15 +1,18 @@
 //! The publishing side: it applies configurations, does the housekeeping and reports.
 
 mod announcer;
+mod clients;
 mod compile;
 mod explain;
 mod health;
 mod keeping;
+mod places;
 mod publish;
 mod registry;
 mod report;
 mod resolver;
 mod saved;
+mod story;
 mod sweeper;
 
 use std::collections::BTreeMap;
@@ -167,6 +170,7 @@ impl Balancer {
         counters
     }
 
+    /// Without their clients.
     pub fn networks(&self) -> &[config::Network] {
         &self.networks
     }

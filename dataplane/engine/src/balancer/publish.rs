@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sidelane_api::config::{self, Mac, Protocol};
-use sidelane_api::messages::{Applied, ServiceChanges};
+use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
 use sidelane_api::validate::{self, Problem};
 
 use super::{Attachment, Balancer, Error};
@@ -20,7 +20,7 @@ impl Balancer {
     /// Replaces all networks and services, or changes nothing.
     pub fn replace(
         &mut self,
-        networks: Vec<config::Network>,
+        mut networks: Vec<config::Network>,
         mut services: Vec<config::Service>,
         now: Time,
     ) -> Result<Applied, Error> {
@@ -44,11 +44,12 @@ impl Balancer {
 
         let kept: BTreeSet<_> = services.iter().map(|service| &service.name).collect();
         let delete = self.services.keys().filter(|name| !kept.contains(name)).cloned().collect();
+        let clients = self.take_clients(&mut networks);
         let networks = Some(networks).filter(|networks| *networks != self.networks);
         if networks.is_none() {
             services.retain(|service| self.is_news(service));
         }
-        self.publish(networks, ServiceChanges { put: services, delete }, now)
+        self.publish(networks, clients, ServiceChanges { put: services, delete }, now)
     }
 
     /// Adds, replaces and removes single services, or changes nothing.
@@ -75,7 +76,7 @@ impl Balancer {
 
         changes.put.retain(|service| self.is_news(service));
         changes.delete.retain(|name| self.services.contains_key(name) && !put.contains(name));
-        self.publish(None, changes, now)
+        self.publish(None, Vec::new(), changes, now)
     }
 
     /// Compiles services again, because something besides their configuration has changed.
@@ -83,7 +84,7 @@ impl Balancer {
         let put = names.iter().map(|name| self.services[name].config.clone()).collect();
         let before = self.tables().generation;
         // It can fail only for want of spare ids, and the next change then makes up for it.
-        let _ = self.publish(None, ServiceChanges { put, delete: Vec::new() }, now);
+        let _ = self.publish(None, Vec::new(), ServiceChanges { put, delete: Vec::new() }, now);
         self.republished += self.tables().generation - before;
     }
 
@@ -100,15 +101,24 @@ impl Balancer {
     pub(super) fn publish(
         &mut self,
         networks: Option<Vec<config::Network>>,
+        clients: Vec<ClientChanges>,
         changes: ServiceChanges,
         now: Time,
     ) -> Result<Applied, Error> {
-        if networks.is_none() && changes.put.is_empty() && changes.delete.is_empty() {
+        if networks.is_none()
+            && clients.is_empty()
+            && changes.put.is_empty()
+            && changes.delete.is_empty()
+        {
             return Ok(Applied { generation: self.generation(), ..Applied::default() });
         }
         self.check_ids(networks.as_deref().unwrap_or_default(), &changes.put)?;
 
-        let mut next = Tables { generation: self.tables().generation + 1, ..self.tables().clone() };
+        let mut next = Tables {
+            generation: self.tables().generation + 1,
+            changed: now.second(),
+            ..self.tables().clone()
+        };
         let has_new_networks = networks.is_some();
         let mut fronts_changed = has_new_networks;
         if let Some(networks) = networks {
@@ -122,6 +132,7 @@ impl Balancer {
         }
         let put = changes.put.iter().map(|service| &service.name);
         let touched = put.chain(&changes.delete).cloned().collect();
+        self.place_clients(&mut next, clients);
         let (built_before, mut services_changed) = (self.compiler.maglevs_built, 0);
         for name in &changes.delete {
             let Some(old) = self.services.remove(name) else { continue };
@@ -281,6 +292,9 @@ impl Balancer {
     fn install(&mut self, next: &mut Tables, service: Arc<Service>) {
         for frontend in &service.frontends {
             self.activate(Kind::Fragments(family(frontend.vip)));
+            if service.config.affinity.is_some() {
+                self.activate(Kind::Affinity(family(frontend.vip)));
+            }
             if service.config.tracking() {
                 for kind in Kind::tracking(family(frontend.vip), frontend.protocol, frontend.mode) {
                     self.activate(kind);

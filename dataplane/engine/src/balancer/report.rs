@@ -14,9 +14,9 @@ use super::Balancer;
 use crate::address::Address;
 use crate::counters::{Counter, Counters};
 use crate::records::{Kind, Tagged};
-use crate::snapshot::{Backend, NetworkId, Service};
+use crate::snapshot::{Backend, NetworkId, Places, Pool, Service};
 use crate::steer::{self, Context};
-use crate::table::{Meta, State, Table, Words};
+use crate::table::{Meta, Table, Words};
 use crate::{DropReason, Time};
 
 /// The buckets that one call of [`Balancer::connections`] reads.
@@ -49,16 +49,23 @@ impl Balancer {
     pub fn status(&self) -> TablesStatus {
         let tables = self.tables();
         let mut seen = HashSet::new();
-        let maglevs = self.services.values().flat_map(|service| service.pool.maglevs());
+        let maglevs =
+            self.services.values().flat_map(|service| service.pools()).flat_map(Pool::maglevs);
         let maglev_bytes: usize = maglevs
             .filter(|maglev| seen.insert(Arc::as_ptr(maglev)))
             .map(|maglev| maglev.bytes())
             .sum();
+        let places = self.services.values().flat_map(|service| &service.places);
+        let clients = tables.clients.iter().flatten().map(|clients| clients.bytes());
+        let locality_bytes: usize = places.map(Places::bytes).chain(clients).sum();
         let bytes = |&kind: &Kind| (kind.name(), self.shared.records.table(kind).bytes());
         TablesStatus {
             generation: self.generation(),
             services: self.services.len(),
-            table_bytes: maglev_bytes + tables.index.bytes() + tables.backends.bytes(),
+            table_bytes: maglev_bytes
+                + locality_bytes
+                + tables.index.bytes()
+                + tables.backends.bytes(),
             connection_bytes: self.sweeper.kinds.iter().map(bytes).collect(),
             retired_snapshots: self.publisher.retired().len(),
         }
@@ -212,12 +219,6 @@ fn connections<A: Address, V: Words>(
             .filter(|current| suits_mode && current.id == frontend.id)?;
         let course = steer::existing(cx, frontend, &flow, None).ok()??;
         let (service, backend) = cx.tables.backend(course.backend)?;
-        let state = match meta.state() {
-            State::Closed => "closed",
-            State::New => "new",
-            State::Established => "established",
-            State::Confirmed => "confirmed",
-        };
         Some(ConnectionRow {
             network: cx.tables.networks[frontend.network].config.name.clone(),
             service: service.config.name.clone(),
@@ -225,7 +226,7 @@ fn connections<A: Address, V: Words>(
             client: SocketAddr::new(flow.source.into(), flow.ports.source()),
             vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
             backend: backend.name.clone(),
-            state: state.into(),
+            state: meta.state().name().into(),
             idle_seconds: meta.age(cx.second),
             nat_source: course
                 .translation

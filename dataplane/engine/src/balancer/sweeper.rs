@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::records::Kind;
-use crate::steer::{Context, fragment};
+use crate::steer::{Context, affinity, fragment};
 use crate::table::Meta;
 
 /// A sweep that has fallen behind catches up in slices of this many buckets, or in this many slices
@@ -54,6 +54,7 @@ impl Sweeper {
 pub fn is_dead(cx: &Context, kind: Kind, meta: Meta) -> bool {
     match kind {
         Kind::Fragments(_) => fragment::has_expired(meta, cx.second),
+        Kind::Affinity(_) => !affinity::is_live(cx, meta),
         _ => cx.live(meta) == Ok(None),
     }
 }

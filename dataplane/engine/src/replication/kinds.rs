@@ -26,6 +26,7 @@ pub fn table(records: &Records, kind: Kind) -> &dyn Slots {
             Kind::NatReplies(_) => &own.nat_replies,
             Kind::Paths(_) => &own.paths,
             Kind::Fragments(_) => unreachable!("a datagram is over before a peer could hear of it"),
+            Kind::Affinity(_) => &own.affinity,
             Kind::Tags => &records.tags,
             Kind::Addresses => &records.addresses,
             Kind::Legs => &records.legs,
@@ -37,7 +38,7 @@ pub fn table(records: &Records, kind: Kind) -> &dyn Slots {
 
 fn is_ipv6(kind: Kind) -> bool {
     use Kind::*;
-    matches!(kind, Flows(1) | Nat(1) | NatReplies(1) | Paths(1) | Fragments(1))
+    matches!(kind, Flows(1) | Nat(1) | NatReplies(1) | Paths(1) | Fragments(1) | Affinity(1))
 }
 
 /// What an entry is of, and the seconds of silence that end it, unless it is dead.
@@ -90,7 +91,7 @@ pub fn body(records: &Records, kind: Kind, subject: &Subject, cells: &Cells) -> 
                     association,
                 }
             }
-            Kind::NatReplies(_) | Kind::Fragments(_) => return None,
+            Kind::NatReplies(_) | Kind::Fragments(_) | Kind::Affinity(_) => return None,
         })
     }
     let body = if is_ipv6(kind) { of::<Ipv6Addr> } else { of::<Ipv4Addr> }(records, kind, cells)?;

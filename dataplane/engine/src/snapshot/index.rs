@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use sidelane_api::config::{Announce, IpNet, Mode, Protocol};
 
 use super::{Frontend, Listener, Listeners, NetworkId, Networks, Service, set_by_id};
+use crate::DropReason;
 use crate::address::{Address, is_unicast, with_family};
 use crate::wire::transport::Flow;
 
@@ -17,11 +18,22 @@ pub struct Role {
     pub is_own: bool,
     /// Whether we answer ARP or NDP for it.
     pub is_claimed: bool,
+    /// A service on this VIP wants its traffic at a replica with a local backend, and has none here.
+    pub is_shunned: bool,
 }
 
 impl Role {
     pub fn is_ours(self) -> bool {
         self.is_vip || self.is_own
+    }
+
+    /// Why a packet to this address is dropped if no service listens for it and it is no reply.
+    pub fn stray_reason(self) -> DropReason {
+        match self {
+            Self { is_vip: true, .. } => DropReason::UnknownPort,
+            Self { is_own: true, .. } => DropReason::NoConnection,
+            _ => DropReason::UnknownVip,
+        }
     }
 }
 
@@ -65,7 +77,7 @@ impl Index {
             {
                 roles.insert(
                     (network.id, address),
-                    Role { is_vip: false, is_own: true, is_claimed: true },
+                    Role { is_own: true, is_claimed: true, ..Role::default() },
                 );
             }
         }
@@ -81,6 +93,7 @@ impl Index {
                 listeners.extend(ports.map(|port| (frontend, port.port, listener)));
                 let role = roles.entry((service.network, frontend.vip)).or_default();
                 role.is_vip = true;
+                role.is_shunned |= !frontend.attracts;
                 nat[service.network.index()].has_vip_as_source |= role.is_own;
                 role.is_claimed |= networks[service.network].config.announce == Announce::Arp
                     && is_unicast(frontend.vip);

@@ -1,29 +1,37 @@
 //! A configuration, compiled into what workers read. Snapshots share what didn't change.
 
 mod backends;
+mod clients;
 mod index;
 mod listeners;
 mod network;
+mod places;
 mod pool;
 mod service;
 
 use std::sync::Arc;
 
 pub use backends::{Backends, Hops};
+pub use clients::Clients;
 pub use index::{Index, Role};
 pub use listeners::{Lane, Listener, Listeners, Scoped};
 pub use network::{Network, NetworkId, Networks};
+pub use places::{Locals, Picker, Places};
 pub use pool::{Members, Pool};
 pub use service::{Backend, Frontend, NextHop, Service, Target};
 
 #[derive(Clone, Default)]
 pub struct Tables {
     pub generation: u64,
+    /// The second in which the change that made it was begun.
+    pub changed: u64,
     pub networks: Arc<Networks>,
     pub index: Arc<Index>,
     /// By id.
     pub services: Vec<Option<Arc<Service>>>,
     pub backends: Arc<Backends>,
+    /// By network id.
+    pub clients: Vec<Option<Arc<Clients>>>,
 }
 
 impl Tables {
@@ -31,6 +39,10 @@ impl Tables {
     #[inline(always)]
     pub fn service(&self, id: u32) -> &Service {
         self.services[id as usize].as_ref().expect("a snapshot refers only to its own services")
+    }
+
+    pub fn clients(&self, network: NetworkId) -> Option<&Clients> {
+        self.clients.get(network.index())?.as_deref()
     }
 
     /// The backend with this id, unless it is gone or newer than the snapshot.

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use sidelane_api::config::{self, Mac, Mode, Protocol};
+use sidelane_api::config::{self, HashInput, Mac, Mode, Protocol};
 
-use super::{NetworkId, Pool};
+use super::{NetworkId, Places, Pool};
 use crate::address::Address;
 use crate::lifetime::Lifetime;
 use crate::maglev::flow_hash;
@@ -20,7 +20,10 @@ pub struct Service {
     /// In the order of their names.
     pub backends: Vec<Backend>,
     pub pool: Pool,
+    /// For each rule of its `locality`.
+    pub places: Vec<Places>,
     pub hash_seed: u64,
+    pub hash_input: HashInput,
 }
 
 /// One protocol on one of a service's VIPs. Its id stands for all three, and for the network, in
@@ -35,6 +38,10 @@ pub struct Frontend {
     pub mode: Mode,
     pub gue_port: u16,
     pub lifetime: Lifetime,
+    /// Whether locality or affinity has a say beside the hash.
+    pub is_particular: bool,
+    /// False while the VIP's traffic is better off at a replica that has a local backend.
+    pub attracts: bool,
 }
 
 impl Frontend {
@@ -75,13 +82,16 @@ impl Service {
     /// The backend that the hash gives to a flow.
     #[inline(always)]
     pub fn choose<A: Address>(&self, flow: &Flow<A>) -> Option<u32> {
-        let hash = flow_hash(
-            self.hash_seed,
-            self.config.hash,
-            flow.source.bytes().as_ref(),
-            flow.ports.bytes(),
-        );
-        self.pool.pick(hash)
+        self.pool.pick(self.hash(flow))
+    }
+
+    #[inline(always)]
+    pub fn hash<A: Address>(&self, flow: &Flow<A>) -> u64 {
+        flow_hash(self.hash_seed, self.hash_input, flow.source.bytes().as_ref(), flow.ports.bytes())
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.places.iter().flat_map(Places::pools).chain([&self.pool])
     }
 
     pub fn backend_named(&self, name: &str) -> Option<&Backend> {

@@ -41,7 +41,7 @@ pub fn track<A: Address>(
                 }
             }
         };
-        let meta = if cx.keeps(entry.meta, signal)? {
+        let meta = if cx.stays(frontend, flow, entry.meta, signal)? {
             frontend.lifetime.advance(entry.meta, signal, cx.second)
         } else {
             let backend = cx.choose(frontend, flow).inspect_err(|_| _ = entry.remove())?;

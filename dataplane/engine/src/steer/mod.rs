@@ -1,5 +1,7 @@
 //! Decides where a flow goes and keeps the records of that. Nothing here touches a packet.
 
+pub mod affinity;
+pub mod choice;
 pub mod flow;
 pub mod fragment;
 pub mod nat;
@@ -112,7 +114,7 @@ impl<'a> Context<'a> {
 
     /// Whether a packet stays with the entry's backend, or the flow chooses again.
     #[inline(always)]
-    pub fn keeps(&self, meta: Meta, signal: Signal) -> Result<bool, Stop> {
+    fn keeps(&self, meta: Meta, signal: Signal) -> Result<bool, Stop> {
         let is_shunned = || {
             self.tables.backend(meta.backend()).is_some_and(|(_, backend)| !backend.takes_new_flows)
         };
@@ -149,9 +151,25 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// Likewise, and as the service's locality and affinity have it.
+    #[inline(always)]
+    pub fn stays<A: Address>(
+        &self,
+        frontend: &Frontend,
+        flow: &Flow<A>,
+        meta: Meta,
+        signal: Signal,
+    ) -> Result<bool, Stop> {
+        Ok(self.keeps(meta, signal)?
+            && !(frontend.is_particular && choice::moves(self, frontend, *flow, meta, signal)?))
+    }
+
     /// The backend for a flow that has no entry.
     #[inline(always)]
     pub fn choose<A: Address>(&self, frontend: &Frontend, flow: &Flow<A>) -> Result<u32, Stop> {
+        if frontend.is_particular {
+            return choice::choose(self, frontend, *flow);
+        }
         self.tables.service(frontend.service).choose(flow).ok_or(Stop::Drop(DropReason::NoBackend))
     }
 

@@ -7,7 +7,7 @@
 use sidelane_api::config::Mode;
 
 use super::ports::PortSearch;
-use super::{Context, Course, Stop};
+use super::{Context, Course, Stop, choice};
 use crate::DropReason::{NoBackend, TableFull};
 use crate::address::Address;
 use crate::lifetime::Signal;
@@ -129,7 +129,7 @@ pub fn from_client<'a, A: Address>(
     loop {
         let entry = place.find();
         let meta = match &entry {
-            Some(entry) if cx.keeps(entry.meta, signal)? => {
+            Some(entry) if cx.stays(frontend, flow, entry.meta, signal)? => {
                 let meta = frontend.lifetime.advance(entry.meta, signal, cx.second);
                 if meta == entry.meta || reserve(cx, frontend, flow, meta, entry.value)? {
                     entry.update(meta);
@@ -297,7 +297,11 @@ pub fn from_backend<'a, A: Address>(
         twin.meta.backend() == entry.meta.backend() && twin.value == Tagged::source_of(&translated)
     };
     let Some(twin) = twin.filter(agrees) else { return Ok(None) };
-    if let Some(signal) = signal {
+    // A fresh stamp would hide from the client's next packet that the flow has to move.
+    let client = entry.value.address.into();
+    if let Some(signal) = signal
+        && !(frontend.is_particular && choice::must_come_home(cx, frontend, client, twin.meta))
+    {
         let meta = frontend.lifetime.advance(twin.meta, signal, cx.second);
         entry.update(meta);
         twin.update(meta);

@@ -168,7 +168,9 @@ impl<'a, A: Address> Path<'a, A> {
             if path.is_some() { path } else { self.opened_elsewhere(client_tag, listed)? };
         let fresh = Association { client_tag, server_tag: 0, id: self.id() };
         let member = match previous {
-            Some((meta, known)) if self.cx.keeps(meta, Signal::Open)? => {
+            Some((meta, known))
+                if self.cx.stays(self.frontend, &self.flow, meta, Signal::Open)? =>
+            {
                 let is_repeat = known.client_tag == client_tag && meta.state() != State::Closed;
                 Member {
                     backend: meta.backend(),

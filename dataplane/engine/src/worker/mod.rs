@@ -14,6 +14,7 @@ mod probes;
 mod transport;
 mod tunnels;
 
+pub(crate) use general::client_hop;
 use std::sync::Arc;
 
 use general::{Job, Sent};

@@ -162,11 +162,7 @@ impl<'a, L: Pool> Job<'a, L> {
                 nat::from_backend(cx, self.network.id, flow, signal)?.map(|course| (course, None))
             }
         };
-        let steered = steered.ok_or_else(|| match self.role(flow.destination) {
-            role if role.is_vip => UnknownPort,
-            role if role.is_own => NoConnection,
-            _ => UnknownVip,
-        })?;
+        let steered = steered.ok_or_else(|| self.role(flow.destination).stray_reason())?;
         check_translatable(datagram, flow, header)?;
         if datagram.hops <= 1 { Err(TtlExpired.into()) } else { Ok(steered) }
     }

@@ -1,0 +1,329 @@
+//! Follows a flow's next packet through the lookups that workers use, and puts each into words.
+
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+
+use sidelane_api::config::{HashInput, Protocol};
+use sidelane_api::messages::{Explanation, Step, Verdict};
+
+use super::Balancer;
+use crate::DropReason;
+use crate::address::Address;
+use crate::lifetime::Signal;
+use crate::snapshot::{Backend, Frontend, Network, NextHop, Service};
+use crate::steer::choice::{self, Choice, Finding};
+use crate::steer::{self, Context, Course, Stop, nat, sctp, sctp_nat};
+use crate::table::Meta;
+use crate::wire::ethernet::MacWord;
+use crate::wire::transport::Flow;
+
+pub struct Story<'a, A> {
+    balancer: &'a Balancer,
+    cx: &'a Context<'a>,
+    network: &'a Network,
+    flow: Flow<A>,
+    told: Explanation,
+}
+
+impl<'a, A: Address> Story<'a, A> {
+    pub fn tell(
+        balancer: &'a Balancer,
+        cx: &'a Context<'a>,
+        network: &'a Network,
+        flow: Flow<A>,
+    ) -> Explanation {
+        let told = Explanation { network: network.config.name.clone(), ..Explanation::default() };
+        let mut story = Self { balancer, cx, network, flow, told };
+        let tag = network.config.vlan.map_or("untagged".into(), |vlan| format!("in VLAN {vlan}"));
+        let (name, mac) = (&network.config.name, network.mac.mac());
+        story.say("network", format_args!("frames of {name} come {tag}, to {mac}"));
+        match cx.tables.index.frontend_of(network.id, &flow) {
+            Some(frontend) => story.request(frontend),
+            None => story.reply(),
+        }
+        story.told
+    }
+
+    fn say(&mut self, topic: &str, text: impl Display) {
+        self.told.story.push(Step { topic: topic.into(), text: text.to_string() });
+    }
+
+    fn drop(&mut self, topic: &str, reason: DropReason, why: String) {
+        self.told.reason = format!("dropped: {why}");
+        (self.told.verdict, self.told.drop_reason) = (Verdict::Dropped, Some(reason.name().into()));
+        self.say(topic, why);
+    }
+
+    fn request(&mut self, frontend: &'a Frontend) {
+        let service = self.cx.tables.service(frontend.service);
+        let (name, port) = (&service.config.name, self.flow.ports.destination());
+        let Frontend { protocol, vip, mode, .. } = frontend;
+        self.say("service", format_args!("{name} has {protocol} port {port} on {vip}, in {mode}"));
+        (self.told.service, self.told.mode) = (Some(name.clone()), Some(*mode));
+        if !frontend.attracts {
+            let text = "no ready backend stands here, so replicas that have one attract the VIP";
+            self.say("announce", text);
+        }
+
+        let course = self.entry(frontend, service);
+        let chosen = course.map(|course| course.backend).or_else(|| self.choose(frontend, service));
+        let backend = chosen.and_then(|id| self.cx.tables.backend(id)).map(|(_, backend)| backend);
+        let remark = self.balancer.health_remark(service);
+        self.told.reason += &remark;
+        let Some(backend) = backend else {
+            self.told.verdict = Verdict::Refused;
+            let answer = match protocol {
+                Protocol::Tcp => "a reset",
+                Protocol::Udp => "an ICMP port unreachable",
+                Protocol::Sctp => "an ABORT for its INIT",
+            };
+            return self.say("backend", format_args!("none: the client gets {answer}{remark}"));
+        };
+        self.backend(service, backend);
+        if let Some(health) = self.told.health.clone() {
+            self.say("health", format_args!("{health}{remark}"));
+        }
+        self.rewriting(frontend, service, backend, course.and_then(|course| course.translation));
+        self.backend_hop(backend);
+        if mode.is_nat() && self.network.next_hop(self.flow.source.into()).is_none() {
+            let (client, reason) = (self.flow.source.into(), DropReason::NoRoute.name());
+            let text =
+                format_args!("there is no route to {client}, so they are dropped as {reason}");
+            self.say("replies", text);
+        }
+    }
+
+    /// The course that the flow's entry gives it, if the next packet will follow that.
+    fn entry(&mut self, frontend: &'a Frontend, service: &Service) -> Option<Course<'a, A>> {
+        let (cx, flow) = (self.cx, self.flow);
+        if !service.config.tracking() {
+            self.say("entry", "none is kept: every packet of this service chooses for itself");
+            return None;
+        }
+        let course = steer::existing(cx, frontend, &flow, None).ok().flatten();
+        let (text, course) = match (self.meta(frontend), course) {
+            (Some(meta), Some(course)) => {
+                let (state, idle, name) =
+                    (meta.state().name(), meta.age(cx.second), self.name_of(course.backend));
+                let found = format!("{state}, for {name}, stamped {idle}s ago");
+                if cx.leaves(frontend, course.backend, Signal::Datagram) {
+                    (format!("{found}; it fails its health check, so the flow chooses again"), None)
+                } else if frontend.is_particular
+                    && choice::must_come_home(cx, frontend, flow.source.into(), meta)
+                {
+                    (format!("{found}; it is not local, so the flow chooses again"), None)
+                } else {
+                    (found, Some(course))
+                }
+            }
+            (Some(_), None) => ("it has timed out, or its backend is gone".into(), None),
+            (None, _) if flow.protocol == Protocol::Sctp => {
+                let text =
+                    "none for this path: an INIT chooses, and other packets follow their tag";
+                (text.into(), None)
+            }
+            (None, _) => ("none: the flow is new".into(), None),
+        };
+        self.say("entry", text);
+        if course.is_some() {
+            self.told.tracked = true;
+            self.told.reason = "the flow has a connection entry for this backend".into();
+        }
+        course
+    }
+
+    fn meta(&self, frontend: &Frontend) -> Option<Meta> {
+        let (cx, id, flow) = (self.cx, frontend.id, &self.flow);
+        match (flow.protocol, frontend.mode.is_nat()) {
+            (Protocol::Sctp, _) => sctp::place(cx, id, flow).find().map(|entry| entry.meta),
+            (_, true) => nat::place(cx, id, flow).find().map(|entry| entry.meta),
+            (_, false) => steer::flow::place(cx, id, flow).find().map(|entry| entry.meta),
+        }
+    }
+
+    fn name_of(&self, backend: u32) -> &'a str {
+        self.cx.tables.backend(backend).map_or("", |(_, backend)| &backend.name)
+    }
+
+    fn choose(&mut self, frontend: &Frontend, service: &'a Service) -> Option<u32> {
+        for finding in
+            choice::findings(self.cx.tables, service, frontend.vip, self.flow.source.into())
+        {
+            self.say("locality", format_args!("{}: {}", finding.rule, locality(finding)));
+            if finding.is_final() {
+                break;
+            }
+        }
+        let choice = choice::decide(self.cx, frontend, &self.flow).ok()?;
+        if let Some(timeout) = service.config.affinity {
+            let text = match choice.record {
+                Some(meta) => format!(
+                    "the client got {} {}s ago, and is held for {timeout}{}",
+                    self.name_of(meta.backend()),
+                    meta.age(self.cx.second),
+                    if choice.is_remembered { "" } else { "; but that is no candidate now" }
+                ),
+                None => format!("the client has opened no flow to a present backend in {timeout}"),
+            };
+            self.say("affinity", text);
+        }
+        self.told.reason = match (choice.backend, choice.finding) {
+            (None, Some(finding)) => format!("refused by locality: {}", locality(finding)),
+            (None, None) => "refused: the service has no backend that takes new flows".into(),
+            _ if choice.is_remembered => "affinity holds the client to this backend".into(),
+            _ => {
+                self.say("hash", by_hash(service, &choice));
+                by_hash(service, &choice)
+            }
+        };
+        choice.backend
+    }
+
+    fn backend(&mut self, service: &Service, backend: &Backend) {
+        let config = &service.config.backends[backend.position];
+        let mut facts = vec![config.state.to_string(), format!("weight {}", config.weight())];
+        facts.extend(config.group.iter().map(|group| format!("group {group}")));
+        facts.extend(config.topology.iter().map(|(key, value)| format!("{key}={value}")));
+        self.say("backend", format_args!("{}: {}", backend.name, facts.join(", ")));
+        self.told.backend = Some(backend.name.clone());
+        self.told.health = self.balancer.health_of(service, backend);
+    }
+
+    fn rewriting(
+        &mut self,
+        frontend: &Frontend,
+        service: &Service,
+        backend: &Backend,
+        translation: Option<Flow<A>>,
+    ) {
+        let (mode, Flow { ports, protocol, .. }) = (frontend.mode, self.flow);
+        self.told.nat_source = translation.map(|to| source_of(&to));
+        let text = match backend.targets[A::FAMILY].and_then(|target| target.address) {
+            Some(far_end) if mode.is_tunnel() => format!("it is wrapped in {mode} to {far_end}"),
+            Some(address) if mode.is_nat() => {
+                let port = service.target_port(backend, protocol, ports.destination());
+                let source = match self.told.nat_source {
+                    Some(source) => source.to_string(),
+                    None if nat::keeps_source(mode, self.flow.source.into(), address) => {
+                        "the client's own address".into()
+                    }
+                    None => "a NAT address and a free port".into(),
+                };
+                format!("it goes to {} from {source}", SocketAddr::new(address, port))
+            }
+            _ => "only its MACs change, and the backend answers the client directly".into(),
+        };
+        self.say("rewrite", text);
+    }
+
+    fn backend_hop(&mut self, backend: &Backend) {
+        let hop = self.cx.backend_hop(self.network.id, backend.id, A::FAMILY);
+        let neighbor = backend.targets[A::FAMILY].and_then(|target| match target.next_hop {
+            NextHop::Neighbor(address) => Some(address),
+            NextHop::Fixed(_) => None,
+        });
+        self.hop(hop, neighbor, true);
+    }
+
+    /// The balancer asks for a backend's MAC all the time, and for a client's only on demand.
+    fn hop(&mut self, hop: Result<MacWord, Stop>, neighbor: Option<IpAddr>, is_sought: bool) {
+        self.told.next_hop = hop.ok().map(|hop| hop.mac());
+        let asking = if A::V4 { "ARP" } else { "NDP" };
+        let text = match (hop, neighbor) {
+            (Ok(hop), Some(address)) => format!("{address} is at {}", hop.mac()),
+            (Ok(hop), None) => format!("the backend's MAC is given as {}", hop.mac()),
+            (Err(Stop::Neighbor(address)), _) if is_sought && self.balancer.is_live() => {
+                let why = format!("the next hop {address} has not answered {asking}");
+                return self.drop("next hop", DropReason::Unresolved, why);
+            }
+            (Err(Stop::Neighbor(address)), _) => format!("{asking} has yet to find {address}"),
+            (Err(Stop::Drop(reason)), _) => {
+                let why = reason.description().trim_end_matches('.').replacen("The", "the", 1);
+                return self.drop("next hop", reason, why);
+            }
+            (Err(_), _) => return,
+        };
+        self.say("next hop", text);
+    }
+
+    /// A packet for which no service listens.
+    fn reply(&mut self) {
+        let (cx, network, flow) = (self.cx, self.network, self.flow);
+        let course = match flow.protocol {
+            _ if !cx.tables.index.nat(network.id).any => None,
+            Protocol::Sctp => {
+                sctp_nat::from_backend(cx, network.id, &flow, false).ok().flatten().map(|it| it.0)
+            }
+            _ => nat::from_backend(cx, network.id, &flow, None).ok().flatten(),
+        };
+        let Some((course, to)) = course.and_then(|course| Some((course, course.translation?)))
+        else {
+            return self.stray();
+        };
+        let (service, backend) =
+            (cx.tables.service(course.frontend.service), self.name_of(course.backend));
+        let (name, client) = (&service.config.name, source_of(&to.reversed()));
+        self.told.reason = format!("it is the reply of this backend to the client {client}");
+        (self.told.service, self.told.mode) = (Some(name.clone()), Some(course.frontend.mode));
+        (self.told.backend, self.told.tracked) = (Some(backend.into()), true);
+        self.say("entry", format_args!("it is a reply from {backend} of {name}"));
+        self.say("rewrite", format_args!("it goes to {client} from {}", source_of(&to)));
+        let hop = crate::worker::client_hop(cx, network, to.destination);
+        self.hop(hop, network.next_hop(client.ip()), false);
+    }
+
+    fn stray(&mut self) {
+        let (address, name): (IpAddr, _) =
+            (self.flow.destination.into(), &self.network.config.name);
+        let (protocol, port) = (self.flow.protocol, self.flow.ports.destination());
+        let role = self.cx.tables.index.role(self.network.id, address);
+        let why = match role.stray_reason() {
+            DropReason::UnknownPort => {
+                format!("no service on {address} has {protocol} port {port}")
+            }
+            DropReason::NoConnection => {
+                format!("{address} is the balancer's own, and no translated flow has this reply")
+            }
+            _ => format!("{address} is not a VIP on network {name}"),
+        };
+        self.drop("service", role.stray_reason(), why);
+    }
+}
+
+fn source_of<A: Address>(flow: &Flow<A>) -> SocketAddr {
+    SocketAddr::new(flow.source.into(), flow.ports.source())
+}
+
+fn locality(Finding { rule, place, is_known, locals }: Finding) -> String {
+    let key = &rule.key;
+    let Some(place) = place else {
+        return format!("the client's {key} is not known, so no backend is local");
+    };
+    let who = if is_known { "the client" } else { "the client is not known, and the balancer" };
+    let takers = match locals.map_or(0, |locals| locals.ids.len()) {
+        0 => "no backend takes".into(),
+        1 => "one backend takes".into(),
+        count => format!("{count} backends take"),
+    };
+    format!("{who} stands at {key}={place}, where {takers} new flows")
+}
+
+fn by_hash(service: &Service, choice: &Choice) -> String {
+    let input = match service.hash_input {
+        HashInput::Flow => "the client's address and both ports",
+        HashInput::Source => "the client's address",
+        HashInput::Ports => "both ports",
+    };
+    let what = match service.config.groups.is_empty() {
+        true => "it",
+        false => "its group by the groups' weights, and then it,",
+    };
+    let all = service.backends.len();
+    let among = match choice.finding.and_then(|it| Some((&it.rule.key, it.place?, it.locals?))) {
+        Some((key, place, locals)) => {
+            format!("the {} of {all} backends that are local to {key}={place}", locals.ids.len())
+        }
+        None => format!("{} of {all} backends", service.pool.count()),
+    };
+    format!("the hash of {input} picks {what} from {among}")
+}
