@@ -94,7 +94,8 @@ pub async fn run(Options { service, json }: Options) -> anyhow::Result<()> {
 
 impl Story {
     fn of(index: &Index, resolved: &Resolved) -> Self {
-        let (name, spec, network) = (&resolved.service.name, resolved.spec, resolved.access.network());
+        let (name, spec, network) =
+            (&resolved.service.name, resolved.spec, resolved.access.network());
         let mut notices = resolved.notices.clone();
         let forwarded = network
             .map(|network| forwarding::network(network, &Link::ideal()))
@@ -143,7 +144,8 @@ impl Story {
                 }
                 (None, _) => as_endpoint(resolved, member),
             };
-            let (node, addresses) = (pod.and_then(|pod| pod.node.clone()), member.addresses.clone());
+            let (node, addresses) =
+                (pod.and_then(|pod| pod.node.clone()), member.addresses.clone());
             self.endpoints.push(Endpoint { name, node, addresses, takes_new_flows, state });
         }
     }
@@ -155,7 +157,8 @@ impl Story {
             resolved.members.iter().filter_map(|member| Some(&member.pod?.0.name)).collect();
         let selected = index.select(&resolved.service.name.namespace, selector);
         for pod in selected.into_iter().filter(|pod| !members.contains(&pod.name)) {
-            let reason = said_of(pod, notices).unwrap_or_else(|| why_no_member(resolved, pod).into());
+            let reason =
+                said_of(pod, notices).unwrap_or_else(|| why_no_member(resolved, pod).into());
             self.left_out.push(LeftOut { name: pod.name.name.to_string(), reason });
         }
     }
@@ -165,7 +168,8 @@ fn summary(resolved: &Resolved, forwarded: Option<&config::Service>) -> String {
     let spec = resolved.spec;
     match forwarded {
         Some(service) => {
-            let takes = |it: &&Backend| it.state == BackendState::Ready && service.weight_of(it) > 0;
+            let takes =
+                |it: &&Backend| it.state == BackendState::Ready && service.weight_of(it) > 0;
             let ready = service.backends.iter().filter(takes).count();
             format!("forwarded; {ready} of its {} backends take new flows", service.backends.len())
         }
@@ -289,10 +293,9 @@ impl Display for Story {
             (&it.name, format!("{}{on}: {}", joined(&it.addresses), it.state))
         });
         section(f, "Endpoints", endpoints.collect())?;
-        for (heading, list) in [
-            ("Left out", &self.left_out),
-            ("On the network, but not selected", &self.not_selected),
-        ] {
+        for (heading, list) in
+            [("Left out", &self.left_out), ("On the network, but not selected", &self.not_selected)]
+        {
             if !list.is_empty() {
                 section(f, heading, list.iter().map(|it| (&it.name, it.reason.clone())).collect())?;
             }

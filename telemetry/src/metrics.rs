@@ -23,7 +23,8 @@ impl Sheet {
     /// Starts with what every process has.
     pub fn new(program: &str) -> Self {
         let mut sheet = Self(Registry::default());
-        let build = vec![("program", program.into()), ("version", env!("CARGO_PKG_VERSION").into())];
+        let build =
+            vec![("program", program.into()), ("version", env!("CARGO_PKG_VERSION").into())];
         sheet.gauges("sidelane_build_info", "Always 1", [(build, 1.0)]);
         let suppressed = logs::suppressed() as f64;
         sheet.counter("sidelane_log_messages_suppressed", "Messages over the limit", suppressed);
@@ -43,7 +44,12 @@ impl Sheet {
         self.0.register(name, help, ConstGauge::new(value));
     }
 
-    pub fn counters(&mut self, name: &str, help: &str, all: impl IntoIterator<Item = (Labels, f64)>) {
+    pub fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        all: impl IntoIterator<Item = (Labels, f64)>,
+    ) {
         let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
         all.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
         self.0.register(name, help, family);

@@ -47,7 +47,8 @@ impl Clients {
         if !force && present.eq(wanted.iter().map(|(&network, keys)| (network, keys))) {
             return false;
         }
-        let empty = |(network, keys): (&String, _)| (network.clone(), Map { keys, ..Map::default() });
+        let empty =
+            |(network, keys): (&String, _)| (network.clone(), Map { keys, ..Map::default() });
         let old = std::mem::replace(&mut self.0, wanted.into_iter().map(empty).collect());
         for (name, map) in &mut self.0 {
             if let Some(network) = index.networks.get(&Name::new("", name)) {
@@ -101,7 +102,8 @@ impl Map {
                 self.claimants_of.entry(address).or_default().retain(|other| other != name);
                 touched.insert(address);
             }
-            for claim in index.pods.get(name).into_iter().flat_map(|it| claims_on(index, network, it))
+            for claim in
+                index.pods.get(name).into_iter().flat_map(|it| claims_on(index, network, it))
             {
                 self.addresses_of.entry(name.clone()).or_default().push(claim.address);
                 let claimants = self.claimants_of.entry(claim.address);

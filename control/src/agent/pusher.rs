@@ -39,7 +39,14 @@ impl Pushed {
 
 impl Pusher {
     pub fn new(dataplane: Client, replicas: Replicas) -> Self {
-        Self { dataplane, replicas, pushed: None, ports: None, knows_its_node: false, complaint: String::new() }
+        Self {
+            dataplane,
+            replicas,
+            pushed: None,
+            ports: None,
+            knows_its_node: false,
+            complaint: String::new(),
+        }
     }
 
     /// As the dataplane last told them. A table that was fitted to others is not pushed.

@@ -59,7 +59,8 @@ impl Watches {
         };
         let mut tasks = JoinSet::new();
         // Headless Services work without the CRD.
-        let networks = Feed { optional: matches!(scope, Scope::Controller | Scope::Callers), ..feed.clone() };
+        let networks =
+            Feed { optional: matches!(scope, Scope::Controller | Scope::Callers), ..feed.clone() };
         tasks.spawn(networks.run::<objects::ServiceNetwork, _>(all(), Update::Network));
         if !matches!(scope, Scope::Callers) {
             tasks.spawn(feed.clone().run::<Service, _>(all(), Update::Service));

@@ -59,6 +59,10 @@ pub fn strongest(mut claims: Vec<Claim>) -> Vec<Claim> {
 }
 
 /// Those of a node's labels that are asked for.
-pub fn topology<'a>(index: &Index, node: Option<&str>, keys: impl Iterator<Item = &'a str>) -> Topology {
+pub fn topology<'a>(
+    index: &Index,
+    node: Option<&str>,
+    keys: impl Iterator<Item = &'a str>,
+) -> Topology {
     keys.filter_map(|key| Some((key.into(), index.node_label(node?, key)?.into()))).collect()
 }

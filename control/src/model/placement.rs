@@ -33,7 +33,8 @@ impl Placement {
             Some("PreferClose" | "PreferSameZone") => &[keys::ZONE],
             Some("PreferSameNode") => &[keys::HOSTNAME, keys::ZONE],
             Some(other) => {
-                let cause = format!("spec.trafficDistribution: {other} is not known to this release");
+                let cause =
+                    format!("spec.trafficDistribution: {other} is not known to this release");
                 tell(&cause, "use PreferSameZone or PreferSameNode");
                 &[]
             }
@@ -82,7 +83,8 @@ impl Placement {
             (!some.is_empty()).then_some(rule)
         };
         let (internal, external) = vips.iter().partition(|vip| cluster_ips.contains(vip));
-        let for_outsiders = |rule| Locality { unknown: UnknownClient::Here, external: true, ..rule };
+        let for_outsiders =
+            |rule| Locality { unknown: UnknownClient::Here, external: true, ..rule };
         let mut rules = Vec::new();
         rules.extend(local(internal).filter(|_| self.internal_local));
         rules.extend(local(external).filter(|_| self.external_local).map(for_outsiders));

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use sidelane_api::config::{BackendState, HealthCheck, Mode, ProbeProtocol, Protocol, Span};
+use etherparse::{IpNumber, IpSlice};
+use sidelane_api::config::{
+    BackendState, HealthCheck, Mode, ProbeProtocol, Protocol, Service, Span,
+};
 use sidelane_api::messages::Health;
 use sidelane_engine::HealthNews;
 
@@ -32,8 +35,7 @@ impl Scene {
 
     fn run(&mut self, millis: u64, mut answers: impl FnMut(&Message) -> bool) {
         for _ in 0..millis / STEP {
-            for frame in self.rig.tick().iter().filter(|frame| is_sctp(frame)) {
-                let probe = Message::parse(frame);
+            for probe in self.rig.tick().iter().filter_map(|frame| init(frame)) {
                 if answers(&probe) {
                     assert_eq!(self.rig.send(&init_ack(&probe)), Vec::<Vec<u8>>::new());
                 }
@@ -56,16 +58,23 @@ impl Scene {
         self.rig.balancer.services()[0].fails_open
     }
 
-    fn edit(&mut self, change: impl FnOnce(&mut sidelane_api::config::Service)) {
+    fn edit(&mut self, change: impl FnOnce(&mut Service)) {
         let mut service = self.rig.balancer.service_configs().next().unwrap().clone();
         change(&mut service);
         self.rig.apply(vec![service]);
     }
 }
 
-fn is_sctp(frame: &[u8]) -> bool {
-    let ip = etherparse::IpSlice::from_slice(Link::parse(frame).1);
-    ip.is_ok_and(|ip| ip.payload().ip_number == etherparse::IpNumber::SCTP)
+/// The INIT in a frame, unless that is an announcement.
+fn init(frame: &[u8]) -> Option<Message> {
+    let (link, datagram) = Link::parse(frame);
+    let ip =
+        IpSlice::from_slice(datagram).ok().filter(|ip| ip.payload().ip_number == IpNumber::SCTP)?;
+    let packet = ip.payload().payload;
+    let port = |at: usize| u16::from_be_bytes([packet[at], packet[at + 1]]);
+    let (from, to) = ((ip.source_addr(), port(0)).into(), (ip.destination_addr(), port(2)).into());
+    let tag = u32::from_be_bytes(packet[16..20].try_into().unwrap());
+    Some(Message { link, tag, ..Message::new(Protocol::Sctp, from, to) })
 }
 
 fn init_ack(init: &Message) -> Vec<u8> {
@@ -73,7 +82,7 @@ fn init_ack(init: &Message) -> Vec<u8> {
     let chunk = [&[2, 0, 0, 20][..], &[1; 16]].concat();
     let packet = [ports.as_flattened(), &init.tag.to_be_bytes(), &[0; 4], &chunk].concat();
     let (from, to) = (init.to.ip(), init.from.ip());
-    init.reply().link.carry(&datagram(from, to, 64, etherparse::IpNumber::SCTP, &packet))
+    init.reply().link.carry(&datagram(from, to, 64, IpNumber::SCTP, &packet))
 }
 
 fn unless_to(backend: u8) -> impl Fn(&Message) -> bool {
