@@ -12,15 +12,17 @@ mod controller;
 mod explain;
 mod host;
 mod index;
+mod metrics;
 mod model;
 mod node;
 mod setup;
 mod whois;
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use sidelane_telemetry::logs;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -33,6 +35,10 @@ const MULTI_CLUSTER_CRDS: &str = include_str!("../../deploy/multi-cluster/crds.y
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// How logs are written: text or json. RUST_LOG sets their levels
+    #[arg(long, global = true, value_name = "FORMAT")]
+    #[arg(env = "SIDELANE_LOG_FORMAT", default_value = "text")]
+    log_format: logs::Format,
 }
 
 #[derive(Subcommand)]
@@ -72,11 +78,8 @@ struct InvalidInput(String);
 #[tokio::main(worker_threads = 2)]
 async fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or("info,kube=off".into()))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
+    let levels = EnvFilter::try_from_default_env().unwrap_or("info,kube=off".into());
+    logs::start(levels, arguments.log_format);
     let outcome = match arguments.command {
         Command::Controller(options) => controller::run(options).await,
         Command::Agent(options) => until_stopped(agent::run(options)).await,

@@ -26,6 +26,7 @@ use self::table::Table;
 use crate::cluster::watch::{Scope, Watches};
 use crate::cluster::write::Write;
 use crate::index::Index;
+use crate::metrics::{self, METRICS, Role};
 use crate::model::{Name, Notice, Reason};
 use crate::{InvalidInput, cluster, print};
 
@@ -41,6 +42,8 @@ pub struct Options {
     /// The dataplane's socket
     #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = DEFAULT_SOCKET)]
     socket: PathBuf,
+    #[command(flatten)]
+    metrics: metrics::Options,
 }
 
 #[derive(clap::Args)]
@@ -56,6 +59,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let links = options.links.links()?;
     let replicas = Replicas::new(options.peers)?;
     let client = cluster::connect().await?;
+    options.metrics.serve(Role::Agent)?;
     let mut index = Index::default();
     let mut watches = Watches::start(&client, Scope::Agent);
     // A push from partial caches would take backends away from a running dataplane.
@@ -72,6 +76,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         table.knows_its_node = pusher.knows_its_node();
         let difference = table.update(&index, &links, pusher.ports(), dirty);
         pusher.push(&table, &difference).await;
+        METRICS.networks_left_out.set(table.absent.len() as i64);
+        METRICS.dataplane_configured.set(pusher.has_pushed().into());
         reporter.report(&index, &table, difference.notices);
         if table.ports.as_ref() == pusher.ports() {
             tokio::select! {

@@ -1,6 +1,7 @@
 //! Keeps the dataplane equal to the [`Table`].
 
 use std::collections::{BTreeSet, HashSet};
+use std::time::Instant;
 
 use sidelane_api::client::{Client, Error};
 use sidelane_api::messages::{Applied, ClientChanges};
@@ -9,6 +10,7 @@ use tracing::{debug, info, warn};
 use super::peers::Replicas;
 use super::ports::Ports;
 use super::table::{Difference, Table};
+use crate::metrics::METRICS;
 use crate::model::{Name, keys};
 
 /// The clients in one request, which keeps it well within the socket's limit.
@@ -58,6 +60,10 @@ impl Pusher {
         self.knows_its_node
     }
 
+    pub fn has_pushed(&self) -> bool {
+        self.pushed.is_some()
+    }
+
     pub async fn push(&mut self, table: &Table, difference: &Difference) {
         if difference.networks {
             self.pushed = None;
@@ -80,7 +86,7 @@ impl Pusher {
     async fn change_clients(&mut self, batches: &[ClientChanges]) -> Result<(), Error> {
         let Some(pushed) = &mut self.pushed else { return Ok(()) };
         for changes in batches {
-            pushed.step(self.dataplane.change_clients(changes).await?);
+            pushed.step(timed(self.dataplane.change_clients(changes)).await?);
         }
         Ok(())
     }
@@ -91,7 +97,7 @@ impl Pusher {
         if changes.put.is_empty() && changes.delete.is_empty() {
             return Ok(());
         }
-        let applied = self.dataplane.change(changes).await?;
+        let applied = timed(self.dataplane.change(changes)).await?;
         debug!("pushed {} services", applied.services_changed);
         for name in names {
             if table.services.contains_key(name) {
@@ -121,7 +127,7 @@ impl Pusher {
         }
         let services = table.services.values().cloned().collect();
         let (networks, more_clients) = table.networks_with_clients(MOST_CLIENTS);
-        let applied = self.dataplane.replace(networks, services).await?;
+        let applied = timed(self.dataplane.replace(networks, services)).await?;
         info!("pushed {} networks and {} services", table.networks.len(), table.services.len());
         self.complaint.clear();
         self.pushed = Some(Pushed {
@@ -134,10 +140,16 @@ impl Pusher {
 
     fn fail(&mut self, error: &Error) {
         self.pushed = None;
+        METRICS.push_errors.inc();
         let complaint = error.to_string();
         if complaint != self.complaint {
             warn!("cannot configure the dataplane, and will keep trying: {complaint}");
             self.complaint = complaint;
         }
     }
+}
+
+async fn timed(push: impl Future<Output = Result<Applied, Error>>) -> Result<Applied, Error> {
+    let began = Instant::now();
+    push.await.inspect(|_| METRICS.push_seconds.observe(began.elapsed().as_secs_f64()))
 }

@@ -16,6 +16,7 @@ use tracing::warn;
 
 use super::objects;
 use crate::index::{Change, Index, Update};
+use crate::metrics::METRICS;
 use crate::model::{Name, keys};
 
 /// How long one watch request lasts.
@@ -45,10 +46,8 @@ impl Watches {
     pub fn start(client: &Client, scope: Scope) -> Self {
         let (updates, update_queue) = mpsc::channel(1024);
         let (failures, failure_queue) = mpsc::channel(1);
-        let feed = Feed {
-            failures,
-            ..Feed::new(client, &updates, "", "apply the roles in deploy/rbac.yaml")
-        };
+        let access = "apply the roles in deploy/rbac.yaml";
+        let feed = Feed { failures, ..Feed::new(client, &updates, access) };
         let all = everything;
         let (pods, slices) = match scope {
             Scope::Controller | Scope::Callers => (all(), all()),
@@ -119,8 +118,8 @@ pub fn everything() -> Config {
 pub struct Feed<U> {
     client: Client,
     updates: mpsc::Sender<U>,
-    /// What messages put before the kind, and their remedy for a refusal.
-    whose: &'static str,
+    on_broker: bool,
+    /// The remedy for a refusal.
     access: &'static str,
     failures: mpsc::Sender<String>,
     /// Whether a kind that the API server has never had counts as having no objects.
@@ -135,14 +134,13 @@ impl<U> Clone for Feed<U> {
 }
 
 impl<U> Feed<U> {
-    pub fn new(
-        client: &Client,
-        updates: &mpsc::Sender<U>,
-        whose: &'static str,
-        access: &'static str,
-    ) -> Self {
+    pub fn new(client: &Client, updates: &mpsc::Sender<U>, access: &'static str) -> Self {
         let (client, updates, failures) = (client.clone(), updates.clone(), mpsc::channel(1).0);
-        Self { client, updates, whose, access, failures, optional: false }
+        Self { client, updates, on_broker: false, access, failures, optional: false }
+    }
+
+    pub fn on_broker(self) -> Self {
+        Self { on_broker: true, ..self }
     }
 
     pub async fn run<Object, Record>(self, config: Config, wrap: fn(Change<Record>) -> U)
@@ -168,6 +166,9 @@ impl<U> Feed<U> {
         let mut listed = HashMap::new();
         let mut pause = FIRST_PAUSE;
         let mut optional = self.optional;
+        let (whose, prefix) = if self.on_broker { ("the broker's ", "broker_") } else { ("", "") };
+        let plural = Object::plural(&());
+        let [changes, errors] = METRICS.watch(&format!("{prefix}{plural}"));
         while let Some(event) = events.next().await {
             let change = match event {
                 Ok(Event::Init) => {
@@ -189,8 +190,8 @@ impl<U> Feed<U> {
                     Change::All(HashMap::new())
                 }
                 Err(error) => {
-                    let plural = format!("{}{}", self.whose, Object::plural(&()));
-                    let failure = explain(&plural, self.access, &error);
+                    errors.inc();
+                    let failure = explain(&format!("{whose}{plural}"), self.access, &error);
                     warn!("{failure}");
                     let _ = self.failures.try_send(failure);
                     tokio::time::sleep(pause).await;
@@ -199,6 +200,7 @@ impl<U> Feed<U> {
                 }
             };
             (pause, optional) = (FIRST_PAUSE, false);
+            changes.inc();
             if self.updates.send(wrap(change)).await.is_err() {
                 return;
             }

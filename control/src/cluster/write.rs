@@ -8,6 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
+use crate::metrics::METRICS;
 use crate::model::service::Service;
 use crate::model::{Name, Notice, digest};
 
@@ -142,7 +143,7 @@ pub async fn request<Answer: DeserializeOwned>(
         .header(http::header::CONTENT_TYPE, content_type)
         .body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default())
         .map_err(|error| failed(&error))?;
-    match tokio::time::timeout(PATIENCE, client.request(request)).await {
+    let outcome = match tokio::time::timeout(PATIENCE, client.request(request)).await {
         Ok(Ok(answer)) => Ok(answer),
         Ok(Err(kube::Error::Api(status))) => Err(match status.code {
             404 => Error::NotFound,
@@ -151,7 +152,16 @@ pub async fn request<Answer: DeserializeOwned>(
         }),
         Ok(Err(error)) => Err(failed(&error)),
         Err(_) => Err(failed(&"the API server did not answer in time")),
+    };
+    if method != Method::GET {
+        let result = match &outcome {
+            Ok(_) => "done",
+            Err(Error::Conflict | Error::NotFound) => "outdated",
+            Err(Error::Other(_)) => "failed",
+        };
+        METRICS.writes(result).inc();
     }
+    outcome
 }
 
 /// A time as most fields of the API hold it.

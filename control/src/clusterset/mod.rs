@@ -141,7 +141,7 @@ pub async fn run(local: Client, member: Membership) {
 }
 
 fn watch_cluster(client: &Client, updates: &mpsc::Sender<Update>) -> JoinSet<()> {
-    let feed = || Feed::new(client, updates, "", "apply deploy/multi-cluster/member.yaml");
+    let feed = || Feed::new(client, updates, "apply deploy/multi-cluster/member.yaml");
     let mut tasks = JoinSet::new();
     tasks.spawn(feed().run::<Namespace, _>(everything(), Update::Namespace));
     tasks.spawn(feed().run::<ServiceExport, _>(everything(), Update::Export));
@@ -154,7 +154,7 @@ fn watch_cluster(client: &Client, updates: &mpsc::Sender<Update>) -> JoinSet<()>
 /// What others keep in the broker's namespace is not even read.
 fn watch_broker(member: &Membership, updates: &mpsc::Sender<Update>) -> JoinSet<()> {
     let Membership { broker, namespace, .. } = member;
-    let feed = || Feed::new(broker, updates, "the broker's ", BROKER_ACCESS);
+    let feed = || Feed::new(broker, updates, BROKER_ACCESS).on_broker();
     let ours = || everything().labels(&format!("{},{}", keys::OWNER, keys::SOURCE_CLUSTER));
     let slices = Api::<EndpointSlice>::namespaced(broker.clone(), namespace);
     let leases = Api::<coordination::Lease>::namespaced(broker.clone(), namespace);

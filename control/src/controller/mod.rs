@@ -4,7 +4,7 @@ pub mod lease;
 mod writer;
 
 use std::collections::HashSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
 use tracing::{info, warn};
@@ -18,6 +18,7 @@ use crate::compute::members::resolve;
 use crate::compute::slices;
 use crate::compute::status::Status;
 use crate::index::Index;
+use crate::metrics::{self, METRICS, Role};
 use crate::model::Name;
 use crate::{cluster, clusterset, until_stopped};
 
@@ -32,18 +33,22 @@ pub struct Options {
     #[arg(value_parser = clap::value_parser!(u16).range(2..))]
     lease_seconds: u16,
     #[command(flatten)]
+    metrics: metrics::Options,
+    #[command(flatten)]
     clusterset: clusterset::Options,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let membership = options.clusterset.membership().await?;
     let client = cluster::connect().await?;
+    options.metrics.serve(Role::Controller)?;
     let duration = Duration::from_secs(options.lease_seconds.into());
     let mut lease = Lease::new(client.clone(), options.lease_namespace, duration);
     let outcome = until_stopped(async {
         loop {
             let acquired = lease.acquire().await;
             info!("leading");
+            METRICS.leader.set(1);
             // Each term starts from fresh lists, which hold all that the last leader wrote. It
             // is a task of its own so that long computing cannot delay a renewal.
             let mut term = tokio::task::JoinSet::new();
@@ -55,6 +60,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 () = lease.hold(acquired) => warn!("lost the lease; standing by"),
                 Some(ended) = term.join_next() => ended?,
             }
+            term.shutdown().await;
+            METRICS.leader.set(0);
+            METRICS.queued_services.set(0);
         }
     });
     let outcome = outcome.await;
@@ -72,11 +80,14 @@ async fn lead(client: kube::Client) {
     loop {
         writer.enqueue(index.take_dirty().services);
         while let Some(name) = writer.next_service(&index) {
+            let began = Instant::now();
             let writes = planner.plan(&index, &name, Timestamp::now());
+            METRICS.plan_seconds.observe(began.elapsed().as_secs_f64());
             writer.start(name, writes, &index);
             writer.enqueue(std::mem::take(&mut planner.woken));
             tokio::task::coop::consume_budget().await;
         }
+        METRICS.queued_services.set(writer.backlog() as i64);
         tokio::select! {
             () = watches.follow(&mut index) => {}
             () = writer.progress() => {}

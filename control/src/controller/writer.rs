@@ -104,6 +104,12 @@ impl Writer {
         self.queue.extend(services.into_iter().filter(|name| self.queued.insert(name.clone())));
     }
 
+    /// The Services that are queued, being written, or waiting to see their writes or to try again.
+    pub fn backlog(&self) -> usize {
+        let begun = self.writing.iter().chain(self.waiting.keys());
+        self.queued.len() + begun.filter(|name| !self.queued.contains(name)).count()
+    }
+
     /// A Service that is passed over here is queued again when its writes or its wait end.
     pub fn next_service(&mut self, index: &Index) -> Option<Name> {
         while self.writing.len() < SERVICES_AT_ONCE {

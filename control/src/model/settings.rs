@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ServiceSpec;
-use sidelane_api::config::{self, HealthCheck, Mode};
+use sidelane_api::config::{self, HealthCheck, Mode, Span};
 use sidelane_api::load;
 use sidelane_api::validate::Problem;
 
@@ -34,12 +34,10 @@ const WORDS: &[&str] = &[
     "health-check",
     "cluster-weights",
 ];
-const UNBUILT_WORDS: &[&str] = &["locality", "topology-key", "rehome"];
 
 /// Whether an annotation has our prefix, and no meaning on a Service.
 pub fn is_unknown(key: &str) -> bool {
-    key.strip_prefix(keys::PREFIX)
-        .is_some_and(|word| !WORDS.contains(&word) && !UNBUILT_WORDS.contains(&word))
+    key.strip_prefix(keys::PREFIX).is_some_and(|word| !WORDS.contains(&word))
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -191,9 +189,6 @@ impl Settings {
             }
             "rehome" => self.placement.rehome = switch()? == Some(true),
             "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
-            _ if UNBUILT_WORDS.contains(&word) => {
-                return Err(not_honoured(format_args!("the annotation {key}"), "remove it"));
-            }
             _ => {
                 return Err(Notice::new(
                     Reason::InvalidAnnotation,

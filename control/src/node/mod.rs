@@ -16,6 +16,7 @@ use crate::cluster;
 use crate::cluster::watch::{Scope, Watches};
 use crate::compute::duties::{self, Assignment, Offer};
 use crate::index::Index;
+use crate::metrics::{self, METRICS, Role};
 use crate::model::Name;
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -36,10 +37,13 @@ pub struct Options {
     /// Undoes every change in this node's pods, and ends
     #[arg(long)]
     undo: bool,
+    #[command(flatten)]
+    metrics: metrics::Options,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = cluster::connect().await?;
+    options.metrics.serve(Role::Node)?;
     let runtime = cri::Runtime::new(options.runtime_endpoint.as_deref())?;
     let mut pods = Pods::new(client.clone(), runtime, options.state_dir)?;
     let mut index = Index::default();
@@ -86,6 +90,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 }
             }
         }
+        METRICS.failed_pods.set(failed.len() as i64);
         tokio::select! {
             () = watches.follow(&mut index) => {}
             () = sleep_until(if failed.is_empty() { next_audit } else { next_retry }) => {}
