@@ -14,6 +14,7 @@ const FUNCTIONS: &[&str] = &[
     "rte_eth_dev_(callback_register|reset|set_mtu)",
     "rte_eth_dev_(default_mac_addr_set|mac_addr_add|mac_addr_remove|set_mc_addr_list|vlan_filter)",
     "rte_eth_[rt]x_queue_setup",
+    "rte_eth_xstats_get(_names)?",
     "rte_get_tsc_hz",
     "rte_pktmbuf_pool_create",
     "rte_strerror",

@@ -1,5 +1,6 @@
 //! The `sidelane` binary: the dataplane and the commands that go with it.
 
+mod capture;
 mod cli;
 mod doctor;
 mod dpdk;
@@ -10,6 +11,7 @@ mod replay;
 mod runtime;
 mod socket;
 mod state;
+mod sync;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -11,9 +11,11 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::net::UnixStream;
 
 use crate::config::{Config, Network, Service};
+use crate::filter::ConnectionFilter;
 use crate::messages::*;
 use crate::routes;
 
@@ -47,11 +49,17 @@ fn broken(cause: impl ToString) -> Error {
 #[derive(Clone, Debug)]
 pub struct Client {
     socket: PathBuf,
+    user_agent: &'static str,
 }
 
 impl Client {
     pub fn new(socket: impl Into<PathBuf>) -> Self {
-        Self { socket: socket.into() }
+        Self { socket: socket.into(), user_agent: "sidelane" }
+    }
+
+    /// One whose calls make the balancer warn operators that their changes won't last.
+    pub fn for_agent(socket: impl Into<PathBuf>) -> Self {
+        Self { socket: socket.into(), user_agent: routes::AGENT }
     }
 
     pub fn socket(&self) -> &Path {
@@ -92,7 +100,7 @@ impl Client {
     }
 
     pub async fn delete_service(&self, name: &str) -> Result<Applied, Error> {
-        decode(self.send(Method::DELETE, &service_path(name), Vec::new()).await?).await
+        self.delete(&service_path(name)).await
     }
 
     pub async fn ports(&self, network: Option<&str>) -> Result<Vec<PortRow>, Error> {
@@ -115,10 +123,39 @@ impl Client {
         self.get(&listing(routes::DROPS, network)).await
     }
 
-    pub async fn connections(&self, network: Option<&str>) -> Result<Connections, Error> {
-        let path = listing(routes::CONNECTIONS, network);
+    pub async fn connections(&self, filter: &ConnectionFilter) -> Result<Connections, Error> {
+        let path = with_query(routes::CONNECTIONS, json!(filter));
         let body = self.send(Method::GET, &path, Vec::new()).await?;
         Ok(Connections { body, partial: Vec::new() })
+    }
+
+    pub async fn flush(&self, filter: &ConnectionFilter) -> Result<Flushed, Error> {
+        self.delete(&with_query(routes::CONNECTIONS, json!(filter))).await
+    }
+
+    pub async fn tables(&self) -> Result<Vec<TableRow>, Error> {
+        self.get(routes::TABLES).await
+    }
+
+    pub async fn counters(&self, set: CounterSet) -> Result<Vec<CounterRow>, Error> {
+        self.get(&counters_path(set)).await
+    }
+
+    pub async fn clear_counters(
+        &self,
+        set: CounterSet,
+        port: Option<&str>,
+    ) -> Result<Vec<CounterRow>, Error> {
+        self.delete(&with_query(&counters_path(set), json!({"port": port}))).await
+    }
+
+    pub async fn set_forwarding(&self, running: bool) -> Result<Switched, Error> {
+        self.call(Method::PUT, routes::FORWARDING, &Forwarding { running }).await
+    }
+
+    pub async fn capture(&self, query: &CaptureQuery) -> Result<CaptureStream, Error> {
+        let body = serde_json::to_vec(query).map_err(broken)?;
+        self.send(Method::POST, routes::CAPTURE, body).await.map(CaptureStream)
     }
 
     pub async fn peers(&self) -> Result<Vec<PeerRow>, Error> {
@@ -135,6 +172,10 @@ impl Client {
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
         decode(self.send(Method::GET, path, Vec::new()).await?).await
+    }
+
+    async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        decode(self.send(Method::DELETE, path, Vec::new()).await?).await
     }
 
     async fn call<T: DeserializeOwned>(
@@ -159,6 +200,7 @@ impl Client {
             .method(method)
             .uri(path)
             .header(header::HOST, "sidelane")
+            .header(header::USER_AGENT, self.user_agent)
             .header(header::CONTENT_TYPE, "application/json")
             .body(Full::new(Bytes::from(body)))
             .map_err(broken)?;
@@ -199,6 +241,16 @@ impl Connections {
     }
 }
 
+/// A capture's pcapng as it streams in. Dropping it ends the capture.
+pub struct CaptureStream(Incoming);
+
+impl CaptureStream {
+    /// Waits for as long as no packet matches. `None` means that the balancer has gone.
+    pub async fn next_bytes(&mut self) -> Option<Bytes> {
+        Some(self.0.frame().await?.ok()?.into_data().unwrap_or_default())
+    }
+}
+
 async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Error> {
     let late = |_| broken(format_args!("no answer within {} seconds", PATIENCE.as_secs()));
     tokio::time::timeout(PATIENCE, work).await.map_err(late)
@@ -216,9 +268,19 @@ fn service_path(name: &str) -> String {
     format!("{}/{}", routes::SERVICES, utf8_percent_encode(name, NON_ALPHANUMERIC))
 }
 
+fn counters_path(set: CounterSet) -> String {
+    routes::COUNTERS.replace("{set}", set.as_str())
+}
+
 fn listing(route: &str, network: Option<&str>) -> String {
-    match network {
-        Some(name) => format!("{route}?network={}", utf8_percent_encode(name, NON_ALPHANUMERIC)),
-        None => route.to_owned(),
-    }
+    with_query(route, json!({"network": network}))
+}
+
+/// Adds those of an object's fields that are text.
+fn with_query(route: &str, fields: Value) -> String {
+    let pair = |(key, value): (&String, &Value)| {
+        Some(format!("{key}={}", utf8_percent_encode(value.as_str()?, NON_ALPHANUMERIC)))
+    };
+    let pairs: Vec<_> = fields.as_object().into_iter().flatten().filter_map(pair).collect();
+    if pairs.is_empty() { route.to_owned() } else { format!("{route}?{}", pairs.join("&")) }
 }

@@ -1,9 +1,12 @@
 //! What the socket's routes take and give. The commands' `--json` prints the same types.
 
+mod operator;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+pub use operator::*;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{
@@ -72,6 +75,9 @@ pub struct ServiceRow {
     pub backends: usize,
     /// Backends in the state `ready` that a health check has not taken out.
     pub ready: usize,
+    /// Backends that fail their health checks.
+    #[serde(default)]
+    pub failing: usize,
     /// Whether all backends fail their health checks, so that all of them are used.
     #[serde(default)]
     pub fails_open: bool,
@@ -246,6 +252,12 @@ pub struct Status {
     pub version: String,
     /// Whether the packet buffers are on huge pages.
     pub huge_pages: bool,
+    /// Whether an operator has stopped forwarding.
+    #[serde(default)]
+    pub stopped: bool,
+    /// Whether an agent has called since the start.
+    #[serde(default)]
+    pub has_agent: bool,
     /// Where the balancer stands.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub topology: Topology,

@@ -1,6 +1,8 @@
 //! Where the balancer listens, and the paths of its API. Bodies are JSON.
 
 pub const DEFAULT_SOCKET: &str = "/run/sidelane/sidelane.sock";
+/// The `User-Agent` by which a balancer knows that an agent configures it.
+pub const AGENT: &str = "sidelane-agent";
 
 /// `GET` gives a `Status`.
 pub const STATUS: &str = "/v1/status";
@@ -20,9 +22,19 @@ pub const BACKENDS: &str = "/v1/backends";
 pub const NEIGHBORS: &str = "/v1/neighbors";
 /// `GET` gives `DropRow`s.
 pub const DROPS: &str = "/v1/drops";
-/// `GET` streams one `ConnectionRow` a line.
+/// `GET` streams one `ConnectionRow` a line, and `DELETE` gives `Flushed`. The query of both is a
+/// `ConnectionFilter`.
 pub const CONNECTIONS: &str = "/v1/connections";
 /// `GET` gives `PeerRow`s. `PUT` takes `Peers` and gives them back. Without `sync` both give 409.
 pub const PEERS: &str = "/v1/peers";
 /// `POST` takes a `FlowQuery` and gives an `Explanation`.
 pub const EXPLAIN: &str = "/v1/explain";
+/// `GET` gives `TableRow`s.
+pub const TABLES: &str = "/v1/tables";
+/// `GET` gives the `CounterRow`s of a `CounterSet`. `DELETE` clears them, or with `?port=NAME` those
+/// of one port.
+pub const COUNTERS: &str = "/v1/counters/{set}";
+/// `PUT` takes `Forwarding` and gives `Switched`.
+pub const FORWARDING: &str = "/v1/forwarding";
+/// `POST` takes a `CaptureQuery` and streams pcapng.
+pub const CAPTURE: &str = "/v1/capture";

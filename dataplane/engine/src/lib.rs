@@ -25,9 +25,10 @@ mod wire;
 mod worker;
 
 pub use balancer::{
-    Attachment, Balancer, Cursor, Error, HealthNews, NeededTable, PortInfo, Saved, Settings, Store,
+    Attachment, Balancer, Cursor, Error, Flush, HealthNews, NeededTable, PortInfo, Saved, Settings,
+    Store,
 };
 pub use drop_reason::DropReason;
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
 pub use time::Time;
-pub use worker::{BURST, Worker};
+pub use worker::{BURST, Fate, Note, Worker};

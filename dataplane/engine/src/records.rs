@@ -297,6 +297,7 @@ impl Kind {
 /// What housekeeping does to a table, whatever is in it.
 pub trait AnyTable: Recover {
     fn buckets(&self) -> usize;
+    fn capacity(&self) -> usize;
     fn bytes(&self) -> usize;
     fn populate(&self);
     fn sweep(&self, buckets: Range<usize>, is_dead: &dyn Fn(Meta) -> bool);
@@ -305,6 +306,10 @@ pub trait AnyTable: Recover {
 impl<K: Words, V: Words> AnyTable for Table<K, V> {
     fn buckets(&self) -> usize {
         self.buckets()
+    }
+
+    fn capacity(&self) -> usize {
+        self.capacity()
     }
 
     fn bytes(&self) -> usize {

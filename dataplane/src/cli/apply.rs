@@ -47,5 +47,6 @@ pub fn main(args: Args) -> Result<(), Failure> {
             other => other,
         }
     })?;
+    remote.warn_of_agent();
     Ok(args.format.print(&applied)?)
 }

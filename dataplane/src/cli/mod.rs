@@ -2,14 +2,19 @@
 
 mod apply;
 mod bind;
+mod capture;
 mod check;
 mod doctor;
+mod eal_flags;
 mod explain;
+mod flush;
 mod output;
 mod remote;
 mod replay;
 mod run;
+mod shell;
 mod show;
+mod top;
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -27,7 +32,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Forward traffic; SIGHUP reloads the configuration
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Validate a configuration
     Check(check::Args),
     /// Replace a running balancer's networks and services, all or nothing
@@ -36,6 +41,14 @@ enum Command {
     Show(show::Args),
     /// Say which backend a flow gets, and why
     Explain(explain::Args),
+    /// Have a running balancer forget connections, so that they choose again
+    Flush(flush::Args),
+    /// Give a prompt in the manner of testpmd, or run a script of its commands
+    Shell(shell::Args),
+    /// Watch a running balancer's rates and state
+    Top(top::Args),
+    /// Save a running balancer's packets as pcapng, each with its verdict
+    Capture(capture::Args),
     /// Run a capture through the engine, and write what it would send
     Replay(replay::Args),
     /// Check that this machine and its devices are ready, and say how to mend what isn't
@@ -58,6 +71,19 @@ impl Failure {
     pub fn invalid(message: impl Display) -> Self {
         Self::Invalid(message.to_string())
     }
+
+    /// Prints it, and gives its exit status.
+    fn report(self) -> ExitCode {
+        let (status, message) = match self {
+            Self::Failed(error) => (1, format!("{error:#}")),
+            Self::Invalid(message) => (2, message),
+        };
+        // A rendered configuration error brings its own heading.
+        let heading = if message.starts_with("error") { "" } else { "error: " };
+        let lines: Vec<_> = message.lines().map(output::harmless).collect();
+        eprintln!("{heading}{}", lines.join("\n"));
+        ExitCode::from(status)
+    }
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
@@ -66,25 +92,26 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
+impl Command {
+    fn run(self) -> Result<(), Failure> {
+        match self {
+            Command::Run(args) => run::main(*args),
+            Command::Check(args) => check::main(args),
+            Command::Apply(args) => apply::main(args),
+            Command::Show(args) => show::main(args),
+            Command::Explain(args) => explain::main(args),
+            Command::Flush(args) => flush::main(args),
+            Command::Shell(args) => shell::main(args),
+            Command::Top(args) => top::main(args),
+            Command::Capture(args) => capture::main(args),
+            Command::Replay(args) => replay::main(args),
+            Command::Doctor(args) => doctor::main(args),
+            Command::Bind(args) => bind::bind(args),
+            Command::Unbind(args) => bind::unbind(args),
+        }
+    }
+}
+
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Run(args) => run::main(args),
-        Command::Check(args) => check::main(args),
-        Command::Apply(args) => apply::main(args),
-        Command::Show(args) => show::main(args),
-        Command::Explain(args) => explain::main(args),
-        Command::Replay(args) => replay::main(args),
-        Command::Doctor(args) => doctor::main(args),
-        Command::Bind(args) => bind::bind(args),
-        Command::Unbind(args) => bind::unbind(args),
-    };
-    let (status, message) = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Failed(error)) => (1, format!("{error:#}")),
-        Err(Failure::Invalid(message)) => (2, message),
-    };
-    // A rendered configuration error brings its own heading.
-    let heading = if message.starts_with("error") { "" } else { "error: " };
-    eprintln!("{heading}{message}");
-    ExitCode::from(status)
+    Cli::parse().command.run().map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -3,6 +3,7 @@
 use std::io::{self, BufWriter, Write};
 
 use serde::Serialize;
+pub use sidelane_telemetry::harmless;
 
 /// Writes to standard output. A reader that has seen enough, like `head`, is no failure.
 pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
@@ -47,7 +48,9 @@ pub struct Columns {
 
 impl Columns {
     pub fn write(&mut self, rows: &[Vec<String>], out: &mut dyn Write) -> io::Result<()> {
-        for row in rows {
+        let rows: Vec<Vec<_>> =
+            rows.iter().map(|row| row.iter().map(|cell| harmless(cell)).collect()).collect();
+        for row in &rows {
             self.widths.resize(self.widths.len().max(row.len()), 0);
             for (width, cell) in self.widths.iter_mut().zip(row) {
                 *width = cell.chars().count().max(*width);

@@ -1,6 +1,6 @@
 //! What the commands that talk to a running balancer share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sidelane_api::client::{Client, Error};
 use sidelane_api::routes::DEFAULT_SOCKET;
@@ -15,6 +15,12 @@ pub struct Socket {
     socket: PathBuf,
 }
 
+impl From<&Path> for Socket {
+    fn from(socket: &Path) -> Self {
+        Self { socket: socket.into() }
+    }
+}
+
 /// A client, and a way to wait for its answers.
 pub struct Remote {
     pub client: Client,
@@ -25,6 +31,16 @@ impl Remote {
     pub fn new(Socket { socket }: Socket) -> Result<Self, Failure> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         Ok(Self { client: Client::new(socket), runtime })
+    }
+
+    /// For after a change.
+    pub fn warn_of_agent(&self) {
+        if self.wait(self.client.status()).is_ok_and(|status| status.has_agent) {
+            eprintln!(
+                "warning: Kubernetes configures this balancer, and the agent will undo the change; \
+                 make it on the Service or pod instead"
+            );
+        }
     }
 
     pub fn wait<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T, Failure> {

@@ -1,15 +1,17 @@
 //! `sidelane run`: starts the balancer, then serves its socket and signals until told to stop.
 
-use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::thread;
 
 use sidelane_api::{load, routes};
+use sidelane_telemetry::{Address, logs};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use super::Failure;
-use crate::monitor::{self, Monitor};
+use super::eal_flags::EalFlags;
+use super::{Failure, shell};
+use crate::host::terminal;
+use crate::monitor;
 use crate::runtime::{Runtime, StartError};
 use crate::socket::Socket;
 use crate::state::{OpenError, State};
@@ -17,32 +19,41 @@ use crate::state::{OpenError, State};
 #[derive(clap::Args)]
 pub struct Args {
     /// The configuration, in YAML or JSON
-    #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present_any = ["allow", "vdev"])]
+    config: Option<PathBuf>,
     /// Where to listen for the other commands and for an agent
     #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = routes::DEFAULT_SOCKET)]
     socket: PathBuf,
     /// Lets this group use the socket too, and not only its owner
     #[arg(long, value_name = "GID")]
     socket_group: Option<u32>,
-    /// Where to serve /livez and /readyz over HTTP, as 127.0.0.1:9464 or :9464
+    /// Where to serve /metrics, /livez and /readyz over HTTP, as 127.0.0.1:9464 or :9464
     #[arg(long, value_name = "ADDR")]
-    metrics: Option<monitor::Address>,
+    metrics: Option<Address>,
     /// What to log: a level, or levels by part, as in `info,dpdk=debug`
     #[arg(long, value_name = "LEVELS", env = "SIDELANE_LOG", default_value = "info")]
     log: String,
+    /// How to log: text or json
+    #[arg(long, value_name = "FORMAT", env = "SIDELANE_LOG_FORMAT", default_value = "text")]
+    log_format: logs::Format,
     /// Keeps flows and the configuration over a restart, in a directory on tmpfs or hugetlbfs
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    #[arg(short, hide = true)]
+    /// Gives the shell's prompt, whose end stops the balancer
+    #[arg(short, long)]
     interactive: bool,
+    /// testpmd has its own flags after `--`
+    #[arg(last = true, hide = true, value_parser = ["-i", "--interactive"])]
+    after_dashes: Vec<String>,
+    #[command(flatten)]
+    eal: EalFlags,
 }
 
-pub fn main(args: Args) -> Result<(), Failure> {
-    if args.interactive {
-        return Err(Failure::invalid("-i is not supported by this release; remove it"));
-    }
-    start_logging(&args.log)?;
+pub fn main(mut args: Args) -> Result<(), Failure> {
+    args.interactive |= !args.after_dashes.is_empty();
+    let _terminal = args.interactive.then(terminal::save);
+    start_logging(&args.log, args.log_format)?;
+    args.eal.pin()?;
     abort_on_panic();
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.enable_all().max_blocking_threads(2).thread_name("socket");
@@ -55,29 +66,40 @@ async fn run(args: Args) -> Result<(), Failure> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let source = load::Source::file(&args.config).map_err(Failure::invalid)?;
-    let config = source.config().map_err(Failure::invalid)?;
+    let source = match &args.config {
+        Some(path) => load::Source::file(path),
+        None => load::Source::stream("the command line", &b"{}"[..]),
+    };
+    let source = source.map_err(Failure::invalid)?;
+    let config = args.eal.amend(source.config().map_err(Failure::invalid)?);
+    let config = config.map_err(|problems| Failure::invalid(source.locate(problems)))?;
     let state =
         args.state_dir.as_deref().map(State::open).transpose().map_err(|error| match error {
             OpenError::Unsuitable(message) => Failure::Invalid(message),
             OpenError::Failed(error) => Failure::Failed(error),
         })?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
-    let monitor = args.metrics.map(Monitor::bind).transpose()?;
+    let monitor = args.metrics.map(Address::listen).transpose()?;
     let runtime = Runtime::start(config, state).map_err(move |error| match error {
         StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
         StartError::Failed(error) => Failure::Failed(error),
     })?;
     let reload = async {
         while hangup.recv().await.is_some() {
-            let (dataplane, path) = (runtime.dataplane.clone(), args.config.clone());
-            let _ = tokio::task::spawn_blocking(move || dataplane.reload(&path)).await;
+            let Some(path) = args.config.clone() else {
+                tracing::warn!("there is no --config to read again");
+                continue;
+            };
+            let (dataplane, flags) = (runtime.dataplane.clone(), args.eal.clone());
+            let reload = move || dataplane.reload(&path, |config| flags.amend(config));
+            let _ = tokio::task::spawn_blocking(reload).await;
         }
     };
     tokio::select! {
         served = socket.serve(runtime.dataplane.clone()) => served?,
-        served = Monitor::serve(monitor, runtime.dataplane.clone()) => served?,
+        served = monitor::serve(monitor, runtime.dataplane.clone()) => served?,
         () = reload => {}
+        ended = prompt(&args.socket), if args.interactive => ended?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -86,7 +108,16 @@ async fn run(args: Args) -> Result<(), Failure> {
     Ok(())
 }
 
-fn start_logging(levels: &str) -> Result<(), Failure> {
+/// Not a blocking task, for which the runtime would wait until a line is typed.
+async fn prompt(socket: &Path) -> Result<(), Failure> {
+    let (socket, (report, ended)) = (socket.into(), tokio::sync::oneshot::channel());
+    thread::Builder::new()
+        .name("shell".into())
+        .spawn(move || _ = report.send(shell::attend(socket)))?;
+    ended.await?
+}
+
+fn start_logging(levels: &str, format: logs::Format) -> Result<(), Failure> {
     // A word that is no level would be taken for a part's name, and silence all the others.
     let parsed = levels.parse::<Targets>().ok().filter(|targets| targets.default_level().is_some());
     let targets = parsed.ok_or_else(|| {
@@ -95,12 +126,7 @@ fn start_logging(levels: &str) -> Result<(), Failure> {
              `info,dpdk=debug`"
         ))
     })?;
-    let format = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_target(false);
-    tracing_subscriber::registry().with(format).with(targets).init();
+    logs::start(targets, format);
     Ok(())
 }
 

@@ -4,10 +4,12 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use serde::Serialize;
+use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::*;
 use sidelane_engine::DropReason;
 
 use super::Failure;
+use super::flush::Filter;
 use super::output::{self, Columns, Format, Report};
 use super::remote::{Remote, Socket};
 
@@ -18,6 +20,8 @@ pub struct Args {
     /// Only what belongs to this network
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
+    #[command(flatten)]
+    filter: Filter,
     #[command(flatten)]
     socket: Socket,
     #[command(flatten)]
@@ -35,37 +39,43 @@ enum Subject {
     #[value(alias = "neighbours")]
     Neighbors,
     Drops,
-    #[value(hide = true)]
+    Tables,
     Peers,
 }
 
-pub fn main(Args { subject, network, socket, format }: Args) -> Result<(), Failure> {
+pub fn main(Args { subject, network, filter, socket, format }: Args) -> Result<(), Failure> {
     let remote = Remote::new(socket)?;
-    let (client, network) = (&remote.client, network.as_deref());
+    let (client, filter) = (&remote.client, filter.on(network.clone()));
+    let is_filtered = filter != ConnectionFilter { network, ..ConnectionFilter::default() };
+    let network = filter.network.as_deref();
     match subject {
-        Subject::Status | Subject::Config if network.is_some() => {
-            let message = "status and config are of the whole balancer; leave out --network";
-            return Err(Failure::invalid(message));
+        Subject::Connections => connections(&remote, &filter, format)?,
+        _ if is_filtered => {
+            return Err(Failure::invalid(
+                "only connections can be filtered so; leave the flag out",
+            ));
+        }
+        Subject::Status | Subject::Config | Subject::Tables | Subject::Peers
+            if network.is_some() =>
+        {
+            return Err(Failure::invalid("this is of the whole balancer; leave out --network"));
         }
         Subject::Status => format.print(&remote.wait(client.status())?)?,
         Subject::Config => format.print(&remote.wait(client.config())?)?,
         Subject::Ports => format.print(&remote.wait(client.ports(network))?)?,
         Subject::Services => format.print(&remote.wait(client.services(network))?)?,
         Subject::Backends => format.print(&remote.wait(client.backends(network))?)?,
-        Subject::Connections => connections(&remote, network, format)?,
         Subject::Neighbors => format.print(&remote.wait(client.neighbors(network))?)?,
         Subject::Drops => format.print(&remote.wait(client.drops(network))?)?,
-        Subject::Peers => {
-            let message = "`show peers` needs `sync`, which is not supported by this release";
-            return Err(Failure::invalid(message));
-        }
+        Subject::Tables => format.print(&remote.wait(client.tables())?)?,
+        Subject::Peers => format.print(&remote.wait(client.peers())?)?,
     }
     Ok(())
 }
 
 /// Prints rows as they arrive, since there may be millions.
-fn connections(remote: &Remote, network: Option<&str>, format: Format) -> Result<(), Failure> {
-    let mut stream = remote.wait(remote.client.connections(network))?;
+fn connections(remote: &Remote, filter: &ConnectionFilter, format: Format) -> Result<(), Failure> {
+    let mut stream = remote.wait(remote.client.connections(filter))?;
     let mut failure = None;
     let batches = std::iter::from_fn(|| {
         remote.wait(stream.next_rows()).unwrap_or_else(|error| {
@@ -193,6 +203,26 @@ table!(DropRow, row, {
     "REASON": row.reason,
     "PACKETS": row.packets,
     "MEANING": meaning(&row.reason),
+});
+
+table!(TableRow, row, {
+    "TABLE": row.name,
+    "ENTRIES": format!("{}{}", if row.is_estimate { "~" } else { "" }, row.entries),
+    "CAPACITY": row.capacity,
+    "FILL": format!("{:.1}%", row.fill() * 100.0),
+});
+
+table!(PeerRow, row, {
+    "PEER": row.address,
+    "STATE": row.state,
+    "LAG": list(row.lag_seconds.map(|seconds| format!("{:.1}ms", seconds * 1e3))),
+    "SERVICES": list(row.digests.as_ref().map(|digests| &digests.services)),
+    "FLOWS": list(row.digests.as_ref().map(|digests| &digests.flows)),
+    "RECORDS": list(row.digests.as_ref().map(|digests| digests.records)),
+    "SENT": row.sent,
+    "RECEIVED": row.received,
+    "GAPS": row.gaps,
+    "ERROR": list(&row.error),
 });
 
 /// Empty for a reason that this release does not know.

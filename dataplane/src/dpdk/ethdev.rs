@@ -74,7 +74,10 @@ pub struct Setup {
 pub struct Counters {
     pub rx_packets: u64,
     pub rx_bytes: u64,
+    /// All that the device lost, of which the next two are part.
     pub rx_dropped: u64,
+    pub rx_errors: u64,
+    pub rx_nombuf: u64,
     pub tx_packets: u64,
     pub tx_bytes: u64,
     pub tx_errors: u64,
@@ -86,6 +89,8 @@ impl Counters {
             rx_packets: with(self.rx_packets, other.rx_packets),
             rx_bytes: with(self.rx_bytes, other.rx_bytes),
             rx_dropped: with(self.rx_dropped, other.rx_dropped),
+            rx_errors: with(self.rx_errors, other.rx_errors),
+            rx_nombuf: with(self.rx_nombuf, other.rx_nombuf),
             tx_packets: with(self.tx_packets, other.tx_packets),
             tx_bytes: with(self.tx_bytes, other.tx_bytes),
             tx_errors: with(self.tx_errors, other.tx_errors),
@@ -256,6 +261,8 @@ impl Ethdev {
             rx_packets: stats.ipackets,
             rx_bytes: stats.ibytes,
             rx_dropped: stats.imissed + stats.ierrors + stats.rx_nombuf,
+            rx_errors: stats.ierrors,
+            rx_nombuf: stats.rx_nombuf,
             tx_packets: stats.opackets,
             tx_bytes: stats.obytes,
             tx_errors: stats.oerrors,

@@ -20,6 +20,8 @@ pub struct Gate {
     ports: Box<[AtomicU32]>,
     /// Counts the times that workers were told to give up the packets they hold.
     recalls: AtomicU64,
+    /// Every port counts as closed, whatever its entry.
+    paused: AtomicBool,
     stopped: AtomicBool,
     /// The revision that each worker has acted on.
     acknowledged: Box<[CachePadded<AtomicU64>]>,
@@ -33,6 +35,7 @@ impl Gate {
             revision: CachePadded::default(),
             ports: (0..ports).map(|_| AtomicU32::new(0)).collect(),
             recalls: AtomicU64::new(0),
+            paused: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
             acknowledged: (0..workers).map(|_| AtomicU64::new(u64::MAX).into()).collect(),
         });
@@ -52,6 +55,16 @@ impl Gate {
     pub fn stop(&self) {
         self.stopped.store(true, Relaxed);
         self.revision.fetch_add(1, AcqRel);
+    }
+
+    /// Returns once every worker has left the ports alone, or taken them up again.
+    pub fn pause(&self, paused: bool) {
+        self.paused.store(paused, Relaxed);
+        self.publish_and_wait();
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.load(Relaxed)
     }
 
     /// # Safety
@@ -123,7 +136,7 @@ impl Lane {
         self.revision = gate.revision.load(Acquire);
         let index = self.worker as u16;
         for ((queue, pairs), port) in self.queues.iter_mut().zip(&mut self.pairs).zip(&gate.ports) {
-            let entry = port.load(Acquire);
+            let entry = if gate.is_paused() { 0 } else { port.load(Acquire) };
             *pairs = entry as u16;
             *queue =
                 (index < entry as u16).then_some(Queue { device: (entry >> 16) as u16, index });

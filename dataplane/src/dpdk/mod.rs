@@ -13,6 +13,7 @@ mod mbuf;
 mod memif;
 mod recovery;
 mod ring;
+mod xstats;
 
 pub use clock::Clock;
 pub use eal::Eal;

@@ -12,3 +12,4 @@ pub mod pci;
 pub mod privileges;
 pub mod socket_file;
 pub mod sys;
+pub mod terminal;

@@ -4,15 +4,25 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::routing::get;
+use sidelane_telemetry::metrics::CONTENT_TYPE;
+use tokio::sync::Mutex;
 
+use super::metrics::Exporter;
 use crate::runtime::Dataplane;
 
 type Verdict = (StatusCode, String);
 
 pub fn router(dataplane: Arc<Dataplane>) -> Router {
-    Router::new().route("/readyz", get(ready)).with_state(dataplane)
+    // One scrape at a time, so that many can't take the threads that the socket needs.
+    let exporter = Arc::new(Mutex::new(Exporter::default()));
+    let scrape = async move |State(dataplane): State<Arc<Dataplane>>| {
+        let mut exporter = exporter.lock_owned().await;
+        let text = tokio::task::spawn_blocking(move || exporter.scrape(&dataplane)).await;
+        ([(header::CONTENT_TYPE, CONTENT_TYPE)], text.expect("a panic aborts the process"))
+    };
+    Router::new().route("/metrics", get(scrape)).route("/readyz", get(ready)).with_state(dataplane)
 }
 
 async fn ready(State(dataplane): State<Arc<Dataplane>>) -> Verdict {

@@ -29,15 +29,20 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(25);
 /// How long to wait for the thread, which a peer that hangs can hold up inside a driver.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// Names and values.
+type Xstats = Vec<(String, u64)>;
+
 enum Request {
     /// Dropping the sender is the answer.
     Count(Sender<()>),
     Close(Sender<()>),
     Filter(usize, Filters),
+    Xstats(Sender<Vec<Xstats>>),
 }
 
 pub struct Ports {
     pub facts: Vec<Facts>,
+    gate: Arc<Gate>,
     counters: Arc<Mutex<Vec<Counters>>>,
     requests: Sender<Request>,
 }
@@ -61,12 +66,32 @@ impl Ports {
         std::thread::Builder::new()
             .name("ports".into())
             .spawn(move || supervise(ports, &inbox, &published))?;
-        Ok(Self { facts, counters, requests })
+        Ok(Self { facts, gate: gate.clone(), counters, requests })
     }
 
     pub fn counters(&self) -> Vec<Counters> {
         self.ask(Request::Count);
         self.counters.lock().clone()
+    }
+
+    /// By port. Empty if the thread doesn't answer in time.
+    pub fn xstats(&self) -> Vec<Xstats> {
+        let (reply, answer) = mpsc::channel();
+        let _ = self.requests.send(Request::Xstats(reply));
+        answer.recv_timeout(PATIENCE).unwrap_or_default()
+    }
+
+    pub fn pause(&self, paused: bool) {
+        self.gate.pause(paused);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.gate.is_paused()
+    }
+
+    /// Whether frames can pass: the link is up, and forwarding hasn't been stopped.
+    pub fn is_open(&self, port: usize) -> bool {
+        self.facts[port].link.queues() > 0 && !self.is_paused()
     }
 
     pub fn set_filters(&self, port: usize, filters: Filters) {
@@ -102,6 +127,7 @@ fn supervise(mut ports: Vec<Port>, inbox: &Receiver<Request>, counters: &Mutex<V
                 *counters.lock() = fresh;
             }
             Ok(Request::Filter(port, filters)) => ports[port].set_filters(filters),
+            Ok(Request::Xstats(reply)) => _ = reply.send(ports.iter().map(Port::xstats).collect()),
             Ok(Request::Close(_done)) => return drop(ports),
             Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {}

@@ -189,6 +189,10 @@ impl Port {
         self.counters
     }
 
+    pub fn xstats(&self) -> Vec<(String, u64)> {
+        self.with_device(Ethdev::xstats).unwrap_or_default()
+    }
+
     /// Neighbour solicitations go to a multicast group for each address, and VIPs come and go.
     fn accept_multicast(&self) {
         if let Err(error) = self

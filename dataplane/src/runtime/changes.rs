@@ -8,7 +8,7 @@ use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Balancer, Error};
 
-use super::Dataplane;
+use super::{Dataplane, replication};
 use crate::ports::{Facts, Filters, is_on};
 
 /// What it means when a new configuration leaves out a setting that is fixed at start.
@@ -20,6 +20,8 @@ pub enum Omitted {
     IsDefault,
 }
 
+type Amended = Result<Config, Vec<Problem>>;
+
 impl Dataplane {
     /// Replaces the networks and services, all or nothing.
     pub fn apply(&self, config: Config, omitted: Omitted) -> Result<Applied, Error> {
@@ -28,6 +30,7 @@ impl Dataplane {
         refuse(problems)?;
         let mut balancer = self.balancer.lock();
         let applied = balancer.replace(config.networks, config.services, self.clock.now())?;
+        self.follow_peers(config.sync);
         self.set_filters(&balancer);
         Ok(applied)
     }
@@ -53,9 +56,9 @@ impl Dataplane {
         }
     }
 
-    /// Reads the file again, and logs what came of it.
-    pub fn reload(&self, path: &Path) {
-        match self.apply_file(path) {
+    /// Reads the file again, and logs what came of it. `amend` applies the command line to it.
+    pub fn reload(&self, path: &Path, amend: impl Fn(Config) -> Amended) {
+        match self.apply_file(path, amend) {
             Ok(Some(Applied { generation, services_changed, .. })) => {
                 tracing::info!(generation, services_changed, "reloaded {}", path.display());
             }
@@ -65,12 +68,19 @@ impl Dataplane {
     }
 
     /// `None` if the file leaves the tables to the socket.
-    fn apply_file(&self, path: &Path) -> anyhow::Result<Option<Applied>> {
+    fn apply_file(
+        &self,
+        path: &Path,
+        amend: impl Fn(Config) -> Amended,
+    ) -> anyhow::Result<Option<Applied>> {
         let source = Source::file(path)?;
-        let config = source.config()?;
+        let config = amend(source.config()?).map_err(|problems| source.locate(problems))?;
         let mut file_has_tables = self.file_has_tables.lock();
         let outcome = if !*file_has_tables && config.networks.is_empty() {
-            refuse(changed_settings(&self.settings, &config, Omitted::IsDefault)).map(|()| None)
+            refuse(changed_settings(&self.settings, &config, Omitted::IsDefault)).map(|()| {
+                self.follow_peers(config.sync);
+                None
+            })
         } else {
             self.apply_from_file(config, Omitted::IsDefault)
                 .inspect(|_| *file_has_tables = true)
@@ -101,7 +111,11 @@ fn changed_settings(running: &Config, new: &Config, omitted: Omitted) -> Vec<Pro
         ("eal", !new.eal.is_empty(), new.eal == running.eal),
         ("ports", !new.ports.is_empty(), new.ports == running.ports),
         ("topology", !new.topology.is_empty(), new.topology == running.topology),
-        ("sync", new.sync.is_some(), new.sync == running.sync),
+        (
+            "sync",
+            new.sync.is_some(),
+            replication::fixed_part(new) == replication::fixed_part(running),
+        ),
     ]
     .into_iter()
     .filter(|&(_, given, same)| !same && (given || omitted == Omitted::IsDefault))

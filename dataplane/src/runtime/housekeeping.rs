@@ -28,7 +28,7 @@ pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>)
         let mut lost = 0;
         balancer.tick(now, &mut |port, frame| {
             // What a dead link misses is sent again when it comes up.
-            if ports[port].link.queues() > 0 && !outboxes[port].push(frame) {
+            if dataplane.ports.is_open(port) && !outboxes[port].push(frame) {
                 lost += 1;
             }
         });

@@ -3,8 +3,10 @@
 mod changes;
 pub mod environment;
 mod housekeeping;
+mod operator;
 mod outbox;
 mod readiness;
+mod replication;
 mod restart;
 mod sharing;
 mod worker;
@@ -18,6 +20,7 @@ use anyhow::Context;
 pub use changes::Omitted;
 use crossbeam_utils::CachePadded;
 use environment::Environment;
+use operator::Desk;
 use outbox::Outbox;
 use parking_lot::Mutex;
 use sharing::Share;
@@ -25,19 +28,25 @@ use sidelane_api::config::Config;
 use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
+pub use worker::Engine;
 use worker::{Load, Worker};
 
+use crate::capture::{Captures, Observer};
 use crate::doctor;
 use crate::dpdk::{Clock, Eal, Gate, Lane};
 use crate::host::cores::{self, Cores};
 use crate::host::sys;
 use crate::ports::{Plan, Ports, is_on, near_cpus};
 use crate::state::{Keeper, State};
+use crate::sync::{self, FlowSyncer};
 
 /// What housekeeping, the socket and the signal handlers share.
 pub struct Dataplane {
     pub balancer: Mutex<Balancer>,
     pub clock: Clock,
+    pub sync: Option<FlowSyncer>,
+    pub captures: Arc<Captures>,
+    pub desk: Desk,
     ports: Ports,
     /// The configuration at start, without its networks and services.
     settings: Config,
@@ -57,6 +66,7 @@ impl Dataplane {
             packets: load.packets.load(Relaxed),
             busy_seconds: self.clock.seconds(load.busy_cycles.load(Relaxed)),
         };
+        let sync = self.sync.as_ref().map(FlowSyncer::status);
         let balancer = self.balancer.lock();
         Status {
             instance: self.instance.clone(),
@@ -67,14 +77,25 @@ impl Dataplane {
             tables: balancer.status(),
             workers: self.workers.iter().map(row).collect(),
             state: self.keeper.as_ref().map(Keeper::status),
-            sync: None,
+            stopped: self.ports.is_paused(),
+            has_agent: self.desk.has_agent.load(Relaxed),
+            sync,
         }
     }
 
     pub fn config(&self) -> Config {
         let balancer = self.balancer.lock();
         let services = balancer.service_configs().cloned().collect();
-        Config { networks: balancer.network_configs(), services, ..self.settings.clone() }
+        Config {
+            networks: balancer.network_configs(),
+            services,
+            sync: self.sync_setting(),
+            ..self.settings.clone()
+        }
+    }
+
+    pub fn port_names(&self) -> Vec<String> {
+        self.ports.facts.iter().map(|port| port.name.clone()).collect()
     }
 
     pub fn port_rows(&self) -> Vec<PortRow> {
@@ -154,6 +175,7 @@ impl Runtime {
         let cores = Cores::choose(&config.cores, &allowed, quota, &near_cpus(&config))?;
         let plan = |index| Plan::new(&config, index, cores.workers.len() as u16);
         let plans = (0..config.ports.len()).map(plan).collect::<Result<Vec<_>, _>>()?;
+        let sync = config.sync.as_ref().map(sync::Prepared::new).transpose()?;
         doctor::before_start(&config, &cores, &plans)?;
         let Environment { huge_pages, arguments } = Environment::choose(&config, &cores, &plans)?;
 
@@ -177,9 +199,13 @@ impl Runtime {
         let clock = Clock::new(&eal, state.as_ref().map(State::now).unwrap_or_default());
         let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;
         let outranks_file = restored.as_ref().is_some_and(|restored| restored.outranks_file);
+        let sync = sync.map(|sync| sync.start(&mut balancer, clock)).transpose()?;
         let dataplane = Arc::new(Dataplane {
             balancer: Mutex::new(balancer),
             clock,
+            sync,
+            captures: Captures::new(cores.workers.len()),
+            desk: Desk::default(),
             ports,
             settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },
             file_has_tables: Mutex::new(!config.networks.is_empty()),
@@ -206,6 +232,7 @@ impl Runtime {
             let worker = Worker {
                 engine: dataplane.balancer.lock().worker(),
                 lane,
+                observer: Observer::new(dataplane.captures.clone(), index, dataplane.clock),
                 clock: dataplane.clock,
                 pools: ports.iter().map(|port| port.pool).collect(),
                 outboxes: if index == 0 { outboxes.clone() } else { Vec::new() },

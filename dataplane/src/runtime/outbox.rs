@@ -38,13 +38,20 @@ impl Outbox {
 
     /// Sends a burst at most. A lost frame is made up for by the protocols' retries.
     #[cold]
-    pub fn send_some(&self, queue: &mut Queue, pool: &mut Mempool, scratch: &mut Vec<Mbuf>) {
+    pub fn send_some(
+        &self,
+        queue: &mut Queue,
+        pool: &mut Mempool,
+        scratch: &mut Vec<Mbuf>,
+        watch: impl FnOnce(&[Mbuf]),
+    ) {
         for Frame { length, bytes } in std::iter::from_fn(|| self.0.pop()).take(BURST) {
             if let Some(mut packet) = pool.allocate(length.into()) {
                 packet.head_mut().copy_from_slice(&bytes[..length.into()]);
                 scratch.push(packet);
             }
         }
+        watch(scratch);
         queue.send(scratch);
         scratch.clear();
     }

@@ -7,6 +7,12 @@ impl Dataplane {
     /// Every reason why it is not ready.
     pub fn unready(&self) -> Vec<String> {
         let mut reasons = Vec::new();
+        if self.ports.is_paused() {
+            reasons.push("forwarding has been stopped; `start` it in the shell".into());
+        }
+        if self.sync.as_ref().is_some_and(|sync| !sync.is_loaded()) {
+            reasons.push("it has not loaded its peers' flows yet".into());
+        }
         let balancer = self.balancer.lock();
         for port in &self.ports.facts {
             if port.link.queues() == 0 {

@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use sidelane_engine::{BURST, Time};
+use sidelane_engine::{BURST, DropReason, Time};
 
 use super::outbox::Outbox;
 use super::sharing::Share;
+use crate::capture::Observer;
 use crate::dpdk::{Clock, Lane, Mbuf, Mempool, Order, Queue};
 
 /// How long a worker goes on polling at full speed after its last packet.
@@ -25,6 +26,7 @@ pub type Engine = sidelane_engine::Worker<Mbuf>;
 pub struct Worker {
     pub engine: Engine,
     pub lane: Lane,
+    pub observer: Observer,
     pub clock: Clock,
     /// By port.
     pub pools: Vec<Mempool>,
@@ -45,8 +47,17 @@ pub struct Load {
 
 impl Worker {
     pub fn run(self) {
-        let Self { mut engine, mut lane, clock, mut pools, outboxes, mut shares, spin, load } =
-            self;
+        let Self {
+            mut engine,
+            mut lane,
+            mut observer,
+            clock,
+            mut pools,
+            outboxes,
+            mut shares,
+            spin,
+            load,
+        } = self;
         let mut packets = Vec::with_capacity(4 * BURST);
         let (mut total, mut busy, mut last_packet) = (0, 0, 0);
         let mut cycles = clock.cycles();
@@ -60,6 +71,7 @@ impl Worker {
             }
             let millis = clock.millis(cycles);
             let now = Time::from_millis(millis);
+            observer.follow(&mut engine, millis);
             let mut has_worked = false;
             for (port, pool) in pools.iter_mut().enumerate() {
                 let pairs = lane.pairs(port);
@@ -67,18 +79,24 @@ impl Worker {
                 let mut path = Path { port, queue: lane.queues()[port].as_mut(), share };
                 // Held packets are older than those in the ring, so they go first.
                 engine.resume(now, port, &mut packets, pool);
+                observer.take_notes(&mut engine, &packets);
                 if !packets.is_empty() {
                     path.send(&mut engine, &mut packets);
                 }
                 has_worked |= path.receive(&mut engine, &mut packets);
+                observer.take_notes(&mut engine, &[]);
                 if !packets.is_empty() {
                     total += packets.len() as u64;
+                    observer.received(port, &packets);
                     engine.process(now, port, &mut packets, pool);
+                    observer.processed(&mut engine, port, &packets);
                     path.send(&mut engine, &mut packets);
+                    observer.take_notes(&mut engine, &[]);
                 }
                 let Some(queue) = path.queue else { continue };
                 if let Some(outbox) = outboxes.get(port).filter(|outbox| !outbox.is_empty()) {
-                    outbox.send_some(queue, pool, &mut packets);
+                    outbox
+                        .send_some(queue, pool, &mut packets, |all| observer.generated(port, all));
                 }
             }
             let start = std::mem::replace(&mut cycles, clock.cycles());
@@ -129,7 +147,7 @@ impl Path<'_> {
         }
         if !packets.is_empty() {
             engine.unsent(self.port, packets.len());
-            packets.clear();
+            engine.trace().discard(self.port, DropReason::TxFull, packets);
         }
     }
 }

@@ -1,5 +1,8 @@
 //! The JSON API on a Unix socket that only its owner, and perhaps one group, can open.
 
+mod capture;
+mod operator;
+mod peers;
 mod refusal;
 mod routes;
 

@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, patch, post, put};
-use axum::{Json, Router};
+use axum::{Json, Router, middleware};
 use serde::{Deserialize, Serialize};
 use sidelane_api::config::Service;
 use sidelane_api::messages::{ConnectionRow, ServiceChanges};
@@ -17,12 +17,14 @@ use sidelane_api::validate::Problem;
 use sidelane_api::{load, routes};
 use sidelane_engine::Cursor;
 
+use super::operator::{self, Chosen};
 use super::refusal::Refusal;
+use super::{capture, peers};
 use crate::runtime::{Dataplane, Omitted};
 
-type Shared = State<Arc<Dataplane>>;
-type Content = Result<Bytes, BytesRejection>;
-type Answer = Result<Response, Refusal>;
+pub type Shared = State<Arc<Dataplane>>;
+pub type Content = Result<Bytes, BytesRejection>;
+pub type Answer = Result<Response, Refusal>;
 
 pub fn router(dataplane: Arc<Dataplane>) -> Router {
     Router::new()
@@ -35,13 +37,17 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
         .route(routes::BACKENDS, get(backends))
         .route(routes::NEIGHBORS, get(neighbors))
         .route(routes::DROPS, get(drops))
-        .route(routes::CONNECTIONS, get(connections))
+        .route(routes::CONNECTIONS, get(connections).delete(operator::flush))
+        .route(routes::PEERS, get(peers::list).put(peers::set))
+        .route(routes::CAPTURE, post(capture::capture))
+        .merge(operator::router())
         .route(routes::EXPLAIN, post(explain))
         .fallback(|method, uri| no_route(StatusCode::NOT_FOUND, method, uri))
         .method_not_allowed_fallback(|method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri)
         })
         .layer(DefaultBodyLimit::max(load::MAX_BYTES))
+        .layer(middleware::map_request_with_state(dataplane.clone(), operator::notice_agent))
         .with_state(dataplane)
 }
 
@@ -50,11 +56,11 @@ async fn no_route(status: StatusCode, method: Method, uri: Uri) -> Refusal {
 }
 
 /// Building tables, or waiting for whoever does, must not hold up the thread that takes signals.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("a panic aborts the process")
 }
 
-async fn answer<T: Serialize>(
+pub async fn answer<T: Serialize>(
     State(dataplane): Shared,
     work: impl FnOnce(&Dataplane) -> Result<T, Refusal> + Send + 'static,
 ) -> Answer {
@@ -62,16 +68,10 @@ async fn answer<T: Serialize>(
 }
 
 /// `?network=NAME`, checked to exist.
-#[derive(Clone, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Filter {
     network: Option<String>,
-}
-
-impl Filter {
-    fn admits(&self, network: &str) -> bool {
-        self.network.as_deref().is_none_or(|wanted| wanted == network)
-    }
 }
 
 impl FromRequestParts<Arc<Dataplane>> for Filter {
@@ -185,14 +185,14 @@ async fn explain(shared: Shared, body: Content) -> Answer {
 
 /// Reads the table a slice at a time, as fast as the client takes it: memory stays small, and the
 /// lock is never held for long.
-async fn connections(State(dataplane): Shared, filter: Filter) -> Response {
+async fn connections(State(dataplane): Shared, Chosen(filter): Chosen) -> Response {
     let chunks = futures_util::stream::unfold(Cursor::default(), move |mut cursor| {
         let (dataplane, filter) = (dataplane.clone(), filter.clone());
         aside(move || {
             loop {
                 let mut rows =
                     dataplane.balancer.lock().connections(&mut cursor, dataplane.clock.now())?;
-                rows.retain(|row| filter.admits(&row.network));
+                rows.retain(|row| filter.admits(row));
                 if !rows.is_empty() {
                     return Some((lines(&rows), cursor));
                 }

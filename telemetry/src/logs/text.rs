@@ -17,15 +17,8 @@ struct Plain<W>(W);
 
 impl<W: Write> Write for Plain<W> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        text.chars().try_for_each(|character| match character {
-            '\n' => self.0.write_str("\n    "),
-            // Line separators, and what changes the direction of writing.
-            '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                write!(self.0, "{}", character.escape_unicode())
-            }
-            _ if character.is_control() => write!(self.0, "{}", character.escape_default()),
-            _ => self.0.write_char(character),
-        })
+        let lines: Vec<_> = text.split('\n').map(crate::harmless).collect();
+        self.0.write_str(&lines.join("\n    "))
     }
 }
 

@@ -94,7 +94,10 @@ fn settings(config: &Config, found: &mut Findings) {
         let cause = format_args!("core {core} is listed twice");
         found.add(format_args!("cores[{index}]"), cause, "give each worker a core of its own");
     }
-    found.not_built("sync", config.sync.is_some());
+    if let Some(sync) = &config.sync {
+        let problems = crate::sync::check_peers(&sync.peers).into_iter();
+        found.0.extend(problems.map(|problem| problem.under("sync")));
+    }
     locality::topology("topology", &config.topology, found);
 }
 

@@ -4,6 +4,9 @@ mod announcer;
 mod clients;
 mod compile;
 mod explain;
+mod fill;
+mod flush;
+mod frames;
 mod health;
 mod keeping;
 mod places;
@@ -23,6 +26,7 @@ use std::time::Duration;
 
 use announcer::Announcer;
 use compile::Compiler;
+pub use flush::Flush;
 pub use health::HealthNews;
 use health::Monitor;
 pub use keeping::{NeededTable, Store};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use sidelane_api::config::{BackendState, Protocol};
 use sidelane_api::messages::{
-    BackendRow, ConnectionRow, DropRow, NeighborRow, ServiceRow, TablesStatus, Totals,
+    BackendRow, ConnectionRow, DropRow, Health, NeighborRow, ServiceRow, TablesStatus, Totals,
 };
 
 use super::Balancer;
@@ -95,6 +95,9 @@ impl Balancer {
             let is_ready = |backend: &&Backend| {
                 config.backends[backend.position].state == BackendState::Ready && !backend.is_down
             };
+            let is_failing = |backend: &&Backend| {
+                self.health_of(service, backend).is_some_and(|it| it.state == Health::Failing)
+            };
             ServiceRow {
                 name: config.name.clone(),
                 network: self.network_name(service),
@@ -103,6 +106,7 @@ impl Balancer {
                 mode: config.mode,
                 backends: config.backends.len(),
                 ready: service.backends.iter().filter(is_ready).count(),
+                failing: service.backends.iter().filter(is_failing).count(),
                 fails_open: self.fails_open(service),
                 packets,
                 bytes,
@@ -112,7 +116,11 @@ impl Balancer {
     }
 
     pub fn backends(&self) -> Vec<BackendRow> {
-        self.services.values().flat_map(|service| self.backends_of(service)).collect()
+        self.backends_up_to(usize::MAX)
+    }
+
+    pub fn backends_up_to(&self, most: usize) -> Vec<BackendRow> {
+        self.services.values().flat_map(|service| self.backends_of(service)).take(most).collect()
     }
 
     fn backends_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = BackendRow> {

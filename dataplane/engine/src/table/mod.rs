@@ -55,6 +55,10 @@ impl<K: Words, V: Words> Table<K, V> {
         self.words().len() / Slot::<K, V>::BUCKET
     }
 
+    pub fn capacity(&self) -> usize {
+        self.buckets() * 4 * WAYS / 9
+    }
+
     pub fn bytes(&self) -> usize {
         size_of_val(self.words())
     }

@@ -11,6 +11,7 @@ mod general;
 mod hold;
 mod limits;
 mod probes;
+mod trace;
 mod transport;
 mod tunnels;
 
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use general::{Job, Sent};
 use hold::{Held, Hold};
 use limits::Limits;
+pub use trace::{Fate, Note, Trace};
 
 use crate::counters::Counters;
 use crate::neighbors::{Event, Neighbor};
@@ -42,6 +44,7 @@ pub struct Worker<P> {
     hold: Hold<P>,
     /// Changes places with the caller's vector while a burst is sorted out.
     spare: Vec<P>,
+    trace: Trace<P>,
 }
 
 /// What a worker keeps to itself between packets.
@@ -100,6 +103,7 @@ impl<P: Packet> Worker<P> {
             scratch,
             hold: Hold::new(ports),
             spare: Vec::with_capacity(ROOM + BURST),
+            trace: Trace::new(),
         }
     }
 
@@ -131,6 +135,8 @@ impl<P: Packet> Worker<P> {
                 self.handle(turn, packet, None);
                 self.wake_fragments(turn);
             } else {
+                let at = turn.out.len();
+                self.trace.passed(turn.port, true, Fate::Forwarded, at..at + 1);
                 turn.out.push(packet);
             }
         }
@@ -211,11 +217,15 @@ impl<P: Packet> Worker<P> {
         held_since: Option<Time>,
     ) {
         let Turn { now, port, .. } = *turn;
+        let (is_of_burst, first) = (held_since.is_none(), turn.out.len());
         let (network, generation, awaits) = loop {
             let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
             let (network, link) = match general::admit(&cx, port, packet.head()) {
                 Ok(admitted) => admitted,
-                Err(reason) => return self.counters.count_drops(NetworkId::NONE, reason, 1),
+                Err(reason) => {
+                    self.counters.count_drops(NetworkId::NONE, reason, 1);
+                    return self.trace.dropped(port, is_of_burst, reason, packet);
+                }
             };
             let (scratch, hold, out, pool) =
                 (&mut self.scratch, &self.hold, &mut *turn.out, &mut *turn.pool);
@@ -233,17 +243,19 @@ impl<P: Packet> Worker<P> {
             .run()
             {
                 Ok(sent) => {
-                    let counters = &self.counters;
-                    let counter = if sent == Sent::Forwarded {
-                        &counters.forwarded
-                    } else {
-                        &counters.answered
+                    let (counter, fate) = match sent == Sent::Forwarded {
+                        true => (&self.counters.forwarded, Fate::Forwarded),
+                        false => (&self.counters.answered, Fate::Answered),
                     };
                     counter.add(1);
-                    return turn.out.push(packet);
+                    turn.out.push(packet);
+                    return self.trace.passed(port, is_of_burst, fate, first..turn.out.len());
                 }
                 Err(Stop::Stale) => {}
-                Err(Stop::Drop(reason)) => return self.counters.count_drops(network.id, reason, 1),
+                Err(Stop::Drop(reason)) => {
+                    self.counters.count_drops(network.id, reason, 1);
+                    return self.trace.dropped(port, is_of_burst, reason, packet);
+                }
                 Err(stop) => break (network.id, cx.tables.generation, stop),
             }
         };
@@ -259,28 +271,32 @@ impl<P: Packet> Worker<P> {
             _ => {}
         }
         self.counters.held.add(1);
+        if is_of_burst {
+            self.trace.passed(port, true, Fate::Held, 0..0);
+        }
         let since = held_since.unwrap_or(now);
         self.keep(Held { packet, port, network, generation, awaits, since });
     }
 
     fn keep(&mut self, held: Held<P>) {
         if let Some(evicted) = self.hold.push(held) {
-            self.count_lost(&evicted, DropReason::HoldFull);
+            self.lose(evicted, DropReason::HoldFull);
         }
     }
 
-    fn give_up(&self, held: Held<P>) {
+    fn give_up(&mut self, held: Held<P>) {
         let reason = match held.awaits {
             Stop::Neighbor(_) => DropReason::Unresolved,
             Stop::Peers => DropReason::UnknownAssociation,
             _ => DropReason::FragmentTimeout,
         };
-        self.count_lost(&held, reason);
+        self.lose(held, reason);
     }
 
-    fn count_lost(&self, held: &Held<P>, reason: DropReason) {
+    fn lose(&mut self, held: Held<P>, reason: DropReason) {
         self.counters.held.take(1);
         self.counters.count_drops(held.network, reason, 1);
+        self.trace.dropped(held.port, false, reason, held.packet);
     }
 
     /// Drops, and counts, every held packet.
@@ -288,6 +304,16 @@ impl<P: Packet> Worker<P> {
         while let Some(held) = hold::STORES.into_iter().find_map(|store| self.hold.pop(store)) {
             self.give_up(held);
         }
+        self.trace.clear();
+    }
+
+    pub fn trace(&mut self) -> &mut Trace<P> {
+        &mut self.trace
+    }
+
+    /// Of the tables that it has now.
+    pub fn generation(&mut self) -> u64 {
+        self.reader.enter().get().generation
     }
 
     /// Does without vector instructions, as on a processor that lacks them.

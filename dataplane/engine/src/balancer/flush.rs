@@ -1,0 +1,116 @@
+//! Forgets connections at an operator's word, so that their next packets choose again.
+
+use std::collections::HashSet;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::Range;
+
+use sidelane_api::config::Protocol;
+use sidelane_api::filter::ConnectionFilter;
+use sidelane_api::messages::ConnectionRow;
+
+use super::{Balancer, Cursor};
+use crate::Time;
+use crate::address::{Address, with_family};
+use crate::records::Kind;
+use crate::steer::{self, Context, affinity, flow, nat, sctp};
+use crate::table::{Keying, Place, Table, Words};
+use crate::wire::transport::{Flow, Ports};
+
+/// The buckets that one call reads.
+const SLICE: usize = 4096;
+
+/// How far a flush has come.
+#[derive(Default)]
+pub struct Flush {
+    pub connections: u64,
+    listing: Cursor,
+    /// An association goes whole: a tag or another path would bring back one that was flushed.
+    associations: HashSet<u64>,
+    table: usize,
+    bucket: usize,
+}
+
+impl Balancer {
+    /// Does the next slice of a flush. Returns false at the end.
+    pub fn flush(&self, flush: &mut Flush, filter: &ConnectionFilter, now: Time) -> bool {
+        let cx = self.context(now);
+        if let Some(rows) = self.connections(&mut flush.listing, now) {
+            for row in rows.iter().filter(|row| filter.admits(row)) {
+                let done = with_family!(row.client.ip(), |client| forget(&cx, row, client, flush));
+                flush.connections += u64::from(done.is_some());
+            }
+            return true;
+        }
+        let kinds = &self.sweeper.kinds;
+        let Some(&kind) = kinds.get(flush.table).filter(|_| !flush.associations.is_empty()) else {
+            return false;
+        };
+        let (records, end) = (cx.records, cx.records.table(kind).buckets());
+        let slice = flush.bucket..end.min(flush.bucket + SLICE);
+        (flush.table, flush.bucket) =
+            if slice.end < end { (flush.table, slice.end) } else { (flush.table + 1, 0) };
+        let purge = Purge { slice, associations: &flush.associations };
+        match kind {
+            Kind::Paths(0) => {
+                purge.of(&records.of::<Ipv4Addr>().paths, Keying::WithOwner, |_, it| it.id)
+            }
+            Kind::Paths(_) => {
+                purge.of(&records.of::<Ipv6Addr>().paths, Keying::WithOwner, |_, it| it.id)
+            }
+            Kind::Tags => purge.of(&records.tags, Keying::Whole, |_, claim| claim.association.id),
+            Kind::Addresses => {
+                purge.of(&records.addresses, Keying::Whole, |_, claim| claim.association.id)
+            }
+            Kind::Legs => purge.of(&records.legs, Keying::Whole, |(id, _), _| id),
+            Kind::LegReplies => purge.of(&records.leg_replies, Keying::Whole, |_, (_, id)| id),
+            _ => {}
+        }
+        true
+    }
+}
+
+struct Purge<'a> {
+    slice: Range<usize>,
+    associations: &'a HashSet<u64>,
+}
+
+impl Purge<'_> {
+    fn of<K: Words, V: Words>(self, table: &Table<K, V>, keying: Keying, id: fn(K, V) -> u64) {
+        for (key, meta, value) in table.entries(self.slice) {
+            if self.associations.contains(&id(key, value)) {
+                remove(table.place(keying.owner(meta), key));
+            }
+        }
+    }
+}
+
+fn forget<A: Address>(
+    cx: &Context,
+    row: &ConnectionRow,
+    source: A,
+    flush: &mut Flush,
+) -> Option<()> {
+    let flow = Flow {
+        source,
+        destination: A::from_ip(row.vip.ip())?,
+        ports: Ports::new(row.client.port(), row.vip.port()),
+        protocol: row.protocol,
+    };
+    let network = cx.tables.networks.named(&row.network)?.id;
+    let frontend = cx.tables.index.frontend_of(network, &flow)?;
+    // It would lead the flow straight back.
+    remove(affinity::place(cx, frontend.service, source));
+    if row.protocol == Protocol::Sctp {
+        flush.associations.insert(sctp::place(cx, frontend.id, &flow).find()?.value.id);
+    } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation {
+        remove(nat::place(cx, frontend.id, &flow));
+        remove(nat::reply_place(cx, network, &translated));
+    } else {
+        remove(flow::place(cx, frontend.id, &flow));
+    }
+    Some(())
+}
+
+fn remove<K: Words, V: Words>(place: Place<K, V>) {
+    while place.find().is_some_and(|entry| !entry.remove()) {}
+}

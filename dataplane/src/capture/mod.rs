@@ -1,0 +1,131 @@
+//! Copies packets out of the workers, for `sidelane capture`.
+//!
+//! A capture gives each worker a `Session`: a filter, and rings for the copies. The worker hands
+//! it back once nobody reads the rings, so that it is freed elsewhere.
+
+mod filter;
+mod observer;
+mod pcapng;
+mod session;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_queue::ArrayQueue;
+pub use observer::Observer;
+use pcapng::Writer;
+use session::{Reader, Session};
+use sidelane_api::messages::CaptureQuery;
+use sidelane_api::validate::Problem;
+
+use crate::runtime::Dataplane;
+
+pub const MOST_CAPTURES: usize = 4;
+/// A worker looks for sessions more often than this, even when it sleeps.
+const TURN: Duration = Duration::from_millis(1);
+
+/// What the workers share with those who start captures.
+pub struct Captures {
+    /// By worker.
+    new: Box<[ArrayQueue<Box<Session>>]>,
+    ended: ArrayQueue<Box<Session>>,
+    running: AtomicUsize,
+}
+
+pub enum Refused {
+    Invalid(Problem),
+    TooMany,
+}
+
+impl Captures {
+    pub fn new(workers: usize) -> Arc<Self> {
+        Arc::new(Self {
+            new: (0..workers).map(|_| ArrayQueue::new(MOST_CAPTURES)).collect(),
+            ended: ArrayQueue::new(workers * MOST_CAPTURES),
+            running: AtomicUsize::new(0),
+        })
+    }
+
+    /// Frees one session for each worker, as they come back.
+    fn collect(&self) {
+        for _ in &self.new {
+            while self.ended.pop().is_none() {
+                thread::sleep(TURN);
+            }
+        }
+        self.running.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A running capture. Dropping it ends it.
+pub struct Capture {
+    dataplane: Arc<Dataplane>,
+    /// By worker.
+    readers: Vec<Reader>,
+    /// By port, the packets that the workers had no time or room for.
+    missed: Arc<[AtomicU64]>,
+    writer: Writer,
+}
+
+impl Capture {
+    /// Returns once the workers are copying.
+    pub fn start(dataplane: Arc<Dataplane>, query: &CaptureQuery) -> Result<Self, Refused> {
+        let (captures, names) = (&dataplane.captures, dataplane.port_names());
+        let find = |name: &String| {
+            names.iter().position(|known| known == name).ok_or_else(|| {
+                let remedy = format!("choose among {}", names.join(", "));
+                Problem::new("port", format_args!("there is no port `{name}`"), remedy)
+            })
+        };
+        let port = query.port.as_ref().map(find).transpose().map_err(Refused::Invalid)?;
+        let missed: Arc<[AtomicU64]> = names.iter().map(|_| AtomicU64::new(0)).collect();
+        let pair =
+            |_| Ok(Session::new(filter::compile(&query.filter)?, port, query, missed.clone()));
+        let (sessions, readers): (Vec<_>, Vec<_>) =
+            captures.new.iter().map(pair).collect::<Result<_, _>>().map_err(Refused::Invalid)?;
+
+        let one_more = |running| (running < MOST_CAPTURES).then_some(running + 1);
+        captures.running.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| Refused::TooMany)?;
+        for (queue, session) in captures.new.iter().zip(sessions) {
+            assert!(queue.push(session).is_ok(), "there is room for every running capture");
+        }
+        // A worker that is stuck must not hold up the capture of the others.
+        for _ in (0..2000).take_while(|_| captures.new.iter().any(|queue| !queue.is_empty())) {
+            thread::sleep(TURN);
+        }
+        let writer = Writer::new(&names, dataplane.clock);
+        Ok(Self { dataplane, readers, missed, writer })
+    }
+
+    /// The next blocks of the pcapng stream, or none if nothing has happened.
+    pub fn read(&mut self) -> Vec<u8> {
+        for (port, missed) in self.missed.iter().enumerate() {
+            self.writer.missed(port, missed.load(Relaxed));
+        }
+        let mut copies = Vec::new();
+        for (worker, reader) in self.readers.iter_mut().enumerate() {
+            copies.extend(reader.take().map(|(record, bytes)| (worker, record, bytes)));
+        }
+        copies.sort_by_key(|(_, record, _)| record.cycles);
+        for (worker, record, bytes) in copies {
+            let backend = record.is_to_be_explained().then(|| {
+                let balancer = self.dataplane.balancer.lock();
+                let flow = balancer.flow_of(record.port, &bytes, record.generation)?;
+                let answer = balancer.explain(&flow, self.dataplane.clock.now()).ok()?;
+                Some(format!("{}/{}", answer.service?, answer.backend?))
+            });
+            self.writer.packet(worker, &record, &bytes, backend.flatten());
+        }
+        self.writer.take()
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        let captures = self.dataplane.captures.clone();
+        thread::spawn(move || captures.collect());
+    }
+}

@@ -1,0 +1,105 @@
+//! A worker's side of the captures. Without one, each of these calls is a test of a flag.
+
+use std::sync::Arc;
+
+use super::session::{Moment, Session};
+use super::{Captures, MOST_CAPTURES};
+use crate::dpdk::{Clock, Mbuf};
+use crate::runtime::Engine;
+
+/// What all of a worker's captures together may do, in runs of a filter. Beyond it packets pass
+/// unseen, so that a capture costs a busy worker only a small part of its time.
+const WORK_A_MILLISECOND: i64 = 2000;
+/// How much of that can be saved up.
+const SAVED_MILLISECONDS: i64 = 20;
+
+pub struct Observer {
+    captures: Arc<Captures>,
+    worker: usize,
+    clock: Clock,
+    #[expect(
+        clippy::vec_box,
+        reason = "the boxes come and go through queues, and are freed elsewhere"
+    )]
+    sessions: Vec<Box<Session>>,
+    moment: Moment,
+    millis: u64,
+}
+
+impl Observer {
+    pub fn new(captures: Arc<Captures>, worker: usize, clock: Clock) -> Self {
+        let sessions = Vec::with_capacity(MOST_CAPTURES);
+        Self { captures, worker, clock, sessions, moment: Moment::default(), millis: 0 }
+    }
+
+    #[inline(always)]
+    fn is_on(&self) -> bool {
+        !self.sessions.is_empty()
+    }
+
+    /// Call it at the top of each turn.
+    #[inline(always)]
+    pub fn follow(&mut self, engine: &mut Engine, millis: u64) {
+        if self.is_on() || !self.captures.new[self.worker].is_empty() {
+            self.catch_up(engine, millis);
+        }
+    }
+
+    #[cold]
+    fn catch_up(&mut self, engine: &mut Engine, millis: u64) {
+        for session in self.sessions.extract_if(.., |session| session.is_unread()) {
+            let _ = self.captures.ended.push(session);
+        }
+        if self.sessions.len() < MOST_CAPTURES {
+            self.sessions.extend(self.captures.new[self.worker].pop());
+        }
+        engine.trace().is_on = self.is_on();
+        let passed = millis.saturating_sub(std::mem::replace(&mut self.millis, millis)) as i64;
+        let budget = self.moment.budget + passed * WORK_A_MILLISECOND;
+        self.moment.budget = budget.min(SAVED_MILLISECONDS * WORK_A_MILLISECOND);
+    }
+
+    /// Before the engine gets a burst.
+    #[inline(always)]
+    pub fn received(&mut self, port: usize, burst: &[Mbuf]) {
+        if self.is_on() {
+            self.each(|session, moment| session.received(moment, port, burst));
+        }
+    }
+
+    /// After it has, with the frames to be sent.
+    #[inline(always)]
+    pub fn processed(&mut self, engine: &mut Engine, port: usize, out: &[Mbuf]) {
+        if self.is_on() && engine.trace().notes().is_empty() {
+            self.moment.generation = engine.generation();
+            self.each(|session, moment| session.forwarded(moment, port, out));
+        }
+        self.take_notes(engine, out);
+    }
+
+    /// After anything else that may have sent or dropped a packet.
+    #[inline(always)]
+    pub fn take_notes(&mut self, engine: &mut Engine, out: &[Mbuf]) {
+        if self.is_on() && !engine.trace().notes().is_empty() {
+            self.moment.generation = engine.generation();
+            self.each(|session, moment| session.noted(moment, engine.trace().notes(), out));
+            engine.trace().clear();
+        }
+    }
+
+    /// For frames that are sent unprompted.
+    pub fn generated(&mut self, port: usize, frames: &[Mbuf]) {
+        if self.is_on() {
+            self.each(|session, moment| session.generated(moment, port, frames));
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn each(&mut self, mut step: impl FnMut(&mut Session, &mut Moment)) {
+        self.moment.cycles = self.clock.cycles();
+        // Whoever comes first may use up the budget, so they take turns at that.
+        self.sessions.rotate_left(1);
+        self.sessions.iter_mut().for_each(|session| step(session, &mut self.moment));
+    }
+}

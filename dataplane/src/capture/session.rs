@@ -1,0 +1,275 @@
+//! One capture on one worker: which packets it copies, and the rings that take the copies.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pcap::BpfProgram;
+use rtrb::{Consumer, Producer, RingBuffer};
+use sidelane_api::messages::CaptureQuery;
+use sidelane_engine::{BURST, DropReason, Fate, Note, Packet};
+
+use crate::dpdk::Mbuf;
+
+const RECORDS: usize = 16 << 10;
+const RING_BYTES: usize = 4 << 20;
+/// For a burst's packets as they came, until their fates are known.
+const STAGE_BYTES: usize = 512 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    In,
+    Out,
+}
+
+/// Describes a copy.
+#[derive(Clone, Copy)]
+pub struct Record {
+    pub cycles: u64,
+    /// Of the tables that the worker had.
+    pub generation: u64,
+    pub port: usize,
+    /// The same for a packet and the frames that it gave rise to.
+    pub number: u64,
+    pub side: Side,
+    /// None for a frame that the balancer sends unprompted.
+    pub fate: Option<Fate>,
+    pub was_held: bool,
+    pub length: usize,
+    kept: usize,
+}
+
+impl Record {
+    pub fn is_to_be_explained(&self) -> bool {
+        (self.side, self.fate) == (Side::In, Some(Fate::Forwarded))
+    }
+}
+
+/// What the sessions of a worker share in one turn.
+#[derive(Default)]
+pub struct Moment {
+    pub cycles: u64,
+    pub generation: u64,
+    /// The work that may still be done. One unit is about a run of the filter.
+    pub budget: i64,
+}
+
+impl Moment {
+    fn charge_for_copy(&mut self, bytes: usize) {
+        self.budget -= 2 + bytes as i64 / 256;
+    }
+}
+
+/// A packet of the burst that matched as it came.
+struct Staged {
+    index: usize,
+    bytes: Range<usize>,
+    length: usize,
+}
+
+pub struct Session {
+    filter: BpfProgram,
+    port: Option<usize>,
+    drops_only: bool,
+    snap_length: usize,
+    missed: Arc<[AtomicU64]>,
+    records: Producer<Record>,
+    bytes: Producer<u8>,
+    stage: Vec<u8>,
+    staged: VecDeque<Staged>,
+    /// How many of the burst's packets there was time to look at.
+    examined: usize,
+    numbered: u64,
+}
+
+pub struct Reader {
+    records: Consumer<Record>,
+    bytes: Consumer<u8>,
+}
+
+impl Reader {
+    /// The copies that are there now.
+    pub fn take(&mut self) -> impl Iterator<Item = (Record, Vec<u8>)> {
+        (0..self.records.slots()).map_while(|_| {
+            let record = self.records.pop().ok()?;
+            let mut bytes = vec![0; record.kept];
+            self.bytes.pop_entire_slice(&mut bytes).expect("bytes are pushed before their record");
+            Some((record, bytes))
+        })
+    }
+}
+
+impl Session {
+    pub fn new(
+        filter: BpfProgram,
+        port: Option<usize>,
+        query: &CaptureQuery,
+        missed: Arc<[AtomicU64]>,
+    ) -> (Box<Self>, Reader) {
+        let (records, bytes) = (RingBuffer::new(RECORDS), RingBuffer::new(RING_BYTES));
+        let session = Self {
+            filter,
+            port,
+            drops_only: query.drops,
+            snap_length: if query.snap_length == 0 { usize::MAX } else { query.snap_length },
+            missed,
+            records: records.0,
+            bytes: bytes.0,
+            stage: Vec::with_capacity(STAGE_BYTES),
+            staged: VecDeque::with_capacity(BURST),
+            examined: 0,
+            numbered: 0,
+        };
+        (Box::new(session), Reader { records: records.1, bytes: bytes.1 })
+    }
+
+    pub fn is_unread(&self) -> bool {
+        self.records.is_abandoned()
+    }
+
+    fn wants(&self, port: usize) -> bool {
+        self.port.is_none_or(|wanted| wanted == port)
+    }
+
+    fn wants_all_of(&self, port: usize) -> bool {
+        self.wants(port) && !self.drops_only
+    }
+
+    fn miss(&self, port: usize, packets: usize) {
+        if packets > 0 {
+            self.missed[port].fetch_add(packets as u64, Relaxed);
+        }
+    }
+
+    fn matches(&self, moment: &mut Moment, packet: &Mbuf) -> bool {
+        moment.budget -= 1;
+        self.filter.filter(packet.head())
+    }
+
+    /// Keeps the burst's matching packets as they came.
+    pub fn received(&mut self, moment: &mut Moment, port: usize, burst: &[Mbuf]) {
+        self.stage.clear();
+        self.staged.clear();
+        self.examined = 0;
+        if !self.wants_all_of(port) {
+            return;
+        }
+        for (index, packet) in burst.iter().enumerate().take(BURST) {
+            let (start, kept) = (self.stage.len(), packet.length().min(self.snap_length));
+            if moment.budget <= 0 || start + kept > STAGE_BYTES || self.records.is_full() {
+                break;
+            }
+            self.examined += 1;
+            if self.matches(moment, packet) {
+                pieces(packet, kept).for_each(|piece| self.stage.extend_from_slice(piece));
+                let bytes = start..self.stage.len();
+                self.staged.push_back(Staged { index, bytes, length: packet.length() });
+                // It will be copied twice more, as it came and as it leaves.
+                moment.charge_for_copy(3 * kept);
+            }
+        }
+        self.miss(port, burst.len() - self.examined);
+    }
+
+    /// For a burst that was forwarded whole.
+    pub fn forwarded(&mut self, moment: &mut Moment, port: usize, out: &[Mbuf]) {
+        for (index, frame) in out.chunks(1).enumerate().take(self.examined) {
+            self.of_burst(moment, port, index, Fate::Forwarded, frame);
+        }
+    }
+
+    pub fn noted(&mut self, moment: &mut Moment, notes: &[Note<Mbuf>], out: &[Mbuf]) {
+        let mut indexes = 0..self.examined;
+        for Note { port, is_of_burst, fate, sent, dropped } in notes {
+            let (port, fate, sent) = (*port, *fate, &out[sent.clone()]);
+            if *is_of_burst && !self.drops_only {
+                if let Some(index) = indexes.next() {
+                    self.of_burst(moment, port, index, fate, sent);
+                }
+            } else if let Some(packet) = dropped.as_ref().filter(|_| self.wants(port)) {
+                let is_unsent = fate == Fate::Dropped(DropReason::TxFull);
+                let side = if is_unsent { Side::Out } else { Side::In };
+                let record = Record { side, ..self.next_record(moment, port, Some(fate)) };
+                self.offer(moment, record, packet);
+            } else if self.wants_all_of(port) {
+                let record =
+                    Record { was_held: true, ..self.next_record(moment, port, Some(fate)) };
+                sent.iter().for_each(|frame| self.offer(moment, record, frame));
+            }
+        }
+    }
+
+    pub fn generated(&mut self, moment: &mut Moment, port: usize, frames: &[Mbuf]) {
+        if self.wants_all_of(port) {
+            for frame in frames {
+                let record = self.next_record(moment, port, None);
+                self.offer(moment, record, frame);
+            }
+        }
+    }
+
+    /// A packet that matched as it came is followed out. Otherwise its frames may match themselves.
+    fn of_burst(
+        &mut self,
+        moment: &mut Moment,
+        port: usize,
+        index: usize,
+        fate: Fate,
+        sent: &[Mbuf],
+    ) {
+        let record = self.next_record(moment, port, Some(fate));
+        let staged = self.staged.pop_front_if(|staged| staged.index == index);
+        if let Some(Staged { bytes, length, .. }) = &staged {
+            let stage = std::mem::take(&mut self.stage);
+            let record = Record { side: Side::In, length: *length, kept: bytes.len(), ..record };
+            self.push(record, std::iter::once(&stage[bytes.clone()]));
+            self.stage = stage;
+        }
+        for frame in sent {
+            if staged.is_some() || self.matches(moment, frame) {
+                self.copy(moment, record, frame);
+            }
+        }
+    }
+
+    fn next_record(&mut self, moment: &Moment, port: usize, fate: Option<Fate>) -> Record {
+        self.numbered += 1;
+        let Moment { cycles, generation, .. } = *moment;
+        let (number, side, was_held) = (self.numbered, Side::Out, false);
+        Record { cycles, generation, port, number, side, fate, was_held, length: 0, kept: 0 }
+    }
+
+    /// Copies it if there is time and it matches.
+    fn offer(&mut self, moment: &mut Moment, record: Record, packet: &Mbuf) {
+        if moment.budget <= 0 {
+            self.miss(record.port, 1);
+        } else if self.matches(moment, packet) {
+            self.copy(moment, record, packet);
+        }
+    }
+
+    fn copy(&mut self, moment: &mut Moment, record: Record, packet: &Mbuf) {
+        let (length, kept) = (packet.length(), packet.length().min(self.snap_length));
+        moment.charge_for_copy(kept);
+        self.push(Record { length, kept, ..record }, pieces(packet, kept));
+    }
+
+    fn push<'a>(&mut self, record: Record, pieces: impl Iterator<Item = &'a [u8]>) {
+        if self.records.is_full() || self.bytes.slots() < record.kept {
+            return self.miss(record.port, 1);
+        }
+        let kept = pieces.map(|piece| self.bytes.push_partial_slice(piece).0.len()).sum();
+        let _ = self.records.push(Record { kept, ..record });
+    }
+}
+
+/// The packet's first `length` bytes.
+fn pieces(packet: &Mbuf, mut length: usize) -> impl Iterator<Item = &[u8]> {
+    packet.segments().map(move |segment| {
+        let piece = &segment[..length.min(segment.len())];
+        length -= piece.len();
+        piece
+    })
+}

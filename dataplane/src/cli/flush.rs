@@ -1,0 +1,76 @@
+//! `sidelane flush`: has a running balancer forget connections.
+
+use std::io::{self, Write};
+
+use sidelane_api::config::Protocol;
+use sidelane_api::filter::{ConnectionFilter, Endpoints};
+use sidelane_api::messages::Flushed;
+
+use super::Failure;
+use super::output::{Format, Report, count};
+use super::remote::{Remote, Socket};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// All connections
+    #[arg(long, conflicts_with_all = ["network", "Filter"])]
+    all: bool,
+    /// Only those on this network
+    #[arg(long, value_name = "NAME")]
+    network: Option<String>,
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    socket: Socket,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Filter {
+    /// Only the connections of this service
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
+    /// Only those on a backend of this name
+    #[arg(long, value_name = "NAME")]
+    backend: Option<String>,
+    /// Only tcp, udp or sctp
+    #[arg(long)]
+    protocol: Option<Protocol>,
+    /// Only those from this address, ADDRESS:PORT or prefix
+    #[arg(long, value_name = "ADDRESS")]
+    client: Option<Endpoints>,
+    /// Only those to this address, ADDRESS:PORT or prefix
+    #[arg(long, value_name = "ADDRESS")]
+    vip: Option<Endpoints>,
+}
+
+impl Filter {
+    pub fn on(self, network: Option<String>) -> ConnectionFilter {
+        let Self { service, backend, protocol, client, vip } = self;
+        ConnectionFilter { network, service, backend, protocol, client, vip }
+    }
+}
+
+impl Report for Flushed {
+    fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "flushed {}", count(self.connections as usize, "connection"))
+    }
+}
+
+pub fn main(Args { all, network, filter, socket, format }: Args) -> Result<(), Failure> {
+    let filter = filter.on(network);
+    if !all && filter == ConnectionFilter::default() {
+        return Err(Failure::invalid(
+            "say which connections, such as --service NAME, or give --all",
+        ));
+    }
+    let remote = Remote::new(socket)?;
+    format.print(&remote.wait(remote.client.flush(&filter))?)?;
+    if remote.wait(remote.client.status()).is_ok_and(|status| status.sync.is_some()) {
+        eprintln!(
+            "note: the other replicas keep their copies and may send them back; flush them too"
+        );
+    }
+    Ok(())
+}

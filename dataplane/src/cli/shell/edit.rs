@@ -1,0 +1,189 @@
+//! The commands that change networks, services and backends.
+//!
+//! Settings are written into the object as YAML and read by the configuration's loader, so every
+//! key works here as it does in the file, with the same errors.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use sidelane_api::config::{Config, Service};
+use sidelane_api::load;
+use sidelane_api::messages::Applied;
+
+use super::Session;
+use crate::cli::Failure;
+use crate::cli::output::Format;
+
+type Outcome = Result<(), Failure>;
+
+/// `base` with pairs of a key and a value set in it.
+fn with<T: DeserializeOwned>(base: impl Serialize, settings: &[String]) -> Result<T, Failure> {
+    let base: BTreeMap<String, Value> = serde_json::from_value(serde_json::to_value(base)?)?;
+    let mut texts: BTreeMap<_, _> = base.iter().map(|(key, it)| (key, it.to_string())).collect();
+    for pair in settings.chunks(2) {
+        match pair {
+            [key, value] if value == "default" && key != "name" => _ = texts.remove(key),
+            [key, value] => _ = texts.insert(key, yaml(value)),
+            _ => return Err(Failure::invalid(format!("`{}` has no value; give one", pair[0]))),
+        }
+    }
+    let text: String = texts.iter().map(|(key, it)| format!("{}: {it}\n", json!(key))).collect();
+    load::body(text.as_bytes()).map_err(|error| {
+        let problems: Vec<_> = error.into_problems().iter().map(ToString::to_string).collect();
+        Failure::Invalid(problems.join("\n"))
+    })
+}
+
+/// A list, a mapping, a number or a truth as it is, `a,b` as a list, and anything else as text.
+fn yaml(value: &str) -> String {
+    if value.starts_with(['[', '{']) || serde_json::from_str::<Value>(value).is_ok() {
+        value.into()
+    } else if value.contains(',') {
+        json!(list(value)).to_string()
+    } else {
+        json!(value).to_string()
+    }
+}
+
+fn list(words: &str) -> Vec<&str> {
+    words.split(',').collect()
+}
+
+/// `tcp/80`, `80/tcp` as `show services` has it, or with a target port, `tcp/80:8080`.
+fn port(text: &str) -> Result<Value, Failure> {
+    let wrong = || Failure::invalid(format!("`{text}` is no port; write tcp/80 or tcp/80:8080"));
+    let (first, second) = text.split_once('/').ok_or_else(wrong)?;
+    let is_reversed = first.starts_with(|it: char| it.is_ascii_digit()) || first == "any";
+    let (protocol, ports) = if is_reversed { (second, first) } else { (first, second) };
+    Ok(match ports.split_once(':') {
+        Some((port, target)) => {
+            let target: u16 = target.parse().map_err(|_| wrong())?;
+            json!({"protocol": protocol, "port": port, "target_port": target})
+        }
+        None => json!({"protocol": protocol, "port": ports}),
+    })
+}
+
+impl Session {
+    fn config(&self) -> Result<Config, Failure> {
+        self.remote.wait(self.remote.client.config())
+    }
+
+    fn service(&self, name: &str) -> Result<Service, Failure> {
+        let found = self.config()?.services.into_iter().find(|service| service.name == name);
+        found.ok_or_else(|| {
+            Failure::invalid(format!("there is no service `{name}`; `show services` lists them"))
+        })
+    }
+
+    /// The service, and the backend's position in it.
+    fn backend(&self, service: &str, name: &str) -> Result<(Service, usize), Failure> {
+        let service = self.service(service)?;
+        match service.backends.iter().position(|backend| backend.identity() == name) {
+            Some(position) => Ok((service, position)),
+            None => Err(Failure::invalid(format!(
+                "service `{}` has no backend `{name}`; `show backends` lists them",
+                service.name
+            ))),
+        }
+    }
+
+    fn put(&self, service: &Service) -> Outcome {
+        self.announce(self.remote.wait(self.remote.client.put_service(service))?)
+    }
+
+    fn announce(&self, applied: Applied) -> Outcome {
+        Format { json: false }.print(&applied)?;
+        self.remote.warn_of_agent();
+        Ok(())
+    }
+}
+
+pub fn add_network(session: &mut Session, words: &[String]) -> Outcome {
+    let Config { mut networks, mut services, .. } = session.config()?;
+    // A service that names no network is on the only one, which this ends.
+    if let [only] = &networks[..] {
+        for service in &mut services {
+            service.network = Some(only.name.clone());
+        }
+    }
+    networks.push(with(json!({"name": words[0]}), &words[1..])?);
+    session.announce(session.remote.wait(session.remote.client.replace(networks, services))?)
+}
+
+pub fn add_service(session: &mut Session, words: &[String]) -> Outcome {
+    let ports = list(&words[2]).into_iter().map(port).collect::<Result<Vec<_>, _>>()?;
+    let base = json!({"name": words[0], "vips": list(&words[1]), "ports": ports});
+    let service: Service = with(base, &words[3..])?;
+    if session.config()?.services.iter().any(|other| other.name == service.name) {
+        let name = service.name;
+        return Err(Failure::invalid(format!("service `{name}` exists; `set service` changes it")));
+    }
+    session.put(&service)
+}
+
+pub fn set_service(session: &mut Session, words: &[String]) -> Outcome {
+    let service: Service = with(session.service(&words[0])?, &words[1..])?;
+    if service.name != words[0] {
+        return Err(Failure::invalid(
+            "a service can't be renamed; add another and remove this one",
+        ));
+    }
+    session.put(&service)
+}
+
+pub fn remove_service(session: &mut Session, words: &[String]) -> Outcome {
+    let name = session.service(&words[0])?.name;
+    session.announce(session.remote.wait(session.remote.client.delete_service(&name))?)
+}
+
+pub fn add_backend(session: &mut Session, words: &[String]) -> Outcome {
+    let mut service = session.service(&words[0])?;
+    let base = match words[2].parse::<sidelane_api::config::Mac>() {
+        Ok(mac) => json!({"name": words[1], "mac": mac}),
+        Err(_) => json!({"name": words[1], "addresses": list(&words[2])}),
+    };
+    service.backends.push(with(base, &words[3..])?);
+    session.put(&service)
+}
+
+pub fn set_backend(session: &mut Session, words: &[String]) -> Outcome {
+    let (mut service, position) = session.backend(&words[0], &words[1])?;
+    service.backends[position] = with(&service.backends[position], &words[2..])?;
+    session.put(&service)
+}
+
+pub fn set_state(session: &mut Session, words: &[String], state: &str) -> Outcome {
+    set_backend(session, &[words, &["state".into(), state.into()]].concat())
+}
+
+pub fn remove_backend(session: &mut Session, words: &[String]) -> Outcome {
+    let (mut service, position) = session.backend(&words[0], &words[1])?;
+    service.backends.remove(position);
+    session.put(&service)
+}
+
+/// A file that is there already is replaced only by a whole one.
+pub fn save(session: &mut Session, words: &[String]) -> Outcome {
+    let config = session.config()?;
+    let write = || {
+        let path = Path::new(&words[0]);
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let existing = path.metadata().ok();
+        if existing.as_ref().is_some_and(|found| !found.is_file()) {
+            return Err(std::io::Error::other("it is not a regular file"));
+        }
+        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+        Format { json: true }.write(&config, &mut draft)?;
+        draft.flush()?;
+        existing.map_or(Ok(()), |found| draft.as_file().set_permissions(found.permissions()))?;
+        draft.persist(&path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(|error| {
+        anyhow::anyhow!("cannot write {}: {error}; choose another path", words[0]).into()
+    })
+}

@@ -1,0 +1,239 @@
+//! What the screen says, before it is fitted to a terminal.
+
+use sidelane_api::config::BackendState;
+use sidelane_api::messages::{BackendRow, Health, TableRow};
+
+use super::Reading;
+use super::rates::{History, Rates};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mood {
+    #[default]
+    Calm,
+    Wary,
+    Alarmed,
+}
+
+impl Mood {
+    fn when(self, condition: bool) -> Self {
+        if condition { self } else { Self::Calm }
+    }
+}
+
+pub enum Picture {
+    /// Scaled to its own peak.
+    Sparkline(History),
+    /// Scaled to 1.
+    Load(History),
+    /// From 0 to 1.
+    Bar(f64),
+    Text(String),
+}
+
+pub struct Row {
+    pub name: String,
+    pub state: String,
+    pub mood: Mood,
+    pub figures: [String; 3],
+    pub picture: Picture,
+}
+
+pub struct Section {
+    /// Of the name, the state, and the figures. The picture is of the last figure.
+    pub headings: [&'static str; 5],
+    pub rows: Vec<Row>,
+}
+
+pub struct Page {
+    pub summary: String,
+    pub alarm: Option<&'static str>,
+    pub sections: Vec<Section>,
+}
+
+pub fn compose(reading: &Reading, rates: &mut Rates) -> Page {
+    let (status, totals) = (&reading.status, &reading.status.totals);
+    rates.begin(&status.instance, reading.at);
+    let mut rate = |name: &str, counter: u64| short(rates.note(name.into(), counter as f64).now());
+    let summary = format!(
+        "packets/s: {} in, {} forwarded, {} dropped, {} untracked",
+        rate("in", totals.received),
+        rate("forwarded", totals.forwarded),
+        rate("dropped", totals.dropped),
+        rate("untracked", totals.untracked),
+    );
+    let is_unsaved = status.state.as_ref().is_some_and(|state| !state.unsaved.is_empty());
+    let alarms = [(status.stopped, "STOPPED"), (is_unsaved, "UNSAVED")];
+    let sections = [ports, workers, services, backends, drops, tables, peers];
+    Page {
+        summary,
+        alarm: alarms.into_iter().find_map(|(holds, alarm)| holds.then_some(alarm)),
+        sections: sections.map(|section| section(reading, rates)).into(),
+    }
+}
+
+/// The rates of packets, and the present one of bits.
+fn traffic(rates: &mut Rates, key: String, packets: u64, bytes: u64) -> (History, String) {
+    let bits = rates.note(format!("bits {key}"), 8.0 * bytes as f64).now();
+    (rates.note(key, packets as f64), short(bits))
+}
+
+/// What needs attention comes first, then what is busiest.
+fn ranked(mut rows: Vec<Row>) -> Vec<Row> {
+    let recent = |row: &Row| match &row.picture {
+        Picture::Sparkline(history) => history.0.iter().rev().take(5).sum(),
+        _ => 0.0,
+    };
+    rows.sort_by(|a, b| b.mood.cmp(&a.mood).then(f32::total_cmp(&recent(b), &recent(a))));
+    rows
+}
+
+fn ports(reading: &Reading, rates: &mut Rates) -> Section {
+    let rows = reading.ports.iter().map(|port| {
+        let name = &port.name;
+        let (received, bits) = traffic(rates, format!("rx {name}"), port.rx_packets, port.rx_bytes);
+        let sent = rates.note(format!("tx {name}"), port.tx_packets as f64).now();
+        let lost = (port.rx_dropped + port.tx_errors) as f64;
+        let (state, mood) = match rates.note(format!("lost {name}"), lost).now() {
+            _ if !port.link_up => ("down".into(), Mood::Alarmed),
+            0.0 => ("up".into(), Mood::Calm),
+            lost => (format!("{} lost/s", short(lost)), Mood::Wary),
+        };
+        let figures = [short(sent), bits, short(received.now())];
+        Row { name: name.clone(), state, mood, figures, picture: Picture::Sparkline(received) }
+    });
+    Section { headings: ["PORT", "LINK", "TX/S", "BIT/S", "RX/S"], rows: rows.collect() }
+}
+
+fn workers(reading: &Reading, rates: &mut Rates) -> Section {
+    let rows = reading.status.workers.iter().map(|worker| {
+        let name = format!("core {}", worker.core);
+        let packets = rates.note(format!("worker {name}"), worker.packets as f64).now();
+        let load = rates.note(format!("load {name}"), worker.busy_seconds);
+        let each = if packets > 0.0 { short(1e9 * load.now() / packets) } else { "-".into() };
+        let mood = Mood::Wary.when(load.now() > 0.9);
+        let figures = [each, short(packets), percent(load.now())];
+        Row { name, state: String::new(), mood, figures, picture: Picture::Load(load) }
+    });
+    Section { headings: ["WORKER", "", "NS/PKT", "PKT/S", "LOAD"], rows: rows.collect() }
+}
+
+fn services(reading: &Reading, rates: &mut Rates) -> Section {
+    let rows = reading.services.iter().map(|service| {
+        let name = service.name.clone();
+        let (packets, bits) =
+            traffic(rates, format!("service {name}"), service.packets, service.bytes);
+        let (state, mood) = match service.ready {
+            _ if service.fails_open => ("fails open".into(), Mood::Alarmed),
+            0 => (service.mode.to_string(), Mood::Alarmed),
+            ready => (service.mode.to_string(), Mood::Wary.when(ready < service.backends)),
+        };
+        let figures =
+            [format!("{}/{}", service.ready, service.backends), bits, short(packets.now())];
+        Row { name, state, mood, figures, picture: Picture::Sparkline(packets) }
+    });
+    let rows = ranked(rows.collect());
+    Section { headings: ["SERVICE", "MODE", "READY", "BIT/S", "PKT/S"], rows }
+}
+
+fn condition(backend: &BackendRow) -> (&'static str, Mood) {
+    match backend.health.as_ref().map(|health| health.state) {
+        Some(Health::Failing) => ("failing", Mood::Alarmed),
+        _ if backend.mac.is_none() => ("unresolved", Mood::Alarmed),
+        _ if backend.state == BackendState::Draining => ("draining", Mood::Wary),
+        Some(Health::Passing) => ("passing", Mood::Calm),
+        _ => ("ready", Mood::Calm),
+    }
+}
+
+fn backends(reading: &Reading, rates: &mut Rates) -> Section {
+    let rows = reading.backends.iter().map(|backend| {
+        let key = format!("backend {}\n{}", backend.service, backend.name);
+        let (packets, bits) = traffic(rates, key, backend.packets, backend.bytes);
+        let (name, (state, mood)) =
+            (format!("{}/{}", backend.service, backend.name), condition(backend));
+        let figures = [percent(backend.share), bits, short(packets.now())];
+        Row { name, state: state.into(), mood, figures, picture: Picture::Sparkline(packets) }
+    });
+    let rows = ranked(rows.collect());
+    Section { headings: ["BACKEND", "HEALTH", "SHARE", "BIT/S", "PKT/S"], rows }
+}
+
+fn drops(reading: &Reading, rates: &mut Rates) -> Section {
+    let rows = reading.drops.iter().map(|drop| {
+        let state = drop.network.clone().unwrap_or("-".into());
+        let packets = rates.note(format!("drop {} {state}", drop.reason), drop.packets as f64);
+        let mood = Mood::Wary.when(packets.now() > 0.0);
+        let figures = [String::new(), short(drop.packets as f64), short(packets.now())];
+        Row {
+            name: drop.reason.clone(),
+            state,
+            mood,
+            figures,
+            picture: Picture::Sparkline(packets),
+        }
+    });
+    Section { headings: ["DROP", "NETWORK", "", "TOTAL", "PKT/S"], rows: ranked(rows.collect()) }
+}
+
+fn used(table: &TableRow) -> String {
+    format!("{}{}", if table.is_estimate { "~" } else { "" }, short(table.entries as f64))
+}
+
+fn tables(reading: &Reading, _: &mut Rates) -> Section {
+    let mut tables: Vec<_> = reading.tables.iter().collect();
+    tables.sort_by(|a, b| b.fill().total_cmp(&a.fill()));
+    let rows = tables.into_iter().map(|table| Row {
+        name: table.name.clone(),
+        state: String::new(),
+        mood: Mood::Wary.when(table.fill() > 0.8).max(Mood::Alarmed.when(table.fill() > 1.0)),
+        figures: [short(table.capacity as f64), used(table), percent(table.fill())],
+        picture: Picture::Bar(table.fill()),
+    });
+    Section { headings: ["TABLE", "", "ROOM", "USED", "FILL"], rows: rows.collect() }
+}
+
+fn peers(reading: &Reading, rates: &mut Rates) -> Section {
+    let rows = reading.peers.iter().filter(|peer| peer.state != "self").map(|peer| {
+        let name = peer.address.clone();
+        let sent = rates.note(format!("to {name}"), peer.sent as f64);
+        let received = rates.note(format!("from {name}"), peer.received as f64);
+        let lag = peer.lag_seconds.map_or("-".into(), |seconds| short(seconds * 1e3));
+        let mood =
+            Mood::Wary.when(peer.state != "synced").max(Mood::Alarmed.when(peer.state == "down"));
+        let figures = [lag, short(sent.now()), short(received.now())];
+        let picture = peer.error.clone().map_or(Picture::Sparkline(received), Picture::Text);
+        Row { name, state: peer.state.clone(), mood, figures, picture }
+    });
+    let rows = ranked(rows.collect());
+    Section { headings: ["PEER", "SYNC", "LAG-MS", "OUT/S", "IN/S"], rows }
+}
+
+/// Three digits and a prefix, as in 1.23M.
+fn short(number: f64) -> String {
+    let (mut number, mut prefixes) = (number, ["", "k", "M", "G", "T", "P", "E"].into_iter());
+    let mut prefix = prefixes.next().unwrap_or_default();
+    while let Some(next) = prefixes.next().filter(|_| number >= 999.5) {
+        (number, prefix) = (number / 1000.0, next);
+    }
+    let decimals = match number {
+        _ if prefix.is_empty() => usize::from(number > 0.0 && number < 0.95),
+        ..9.995 => 2,
+        ..99.95 => 1,
+        _ => 0,
+    };
+    format!("{number:.decimals$}{prefix}")
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn numbers_keep_to_five_characters() {
+        let numbers = [0.0, 0.4, 7.0, 999.4, 999.6, 12_345.0, 99_960.0, 999_999.0, 1.8e19];
+        let expected = ["0", "0.4", "7", "999", "1.00k", "12.3k", "100k", "1.00M", "18.0E"];
+        assert_eq!(numbers.map(super::short), expected);
+    }
+}

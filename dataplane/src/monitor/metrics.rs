@@ -1,0 +1,173 @@
+//! The balancer's metrics, made at each scrape from what the socket shows. `docs/metrics.md` is the
+//! reference.
+
+use sidelane_api::messages::{BackendRow, DropRow, Health, PortRow, ServiceRow, Status};
+use sidelane_telemetry::metrics::{Labels, Sheet};
+
+use crate::runtime::Dataplane;
+
+/// With labels only from the configuration, these keep a scrape below about 50,000 series.
+const MOST_SERVICES: usize = 4000;
+const MOST_BACKENDS: usize = 4000;
+
+/// One family a line: its kind, name and help, and a row's value if that has one.
+macro_rules! families {
+    ($sheet:expr, $rows:expr, |$row:ident| $labels:expr, {
+        $($kind:ident $name:literal $help:literal: $value:expr),* $(,)?
+    }) => {$(
+        $sheet.$kind($name, $help, $rows.iter().filter_map(|$row| {
+            let labels: Labels = $labels.into();
+            Some((labels, $value.value()?))
+        }));
+    )*};
+}
+
+/// What a sample can be made from.
+pub trait Value {
+    fn value(self) -> Option<f64>;
+}
+
+macro_rules! numbers {
+    ($($type:ty),*) => {$(
+        impl Value for $type {
+            fn value(self) -> Option<f64> {
+                Some(self as f64)
+            }
+        }
+    )*};
+}
+numbers!(u64, usize, f64);
+
+impl Value for bool {
+    fn value(self) -> Option<f64> {
+        Some(self.into())
+    }
+}
+
+impl<T: Value> Value for Option<T> {
+    fn value(self) -> Option<f64> {
+        self?.value()
+    }
+}
+
+#[derive(Default)]
+pub struct Exporter {
+    /// A worker takes back from these two counts what its port then refuses, and Prometheus
+    /// would read any fall as a restart.
+    forwarded: u64,
+    answered: u64,
+}
+
+impl Exporter {
+    pub fn scrape(&mut self, dataplane: &Dataplane) -> String {
+        let mut sheet = Sheet::new("dataplane");
+        let mut status = dataplane.status();
+        self.forwarded = self.forwarded.max(status.totals.forwarded);
+        self.answered = self.answered.max(status.totals.answered);
+        (status.totals.forwarded, status.totals.answered) = (self.forwarded, self.answered);
+        totals(&mut sheet, &status);
+        sheet.gauge(
+            "sidelane_ready",
+            "Whether /readyz passes",
+            dataplane.unready().is_empty().into(),
+        );
+        ports(&mut sheet, &dataplane.port_rows());
+
+        // The lock is let go between listings, so that housekeeping isn't held up.
+        let rows = dataplane.balancer.lock().drops();
+        drops(&mut sheet, &rows);
+        let all = dataplane.balancer.lock().services();
+        let listed = &all[..all.len().min(MOST_SERVICES)];
+        services(&mut sheet, listed);
+        let rows = dataplane.balancer.lock().backends_up_to(MOST_BACKENDS);
+        backends(&mut sheet, &rows);
+
+        let all_backends: usize = all.iter().map(|service| service.backends).sum();
+        let omitted = [
+            ("service", all.len() - listed.len()),
+            ("backend", all_backends.saturating_sub(rows.len())),
+        ];
+        families!(sheet, omitted, |row| [("kind", row.0.into())], {
+            gauges "sidelane_metrics_omitted" "Services or backends that are too many to have series": row.1,
+        });
+        sheet.text()
+    }
+}
+
+fn totals(sheet: &mut Sheet, status: &Status) {
+    let Status { totals, tables, .. } = status;
+    for (name, help, count) in [
+        ("sidelane_received_packets", "Packets that workers have handled", totals.received),
+        ("sidelane_forwarded_packets", "Packets sent on", totals.forwarded),
+        ("sidelane_answered_packets", "Packets that were replaced by an answer", totals.answered),
+        ("sidelane_generated_packets", "Frames sent unprompted", totals.generated),
+        ("sidelane_untracked_packets", "Packets sent by hash for want of room", totals.untracked),
+        ("sidelane_evicted_connections", "Entries that gave way to new flows", totals.evicted),
+        ("sidelane_config_changes", "Changes that have been accepted", tables.generation),
+    ] {
+        sheet.counter(name, help, count as f64);
+    }
+    sheet.gauge("sidelane_held_packets", "Packets that are waiting", totals.held as f64);
+    sheet.gauge(
+        "sidelane_huge_pages",
+        "Whether buffers are on huge pages",
+        status.huge_pages.into(),
+    );
+    families!(sheet, status.workers, |row| [("core", row.core.to_string())], {
+        counters "sidelane_worker_packets" "Packets that the worker has handled": row.packets,
+        counters "sidelane_worker_busy_seconds" "The time in which it had packets": row.busy_seconds,
+    });
+    if let Some(state) = &status.state {
+        let help = "Tables, or the configuration, that found no room in the state directory";
+        sheet.gauge("sidelane_state_unsaved", help, state.unsaved.len() as f64);
+    }
+}
+
+fn ports(sheet: &mut Sheet, rows: &[PortRow]) {
+    families!(sheet, rows, |row| [("port", row.name.clone())], {
+        gauges "sidelane_port_up" "Whether the link is up": row.link_up,
+        counters "sidelane_port_link_ups" "How often the link has come up": row.link_ups,
+        counters "sidelane_port_receive_packets" "Frames received": row.rx_packets,
+        counters "sidelane_port_receive_bytes" "Bytes received": row.rx_bytes,
+        counters "sidelane_port_receive_drops" "Frames that the device lost": row.rx_dropped,
+        counters "sidelane_port_transmit_packets" "Frames sent": row.tx_packets,
+        counters "sidelane_port_transmit_bytes" "Bytes sent": row.tx_bytes,
+        counters "sidelane_port_transmit_errors" "Frames that the device failed to send": row.tx_errors,
+    });
+}
+
+fn drops(sheet: &mut Sheet, rows: &[DropRow]) {
+    let labels = |row: &DropRow| {
+        [("network", row.network.clone().unwrap_or_default()), ("reason", row.reason.clone())]
+    };
+    families!(sheet, rows, |row| labels(row), {
+        counters "sidelane_dropped_packets" "Packets that went no further": row.packets,
+    });
+}
+
+// Prometheus's operator gives every target a label `service`, so ours has another name.
+
+fn services(sheet: &mut Sheet, rows: &[ServiceRow]) {
+    let labels =
+        |row: &ServiceRow| [("network", row.network.clone()), ("service_name", row.name.clone())];
+    families!(sheet, rows, |row| labels(row), {
+        counters "sidelane_service_packets" "Packets sent to its backends": row.packets,
+        counters "sidelane_service_bytes" "IP bytes sent to its backends": row.bytes,
+        gauges "sidelane_service_backends" "Its backends, in any state": row.backends,
+        gauges "sidelane_service_ready_backends" "Those that are ready and not taken out": row.ready,
+        gauges "sidelane_service_failing_backends" "Those that fail the health check": row.failing,
+        gauges "sidelane_service_fails_open" "Whether all fail it, so that all are used": row.fails_open,
+    });
+}
+
+fn backends(sheet: &mut Sheet, rows: &[BackendRow]) {
+    let labels =
+        |row: &BackendRow| [("service_name", row.service.clone()), ("backend", row.name.clone())];
+    families!(sheet, rows, |row| labels(row), {
+        counters "sidelane_backend_packets" "Packets sent to it": row.packets,
+        counters "sidelane_backend_bytes" "IP bytes sent to it": row.bytes,
+        gauges "sidelane_backend_share_ratio" "Its part of its service's new flows": row.share,
+        gauges "sidelane_backend_failing" "Whether it fails its health check":
+            row.health.as_ref().map(|health| health.state == Health::Failing),
+    });
+}

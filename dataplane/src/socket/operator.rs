@@ -1,0 +1,107 @@
+//! The routes that the shell and `top` need.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::Router;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{FromRequestParts, Path, Query, Request, State};
+use axum::http::request::Parts;
+use axum::http::{Uri, header};
+use axum::routing::{get, put};
+use serde::Deserialize;
+use sidelane_api::filter::ConnectionFilter;
+use sidelane_api::messages::{CounterSet, Flushed, Forwarding, Switched};
+use sidelane_api::{load, routes};
+
+use super::refusal::Refusal;
+use super::routes::{Answer, Content, Shared, answer, aside};
+use crate::runtime::Dataplane;
+
+pub fn router() -> Router<Arc<Dataplane>> {
+    Router::new()
+        .route(routes::TABLES, get(tables))
+        .route(routes::COUNTERS, get(counters).delete(clear))
+        .route(routes::FORWARDING, put(set_forwarding))
+}
+
+pub async fn notice_agent(State(dataplane): Shared, request: Request) -> Request {
+    if request.headers().get(header::USER_AGENT).is_some_and(|name| name == routes::AGENT) {
+        dataplane.desk.has_agent.store(true, Relaxed);
+    }
+    request
+}
+
+/// A filter whose names exist, so that a slip isn't taken for "no such connections".
+pub struct Chosen(pub ConnectionFilter);
+
+impl FromRequestParts<Arc<Dataplane>> for Chosen {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        state: &Arc<Dataplane>,
+    ) -> Result<Self, Refusal> {
+        let (Query(filter), dataplane) = (Query::try_from_uri(&parts.uri)?, state.clone());
+        aside(move || check_names(&dataplane, &filter).map(|()| Self(filter))).await
+    }
+}
+
+fn check_names(dataplane: &Dataplane, filter: &ConnectionFilter) -> Result<(), Refusal> {
+    let check = |kind, wanted: &Option<String>, exists: &dyn Fn(&str) -> bool| match wanted {
+        Some(name) if !exists(name) => Err(Refusal::unknown(kind, name)),
+        _ => Ok(()),
+    };
+    let balancer = dataplane.balancer.lock();
+    let services = || {
+        balancer.service_configs().filter(|it| filter.service.iter().all(|name| *name == it.name))
+    };
+    check("network", &filter.network, &|name| {
+        balancer.networks().iter().any(|it| it.name == name)
+    })?;
+    check("service", &filter.service, &|_| services().next().is_some())?;
+    check("backend", &filter.backend, &|name| {
+        services().flat_map(|service| &service.backends).any(|backend| backend.identity() == name)
+    })
+}
+
+pub async fn flush(shared: Shared, Chosen(filter): Chosen) -> Answer {
+    answer(shared, move |dataplane| Ok(Flushed { connections: dataplane.flush(&filter) })).await
+}
+
+async fn tables(shared: Shared) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.balancer.lock().fill(dataplane.clock.now()))).await
+}
+
+type Set = Result<Path<CounterSet>, PathRejection>;
+
+async fn counters(shared: Shared, set: Set) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.counters(set?.0))).await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct OnePort {
+    port: Option<String>,
+}
+
+async fn clear(shared: Shared, set: Set, uri: Uri) -> Answer {
+    answer(shared, move |dataplane| {
+        let (Path(set), Query(OnePort { port })) = (set?, Query::try_from_uri(&uri)?);
+        let ports = dataplane.port_rows();
+        if let Some(name) = port.as_ref().filter(|&name| ports.iter().all(|it| it.name != *name)) {
+            return Err(Refusal::unknown("port", name));
+        }
+        dataplane.clear_counters(set, port.as_deref());
+        Ok(dataplane.counters(set))
+    })
+    .await
+}
+
+async fn set_forwarding(shared: Shared, body: Content) -> Answer {
+    answer(shared, |dataplane| {
+        let Forwarding { running } = load::body(&body?)?;
+        Ok(Switched { changed: dataplane.set_forwarding(running) })
+    })
+    .await
+}

@@ -1,0 +1,33 @@
+//! The routes of flow sync.
+
+use axum::http::StatusCode;
+use sidelane_api::load;
+use sidelane_api::messages::Peers;
+use sidelane_api::sync::check_peers;
+
+use super::refusal::Refusal;
+use super::routes::{Answer, Content, Shared, answer};
+use crate::runtime::Dataplane;
+use crate::sync::FlowSyncer;
+
+fn syncer(dataplane: &Dataplane) -> Result<&FlowSyncer, Refusal> {
+    let error = "flow sync is off; add `sync` to the configuration and restart the balancer";
+    dataplane.sync.as_ref().ok_or_else(|| Refusal::new(StatusCode::CONFLICT, error))
+}
+
+pub async fn list(shared: Shared) -> Answer {
+    answer(shared, |dataplane| Ok(syncer(dataplane)?.rows())).await
+}
+
+pub async fn set(shared: Shared, body: Content) -> Answer {
+    answer(shared, |dataplane| {
+        let (syncer, given) = (syncer(dataplane)?, load::body::<Peers>(&body?)?);
+        let problems = check_peers(&given.peers);
+        if !problems.is_empty() {
+            return Err(Refusal::invalid(problems));
+        }
+        syncer.set_peers_of_agent(given.peers.clone());
+        Ok(given)
+    })
+    .await
+}

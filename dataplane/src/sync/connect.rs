@@ -1,0 +1,153 @@
+//! Making and taking connections. Every replica dials all that it lists, and takes any caller that
+//! has the secret, so it is enough for one of two to know the other.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sidelane_api::sync::host_and_port;
+use sidelane_engine::replication::Fault;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+
+use super::Hub;
+use super::link::{Ending, carry};
+use super::roster::Dial;
+
+/// For each of resolving, connecting and the handshake.
+const PATIENCE: Duration = Duration::from_secs(2);
+const REDIAL: Duration = Duration::from_millis(500);
+const RESOLVE_AGAIN: Duration = Duration::from_secs(5);
+/// Callers that have yet to show the secret.
+const HANDSHAKES: usize = 256;
+
+/// `[::]` stands for every address, on a machine without IPv6 too.
+pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(address).or_else(|error| {
+        if address.ip() == Ipv6Addr::UNSPECIFIED && error.kind() != io::ErrorKind::AddrInUse {
+            std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()))
+        } else {
+            Err(error)
+        }
+    })?;
+    listener.set_nonblocking(true).map(|()| listener)
+}
+
+async fn in_time<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let late = |_| io::Error::other(format!("no answer within {} s", PATIENCE.as_secs()));
+    tokio::time::timeout(PATIENCE, work).await.map_err(late)?
+}
+
+pub async fn accept(hub: Arc<Hub>, listener: TcpListener) {
+    let handshakes = Arc::new(Semaphore::new(HANDSHAKES));
+    while let Ok(permit) = handshakes.clone().acquire_owned().await {
+        let Ok((stream, address)) = listener.accept().await else {
+            // Out of file descriptors, most likely.
+            sleep(REDIAL).await;
+            continue;
+        };
+        let hub = hub.clone();
+        tokio::spawn(async move {
+            let _ = stream.set_nodelay(true);
+            let stream = match in_time(hub.tls.accept(stream)).await {
+                Ok(stream) => stream,
+                // Anyone can call, so this must not fill the log.
+                Err(error) => return tracing::debug!("refused a caller from {address}: {error}"),
+            };
+            drop(permit);
+            let link = hub.with_replica(|replica, now| replica.open(now));
+            hub.roster.lock().accepted.insert(link, address);
+            let ending = carry(&hub, link, stream).await;
+            hub.roster.lock().accepted.remove(&link);
+            tracing::debug!("the connection from {address} has ended: {ending}");
+        });
+    }
+}
+
+/// Resolves the listed peers, and keeps a task dialling each address.
+pub async fn follow_list(hub: Arc<Hub>, default_port: u16) {
+    loop {
+        let listed: Vec<_> = hub.roster.lock().listed().cloned().collect();
+        let lookups = listed.into_iter().map(|peer| tokio::spawn(resolve(peer, default_port)));
+        let mut resolved = BTreeMap::new();
+        for lookup in lookups.collect::<Vec<_>>() {
+            resolved.extend(lookup.await);
+        }
+        {
+            let roster = &mut *hub.roster.lock();
+            for (peer, found) in &mut resolved {
+                match (&*found, roster.resolved.remove(peer)) {
+                    (Err(_), Some(earlier)) => *found = earlier,
+                    (Err(error), None) => tracing::warn!("peer {peer} is down: {error}"),
+                    (Ok(_), _) => {}
+                }
+            }
+            roster.resolved = resolved;
+            for address in roster.addresses().collect::<Vec<_>>() {
+                roster.dials.entry(address).or_insert_with(|| {
+                    tokio::spawn(dial(hub.clone(), address));
+                    Dial::Connecting
+                });
+            }
+        }
+        let _ = tokio::time::timeout(RESOLVE_AGAIN, hub.list_changed.notified()).await;
+    }
+}
+
+async fn resolve(peer: String, default_port: u16) -> (String, Result<Vec<SocketAddr>, String>) {
+    let (host, port) = host_and_port(&peer).expect("it was validated");
+    let found = in_time(tokio::net::lookup_host((host, port.unwrap_or(default_port)))).await;
+    (peer, found.map(Vec::from_iter).map_err(|error| format!("cannot resolve it: {error}")))
+}
+
+/// A peer that is taken off the list keeps its connection, since it may be handing over.
+async fn dial(hub: Arc<Hub>, address: SocketAddr) {
+    let mut complaint = String::new();
+    loop {
+        let connected = async {
+            let stream = in_time(TcpStream::connect(address)).await?;
+            stream.set_nodelay(true)?;
+            in_time(hub.tls.connect(stream)).await
+        };
+        let ending = match connected.await {
+            Ok(stream) => {
+                let link = hub.with_replica(|replica, now| replica.open(now));
+                hub.roster.lock().dials.insert(address, Dial::Open(link));
+                let mut carried = std::pin::pin!(carry(&hub, link, stream));
+                // A connection that ends at its hello is no news.
+                match tokio::time::timeout(REDIAL, &mut carried).await {
+                    Ok(ending) => ending,
+                    Err(_) => {
+                        tracing::info!("peer {address} is up");
+                        complaint.clear();
+                        carried.await
+                    }
+                }
+            }
+            Err(error) => error.into(),
+        };
+        let (outcome, pause) = if let Ending::Fault(Fault::Itself) = ending {
+            (Dial::Itself, RESOLVE_AGAIN)
+        } else {
+            if std::mem::replace(&mut complaint, ending.to_string()) != complaint {
+                tracing::warn!("peer {address} is down: {complaint}");
+            }
+            (Dial::Down(complaint.clone()), REDIAL)
+        };
+        let is_itself = outcome == Dial::Itself;
+        hub.roster.lock().dials.insert(address, outcome);
+        loop {
+            sleep(pause).await;
+            let mut roster = hub.roster.lock();
+            if roster.addresses().all(|listed| listed != address) {
+                roster.dials.remove(&address);
+                return;
+            } else if !is_itself {
+                break;
+            }
+        }
+    }
+}
