@@ -19,9 +19,11 @@ mod setup;
 mod whois;
 
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
 use sidelane_telemetry::logs;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -68,6 +70,10 @@ enum Command {
         #[arg(long)]
         without_multi_cluster: bool,
     },
+    /// Prints the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Writes the man pages, one for each command, into a directory
+    Man { directory: PathBuf },
 }
 
 /// An error in what the user gave, as opposed to a failure.
@@ -90,6 +96,8 @@ async fn main() -> ExitCode {
         Command::Explain(options) => explain::run(options).await,
         Command::Render(options) => agent::render(options).await,
         Command::Crds { json, without_multi_cluster } => crds(json, without_multi_cluster),
+        Command::Completions { shell } => completions(shell),
+        Command::Man { directory } => man(&directory),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
@@ -106,6 +114,18 @@ fn crds(json: bool, without_multi_cluster: bool) -> anyhow::Result<()> {
         yaml.split("\n---\n").map(serde_saphyr::from_str).collect::<Result<_, _>>()?;
     let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": items});
     print(&serde_json::to_string_pretty(&list)?)
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "sidelane-control", &mut script);
+    print(str::from_utf8(&script)?)
+}
+
+fn man(directory: &Path) -> anyhow::Result<()> {
+    std::fs::create_dir_all(directory)
+        .and_then(|()| clap_mangen::generate_to(Arguments::command(), directory))
+        .with_context(|| format!("cannot write to {}; name another directory", directory.display()))
 }
 
 /// Prints a result. A reader that has had enough, such as `head`, is no failure.
