@@ -1,5 +1,8 @@
 //! What an import is made of in this cluster: the ServiceImport, slices, and one or two Services.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
@@ -14,7 +17,7 @@ use super::writer::{Kind, Step, slice_steps};
 use crate::model::import::{dns_service, vip_service, weights};
 use crate::model::settings::is_unknown;
 use crate::model::slice::Origin;
-use crate::model::{Labels, Name, joined, keys};
+use crate::model::{Labels, Name, family, joined, keys};
 
 /// The writes that this cluster needs for one name.
 pub fn plan(view: &View, name: &Name, sources: &[Source], now: Timestamp) -> Vec<Step> {
@@ -177,12 +180,23 @@ impl Plan<'_> {
             properties.for_each(|(key, value)| spec[key] = value.clone());
             json!({"metadata": metadata, "spec": spec})
         };
+        let mut newest = form(2, "");
+        newest["spec"]["ipFamilies"] = json!(self.families(&vips[..vips.len().min(2)]));
         Step::Apply {
             kind: Kind::Import,
             name: self.name.clone(),
             seen: old.and_then(|old| old.metadata.resource_version.clone()),
-            forms: vec![form(2, ""), form(2, "session"), form(1, "session")],
+            forms: vec![newest, form(2, ""), form(2, "session"), form(1, "session")],
         }
+    }
+
+    /// Those of the VIPs, in their order, or else those in which any cluster has endpoints.
+    fn families(&self, vips: &[IpAddr]) -> Vec<&str> {
+        if !vips.is_empty() {
+            return vips.iter().map(|&vip| family(vip)).collect();
+        }
+        let all: BTreeSet<_> = self.sources.iter().flat_map(Source::families).collect();
+        all.into_iter().collect()
     }
 
     fn status(&self, import: &ServiceImport, now: Timestamp) -> Step {

@@ -1,5 +1,6 @@
 //! What we keep of each object that bears on exports and imports.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1 as coordination;
@@ -91,7 +92,7 @@ pub struct LocalService {
     /// Whose slices hold its endpoints.
     pub origins: &'static [Origin],
     pub dual_stack: bool,
-    pub vips: Vec<String>,
+    pub vips: Vec<IpAddr>,
     pub validity: Option<Condition>,
 }
 
@@ -126,7 +127,7 @@ impl From<core::Service> for LocalService {
                 Some(_) => &[Origin::Ours],
             },
             dual_stack: spec.ip_family_policy.is_some_and(|policy| policy != "SingleStack"),
-            vips: service.ingress_addresses().map(|vip| vip.to_string()).collect(),
+            vips: service.ingress_addresses().collect(),
             validity: service.condition(keys::VALID).cloned(),
             version: service.version,
         }
