@@ -30,6 +30,10 @@ spec:
           command:
             - sidelane-control
             - controller
+            - --metrics=:9465
+          ports: [{name: metrics, containerPort: 9465}]
+          env:
+            - {name: SIDELANE_LOG_FORMAT, value: text}
           resources:
             requests:
               cpu: 20m

@@ -24,10 +24,16 @@ spec:
         - name: node
           image: "localhost/sidelane:0.1.0"
           imagePullPolicy: IfNotPresent
-          command: [sidelane-control, node, --runtime-endpoint, "/run/containerd/containerd.sock"]
+          command:
+            - sidelane-control
+            - node
+            - "--runtime-endpoint=/run/containerd/containerd.sock"
+            - --metrics=:9465
+          ports: [{name: metrics, containerPort: 9465}]
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: SIDELANE_LOG_FORMAT, value: text}
           resources:
             requests:
               cpu: 10m

@@ -8,6 +8,14 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+logs:
+  format: text
+
+# For the Prometheus Operator. Every pod serves metrics with or without it.
+podMonitor:
+  enabled: false
+  labels: {}
+
 controller:
   enabled: true
   replicas: 2

@@ -61,7 +61,9 @@ spec:
         - configure
         - --settings
         - {{ toJson $settings | quote }}
-      env: {{- include "sidelane.ownPod" $root | nindent 8 }}
+      env:
+        {{- include "sidelane.ownPod" $root | nindent 8 }}
+        {{- include "sidelane.logging" (list $root $b) | nindent 8 }}
       resources: {{- include "sidelane.guaranteed" $b.sidecarResources | nindent 8 }}
       {{- include "sidelane.rootWith" (list "NET_ADMIN") | nindent 6 }}
       volumeMounts:
@@ -79,19 +81,19 @@ spec:
         - --port={{ .serviceNetwork }}={{ get $ports .attachment }}
         {{- end }}
         - --addresses-from=/etc/sidelane/addresses.json
+        - --metrics=:9465
         {{- if $b.sync }}
         - --peer-selector=sidelane.io/balancer={{ $b.name }}
         {{- end }}
         {{- range $b.extraAgentArgs }}
         - {{ quote . }}
         {{- end }}
+      ports: [{name: agent-metrics, containerPort: 9465}]
       env:
         {{- include "sidelane.ownPod" $root | nindent 8 }}
         - name: NODE_NAME
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-        {{- with $b.log }}
-        - {name: RUST_LOG, value: {{ quote . }}}
-        {{- end }}
+        {{- include "sidelane.logging" (list $root $b) | nindent 8 }}
       resources: {{- include "sidelane.guaranteed" $b.sidecarResources | nindent 8 }}
       {{- include "sidelane.unprivileged" $root | nindent 6 }}
       volumeMounts:
@@ -121,6 +123,7 @@ spec:
         {{- with $b.log }}
         - --log={{ . }}
         {{- end }}
+      env: [{name: SIDELANE_LOG_FORMAT, value: {{ $root.Values.logs.format }}}]
       ports:
         - {name: metrics, containerPort: 9464}
         {{- if $b.sync }}

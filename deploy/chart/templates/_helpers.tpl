@@ -24,6 +24,14 @@ priorityClassName: {{ quote . }}
 {{- end }}
 {{- end }}
 
+{{/* A sidelane-control container's variables for its log. Takes the root and the part's values. */}}
+{{- define "sidelane.logging" -}}
+- {name: SIDELANE_LOG_FORMAT, value: {{ (index . 0).Values.logs.format }}}
+{{- with (index . 1).log }}
+- {name: RUST_LOG, value: {{ quote . }}}
+{{- end }}
+{{- end }}
+
 {{/* The security context of a container that needs no privilege. */}}
 {{- define "sidelane.unprivileged" -}}
 securityContext:

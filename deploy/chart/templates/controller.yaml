@@ -28,6 +28,7 @@ spec:
           command:
             - sidelane-control
             - controller
+            - --metrics=:9465
             {{- with $.Values.multiCluster }}{{ if .enabled }}
             - --cluster-id={{ required "set multiCluster.clusterId" .clusterId }}
             - --broker-namespace={{ required "set multiCluster.brokerNamespace" .brokerNamespace }}
@@ -37,9 +38,8 @@ spec:
             {{- range .extraArgs }}
             - {{ quote . }}
             {{- end }}
-          {{- with .log }}
-          env: [{name: RUST_LOG, value: {{ quote . }}}]
-          {{- end }}
+          ports: [{name: metrics, containerPort: 9465}]
+          env: {{- include "sidelane.logging" (list $ .) | nindent 12 }}
           resources: {{- toYaml .resources | nindent 12 }}
           {{- include "sidelane.unprivileged" $ | nindent 10 }}
           {{- with $.Values.multiCluster }}{{ if .enabled }}

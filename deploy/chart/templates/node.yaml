@@ -18,13 +18,16 @@ spec:
       containers:
         - name: node
           {{- include "sidelane.image" $ | nindent 10 }}
-          command: [sidelane-control, node, --runtime-endpoint, {{ quote .runtimeSocket }}]
+          command:
+            - sidelane-control
+            - node
+            - {{ print "--runtime-endpoint=" .runtimeSocket | quote }}
+            - --metrics=:9465
+          ports: [{name: metrics, containerPort: 9465}]
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            {{- with .log }}
-            - {name: RUST_LOG, value: {{ quote . }}}
-            {{- end }}
+            {{- include "sidelane.logging" (list $ .) | nindent 12 }}
           resources: {{- toYaml .resources | nindent 12 }}
           # To enter pods' network namespaces and write their sysctls.
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}

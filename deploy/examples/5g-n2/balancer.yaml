@@ -60,6 +60,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - {name: SIDELANE_LOG_FORMAT, value: text}
           resources:
             limits:
               cpu: 200m
@@ -90,7 +91,9 @@ spec:
             - --network=n2-b
             - --port=n2-b=net2
             - --addresses-from=/etc/sidelane/addresses.json
+            - --metrics=:9465
             - --peer-selector=sidelane.io/balancer=n2
+          ports: [{name: agent-metrics, containerPort: 9465}]
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -98,6 +101,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: SIDELANE_LOG_FORMAT, value: text}
           resources:
             limits:
               cpu: 200m
@@ -128,6 +132,7 @@ spec:
             - --state-dir=/var/lib/sidelane
             - --socket-group=65532
             - --metrics=:9464
+          env: [{name: SIDELANE_LOG_FORMAT, value: text}]
           ports:
             - {name: metrics, containerPort: 9464}
             - {name: sync, containerPort: 7946}

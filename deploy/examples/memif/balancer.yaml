@@ -41,6 +41,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - {name: SIDELANE_LOG_FORMAT, value: text}
           resources:
             limits:
               cpu: 200m
@@ -69,7 +70,9 @@ spec:
             - --network=n3
             - --port=n3=net1
             - --addresses-from=/etc/sidelane/addresses.json
+            - --metrics=:9465
             - --peer-selector=sidelane.io/balancer=n3
+          ports: [{name: agent-metrics, containerPort: 9465}]
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -77,6 +80,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: SIDELANE_LOG_FORMAT, value: text}
           resources:
             limits:
               cpu: 200m
@@ -107,6 +111,7 @@ spec:
             - --state-dir=/var/lib/sidelane
             - --socket-group=65532
             - --metrics=:9464
+          env: [{name: SIDELANE_LOG_FORMAT, value: text}]
           ports:
             - {name: metrics, containerPort: 9464}
             - {name: sync, containerPort: 7946}
