@@ -152,6 +152,13 @@ def test_doctor_reads_the_vfs_settings_and_the_processs_limits(guest, sidelane, 
     assert (status, [it[1] for it in found if it[0] == "failure"]) == (1, ["memlock"])
 
 
+def test_a_start_is_refused_beyond_the_cgroups_huge_page_limit(guest):
+    under = guest.call(cards.limit_huge_pages, 16)
+    balancer = guest.call(Balancer, {"huge_pages": True, "ports": PORTS[:1]}, under)
+    assert balancer.wait() == 1
+    assert "the cgroup's limit leaves 16 MiB; raise the pod's hugepages-2Mi limit" in balancer.log
+
+
 def test_buffers_are_on_the_cards_node(guest, balancer):
     assert [port["numa_node"] for port in balancer.get("ports")] == [None, 1, 1]
     # DPDK's own memory and the virtio card's pool are on node 0, and take less than two pools.

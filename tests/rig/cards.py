@@ -85,6 +85,16 @@ def free_huge_pages() -> list[int]:
     return [int((NODES / f"node{n}" / HUGE_PAGES / "free_hugepages").read_text()) for n in (0, 1)]
 
 
+def limit_huge_pages(mebibytes: int) -> list[str]:
+    """Makes a cgroup as kubelet does for a pod. Gives a command that runs another in it."""
+    top = Path("/sys/fs/cgroup")
+    subprocess.run(["mount", "-t", "cgroup2", "cgroup2", top], check=True)
+    (top / "cgroup.subtree_control").write_text("+hugetlb")
+    (top / "pod/container").mkdir(parents=True)
+    (top / "pod/hugetlb.2MB.max").write_text(str(mebibytes << 20))
+    return ["sh", "-c", f'echo 0 >{top}/pod/container/cgroup.procs && exec "$@"', "sh"]
+
+
 def prepare() -> str:
     """Makes the VFs, untrusted, with spoof checking and on node 1. Gives the PF's interface."""
     for node in (0, 1):
