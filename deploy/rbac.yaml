@@ -38,7 +38,7 @@ kind: ClusterRole
 metadata: {name: sidelane-agent}
 rules:
   - {apiGroups: [sidelane.io], resources: [servicenetworks], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [services, pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services, pods, nodes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   # For the prefix lengths and the device plugin's resource, which network-status leaves out.
