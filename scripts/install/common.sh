@@ -71,7 +71,7 @@ need_rust() {
 }
 
 need_build_tools() {
-    need_packages gcc libc6-dev pkg-config libclang-dev libdpdk-dev
+    need_packages gcc libc6-dev pkg-config libclang-dev libdpdk-dev libpcap-dev
     need_rust
 }
 
