@@ -49,10 +49,10 @@ def test_a_mistake_is_told_on_its_service_alone(tenant, spec, ours, reason, word
     assert ("wrong" in services) == forwarded
 
 
-def test_bgp_is_reported_and_nothing_is_announced(tenant):
+def test_bgp_without_peers_is_reported_and_nothing_is_announced(tenant):
     tenant.network(announce="bgp")
     tenant.service("web")
-    tenant.expect_warning("web", "NotHonoured", "BGP", "announce: arp")
+    tenant.expect_warning("web", "InvalidNetwork", "announce: bgp", "localASN and peers")
     assert "announce: none" in tenant.run_render("--network", tenant.name).stdout
 
 

@@ -107,7 +107,9 @@ def daemon_set(nodes):
         return {NODE: f"node-{number % nodes}"}
 
     clients = [{"prefix": f"{address(n)}/32", "topology": on(n)} for n in range(4 * nodes)]
-    pods = [{"name": f"a{n}", "mac": "02:00:00:00:01:01", "topology": on(n)} for n in range(2 * nodes)]
+    pods = [
+        {"name": f"a{n}", "mac": "02:00:00:00:01:01", "topology": on(n)} for n in range(2 * nodes)
+    ]
     service = {
         "name": "agent",
         "vips": ["192.0.2.10"],

@@ -3,8 +3,8 @@
 import pytest
 
 from offline.packets import PROTOCOLS, flow, flows
-from offline.scene import MODES, backend, backends, config, ports
 from offline.places import PREFER, of_client, placed
+from offline.scene import MODES, backend, backends, config, ports
 
 CLIENTS = flows(12, protocols=["udp"])
 
@@ -33,17 +33,16 @@ def test_it_holds_across_vips_protocols_ports_and_changes_of_backends(scene, mod
 
 def test_each_new_flow_starts_the_time_anew(scene):
     play = scene(sticky(backends([0])))
-    play.send_data(CLIENTS)
+    play.establish(CLIENTS)
     play.change(sticky(backends(range(10))))
     rounds = []
-    for port, pause in enumerate([59, 59, 62], 1000):
+    for port, pause in enumerate([55, 59, 62], 1000):
         play.wait(pause)
         rounds.append(play.send_data(anew(CLIENTS, port)))
     still_open = play.send_data(CLIENTS)
     outcome = play.play()
-    assert set(outcome.backends(rounds[0] + rounds[1])) == {0}
+    assert set(outcome.backends(rounds[0] + rounds[1] + still_open)) == {0}
     assert len(set(outcome.backends(rounds[2]))) > 4
-    assert set(outcome.backends(rounds[2])) != set(outcome.backends(still_open))
 
 
 @pytest.mark.parametrize("leaving", [[], [backend(0, state="draining")], [backend(0, weight=0)]])

@@ -73,12 +73,12 @@ def test_an_external_rule_binds_only_strangers_at_its_own_vips(scene):
     rule = REQUIRE | {"unknown": "here", "external": True, "vips": VIP[4]}
     configuration = placed(rule) | {"topology": place(2)}
     assert set(chosen(scene, configuration, of_client(STRANGER, 8, families=[4]))) == {2}
-    assert set(chosen(scene, configuration, of_client(STRANGER, 8, families=[6]))) == set(NODES)
-    assert set(chosen(scene, configuration, of_client(1, 8, families=[4]))) == set(NODES)
+    assert set(chosen(scene, configuration, of_client(STRANGER, 24, families=[6]))) == set(NODES)
+    assert set(chosen(scene, configuration, of_client(1, 24, families=[4]))) == set(NODES)
 
 
 def test_a_draining_local_backend_serves_under_require_but_not_under_prefer(scene):
-    clients = of_client(0, 3)
+    clients = of_client(0, 12, protocols=["tcp"])
     assert set(chosen(scene, placed(REQUIRE, draining=[0]), clients)) == {0}
     assert set(chosen(scene, placed(PREFER, draining=[0]), clients)) == {1, 2, 3}
     zone = {"policy": "require", "key": "zone"}
