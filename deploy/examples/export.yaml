@@ -1,5 +1,5 @@
 # Apply this in each cluster that runs the pods. Every member then resolves shop-clusterset to the
-# ready pods of all of them. An ordinary Service on the primary network is exported in the same way.
+# ready pods of all of them. For a Service on the primary network, see export-ordinary.yaml.
 apiVersion: v1
 kind: Service
 metadata:

@@ -6,7 +6,14 @@ import pytest
 
 from rig import binary, wait_for
 from rig.kubernetes import objects
-from rig.kubernetes.clusterset import EXPORTED_NAME, MANAGED_BY, NAMESPACE, SOURCE_CLUSTER
+from rig.kubernetes.clusterset import (
+    EXPORTED_NAME,
+    MANAGED_BY,
+    MANIFESTS,
+    NAMESPACE,
+    SOURCE_CLUSTER,
+)
+from rig.kubernetes.site import EXAMPLES
 
 HTTP = {"name": "http", "port": 80}
 BOTH = [{"cluster": "east"}, {"cluster": "west"}]
@@ -16,6 +23,10 @@ def ordinary(member, name, addresses=(), **spec):
     """A Service on the primary network, whose slices Kubernetes writes."""
     spec = {"selector": {"app": name}, "ports": [HTTP], **spec}
     member.default.create("services", {"metadata": {"name": name}, "spec": spec})
+    add_pods(member, name, addresses)
+
+
+def add_pods(member, name, addresses):
     for number, address in enumerate(addresses):
         pod = objects.pod(f"{name}-{number}", name, {}, nodeName=objects.GHOST)
         pod["spec"] |= {"hostname": f"{member.name}-{number}", "subdomain": name}
@@ -68,6 +79,7 @@ def test_an_ordinary_service_from_export_to_unexport(broker, east, west):
         wait_for(lambda m=member: the_import(m, "db")["status"]["clusters"] == BOTH, "its clusters")
         spec = the_import(member, "db")["spec"]
         assert (spec["type"], spec["ports"]) == ("ClusterSetIP", [HTTP | {"protocol": "TCP"}])
+    assert the_import(east, "db")["spec"]["ipFamilies"] == ["IPv4"]
     for slices in (broker.slices("db"), east.imported_slices("db"), west.imported_slices("db")):
         ours = [each["metadata"] for each in slices if each["metadata"]["name"] != "db-theirs"]
         managers = {(each["labels"][SOURCE_CLUSTER], each["labels"][MANAGED_BY]) for each in ours}
@@ -96,6 +108,23 @@ def test_an_ordinary_service_from_export_to_unexport(broker, east, west):
     assert [each["metadata"]["name"] for each in broker.slices("db")] == ["db-theirs"]
     for api, made in foreign:
         assert api.get("endpointslices/db-theirs") == made
+
+
+def test_the_shipped_server_block_resolves_the_ordinary_example(east, west):
+    def ask():
+        query = "dig +noall +answer +time=1 @127.0.0.1 stock.default.svc.clusterset.local || true"
+        return east.switch.run("sh", "-c", query).split()[::4]
+
+    west.kubectl("apply", "-f", EXAMPLES / "export-ordinary.yaml")
+    add_pods(west, "stock", ["10.244.2.9"])
+    access = f"kubeconfig {east.directory}/kubeconfig rig"
+    usual = f"cluster.local:53 {{\n kubernetes {{\n {access}\n}}\n}}\n"
+    corefile = east.directory / "Corefile"
+    # The cluster's own CoreDNS has the port on its other address.
+    blocks = usual + (MANIFESTS / "Corefile").read_text()
+    corefile.write_text(blocks.replace(":53 {", ":53 {\n bind 127.0.0.1"))
+    with east.switch.start("coredns", "-conf", corefile):
+        wait_for(lambda: ask() == ["stock.default.svc.clusterset.local.", "10.244.2.9"], "its pod")
 
 
 def test_the_oldest_export_wins_a_conflict_and_ports_are_joined(east, west):

@@ -80,6 +80,7 @@ def clusters(servers):
 def test_three_flows_in_four_go_to_the_cluster_with_one_pod(site, east):
     expect_shares(site, east=0.75, west=0.25)
     servers = answers(site, 5000)
+    print(servers)
     assert servers["east-0"] / 5000 == pytest.approx(0.75, abs=0.02)
     assert set(servers) == {"east-0", "west-0", "west-1", "west-2"}
     assert site.vip in east.expect_condition(IMPORT, "Ready", "Ready")["message"]
