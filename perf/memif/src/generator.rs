@@ -175,7 +175,7 @@ impl Run<'_> {
 
     fn send(&mut self, now: Duration) -> bool {
         let most = BURST.min(self.to_send);
-        let frames = self.pace.as_mut().map_or(most, |pace| pace.due(now, most));
+        let frames = self.pace.as_mut().map_or(most, |pace| pace.rate.due(now, most));
         if frames == 0 {
             return false;
         }

@@ -4,10 +4,18 @@
 //! travels in a field that no forwarding mode rewrites, so a frame can be traced to its flow
 //! after NAT too.
 
+mod arrival;
 mod check;
 mod make;
+mod neighbor;
+mod rate;
+mod stamp;
 mod traffic;
 
+pub use arrival::{Arrival, Destination};
 pub use check::{Checker, Findings, Forwarding};
 pub use make::{BURST, Maker, Stage};
+pub use neighbor::{Neighbor, NeighborMessage};
+pub use rate::Rate;
+pub use stamp::{Stamp, Stamper};
 pub use traffic::{Protocol, Scramble, Sizes, Traffic};

@@ -12,11 +12,22 @@ const SCTP: u8 = Protocol::Sctp as u8;
 /// The most frames that one `write` makes.
 pub const BURST: usize = 64;
 
-const IP: usize = 14;
+pub(crate) const IP: usize = 14;
 const SMALL: usize = 64;
 /// Frame lengths of the mix, interleaved so that every burst holds all of them.
 const MIX: [usize; 12] =
     [SMALL, 570, SMALL, SMALL, 570, SMALL, 1400, SMALL, 570, SMALL, SMALL, 570];
+
+impl Sizes {
+    /// The longest frame, unless the headers need more.
+    pub fn longest(self) -> usize {
+        match self {
+            Self::Small => SMALL,
+            Self::Mix => MIX.into_iter().fold(SMALL, usize::max),
+            Self::Exactly(length) => length.into(),
+        }
+    }
+}
 
 /// Where in its life a flow is. UDP looks the same in both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -62,11 +73,18 @@ pub struct Maker {
 
 impl Maker {
     pub fn new(traffic: Traffic, stage: Stage) -> Self {
+        Self::with_spare(traffic, stage, 0)
+    }
+
+    /// Its frames end in at least `spare` zeros of payload, and grow if they must.
+    pub(crate) fn with_spare(traffic: Traffic, stage: Stage, spare: usize) -> Self {
         let lengths = match (traffic.sizes, stage) {
             (Sizes::Mix, Stage::Established) => &MIX[..],
+            (Sizes::Exactly(length), Stage::Established) => &[SMALL.max(length.into())],
             _ => &[SMALL],
         };
-        let models = lengths.iter().map(|&length| Model::new(&traffic, stage, length)).collect();
+        let models =
+            lengths.iter().map(|&length| Model::new(&traffic, stage, length, spare)).collect();
         let (words, shorts) = ([0; BURST], [0; BURST]);
         let fields = Fields {
             client: words,
@@ -194,9 +212,9 @@ impl Model {
         *room = buffer;
     }
 
-    fn new(traffic: &Traffic, stage: Stage, length: usize) -> Self {
+    fn new(traffic: &Traffic, stage: Stage, length: usize, spare: usize) -> Self {
         let ip_length = if traffic.vip.is_ipv4() { 20 } else { 40 };
-        let mut segment = transport_header(traffic.protocol, stage, length - IP - ip_length);
+        let mut segment = transport_header(traffic.protocol, stage, length - IP - ip_length, spare);
         put(&mut segment, 2, traffic.port.to_be_bytes());
         let protocol = traffic.protocol as u8;
 
@@ -251,19 +269,22 @@ impl Model {
 }
 
 /// A transport header without ports, with the payload that fills `room` if there is any left.
-fn transport_header(protocol: Protocol, stage: Stage, room: usize) -> Vec<u8> {
+fn transport_header(protocol: Protocol, stage: Stage, room: usize, spare: usize) -> Vec<u8> {
+    let spare_words = spare.next_multiple_of(4);
     let mut bytes;
     match (protocol, stage) {
         (Protocol::Udp, _) => {
-            bytes = vec![0; room];
-            put(&mut bytes, 4, (room as u16).to_be_bytes());
+            // Over IPv6 the flow's number takes two bytes, and over IPv4 there is room anyway.
+            let length = room.max(10 + spare);
+            bytes = vec![0; length];
+            put(&mut bytes, 4, (length as u16).to_be_bytes());
         }
         (Protocol::Tcp, Stage::Opening) => {
-            bytes = vec![0; 20];
+            bytes = vec![0; 20 + spare];
             put(&mut bytes, 12, [0x50, 0x02, 0xff, 0xff]);
         }
         (Protocol::Tcp, Stage::Established) => {
-            bytes = vec![0; room.max(20)];
+            bytes = vec![0; room.max(20 + spare)];
             put(&mut bytes, 11, [1, 0x50, 0x10, 0xff, 0xff]);
         }
         (Protocol::Sctp, Stage::Opening) => {
@@ -274,15 +295,23 @@ fn transport_header(protocol: Protocol, stage: Stage, room: usize) -> Vec<u8> {
                 12,
                 [1, 0, 0, 20, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0, 1, 0, 1, 0, 0, 0, 1],
             );
+            if spare > 0 {
+                // A padding parameter (RFC 4820).
+                let padding = 4 + spare_words as u16;
+                bytes.resize(32 + usize::from(padding), 0);
+                put(&mut bytes, 14, (20 + padding).to_be_bytes());
+                put(&mut bytes, 32, 0x8005_u16.to_be_bytes());
+                put(&mut bytes, 34, padding.to_be_bytes());
+            }
         }
-        (Protocol::Sctp, Stage::Established) if room < 32 => {
+        (Protocol::Sctp, Stage::Established) if room < 32 && spare == 0 => {
             // SACK: TSN, window, no gaps.
             bytes = vec![0; 28];
             put(&mut bytes, 12, [3, 0, 0, 16, 0, 0, 0, 1, 0, 0, 0xff, 0xff]);
         }
         (Protocol::Sctp, Stage::Established) => {
             // DATA: one whole message.
-            let length = room & !3;
+            let length = (room & !3).max(28 + spare_words);
             bytes = vec![0; length];
             put(&mut bytes, 12, [0, 3, 0, 0, 0, 0, 0, 1]);
             put(&mut bytes, 14, (length as u16 - 12).to_be_bytes());
@@ -292,7 +321,7 @@ fn transport_header(protocol: Protocol, stage: Stage, room: usize) -> Vec<u8> {
 }
 
 #[inline(always)]
-fn put<const N: usize>(buffer: &mut [u8], at: usize, bytes: [u8; N]) {
+pub(crate) fn put<const N: usize>(buffer: &mut [u8], at: usize, bytes: [u8; N]) {
     buffer[at..at + N].copy_from_slice(&bytes);
 }
 
@@ -302,7 +331,7 @@ fn halves(word: u32) -> u32 {
 }
 
 #[inline(always)]
-fn fold(sum: u32) -> u16 {
+pub(crate) fn fold(sum: u32) -> u16 {
     halves(halves(sum)) as u16
 }
 
@@ -312,7 +341,8 @@ fn checksum(fixed: u16, varying: u16) -> u16 {
     !(sum + u16::from(carry))
 }
 
-/// Every length here is even.
-fn sum(bytes: &[u8]) -> u32 {
-    bytes.as_chunks().0.iter().map(|&pair| u32::from(u16::from_ne_bytes(pair))).sum()
+pub(crate) fn sum(bytes: &[u8]) -> u32 {
+    let (pairs, odd) = bytes.as_chunks();
+    let last = odd.first().map(|&byte| [byte, 0]);
+    pairs.iter().copied().chain(last).map(|pair| u32::from(u16::from_ne_bytes(pair))).sum()
 }

@@ -19,6 +19,8 @@ pub enum Sizes {
     Small,
     /// Small, 570 and 1,400 bytes as 7:4:1. The largest still fits an MTU of 1,500 in a tunnel.
     Mix,
+    /// As `Small`, with another length. SCTP rounds it down to whole words.
+    Exactly(u16),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]

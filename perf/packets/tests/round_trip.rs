@@ -1,6 +1,8 @@
 use std::collections::HashSet;
 
-use sidelane_packets::{Checker, Forwarding, Maker, Protocol, Sizes, Stage, Traffic};
+use sidelane_packets::{
+    Arrival, Checker, Forwarding, Maker, Protocol, Sizes, Stage, Stamp, Stamper, Traffic,
+};
 
 fn every_traffic() -> impl Iterator<Item = Traffic> {
     ["198.18.0.1", "2001:db8::1"].into_iter().flat_map(|vip| {
@@ -73,5 +75,32 @@ fn damage_a_missing_rewrite_and_a_move_are_noticed() {
             checker.check(&sent_to(1, frame.clone()));
             assert_eq!(checker.take_findings().bad, 1, "{forwarding:?}");
         }
+    }
+}
+
+#[test]
+fn stamped_frames_of_any_length_stay_valid_and_are_recognised() {
+    let sizes = (64..100).chain([1513, 9000]).map(Sizes::Exactly).chain([Sizes::Mix]);
+    for traffic in sizes.flat_map(|sizes| every_traffic().map(move |it| Traffic { sizes, ..it })) {
+        let mut checker = Checker::new(traffic, Forwarding::Dsr);
+        for stage in [Stage::Opening, Stage::Established] {
+            let mut stamper = Stamper::new(traffic, stage, 7);
+            for flow in (0..1_000_000_u32).step_by(50_021) {
+                let time = flow.wrapping_mul(0x9e37_79b1);
+                let mut room = vec![0xff; stamper.longest()];
+                let mut buffers = [&mut room[..]];
+                stamper.write(&[flow], time, &mut buffers);
+                assert_eq!(Arrival::of(buffers[0], &traffic, 7), None, "it is not forwarded yet");
+
+                let frame = sent_to(1, buffers[0].to_vec());
+                checker.check(&frame);
+                assert_eq!(Arrival::of(&frame, &traffic, 8), None, "it is of another run");
+                let Some(Arrival::Forwarded(stamp, _)) = Arrival::of(&frame, &traffic, 7) else {
+                    panic!("{traffic:?} is not recognised");
+                };
+                assert_eq!(stamp, Stamp { run: 7, flow, time });
+            }
+        }
+        assert_eq!(checker.take_findings().first_fault, None, "{traffic:?}");
     }
 }
