@@ -6,6 +6,7 @@ mod doctor;
 mod dpdk;
 mod host;
 mod monitor;
+mod pktgen;
 mod ports;
 mod replay;
 mod runtime;

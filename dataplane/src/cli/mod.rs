@@ -8,7 +8,9 @@ mod doctor;
 mod eal_flags;
 mod explain;
 mod flush;
+mod manual;
 mod output;
+mod pktgen;
 mod remote;
 mod replay;
 mod run;
@@ -57,6 +59,12 @@ enum Command {
     Bind(bind::BindArgs),
     /// Give network cards back to their kernel drivers
     Unbind(bind::UnbindArgs),
+    /// Send test traffic to a VIP, and report rate, loss, latency and the spread over backends
+    Pktgen(pktgen::Args),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages, one for each command, into a directory
+    Man { directory: std::path::PathBuf },
 }
 
 /// Why a command ended badly. `?` on any error gives `Failed`.
@@ -108,6 +116,9 @@ impl Command {
             Command::Doctor(args) => doctor::main(args),
             Command::Bind(args) => bind::bind(args),
             Command::Unbind(args) => bind::unbind(args),
+            Command::Pktgen(args) => pktgen::main(args),
+            Command::Completions { shell } => manual::completions(shell),
+            Command::Man { directory } => manual::man_pages(&directory),
         }
     }
 }

@@ -1,0 +1,108 @@
+//! A traffic generator on one port: it plays a balancer's clients, and takes what is forwarded.
+
+mod generator;
+mod neighbors;
+mod tally;
+mod wire;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use generator::Generator;
+use neighbors::StandIns;
+use sidelane_api::config::{Config, Mac, Network, Port};
+use sidelane_api::validate::Problem;
+use sidelane_packets::{Protocol, Sizes};
+pub use tally::{Latency, Outcome};
+use wire::Wire;
+
+use crate::doctor;
+use crate::dpdk::{Eal, Gate};
+use crate::host::cores::{self, Cores};
+use crate::host::sys;
+use crate::ports::{Filters, Plan, Ports};
+use crate::runtime::environment::Environment;
+
+/// What to send, and for how long.
+pub struct Job {
+    pub protocol: Protocol,
+    pub vip: SocketAddr,
+    /// Where frames go. Without it, the VIP is looked for on the link.
+    pub mac: Option<Mac>,
+    pub vlan: Option<u16>,
+    /// Addresses to answer ARP and NDP for.
+    pub backends: Vec<IpAddr>,
+    pub flows: u32,
+    pub sizes: Sizes,
+    /// Packets a second. None is as fast as the port takes them.
+    pub rate: Option<f64>,
+    pub duration: Duration,
+    pub count: Option<u64>,
+    /// For the link and the VIP's MAC.
+    pub wait: Duration,
+    /// For the frames that are still out at the end.
+    pub linger: Duration,
+}
+
+/// The port and the CPU, as far as they can be checked before DPDK starts.
+pub struct Station {
+    config: Config,
+    cores: Cores,
+    plan: Plan,
+}
+
+impl Station {
+    /// Without `core` the generator isn't pinned, so that the scheduler can keep it away from a
+    /// balancer on the same machine.
+    pub fn new(
+        port: Port,
+        core: Option<u32>,
+        huge_pages: Option<bool>,
+        allowed: Vec<u32>,
+    ) -> Result<Self, Problem> {
+        if let Some(core) = core.filter(|core| !allowed.contains(core)) {
+            let cause = format_args!("this process may not use core {core}");
+            let remedy = format!("choose among {}, or leave --core out", cores::list(&allowed));
+            return Err(Problem::new("core", cause, remedy));
+        }
+        let cores = match core {
+            Some(core) => Cores::choose(&[core], &allowed, 1, &[])?,
+            None => Cores { workers: allowed.clone(), housekeeping: allowed },
+        };
+        let config = Config { ports: vec![port], huge_pages, ..Config::default() };
+        Ok(Self { plan: Plan::new(&config, 0, 1)?, config, cores })
+    }
+
+    pub fn mtu(&self) -> u16 {
+        self.plan.mtu
+    }
+
+    /// Returns when the job is done, or soon after `stop` is set.
+    pub fn run(self, job: &Job, stop: &AtomicBool) -> Result<Outcome> {
+        let Self { config, cores, plan } = self;
+        let plans = vec![plan];
+        doctor::before_start(&config, &cores, &plans)?;
+        let arguments = Environment::choose(&config, &cores, &plans)?.arguments;
+        let eal = Eal::init(&arguments)
+            .with_context(|| format!("DPDK did not start with `{}`", arguments.join(" ")))?;
+        let (gate, mut lanes) = Gate::new(1, 1);
+        let ports = Ports::open(eal, &gate, plans)?;
+        sys::pin(&cores.workers).context("cannot set the CPU affinity")?;
+        let _registration = eal.register_thread()?;
+
+        let (port, stand_ins) = (&ports.facts[0], StandIns::new(&job.backends));
+        let own = Network { vlan: job.vlan, ..Network::default() };
+        let networks: Vec<_> = stand_ins.networks().chain([own]).collect();
+        let networks: Vec<_> = networks.iter().collect();
+        ports.set_filters(0, Filters::new(port.mac, &networks, std::iter::empty()));
+        // The answer to this also means that the filters are set.
+        let dropped_before = ports.counters()[0].rx_dropped;
+
+        // The generator takes the lane with it, which the port needs in order to close.
+        let wire = Wire::new(lanes.remove(0), port, job.vlan);
+        let outcome = Generator::new(job, wire, stand_ins, stop).run()?;
+        Ok(Outcome { missed: ports.counters()[0].rx_dropped - dropped_before, ..outcome })
+    }
+}
