@@ -136,7 +136,7 @@ def test_it_stops_by_itself_keeps_under_its_rate_and_counts_refusals(socket_path
 
 
 def test_a_signal_ends_it_with_a_report_even_after_the_balancer_has_died(socket_path):
-    line = f"udp 192.0.2.1:80 --mac {MAC} --rate 1k --duration 2m --linger 1ms"
+    line = f"udp 192.0.2.1:80 --mac {MAC} --rate 1k --duration 2m --linger 2m"
     with (
         Balancer(load_config(memif(socket_path, "client"))) as balancer,
         Process(command(memif(socket_path, "server"), line)) as generator,

@@ -19,6 +19,7 @@ use super::wire::Wire;
 
 /// How often the VIP is asked for. It is also the time that the balancer gets to learn the backends.
 const ROUND: Duration = Duration::from_millis(200);
+const AFTER_A_SIGNAL: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(1);
 
 pub struct Generator<'a> {
@@ -66,10 +67,14 @@ impl<'a> Generator<'a> {
         );
         let elapsed = self.send();
         let end = Instant::now();
-        while self.tally.is_waiting() && end.elapsed() < self.job.linger {
+        while self.tally.is_waiting() && end.elapsed() < self.linger() {
             self.receive();
         }
         Ok(self.tally.outcome(elapsed, &backends))
+    }
+
+    fn linger(&self) -> Duration {
+        if self.stop.load(Relaxed) { self.job.linger.min(AFTER_A_SIGNAL) } else { self.job.linger }
     }
 
     fn find_balancer(&mut self) -> Result<()> {

@@ -103,6 +103,7 @@ impl Station {
         // The generator takes the lane with it, which the port needs in order to close.
         let wire = Wire::new(lanes.remove(0), port, job.vlan);
         let outcome = Generator::new(job, wire, stand_ins, stop).run()?;
-        Ok(Outcome { missed: ports.counters()[0].rx_dropped - dropped_before, ..outcome })
+        let missed = ports.counters()[0].rx_dropped.saturating_sub(dropped_before);
+        Ok(Outcome { missed, ..outcome })
     }
 }
