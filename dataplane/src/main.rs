@@ -1,5 +1,6 @@
 //! The `sidelane` binary: the dataplane and the commands that go with it.
 
+mod bgp;
 mod capture;
 mod cli;
 mod doctor;

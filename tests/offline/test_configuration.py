@@ -212,7 +212,7 @@ REFUSED = [
         "services[0].health_check.protocol",
         "arp, ping, tcp, sctp",
     ),
-    (edited("vlan: 100", "announce: bgp"), 8, "networks[0].announce", "not supported"),
+    (edited("vlan: 100", "announce: bgp"), 8, "networks[0].announce", "needs routers"),
     (with_key("mode: dsr"), 17, "", "`mode` is given twice"),
     (edited("    vlan", "\tvlan"), 8, "", "not tabs"),
     (edited("weight: 2", "weight: *usual"), 23, "", "define an anchor"),

@@ -119,6 +119,14 @@ impl Client {
         self.get(&listing(routes::NEIGHBORS, network)).await
     }
 
+    pub async fn owners(&self, network: Option<&str>) -> Result<Vec<OwnerRow>, Error> {
+        self.get(&listing(routes::OWNERS, network)).await
+    }
+
+    pub async fn bgp(&self, network: Option<&str>) -> Result<Vec<BgpRow>, Error> {
+        self.get(&listing(routes::BGP, network)).await
+    }
+
     pub async fn drops(&self, network: Option<&str>) -> Result<Vec<DropRow>, Error> {
         self.get(&listing(routes::DROPS, network)).await
     }

@@ -57,7 +57,8 @@ pub struct Totals {
     pub dropped: u64,
     /// Waiting for a neighbour or for a first fragment.
     pub held: u64,
-    /// Frames sent beyond those above: solicitations, announcements, probes and extra fragments.
+    /// Frames sent beyond those above: solicitations, announcements, probes, heartbeats, BGP and
+    /// extra fragments.
     pub generated: u64,
     /// Forwarded by hash alone because the connection table had no room.
     pub untracked: u64,
@@ -168,6 +169,59 @@ pub struct NeighborRow {
     pub mac: Option<Mac>,
     /// `static`, `reachable`, `stale` or `unresolved`.
     pub state: String,
+}
+
+/// A VIP or NAT address, and the replicas that attract its traffic.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnerRow {
+    pub network: String,
+    pub address: IpAddr,
+    /// `vip` or `nat`.
+    pub role: String,
+    /// Of this replica: `owner`, `standby`, `listening`, `announced` (by BGP) or `withdrawn`.
+    pub state: String,
+    /// More than one only while the address changes hands. Of a BGP route, only this replica.
+    pub owners: Vec<ReplicaName>,
+    /// Those that could take it over.
+    pub standby: Vec<ReplicaName>,
+    /// Why this replica doesn't want the traffic.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReplicaName {
+    /// Its host name.
+    pub name: String,
+    pub mac: Mac,
+}
+
+impl fmt::Display for ReplicaName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}({})", self.name, self.mac)
+    }
+}
+
+/// A BGP session.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BgpRow {
+    pub network: String,
+    pub peer: IpAddr,
+    pub asn: u32,
+    pub bfd: bool,
+    /// The tap through which BIRD speaks.
+    pub interface: String,
+    /// BGP's own, in lower case, or `down`.
+    pub state: String,
+    /// The addresses that it announces.
+    pub routes: usize,
+    /// What went wrong last.
+    pub detail: Option<String>,
+}
+
+impl BgpRow {
+    pub fn is_established(&self) -> bool {
+        self.state == "established"
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

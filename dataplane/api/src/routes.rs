@@ -20,6 +20,10 @@ pub const PORTS: &str = "/v1/ports";
 pub const BACKENDS: &str = "/v1/backends";
 /// `GET` gives `NeighborRow`s.
 pub const NEIGHBORS: &str = "/v1/neighbors";
+/// `GET` gives `OwnerRow`s.
+pub const OWNERS: &str = "/v1/owners";
+/// `GET` gives `BgpRow`s.
+pub const BGP: &str = "/v1/bgp";
 /// `GET` gives `DropRow`s.
 pub const DROPS: &str = "/v1/drops";
 /// `GET` streams one `ConnectionRow` a line, and `DELETE` gives `Flushed`. The query of both is a

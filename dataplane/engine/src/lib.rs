@@ -10,6 +10,7 @@ mod drop_reason;
 mod lifetime;
 pub mod maglev;
 mod neighbors;
+pub mod ownership;
 mod packet;
 pub mod rcu;
 mod records;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use crossbeam_queue::ArrayQueue;
 use sidelane_api::config::Mac;
 
+use crate::ownership::Exchange;
 use crate::records::AnyTagged;
 use crate::snapshot::NetworkId;
 use crate::sync::AtomicU64;
@@ -43,13 +44,15 @@ pub struct Neighbors {
     changes: AtomicU64,
     pub events: ArrayQueue<Event>,
     pub echoes: ArrayQueue<Echo>,
+    /// For the neighbours that are replicas or routers.
+    pub exchange: Exchange,
 }
 
 impl Neighbors {
     pub fn new(secret: [u64; 3]) -> io::Result<Self> {
         let macs = Table::new(4 * MOST_CLIENTS, secret)?;
         let (events, echoes) = (ArrayQueue::new(4096), ArrayQueue::new(4096));
-        Ok(Self { macs, changes: AtomicU64::new(0), events, echoes })
+        Ok(Self { macs, changes: AtomicU64::new(0), events, echoes, exchange: Exchange::default() })
     }
 
     #[inline(always)]

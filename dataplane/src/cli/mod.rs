@@ -2,6 +2,7 @@
 
 mod apply;
 mod bind;
+mod bird;
 mod capture;
 mod check;
 mod doctor;
@@ -35,6 +36,8 @@ struct Cli {
 enum Command {
     /// Forward traffic; SIGHUP reloads the configuration
     Run(Box<run::Args>),
+    /// Run BIRD beside a balancer that announces by BGP
+    Bird(bird::Args),
     /// Validate a configuration
     Check(check::Args),
     /// Replace a running balancer's networks and services, all or nothing
@@ -104,6 +107,7 @@ impl Command {
     fn run(self) -> Result<(), Failure> {
         match self {
             Command::Run(args) => run::main(*args),
+            Command::Bird(args) => bird::main(args),
             Command::Check(args) => check::main(args),
             Command::Apply(args) => apply::main(args),
             Command::Show(args) => show::main(args),

@@ -12,7 +12,7 @@ use super::eal_flags::EalFlags;
 use super::{Failure, shell};
 use crate::host::terminal;
 use crate::monitor;
-use crate::runtime::{Runtime, StartError};
+use crate::runtime::{Endings, Runtime, StartError};
 use crate::socket::Socket;
 use crate::state::{OpenError, State};
 
@@ -63,8 +63,7 @@ pub fn main(mut args: Args) -> Result<(), Failure> {
 async fn run(args: Args) -> Result<(), Failure> {
     // Before the slow start, so that a signal during it waits instead of killing the process.
     let mut hangup = signal(SignalKind::hangup())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut endings = Endings::new()?;
 
     let source = match &args.config {
         Some(path) => load::Source::file(path),
@@ -84,6 +83,7 @@ async fn run(args: Args) -> Result<(), Failure> {
         StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
         StartError::Failed(error) => Failure::Failed(error),
     })?;
+    crate::bgp::spawn(runtime.dataplane.clone(), &args.socket)?;
     let reload = async {
         while hangup.recv().await.is_some() {
             let Some(path) = args.config.clone() else {
@@ -95,13 +95,22 @@ async fn run(args: Args) -> Result<(), Failure> {
             let _ = tokio::task::spawn_blocking(reload).await;
         }
     };
+    let life = async {
+        tokio::select! {
+            ended = prompt(&args.socket), if args.interactive => ended?,
+            () = endings.next() => {}
+        }
+        tokio::select! {
+            left = runtime.dataplane.clone().leave() => left?,
+            () = endings.next() => {}
+        }
+        Ok::<_, Failure>(())
+    };
     tokio::select! {
         served = socket.serve(runtime.dataplane.clone()) => served?,
         served = monitor::serve(monitor, runtime.dataplane.clone()) => served?,
         () = reload => {}
-        ended = prompt(&args.socket), if args.interactive => ended?,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        ended = life => ended?,
     }
     drop(runtime);
     tracing::info!("stopped");

@@ -38,6 +38,8 @@ enum Subject {
     Connections,
     #[value(alias = "neighbours")]
     Neighbors,
+    Owners,
+    Bgp,
     Drops,
     Tables,
     Peers,
@@ -66,6 +68,8 @@ pub fn main(Args { subject, network, filter, socket, format }: Args) -> Result<(
         Subject::Services => format.print(&remote.wait(client.services(network))?)?,
         Subject::Backends => format.print(&remote.wait(client.backends(network))?)?,
         Subject::Neighbors => format.print(&remote.wait(client.neighbors(network))?)?,
+        Subject::Owners => format.print(&remote.wait(client.owners(network))?)?,
+        Subject::Bgp => format.print(&remote.wait(client.bgp(network))?)?,
         Subject::Drops => format.print(&remote.wait(client.drops(network))?)?,
         Subject::Tables => format.print(&remote.wait(client.tables())?)?,
         Subject::Peers => format.print(&remote.wait(client.peers())?)?,
@@ -196,6 +200,26 @@ table!(NeighborRow, row, {
     "ADDRESS": row.address,
     "MAC": list(row.mac),
     "STATE": row.state,
+});
+
+table!(OwnerRow, row, {
+    "NETWORK": row.network,
+    "ADDRESS": row.address,
+    "ROLE": row.role,
+    "HERE": row.state,
+    "OWNER": list(&row.owners),
+    "STANDBY": row.standby.len(),
+    "REASON": list(&row.reason),
+});
+
+table!(BgpRow, row, {
+    "NETWORK": row.network,
+    "PEER": row.peer,
+    "ASN": row.asn,
+    "BFD": if row.bfd { "yes" } else { "no" },
+    "STATE": row.state,
+    "ROUTES": row.routes,
+    "DETAIL": list(&row.detail),
 });
 
 table!(DropRow, row, {

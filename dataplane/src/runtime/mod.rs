@@ -5,10 +5,12 @@ pub mod environment;
 mod housekeeping;
 mod operator;
 mod outbox;
+mod presence;
 mod readiness;
 mod replication;
 mod restart;
 mod sharing;
+mod stop;
 mod worker;
 
 use std::hash::{BuildHasher, RandomState};
@@ -23,11 +25,13 @@ use environment::Environment;
 use operator::Desk;
 use outbox::Outbox;
 use parking_lot::Mutex;
+use presence::Presence;
 use sharing::Share;
 use sidelane_api::config::Config;
 use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
+pub use stop::Endings;
 pub use worker::Engine;
 use worker::{Load, Worker};
 
@@ -47,6 +51,7 @@ pub struct Dataplane {
     pub sync: Option<FlowSyncer>,
     pub captures: Arc<Captures>,
     pub desk: Desk,
+    pub presence: Presence,
     ports: Ports,
     /// The configuration at start, without its networks and services.
     settings: Config,
@@ -161,7 +166,8 @@ impl From<Error> for StartError {
 pub struct Runtime {
     pub dataplane: Arc<Dataplane>,
     gate: Arc<Gate>,
-    stop_housekeeping: Option<mpsc::Sender<()>>,
+    /// The threads beside the workers end when these are dropped.
+    stops: Vec<mpsc::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -195,6 +201,7 @@ impl Runtime {
             attachment: Attachment::Ports(infos.collect()),
         };
         let mut balancer = Balancer::with_key(settings, state.as_ref().map(State::hash_key))?;
+        let presence = Presence::new(&config, &mut balancer)?;
         balancer.stand_at(config.topology.clone());
         let clock = Clock::new(&eal, state.as_ref().map(State::now).unwrap_or_default());
         let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;
@@ -206,6 +213,7 @@ impl Runtime {
             sync,
             captures: Captures::new(cores.workers.len()),
             desk: Desk::default(),
+            presence,
             ports,
             settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },
             file_has_tables: Mutex::new(!config.networks.is_empty()),
@@ -216,7 +224,7 @@ impl Runtime {
         });
         dataplane.begin(config, outranks_file)?;
 
-        let mut runtime = Self { dataplane, gate, stop_housekeeping: None, threads: Vec::new() };
+        let mut runtime = Self { dataplane, gate, stops: Vec::new(), threads: Vec::new() };
         runtime.spawn_threads(eal, lanes)?;
         tracing::info!(cores = cores::list(&cores.workers), huge_pages, "forwarding");
         Ok(runtime)
@@ -242,10 +250,15 @@ impl Runtime {
             };
             self.threads.push(spawn_worker(eal, *core, worker)?);
         }
-        let (stop, stopped) = mpsc::channel();
-        self.stop_housekeeping = Some(stop);
-        let housekeeping = move || housekeeping::run(&dataplane, &outboxes, &stopped);
-        self.threads.push(thread::Builder::new().name("housekeeping".into()).spawn(housekeeping)?);
+        let jobs: [(_, fn(&_, &_, &_)); 2] =
+            [("housekeeping", housekeeping::run), ("presence", presence::run)];
+        for (name, job) in jobs {
+            let (stop, stopped) = mpsc::channel();
+            self.stops.push(stop);
+            let (dataplane, outboxes) = (dataplane.clone(), outboxes.clone());
+            let run = move || job(&*dataplane, &*outboxes, &stopped);
+            self.threads.push(thread::Builder::new().name(name.into()).spawn(run)?);
+        }
         Ok(())
     }
 }
@@ -268,7 +281,7 @@ fn spawn_worker(eal: Eal, core: u32, worker: Worker) -> anyhow::Result<JoinHandl
 impl Drop for Runtime {
     fn drop(&mut self) {
         self.gate.stop();
-        self.stop_housekeeping = None;
+        self.stops.clear();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }

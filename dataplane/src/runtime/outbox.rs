@@ -1,42 +1,62 @@
-//! Carries housekeeping's frames to a worker, since a transmit queue has one user.
+//! Carries the other threads' frames to a worker, since a transmit queue has one user.
 
 use crossbeam_queue::ArrayQueue;
+use sidelane_engine::ownership::LONGEST_FRAME;
 use sidelane_engine::{BURST, Packet, Pool};
 
 use crate::dpdk::{Mbuf, Mempool, Queue};
 
 /// Enough for a health probe over IPv6 in GUE over IPv6, under a VLAN tag.
-const LONGEST_FRAME: usize = 158;
-const FRAMES: usize = 8192;
+const LONGEST_PROBE: usize = 158;
 
 /// Frames lie in the ring itself, so the worker frees nothing and housekeeping holds no mbuf.
-struct Frame {
-    length: u8,
-    bytes: [u8; LONGEST_FRAME],
+struct Frame<const ROOM: usize> {
+    length: u16,
+    bytes: [u8; ROOM],
 }
 
-pub struct Outbox(ArrayQueue<Frame>);
+impl<const ROOM: usize> Frame<ROOM> {
+    fn new(frame: &[u8]) -> Option<Self> {
+        let mut bytes = [0; ROOM];
+        bytes.get_mut(..frame.len())?.copy_from_slice(frame);
+        Some(Self { length: frame.len() as u16, bytes })
+    }
+
+    fn packet(&self, pool: &mut Mempool) -> Option<Mbuf> {
+        let mut packet = pool.allocate(self.length.into())?;
+        packet.head_mut().copy_from_slice(&self.bytes[..self.length.into()]);
+        Some(packet)
+    }
+}
+
+pub struct Outbox {
+    /// Heartbeats, BGP and BFD, which must not wait behind thousands of probes.
+    urgent: ArrayQueue<Frame<LONGEST_FRAME>>,
+    ordinary: ArrayQueue<Frame<LONGEST_PROBE>>,
+}
 
 impl Outbox {
     pub fn new() -> Self {
-        Self(ArrayQueue::new(FRAMES))
+        Self { urgent: ArrayQueue::new(128), ordinary: ArrayQueue::new(8192) }
     }
 
     /// Whether there was room.
     pub fn push(&self, frame: &[u8]) -> bool {
-        let mut bytes = [0; LONGEST_FRAME];
-        let Some(room) = bytes.get_mut(..frame.len()) else { return false };
-        room.copy_from_slice(frame);
-        self.0.push(Frame { length: frame.len() as u8, bytes }).is_ok()
+        Frame::new(frame).is_some_and(|frame| self.ordinary.push(frame).is_ok())
     }
 
-    /// Two plain loads, where finding out through `pop` would take a fence.
+    /// Without room, the oldest gives way.
+    pub fn push_urgent(&self, frame: &[u8]) {
+        Frame::new(frame).and_then(|frame| self.urgent.force_push(frame));
+    }
+
+    /// Plain loads, where finding out through `pop` would take a fence.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.urgent.is_empty() && self.ordinary.is_empty()
     }
 
-    /// Sends a burst at most. A lost frame is made up for by the protocols' retries.
+    /// Sends a burst of each kind at most. A lost frame is made up for by the protocols' retries.
     #[cold]
     pub fn send_some(
         &self,
@@ -45,14 +65,19 @@ impl Outbox {
         scratch: &mut Vec<Mbuf>,
         watch: impl FnOnce(&[Mbuf]),
     ) {
-        for Frame { length, bytes } in std::iter::from_fn(|| self.0.pop()).take(BURST) {
-            if let Some(mut packet) = pool.allocate(length.into()) {
-                packet.head_mut().copy_from_slice(&bytes[..length.into()]);
-                scratch.push(packet);
-            }
-        }
+        take(&self.urgent, pool, scratch);
+        take(&self.ordinary, pool, scratch);
         watch(scratch);
         queue.send(scratch);
         scratch.clear();
     }
+}
+
+fn take<const ROOM: usize>(
+    ring: &ArrayQueue<Frame<ROOM>>,
+    pool: &mut Mempool,
+    out: &mut Vec<Mbuf>,
+) {
+    let frames = std::iter::from_fn(|| ring.pop()).take(BURST);
+    out.extend(frames.filter_map(|frame| frame.packet(pool)));
 }

@@ -1,5 +1,7 @@
 //! Whether this balancer could take over from another. A rolling update waits for that.
 
+use sidelane_api::config::Network;
+
 use super::Dataplane;
 use crate::ports::is_on;
 
@@ -10,9 +12,7 @@ impl Dataplane {
         if self.ports.is_paused() {
             reasons.push("forwarding has been stopped; `start` it in the shell".into());
         }
-        if self.sync.as_ref().is_some_and(|sync| !sync.is_loaded()) {
-            reasons.push("it has not loaded its peers' flows yet".into());
-        }
+        reasons.extend(self.obstacle().map(Into::into));
         let balancer = self.balancer.lock();
         for port in &self.ports.facts {
             if port.link.queues() == 0 {
@@ -21,6 +21,13 @@ impl Dataplane {
             // Port by port, so that an update whose agent has lost one network goes no further.
             if !balancer.networks().iter().any(|network| is_on(network, &port.name)) {
                 reasons.push(format!("port `{}` has been given no network yet", port.name));
+            }
+        }
+        let sessions = self.presence.bgp.rows();
+        for Network { name, .. } in balancer.networks().iter().filter(|it| it.bgp.is_some()) {
+            if !sessions.iter().any(|row| &row.network == name && row.is_established()) {
+                reasons
+                    .push(format!("network `{name}` has no BGP session; see `sidelane show bgp`"));
             }
         }
         reasons

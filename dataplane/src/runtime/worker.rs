@@ -43,6 +43,8 @@ pub struct Worker {
 pub struct Load {
     pub packets: AtomicU64,
     pub busy_cycles: AtomicU64,
+    /// When it last went round its loop, in cycles.
+    pub last_turn: AtomicU64,
 }
 
 impl Worker {
@@ -100,6 +102,7 @@ impl Worker {
                 }
             }
             let start = std::mem::replace(&mut cycles, clock.cycles());
+            load.last_turn.store(cycles, Relaxed);
             if has_worked {
                 busy += cycles.saturating_sub(start);
                 load.packets.store(total, Relaxed);

@@ -36,6 +36,8 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
         .route(routes::PORTS, get(ports))
         .route(routes::BACKENDS, get(backends))
         .route(routes::NEIGHBORS, get(neighbors))
+        .route(routes::OWNERS, get(owners))
+        .route(routes::BGP, get(bgp))
         .route(routes::DROPS, get(drops))
         .route(routes::CONNECTIONS, get(connections).delete(operator::flush))
         .route(routes::PEERS, get(peers::list).put(peers::set))
@@ -168,6 +170,14 @@ async fn backends(shared: Shared, filter: Filter) -> Answer {
 
 async fn neighbors(shared: Shared, filter: Filter) -> Answer {
     list(shared, filter, |d| d.balancer.lock().neighbors(), |row, name| row.network == name).await
+}
+
+async fn owners(shared: Shared, filter: Filter) -> Answer {
+    list(shared, filter, |d| d.presence.owners(), |row, name| row.network == name).await
+}
+
+async fn bgp(shared: Shared, filter: Filter) -> Answer {
+    list(shared, filter, |d| d.presence.bgp.rows(), |row, name| row.network == name).await
 }
 
 async fn drops(shared: Shared, filter: Filter) -> Answer {

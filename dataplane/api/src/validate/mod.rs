@@ -1,5 +1,6 @@
 //! Finds contradictions in a configuration that parsed.
 
+mod bgp;
 mod conflicts;
 mod health;
 mod locality;

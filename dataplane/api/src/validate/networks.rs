@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::{
-    Findings, MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, family, locality, one_of, repeats,
+    Findings, MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, bgp, family, locality, one_of, repeats,
 };
-use crate::config::{Announce, Network};
+use crate::config::Network;
 
 /// Checks the networks. Keys start with `networks`.
 pub fn networks(networks: &[Network]) -> Vec<Problem> {
@@ -26,11 +26,13 @@ pub fn networks(networks: &[Network]) -> Vec<Problem> {
         link(network, &mut own);
         addresses(network, &mut own);
         next_hops(network, &mut own);
+        bgp::network(network, &mut own);
         locality::topology("topology", &network.topology, &mut own);
         own.0.extend(locality::clients("clients", &network.clients));
         let own = own.0.into_iter();
         found.0.extend(own.map(|problem| problem.under(format_args!("networks[{index}]"))));
     }
+    bgp::sources(networks, &mut found);
     found.0
 }
 
@@ -75,10 +77,6 @@ fn link(network: &Network, found: &mut Findings) {
     let has_ipv6 = network.addresses.iter().any(|own| own.addr().is_ipv6())
         || network.nat_addresses.iter().any(|address| address.is_ipv6());
     found.mtu("mtu", network.mtu(), has_ipv6);
-    if network.announce == Announce::Bgp {
-        found.add("announce", "`bgp` is not supported by this release", "use `arp` or `none`");
-    }
-    found.not_built("bgp", network.bgp.is_some());
 }
 
 fn addresses(network: &Network, found: &mut Findings) {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::conflicts::overlaps;
-use super::{Findings, MAX_BACKENDS, Problem, family, locality, one_of, repeats};
+use super::{Findings, MAX_BACKENDS, Problem, bgp, family, locality, one_of, repeats};
 use crate::config::{Backend, Mode, Network, Protocol, Service};
 
 const MAX_GROUPS: usize = 256;
@@ -23,7 +23,10 @@ pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
     groups(service, &mut found);
     backends(service, &mut found);
     match service.network_in(networks) {
-        Some(network) => needs_of_network(service, network, &mut found),
+        Some(network) => {
+            needs_of_network(service, network, &mut found);
+            bgp::service(service, network, &mut found);
+        }
         None => missing_network(service, networks, &mut found),
     }
     found.0

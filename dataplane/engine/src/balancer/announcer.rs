@@ -17,6 +17,8 @@ const ANNOUNCEMENTS_A_TICK: usize = 128;
 #[derive(Default)]
 pub struct Announcer {
     due: BTreeSet<(Time, NetworkId, IpAddr)>,
+    /// Whether a claimant announces the addresses that replicas share.
+    pub leaves_shared: bool,
 }
 
 impl Announcer {
@@ -30,11 +32,16 @@ impl Announcer {
         for (&(network, address), role) in &tables.index.roles {
             if role.is_claimed
                 && address != tables.networks[network].link_local()
+                && !(self.leaves_shared && tables.claims.is_shared(network, address))
                 && is_news(network, address)
             {
-                self.due.extend(DELAYS.map(|delay| (now + delay, network, address)));
+                self.add(now, network, address);
             }
         }
+    }
+
+    pub fn add(&mut self, now: Time, network: NetworkId, address: IpAddr) {
+        self.due.extend(DELAYS.map(|delay| (now + delay, network, address)));
     }
 
     pub fn tick(&mut self, tables: &Tables, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
@@ -45,7 +52,8 @@ impl Announcer {
             };
             self.due.pop_first();
             let role = tables.index.role(network, address);
-            let Some(network) = tables.networks.get(network).filter(|_| role.is_claimed) else {
+            let is_ours = role.is_claimed && tables.claims.allows(network, address);
+            let Some(network) = tables.networks.get(network).filter(|_| is_ours) else {
                 continue;
             };
             let link = network.link_to(Mac::BROADCAST);

@@ -15,6 +15,7 @@ mod registry;
 mod report;
 mod resolver;
 mod saved;
+mod sharing;
 mod story;
 mod sweeper;
 
@@ -24,7 +25,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use announcer::Announcer;
+pub(crate) use announcer::Announcer;
 use compile::Compiler;
 pub use flush::Flush;
 pub use health::HealthNews;
@@ -40,6 +41,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::counters::Counters;
 use crate::neighbors::Neighbors;
+use crate::ownership::NatSources;
 use crate::rcu::Publisher;
 use crate::records::Records;
 use crate::replication::{self, Outlet, Replica};
@@ -94,6 +96,7 @@ pub struct Balancer {
     compiler: Compiler,
     resolver: Resolver,
     announcer: Announcer,
+    nat_sources: NatSources,
     sweeper: Sweeper,
     health: Monitor,
     /// The snapshots that were published for no change of the configuration.
@@ -102,7 +105,9 @@ pub struct Balancer {
     counters: Vec<Arc<Counters>>,
     /// By backend id: the traffic of the id's earlier holders.
     inherited_traffic: Vec<[u64; 2]>,
-    /// Likewise by network id, for each reason.
+    /// By service id: the traffic of the backends that it no longer has.
+    departed_traffic: Vec<[u64; 2]>,
+    /// By network id, for each reason: the drops of the id's earlier holders.
     inherited_drops: Vec<Vec<u64>>,
     /// The source of whatever must be hard to guess.
     seed: u64,
@@ -142,12 +147,14 @@ impl Balancer {
             compiler: Compiler::new(hash_seed),
             resolver: Resolver::new(is_live),
             announcer: Announcer::default(),
+            nat_sources: NatSources::new(),
             // A capture's days can pass in moments.
             sweeper: Sweeper::new(Duration::from_secs(if is_live { 20 } else { 6 * 60 * 60 })),
             health: Monitor::new(derive(seed, u64::MAX)),
             republished: 0,
             counters: vec![Arc::new(counters)],
             inherited_traffic: Vec::new(),
+            departed_traffic: Vec::new(),
             inherited_drops: vec![Vec::new()],
             seed,
             store: None,

@@ -122,7 +122,8 @@ impl Balancer {
         let has_new_networks = networks.is_some();
         let mut fronts_changed = has_new_networks;
         if let Some(networks) = networks {
-            next.networks = Arc::new(self.compile_networks(&networks, next.generation));
+            let compiled = self.compile_networks(&networks, next.generation);
+            next.networks = Arc::new(self.with_nat_sources(compiled));
             self.resolver.set_networks(&next.networks, &self.shared.neighbors, now);
             let old = &self.publisher.current().get().networks;
             self.resolver.restart(&next.networks, now, |new| {
@@ -155,6 +156,8 @@ impl Balancer {
             fronts_changed |= old.as_ref().is_none_or(|old| !old.has_front_of(&service));
             // Unless backends come, go or move, workers keep the arrays that are in their caches.
             if has_new_networks || old.as_ref().is_none_or(|old| !old.has_backends_of(&service)) {
+                let departed = old.as_ref().map_or([0, 0], |old| self.departed(old, &service));
+                set_by_id(&mut self.departed_traffic, service.id, departed);
                 old.iter().for_each(|old| self.remove_backends(&mut next, old, Some(&service)));
                 self.add_backends(&mut next, &service, now);
             }
@@ -176,6 +179,8 @@ impl Balancer {
     fn reindex(&mut self, next: &mut Tables, now: Time) {
         next.index =
             Arc::new(Index::new(&next.networks, self.services.values().map(|service| &**service)));
+        let is_alone = self.shared.neighbors.exchange.is_alone();
+        next.claims = Arc::new(next.claims.succeed(&next.networks, &next.index, is_alone));
         if self.is_live() {
             let old = self.publisher.current().get();
             self.announcer.plan(next, now, |network, address| {

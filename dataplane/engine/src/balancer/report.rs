@@ -40,7 +40,8 @@ impl Balancer {
             answered: sum(|counters| &counters.answered),
             dropped: sum(|counters| &counters.dropped),
             held: sum(|counters| &counters.held),
-            generated: sum(|counters| &counters.generated),
+            generated: sum(|counters| &counters.generated)
+                + self.shared.neighbors.exchange.generated(),
             untracked: sum(|counters| &counters.untracked),
             evicted: sum(|counters| &counters.evicted),
         }
@@ -87,11 +88,21 @@ impl Balancer {
         self.tables().networks[service.network].config.name.clone()
     }
 
+    /// What has gone to the backends that a service will have lost once it is `new`.
+    pub(super) fn departed(&self, old: &Service, new: &Service) -> [u64; 2] {
+        let kept: HashSet<_> = new.backends.iter().map(|backend| backend.id).collect();
+        let leaving = old.backends.iter().filter(|backend| !kept.contains(&backend.id));
+        leaving.map(|it| self.traffic(it.id)).fold(self.departed_traffic[old.id as usize], add)
+    }
+
     pub fn services(&self) -> Vec<ServiceRow> {
         let row = |service: &Arc<Service>| {
             let config = &service.config;
-            let [packets, bytes] =
-                service.backends.iter().map(|backend| self.traffic(backend.id)).fold([0, 0], add);
+            let [packets, bytes] = service
+                .backends
+                .iter()
+                .map(|backend| self.traffic(backend.id))
+                .fold(self.departed_traffic[service.id as usize], add);
             let is_ready = |backend: &&Backend| {
                 config.backends[backend.position].state == BackendState::Ready && !backend.is_down
             };

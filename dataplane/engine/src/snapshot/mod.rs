@@ -1,6 +1,7 @@
 //! A configuration, compiled into what workers read. Snapshots share what didn't change.
 
 mod backends;
+mod claims;
 mod clients;
 mod index;
 mod listeners;
@@ -12,6 +13,7 @@ mod service;
 use std::sync::Arc;
 
 pub use backends::{Backends, Hops};
+pub use claims::Claims;
 pub use clients::Clients;
 pub use index::{Index, Role};
 pub use listeners::{Lane, Listener, Listeners, Scoped};
@@ -27,6 +29,7 @@ pub struct Tables {
     pub changed: u64,
     pub networks: Arc<Networks>,
     pub index: Arc<Index>,
+    pub claims: Arc<Claims>,
     /// By id.
     pub services: Vec<Option<Arc<Service>>>,
     pub backends: Arc<Backends>,

@@ -1,6 +1,7 @@
 //! Networks: which frames belong to each, its own addresses and its routes.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::config::{self, IpNet, Mac};
@@ -30,6 +31,7 @@ impl NetworkId {
     }
 }
 
+#[derive(Clone)]
 pub struct Network {
     pub id: NetworkId,
     pub config: config::Network,
@@ -43,6 +45,7 @@ pub struct Network {
 }
 
 /// A network's addresses and routes of one family.
+#[derive(Clone)]
 pub struct Addressing<A> {
     /// The source of tunnels.
     pub source: Option<A>,
@@ -51,6 +54,7 @@ pub struct Addressing<A> {
     routes: Vec<Route<A>>,
 }
 
+#[derive(Clone)]
 struct Route<A> {
     prefix: [u64; 2],
     mask: [u64; 2],
@@ -59,7 +63,7 @@ struct Route<A> {
 }
 
 impl<A: Address> Addressing<A> {
-    fn new(config: &config::Network) -> Self {
+    fn new(config: &config::Network, owned: Option<&BTreeSet<IpAddr>>) -> Self {
         let is_link_local =
             |address: &IpAddr| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
         let (local, global): (Vec<_>, Vec<_>) =
@@ -67,10 +71,16 @@ impl<A: Address> Addressing<A> {
         let of_this_family = |lists: &[&[IpAddr]]| -> Vec<A> {
             lists.concat().into_iter().filter_map(A::from_ip).collect()
         };
-        let mut nat_sources = of_this_family(&[&global, &config.nat_addresses]);
-        if nat_sources.is_empty() {
-            nat_sources = of_this_family(&[&local]);
-        }
+        let mut nat = config.nat_addresses.clone();
+        nat.retain(|address| owned.is_none_or(|owned| owned.contains(address)));
+        // Flows from an own address end with this replica, so among replicas it is a last resort.
+        let usual = if owned.is_some() {
+            of_this_family(&[&nat])
+        } else {
+            of_this_family(&[&global, &nat])
+        };
+        let choices = [usual, of_this_family(&[&global]), of_this_family(&[&local])];
+        let nat_sources = choices.into_iter().find(|it| !it.is_empty()).unwrap_or_default();
 
         let on_link = config.addresses.iter().map(|&to| config::Route { to, via: None });
         let route = |route: config::Route| {
@@ -115,8 +125,8 @@ impl Network {
             mac: mac.into(),
             mac_filter: if any_mac { 0 } else { MacWord::BITS },
             mtu: config.mtu().into(),
-            v4: Addressing::new(config),
-            v6: Addressing::new(config),
+            v4: Addressing::new(config, None),
+            v6: Addressing::new(config, None),
         }
     }
 
@@ -158,6 +168,22 @@ impl Network {
         })
     }
 
+    /// Uses only the NAT addresses that this replica has `owned`, or with `None` all of them.
+    pub fn limit_nat_sources(&mut self, owned: Option<&BTreeSet<IpAddr>>) {
+        (self.v4, self.v6) =
+            (Addressing::new(&self.config, owned), Addressing::new(&self.config, owned));
+    }
+
+    /// Whether the address is this replica's alone.
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        address == self.link_local()
+            || self.config.addresses.iter().any(|own| own.addr() == address)
+    }
+
+    pub fn bgp_peers(&self) -> impl Iterator<Item = IpAddr> {
+        self.config.bgp.iter().flat_map(|bgp| &bgp.peers).map(|peer| peer.address)
+    }
+
     /// Whether neighbours would have to find its addresses anew.
     pub fn link_differs(&self, other: &Self) -> bool {
         (self.port, self.config.vlan, self.mac) != (other.port, other.config.vlan, other.mac)
@@ -186,7 +212,7 @@ impl Network {
 }
 
 /// The networks of one port.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct PortNetworks {
     /// By VLAN id, with the untagged network at 0.
     by_vlan: Vec<NetworkId>,
@@ -205,7 +231,7 @@ impl PortNetworks {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Networks {
     by_id: Vec<Option<Network>>,
     ports: Vec<PortNetworks>,
@@ -234,6 +260,10 @@ impl Networks {
 
     pub fn iter(&self) -> impl Iterator<Item = &Network> {
         self.by_id.iter().flatten()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Network> {
+        self.by_id.iter_mut().flatten()
     }
 
     pub fn named(&self, name: &str) -> Option<&Network> {

@@ -12,6 +12,8 @@ pub const IPV4: u16 = 0x0800;
 pub const ARP: u16 = 0x0806;
 pub const VLAN: u16 = 0x8100;
 pub const IPV6: u16 = 0x86dd;
+/// IEEE 802's first local experimental type.
+pub const HEARTBEAT: u16 = 0x88b5;
 const SERVICE_VLANS: [u16; 2] = [0x88a8, 0x9100];
 
 #[derive(Clone, Copy, Debug)]

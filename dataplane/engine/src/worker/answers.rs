@@ -36,11 +36,16 @@ impl<L: Pool> Job<'_, L> {
             && self.scratch.limits.allows(self.network.id, answer, self.cx.now)
     }
 
+    /// Whether this replica is the one that answers ARP and NDP for the address.
+    fn claims<A: Address>(&self, address: A) -> bool {
+        self.role(address).is_claimed
+            && self.cx.tables.claims.allows(self.network.id, address.into())
+    }
+
     pub fn arp(&mut self) -> Verdict {
         let message = arp::Message::parse(&self.packet.head()[self.link.length()..])?;
-        let asks_us = message.is_request
-            && message.sender != message.target
-            && self.role(message.target).is_claimed;
+        let asks_us =
+            message.is_request && message.sender != message.target && self.claims(message.target);
         self.heard(message.sender.into(), message.sender_mac, asks_us);
         if !message.is_request {
             self.echo(message.sender.into());
@@ -64,7 +69,7 @@ impl<L: Pool> Job<'_, L> {
         let datagram = Datagram::<Ipv6Addr>::parse(self.packet.head(), self.link.length())?;
         let message = ndp::Message::parse(&datagram, self.packet.head())?;
         let role = self.role(message.target);
-        let asks_us = message.is_solicitation && role.is_claimed;
+        let asks_us = message.is_solicitation && self.claims(message.target);
         match message.mac {
             Some(mac) if message.is_solicitation => {
                 self.heard(datagram.source.into(), mac, asks_us)

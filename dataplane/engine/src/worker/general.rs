@@ -65,6 +65,7 @@ impl<L: Pool> Job<'_, L> {
             ethernet::IPV4 => self.datagram::<Ipv4Addr>(),
             ethernet::IPV6 => self.datagram::<Ipv6Addr>(),
             ethernet::ARP => self.arp(),
+            ethernet::HEARTBEAT => self.heartbeat(),
             _ => Err(NotIp.into()),
         }
     }
@@ -83,6 +84,9 @@ impl<L: Pool> Job<'_, L> {
         }
         if !self.is_to_us() {
             return Err(OtherMac.into());
+        }
+        if self.is_from_router(&datagram) {
+            return self.routing_message();
         }
         match (datagram.fragment, transport::protocol(datagram.protocol)) {
             (Some(fragment), _) if fragment.offset > 0 => self.later_fragment(&datagram, fragment),

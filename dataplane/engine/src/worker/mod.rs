@@ -5,6 +5,7 @@
 
 mod answers;
 mod burst;
+mod divert;
 mod errors;
 mod fragments;
 mod general;

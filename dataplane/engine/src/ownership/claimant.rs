@@ -1,0 +1,389 @@
+//! One balancer among its replicas: an election for each network, kept in step with the snapshots.
+//!
+//! It reads snapshots as a worker does, and not through the [`Balancer`](crate::Balancer), which a
+//! large change can keep busy for longer than peers wait for a heartbeat.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use sidelane_api::config::{self, Announce, Mac};
+use sidelane_api::messages::OwnerRow;
+
+use super::election::{Action, Condition, Election};
+use super::exchange::LONGEST_FRAME;
+use super::heartbeat::{Heartbeat, Key, Sender, Unreadable};
+use super::offers::offers;
+use super::relay::{self, Resets};
+use super::{Diverted, rows};
+use crate::Time;
+use crate::balancer::Announcer;
+use crate::rcu::Reader;
+use crate::snapshot::{Claims, Network, NetworkId, Networks, Tables};
+use crate::steer::Shared;
+use crate::wire::ethernet;
+
+/// Reading a snapshot takes a moment for each service, so changes to many are read less often.
+const SERVICES_A_MILLISECOND: usize = 100;
+
+pub struct Identity {
+    /// Shown to people, on the other replicas.
+    pub name: String,
+    /// Another for each process.
+    pub incarnation: u64,
+    /// With one, flows are taken to be copied to the peers.
+    pub key: Option<Key>,
+}
+
+/// Whether traffic is welcome.
+pub struct Fitness<'a> {
+    /// Why the whole replica wants none.
+    pub obstacle: Option<&'static str>,
+    /// By port: `None` while its link is down, and else how often it has come up.
+    pub links: &'a [Option<u64>],
+}
+
+/// What the caller is to do or to log.
+pub enum Effect<'a> {
+    /// A heartbeat.
+    Send {
+        port: usize,
+        frame: &'a [u8],
+    },
+    /// ARP or NDP, of which there may be thousands at once.
+    Announce {
+        port: usize,
+        frame: &'a [u8],
+    },
+    ToKernel {
+        network: &'a str,
+        frame: &'a [u8],
+    },
+    Joined {
+        network: &'a str,
+        name: &'a str,
+        mac: Mac,
+    },
+    Lost {
+        network: &'a str,
+        name: &'a str,
+        mac: Mac,
+    },
+    /// A balancer whose heartbeats can't be believed.
+    Stranger {
+        network: &'a str,
+        mac: Mac,
+        cause: &'a str,
+    },
+    Moved {
+        network: &'a str,
+        taken: &'a [IpAddr],
+        given_up: &'a [IpAddr],
+    },
+}
+
+/// By network, the NAT addresses whose ports this replica gives out. A network that isn't listed
+/// uses all its addresses.
+pub type NatSources = BTreeMap<String, BTreeSet<IpAddr>>;
+
+/// A network that speaks BGP, and what it announces now.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Speaker {
+    pub network: config::Network,
+    pub mac: Mac,
+    pub routes: BTreeSet<IpAddr>,
+}
+
+/// This replica's part in one network.
+pub(super) struct Member {
+    pub election: Election,
+    pub routed: BTreeMap<IpAddr, Option<&'static str>>,
+    /// Why it wants no traffic here.
+    pub obstacle: Option<&'static str>,
+    link: Option<u64>,
+}
+
+impl Member {
+    /// What BGP announces. NAT addresses on the link are found by ARP.
+    pub fn routes(&self, network: &Network) -> impl Iterator<Item = IpAddr> {
+        let vips = self.routed.iter().filter(|(_, why_not)| why_not.or(self.obstacle).is_none());
+        let is_on_link =
+            |address| network.config.addresses.iter().any(|own| own.contains(&address));
+        let sources = self
+            .election
+            .nat_seats()
+            .filter(move |&(address, seat)| seat.tenure.holds() && !is_on_link(address));
+        vips.map(|(&vip, _)| vip).chain(sources.map(|(address, _)| address))
+    }
+}
+
+pub struct Claimant {
+    reader: Reader<Tables>,
+    state: State,
+}
+
+/// All but the reader, whose snapshot is borrowed meanwhile.
+struct State {
+    shared: Arc<Shared>,
+    identity: Identity,
+    /// Those of the snapshot that was read last.
+    networks: Arc<Networks>,
+    claims: Arc<Claims>,
+    generation: Option<u64>,
+    next_reading: Time,
+    members: BTreeMap<NetworkId, Member>,
+    /// How many elections it has begun. Each has an incarnation of its own.
+    elections: u64,
+    announcer: Announcer,
+    /// Their flags were copied from older ones, or guessed.
+    has_new_claims: bool,
+    has_news: bool,
+}
+
+impl Claimant {
+    pub(crate) fn new(reader: Reader<Tables>, shared: Arc<Shared>, identity: Identity) -> Self {
+        shared.neighbors.exchange.is_alone.store(identity.key.is_none(), Relaxed);
+        let state = State {
+            shared,
+            identity,
+            networks: Arc::default(),
+            claims: Arc::default(),
+            generation: None,
+            next_reading: Time::default(),
+            members: BTreeMap::new(),
+            elections: 0,
+            announcer: Announcer::default(),
+            has_new_claims: false,
+            has_news: false,
+        };
+        Self { reader, state }
+    }
+
+    /// Call it every few milliseconds. It tells whether [`Self::nat_sources`] or
+    /// [`Self::speakers`] may have changed.
+    pub fn tick(&mut self, now: Time, fitness: &Fitness, effect: &mut dyn FnMut(Effect)) -> bool {
+        let (tables, state) = (self.reader.enter().get(), &mut self.state);
+        let shared = state.shared.clone();
+        let exchange = &shared.neighbors.exchange;
+        let effect = &mut |each: Effect| {
+            exchange.generated.fetch_add(
+                matches!(each, Effect::Send { .. } | Effect::Announce { .. }).into(),
+                Relaxed,
+            );
+            effect(each);
+        };
+        state.follow(tables, now, effect);
+        state.assess(fitness, now);
+        for _ in 0..exchange.heartbeats.len() {
+            exchange.heartbeats.pop().inspect(|diverted| state.hear(diverted, now, effect));
+        }
+        for Diverted { network, frame } in
+            (0..exchange.routing.len()).map_while(|_| exchange.routing.pop())
+        {
+            if let Some((network, frame)) = state.networks.get(network).zip(relay::inward(&frame)) {
+                effect(Effect::ToKernel { network: &network.config.name, frame: &frame });
+            }
+        }
+        state.elect(now, effect);
+        state
+            .announcer
+            .tick(tables, now, &mut |port, frame| effect(Effect::Announce { port, frame }));
+        let has_peers = state.members.values().any(|member| member.election.has_peers());
+        exchange.is_alone.store(!has_peers && fitness.obstacle.is_none(), Relaxed);
+        self.reader.park();
+        std::mem::take(&mut state.has_news)
+    }
+
+    /// The port and the frame for what the kernel wrote on a network's tap, if that may go out.
+    pub fn relay(
+        &self,
+        network: &str,
+        frame: &[u8],
+        resets: impl Fn(usize) -> Resets,
+    ) -> Option<(usize, Vec<u8>)> {
+        let (network, neighbors) =
+            (self.state.networks.named(network)?, &self.state.shared.neighbors);
+        let frame = relay::outward(network, neighbors, frame, resets(network.port))?;
+        neighbors.exchange.generated.fetch_add(1, Relaxed);
+        Some((network.port, frame))
+    }
+
+    /// Whether it still holds an address that another replica would take.
+    pub fn has_bequests(&self) -> bool {
+        let mut seats = self.state.members.values().flat_map(|it| it.election.seats().values());
+        seats.any(|seat| seat.tenure.holds() && seat.has_heir())
+    }
+
+    /// A balancer that has neither flow sync nor peers keeps using its own addresses too.
+    pub fn nat_sources(&self) -> NatSources {
+        let sources = |(network, member): (&Network, &Member)| {
+            let seats = || member.election.nat_seats();
+            let is_restricted = seats()
+                .any(|(_, seat)| self.state.identity.key.is_some() || !seat.rivals.is_empty());
+            let usable = seats().filter(|(_, seat)| seat.tenure.allocates()).map(|(it, _)| it);
+            is_restricted.then(|| (network.config.name.clone(), usable.collect()))
+        };
+        self.state.each().filter_map(sources).collect()
+    }
+
+    pub fn speakers(&self) -> Vec<Speaker> {
+        let speaker = |(network, member): (&Network, &Member)| Speaker {
+            network: network.config.clone(),
+            mac: network.mac.mac(),
+            routes: member.routes(network).collect(),
+        };
+        self.state.each().filter(|(network, _)| network.config.bgp.is_some()).map(speaker).collect()
+    }
+
+    pub fn rows(&self) -> Vec<OwnerRow> {
+        let name = &self.state.identity.name;
+        self.state.each().flat_map(|(network, member)| rows::of(network, member, name)).collect()
+    }
+}
+
+impl State {
+    fn each(&self) -> impl Iterator<Item = (&Network, &Member)> {
+        self.members.iter().map(|(&id, member)| (&self.networks[id], member))
+    }
+
+    /// Takes in a new snapshot.
+    fn follow(&mut self, tables: &Tables, now: Time, effect: &mut dyn FnMut(Effect)) {
+        let has_same_addresses = Arc::ptr_eq(&self.claims, &tables.claims);
+        if has_same_addresses
+            && (self.generation == Some(tables.generation) || now < self.next_reading)
+        {
+            return;
+        }
+        let pause = tables.services.len() / SERVICES_A_MILLISECOND;
+        self.next_reading = now + Duration::from_millis(pause as u64);
+        (self.generation, self.has_news) = (Some(tables.generation), true);
+        self.claims = tables.claims.clone();
+        let before = std::mem::replace(&mut self.networks, tables.networks.clone());
+        let has_gone = |&id: &NetworkId, _: &mut Member| {
+            let old = &before[id];
+            tables.networks.get(id).is_none_or(|new| new.link_differs(old) || new.mtu != old.mtu)
+        };
+        for (id, mut member) in self.members.extract_if(.., has_gone) {
+            member.election.offer(&BTreeMap::new(), now);
+            member.election.tick(now, &mut |action| {
+                if let Action::Send(heartbeat) = action {
+                    send(&before[id], &heartbeat, &self.identity, effect);
+                }
+            });
+        }
+        for (id, offers) in offers(tables) {
+            let member = self.members.entry(id).or_insert_with(|| {
+                self.elections += 1;
+                let network = &tables.networks[id];
+                let incarnation = self.identity.incarnation.wrapping_add(self.elections);
+                let own = Sender { mac: network.mac.mac(), incarnation };
+                let page =
+                    Heartbeat::bids_within(network.mtu.min(LONGEST_FRAME - ethernet::TAGGED));
+                let election = Election::new(own, self.identity.name.clone(), page);
+                Member { election, routed: BTreeMap::new(), obstacle: None, link: None }
+            });
+            member.routed = offers.routed;
+            member.election.offer(&offers.elected, now);
+            self.has_new_claims = true;
+        }
+    }
+
+    fn assess(&mut self, fitness: &Fitness, now: Time) {
+        for (&id, member) in &mut self.members {
+            let link = fitness.links[self.networks[id].port];
+            let (condition, obstacle) = match (link, fitness.obstacle) {
+                (None, _) => (Condition::LinkDown, Some("the link is down")),
+                (_, Some(obstacle)) => (Condition::Yielding, Some(obstacle)),
+                (_, None) => (Condition::Able, None),
+            };
+            member.election.set_condition(condition, now);
+            self.has_news |= std::mem::replace(&mut member.obstacle, obstacle) != obstacle;
+            // The link may have been down too briefly to be seen so.
+            if std::mem::replace(&mut member.link, link) != link {
+                member.election.announce_again();
+            }
+        }
+    }
+
+    fn hear(&mut self, diverted: &Diverted, now: Time, effect: &mut dyn FnMut(Effect)) {
+        let Some(Member { election, .. }) = self.members.get_mut(&diverted.network) else { return };
+        let Ok(link) = ethernet::Header::parse(&diverted.frame) else { return };
+        let (network, mac) = (&self.networks[diverted.network].config.name, link.source);
+        let cause = match Heartbeat::read(
+            &diverted.frame[link.length()..],
+            self.identity.key.as_ref(),
+        ) {
+            Ok(heartbeat) => {
+                if election.hear(&heartbeat, now) {
+                    self.has_news = true;
+                    effect(Effect::Joined { network, name: &heartbeat.name, mac });
+                }
+                return;
+            }
+            Err(Unreadable::Signature(heartbeat)) if election.concerns(&heartbeat) => {
+                "it has addresses of ours but not the same sync secret, so both answer for them; \
+                 give all replicas one secret"
+                    .into()
+            }
+            Err(Unreadable::Version(version)) => format!(
+                "its heartbeats are of version {version}, which this release cannot read; \
+                 if it is a replica, upgrade this one"
+            ),
+            Err(_) => return,
+        };
+        if election.hear_stranger(mac, now) {
+            effect(Effect::Stranger { network, mac, cause: &cause });
+        }
+    }
+
+    fn elect(&mut self, now: Time, effect: &mut dyn FnMut(Effect)) {
+        let has_new_claims = std::mem::take(&mut self.has_new_claims);
+        for (&id, member) in &mut self.members {
+            let (network, mut taken, mut given_up) = (&self.networks[id], Vec::new(), Vec::new());
+            let name = &network.config.name;
+            member.election.tick(now, &mut |action| match action {
+                Action::Send(heartbeat) => send(network, &heartbeat, &self.identity, effect),
+                Action::Announce(address) => self.announcer.add(now, id, address),
+                Action::Lost { mac, name: peer } => {
+                    self.has_news = true;
+                    effect(Effect::Lost { network: name, name: &peer, mac });
+                }
+                Action::Changed { address, from, to } => {
+                    self.claims.set(id, address, to.answers());
+                    self.has_news = true;
+                    if from.holds() != to.holds() {
+                        if to.holds() { &mut taken } else { &mut given_up }.push(address);
+                    }
+                }
+            });
+            if has_new_claims {
+                for (&address, seat) in member.election.seats() {
+                    self.claims.set(id, address, seat.tenure.answers());
+                }
+            }
+            if !taken.is_empty() || !given_up.is_empty() {
+                effect(Effect::Moved { network: name, taken: &taken, given_up: &given_up });
+            }
+        }
+    }
+}
+
+/// Broadcast, which even a virtual function that isn't trusted receives.
+fn send(
+    network: &Network,
+    heartbeat: &Heartbeat,
+    identity: &Identity,
+    effect: &mut dyn FnMut(Effect),
+) {
+    // Nothing suggests that there are replicas, and the network was asked to be left in peace.
+    if network.config.announce == Announce::None && identity.key.is_none() {
+        return;
+    }
+    let link =
+        ethernet::Header { ethertype: ethernet::HEARTBEAT, ..network.link_to(Mac::BROADCAST) };
+    let mut frame = link.frame().to_vec();
+    heartbeat.write(identity.key.as_ref(), &mut frame);
+    effect(Effect::Send { port: network.port, frame: &frame });
+}

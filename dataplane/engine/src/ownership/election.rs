@@ -1,0 +1,370 @@
+//! Decides which of a network's shared addresses this replica holds.
+//!
+//! Every replica bids for the addresses that it has, and repeats its bids in heartbeats. Three
+//! rules settle the rest:
+//!
+//! 1. Take an address if no replica that is heard has a stronger bid.
+//! 2. Let go of it only when a stronger bidder says that it holds it. So replicas that disagree
+//!    may both answer for a moment, but an address is never left to one that doesn't take it.
+//! 3. Announce it again whenever another's bid for it changes, since that one may have announced it.
+//!
+//! Nothing is acknowledged: whatever is lost is said again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use sidelane_api::config::Mac;
+
+use super::heartbeat::{Bid, Heartbeat, Sender};
+use super::pager::Pager;
+use super::roster::{Departure, Roster};
+use crate::Time;
+use crate::address::family;
+
+/// How long others get to speak up before an address is first taken.
+pub const LISTENING: Duration = Duration::from_millis(250);
+/// Repairs the caches that a replica spoilt which came and went unheard.
+pub const REFRESH: Duration = Duration::from_secs(30);
+/// The rank of the one NAT address of each family that a replica wants most. Without it, the hash
+/// would often leave a replica with none.
+const FAVOURITE: u8 = 2;
+
+/// An address that this replica is configured to serve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub purpose: Purpose,
+    /// How well the services behind it can be served from here, up to 126.
+    pub merit: u8,
+    /// Whether it goes with the other tied addresses, which must all have the same merit.
+    pub is_tied: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Vip,
+    /// A VIP that is better off with a replica that has a NAT address.
+    FullNatVip,
+    NatSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Able,
+    /// It takes nothing, and keeps what it has only until another takes it.
+    Yielding,
+    LinkDown,
+}
+
+/// What this replica does with an address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tenure {
+    #[default]
+    None,
+    /// It answers ARP and NDP while it listens, since no other replica is known to.
+    Provisional,
+    /// It holds the address, and another hasn't let go yet.
+    Contested,
+    Sole,
+}
+
+impl Tenure {
+    pub fn answers(self) -> bool {
+        self != Self::None
+    }
+
+    pub fn holds(self) -> bool {
+        self >= Self::Contested
+    }
+
+    /// Whether it may give out the ports of a NAT address.
+    pub fn allocates(self) -> bool {
+        matches!(self, Self::Provisional | Self::Sole)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Send(Heartbeat),
+    Announce(IpAddr),
+    Changed { address: IpAddr, from: Tenure, to: Tenure },
+    Lost { mac: Mac, name: String },
+}
+
+pub struct Seat {
+    pub offer: Offer,
+    pub tenure: Tenure,
+    pub rivals: Vec<(Sender, Bid)>,
+    bid: Bid,
+    listens_until: Time,
+    is_listening: bool,
+    /// Neighbours may have been told another MAC.
+    is_disturbed: bool,
+}
+
+impl Seat {
+    /// Whether it is still giving the others time to speak up.
+    pub fn is_listening(&self) -> bool {
+        self.is_listening
+    }
+
+    /// Whether another replica would take the address if this one were gone.
+    pub fn has_heir(&self) -> bool {
+        self.rivals.iter().any(|(_, bid)| bid.rank > 0)
+    }
+
+    /// Whether the rival's bid is another than before.
+    fn set_rival(&mut self, sender: Sender, bid: Option<Bid>) -> bool {
+        let at = self.rivals.iter().position(|&(rival, _)| rival == sender);
+        let before = at.map(|at| self.rivals.swap_remove(at).1);
+        self.rivals.extend(bid.map(|bid| (sender, bid)));
+        self.is_disturbed |= before != bid;
+        before != bid
+    }
+}
+
+pub struct Election {
+    own: Sender,
+    condition: Condition,
+    seats: BTreeMap<IpAddr, Seat>,
+    nat_sources: Vec<IpAddr>,
+    /// By family: whether it has a NAT address to itself.
+    translates: [bool; 2],
+    /// The seats that must be thought over, now and later.
+    unsettled: BTreeSet<IpAddr>,
+    wakeups: BTreeSet<(Time, IpAddr)>,
+    roster: Roster,
+    pager: Pager,
+    next_refresh: Option<Time>,
+}
+
+impl Election {
+    /// A heartbeat will have at most `page` bids.
+    pub fn new(own: Sender, name: String, page: usize) -> Self {
+        Self {
+            own,
+            condition: Condition::Able,
+            seats: BTreeMap::new(),
+            nat_sources: Vec::new(),
+            translates: [false; 2],
+            unsettled: BTreeSet::new(),
+            wakeups: BTreeSet::new(),
+            roster: Roster::default(),
+            pager: Pager::new(own, name, page),
+            next_refresh: None,
+        }
+    }
+
+    pub fn seats(&self) -> &BTreeMap<IpAddr, Seat> {
+        &self.seats
+    }
+
+    pub fn nat_seats(&self) -> impl Iterator<Item = (IpAddr, &Seat)> {
+        self.nat_sources.iter().map(|address| (*address, &self.seats[address]))
+    }
+
+    pub fn name_of(&self, peer: Sender) -> &str {
+        self.roster.name_of(peer)
+    }
+
+    pub fn has_peers(&self) -> bool {
+        self.roster.has_live_peers()
+    }
+
+    /// Replaces all offers.
+    pub fn offer(&mut self, offers: &BTreeMap<IpAddr, Offer>, now: Time) {
+        for (address, _) in self.seats.extract_if(.., |address, _| !offers.contains_key(address)) {
+            self.pager.changed(address);
+        }
+        for (&address, &offer) in offers {
+            if let Some(seat) = self.seats.get_mut(&address) {
+                if std::mem::replace(&mut seat.offer, offer) != offer {
+                    self.unsettled.insert(address);
+                }
+                continue;
+            }
+            let seat = Seat {
+                offer,
+                tenure: Tenure::None,
+                rivals: Vec::new(),
+                // If it had the address before, it must not seem to be in the same term still.
+                bid: Bid { term: self.pager.sequence() as u8, ..Bid::default() },
+                listens_until: now + LISTENING,
+                is_listening: true,
+                is_disturbed: false,
+            };
+            self.wakeups.insert((seat.listens_until, address));
+            self.seats.insert(address, seat);
+            self.unsettled.insert(address);
+            self.pager.changed(address);
+        }
+        let sources = offers.iter().filter(|(_, offer)| offer.purpose == Purpose::NatSource);
+        self.nat_sources = sources.map(|(&address, _)| address).collect();
+        // Even if no seat is left, what depends on NAT addresses must be looked at.
+        self.unsettled.extend(offers.keys().next());
+    }
+
+    pub fn set_condition(&mut self, condition: Condition, now: Time) {
+        if std::mem::replace(&mut self.condition, condition) == condition {
+            return;
+        }
+        for (&address, seat) in &mut self.seats {
+            self.unsettled.insert(address);
+            // It may have been deaf.
+            if condition == Condition::Able {
+                seat.listens_until = now + LISTENING;
+                self.wakeups.insert((seat.listens_until, address));
+            }
+        }
+    }
+
+    /// Announces all that it holds.
+    pub fn announce_again(&mut self) {
+        for (&address, seat) in self.seats.iter_mut().filter(|(_, seat)| seat.bid.holds) {
+            seat.is_disturbed = true;
+            self.unsettled.insert(address);
+        }
+    }
+
+    /// Whether the heartbeat bids for any address that this replica has.
+    pub fn concerns(&self, heartbeat: &Heartbeat) -> bool {
+        heartbeat.bids.iter().any(|(address, _)| self.seats.contains_key(address))
+    }
+
+    /// Takes in a heartbeat, and tells whether its sender is a peer that wasn't heard before.
+    pub fn hear(&mut self, heartbeat: &Heartbeat, now: Time) -> bool {
+        let sender = heartbeat.sender;
+        if sender == self.own || self.condition == Condition::LinkDown {
+            return false;
+        }
+        let Some(is_new) = self.roster.admit(heartbeat, self.concerns(heartbeat), now) else {
+            return false;
+        };
+        self.next_refresh.get_or_insert(now + REFRESH);
+        for (&address, seat) in self.seats.range_mut(heartbeat.range.clone()) {
+            let at = heartbeat.bids.binary_search_by_key(&address, |&(address, _)| address);
+            let bid = at.ok().map(|at| heartbeat.bids[at].1);
+            if seat.set_rival(sender, bid) {
+                self.unsettled.insert(address);
+                // It may not know our bid, and shouldn't have to wait for that page's turn.
+                self.pager.answer(address);
+            }
+        }
+        is_new
+    }
+
+    /// Notes a replica whose heartbeats can't be believed, and tells whether it is a new one. It
+    /// holds whatever it has, so when it falls silent everything is announced again.
+    pub fn hear_stranger(&mut self, mac: Mac, now: Time) -> bool {
+        self.roster.admit_stranger(mac, now)
+    }
+
+    /// Call it every few milliseconds.
+    pub fn tick(&mut self, now: Time, act: &mut impl FnMut(Action)) {
+        for departure in self.roster.departures(now) {
+            match departure {
+                Departure::Stranger => self.announce_again(),
+                Departure::Peer(sender) => {
+                    for (&address, seat) in &mut self.seats {
+                        self.unsettled.extend(seat.set_rival(sender, None).then_some(address));
+                    }
+                    act(Action::Lost { mac: sender.mac, name: self.name_of(sender).into() });
+                }
+            }
+        }
+        if self.next_refresh.is_some_and(|due| due <= now) {
+            self.next_refresh = Some(now + REFRESH);
+            self.announce_again();
+        }
+        while let Some(&(_, address)) = self.wakeups.first().filter(|(due, _)| *due <= now) {
+            self.wakeups.pop_first();
+            self.unsettled.insert(address);
+        }
+        if !self.unsettled.is_empty() {
+            self.settle_all(now, act);
+        }
+        if self.condition != Condition::LinkDown {
+            self.pager.tick(&self.seats, |seat| seat.bid, now, &mut |page| act(Action::Send(page)));
+        }
+    }
+
+    /// NAT addresses come first, because the ranks of VIPs depend on them.
+    fn settle_all(&mut self, now: Time, act: &mut impl FnMut(Action)) {
+        let favourites = [0, 1].map(|wanted| self.favourite(wanted));
+        for address in self.nat_sources.clone() {
+            self.unsettled.remove(&address);
+            self.settle(address, favourites.contains(&Some(address)), now, act);
+        }
+        let translates = [0, 1].map(|wanted| {
+            self.nat_seats()
+                .any(|(source, seat)| family(source) == wanted && seat.tenure.allocates())
+        });
+        if std::mem::replace(&mut self.translates, translates) != translates {
+            let needy = self.seats.iter().filter(|(_, it)| it.offer.purpose == Purpose::FullNatVip);
+            self.unsettled.extend(needy.map(|(&address, _)| address));
+        }
+        for address in std::mem::take(&mut self.unsettled) {
+            self.settle(address, false, now, act);
+        }
+    }
+
+    /// Its best NAT address among those that it would win as its favourite. All replicas order
+    /// the pairs of a replica and an address alike, so this comes to rest, from the top down.
+    fn favourite(&self, wanted: usize) -> Option<IpAddr> {
+        let own = |address| Bid { rank: FAVOURITE, ..Bid::default() }.strength(self.own, address);
+        let is_open = |&(address, seat): &(IpAddr, &Seat)| {
+            family(address) == wanted
+                && seat
+                    .rivals
+                    .iter()
+                    .all(|&(rival, bid)| bid.strength(rival, address) < own(address))
+        };
+        self.nat_seats().filter(is_open).map(|(address, _)| address).max_by_key(|&it| own(it))
+    }
+
+    fn settle(
+        &mut self,
+        address: IpAddr,
+        is_favourite: bool,
+        now: Time,
+        act: &mut impl FnMut(Action),
+    ) {
+        let Some(seat) = self.seats.get_mut(&address) else { return };
+        let Offer { purpose, merit, is_tied } = seat.offer;
+        let rank = match purpose {
+            _ if self.condition != Condition::Able => 0,
+            Purpose::NatSource if !is_tied => FAVOURITE - u8::from(!is_favourite),
+            Purpose::FullNatVip if !is_tied && !self.translates[family(address)] => 2 * merit + 1,
+            _ => 2 * merit + 2,
+        };
+        let mut bid = Bid { rank, is_tied, ..seat.bid };
+        let own = bid.strength(self.own, address);
+        let mut stronger =
+            seat.rivals.iter().filter(|(rival, it)| it.strength(*rival, address) > own);
+        seat.is_listening = now < seat.listens_until;
+        bid.holds = if bid.holds {
+            self.condition != Condition::LinkDown && !stronger.any(|(_, rival)| rival.holds)
+        } else {
+            rank > 0 && !seat.is_listening && stronger.next().is_none()
+        };
+        let takes = bid.holds && !seat.bid.holds;
+        bid.term = bid.term.wrapping_add(takes.into());
+        if std::mem::replace(&mut seat.bid, bid) != bid {
+            self.pager.changed(address);
+        }
+
+        let to = match bid.holds {
+            true if seat.rivals.iter().any(|(_, rival)| rival.holds) => Tenure::Contested,
+            true => Tenure::Sole,
+            false if rank > 0 && seat.rivals.is_empty() => Tenure::Provisional,
+            false => Tenure::None,
+        };
+        let from = std::mem::replace(&mut seat.tenure, to);
+        if from != to {
+            act(Action::Changed { address, from, to });
+        }
+        if (std::mem::take(&mut seat.is_disturbed) || takes) && bid.holds {
+            act(Action::Announce(address));
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Reads from a snapshot which addresses this replica has to offer, and how well it serves them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use sidelane_api::config::{Announce, Mode};
+
+use super::election::{Offer, Purpose};
+use crate::address::is_unicast;
+use crate::snapshot::{NetworkId, Tables};
+
+const HIGHEST_MERIT: usize = 126;
+
+/// What one network has to attract.
+#[derive(Default)]
+pub struct Offers {
+    /// The addresses of which one replica holds each.
+    pub elected: BTreeMap<IpAddr, Offer>,
+    /// The VIPs that all replicas announce by BGP, unless there is a reason not to.
+    pub routed: BTreeMap<IpAddr, Option<&'static str>>,
+}
+
+/// The services on one VIP.
+#[derive(Default)]
+struct Users {
+    with_backends: bool,
+    without_backends: bool,
+    dnat: bool,
+    full_nat: bool,
+}
+
+pub fn offers(tables: &Tables) -> BTreeMap<NetworkId, Offers> {
+    let mut vips = BTreeMap::<_, Users>::new();
+    for service in tables.services.iter().flatten() {
+        for &vip in service.config.vips.iter().filter(|&&vip| is_unicast(vip)) {
+            let users = vips.entry((service.network, vip)).or_default();
+            users.with_backends |= !service.backends.is_empty();
+            users.without_backends |= service.backends.is_empty();
+            users.dnat |= service.config.mode == Mode::Dnat;
+            users.full_nat |= service.config.mode == Mode::FullNat;
+        }
+    }
+
+    let mut all = BTreeMap::<_, Offers>::new();
+    for ((network, vip), users) in vips {
+        let offers = all.entry(network).or_default();
+        let obstacle = if !users.with_backends {
+            Some("it has no backend")
+        } else if tables.index.role(network, vip).is_shunned {
+            Some("it has no backend where this replica stands")
+        } else {
+            None
+        };
+        if tables.claims.is_shared(network, vip) {
+            let purpose = if users.full_nat { Purpose::FullNatVip } else { Purpose::Vip };
+            let merit = obstacle.map_or(2 - u8::from(users.without_backends), |_| 0);
+            let is_tied = tables.index.nat(network).dnat && (users.dnat || users.full_nat);
+            offers.elected.insert(vip, Offer { purpose, merit, is_tied });
+        } else if tables.networks[network].config.announce == Announce::Bgp
+            && !tables.networks[network].has_address(vip)
+        {
+            offers.routed.insert(vip, obstacle);
+        }
+    }
+    for network in tables.networks.iter() {
+        let elected = &mut all.entry(network.id).or_default().elected;
+        // Backends may send their dnat replies by way of any dnat VIP or NAT address.
+        let is_tied = tables.index.nat(network.id).dnat;
+        let merits = elected.values().filter(|it| it.is_tied).map(|it| usize::from(it.merit));
+        let merit = merits.sum::<usize>().min(HIGHEST_MERIT) as u8;
+        for &source in &network.config.nat_addresses {
+            if tables.claims.is_shared(network.id, source) {
+                elected.insert(source, Offer { purpose: Purpose::NatSource, merit, is_tied });
+            }
+        }
+        elected.values_mut().filter(|offer| offer.is_tied).for_each(|offer| offer.merit = merit);
+    }
+    all
+}

@@ -1,0 +1,91 @@
+//! The exception path: BGP and BFD between a network's routers and the kernel, where BIRD runs.
+//!
+//! The kernel's interface has no ARP and no VLAN, so the link layer is all ours. Nothing else that
+//! the kernel sends gets out: it would answer the replies to NAT flows with resets.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use sidelane_api::config::Protocol;
+
+use crate::address::Address;
+use crate::neighbors::{Event, Neighbor, Neighbors};
+use crate::snapshot::Network;
+use crate::wire::ethernet;
+use crate::wire::ip::Datagram;
+use crate::wire::transport::Flow;
+
+const BGP: u16 = 179;
+/// Over one hop (RFC 5881), and over several (RFC 5883).
+const BFD: [u16; 2] = [3784, 4784];
+const TCP_FLAGS: usize = 13;
+const TCP_RESET: u8 = 0x04;
+
+/// What becomes of the kernel's TCP resets.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Resets {
+    Pass,
+    /// On a port that is a kernel interface the kernel sees each segment twice, and would reset
+    /// the session for the copy that didn't come through the tap.
+    Drop,
+}
+
+/// Whether the datagram, which is between `peer` and `own`, belongs to a configured session.
+pub fn is_routing<A: Address>(
+    network: &Network,
+    datagram: &Datagram<A>,
+    frame: &[u8],
+    peer: A,
+    own: A,
+) -> bool {
+    let is_session = |flow: Flow<A>| match flow.protocol {
+        Protocol::Tcp => [flow.ports.source(), flow.ports.destination()].contains(&BGP),
+        Protocol::Udp => BFD.contains(&flow.ports.destination()),
+        Protocol::Sctp => false,
+    };
+    network.bgp_peers().any(|address| address == peer.into())
+        && network.has_address(own.into())
+        && datagram.fragment.is_none()
+        && Flow::of(datagram, frame).is_some_and(is_session)
+}
+
+/// A router's frame, as the kernel is to get it.
+pub fn inward(frame: &[u8]) -> Option<Vec<u8>> {
+    let link = ethernet::Header::parse(frame).ok()?;
+    Some([&ethernet::Header { tag: None, ..link }.frame(), &frame[link.length()..]].concat())
+}
+
+/// The kernel's frame, as the port is to send it.
+pub fn outward(
+    network: &Network,
+    neighbors: &Neighbors,
+    frame: &[u8],
+    resets: Resets,
+) -> Option<Vec<u8>> {
+    let link = ethernet::Header::parse(frame).ok()?;
+    let peer = match link.ethertype {
+        ethernet::IPV4 => peer::<Ipv4Addr>(network, frame, link.length(), resets),
+        ethernet::IPV6 => peer::<Ipv6Addr>(network, frame, link.length(), resets),
+        _ => None,
+    };
+    let neighbor = Neighbor { network: network.id, address: network.next_hop(peer?)? };
+    let Some(mac) = neighbors.mac(neighbor) else {
+        neighbors.report(Event::Wanted(neighbor));
+        return None;
+    };
+    let header = ethernet::Header { ethertype: link.ethertype, ..network.link_to(mac.mac()) };
+    Some([&header.frame(), &frame[link.length()..]].concat())
+}
+
+fn peer<A: Address>(
+    network: &Network,
+    frame: &[u8],
+    start: usize,
+    resets: Resets,
+) -> Option<IpAddr> {
+    let datagram = Datagram::<A>::parse(frame, start).ok()?;
+    let is_reset = Flow::of(&datagram, frame)?.protocol == Protocol::Tcp
+        && datagram.payload_in(frame).get(TCP_FLAGS)? & TCP_RESET != 0;
+    let passes = is_routing(network, &datagram, frame, datagram.destination, datagram.source)
+        && !(is_reset && resets == Resets::Drop);
+    passes.then(|| datagram.destination.into())
+}

@@ -1,0 +1,98 @@
+//! The replicas that are heard on a network, and when they count as gone.
+
+use std::time::Duration;
+
+use sidelane_api::config::Mac;
+
+use super::heartbeat::{Heartbeat, Sender};
+use super::pager::INTERVAL;
+use crate::Time;
+
+/// Five heartbeats in a row may be lost, and a take-over still has time to spare within a second.
+pub const SILENCE: Duration = Duration::from_millis(600);
+const MOST_PEERS: usize = 128;
+const MOST_STRANGERS: usize = 16;
+
+/// It is remembered after it has gone, so that a late heartbeat can't bring it back.
+struct Peer {
+    sender: Sender,
+    name: String,
+    sequence: u64,
+    heard: Time,
+    is_live: bool,
+}
+
+pub enum Departure {
+    Peer(Sender),
+    Stranger,
+}
+
+#[derive(Default)]
+pub struct Roster {
+    peers: Vec<Peer>,
+    strangers: Vec<(Mac, Time)>,
+    last_look: Option<Time>,
+}
+
+impl Roster {
+    /// `None` if the heartbeat is to be ignored, and else whether its sender is new or back. An
+    /// unrelated balancer, whose heartbeats are of no `concern`, is never listed.
+    pub fn admit(&mut self, heartbeat: &Heartbeat, concerns: bool, now: Time) -> Option<bool> {
+        let Heartbeat { sender, sequence, .. } = *heartbeat;
+        if let Some(peer) = self.peers.iter_mut().find(|peer| peer.sender == sender) {
+            if sequence <= peer.sequence {
+                return None;
+            }
+            (peer.sequence, peer.heard) = (sequence, now);
+            return (peer.is_live || concerns).then(|| !std::mem::replace(&mut peer.is_live, true));
+        }
+        if !concerns {
+            return None;
+        }
+        if self.peers.len() == MOST_PEERS {
+            self.peers.remove(self.peers.iter().position(|peer| !peer.is_live)?);
+        }
+        let name = heartbeat.name.clone();
+        self.peers.push(Peer { sender, name, sequence, heard: now, is_live: true });
+        Some(true)
+    }
+
+    /// Whether it is new.
+    pub fn admit_stranger(&mut self, mac: Mac, now: Time) -> bool {
+        if let Some((_, heard)) = self.strangers.iter_mut().find(|(known, _)| *known == mac) {
+            *heard = now;
+            return false;
+        }
+        let has_room = self.strangers.len() < MOST_STRANGERS;
+        self.strangers.extend(has_room.then_some((mac, now)));
+        has_room
+    }
+
+    /// Those who have just been silent for too long.
+    pub fn departures(&mut self, now: Time) -> Vec<Departure> {
+        let gap =
+            Duration::from_millis(self.last_look.replace(now).map_or(0, |it| now.millis_since(it)));
+        let mut departures = Vec::new();
+        for peer in self.peers.iter_mut().filter(|peer| peer.is_live) {
+            // While this process stood still, it couldn't have heard anything.
+            if gap > 2 * INTERVAL {
+                peer.heard = now.min(peer.heard + gap);
+            }
+            if peer.heard + SILENCE <= now {
+                peer.is_live = false;
+                departures.push(Departure::Peer(peer.sender));
+            }
+        }
+        let silent = self.strangers.extract_if(.., |(_, heard)| *heard + SILENCE <= now);
+        departures.extend(silent.map(|_| Departure::Stranger));
+        departures
+    }
+
+    pub fn has_live_peers(&self) -> bool {
+        self.peers.iter().any(|peer| peer.is_live)
+    }
+
+    pub fn name_of(&self, sender: Sender) -> &str {
+        self.peers.iter().find(|peer| peer.sender == sender).map_or("", |peer| &peer.name)
+    }
+}

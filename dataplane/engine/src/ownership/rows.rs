@@ -1,0 +1,52 @@
+//! What `show owners` lists.
+
+use std::net::IpAddr;
+
+use sidelane_api::messages::{OwnerRow, ReplicaName};
+
+use super::claimant::Member;
+use super::election::{Purpose, Seat, Tenure};
+use crate::snapshot::Network;
+
+pub fn of(network: &Network, member: &Member, own_name: &str) -> Vec<OwnerRow> {
+    let own = ReplicaName { name: own_name.into(), mac: network.mac.mac() };
+    let row = |address, role: &str, state: &str, reason: Option<&str>| OwnerRow {
+        network: network.config.name.clone(),
+        address,
+        role: role.into(),
+        state: state.into(),
+        owners: Vec::new(),
+        standby: Vec::new(),
+        reason: reason.map(Into::into),
+    };
+    let elected = |(&address, seat): (&IpAddr, &Seat)| {
+        let role = if seat.offer.purpose == Purpose::NatSource { "nat" } else { "vip" };
+        let state = match seat.tenure {
+            Tenure::Sole | Tenure::Contested => "owner",
+            _ if member.obstacle.is_some() => "withdrawn",
+            _ if seat.is_listening() => "listening",
+            _ => "standby",
+        };
+        let mut row = row(address, role, state, member.obstacle);
+        let rivals = seat.rivals.iter().map(|&(rival, bid)| {
+            let name = ReplicaName { name: member.election.name_of(rival).into(), mac: rival.mac };
+            (name, bid.holds, bid.rank > 0)
+        });
+        let mut all: Vec<_> = rivals.collect();
+        all.push((own.clone(), seat.tenure.holds(), member.obstacle.is_none()));
+        all.sort_by_key(|(replica, ..)| replica.mac);
+        for (replica, holds, is_able) in all {
+            if holds {
+                row.owners.push(replica);
+            } else if is_able {
+                row.standby.push(replica);
+            }
+        }
+        row
+    };
+    let routed = |(&vip, why_not): (&IpAddr, &Option<&str>)| match member.obstacle.or(*why_not) {
+        None => OwnerRow { owners: vec![own.clone()], ..row(vip, "vip", "announced", None) },
+        reason => row(vip, "vip", "withdrawn", reason),
+    };
+    member.routed.iter().map(routed).chain(member.election.seats().iter().map(elected)).collect()
+}

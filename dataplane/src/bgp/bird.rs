@@ -1,0 +1,162 @@
+//! BIRD's configuration file, and its control socket.
+
+use std::collections::HashMap;
+use std::fs::Permissions;
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use sidelane_engine::ownership::Speaker;
+use tempfile::NamedTempFile;
+
+use super::script;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Where a balancer and its BIRD meet.
+pub struct Files {
+    pub socket: PathBuf,
+    pub config: PathBuf,
+    pub control: PathBuf,
+}
+
+impl Files {
+    pub fn beside(socket: &Path) -> Self {
+        let [config, control] = ["bird.conf", "bird.ctl"].map(|it| socket.with_extension(it));
+        Self { socket: socket.into(), config, control }
+    }
+
+    /// Lets BIRD start before the balancer has.
+    pub fn ensure_config(&self) -> io::Result<()> {
+        if self.config.exists() {
+            return Ok(());
+        }
+        match self.draft(&[])?.persist_noclobber(&self.config) {
+            Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+            _ => Ok(()),
+        }
+    }
+
+    /// It is renamed into place, so that BIRD never reads half a file.
+    fn draft(&self, speakers: &[Speaker]) -> io::Result<NamedTempFile> {
+        let directory = self.config.parent().filter(|it| !it.as_os_str().is_empty());
+        let directory = directory.unwrap_or(Path::new("."));
+        std::fs::create_dir_all(directory)?;
+        let mut draft = NamedTempFile::new_in(directory)?;
+        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        draft.write_all(script::Script(speakers).to_string().as_bytes())?;
+        Ok(draft)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Session {
+    pub state: String,
+    pub detail: Option<String>,
+}
+
+pub struct Bird {
+    files: Files,
+    /// What the file says.
+    written: Option<Arc<Vec<Speaker>>>,
+    connection: Option<BufReader<UnixStream>>,
+    /// Whether the process at the other end has read the file as it is.
+    is_loaded: bool,
+    is_safe: bool,
+}
+
+impl Bird {
+    pub fn new(files: Files) -> Self {
+        Self { files, written: None, connection: None, is_loaded: false, is_safe: false }
+    }
+
+    /// Whether it is certain that no BIRD runs with an older configuration.
+    pub fn is_safe(&self) -> bool {
+        self.is_safe
+    }
+
+    /// Has BIRD run these speakers, and gives its sessions by name.
+    pub fn configure(&mut self, speakers: &Arc<Vec<Speaker>>) -> Result<HashMap<String, Session>> {
+        self.is_safe = false;
+        if self.written.as_ref().is_none_or(|written| !Arc::ptr_eq(written, speakers)) {
+            let path = &self.files.config;
+            // A balancer that has never spoken BGP leaves no file about.
+            if speakers.is_empty() && !path.exists() {
+                self.is_safe = true;
+                return Ok(HashMap::new());
+            }
+            let written = self.files.draft(speakers).and_then(|draft| Ok(draft.persist(path)?));
+            written.with_context(|| format!("cannot write {}", path.display()))?;
+            (self.written, self.is_loaded) = (Some(speakers.clone()), false);
+        }
+        let mut connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
+        if !self.is_loaded {
+            ask(&mut connection, "configure")?;
+        }
+        (self.is_loaded, self.is_safe) = (true, true);
+        let protocols = ask(&mut connection, "show protocols")?;
+        self.connection = Some(connection);
+        Ok(protocols.iter().filter_map(|line| session(line)).collect())
+    }
+
+    fn connect(&mut self) -> Result<BufReader<UnixStream>> {
+        self.is_loaded = false;
+        let Files { socket, control, .. } = &self.files;
+        let stream = match UnixStream::connect(control) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+            {
+                self.is_safe = true;
+                bail!("BIRD is not running; start `sidelane bird --socket {}`", socket.display())
+            }
+            other => {
+                other.with_context(|| format!("cannot reach BIRD at {}", control.display()))?
+            }
+        };
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        let mut connection = BufReader::new(stream);
+        reply(&mut connection)?;
+        Ok(connection)
+    }
+}
+
+fn ask(connection: &mut BufReader<UnixStream>, command: &str) -> Result<Vec<String>> {
+    connection.get_mut().write_all(format!("{command}\n").as_bytes()).context("BIRD has gone")?;
+    reply(connection)
+}
+
+/// The lines of one reply, without their codes. A line starts with four digits and then `-`, or a
+/// space if it is the last; or with a space alone if its code is that of the line before.
+fn reply(connection: &mut impl BufRead) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    for line in connection.lines() {
+        let line = line.context("BIRD doesn't answer")?;
+        let (code, text) =
+            line.split_at_checked(if line.starts_with(' ') { 1 } else { 5 }).unwrap_or_default();
+        if code.starts_with(['8', '9']) {
+            bail!("BIRD refuses its configuration ({text}); it must be 2.0.8 or later");
+        }
+        lines.push(text.into());
+        if code.len() == 5 && code.ends_with(' ') {
+            return Ok(lines);
+        }
+    }
+    bail!("BIRD has gone")
+}
+
+/// Reads a row of `show protocols`: name, kind, table, state, time, BGP's state, and any error.
+fn session(line: &str) -> Option<(String, Session)> {
+    let words: Vec<_> = line.split_whitespace().collect();
+    let [name, "BGP", _, _, _, rest @ ..] = &words[..] else { return None };
+    let (state, detail) = match rest {
+        [state, detail @ ..] if !state.ends_with(':') => (state.to_lowercase(), detail),
+        detail => ("down".into(), detail),
+    };
+    let detail = (!detail.is_empty()).then(|| detail.join(" "));
+    Some((name.to_string(), Session { state, detail }))
+}

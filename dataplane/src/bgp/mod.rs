@@ -1,0 +1,177 @@
+//! `announce: bgp`. BIRD speaks BGP and BFD, through a tap for each network; the balancer writes
+//! BIRD's configuration, with a static route for each address to announce, and has it reloaded.
+
+mod bird;
+mod script;
+mod tap;
+mod tun;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use bird::Files;
+use bird::{Bird, Session};
+use parking_lot::{Condvar, Mutex};
+use sidelane_api::messages::BgpRow;
+use sidelane_engine::ownership::{LONGEST_FRAME, Speaker};
+use tap::{Plan, Tap};
+
+use crate::runtime::Dataplane;
+
+/// How often BIRD is asked about its sessions, and what failed is tried again.
+const INTERVAL: Duration = Duration::from_millis(250);
+/// From each tap, at one reading.
+const FRAMES: usize = 64;
+/// Time for BIRD's last words to get from the tap to the wire.
+const FAREWELL: Duration = Duration::from_millis(50);
+
+/// What the thread that deals with BIRD shares with the others.
+#[derive(Default)]
+pub struct Shared {
+    wishes: Mutex<Wishes>,
+    wished: Condvar,
+    /// By network.
+    taps: Mutex<BTreeMap<String, Tap>>,
+    rows: Mutex<Vec<BgpRow>>,
+}
+
+#[derive(Default)]
+struct Wishes {
+    speakers: Arc<Vec<Speaker>>,
+    is_closed: bool,
+    are_new: bool,
+}
+
+impl Shared {
+    pub fn want(&self, speakers: Vec<Speaker>) {
+        let mut wishes = self.wishes.lock();
+        if !wishes.is_closed && *wishes.speakers != speakers {
+            (wishes.speakers, wishes.are_new) = (speakers.into(), true);
+            self.wished.notify_one();
+        }
+    }
+
+    /// Ends all sessions for good.
+    pub fn close(&self) {
+        *self.wishes.lock() = Wishes { speakers: Arc::default(), is_closed: true, are_new: true };
+        self.wished.notify_one();
+    }
+
+    pub fn write(&self, network: &str, frame: &[u8]) {
+        self.taps.lock().get(network).inspect(|tap| tap.write(frame));
+    }
+
+    /// Passes on what the kernel has sent, with the name of each frame's network.
+    pub fn read(&self, mut take: impl FnMut(&str, &[u8])) {
+        for (network, tap) in &*self.taps.lock() {
+            let mut buffer = [0; LONGEST_FRAME];
+            for _ in 0..FRAMES {
+                let Some(frame) = tap.read(&mut buffer) else { break };
+                take(network, frame);
+            }
+        }
+    }
+
+    pub fn rows(&self) -> Vec<BgpRow> {
+        self.rows.lock().clone()
+    }
+
+    pub fn is_announcing(&self) -> bool {
+        self.rows.lock().iter().any(|row| row.routes > 0)
+    }
+
+    pub fn has_sessions(&self) -> bool {
+        self.rows.lock().iter().any(BgpRow::is_established)
+    }
+}
+
+/// Starts the thread, which sleeps while no network speaks BGP and ends with the process.
+pub fn spawn(dataplane: Arc<Dataplane>, socket: &Path) -> std::io::Result<()> {
+    let mut bird = Bird::new(Files::beside(socket));
+    let run = move || {
+        let shared = &dataplane.presence.bgp;
+        let mut speakers = Arc::default();
+        loop {
+            let is_settled = steer(shared, &mut bird, &speakers);
+            let mut wishes = shared.wishes.lock();
+            if is_settled && speakers.is_empty() {
+                shared.wished.wait_while(&mut wishes, |wishes| !wishes.are_new);
+            } else {
+                shared.wished.wait_while_for(&mut wishes, |wishes| !wishes.are_new, INTERVAL);
+            }
+            wishes.are_new = false;
+            speakers = wishes.speakers.clone();
+        }
+    };
+    std::thread::Builder::new().name("bgp".into()).spawn(run).map(drop)
+}
+
+/// Brings BIRD and the taps in line with `speakers`, and tells whether BIRD is.
+fn steer(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool {
+    // BIRD comes first: it may still have the routes of a balancer that was killed, and would
+    // announce them as soon as their tap is back.
+    let sessions = bird.configure(speakers);
+    if speakers.is_empty() && shared.has_sessions() {
+        std::thread::sleep(FAREWELL);
+    }
+    let plans: BTreeMap<_, _> =
+        speakers.iter().map(|it| (&it.network.name, Plan::of(it))).collect();
+    let is_outdated = |network: &String, tap: &mut Tap| plans.get(network) != Some(&tap.plan);
+    // Closing one takes the kernel a while, so not under the lock.
+    let outdated: Vec<_> = shared.taps.lock().extract_if(.., is_outdated).collect();
+    drop(outdated);
+
+    let mut rows = Vec::new();
+    for speaker in speakers.iter() {
+        let (network, plan) = (&speaker.network.name, &plans[&speaker.network.name]);
+        let mut trouble = sessions.as_ref().err().map(|error| format!("{error:#}"));
+        if bird.is_safe() && !shared.taps.lock().contains_key(network) {
+            match Tap::open(plan.clone()) {
+                Ok(tap) => drop(shared.taps.lock().insert(network.clone(), tap)),
+                Err(error) => trouble = Some(format!("{error:#}")),
+            }
+        }
+        for peer in speaker.network.bgp.iter().flat_map(|bgp| &bgp.peers) {
+            let name = script::session_name(&plan.name, peer.address);
+            let session = sessions.as_ref().ok().and_then(|sessions| sessions.get(&name));
+            let Session { state, detail } = match (&trouble, session) {
+                (None, Some(session)) => session.clone(),
+                _ => Session { state: "down".into(), detail: trouble.clone() },
+            };
+            let mut row = BgpRow {
+                network: network.clone(),
+                peer: peer.address,
+                asn: peer.asn,
+                bfd: peer.bfd,
+                interface: plan.name.clone(),
+                state,
+                routes: 0,
+                detail,
+            };
+            if row.is_established() {
+                row.routes = script::routes_for(speaker, peer.address).count();
+            }
+            rows.push(row);
+        }
+    }
+    log_changes(&shared.rows(), &rows);
+    *shared.rows.lock() = rows;
+    sessions.is_ok() || bird.is_safe()
+}
+
+fn log_changes(before: &[BgpRow], rows: &[BgpRow]) {
+    for row in rows {
+        let old = before.iter().find(|old| (&old.network, old.peer) == (&row.network, row.peer));
+        let (network, peer, detail) = (&row.network, row.peer, row.detail.as_deref());
+        match (old.is_some_and(BgpRow::is_established), row.is_established(), detail) {
+            (false, true, _) => tracing::info!(network, %peer, "a BGP session is established"),
+            (true, false, _) => tracing::warn!(network, %peer, detail, "a BGP session has ended"),
+            (false, false, Some(detail)) if old.is_none_or(|old| old.detail != row.detail) => {
+                tracing::warn!(network, %peer, "no BGP session: {detail}");
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Writes BIRD's configuration. Its symbols are made of hashes and addresses: a name that a user
+//! chose appears only in a description, with all that BIRD could take for syntax escaped.
+
+use std::fmt::{self, Display, Formatter};
+use std::hash::Hasher;
+use std::net::{IpAddr, Ipv4Addr};
+
+use sidelane_api::config::{Bgp, BgpPeer, IpNet, Network};
+use sidelane_engine::ownership::Speaker;
+
+use super::tap;
+
+/// The missed BFD packets that end a session.
+const BFD_MULTIPLIER: u32 = 5;
+const LONGEST_DESCRIPTION: usize = 100;
+
+const PREAMBLE: &str = "\
+# Written by sidelane, which replaces it whenever its networks or VIPs change.
+log stderr { info, remote, warning, error, auth, fatal, bug };
+timeformat protocol \"%T\";
+# Required, though every session has its own.
+router id 0.0.0.1;
+protocol device { }
+";
+
+pub struct Script<'a>(pub &'a [Speaker]);
+
+impl Display for Script<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(PREAMBLE)?;
+        let speakers = self.0.iter().filter_map(|it| Some((it, it.network.bgp.as_ref()?)));
+        if speakers.clone().any(|(_, bgp)| bgp.peers.iter().any(|peer| peer.bfd)) {
+            f.write_str("protocol bfd { }\n")?;
+        }
+        for (speaker, bgp) in speakers {
+            let tap = tap::name(&speaker.network);
+            for ipv4 in [true, false] {
+                routes(speaker, &tap, ipv4, f)?;
+            }
+            for peer in &bgp.peers {
+                session(speaker, bgp, peer, &tap, f)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn routes(speaker: &Speaker, tap: &str, ipv4: bool, f: &mut Formatter<'_>) -> fmt::Result {
+    let family = channel(ipv4);
+    writeln!(f, "\n{family} table {tap}_{family};")?;
+    writeln!(f, "protocol static {tap}_{family}_routes {{")?;
+    writeln!(f, "  {family} {{ table {tap}_{family}; }};")?;
+    for &address in speaker.routes.iter().filter(|address| address.is_ipv4() == ipv4) {
+        // Only BGP ever sees these routes, and it puts in its own next hop.
+        writeln!(f, "  route {} unreachable;", IpNet::from(address))?;
+    }
+    writeln!(f, "}}")
+}
+
+fn session(
+    speaker: &Speaker,
+    bgp: &Bgp,
+    peer: &BgpPeer,
+    tap: &str,
+    f: &mut Formatter<'_>,
+) -> fmt::Result {
+    let (network, address) = (&speaker.network, peer.address);
+    let beside = network.addresses.iter().find(|own| own.contains(&address)).map(IpNet::addr);
+    let Some(source) = beside.or(own_address(network, address.is_ipv4())) else { return Ok(()) };
+    writeln!(f, "\nprotocol bgp {} {{", session_name(tap, address))?;
+    writeln!(f, "  description \"network {}\";", escaped(&network.name))?;
+    writeln!(f, "  router id {};", router_id(network, bgp))?;
+    writeln!(f, "  local {source} as {};", bgp.local_asn)?;
+    writeln!(f, "  neighbor {address} as {};", peer.asn)?;
+    match beside {
+        Some(_) => writeln!(f, "  direct;\n  interface \"{tap}\";")?,
+        None => writeln!(f, "  multihop;")?,
+    }
+    writeln!(f, "  hold time {};", bgp.hold_time().as_secs())?;
+    // A router that kept the routes of a dead replica would send its share of the traffic nowhere.
+    writeln!(f, "  graceful restart off;")?;
+    // BIRD's own waits run to minutes.
+    writeln!(f, "  connect delay time 1;\n  connect retry time 2;\n  error wait time 1, 4;")?;
+    if peer.bfd {
+        let interval = bgp.bfd_interval().as_millis();
+        writeln!(f, "  bfd {{ interval {interval} ms; multiplier {BFD_MULTIPLIER}; }};")?;
+    }
+    for ipv4 in [true, false].into_iter().filter(|&ipv4| carries(bgp, address, ipv4)) {
+        let own = if address.is_ipv4() == ipv4 { Some(source) } else { own_address(network, ipv4) };
+        let (Some(next_hop), family) = (own, channel(ipv4)) else { continue };
+        write!(f, "  {family} {{ table {tap}_{family}; import none; export all; ")?;
+        if is_link_local(next_hop) {
+            writeln!(f, "next hop self; }};")?;
+        } else {
+            writeln!(f, "next hop address {next_hop}; }};")?;
+        }
+    }
+    writeln!(f, "}}")
+}
+
+pub fn session_name(tap: &str, peer: IpAddr) -> String {
+    format!("{tap}_{}", peer.to_string().replace(['.', ':'], "_"))
+}
+
+/// What the session with `peer` announces.
+pub fn routes_for(speaker: &Speaker, peer: IpAddr) -> impl Iterator<Item = &IpAddr> {
+    let bgp = speaker.network.bgp.as_ref();
+    speaker.routes.iter().filter(move |it| bgp.is_some_and(|bgp| carries(bgp, peer, it.is_ipv4())))
+}
+
+/// A session carries its own family, and the other too if no peer is of that.
+fn carries(bgp: &Bgp, peer: IpAddr, ipv4: bool) -> bool {
+    peer.is_ipv4() == ipv4 || bgp.peers.iter().all(|other| other.address.is_ipv4() != ipv4)
+}
+
+fn channel(ipv4: bool) -> &'static str {
+    if ipv4 { "ipv4" } else { "ipv6" }
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+fn own_address(network: &Network, ipv4: bool) -> Option<IpAddr> {
+    let own = network.addresses.iter().map(IpNet::addr).filter(|own| own.is_ipv4() == ipv4);
+    own.min_by_key(|&own| is_link_local(own))
+}
+
+fn router_id(network: &Network, bgp: &Bgp) -> Ipv4Addr {
+    bgp.router_id.unwrap_or_else(|| match own_address(network, true) {
+        Some(IpAddr::V4(own)) => own,
+        _ => Ipv4Addr::from_bits(digest(network).max(1)),
+    })
+}
+
+/// Tells a network of this balancer from all others, on this machine and on its replicas.
+pub fn digest(network: &Network) -> u32 {
+    let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+    hasher.write(network.name.as_bytes());
+    hasher.write(network.addresses.first().map(IpNet::to_string).unwrap_or_default().as_bytes());
+    hasher.finish() as u32
+}
+
+/// As in a URL.
+fn escaped(name: &str) -> String {
+    let escape = |byte: u8| match byte {
+        _ if byte.is_ascii_alphanumeric() || b"-_./ ".contains(&byte) => char::from(byte).into(),
+        _ => format!("%{byte:02X}"),
+    };
+    name.bytes().take(LONGEST_DESCRIPTION).map(escape).collect()
+}

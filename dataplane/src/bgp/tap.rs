@@ -1,0 +1,158 @@
+//! The kernel's end of a network's exception path. The tap lasts as long as its descriptor, so it
+//! goes with the process however that ends, and BIRD's sessions go with it.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST};
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
+use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteType};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
+use netlink_sys::{Socket, protocols};
+use sidelane_api::config::{IpNet, Mac, Network};
+use sidelane_engine::ownership::Speaker;
+
+use super::script;
+use super::tun;
+
+/// Ahead of the main table's rule.
+const RULE_PRIORITY: u32 = 179;
+
+#[derive(Clone, PartialEq)]
+pub struct Plan {
+    pub name: String,
+    /// The same at each start, so that the rules of a killed balancer are used again.
+    table: u32,
+    mac: Mac,
+    mtu: u16,
+    addresses: Vec<IpNet>,
+}
+
+pub fn name(network: &Network) -> String {
+    format!("sl{:08x}", script::digest(network))
+}
+
+impl Plan {
+    pub fn of(Speaker { network, mac, .. }: &Speaker) -> Self {
+        Self {
+            name: name(network),
+            table: script::digest(network) >> 1 | 1 << 30,
+            mac: *mac,
+            mtu: network.mtu().min(1500),
+            addresses: network.addresses.clone(),
+        }
+    }
+
+    /// Whatever the kernel sends from the balancer's addresses goes to the tap, where it is
+    /// filtered, and the machine's other traffic never does.
+    fn rules(&self) -> impl Iterator<Item = RuleMessage> {
+        self.addresses.iter().map(|own| {
+            let mut rule = RuleMessage::default();
+            rule.header.family = family(own.addr());
+            rule.header.src_len = own.max_prefix_len();
+            rule.header.action = RuleAction::ToTable;
+            rule.attributes = vec![
+                RuleAttribute::Priority(RULE_PRIORITY),
+                RuleAttribute::Source(own.addr()),
+                RuleAttribute::Table(self.table),
+            ];
+            rule
+        })
+    }
+
+    fn link(&self, index: u32) -> Request {
+        let mut link = LinkMessage::default();
+        link.header.index = index;
+        link.header.flags = LinkFlags::Up | LinkFlags::Noarp;
+        link.header.change_mask = link.header.flags;
+        link.attributes =
+            vec![LinkAttribute::Address(self.mac.0.into()), LinkAttribute::Mtu(self.mtu.into())];
+        Request::SetLink(link)
+    }
+
+    /// An address, and the default route of its family.
+    fn addressing(&self, own: IpNet, index: u32) -> [Request; 2] {
+        let mut address = AddressMessage::default();
+        address.header.family = family(own.addr());
+        address.header.prefix_len = own.prefix_len();
+        address.header.index = index;
+        address.attributes = vec![
+            AddressAttribute::Local(own.addr()),
+            AddressAttribute::Address(own.addr()),
+            AddressAttribute::Flags(AddressFlags::Noprefixroute | AddressFlags::Nodad),
+        ];
+        let mut route = RouteMessage::default();
+        route.header.address_family = family(own.addr());
+        route.header.protocol = RouteProtocol::Static;
+        route.header.kind = RouteType::Unicast;
+        route.attributes = vec![RouteAttribute::Oif(index), RouteAttribute::Table(self.table)];
+        [Request::NewAddress(address), Request::NewRoute(route)]
+    }
+}
+
+pub struct Tap {
+    pub plan: Plan,
+    file: File,
+}
+
+impl Tap {
+    pub fn open(plan: Plan) -> Result<Self> {
+        let (file, index) = tun::create_tap(&plan.name).context(
+            "cannot make a tap for BIRD; give the balancer CAP_NET_ADMIN and /dev/net/tun",
+        )?;
+        let tap = Self { plan, file };
+        let plan = &tap.plan;
+        request(plan.link(index), 0).context("cannot bring up the tap for BIRD")?;
+        let addressing = plan.addresses.iter().flat_map(|&own| plan.addressing(own, index));
+        for each in plan.rules().map(Request::NewRule).chain(addressing) {
+            match request(each, NLM_F_CREATE | NLM_F_EXCL) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                outcome => outcome.context(
+                    "cannot give the tap for BIRD its addresses and rules; for IPv6, \
+                     net.ipv6.conf.default.disable_ipv6 must be 0",
+                )?,
+            }
+        }
+        Ok(tap)
+    }
+
+    /// A frame that the kernel doesn't take is lost, as on a link.
+    pub fn write(&self, frame: &[u8]) {
+        let _ = (&self.file).write(frame);
+    }
+
+    pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        (&self.file).read(buffer).ok().and_then(|length| buffer.get(..length))
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        // One that stays leads to an empty table, and does no harm.
+        self.plan.rules().for_each(|rule| drop(request(Request::DelRule(rule), 0)));
+    }
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn request(request: Request, flags: u16) -> io::Result<()> {
+    let mut message = NetlinkMessage::from(request);
+    message.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    let socket = Socket::new(protocols::NETLINK_ROUTE)?;
+    socket.send(&bytes, 0)?;
+    let (answer, _) = socket.recv_from_full()?;
+    match NetlinkMessage::<Request>::deserialize(&answer).map_err(io::Error::other)?.payload {
+        NetlinkPayload::Error(error) if error.code.is_some() => Err(error.to_io()),
+        _ => Ok(()),
+    }
+}
