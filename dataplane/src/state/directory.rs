@@ -15,6 +15,8 @@ use super::sys::{self, FileSystem};
 const PREFIX: &str = "sidelane.";
 /// A file until it is whole.
 const DRAFT: &str = "draft";
+/// Not the directory itself: DPDK locks a hugetlbfs's root as it starts, and would wait for ever.
+const LOCK: &str = "lock";
 const DAMAGED: &str = "damaged";
 /// A process that was killed a moment ago has the lock until the kernel has torn it down.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
@@ -55,7 +57,9 @@ impl Directory {
             }
         };
         DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
-        let lock = File::open(path).with_context(unusable)?;
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let lock = options.open(path.join(format!("{PREFIX}{LOCK}"))).with_context(unusable)?;
         let deadline = Instant::now() + LOCK_PATIENCE;
         while let Err(error) = lock.try_lock() {
             match error {
