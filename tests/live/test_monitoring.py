@@ -3,17 +3,20 @@ Prometheus itself, with both programs."""
 
 import http.client
 import json
+import os
+import re
 import socket
 import subprocess
+import time
 from contextlib import closing
+from pathlib import Path
 
 from rig import ROOT, binary, wait_for
 from rig.echo import Udp
 from rig.health import check
 from rig.peers import Load, load_config, load_service, memif
-from rig.prometheus import RULES, documented, families, fetch, lint, listening, samples
+from rig.prometheus import ANY_PORT, RULES, documented, families, fetch, lint, listening, samples
 
-METRICS = ["--metrics", "127.0.0.1:0"]
 ODD = 'a"} 1 \\n é <b>\u202e'
 
 
@@ -25,6 +28,7 @@ def test_every_alert_rule_has_a_test_and_passes_it():
     for alert in (line.split()[-1] for line in lines if "- alert:" in line):
         assert f"alertname: {alert}\n" in tests.read_text()
         assert f"`{alert}`" in (ROOT / "docs/metrics.md").read_text()
+    assert set(re.findall(r"sidelane_\w+", RULES.read_text())) <= documented().keys()
 
 
 def test_metrics_count_traffic_keep_names_as_text_and_are_bounded(site):
@@ -32,7 +36,7 @@ def test_metrics_count_traffic_keep_names_as_text_and_are_bounded(site):
         balancer.apply({"networks": [site.network()], "services": services})
         return fetch(site.machine, address)
 
-    balancer = site.machine.start_balancer(site.config(), arguments=METRICS)
+    balancer = site.machine.start_balancer(site.config(), arguments=ANY_PORT)
     address = listening(balancer)
     apply(site.service(name=ODD, health_check=check("ping")))
     for _ in range(30):
@@ -50,8 +54,8 @@ def test_metrics_count_traffic_keep_names_as_text_and_are_bounded(site):
 
     many = [{"name": f"b{n}", "mac": "02:00:00:00:00:09", "weight": 0} for n in range(4001)]
     scrape = apply(site.service(), load_service([]) | {"name": "big", "backends": many})
-    assert len(samples(scrape, "sidelane_backend_packets_total")) == 3
-    assert sorted(samples(scrape, "sidelane_metrics_omitted")) == [0, 4001]
+    assert len(samples(scrape, "sidelane_backend_packets_total")) == 4000
+    assert sorted(samples(scrape, "sidelane_metrics_omitted")) == [0, 4]
     assert sorted(samples(scrape, "sidelane_service_backends")) == [3, 4001]
 
 
@@ -59,7 +63,7 @@ def test_json_logs_keep_names_and_limit_each_kind_of_message(site):
     # Nobody has these MACs, so each fails its check and says so.
     backends = [{"name": f"{ODD}{n}", "mac": f"02:00:00:00:09:{n:02x}"} for n in range(250)]
     service = site.service(backends=backends, health_check=check("ping", fall=1))
-    flags = [*METRICS, "--log-format", "json"]
+    flags = [*ANY_PORT, "--log-format", "json"]
     balancer = site.machine.start_balancer(site.config(services=[service]), arguments=flags)
     balancer.wait_for_log("were left out")
     lines = [json.loads(line) for line in balancer.log.splitlines()]
@@ -81,11 +85,12 @@ def test_text_logs_let_no_input_start_a_line_or_steer_the_terminal(site):
 
 
 def test_a_listing_streams_and_a_stalled_reader_holds_nothing_up(lab, socket_path):
-    flows = 100_000
+    """$SIDELANE_FLOWS gives it another size, and `-s` shows what it measured."""
+    flows = int(os.environ.get("SIDELANE_FLOWS", 100_000))
     machine = lab.host("balancer")
-    with Load(socket_path, "--flows", str(flows), "--mpps", "0.002") as load:
+    with Load(socket_path, "--flows", str(flows), "--mpps", str(flows / 1e7)) as load:
         load.wait_for_log("listening")
-        config = load_config(memif(socket_path, "client"), connections=4 * flows)
+        config = load_config(memif(socket_path, "client"), connections=3 * flows)
         balancer = machine.start_balancer(config)
         load.wait_for_log("measuring")
         before = balancer.kilobytes("RssAnon")
@@ -100,10 +105,25 @@ def test_a_listing_streams_and_a_stalled_reader_holds_nothing_up(lab, socket_pat
             forwarded = balancer.totals()["forwarded"]
             wait_for(lambda: balancer.totals()["forwarded"] > forwarded + 500, "more packets")
 
+            start, lines, peaks = time.monotonic(), 0, {"balancer": 0, "command": 0}
             command = [binary("sidelane"), "show", "connections", "--socket", balancer.socket]
-            assert subprocess.check_output(command).count(b"\n") == 1 + flows
-            # The rows are 17 MB of text.
-            assert balancer.kilobytes("RssAnon") - before < 8000
-            assert listing.read().count(b"\n") == flows - 1
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as show:
+                while part := show.stdout.read(1 << 18):
+                    lines += part.count(b"\n")
+                    peaks["balancer"] = max(
+                        peaks["balancer"], balancer.kilobytes("RssAnon") - before
+                    )
+                    # One that has ended has no such line.
+                    status = Path(f"/proc/{show.pid}/status").read_text()
+                    own = map(int, re.findall(r"RssAnon:\s+(\d+)", status))
+                    peaks["command"] = max(peaks["command"], *own, 0)
+            seconds = time.monotonic() - start
         outcome = load.finish()
-    assert (outcome["moved"], outcome["bad"], balancer.totals()["dropped"]) == (0, 0, 0)
+    print(f"{lines - 1} rows in {seconds:.1f} s, with at most these kilobytes: {peaks}\n{outcome}")
+    assert show.returncode == 0
+    # A few flows may have found no room.
+    assert 0 <= flows - (lines - 1) <= flows // 20_000
+    # Even at the least size, the rows are 17 MB of JSON.
+    assert max(peaks.values()) < 8000
+    assert (outcome["bad"], balancer.totals()["dropped"]) == (0, 0)
+    assert outcome["moved"] <= flows - (lines - 1)

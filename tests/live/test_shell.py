@@ -155,7 +155,10 @@ def test_connections_are_filtered_and_flushed(state_dir):
         some = rows[0]
         for words, wanted in (
             ("service direct", lambda row: row["service"] == "direct"),
-            ("backend b1 protocol SCTP", lambda it: (it["backend"], it["protocol"]) == ("b1", "sctp")),
+            (
+                "backend b1 protocol SCTP",
+                lambda it: (it["backend"], it["protocol"]) == ("b1", "sctp"),
+            ),
             ("client 2001:db8::/32", lambda row: row["client"].startswith("[")),
             ("vip 192.0.2.11", lambda row: row["vip"] == "192.0.2.11:80"),
             (f"client {some['client']}", lambda row: row["client"] == some["client"]),
@@ -187,7 +190,7 @@ def test_the_prompt_completes_remembers_and_helps(site):
         terminal.wait_for("summary", "xstats")
         terminal.type("", "C-c")
         terminal.type("show services", "Enter")
-        assert odd not in terminal.wait_for(r"evil\u202ename")
+        assert odd not in terminal.wait_for(r"evil\u{202e}name")
         terminal.type("bogus", "Enter")
         terminal.wait_for("there is no command `bogus`")
         terminal.type("", "C-d")

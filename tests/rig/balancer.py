@@ -34,7 +34,9 @@ class Balancer(Process):
     def wait_until_ready(self) -> None:
         self.wait_for_log("forwarding")
 
-    def request(self, method: str, route: str, body: object = None) -> tuple[int, Any]:
+    def request(
+        self, method: str, route: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> tuple[int, Any]:
         """The status and the decoded answer. A body of bytes goes as it is."""
         self.check_alive()
         connection = http.client.HTTPConnection("sidelane")
@@ -42,7 +44,7 @@ class Balancer(Process):
             connection.sock.settimeout(PATIENCE)
             connection.sock.connect(str(self.socket))
             content = body if body is None or isinstance(body, bytes) else json.dumps(body)
-            connection.request(method, f"/v1/{route}", content)
+            connection.request(method, f"/v1/{route}", content, headers or {})
             response = connection.getresponse()
             text = response.read()
         if response.getheader("content-type") == "application/x-ndjson":

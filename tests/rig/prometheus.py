@@ -16,6 +16,7 @@ from .lab import Host
 from .process import Process
 
 RULES = ROOT / "deploy/monitoring/alerts.yaml"
+ANY_PORT = ["--metrics", "127.0.0.1:0"]
 # By name: the type, and the names of the labels.
 Families = dict[str, tuple[str, set[str]]]
 

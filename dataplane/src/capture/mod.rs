@@ -29,9 +29,9 @@ const TURN: Duration = Duration::from_millis(1);
 
 /// What the workers share with those who start captures.
 pub struct Captures {
-    /// By worker.
+    /// Both by worker.
     new: Box<[ArrayQueue<Box<Session>>]>,
-    ended: ArrayQueue<Box<Session>>,
+    ended: Box<[ArrayQueue<Box<Session>>]>,
     running: AtomicUsize,
 }
 
@@ -42,17 +42,14 @@ pub enum Refused {
 
 impl Captures {
     pub fn new(workers: usize) -> Arc<Self> {
-        Arc::new(Self {
-            new: (0..workers).map(|_| ArrayQueue::new(MOST_CAPTURES)).collect(),
-            ended: ArrayQueue::new(workers * MOST_CAPTURES),
-            running: AtomicUsize::new(0),
-        })
+        let queues = || (0..workers).map(|_| ArrayQueue::new(MOST_CAPTURES)).collect();
+        Arc::new(Self { new: queues(), ended: queues(), running: AtomicUsize::new(0) })
     }
 
     /// Frees one session for each worker, as they come back.
     fn collect(&self) {
-        for _ in &self.new {
-            while self.ended.pop().is_none() {
+        for queue in &self.ended {
+            while queue.pop().is_none() {
                 thread::sleep(TURN);
             }
         }

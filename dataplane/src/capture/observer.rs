@@ -7,11 +7,15 @@ use super::{Captures, MOST_CAPTURES};
 use crate::dpdk::{Clock, Mbuf};
 use crate::runtime::Engine;
 
-/// What all of a worker's captures together may do, in runs of a filter. Beyond it packets pass
-/// unseen, so that a capture costs a busy worker only a small part of its time.
+/// What all captures together may ask of a worker that is behind, in runs of a filter. Beyond it
+/// packets pass unseen, so that they cost it only a small part of its time.
 const WORK_A_MILLISECOND: i64 = 2000;
 /// How much of that can be saved up.
 const SAVED_MILLISECONDS: i64 = 20;
+/// Every driver gives this many packets at once if it has them, so a shorter burst has emptied
+/// its queue. After a turn with only such bursts, the worker has time for another like it.
+const BACKLOG: usize = 32;
+const WORK_A_SHORT_BURST: i64 = 8 * BACKLOG as i64;
 
 pub struct Observer {
     captures: Arc<Captures>,
@@ -24,12 +28,15 @@ pub struct Observer {
     sessions: Vec<Box<Session>>,
     moment: Moment,
     millis: u64,
+    /// Whether a burst of this turn may have left packets waiting.
+    is_behind: bool,
 }
 
 impl Observer {
     pub fn new(captures: Arc<Captures>, worker: usize, clock: Clock) -> Self {
         let sessions = Vec::with_capacity(MOST_CAPTURES);
-        Self { captures, worker, clock, sessions, moment: Moment::default(), millis: 0 }
+        let moment = Moment::default();
+        Self { captures, worker, clock, sessions, moment, millis: 0, is_behind: false }
     }
 
     #[inline(always)]
@@ -48,7 +55,7 @@ impl Observer {
     #[cold]
     fn catch_up(&mut self, engine: &mut Engine, millis: u64) {
         for session in self.sessions.extract_if(.., |session| session.is_unread()) {
-            let _ = self.captures.ended.push(session);
+            let _ = self.captures.ended[self.worker].push(session);
         }
         if self.sessions.len() < MOST_CAPTURES {
             self.sessions.extend(self.captures.new[self.worker].pop());
@@ -57,12 +64,16 @@ impl Observer {
         let passed = millis.saturating_sub(std::mem::replace(&mut self.millis, millis)) as i64;
         let budget = self.moment.budget + passed * WORK_A_MILLISECOND;
         self.moment.budget = budget.min(SAVED_MILLISECONDS * WORK_A_MILLISECOND);
+        if !std::mem::take(&mut self.is_behind) {
+            self.moment.budget = self.moment.budget.max(WORK_A_SHORT_BURST);
+        }
     }
 
     /// Before the engine gets a burst.
     #[inline(always)]
     pub fn received(&mut self, port: usize, burst: &[Mbuf]) {
         if self.is_on() {
+            self.is_behind |= burst.len() >= BACKLOG;
             self.each(|session, moment| session.received(moment, port, burst));
         }
     }

@@ -15,10 +15,14 @@ use serde::Serialize;
 use sidelane_api::client::CaptureStream;
 use sidelane_api::messages::CaptureQuery;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
 
 use super::Failure;
 use super::output::{Format, Report, count};
 use super::remote::{Remote, Socket};
+
+/// How long a capture that has ended waits for its last write.
+const READER_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,7 +77,9 @@ pub fn main(args: Args) -> Result<(), Failure> {
     };
     let file = file.with_context(|| format!("cannot write {}", write.display()))?;
     let mut saver = Saver::new(file, count.unwrap_or(u64::MAX));
-    let outcome = remote.wait(async { Ok(saver.run(&mut stream, duration).await) })?;
+    let ended = watch_for_end(duration)?;
+    eprintln!("capturing");
+    let outcome = remote.wait(async { Ok(saver.run(&mut stream, ended).await) })?;
 
     let summary = Summary { frames: saver.frames, missed: saver.missed.values().sum() };
     if is_piped {
@@ -82,6 +88,31 @@ pub fn main(args: Args) -> Result<(), Failure> {
         format.print(&summary)?
     }
     Ok(outcome?)
+}
+
+/// Tells of a signal, or that the time is up. It has a thread of its own, since a write to a pipe
+/// may wait for ever.
+fn watch_for_end(duration: Option<Duration>) -> io::Result<oneshot::Receiver<()>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listen = |kind| runtime.block_on(async { signal(kind) });
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
+    let (end, ended) = oneshot::channel();
+    let watch = async move {
+        let mut signalled = async || {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+        };
+        let _ = tokio::time::timeout(duration.unwrap_or(Duration::MAX), signalled()).await;
+        let _ = end.send(());
+        let _ = tokio::time::timeout(READER_PATIENCE, signalled()).await;
+        eprintln!("error: the last frames were not read, so the capture is cut off; use -w FILE");
+        std::process::exit(1);
+    };
+    std::thread::Builder::new().spawn(move || runtime.block_on(watch))?;
+    Ok(ended)
 }
 
 /// Writes whole blocks only, so the file is valid however the capture ends.
@@ -110,20 +141,15 @@ impl Saver {
     async fn run(
         &mut self,
         stream: &mut CaptureStream,
-        duration: Option<Duration>,
+        mut ended: oneshot::Receiver<()>,
     ) -> anyhow::Result<()> {
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut deadline = Box::pin(tokio::time::sleep(duration.unwrap_or(Duration::MAX)));
-        eprintln!("capturing");
         while self.frames < self.most_frames {
             // A file needs at least its header.
             let has_begun = self.parser.is_some();
             let bytes = tokio::select! {
+                biased;
+                _ = &mut ended, if has_begun => break,
                 bytes = stream.next_bytes() => bytes,
-                _ = interrupt.recv(), if has_begun => break,
-                _ = terminate.recv(), if has_begun => break,
-                () = &mut deadline, if has_begun => break,
             };
             self.pending.extend(bytes.ok_or_else(|| anyhow!("the balancer has stopped"))?);
             let whole = self.read_blocks().context("the balancer sent no valid pcapng")?;

@@ -1,7 +1,9 @@
 //! The balancer's metrics, made at each scrape from what the socket shows. `docs/metrics.md` is the
 //! reference.
 
-use sidelane_api::messages::{BackendRow, DropRow, Health, PortRow, ServiceRow, Status};
+use sidelane_api::messages::{
+    BackendRow, DropRow, Health, PeerRow, PortRow, ServiceRow, Status, SyncStatus, TableRow,
+};
 use sidelane_telemetry::metrics::{Labels, Sheet};
 
 use crate::runtime::Dataplane;
@@ -17,13 +19,13 @@ macro_rules! families {
     }) => {$(
         $sheet.$kind($name, $help, $rows.iter().filter_map(|$row| {
             let labels: Labels = $labels.into();
-            Some((labels, $value.value()?))
+            Some((labels, Value::value($value)?))
         }));
     )*};
 }
 
 /// What a sample can be made from.
-pub trait Value {
+trait Value {
     fn value(self) -> Option<f64>;
 }
 
@@ -73,9 +75,15 @@ impl Exporter {
         );
         ports(&mut sheet, &dataplane.port_rows());
 
+        if let (Some(syncer), Some(status)) = (&dataplane.sync, &status.sync) {
+            sync(&mut sheet, status, syncer.rows());
+        }
+
         // The lock is let go between listings, so that housekeeping isn't held up.
         let rows = dataplane.balancer.lock().drops();
         drops(&mut sheet, &rows);
+        let rows = dataplane.balancer.lock().fill(dataplane.clock.now());
+        tables(&mut sheet, &rows);
         let all = dataplane.balancer.lock().services();
         let listed = &all[..all.len().min(MOST_SERVICES)];
         services(&mut sheet, listed);
@@ -142,6 +150,31 @@ fn drops(sheet: &mut Sheet, rows: &[DropRow]) {
     };
     families!(sheet, rows, |row| labels(row), {
         counters "sidelane_dropped_packets" "Packets that went no further": row.packets,
+    });
+}
+
+fn tables(sheet: &mut Sheet, rows: &[TableRow]) {
+    families!(sheet, rows, |row| [("table", row.name.clone())], {
+        gauges "sidelane_table_entries" "Live entries, estimated from a sample": row.entries,
+        gauges "sidelane_table_capacity_entries" "The entries that it is sized for": row.capacity,
+    });
+}
+
+fn sync(sheet: &mut Sheet, status: &SyncStatus, mut peers: Vec<PeerRow>) {
+    families!(sheet, [status], |row| [], {
+        gauges "sidelane_sync_waiting_records" "Peers' records that name what isn't here": row.waiting,
+        counters "sidelane_sync_refused_records" "Peers' records that found no room": row.refused,
+        counters "sidelane_sync_conflicts" "Flows that replicas had on different backends": row.conflicts,
+    });
+    peers.retain(|peer| peer.state != "self");
+    families!(sheet, peers, |row| [("peer", row.address.clone())], {
+        gauges "sidelane_peer_synced" "Whether flows are being shared with it": row.state == "synced",
+        gauges "sidelane_peer_same_services" "Whether it sends new flows where this replica does":
+            row.digests.as_ref().map(|theirs| theirs.services == status.digests.services),
+        gauges "sidelane_peer_lag_seconds" "The time for a change to be acknowledged": row.lag_seconds,
+        counters "sidelane_peer_sent_records" "Records sent to it": row.sent,
+        counters "sidelane_peer_received_records" "Records that came from it": row.received,
+        counters "sidelane_peer_gaps" "How often its queue ran over": row.gaps,
     });
 }
 
