@@ -2,6 +2,7 @@
 
 import html
 import re
+import secrets
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ from rig.process import Process
 from rig.terminal import Terminal
 
 COLUMNS, LINES = 80, 24
+REPLICAS = ["127.0.0.2", "127.0.0.3"]
 # In pixels.
 WIDTH, HEIGHT, MARGIN = 9, 19, 12
 PAPER, INK, FAINT = "#14181f", "#d5dae2", "#667080"
@@ -32,19 +34,29 @@ def service(number: int, name: str, weights: list[int]) -> Config:
     return {"name": name, "vips": [f"192.0.2.{number}"], "ports": ports, "backends": backends}
 
 
+def replica(directory: Path, address: str) -> Config:
+    """Its port is the memif whose socket has the name of its address."""
+    shares = {"upf": [3, 2, 1, 1], "sip": [1, 1, 1], "dns": [1, 1]}
+    services = [service(number, *each) for number, each in enumerate(shares.items(), 1)]
+    sync = {"listen": f"{address}:7946", "peers": REPLICAS, "secret_file": f"{directory}/key"}
+    device = memif(directory / address, "client")
+    return load_config(device, services=services, sync=sync, huge_pages=None)
+
+
 def capture(directory: Path) -> str:
-    services = [service(1, "upf", [3, 2, 1]), service(2, "sip", [1, 1, 1]), service(3, "dns", [1])]
-    config = load_config(memif(directory / "load", "client"), services=services, huge_pages=None)
+    (directory / "key").write_text(secrets.token_hex())
+    load_socket = directory / REPLICAS[0]
     traffic = ["--port", "2152", "--vips", "3", "--flows", "60000", "--seconds", "60"]
     with (
-        Process([binary("sidelane-load"), "--socket", directory / "load", *traffic]) as load,
-        Balancer(config) as balancer,
+        Process([binary("sidelane-load"), "--socket", load_socket, *traffic]) as load,
+        Balancer(replica(directory, REPLICAS[0])) as balancer,
+        Balancer(replica(directory, REPLICAS[1]) | {"huge_pages": False}),
         Terminal(COLUMNS, LINES) as terminal,
     ):
         load.wait_for_log("measuring")
         terminal.run([binary("sidelane"), "top", "-d", "0.5", "--socket", balancer.socket])
         terminal.wait_for("BACKEND")
-        time.sleep(5)
+        time.sleep(6)
         # So that the picture has something to tell.
         for line in ("drain backend sip sip-2", "flush connections backend sip-2"):
             (directory / "script").write_text(line)

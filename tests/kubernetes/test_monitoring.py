@@ -95,6 +95,7 @@ def test_prometheus_has_what_the_manual_lists_and_the_dashboard_asks(
     with suppress(TimeoutError):
         wait_for(all_answered, "data for every query")
     assert waiting == []
+    assert "the agent will undo" in managed.command("apply", managed.file).stderr
     served = {}
     for target in targets:
         scrape = fetch(cluster.switch, target)

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from live.stored_state import Bench, config
-from rig import PATIENCE, binary, echo, wait_for
+from rig import PATIENCE, ROOT, binary, echo, wait_for
 from rig.echo import Tcp, Udp
 from rig.terminal import Terminal
 
@@ -88,6 +88,9 @@ def test_testpmds_commands_count_clear_stop_and_start(site):
 def test_a_script_builds_a_balancer_from_nothing_and_saves_it(site, tmp_path):
     empty = site.config(networks=[], services=[])
     balancer = site.machine.start_balancer(empty)
+    example = (ROOT / "docs/shell.md").read_text().split("```text\n")[1].split("```")[0]
+    shell(balancer, example)
+    balancer.apply(empty)
     script = tmp_path / "script"
     script.write_bytes(
         b"\xef\xbb\xbf# As an editor on Windows leaves it.\r\n\r\n"
@@ -124,6 +127,7 @@ def test_a_script_builds_a_balancer_from_nothing_and_saves_it(site, tmp_path):
         ("show port stat all", "show port stats PORT"),
         ("show port stats 1", "a number up to 0"),
         ("show nonsense", "possible values"),
+        ("show connections colour red", "'--colour' found; see `help show`"),
         ("set backend 'my web' red wieght 1", "weight"),
         ("set backend 'my web' red weight", "has no value"),
         ("set backend 'my web' red weight -1", "weight"),
@@ -191,6 +195,8 @@ def test_the_prompt_completes_remembers_and_helps(site):
         terminal.type("", "C-c")
         terminal.type("show services", "Enter")
         assert odd not in terminal.wait_for(r"evil\u{202e}name")
+        terminal.type(f"explain udp 10.1.0.10:5 {site.addresses(101)[0]}:80", "Enter")
+        assert odd not in terminal.wait_for("verdict")
         terminal.type("bogus", "Enter")
         terminal.wait_for("there is no command `bogus`")
         terminal.type("", "C-d")

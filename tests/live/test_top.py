@@ -77,7 +77,7 @@ def test_top_shows_everything_on_a_small_screen_and_outlasts_a_restart(site, tmp
         terminal.type("4", "End")
         assert "1 PORT" not in terminal.wait_for("24-44 of 44")
         terminal.type("3")
-        terminal.wait_for(r"a\u{202e}", "…")
+        terminal.wait_for(r"a\u{202e", "…")
         for columns, lines in ((20, 5), (1, 1), (200, 70)):
             terminal.tmux("resize-window", "-x", str(columns), "-y", str(lines))
         terminal.type("0")

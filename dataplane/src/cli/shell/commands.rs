@@ -25,6 +25,7 @@ commands! {
     "start": "forwards again" => |s, _| testpmd::start(s),
 
     "show running-config": "the configuration in force" => |s, _| s.delegate(&["show", "config"], &[]),
+    "show config [--FLAG]...": "the same" => |s, a| s.delegate(&["show", "config"], a),
     "show connections [FILTER]...": "tracked flows" => |s, a| s.delegate(&["show", "connections"], a),
     "show SUBJECT [--FLAG]...": "as `sidelane show`" => |s, a| s.delegate(&["show", &a[0]], &a[1..]),
     "explain PROTOCOL CLIENT:PORT VIP:PORT [--FLAG]...": "which backend a flow gets, and why"

@@ -36,6 +36,11 @@ impl Command {
         words.iter().enumerate().take_while(fits).count()
     }
 
+    /// How many of the words, from the first on, it spells out.
+    fn spelling(&self, words: &[String]) -> usize {
+        self.pattern.split(' ').zip(words).take_while(|(part, word)| part == word).count()
+    }
+
     fn arguments(&self, words: &[String]) -> Option<Vec<String>> {
         let needed = self.pattern.split(' ').filter(|part| !part.starts_with('[')).count();
         (words.len() >= needed && self.fitting(words) == words.len()).then(|| {
@@ -50,14 +55,15 @@ pub fn parse(
     commands: &'static [Command],
     words: &[String],
 ) -> Result<(&'static Command, Vec<String>), String> {
-    if let Some(found) = commands.iter().find_map(|it| Some((it, it.arguments(words)?))) {
-        return Ok(found);
-    }
-    let most = commands.iter().map(|command| command.fitting(words)).max().unwrap_or(0);
+    let most = commands.iter().map(|command| command.spelling(words)).max().unwrap_or(0);
     if most == 0 {
         return Err(format!("there is no command `{}`; `help` lists them", words[0]));
     }
-    let nearest = commands.iter().filter(|command| command.fitting(words) == most);
+    // So that a slip in `show port stats` isn't taken for a `show SUBJECT`.
+    let nearest = commands.iter().filter(|command| command.spelling(words) == most);
+    if let Some(found) = nearest.clone().find_map(|it| Some((it, it.arguments(words)?))) {
+        return Ok(found);
+    }
     let usage: String = nearest.map(|command| format!("\n  {}", command.pattern)).collect();
     Err(format!("`{}` is not a command; write{usage}", words.join(" ")))
 }

@@ -135,7 +135,13 @@ impl Session {
         }
         match Cli::try_parse_from(line) {
             Ok(cli) => cli.command.run(),
-            Err(error) => Err(Failure::invalid(error.render().to_string().trim_end())),
+            Err(error) if error.use_stderr() => {
+                // The rest is the usage of the binary, not of the shell.
+                let text = error.render().to_string();
+                let cause = text.split("\n\n").next().unwrap_or_default();
+                Err(Failure::invalid(format!("{cause}; see `help {}`", command[0])))
+            }
+            Err(help) => Ok(help.print()?),
         }
     }
 
