@@ -125,6 +125,15 @@ def projection(results: Results) -> str:
     return table(["Mode", "Projected Mpps a core", "Projected cores for 100 GbE"], rows)
 
 
+def failover(results: Results) -> str:
+    def row(name: str) -> list[str]:
+        outage, lost = (results.spread("failover", name, figure) for figure in ("ms", "lost"))
+        return [*name.split(), f"{outage:.0f}", f"{lost:.0f}"]
+
+    header = ["Announced by", "A replica is", "Longest outage, ms", "Datagrams lost"]
+    return table(header, map(row, results.rows("failover")))
+
+
 SECTIONS: dict[str, Callable[[Results], str]] = {
     "rates": rates,
     "modes": modes,
@@ -133,6 +142,7 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "latency": latency,
     "threads": threads,
     "projection": projection,
+    "failover": failover,
     "targets": lambda results: table(["Figure", "Measured", "Target", ""], verdicts(results)),
     "setting": setting,
 }

@@ -107,6 +107,10 @@ def targets(results: Results) -> Iterator[Target]:
          ratio("latency", "sidelane", "testpmd", "p99_us"), "at most", 2, ".2f"),
         ("Two threads on the engine: times one",
          ratio("threads", "2 on the engine", "1 on the engine"), "at least", 1.8, ".2f"),
+        ("Fail-over by ARP after a crash: ms, at worst",
+         worst("failover", "arp killed", "ms"), "under", 1000, ".0f"),
+        ("Fail-over by BGP with BFD after a crash: ms, at worst",
+         worst("failover", "bgp killed", "ms"), "under", 1000, ".0f"),
     )
     # fmt: on
     yield from (Target(*target) for target in others)

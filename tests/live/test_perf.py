@@ -21,6 +21,7 @@ def run(root, *arguments):
 def test_partial_runs_are_checked_and_merge_into_the_page(tmp_path):
     # A copy, because the harness writes the page that lies beside it.
     shutil.copytree(ROOT / "perf", tmp_path / "perf", ignore=shutil.ignore_patterns("results.json"))
+    shutil.copytree(ROOT / "tests/rig", tmp_path / "tests/rig")
     (tmp_path / "docs").mkdir()
     page = Path(shutil.copy(ROOT / "docs/performance.md", tmp_path / "docs"))
 

@@ -36,6 +36,7 @@ services:
         weight: 2
 """
 MAC = '"02:00:00:00:01:0b"'
+BGP = "{local_asn: 1, peers: [{address: 10.1.0.1, asn: 2}]}"
 
 
 def edited(*pairs):
@@ -44,6 +45,10 @@ def edited(*pairs):
         assert old in text
         text = text.replace(old, new, 1)
     return text
+
+
+def with_bgp(*pairs):
+    return edited("vlan: 100", f"announce: bgp\n    bgp: {BGP}", *pairs)
 
 
 def understood(content):
@@ -213,6 +218,12 @@ REFUSED = [
         "arp, ping, tcp, sctp",
     ),
     (edited("vlan: 100", "announce: bgp"), 8, "networks[0].announce", "needs routers"),
+    (edited("vlan: 100", f"bgp: {BGP}"), 8, "networks[0].bgp", "speaks no BGP"),
+    (with_bgp("asn: 2", "asn: 0"), 9, "networks[0].bgp.peers[0].asn", "not an AS number"),
+    (with_bgp("0.1,", "0.2,"), 9, "networks[0].bgp.peers[0].address", "balancer's own"),
+    (with_bgp("10.1.0.1,", "'fd00::1',"), 9, "networks[0].bgp.peers[0].address", "has no source"),
+    (with_bgp("peers", "hold_time: 1s, peers"), 9, "networks[0].bgp.hold_time", "3s to 18h"),
+    (with_bgp("full-nat", "dnat"), 17, "services[0].mode", "ECMP spreads them"),
     (with_key("mode: dsr"), 17, "", "`mode` is given twice"),
     (edited("    vlan", "\tvlan"), 8, "", "not tabs"),
     (edited("weight: 2", "weight: *usual"), 23, "", "define an anchor"),

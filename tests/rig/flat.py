@@ -1,0 +1,121 @@
+"""Replicas on one segment with their client and servers, and ways to make them fail."""
+
+import ctypes
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from . import echo, wait_for
+from .balancer import Balancer, Config
+from .lab import Lab, libc
+from .site import SERVERS, Site
+
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
+WAIT_FOR_THREADS_TOO = 0x40000000
+
+
+class Replica:
+    """Its MAC is fixed, and with it the addresses that it wins."""
+
+    balancer: Balancer
+
+    def __init__(self, site: Site, number: int) -> None:
+        self.site = site
+        self.number = number
+        self.host = site.lab.host(f"replica{number}", segment=site.segment)
+        self.mac = f"02:00:00:00:aa:{number:02x}"
+        self.host.ip(f"link set eth0 address {self.mac}")
+
+    def start(self, *services: Config, network: Config | None = None, **more: Any) -> Balancer:
+        own = {"addresses": self.site.prefixes(2 + self.number), **(network or {})}
+        config = self.site.config(networks=[self.site.network(**own)], services=services, **more)
+        self.balancer = self.host.start_balancer(config)
+        return self.balancer
+
+    def held(self) -> set[str]:
+        return {row["address"] for row in self.balancer.get("owners") if row["state"] == "owner"}
+
+
+class Flat(Site):
+    """A site with `pairs` VIPs of each family, whose servers echo on their own addresses too."""
+
+    def __init__(self, lab: Lab, replicas: int, pairs: int) -> None:
+        super().__init__(lab)
+        more = [vip for host in range(101, 100 + pairs) for vip in self.addresses(host)]
+        self.vips = [*self.vips, *more]
+        for name, server in self.servers.items():
+            server.accept_vips(more)
+            echo.serve(server, [*more, *self.addresses(11 + SERVERS.index(name))])
+        self.replicas = [Replica(self, number) for number in range(replicas)]
+
+    def cache(self) -> dict[str, str]:
+        """The client's neighbours and their MACs."""
+        rows = json.loads(self.client.run("ip", "-json", "neighbor"))
+        return {row["dst"]: row.get("lladdr") for row in rows}
+
+    def settle(self, replicas: Iterable[Replica], addresses: Iterable[str]) -> dict[str, str]:
+        """Waits until these replicas agree on one owner for each address, and gives its MAC."""
+        balancers = {replica.mac: replica.balancer for replica in replicas}
+        wanted = set(addresses)
+
+        def agreement() -> dict[str, str] | None:
+            views = []
+            for balancer in balancers.values():
+                rows = [row for row in balancer.get("owners") if row["address"] in wanted]
+                for row in rows:
+                    able = {each["mac"] for each in row["owners"] + row["standby"]}
+                    if len(row["owners"]) != 1 or able != balancers.keys():
+                        return None
+                    # A replica that has just come may yet take what it wins.
+                    if row["state"] == "listening":
+                        return None
+                views.append({row["address"]: row["owners"][0]["mac"] for row in rows})
+            is_agreed = views[0].keys() == wanted and all(view == views[0] for view in views)
+            return views[0] if is_agreed else None
+
+        return wait_for(agreement, f"{', '.join(balancers)} to agree")
+
+    def wait_for_cache(self, owners: dict[str, str]) -> None:
+        """The client sends nothing meanwhile, so only announcements can tell it."""
+        wait_for(lambda: owners.items() <= self.cache().items(), f"the client to learn {owners}")
+
+    @contextmanager
+    def partitioned(self, replica: Replica) -> Iterator[None]:
+        """The replica and its peers don't hear each other. The client hears them all."""
+        cable = self.lab.cable(replica.host)
+        drops = [f'{side}ifname "{cable}" ether type 0x88b5 drop;' for side in "io"]
+        chain = f"chain cut {{ type filter hook forward priority 0; {' '.join(drops)} }}"
+        self.lab.switch.run("nft", "-f", "-", stdin=f"table bridge partition {{\n{chain}\n}}\n")
+        yield
+        self.lab.switch.run("nft", "delete table bridge partition")
+
+
+def only_local(service: Config, *nodes: str) -> Config:
+    """As under `externalTrafficPolicy: Local`, with its backends on these nodes."""
+    placed = zip(service["backends"], nodes, strict=False)
+    return service | {
+        "locality": {"policy": "require", "key": "node", "unknown": "here", "external": True},
+        "backends": [backend | {"topology": {"node": node}} for backend, node in placed],
+    }
+
+
+@contextmanager
+def frozen(balancer: Balancer, thread: str) -> Iterator[None]:
+    """Stops one of the balancer's threads, as a debugger would."""
+    tasks = Path(f"/proc/{balancer.pid}/task").iterdir()
+    [task] = (int(it.name) for it in tasks if (it / "comm").read_text().strip() == thread)
+
+    def ptrace(request: int) -> None:
+        if libc.ptrace(request, task, None, None) != 0:
+            raise OSError(ctypes.get_errno(), f"cannot trace {thread}")
+
+    ptrace(PTRACE_SEIZE)
+    ptrace(PTRACE_INTERRUPT)
+    os.waitpid(task, WAIT_FOR_THREADS_TOO)
+    try:
+        yield
+    finally:
+        ptrace(PTRACE_DETACH)
