@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from collections import Counter
+from pathlib import Path
 
 from rig import PATIENCE, binary, echo, wait_for
 from rig.echo import Udp
@@ -145,6 +146,20 @@ def test_every_verdict_is_told_and_drops_can_be_had_alone(site, tmp_path):
     assert ("eth:ethertype:arp", "generated") in pick(frames, "protocols", "verdict")
 
 
+def test_the_workers_copies_make_one_file(site, tmp_path):
+    balancer = site.machine.start_balancer(site.config(cores=sorted(os.sched_getaffinity(0))[:2]))
+    flows = [Udp(site.client, site.vips[0]) for _ in range(30)]
+    servers = [flow.ask() for flow in flows]
+    capture = start(site.machine, balancer, "-w", tmp_path / "file", "-c", "60", "udp")
+    for flow in flows:
+        flow.ask()
+    assert capture.wait() == 0
+    arrivals = [frame for frame in read(tmp_path / "file") if frame["side"] == "in"]
+    arrivals.sort(key=lambda frame: frame["time"])
+    assert [it["verdict"] for it in arrivals] == [f"forwarded to echo1/{it}" for it in servers]
+    assert {frame["number"].split(".")[0] for frame in arrivals} == {"0", "1"}
+
+
 def test_a_pipe_shows_packets_as_they_come_and_mistakes_are_refused(site, tmp_path):
     balancer = site.machine.start_balancer(site.config())
     flow = Udp(site.client, site.vips[0])
@@ -200,6 +215,14 @@ def test_a_reader_that_cannot_keep_up_costs_copies_and_no_traffic(lab, socket_pa
             assert balancer.kilobytes("RssAnon") - memory < 20_000
             file.write_bytes(stalled.read())
         assert capture.wait() == 0
+
+        # Signals end a capture that is stuck in a write.
+        stuck = machine.start(*command(balancer, "-w", pipe))
+        with pipe.open("rb"):
+            waits_in = Path(f"/proc/{stuck.pid}/wchan")
+            wait_for(lambda: "pipe_write" in waits_in.read_text(), "the pipe to fill")
+            wait_for(lambda: stuck.popen.terminate() or stuck.popen.poll() is not None, "its end")
+        assert "cut off" in stuck.log
         outcome = load.finish()
     assert (outcome["moved"], outcome["bad"], balancer.totals()["dropped"]) == (0, 0, 0)
     assert outcome["received"] >= outcome["sent"] > 300_000

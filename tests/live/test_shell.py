@@ -204,7 +204,7 @@ def test_the_prompt_completes_remembers_and_helps(site):
 
         terminal.run([binary("sidelane"), "shell", "--socket", balancer.socket])
         wait_for(lambda: terminal.screen().strip() == "sidelane>", "a new prompt")
-        terminal.type("", "Up", "Up")
+        terminal.type("", "Up", "Up", "Up")
         terminal.wait_for("sidelane> show services")
         terminal.type("", "C-u")
         terminal.type("help", "Enter")

@@ -84,7 +84,8 @@ def test_top_shows_everything_on_a_small_screen_and_outlasts_a_restart(site, tmp
         terminal.wait_for("pod-00", "pod-39", *HEADINGS)
 
         balancer.call("PUT", "forwarding", {"running": False})
-        terminal.wait_for("STOPPED")
+        # It still polls, and that is no load.
+        wait_for_rows("^STOPPED", r"^core \d+ +- +0 +0\.0%")
         balancer.kill()
         terminal.wait_for("NO ANSWER", "cannot reach a balancer")
         run = [binary("sidelane"), "run", "--config", balancer.file, "--socket", balancer.socket]
