@@ -63,7 +63,7 @@ def test_vips_are_announced_by_all_replicas_that_can_serve_them(routed):
 
     # By the time that it exits, the router has been told.
     assert first.balancer.stop() == 0
-    assert all(routed.next_hops(vip) == {second.addresses[":" in vip]} for vip in VIPS)
+    assert [routed.next_hops(vip) for vip in VIPS] == [{own} for own in second.addresses], (routed.bird.log + first.balancer.log + second.balancer.log)
     expect([second])
 
     second.bird.kill()

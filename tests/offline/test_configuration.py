@@ -69,6 +69,7 @@ def test_what_was_understood_reads_back_the_same(clean):
 
 
 ALIKE = {
+    "comments everywhere": CLEAN.replace("\n", "  # why\n# more\n"),
     "bom": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),

@@ -138,12 +138,6 @@ impl Findings {
         self.0.push(Problem::new(key, cause, remedy));
     }
 
-    fn not_built(&mut self, key: impl Display, used: bool) {
-        if used {
-            self.add(key, "this setting is not supported by this release", "remove it");
-        }
-    }
-
     fn name(&mut self, key: impl Display, name: &str) {
         if name.trim().is_empty() {
             self.add(key, "the name is empty", "give a name");
