@@ -103,6 +103,7 @@ impl<'a> Desk<'a> {
                 let family = family(frontend.vip);
                 let mut needed = Kind::tracking(family, frontend.protocol, frontend.mode);
                 needed.retain(|_| service.config.tracking());
+                needed.extend(service.config.affinity.map(|_| Kind::Affinity(family)));
                 for ledger in books.ledgers.iter_mut().filter(|each| needed.contains(&each.kind)) {
                     ledger.activate(kinds::table(self.cx.records, ledger.kind).count());
                 }

@@ -7,7 +7,9 @@ use super::ledger::Note;
 use super::names::Subject;
 use super::wire::{Batch, Body, Origin, Record};
 use super::{Fault, clock};
+use crate::records::Kind;
 use crate::steer::Stop;
+use crate::steer::affinity::Forgetting;
 use crate::table::{Eviction, Meta, State, Written};
 
 /// A worker that keeps changing the entry knows better, and its change will be told.
@@ -172,7 +174,10 @@ impl<'a> Desk<'a> {
         old: Option<Meta>,
         meta: Meta,
     ) -> Result<Option<(usize, Meta)>, Raced> {
-        let eviction: &dyn Eviction = &self.cx;
+        let eviction: &dyn Eviction = match entry.kind {
+            Kind::Affinity(_) => &Forgetting(&self.cx),
+            _ => &self.cx,
+        };
         let table = kinds::table(self.cx.records, entry.kind);
         match table.write(entry.owner, old, (meta, &entry.cells), eviction) {
             Written::At(slot, meta) => Ok(Some((slot, meta))),

@@ -7,15 +7,22 @@ use sidelane_api::config::Protocol::Sctp;
 use super::names::Subject;
 use super::wire::{Body, Source, join_ports, split_ports};
 use crate::address::{Address, family};
-use crate::records::{AnyTagged, Claim, Kind, Records, reply_key};
-use crate::steer::{Context, sctp, sctp_nat};
+use crate::records::{AnyTagged, Claim, Kind, Records, Tagged, reply_key};
+use crate::steer::{Context, affinity, sctp, sctp_nat};
 use crate::table::{ANY_OWNER, Cells, Meta, Slots, Table, Words};
 
 /// The tables of which workers report every change. What an SCTP path needs comes before it.
 pub const REPORTED: [Kind; 6] =
     [Kind::LegReplies, Kind::Legs, Kind::Addresses, Kind::Tags, Kind::Paths(0), Kind::Paths(1)];
 /// The tables that are searched for changes.
-pub const SEARCHED: [Kind; 4] = [Kind::Flows(0), Kind::Flows(1), Kind::Nat(0), Kind::Nat(1)];
+pub const SEARCHED: [Kind; 6] = [
+    Kind::Flows(0),
+    Kind::Flows(1),
+    Kind::Nat(0),
+    Kind::Nat(1),
+    Kind::Affinity(0),
+    Kind::Affinity(1),
+];
 
 pub fn table(records: &Records, kind: Kind) -> &dyn Slots {
     fn of<A: Address>(records: &Records, kind: Kind) -> &dyn Slots {
@@ -44,7 +51,11 @@ fn is_ipv6(kind: Kind) -> bool {
 /// What an entry is of, and the seconds of silence that end it, unless it is dead.
 pub fn subject<'a>(cx: &Context<'a>, kind: Kind, meta: Meta) -> Option<(Subject<'a>, u32)> {
     let (service, backend) = cx.tables.backend(meta.backend())?;
-    let _ = kind;
+    if let Kind::Affinity(_) = kind {
+        let timeout = service.config.affinity?.0.as_secs_f64().ceil() as u32;
+        let is_live = meta.owner() == service.id && affinity::is_live(cx, meta);
+        return is_live.then_some((Subject { service, frontend: None, backend }, timeout));
+    }
     let frontend = cx.live(meta).ok()?.filter(|frontend| frontend.service == service.id)?;
     let subject = Subject { service, frontend: Some(frontend), backend };
     Some((subject, frontend.lifetime.timeout(meta.state())))
@@ -91,7 +102,10 @@ pub fn body(records: &Records, kind: Kind, subject: &Subject, cells: &Cells) -> 
                     association,
                 }
             }
-            Kind::NatReplies(_) | Kind::Fragments(_) | Kind::Affinity(_) => return None,
+            Kind::Affinity(_) => {
+                Body::Affinity { client: own.affinity.entry_of(cells).0.address.into() }
+            }
+            Kind::NatReplies(_) | Kind::Fragments(_) => return None,
         })
     }
     let body = if is_ipv6(kind) { of::<Ipv6Addr> } else { of::<Ipv4Addr> }(records, kind, cells)?;
@@ -129,7 +143,11 @@ pub fn entry(records: &Records, subject: &Subject, body: &Body) -> Option<Entry>
 fn entry_of_family<A: Address>(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
     let (own, owner, scope) = (records.of::<A>(), subject.owner(), subject.service.scope);
     let narrow = |source: Source| source.tagged().narrow::<A>();
-    let frontend = subject.frontend?;
+    let Some(frontend) = subject.frontend else {
+        let Body::Affinity { client } = *body else { return None };
+        let key = Tagged { address: A::from_ip(client)?, tag: 0 };
+        return Some(Entry::new(Kind::Affinity(A::FAMILY), &own.affinity, owner, (key, ())));
+    };
     Some(match (*body, frontend.protocol == Sctp, subject.target()) {
         (Body::Flow { client }, false, None) => {
             Entry::new(Kind::Flows(A::FAMILY), &own.flows, owner, (narrow(client)?, ()))

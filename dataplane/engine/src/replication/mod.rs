@@ -161,12 +161,6 @@ impl Replica {
         self.protocol.search = search;
     }
 
-    /// Says that the balancer has its configuration, which is otherwise noticed only if it has any
-    /// network.
-    pub fn set_configured(&mut self, now: Time) {
-        self.protocol.configured.get_or_insert(now);
-    }
-
     /// Whether the snapshots of the peers that could be reached are in. It stays so.
     pub fn is_loaded(&self) -> bool {
         self.protocol.is_loaded

@@ -43,7 +43,7 @@ pub struct Protocol {
     pub audit: Audit,
     pub search: Search,
     /// Since when the balancer has had a configuration.
-    pub configured: Option<Time>,
+    configured: Option<Time>,
     pub is_loaded: bool,
     pub handover: Handover,
     round: Round,

@@ -9,6 +9,7 @@ mod ids;
 mod nat;
 mod neighbors;
 mod pressure;
+mod replicas;
 mod rig;
 mod segments;
 mod table;
