@@ -41,6 +41,7 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(secret: &[u8]) -> Result<Self, Error> {
+        #[expect(deprecated, reason = "only for its lack of post-quantum key exchange")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let private = PrivatePkcs8KeyDer::from([&PKCS8[..], &derive(secret, "tls")].concat());
         let private = provider.key_provider.load_private_key(private.into())?;

@@ -45,6 +45,12 @@ impl Audit {
 
     /// Does one step, if any is due.
     pub fn step(&mut self, desk: &mut Desk) -> bool {
+        // Peers must hear of a new address before they get flows that are translated from it.
+        if self.generation != desk.cx.tables.generation {
+            let networks = desk.cx.tables.networks.iter();
+            let own = networks.flat_map(|network| &network.config.addresses);
+            self.summary.addresses = own.map(|address| address.addr()).collect();
+        }
         let records = self.summary.records.max(self.records);
         let period = |slots: u64| (slots / SLOTS_A_MS).max(records / RECORDS_A_MS).max(1000);
         match self.round.next(&desk.books.ledgers, desk.cx.now, period) {
@@ -72,8 +78,6 @@ impl Audit {
         self.summary.records = std::mem::take(&mut self.records);
         if std::mem::replace(&mut self.generation, tables.generation) != tables.generation {
             self.summary.services = digest_services(tables);
-            let own = tables.networks.iter().flat_map(|network| &network.config.addresses);
-            self.summary.addresses = own.map(|address| address.addr()).collect();
         }
         self.addresses.retain(|_, heard| now.millis_since(*heard) < ADDRESS_PATIENCE_MS);
         desk.books.waiting.expire(now);

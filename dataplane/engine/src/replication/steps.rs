@@ -140,9 +140,9 @@ impl Protocol {
         }
 
         let mut is_behind = desk.follow_hints();
-        is_behind |= (0..SLICES).all(|_| self.has_room() && self.search_step(desk));
-        is_behind |= (0..SLICES).all(|_| self.has_room() && self.audit.step(desk));
-        is_behind |= (0..SLICES).all(|_| self.has_room() && self.handover_step(desk));
+        is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.search_step(desk));
+        is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.audit.step(desk));
+        is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.handover_step(desk));
         is_behind |= self.send_snapshots(desk);
         self.broadcast(desk);
         for session in self.sessions.values_mut().filter(|session| session.is_beat_due(now)) {
@@ -179,9 +179,10 @@ impl Protocol {
         (has_tried_all && self.sessions.values().all(is_in)) || waited >= LOADING_MS
     }
 
-    /// Changes are looked for only as fast as the fastest peer takes them. They stay in the table
-    /// meanwhile, so a burst of them causes no gap.
-    fn has_room(&self) -> bool {
+    /// Queues the news so far, and tells whether more would fit. Changes are looked for only as fast
+    /// as the fastest peer takes them. They stay in the table meanwhile, so a burst causes no gap.
+    fn make_room(&mut self, desk: &mut Desk) -> bool {
+        self.broadcast(desk);
         let subscribed = self.sessions.values().filter(|session| session.is_subscribed);
         subscribed.map(|session| session.queued_bytes).min().unwrap_or(0) < self.settings.queue / 2
     }

@@ -1,12 +1,13 @@
 //! Replicas with clocks of their own, joined by connections that the test can delay, stall and cut.
 
 use std::collections::VecDeque;
+use std::fmt;
 
-use sidelane_api::config::Service;
+use sidelane_api::config::{Network, Service};
 use sidelane_api::messages::{ConnectionRow, PeerRow};
 use sidelane_engine::replication::{Link, Replica, Search, Settings};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, network};
 
 pub struct Node {
     pub rig: Rig,
@@ -17,6 +18,14 @@ pub struct Node {
 impl Node {
     pub fn replica(&mut self) -> &mut Replica {
         self.replica.as_mut().expect("it is up")
+    }
+
+    /// With own addresses that end in `host`, and so with NAT ports that no other gives out.
+    pub fn apply_as(&mut self, host: u8, services: Vec<Service>) {
+        let own = [format!("10.0.0.{host}/16"), format!("fd00::{host:x}/64")];
+        let addresses = own.map(|address| address.parse().unwrap()).into();
+        let networks = vec![Network { addresses, ..network(None) }];
+        self.rig.balancer.replace(networks, services, self.rig.now).unwrap();
     }
 }
 
@@ -130,7 +139,7 @@ impl Cluster {
     pub fn run_until(&mut self, what: &str, mut condition: impl FnMut(&mut Self) -> bool) {
         let deadline = self.millis + 20_000;
         while !condition(self) {
-            assert!(self.millis < deadline, "waited in vain for {what}");
+            assert!(self.millis < deadline, "waited in vain for {what}\n{self}");
             self.step();
         }
     }
@@ -228,6 +237,19 @@ impl Cluster {
         let rows = self.nodes[node].rig.connections().into_iter();
         let plain = |row| ConnectionRow { idle_seconds: 0, state: String::new(), ..row };
         rows.filter(|row| row.state != "closed").map(plain).collect()
+    }
+}
+
+impl fmt::Display for Cluster {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        for (node, Node { rig, replica }) in self.nodes.iter().enumerate() {
+            writeln!(out, "node {node}: {:?}", replica.as_ref().map(Replica::status))?;
+            for peer in (0..self.nodes.len()).filter(|&peer| peer != node) {
+                writeln!(out, "  peer {peer}: {:?}", self.row(node, peer))?;
+            }
+            rig.connections().iter().take(20).try_for_each(|row| writeln!(out, "  {row:?}"))?;
+        }
+        Ok(())
     }
 }
 

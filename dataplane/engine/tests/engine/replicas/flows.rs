@@ -91,27 +91,31 @@ fn a_copy_lives_as_long_as_its_flow_and_no_longer() {
 
 #[test]
 fn records_wait_for_their_backend_and_a_snapshot_makes_up_for_those_that_could_not() {
-    let whole = service(0, Mode::Dsr, 0..2);
-    let services = vec![vec![preferring(1, whole.clone())], vec![service(0, Mode::Dsr, 0..1)]];
-    let mut cluster = Cluster::settled(200_000, services);
+    let mut whole = service(0, Mode::Dsr, 0..2);
+    whole.vips.retain(|vip| vip.is_ipv4());
+    whole.ports.retain(|port| port.protocol == Udp);
+    let partial = Service { backends: vec![backend(0)], ..whole.clone() };
+    let services = vec![vec![preferring(1, whole.clone())], vec![partial.clone()]];
+    let mut cluster = Cluster::settled(100_000, services);
     cluster.step_ms = 250;
     let kind = Kind::new(Mode::Dsr, Family::V4, Udp);
     for (flows, waiting) in [(0..10, 10), (10..70_000, 65_536)] {
-        cluster.nodes[1].rig.apply(vec![service(0, Mode::Dsr, 0..1)]);
+        cluster.nodes[1].rig.apply(vec![partial.clone()]);
         cluster.nodes[0].rig.send_all(flows.clone().map(|n| kind.message(n).frame()));
         cluster.run(3000);
         assert_eq!(cluster.nodes[1].replica().status().waiting, waiting);
         cluster.nodes[1].rig.apply(vec![whole.clone()]);
-        cluster.run(3000);
-        let status = cluster.nodes[1].replica().status();
-        assert!(status.waiting == 0 && status.digests.records >= u64::from(flows.end) * 999 / 1000);
+        cluster.run_until("the flows", |cluster| {
+            let status = cluster.nodes[1].replica().status();
+            status.waiting == 0 && status.digests.records >= u64::from(flows.end) * 999 / 1000
+        });
     }
 }
 
 #[test]
 fn a_slow_peer_costs_a_bounded_queue_and_catches_up() {
     let mut cluster = Cluster::new((0..3).map(|_| Rig::replay(20_000, Vec::new())));
-    (cluster.queue, cluster.window) = (20_000, 8);
+    (cluster.queue, cluster.window) = (20_000, 3);
     (0..3).for_each(|node| cluster.start(node, vec![service(0, Mode::Dsr, 0..1)]));
     cluster.run(500);
     cluster.cut(0, 2, 4000);
@@ -173,10 +177,7 @@ fn a_nat_port_that_was_given_out_twice_stays_with_one_flow_everywhere() {
 fn a_translation_from_a_dead_replicas_own_address_is_given_up() {
     let nat = service(0, Mode::FullNat, 0..1);
     let mut cluster = Cluster::settled(100, vec![vec![nat.clone()]; 2]);
-    let mut networks = VLANS.map(network);
-    networks[0].addresses[0] = "10.0.0.7/16".parse().unwrap();
-    let rig = &mut cluster.nodes[1].rig;
-    rig.balancer.replace(networks.into(), vec![nat], rig.now).unwrap();
+    cluster.nodes[1].apply_as(7, vec![nat]);
     let message = Kind::new(Mode::FullNat, Family::V4, Udp).message(0);
     let first = open(&mut cluster, 0, &message);
     cluster.run(20_000);

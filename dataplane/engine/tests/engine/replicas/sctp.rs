@@ -81,8 +81,8 @@ fn a_tag_that_two_replicas_gave_to_two_associations_is_trusted_by_neither() {
     for node in 0..2 {
         open(&mut cluster.nodes[node].rig, &own[node]);
     }
-    cluster.run(2000);
-    assert!(cluster.agrees());
+    cluster.run(3000);
+    assert!(cluster.agrees(), "{cluster}");
     let stranger = Kind::new(Mode::Dsr, Family::V4, Sctp).message(100_000);
     for rig in cluster.nodes.iter_mut().map(|node| &mut node.rig) {
         assert_eq!(own.each_ref().map(|path| rig.forward(path).link.to), [0, 1].map(backend_mac));

@@ -65,13 +65,13 @@ impl Schedule<'_> {
     }
 
     fn start(&mut self, node: usize) {
-        let services = self.services(node);
-        self.cluster.start(node, services);
+        self.cluster.start(node, Vec::new());
+        self.reconfigure(node);
     }
 
     fn reconfigure(&mut self, node: usize) {
         let services = self.services(node);
-        self.cluster.nodes[node].rig.apply(services);
+        self.cluster.nodes[node].apply_as(7 + node as u8, services);
     }
 
     fn any_node(&mut self) -> usize {
@@ -123,7 +123,7 @@ impl Schedule<'_> {
     fn run_until(&mut self, what: &str, mut condition: impl FnMut(&mut Cluster) -> bool) {
         let deadline = self.cluster.millis + 20_000;
         while !condition(self.cluster) {
-            assert!(self.cluster.millis < deadline, "waited in vain for {what}");
+            assert!(self.cluster.millis < deadline, "waited in vain for {what}\n{}", self.cluster);
             self.step();
         }
     }
@@ -132,7 +132,11 @@ impl Schedule<'_> {
         let outcome = self.send(node, &self.flows[index].data.clone());
         let Flow { promised, protocol, home, .. } = &self.flows[index];
         if promised.is_some() {
-            assert_eq!(outcome, *promised, "a {protocol} flow of node {home} moved at node {node}");
+            assert_eq!(
+                outcome, *promised,
+                "a {protocol} flow of node {home} moved at node {node}\n{}",
+                self.cluster
+            );
             self.coverage.checked += 1;
         }
     }
