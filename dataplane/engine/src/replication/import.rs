@@ -16,6 +16,8 @@ use crate::table::{Eviction, Meta, State, Written};
 const ATTEMPTS: usize = 4;
 /// Older than any timeout, and younger than where stamps wrap.
 const OLDEST: u32 = 1_000_000;
+/// The seconds that travel and rounding may take off an age.
+const TRANSIT: u32 = 2;
 
 /// A worker has changed the entry meanwhile.
 struct Raced;
@@ -110,6 +112,14 @@ impl<'a> Desk<'a> {
         copy: Note,
     ) -> Result<(), Raced> {
         let second = self.cx.second;
+        // A record that comes back in a snapshot seems younger by its time on the way.
+        let is_echo = own.note.is_told && record.version == own.note.version;
+        if is_echo
+            && record.state <= own.meta.state()
+            && own.meta.age(second) <= record.age.saturating_add(TRANSIT)
+        {
+            return Ok(());
+        }
         let age = record.age.min(own.meta.age(second));
         let meta =
             own.meta.restamped(record.state.max(own.meta.state()), second.wrapping_sub(age.into()));

@@ -45,7 +45,7 @@ pub struct Settings {
     pub key: u64,
     /// The time of day. It need only be roughly right.
     pub unix_millis: u64,
-    /// The bytes that may wait for one peer.
+    /// The bytes of news that may wait for one peer. A snapshot may add a quarter.
     pub queue: usize,
 }
 
@@ -144,7 +144,7 @@ impl Replica {
     }
 
     pub fn has_output(&self) -> bool {
-        self.protocol.sessions.values().any(|session| session.queued_bytes > 0)
+        self.protocol.sessions.values().any(Session::has_output)
     }
 
     /// Does a bounded part of the work that is due, and returns how soon to do more.

@@ -22,6 +22,13 @@ pub struct Snapshot {
     pub again: bool,
 }
 
+/// Each has its own room in the queue, so that neither can starve the other.
+#[derive(Clone, Copy)]
+pub enum Lane {
+    News,
+    Snapshot,
+}
+
 #[derive(Default)]
 pub struct Session {
     pub decoder: Decoder,
@@ -36,8 +43,9 @@ pub struct Session {
     pub is_loading: bool,
     /// The one that is being sent.
     pub snapshot: Option<Snapshot>,
-    queue: VecDeque<Vec<u8>>,
-    pub queued_bytes: usize,
+    queue: VecDeque<(Lane, Vec<u8>)>,
+    /// By lane.
+    queued_bytes: [usize; 2],
     /// Of the last heartbeat that was sent.
     serial: u64,
     beat: Option<Time>,
@@ -55,27 +63,37 @@ impl Session {
     }
 
     pub fn say(&mut self, message: &Message) {
-        self.push(message.frame());
+        self.push(Lane::News, message.frame());
     }
 
-    fn push(&mut self, frame: Vec<u8>) {
-        self.queued_bytes += frame.len();
-        self.queue.push_back(frame);
+    fn push(&mut self, lane: Lane, frame: Vec<u8>) {
+        self.queued_bytes[lane as usize] += frame.len();
+        self.queue.push_back((lane, frame));
     }
 
     pub fn pop(&mut self) -> Option<Vec<u8>> {
-        self.queue.pop_front().inspect(|frame| self.queued_bytes -= frame.len())
+        let (lane, frame) = self.queue.pop_front()?;
+        self.queued_bytes[lane as usize] -= frame.len();
+        Some(frame)
     }
 
-    pub fn send(&mut self, frame: &Frame) {
+    pub fn has_output(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    pub fn queued(&self, lane: Lane) -> usize {
+        self.queued_bytes[lane as usize]
+    }
+
+    pub fn send(&mut self, lane: Lane, frame: &Frame) {
         self.sent += frame.records as u64;
-        self.push(frame.bytes.clone());
+        self.push(lane, frame.bytes.clone());
     }
 
     /// Queues news if there is room. What a slow peer misses is made up for by a snapshot.
     pub fn offer(&mut self, frame: &Frame, room: usize) {
-        if self.queued_bytes < room {
-            self.send(frame);
+        if self.queued(Lane::News) < room {
+            self.send(Lane::News, frame);
         } else {
             self.gaps += u64::from(!self.snapshot.as_ref().is_some_and(|each| each.again));
             self.start_snapshot();

@@ -8,7 +8,7 @@ use super::desk::Desk;
 use super::kinds::REPORTED;
 use super::names::Parcel;
 use super::round::{Lap, Round, Step};
-use super::session::{Session, Snapshot};
+use super::session::{Lane, Session, Snapshot};
 use super::wire::{Message, VERSION};
 use super::{Fault, Link, Search, Settings};
 use crate::Time;
@@ -184,7 +184,8 @@ impl Protocol {
     fn make_room(&mut self, desk: &mut Desk) -> bool {
         self.broadcast(desk);
         let subscribed = self.sessions.values().filter(|session| session.is_subscribed);
-        subscribed.map(|session| session.queued_bytes).min().unwrap_or(0) < self.settings.queue / 2
+        subscribed.map(|session| session.queued(Lane::News)).min().unwrap_or(0)
+            < self.settings.queue / 2
     }
 
     fn search_step(&mut self, desk: &mut Desk) -> bool {
@@ -231,10 +232,10 @@ impl Protocol {
 
     /// Returns whether any snapshot could go on at once.
     fn send_snapshots(&mut self, desk: &mut Desk) -> bool {
-        // The rest of the queue is for news.
         let (room, mut is_behind) = (self.settings.queue / 4, false);
         for session in self.sessions.values_mut().filter(|session| session.snapshot.is_some()) {
-            is_behind |= (0..SLICES).all(|_| session.queued_bytes <= room && go_on(session, desk));
+            is_behind |=
+                (0..SLICES).all(|_| session.queued(Lane::Snapshot) <= room && go_on(session, desk));
             if desk.books.is_hurried {
                 self.hurried_until = desk.cx.now + HURRY;
             }
@@ -250,7 +251,7 @@ fn go_on(session: &mut Session, desk: &mut Desk) -> bool {
         Some(slice) => {
             let mut parcel = Parcel::default();
             desk.survey(slice, |_, sighting, record| parcel.add(&sighting.subject, record));
-            parcel.take().iter().for_each(|frame| session.send(frame));
+            parcel.take().iter().for_each(|frame| session.send(Lane::Snapshot, frame));
         }
         None if snapshot.again => *snapshot = Snapshot::default(),
         None => {
