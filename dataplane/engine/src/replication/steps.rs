@@ -139,11 +139,12 @@ impl Protocol {
             subscribed.for_each(Session::start_snapshot);
         }
 
-        let mut is_behind = desk.follow_hints();
-        is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.search_step(desk));
+        let mut is_behind = (0..SLICES).all(|_| self.make_room(desk) && self.search_step(desk));
         is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.audit.step(desk));
         is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.handover_step(desk));
         is_behind |= self.send_snapshots(desk);
+        // These don't wait for room, so they come last and can't take it from the rest.
+        is_behind |= desk.follow_hints();
         self.broadcast(desk);
         for session in self.sessions.values_mut().filter(|session| session.is_beat_due(now)) {
             session.beat(&self.audit.summary, now);
