@@ -66,7 +66,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     watches.list(&mut index).await;
     info!("caches are whole");
     let mut table = Table::default();
-    let mut pusher = Pusher::new(Client::new(options.socket), replicas);
+    let mut pusher = Pusher::new(Client::for_agent(options.socket), replicas);
     let mut reporter = Reporter { client, absent: Vec::new(), reported: HashMap::new() };
     let mut checks = tokio::time::interval(CHECK_INTERVAL);
     checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
