@@ -1,5 +1,5 @@
 # Gives the import of export.yaml a VIP in one cluster, with three new flows in four going east.
-# The controller makes the ServiceImport, so add to it with `kubectl apply --server-side`.
+# The controller writes the rest of the ServiceImport, so use `kubectl apply --server-side`.
 apiVersion: multicluster.x-k8s.io/v1alpha1
 kind: ServiceImport
 metadata:

@@ -23,6 +23,8 @@ def site(clusterset):
     east.connect(router, "10.2.0.1/24", segment="west")
     router.sysctl("ipv4/ip_forward", 1)
     hosts = {}
+    # Before any export, as a tool that applies a whole directory may.
+    east.kubectl("apply", "--server-side", "-f", EXAMPLES / "import.yaml")
     for member, segment, gateway in ((east, "lan", "10.1.0.1"), (west, "west", "10.2.0.1")):
         for number, address in enumerate(PODS[member.name]):
             host = hosts[address] = east.host(
@@ -33,12 +35,14 @@ def site(clusterset):
             member.tenant.ghost(f"shop-{number}", address)
         member.kubectl("apply", "-f", EXAMPLES / "export.yaml")
     east.expect_imported("shop", *EVERY_POD)
-    east.kubectl("apply", "--server-side", "-f", EXAMPLES / "import.yaml")
     dataplane = east.start_dataplane(east.host("balancer"))
     east.start_role(
         "agent", "--network=lan", "--address=10.1.0.2/24", f"--socket={dataplane.socket}"
     )
-    [vip] = wait_for(lambda: east.default.get(IMPORT)["spec"].get("ips"), "the import's VIP")
+    [vip] = wait_for(
+        lambda: east.default.get(IMPORT).get("spec", {}).get("ips"), "the import's VIP"
+    )
+    east.kubectl("apply", "--server-side", "-f", EXAMPLES / "import.yaml")
     client = east.host("client", "10.1.0.5/24")
     wait_for_answer(client, vip)
     return SimpleNamespace(dataplane=dataplane, client=client, vip=vip, hosts=hosts)

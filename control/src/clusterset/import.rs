@@ -98,7 +98,7 @@ impl Plan<'_> {
             Some(settings) => self.service(vip, &owner, self.balanced(settings)),
             None => delete_service(self.view, self.name, vip),
         });
-        if is_ours(import) {
+        if is_ours(import) || import.spec.is_none() {
             steps.extend([self.import(Some(import)), self.status(import, now)]);
         }
         steps

@@ -9,6 +9,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
 use tracing::warn;
 
@@ -42,6 +43,8 @@ pub struct ExportSpec {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct ServiceImport {
     pub metadata: ObjectMeta,
+    /// Absent in one that a user made, to hold its annotations until there is an export.
+    pub spec: Option<IgnoredAny>,
     #[serde(default)]
     pub status: Status,
 }
