@@ -68,6 +68,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The replica {{ $labels.peer }} has other services or backends. Check both agents."
+      - alert: SidelaneAddressUnowned
+        expr: min by (job, network) (sidelane_unowned_addresses) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica answers for some addresses on {{ $labels.network }}. See `sidelane show owners`."
       - alert: SidelaneBgpSessionDown
         expr: sidelane_bgp_session_up == 0
         for: 2m

@@ -52,6 +52,14 @@ def test_metrics_count_traffic_keep_names_as_text_and_are_bounded(site):
     assert 'backend="green"' not in scrape
     assert samples(scrape, "sidelane_service_packets_total") == [30]
 
+    def ownership():
+        scrape = fetch(site.machine, address)
+        return [samples(scrape, f"sidelane_{it}_addresses") for it in ("held", "unowned")]
+
+    assert ownership() == [[2], [0]]
+    balancer.call("PUT", "forwarding", {"running": False})
+    wait_for(lambda: ownership() == [[0], [2]], "a stopped balancer to give up its VIPs")
+
     many = [{"name": f"b{n}", "mac": "02:00:00:00:00:09", "weight": 0} for n in range(4001)]
     scrape = apply(site.service(), load_service([]) | {"name": "big", "backends": many})
     assert len(samples(scrape, "sidelane_backend_packets_total")) == 4000

@@ -223,3 +223,16 @@ tests:
           - exp_labels: {severity: warning, instance: "a"}
             exp_annotations:
               summary: "The node role cannot set up some pods. See its log."
+  - interval: 1m
+    input_series:
+      - {series: 'sidelane_unowned_addresses{network="a",instance="x"}', values: 1x60}
+      - {series: 'sidelane_unowned_addresses{network="b",instance="x"}', values: 1x60}
+      - {series: 'sidelane_unowned_addresses{network="b",instance="y"}', values: 0x60}
+    alert_rule_test:
+      - {alertname: SidelaneAddressUnowned, eval_time: 0m, exp_alerts: []}
+      - alertname: SidelaneAddressUnowned
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, network: "a"}
+            exp_annotations:
+              summary: "No replica answers for some addresses on a. See `sidelane show owners`."

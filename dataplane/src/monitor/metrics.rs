@@ -1,8 +1,11 @@
 //! The balancer's metrics, made at each scrape from what the socket shows. `docs/metrics.md` is the
 //! reference.
 
+use std::collections::BTreeMap;
+
 use sidelane_api::messages::{
-    BackendRow, DropRow, Health, PeerRow, PortRow, ServiceRow, Status, SyncStatus, TableRow,
+    BackendRow, BgpRow, DropRow, Health, OwnerRow, PeerRow, PortRow, ServiceRow, Status,
+    SyncStatus, TableRow,
 };
 use sidelane_telemetry::metrics::{Labels, Sheet};
 
@@ -75,6 +78,7 @@ impl Exporter {
         );
         ports(&mut sheet, &dataplane.port_rows());
 
+        presence(&mut sheet, dataplane.presence.owners(), &dataplane.presence.bgp.rows());
         if let (Some(syncer), Some(status)) = (&dataplane.sync, &status.sync) {
             sync(&mut sheet, status, syncer.rows());
         }
@@ -157,6 +161,26 @@ fn tables(sheet: &mut Sheet, rows: &[TableRow]) {
     families!(sheet, rows, |row| [("table", row.name.clone())], {
         gauges "sidelane_table_entries" "Live entries, estimated from a sample": row.entries,
         gauges "sidelane_table_capacity_entries" "The entries that it is sized for": row.capacity,
+    });
+}
+
+fn presence(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
+    let mut networks = BTreeMap::<String, (usize, usize)>::new();
+    for row in addresses {
+        // Who else announces a route, only the router knows.
+        let is_routed = row.role == "vip" && sessions.iter().any(|it| it.network == row.network);
+        let (held, unowned) = networks.entry(row.network).or_default();
+        *held += usize::from(matches!(row.state.as_str(), "owner" | "announced"));
+        *unowned += usize::from(row.owners.is_empty() && !is_routed);
+    }
+    families!(sheet, networks, |row| [("network", row.0.clone())], {
+        gauges "sidelane_held_addresses" "Addresses whose traffic this replica attracts": row.1.0,
+        gauges "sidelane_unowned_addresses" "Those for which it knows of no owner": row.1.1,
+    });
+    let labels = |row: &BgpRow| [("network", row.network.clone()), ("peer", row.peer.to_string())];
+    families!(sheet, sessions, |row| labels(row), {
+        gauges "sidelane_bgp_session_up" "Whether the session is established": row.is_established(),
+        gauges "sidelane_bgp_routes" "The addresses that it announces": row.routes,
     });
 }
 
