@@ -56,7 +56,7 @@ def test_metrics_count_traffic_keep_names_as_text_and_are_bounded(site):
         scrape = fetch(site.machine, address)
         return [samples(scrape, f"sidelane_{it}_addresses") for it in ("held", "unowned")]
 
-    assert ownership() == [[2], [0]]
+    wait_for(lambda: ownership() == [[2], [0]], "it to own its VIPs")
     balancer.call("PUT", "forwarding", {"running": False})
     wait_for(lambda: ownership() == [[0], [2]], "a stopped balancer to give up its VIPs")
 
