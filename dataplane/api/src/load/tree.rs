@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::rc::Rc;
 
-use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput};
+use granit_parser::{Event, Marker, Options, Parser, ScalarStyle, StrInput};
 
 use super::error::{Located, Place, quoted};
 use super::{MAX_BYTES, MAX_DEPTH, MAX_VALUES};
@@ -63,9 +63,12 @@ fn fault(place: Place, cause: impl Display, remedy: impl Display) -> Box<Located
 
 /// Parses the one document of `text`.
 pub(super) fn parse(text: &str) -> Parsed<Node<'_>> {
+    // Another crate of the same build may turn on the parser's `comments` feature.
+    let mut options = Options::default();
+    options.set_emit_comments(false);
     let mut builder = Builder {
         text,
-        parser: Parser::new_from_str(text),
+        parser: Parser::new_from_str_with_options(text, options),
         anchors: HashMap::new(),
         size: Size::default(),
     };
