@@ -1,6 +1,7 @@
 //! What each route of the HTTP listener answers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
@@ -12,6 +13,9 @@ use tokio::sync::Mutex;
 use super::metrics::Exporter;
 use crate::runtime::Dataplane;
 
+/// Far longer than a throttled or busy CPU keeps a worker waiting.
+const HUNG: Duration = Duration::from_secs(10);
+
 type Verdict = (StatusCode, String);
 
 pub fn router(dataplane: Arc<Dataplane>) -> Router {
@@ -22,7 +26,17 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
         let text = tokio::task::spawn_blocking(move || exporter.scrape(&dataplane)).await;
         ([(header::CONTENT_TYPE, CONTENT_TYPE)], text.expect("a panic aborts the process"))
     };
-    Router::new().route("/metrics", get(scrape)).route("/readyz", get(ready)).with_state(dataplane)
+    Router::new()
+        .route("/metrics", get(scrape))
+        .route("/livez", get(live))
+        .route("/readyz", get(ready))
+        .with_state(dataplane)
+}
+
+/// Takes no lock, so that a long change of the tables doesn't get the process killed.
+async fn live(State(dataplane): State<Arc<Dataplane>>) -> Verdict {
+    let reason = |core| format!("the worker on core {core} has made no progress for {HUNG:?}");
+    verdict(&dataplane.stuck_workers(HUNG).into_iter().map(reason).collect::<Vec<_>>())
 }
 
 async fn ready(State(dataplane): State<Arc<Dataplane>>) -> Verdict {
