@@ -45,6 +45,10 @@ def test_vips_are_announced_by_all_replicas_that_can_serve_them(routed):
     [worker] = second.balancer.get("status")["workers"]
     with frozen(second.balancer, f"worker-{worker['core']}"):
         expect([first, third])
+        wait_for(lambda: "established" not in states(second), "its own BIRD to notice")
+    expect(replicas)
+    # That is what the router says when an old packet has been taken for a new session's first.
+    assert "mismatched remote id" not in routed.bird.log
 
     # Nothing can be sent for a balancer that is killed, so this is BFD's doing.
     third.balancer.kill()
@@ -63,7 +67,7 @@ def test_vips_are_announced_by_all_replicas_that_can_serve_them(routed):
 
     # By the time that it exits, the router has been told.
     assert first.balancer.stop() == 0
-    assert [routed.next_hops(vip) for vip in VIPS] == [{own} for own in second.addresses], (routed.bird.log + first.balancer.log + second.balancer.log)
+    assert [routed.next_hops(vip) for vip in VIPS] == [{own} for own in second.addresses]
     expect([second])
 
     second.bird.kill()

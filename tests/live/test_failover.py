@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 
 import pytest
@@ -216,6 +216,17 @@ def test_a_vip_goes_to_a_replica_with_a_local_backend(lab):
     for vip in flat.vips:
         with pytest.raises(ConnectionRefusedError):
             Tcp(flat.client, vip)
+
+
+def test_thousands_of_vips_on_a_vlan_are_shared_and_taken_over(lab):
+    flat = Flat(lab, replicas=2, pairs=1)
+    vips = [f"fd00:7::1:{number:x}" for number in range(2000)]
+    for replica in flat.replicas:
+        replica.start(flat.service(vips=vips), network={"vlan": 7})
+    assert 900 < Counter(flat.settle(flat.replicas, vips).values())[flat.replicas[0].mac] < 1100
+    survivor, victim = flat.replicas
+    victim.balancer.kill()
+    flat.settle([survivor], vips)
 
 
 def start_with_sync(flat, replica, secret, service, **more):

@@ -16,6 +16,8 @@ use tempfile::NamedTempFile;
 use super::script;
 
 const PATIENCE: Duration = Duration::from_secs(2);
+/// The state of a session that BIRD doesn't run.
+pub const DOWN: &str = "down";
 
 /// Where a balancer and its BIRD meet.
 pub struct Files {
@@ -155,7 +157,7 @@ fn session(line: &str) -> Option<(String, Session)> {
     let [name, "BGP", _, _, _, rest @ ..] = &words[..] else { return None };
     let (state, detail) = match rest {
         [state, detail @ ..] if !state.ends_with(':') => (state.to_lowercase(), detail),
-        detail => ("down".into(), detail),
+        detail => (DOWN.into(), detail),
     };
     let detail = (!detail.is_empty()).then(|| detail.join(" "));
     Some((name.to_string(), Session { state, detail }))

@@ -12,8 +12,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use bird::Files;
-use bird::{Bird, Session};
+use bird::{Bird, DOWN, Session};
 use parking_lot::{Condvar, Mutex};
+use sidelane_api::config::Network;
 use sidelane_api::messages::BgpRow;
 use sidelane_engine::ownership::{LONGEST_FRAME, Speaker};
 use tap::{Plan, Tap};
@@ -82,8 +83,29 @@ impl Shared {
         self.rows.lock().iter().any(|row| row.routes > 0)
     }
 
-    pub fn has_sessions(&self) -> bool {
-        self.rows.lock().iter().any(BgpRow::is_established)
+    /// Whether BIRD runs any session. One that isn't shown as established may be so by now.
+    pub fn is_speaking(&self) -> bool {
+        self.rows.lock().iter().any(|row| row.state != DOWN)
+    }
+
+    pub fn has_networks(&self) -> bool {
+        !self.rows.lock().is_empty()
+    }
+
+    /// A network needs a session in each family in which it has peers.
+    pub fn missing_sessions(&self, networks: &[Network]) -> Vec<String> {
+        let rows = self.rows.lock();
+        let complaint = |Network { name, bgp, .. }: &Network| {
+            let established =
+                || rows.iter().filter(|row| &row.network == name && row.is_established());
+            let mut peers = bgp.iter().flat_map(|bgp| &bgp.peers).map(|peer| peer.address);
+            let peer =
+                peers.find(|peer| established().all(|row| row.peer.is_ipv4() != peer.is_ipv4()))?;
+            Some(format!(
+                "network `{name}` has no BGP session with {peer}; see `sidelane show bgp`"
+            ))
+        };
+        networks.iter().filter_map(complaint).collect()
     }
 }
 
@@ -113,7 +135,7 @@ fn steer(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool
     // BIRD comes first: it may still have the routes of a balancer that was killed, and would
     // announce them as soon as their tap is back.
     let sessions = bird.configure(speakers);
-    if speakers.is_empty() && shared.has_sessions() {
+    if speakers.is_empty() && shared.has_networks() {
         std::thread::sleep(FAREWELL);
     }
     let plans: BTreeMap<_, _> =
@@ -138,7 +160,7 @@ fn steer(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool
             let session = sessions.as_ref().ok().and_then(|sessions| sessions.get(&name));
             let Session { state, detail } = match (&trouble, session) {
                 (None, Some(session)) => session.clone(),
-                _ => Session { state: "down".into(), detail: trouble.clone() },
+                _ => Session { state: DOWN.into(), detail: trouble.clone() },
             };
             let mut row = BgpRow {
                 network: network.clone(),

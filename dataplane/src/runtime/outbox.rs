@@ -1,13 +1,19 @@
 //! Carries the other threads' frames to a worker, since a transmit queue has one user.
 
+use std::iter::from_fn;
+use std::time::Duration;
+
 use crossbeam_queue::ArrayQueue;
 use sidelane_engine::ownership::LONGEST_FRAME;
-use sidelane_engine::{BURST, Packet, Pool};
+use sidelane_engine::{BURST, Packet, Pool, Time};
 
 use crate::dpdk::{Mbuf, Mempool, Queue};
 
 /// Enough for a health probe over IPv6 in GUE over IPv6, under a VLAN tag.
 const LONGEST_PROBE: usize = 158;
+/// A worker that has stood still must not send what is no longer true: a router would take an old
+/// BFD packet for the start of a new session, and end the real one seconds later.
+const SHELF_LIFE: Duration = Duration::from_millis(250);
 
 /// Frames lie in the ring itself, so the worker frees nothing and housekeeping holds no mbuf.
 struct Frame<const ROOM: usize> {
@@ -31,7 +37,7 @@ impl<const ROOM: usize> Frame<ROOM> {
 
 pub struct Outbox {
     /// Heartbeats, BGP and BFD, which must not wait behind thousands of probes.
-    urgent: ArrayQueue<Frame<LONGEST_FRAME>>,
+    urgent: ArrayQueue<(Time, Frame<LONGEST_FRAME>)>,
     ordinary: ArrayQueue<Frame<LONGEST_PROBE>>,
 }
 
@@ -46,8 +52,8 @@ impl Outbox {
     }
 
     /// Without room, the oldest gives way.
-    pub fn push_urgent(&self, frame: &[u8]) {
-        Frame::new(frame).and_then(|frame| self.urgent.force_push(frame));
+    pub fn push_urgent(&self, frame: &[u8], now: Time) {
+        Frame::new(frame).and_then(|frame| self.urgent.force_push((now + SHELF_LIFE, frame)));
     }
 
     /// Plain loads, where finding out through `pop` would take a fence.
@@ -60,24 +66,18 @@ impl Outbox {
     #[cold]
     pub fn send_some(
         &self,
+        now: Time,
         queue: &mut Queue,
         pool: &mut Mempool,
         scratch: &mut Vec<Mbuf>,
         watch: impl FnOnce(&[Mbuf]),
     ) {
-        take(&self.urgent, pool, scratch);
-        take(&self.ordinary, pool, scratch);
+        let fresh = from_fn(|| self.urgent.pop()).take(BURST).filter(|(expiry, _)| now < *expiry);
+        scratch.extend(fresh.filter_map(|(_, frame)| frame.packet(pool)));
+        let ordinary = from_fn(|| self.ordinary.pop()).take(BURST);
+        scratch.extend(ordinary.filter_map(|frame| frame.packet(pool)));
         watch(scratch);
         queue.send(scratch);
         scratch.clear();
     }
-}
-
-fn take<const ROOM: usize>(
-    ring: &ArrayQueue<Frame<ROOM>>,
-    pool: &mut Mempool,
-    out: &mut Vec<Mbuf>,
-) {
-    let frames = std::iter::from_fn(|| ring.pop()).take(BURST);
-    out.extend(frames.filter_map(|frame| frame.packet(pool)));
 }

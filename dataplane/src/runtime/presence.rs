@@ -23,6 +23,7 @@ const INTERVAL: Duration = Duration::from_millis(5);
 /// Below the silence after which peers count as gone, so that a replica that has gone deaf
 /// yields before it could conclude that it is alone.
 const STUCK: Duration = Duration::from_millis(400);
+const BACKLOG: Duration = Duration::from_millis(50);
 
 pub struct Presence {
     claimant: Mutex<Claimant>,
@@ -90,6 +91,8 @@ struct Watch {
     last_look: Instant,
     /// When the whole process has stood still, the workers get time to show that they run again.
     awake_since: Instant,
+    /// What a worker finds in its queue after it was stuck may be of sessions that have ended.
+    backlog_until: Instant,
 }
 
 impl Watch {
@@ -105,6 +108,7 @@ impl Watch {
             }
             (true, None) => {
                 is_stuck.store(false, Relaxed);
+                self.backlog_until = now + BACKLOG;
                 tracing::info!("all workers run again");
             }
             _ => {}
@@ -117,11 +121,14 @@ pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>)
     let (presence, ports) = (&dataplane.presence, &dataplane.ports.facts);
     // What finds no room is said again, like what the link loses.
     let outbox = |port: usize| dataplane.ports.is_open(port).then(|| &outboxes[port]);
-    let send = |port, frame: &[u8]| _ = outbox(port).map(|outbox| outbox.push_urgent(frame));
+    let send = |port, frame: &[u8]| {
+        _ = outbox(port).map(|outbox| outbox.push_urgent(frame, dataplane.clock.now()))
+    };
     let resets =
         |port: usize| if ports[port].is_kernel_interface { Resets::Drop } else { Resets::Pass };
     let (mut wanted_sources, mut sources) = (NatSources::new(), NatSources::new());
-    let mut watch = Watch { last_look: Instant::now(), awake_since: Instant::now() };
+    let start = Instant::now();
+    let mut watch = Watch { last_look: start, awake_since: start, backlog_until: start };
     loop {
         watch.look(dataplane);
         let link = |port| dataplane.ports.is_open(port).then(|| ports[port].link.ups());
@@ -133,6 +140,7 @@ pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>)
         let has_news = claimant.tick(dataplane.clock.now(), &fitness, &mut |effect| match effect {
             Effect::Send { port, frame } => send(port, frame),
             Effect::Announce { port, frame } => _ = outbox(port).map(|outbox| outbox.push(frame)),
+            Effect::ToKernel { .. } if Instant::now() < watch.backlog_until => {}
             Effect::ToKernel { network, frame } => presence.bgp.write(network, frame),
             news => log(news),
         });

@@ -1,7 +1,5 @@
 //! Whether this balancer could take over from another. A rolling update waits for that.
 
-use sidelane_api::config::Network;
-
 use super::Dataplane;
 use crate::ports::is_on;
 
@@ -23,13 +21,7 @@ impl Dataplane {
                 reasons.push(format!("port `{}` has been given no network yet", port.name));
             }
         }
-        let sessions = self.presence.bgp.rows();
-        for Network { name, .. } in balancer.networks().iter().filter(|it| it.bgp.is_some()) {
-            if !sessions.iter().any(|row| &row.network == name && row.is_established()) {
-                reasons
-                    .push(format!("network `{name}` has no BGP session; see `sidelane show bgp`"));
-            }
-        }
+        reasons.extend(self.presence.bgp.missing_sessions(balancer.networks()));
         reasons
     }
 }

@@ -51,7 +51,7 @@ impl Dataplane {
     fn step_down(&self) {
         let presence = &self.presence;
         self.hand_over(LONGEST_HANDOVER);
-        let quiet = match (presence.bgp.is_announcing(), presence.has_bequests()) {
+        let quiet = match (presence.bgp.is_speaking(), presence.has_bequests()) {
             (true, _) => Some(QUIET_AFTER_BGP),
             (false, true) => Some(QUIET_AFTER_ARP),
             (false, false) => None,
@@ -66,7 +66,7 @@ impl Dataplane {
             self.hand_over(PATIENCE);
         }
         presence.bgp.close();
-        within(PATIENCE, || !presence.bgp.has_sessions());
+        within(PATIENCE, || !presence.bgp.has_networks());
     }
 
     /// Gives the peers every flow, however young.

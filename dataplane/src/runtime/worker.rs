@@ -97,8 +97,8 @@ impl Worker {
                 }
                 let Some(queue) = path.queue else { continue };
                 if let Some(outbox) = outboxes.get(port).filter(|outbox| !outbox.is_empty()) {
-                    outbox
-                        .send_some(queue, pool, &mut packets, |all| observer.generated(port, all));
+                    let watch = |all: &[Mbuf]| observer.generated(port, all);
+                    outbox.send_some(clock.now(), queue, pool, &mut packets, watch);
                 }
             }
             let start = std::mem::replace(&mut cycles, clock.cycles());

@@ -26,7 +26,7 @@ use crate::steer::Shared;
 use crate::wire::ethernet;
 
 /// Reading a snapshot takes a moment for each service, so changes to many are read less often.
-const SERVICES_A_MILLISECOND: usize = 100;
+const SERVICES_A_MILLISECOND: usize = 20;
 
 pub struct Identity {
     /// Shown to people, on the other replicas.

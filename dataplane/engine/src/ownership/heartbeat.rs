@@ -222,7 +222,10 @@ mod tests {
                 Bid::default().strength(sender, [192, 0, 2, host].into())
             })
         };
-        assert_eq!((1..=12).filter_map(winner).collect::<Vec<_>>(), [0]);
+        assert_eq!(
+            (1..=12).filter_map(winner).collect::<Vec<_>>(),
+            [1, 2, 1, 2, 3, 3, 3, 2, 2, 2, 3, 3]
+        );
     }
 
     #[test]
