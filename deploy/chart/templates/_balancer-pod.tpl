@@ -149,8 +149,7 @@ spec:
         runAsGroup: 65532
         readOnlyRootFilesystem: true
       {{- else }}
-      {{- $capabilities := concat (list "IPC_LOCK" "NET_RAW" "SYS_NICE") $b.extraCapabilities }}
-      {{- if $b.bgp }}{{ $capabilities = append $capabilities "NET_ADMIN" }}{{ end }}
+      {{- $capabilities := concat (list "IPC_LOCK" "NET_ADMIN" "NET_RAW" "SYS_NICE") $b.extraCapabilities }}
       {{- include "sidelane.rootWith" (uniq $capabilities) | nindent 6 }}
       {{- end }}
       volumeMounts:

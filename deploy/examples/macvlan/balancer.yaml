@@ -160,7 +160,7 @@ spec:
             runAsGroup: 65532
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: [IPC_LOCK, NET_RAW, SYS_NICE]}
+            capabilities: {drop: [ALL], add: [IPC_LOCK, NET_ADMIN, NET_RAW, SYS_NICE]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/sidelane, readOnly: true}
