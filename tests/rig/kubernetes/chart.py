@@ -54,10 +54,10 @@ def accept_attachments(cluster: Cluster) -> None:
     cluster.kubectl("wait", "--for=condition=Established", "-f", "-", stdin=ATTACHMENT_CRD)
 
 
-def add_attachment(cluster: Cluster, file: Path) -> None:
+def add_attachment(cluster: Cluster, text: str) -> None:
     """Applies a NetworkAttachmentDefinition, and has the node honour it."""
-    cluster.kubectl("apply", "-f", file)
-    [definition] = documents(file.read_text())
+    cluster.kubectl("apply", "-f", "-", stdin=text)
+    [definition] = documents(text)
     config = cluster.directory / f"networks/{definition['metadata']['name']}.json"
     config.write_text(definition["spec"]["config"])
 
