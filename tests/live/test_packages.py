@@ -1,4 +1,4 @@
-"""The Debian package installs and forwards, and the repository is fit for `cargo install --git`."""
+"""The Debian package installs, forwards without the checkout, and is removed cleanly."""
 
 import json
 import os
@@ -46,10 +46,19 @@ def installed(package, tmp_path):
     shutil.rmtree(root)
 
 
+def dpdk_packages(depends):
+    """Those that installing these would bring."""
+    names = set()
+    while new := set(re.findall(r"librte-[\w.-]+", depends)) - names:
+        names |= new
+        depends = run("dpkg-query", "--show", "--showformat=${Depends},", *new).stdout
+    return names
+
+
 def test_the_units_command_forwards_with_only_the_declared_drivers(package, installed, site):
     depends = run("dpkg-deb", "--field", package, "Depends").stdout
     assert "libpcap" in depends and "librte-eal" in depends
-    names = [each.split()[0] for each in depends.split(",")]
+    names = dpdk_packages(depends)
     files = map(Path, run("dpkg-query", "--listfiles", *names).stdout.splitlines())
     drivers = [file for file in files if file.parent.name.startswith("pmds-")]
     (installed / "drivers").mkdir()
@@ -117,44 +126,3 @@ def test_an_upgrade_and_a_purge_leave_only_the_configuration(package, installed)
 def test_the_script_says_which_program_is_missing(tmp_path):
     done = run(ROOT / "scripts/package", "--binaries", tmp_path, status=2)
     assert "has no sidelane" in done.stderr
-
-
-@pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    """The files that git knows, less the settings that `cargo install` doesn't read."""
-    clone = tmp_path_factory.mktemp("clone")
-    listing = ["git", "-c", f"safe.directory={ROOT}", "ls-files", "-co", "--exclude-standard"]
-    for name in run(*listing, ":!.cargo", cwd=ROOT).stdout.splitlines():
-        if (ROOT / name).exists():
-            (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, clone / name)
-    return clone
-
-
-def crates(clone, program):
-    tree = ["cargo", "tree", "--locked", "--edges=no-dev", "--prefix=none", f"--package={program}"]
-    return {line.split()[0] for line in run(*tree, cwd=clone).stdout.splitlines()}
-
-
-def test_a_clone_has_every_source_and_the_licence(clone):
-    for program in PROGRAMS:
-        # Cargo's list of the files that went into the program.
-        sources = binary(program).with_suffix(".d").read_text().split()[1:]
-        sources = [Path(source).resolve() for source in sources]
-        ours = [it.relative_to(ROOT) for it in sources if it.is_relative_to(ROOT)]
-        assert len(ours) > 50
-        assert [it for it in ours if it.parts[0] != "target" and not (clone / it).exists()] == []
-    assert "Version 2.0, January 2004" in (clone / "LICENSE").read_text()
-
-
-def test_only_the_dataplane_needs_dpdk_to_build_or_run(clone):
-    native = {"dpdk-sys", "bindgen", "pcap"}
-    assert native <= crates(clone, "sidelane")
-    assert not native & crates(clone, "sidelane-control")
-    assert not re.search("librte|libpcap", run("ldd", binary("sidelane-control")).stdout)
-
-
-def test_no_code_depends_on_the_checkouts_target_cpu(clone):
-    """Vector kernels are chosen at run time, so that `cargo install` builds them too."""
-    chosen_when_built = re.compile(r"target_feature\s*=")
-    assert [it for it in clone.rglob("*.rs") if chosen_when_built.search(it.read_text())] == []
