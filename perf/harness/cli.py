@@ -13,7 +13,7 @@ from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
-from . import behaviour, failover, rates, report
+from . import behaviour, failover, rates, report, sync
 from .bench import ROOT, Bench, BenchError
 from .case import MODES, PROTOCOLS, Case
 from .rates import MILLION
@@ -30,6 +30,7 @@ SCENARIOS: dict[str, Callable[[Bench], Round]] = {
     "memory": behaviour.memory,
     "latency": behaviour.latency,
     "threads": rates.threads,
+    "sync": sync.cost_of_sync,
     "failover": failover.failover,
 }
 # These count, and don't time.
