@@ -1,12 +1,21 @@
 """Replicas on a routed network, against a BIRD router whose kernel does ECMP."""
 
+import http.client
+import socket
+import struct
+import threading
+from contextlib import suppress
+from select import select
+
 import pytest
 
-from rig import binary, wait_for
+from rig import PATIENCE, binary, wait_for
 from rig.echo import Tcp, Udp, serve
 from rig.flat import frozen, only_local
 from rig.peers import memif, patch_panel
 from rig.routed import REPLICA_ASN, ROUTER_ASN, VIPS, Routed, addresses, prefixes
+
+ETH_P_ALL, SOL_PACKET, PACKET_AUXDATA = 3, 263, 8
 
 
 @pytest.fixture
@@ -76,6 +85,29 @@ def test_vips_are_announced_by_all_replicas_that_can_serve_them(routed):
     routed.wait_for_routes([])
     second.start_bird()
     expect([second])
+
+
+def test_it_is_ready_only_with_a_session_in_each_family(routed):
+    replica = routed.add_replica()
+    config = replica.config(routed.service())
+    replica.balancer = replica.host.start_balancer(config, arguments=["--metrics", ":9464"])
+
+    def readiness():
+        connection = http.client.HTTPConnection("127.0.0.1", 9464, timeout=PATIENCE)
+        with replica.host.entered():
+            connection.request("GET", "/readyz")
+        with connection.getresponse() as response:
+            return response.read().decode()
+
+    assert "no BGP session with 10.1.0.1" in readiness()
+    routed.birdc("disable bgp2")
+    replica.start_bird()
+    wait_for(lambda: "no BGP session with fd00:1::1" in readiness(), "IPv4 alone to be up")
+    routed.birdc("enable bgp2")
+    wait_for(lambda: readiness() == "ok\n", "readiness")
+    replica.balancer.popen.terminate()
+    wait_for(lambda: "it is stopping" in readiness(), "it to turn traffic away")
+    assert replica.balancer.wait() == 0
 
 
 def test_only_replicas_with_a_local_backend_announce(routed):
@@ -153,6 +185,41 @@ def test_bird_speaks_through_a_port_that_only_dpdk_has(routed, socket_path):
     replica.balancer.apply({"networks": [{"name": "other"}], "services": []})
     routed.wait_for_routes([])
     wait_for(lambda: "sl" not in isolated.ip("link show"), "the tap to go")
+
+
+def access_port(lab, untagged, tagged, vlan):
+    """Joins two segments as a switch would, since the kernel may have no VLAN devices."""
+    host = lab.host("access", segment=untagged)
+    lab.connect(host, segment=tagged)
+    plain, trunk = ends = [host.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in range(2)]
+    for end, interface in zip(ends, host.interfaces, strict=True):
+        end.bind((interface, ETH_P_ALL))
+    trunk.setsockopt(SOL_PACKET, PACKET_AUXDATA, 1)
+
+    def carry():
+        with suppress(OSError, ValueError):
+            while True:
+                readable = select(ends, [], [], 0.1)[0]
+                if plain in readable:
+                    frame = plain.recv(2000)
+                    trunk.send(frame[:12] + struct.pack("!HH", 0x8100, vlan) + frame[12:])
+                if trunk in readable:
+                    # The kernel has moved the tag out of the frame.
+                    frame, [(*_, facts)], *_ = trunk.recvmsg(2000, 100)
+                    if struct.unpack_from("H", facts, 16) == (vlan,):
+                        plain.send(frame)
+
+    threading.Thread(target=carry, daemon=True).start()
+
+
+def test_sessions_run_on_a_tagged_network(routed):
+    routed.add_backend()
+    replica = routed.add_replica()
+    replica.host = routed.lab.host("tagged", segment="trunk")
+    access_port(routed.lab, "inside", "trunk", vlan=7)
+    replica.start(replica.config(routed.service(), networks=[replica.network(vlan=7)]))
+    routed.wait_for_routes([replica])
+    assert all(Tcp(routed.client, vip).echo(b"hello") == b"hello" for vip in VIPS)
 
 
 def test_the_gateway_can_spray_straight_to_the_backends(routed):
