@@ -86,7 +86,7 @@ pub fn next<'a>(
         let rest = words.len() + 1 - command.pattern.split(' ').count().min(words.len() + 1);
         Some(match is_open(part) {
             false => Expected::Word(part),
-            true if rest % 2 == 0 => Expected::Open(part),
+            true if rest.is_multiple_of(2) => Expected::Open(part),
             true => Expected::Value,
         })
     })
