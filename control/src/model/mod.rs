@@ -10,6 +10,8 @@ pub mod network_status;
 mod notice;
 pub mod placement;
 pub mod pod;
+#[cfg(test)]
+mod reference;
 pub mod selector;
 pub mod service;
 pub mod settings;

@@ -12,6 +12,9 @@ macro_rules! reasons {
         pub enum Reason { $($reason),* }
 
         impl Reason {
+            #[cfg(test)]
+            pub const ALL: &[Self] = &[$(Self::$reason),*];
+
             pub fn as_str(self) -> &'static str {
                 match self { $(Self::$reason => stringify!($reason)),* }
             }

@@ -17,7 +17,7 @@ use super::service::Form;
 use super::{Labels, Notice, Reason, import, items, keys};
 
 /// What may follow our prefix in a Service's annotation.
-const WORDS: &[&str] = &[
+pub(super) const WORDS: &[&str] = &[
     "network",
     "selector",
     "interface",
