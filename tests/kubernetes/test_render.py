@@ -175,9 +175,12 @@ def test_hand_written_slices_give_the_backends(tenant):
     assert tenant.slices("db") == []
 
 
-def test_the_api_server_accepts_every_manifest(cluster):
-    output = cluster.kubectl("apply", "--dry-run=server", "-R", "-f", ROOT / "deploy")
-    assert "deployment.apps/balancer-lan" in output
+def test_the_api_server_accepts_the_plain_manifests(cluster):
+    """The chart's examples, and those for several clusters, need CRDs and have their own tests."""
+    files = [*ROOT.glob("deploy/*.yaml"), *ROOT.glob("deploy/examples/*.yaml")]
+    flags = [f"-f{file}" for file in files if "multicluster.x-k8s.io" not in file.read_text()]
+    output = cluster.kubectl("apply", "--dry-run=server", *flags)
+    assert "deployment.apps/sidelane-controller" in output and "service/sip" in output
 
 
 def test_one_pod_on_another_named_port_changes_only_a_default_mode(tenant):
