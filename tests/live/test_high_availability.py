@@ -1,0 +1,186 @@
+"""Thousands of connections through all that can happen to replicas behind a router's ECMP."""
+
+import signal
+import socket
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+
+import pytest
+from scapy.layers.l2 import Ether
+from scapy.layers.sctp import SCTP
+
+from rig import annex, wait_for
+from rig.crowd import Crowd
+from rig.echo import PORT, Tcp, Udp
+from rig.lab import Lab
+from rig.replicas import partitioned, sync, wait_for_agreement, wait_for_state
+from rig.routed import VIPS, Routed, addresses
+
+EACH = 1000
+# So many more of each are opened during the partition.
+MORE = 100
+BACKENDS = [f"b{number}" for number in range(16)]
+ETH_P_ALL = 3
+SO_RCVBUFFORCE = 33
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Lab() as lab:
+        site = Routed(lab)
+        for _ in BACKENDS:
+            site.add_backend()
+        for _ in range(4):
+            site.add_replica()
+        site.guest, site.annex = annex.build(lab, len(BACKENDS))
+        yield site
+
+
+class Story:
+    """`breaks` has the connections to surviving backends that broke, by chapter and protocol."""
+
+    def __init__(self, site, **settings):
+        self.site, self.settings, self.has_sync = site, settings, "sync" in settings
+        *self.replicas, self.spare = site.replicas
+        self.backends, self.each = BACKENDS[:10], 0
+        self.breaks = defaultdict(list)
+        self.crowds = {
+            "tcp": Crowd(partial(Tcp, site.client), VIPS),
+            "udp": Crowd(partial(Udp, site.client), VIPS),
+            "sctp": site.annex.crowd(),
+        }
+
+    def __enter__(self):
+        for replica in self.replicas:
+            self.start(replica)
+        self.site.wait_for_routes(self.replicas)
+        return self
+
+    def __exit__(self, *_):
+        for crowd in self.crowds.values():
+            crowd.keep_only([])
+        for replica in self.replicas:
+            replica.balancer.kill()
+        self.site.wait_for_routes([])
+
+    def services(self):
+        ports = [{"protocol": protocol, "port": PORT} for protocol in ("tcp", "udp")]
+        signalling = {
+            "name": "signalling",
+            "vips": VIPS,
+            "ports": [{"protocol": "sctp", "port": annex.PORT}],
+            "multihoming": True,
+            "backends": [
+                {"name": name, "addresses": addresses(annex.FIRST_BACKEND + BACKENDS.index(name))}
+                for name in self.backends
+            ],
+        }
+        return [self.site.service(*self.backends, ports=ports), signalling]
+
+    def start(self, replica):
+        replica.start(replica.config(*self.services(), **self.settings))
+
+    def set_backends(self, backends):
+        self.backends = backends
+        for crowd in self.crowds.values():
+            crowd.keep_only(backends)
+        for replica in self.replicas:
+            for service in self.services():
+                replica.balancer.put_service(service)
+
+    def fill_to(self, each):
+        self.each = each
+        for crowd in self.crowds.values():
+            crowd.fill_to(each)
+
+    def check(self, chapter, protocols=("tcp", "udp", "sctp")):
+        for protocol in protocols:
+            self.breaks[chapter, protocol] += self.crowds[protocol].roll_call()
+            assert not (self.has_sync and self.breaks[chapter, protocol]), (chapter, protocol)
+
+    def settle(self, chapter):
+        self.site.wait_for_routes(self.replicas)
+        self.check(chapter)
+        if self.has_sync:
+            # An association has a path, two tags and two addresses at the least.
+            wait_for_agreement(self.replicas, (1 + 1 + 5) * self.each)
+
+    def begin(self):
+        self.fill_to(EACH)
+        self.settle("begin")
+
+    def go_on(self):
+        self.set_backends(BACKENDS[3:13])
+        self.fill_to(EACH)
+        self.set_backends(BACKENDS[3:])
+        self.settle("replace 3 of 10 backends, and scale up")
+
+        self.replicas.pop(0).balancer.kill()
+        self.settle("kill a replica")
+
+        self.replicas.append(self.spare)
+        self.start(self.spare)
+        self.check("add a replica", ["tcp", "udp"])
+        self.settle("add a replica")
+
+        # Both sides take new flows, which only the healing can tell the other of.
+        lonely, other, _ = self.replicas
+        with partitioned(lonely):
+            if self.has_sync:
+                wait_for_state(other, lonely, "down")
+            self.fill_to(self.each + MORE)
+            self.check("partition", ["tcp", "udp"])
+        self.settle("heal")
+        self.set_backends(BACKENDS)
+
+        for replica in self.replicas:
+            replica.balancer.popen.send_signal(signal.SIGTERM)
+            self.check("restart all", ["tcp", "udp"])
+            assert replica.balancer.wait() == 0
+            self.start(replica)
+            self.check("restart all", ["tcp", "udp"])
+            self.settle("restart all")
+
+
+def replicas_by_association(tap):
+    """The MACs to which the router has sent associations of which it has seen both paths."""
+    paths = defaultdict(dict)
+    with suppress(BlockingIOError):
+        while True:
+            data, (_, _, direction, *_) = tap.recvfrom(2000)
+            if direction == socket.PACKET_OUTGOING and SCTP in (frame := Ether(data)):
+                paths[frame[SCTP].sport][frame.payload.dst] = frame.dst
+    return [set(each.values()) for each in paths.values() if len(each) == 2]
+
+
+def test_no_connection_to_a_surviving_backend_breaks(site, tmp_path):
+    with Story(site, sync=sync(site.replicas, tmp_path)) as story:
+
+        def wait_for_paths(count):
+            wait_for(lambda: site.annex.working_paths() == 2 * count, "both paths of all to work")
+
+        with site.router.socket(socket.AF_PACKET, socket.SOCK_RAW) as tap:
+            tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 24)
+            tap.bind(("eth0", ETH_P_ALL))
+            story.crowds["sctp"].fill_to(60)
+            wait_for_paths(60)
+            tap.setblocking(False)
+            # Two thirds, by chance.
+            assert sum(len(macs) == 2 for macs in replicas_by_association(tap)) >= 20
+        story.begin()
+        wait_for_paths(EACH)
+        story.go_on()
+        wait_for_paths(EACH + MORE)
+
+
+def test_without_sync_the_same_run_breaks_connections(site):
+    with Story(site) as story:
+        story.begin()
+        story.go_on()
+    broken = {where: len(faults) for where, faults in story.breaks.items() if faults}
+    print(broken)
+    for protocol in story.crowds:
+        assert not story.breaks["begin", protocol]
+        for chapter in ("kill a replica", "restart all"):
+            assert len(story.breaks[chapter, protocol]) >= 10, broken
