@@ -139,12 +139,14 @@ impl Protocol {
             subscribed.for_each(Session::start_snapshot);
         }
 
-        let mut is_behind = (0..SLICES).all(|_| self.make_room(desk) && self.search_step(desk));
-        is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.audit.step(desk));
-        is_behind |= (0..SLICES).all(|_| self.make_room(desk) && self.handover_step(desk));
+        let half = self.settings.queue / 2;
+        let mut is_behind =
+            (0..SLICES).all(|_| self.make_room(desk, half) && self.search_step(desk));
+        is_behind |= (0..SLICES).all(|_| self.make_room(desk, half) && self.audit.step(desk));
+        is_behind |= (0..SLICES).all(|_| self.make_room(desk, half) && self.handover_step(desk));
         is_behind |= self.send_snapshots(desk);
-        // These don't wait for room, so they come last and can't take it from the rest.
-        is_behind |= desk.follow_hints();
+        // SCTP's news has room beyond the rest, and comes last so as not to take theirs.
+        is_behind |= self.make_room(desk, half + half / 2) && desk.follow_hints();
         self.broadcast(desk);
         for session in self.sessions.values_mut().filter(|session| session.is_beat_due(now)) {
             session.beat(&self.audit.summary, now);
@@ -182,11 +184,10 @@ impl Protocol {
 
     /// Queues the news so far, and tells whether more would fit. Changes are looked for only as fast
     /// as the fastest peer takes them. They stay in the table meanwhile, so a burst causes no gap.
-    fn make_room(&mut self, desk: &mut Desk) -> bool {
+    fn make_room(&mut self, desk: &mut Desk, room: usize) -> bool {
         self.broadcast(desk);
         let subscribed = self.sessions.values().filter(|session| session.is_subscribed);
-        subscribed.map(|session| session.queued(Lane::News)).min().unwrap_or(0)
-            < self.settings.queue / 2
+        subscribed.map(|session| session.queued(Lane::News)).min().unwrap_or(0) < room
     }
 
     fn search_step(&mut self, desk: &mut Desk) -> bool {
