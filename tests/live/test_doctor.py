@@ -45,6 +45,15 @@ def test_every_fault_is_found_in_one_go(site):
     assert f"choose among {last}" in failures(findings)["cpuset"]["remedy"]
 
 
+def test_a_start_without_net_admin_says_what_doctor_says(site):
+    confined = ["setpriv", "--bounding-set=-net_admin"]
+    fault = failures(doctor(site.machine, site.config(), confined)[1])["permissions"]
+    assert fault["remedy"] == "grant CAP_NET_ADMIN"
+    balancer = site.machine.start_balancer(site.config(), confined, wait=False)
+    assert balancer.wait() == 1
+    assert balancer.log.endswith(f"error: port `uplink`: {fault['message']}; {fault['remedy']}\n")
+
+
 def test_a_start_fails_for_locked_memory_exactly_when_doctor_says_so(site):
     def limited(mebibytes):
         return ["prlimit", f"--memlock={mebibytes << 20}", "setpriv", "--bounding-set=-ipc_lock"]

@@ -17,8 +17,8 @@ use sidelane_api::validate::Problem;
 use crate::host::binding::ENABLE_IOMMU;
 use crate::host::cores::{self, Cores};
 use crate::host::links::Links;
-use crate::host::offloads;
 use crate::host::pci::{self, PciDevice};
+use crate::host::{offloads, privileges};
 use crate::ports::{self, Kind, Plan, is_on};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -107,6 +107,10 @@ impl<'a> Case<'a> {
             findings.extend(hazards.map(|(cause, cure)| Finding::warning("offloads", cause, cure)));
             if findings.is_empty() {
                 findings.push(Finding::ok("offloads", format!("{name} passes frames as they are")));
+            }
+            if !privileges::may_configure_interfaces(self.root) {
+                let message = format!("DPDK must set the flags of {name}, and may not");
+                findings.push(Finding::failure("permissions", message, "grant CAP_NET_ADMIN"));
             }
         } else if let Some(card) = &card {
             let networks = self.config.networks.iter().filter(|it| is_on(it, &plan.name));
