@@ -44,9 +44,11 @@ BALANCER = {
     "bgp": True,
     "hugePages": "128Mi",
     # Everything must fit on a node with two CPUs.
-    "cpu": "500m",
-    "sidecarResources": {"cpu": "200m", "memory": "128Mi"},
+    "cpu": "450m",
+    "sidecarResources": {"cpu": "150m", "memory": "128Mi"},
 }
+# A request is also a weight. On a busy machine, the default is too little to keep a lease.
+ROLE = {"resources": {"requests": {"cpu": "100m"}}}
 
 
 class Release:
@@ -102,7 +104,7 @@ class Release:
     def helm(self, verb: str, balancer: Object, **values: Any) -> None:
         flags = ["--create-namespace"] if verb == "install" else []
         flags += ["--wait", f"--timeout={ROLLOUT}s", f"--values={EXAMPLES}/macvlan/values.yaml"]
-        values["serviceNetworks"] = {"routed": ROUTED}
+        values |= {"controller": ROLE, "node": ROLE, "serviceNetworks": {"routed": ROUTED}}
         values["balancers"] = {"lan": {**BALANCER, **balancer}}
         helm(self.cluster, verb, "sidelane", CHART, *flags, **values)
 
