@@ -117,6 +117,7 @@ impl World {
         let own = Sender { mac: node.mac, incarnation: self.rng.u64(..) };
         let election = node.election.insert(Election::new(own, String::new(), self.page));
         election.offer(&node.offers, Time::from_millis(self.now));
+        election.start_refreshing(Time::from_millis(self.now));
         node.condition = Condition::Able;
     }
 
@@ -266,7 +267,8 @@ fn mixed() -> Offers {
 #[test]
 fn whatever_happens_one_owner_remains_and_the_client_knows_it() {
     let (catalogue, mut slow) = (mixed(), 0);
-    for seed in schedules(2000) {
+    // In 6054 the owner has never heard the replica to which the client sends.
+    for seed in schedules(2000).chain([6054]) {
         let mut world = World::settled(seed, &catalogue);
         for _ in 0..world.rng.u8(1..10) {
             world.misfortune(&catalogue);

@@ -286,6 +286,9 @@ impl State {
             });
             member.routed = offers.routed;
             member.election.offer(&offers.elected, now);
+            if !keeps_quiet(&tables.networks[id], &self.identity) {
+                member.election.start_refreshing(now);
+            }
             self.has_new_claims = true;
         }
     }
@@ -370,6 +373,11 @@ impl State {
     }
 }
 
+/// Nothing suggests that there are replicas, and the network was asked to be left in peace.
+fn keeps_quiet(network: &Network, identity: &Identity) -> bool {
+    network.config.announce == Announce::None && identity.key.is_none()
+}
+
 /// Broadcast, which even a virtual function that isn't trusted receives.
 fn send(
     network: &Network,
@@ -377,8 +385,7 @@ fn send(
     identity: &Identity,
     effect: &mut dyn FnMut(Effect),
 ) {
-    // Nothing suggests that there are replicas, and the network was asked to be left in peace.
-    if network.config.announce == Announce::None && identity.key.is_none() {
+    if keeps_quiet(network, identity) {
         return;
     }
     let link =

@@ -218,6 +218,11 @@ impl Election {
         }
     }
 
+    /// From now on it announces what it holds every [`REFRESH`].
+    pub fn start_refreshing(&mut self, now: Time) {
+        self.next_refresh.get_or_insert(now + REFRESH);
+    }
+
     /// Announces all that it holds.
     pub fn announce_again(&mut self) {
         for (&address, seat) in self.seats.iter_mut().filter(|(_, seat)| seat.bid.holds) {
@@ -240,7 +245,7 @@ impl Election {
         let Some(is_new) = self.roster.admit(heartbeat, self.concerns(heartbeat), now) else {
             return false;
         };
-        self.next_refresh.get_or_insert(now + REFRESH);
+        self.start_refreshing(now);
         for (&address, seat) in self.seats.range_mut(heartbeat.range.clone()) {
             let at = heartbeat.bids.binary_search_by_key(&address, |&(address, _)| address);
             let bid = at.ok().map(|at| heartbeat.bids[at].1);
