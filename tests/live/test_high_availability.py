@@ -45,10 +45,11 @@ class Story:
         *self.replicas, self.spare = site.replicas
         self.backends, self.each = BACKENDS[:10], 0
         self.breaks = defaultdict(list)
+        # UDP comes last, since a flow of one datagram is forgotten after a minute.
         self.crowds = {
+            "sctp": site.annex.crowd(),
             "tcp": Crowd(partial(Tcp, site.client), VIPS),
             "udp": Crowd(partial(Udp, site.client), VIPS),
-            "sctp": site.annex.crowd(),
         }
 
     def __enter__(self):
@@ -79,7 +80,8 @@ class Story:
         return [self.site.service(*self.backends, ports=ports), signalling]
 
     def start(self, replica):
-        replica.start(replica.config(*self.services(), **self.settings))
+        networks = [replica.network(bfd_interval="1s")]
+        replica.start(replica.config(*self.services(), networks=networks, **self.settings))
 
     def set_backends(self, backends):
         self.backends = backends

@@ -116,7 +116,7 @@ def test_a_joining_replica_attracts_nothing_until_it_has_the_flows(pair):
     flows, _ = pair.open_flows(50)
 
     def states():
-        return {each["state"] for each in second.balancer.get("owners")}
+        return {(each["state"], each.get("reason")) for each in second.balancer.get("owners")}
 
     # The handshake and the greetings get through, and the snapshot doesn't.
     with partitioned(second, longer_than=1000):
@@ -124,9 +124,8 @@ def test_a_joining_replica_attracts_nothing_until_it_has_the_flows(pair):
             second.config(pair.service(second), sync=pair.sync)
         )
         wait_for_state(second, first, "loading")
-        assert states() == {"withdrawn"}
-        assert "has not loaded its peers' flows" in second.balancer.command("show", "owners").stdout
-    wait_for(lambda: states() == {"announced"}, "the VIPs to be announced")
+        assert states() == {("withdrawn", "it has not loaded its peers' flows yet")}
+    wait_for(lambda: states() == {("announced", None)}, "the VIPs to be announced")
     first.balancer.kill()
     pair.route_to(second)
     assert servers(flows) == {"b0"}

@@ -6,7 +6,6 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +14,6 @@ from .echo import Tcp, Udp
 
 # No more are under way at once, so that no queue on the path overflows.
 BATCH = 100
-OPENING = 16
 RESEND_MS = 500
 
 
@@ -64,12 +62,10 @@ class Crowd:
         self._round = 0
 
     def fill_to(self, count: int) -> None:
-        def join(number: int) -> Member:
+        for number in range(len(self._members), count):
             made = self._connect(self._vips[number % len(self._vips)])
-            return Member(made.socket, made.ask() if isinstance(made, Udp) else made.server)
-
-        with ThreadPoolExecutor(OPENING) as pool:
-            self._members += pool.map(join, range(len(self._members), count))
+            server = made.ask() if isinstance(made, Udp) else made.server
+            self._members.append(Member(made.socket, server))
 
     def keep_only(self, servers: Sequence[str]) -> None:
         self._dismiss(lambda member: member.server not in servers)
