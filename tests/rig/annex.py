@@ -52,8 +52,8 @@ class Annex(Lab):
             "link set eth0 up",
             *(f"route add default via {via}" for via in addresses(1, segment)),
         )
-        host.sysctl("sctp/rto_initial", 1000)
-        host.sysctl("sctp/rto_max", 10_000)
+        sctp.hurry(host)
+        host.sysctl("sctp/hb_interval", 30_000)
         # Linux would keep the client's private address out of an association with a public VIP.
         host.sysctl("sctp/addr_scope_policy", 0)
         return host
