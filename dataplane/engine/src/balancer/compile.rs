@@ -72,6 +72,7 @@ impl Compiler {
             hash_seed: self.hash_seed,
             // Replicas then agree on a client before either has heard of the other's record.
             hash_input: if config.affinity.is_some() { HashInput::Source } else { config.hash },
+            has_own_ports: config.backends.iter().any(|each| !each.target_ports.is_empty()),
             backends,
             config,
         }

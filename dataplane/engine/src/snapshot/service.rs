@@ -24,6 +24,8 @@ pub struct Service {
     pub places: Vec<Places>,
     pub hash_seed: u64,
     pub hash_input: HashInput,
+    /// Whether any backend has `target_ports` of its own.
+    pub has_own_ports: bool,
 }
 
 /// One protocol on one of a service's VIPs. Its id stands for all three, and for the network, in
@@ -103,13 +105,15 @@ impl Service {
     #[inline]
     pub fn target_port(&self, backend: &Backend, protocol: Protocol, port: u16) -> u16 {
         let own = self.config.backends[backend.position].target_ports.get(&port).copied();
-        let listed = || {
-            self.config
-                .ports
-                .iter()
-                .find(|listed| listed.protocol == protocol && listed.port.contains(port))
-        };
-        own.or_else(|| listed()?.target_port).unwrap_or(port)
+        own.unwrap_or_else(|| self.common_target_port(protocol, port))
+    }
+
+    /// The same for a backend without `target_ports`.
+    #[inline]
+    pub fn common_target_port(&self, protocol: Protocol, port: u16) -> u16 {
+        let mut ports = self.config.ports.iter();
+        let listed = ports.find(|listed| listed.protocol == protocol && listed.port.contains(port));
+        listed.and_then(|listed| listed.target_port).unwrap_or(port)
     }
 
     /// Whether both have the same backends in the same places and health, whatever their weights

@@ -59,6 +59,7 @@ pub fn reply_course<A: Address>(
 
 /// What a client's packet is going to need.
 pub struct Outlook<'a, A> {
+    pub own: Place<'a, Tagged<A>, Tagged<A>>,
     /// Where the entry for its replies is, or is going to be.
     pub reply: Place<'a, FullKey<A>, Tagged<A>>,
     pub translation: Flow<A>,
@@ -67,22 +68,24 @@ pub struct Outlook<'a, A> {
 }
 
 /// Looks ahead so that the entry for replies can be loaded early. For a new flow, that takes the
-/// choice of a backend and a port.
+/// choice of a port, and of a backend unless `by_hash` has it.
 #[inline(always)]
 pub fn anticipate<'a, A: Address>(
     cx: &Context<'a>,
     search: &mut PortSearch,
     frontend: &Frontend,
     flow: &Flow<A>,
+    by_hash: Option<u32>,
 ) -> Option<Outlook<'a, A>> {
+    let own = place(cx, frontend.id, flow);
     let outlook = |translation, new_backend| {
         let reply = reply_place(cx, frontend.network, &translation);
-        Some(Outlook { reply, translation, new_backend })
+        Some(Outlook { own, reply, translation, new_backend })
     };
-    if let Some(entry) = place(cx, frontend.id, flow).find() {
+    if let Some(entry) = own.find() {
         return outlook(course(cx, frontend, entry.meta, entry.value).ok()?.translation?, None);
     }
-    let backend = cx.choose(frontend, flow).ok()?;
+    let backend = by_hash.or_else(|| cx.choose(frontend, flow).ok())?;
     let sources = Sources::new(cx, frontend, flow, backend).ok()?;
     let source = if sources.is_client {
         sources.offer(0, flow.ports.source())?
@@ -101,13 +104,15 @@ pub fn open<A: Address>(
     frontend: &Frontend,
     flow: &Flow<A>,
     signal: Signal,
-    Outlook { reply, translation, new_backend }: &Outlook<A>,
+    Outlook { own, reply, translation, new_backend }: &Outlook<A>,
 ) -> Option<u32> {
     let meta = cx.stamp(frontend, (*new_backend)?, signal.first_state());
+    // Copies, which the atomic loads don't force to be read again.
+    let (own, reply) = (*own, *reply);
     if !reply.insert_in_empty(meta, Tagged::source_of(flow)) {
         return None;
     }
-    if place(cx, frontend.id, flow).insert_in_empty(meta, Tagged::source_of(translation)) {
+    if own.insert_in_empty(meta, Tagged::source_of(translation)) {
         return *new_backend;
     }
     // Another worker that opens this flow from the client's own port relies on the same entry.
@@ -186,8 +191,14 @@ impl<'a, A: Address> Sources<'a, A> {
         flow: &'a Flow<A>,
         backend: u32,
     ) -> Result<Self, Stop> {
-        let (service, backend) = cx.tables.backend(backend).ok_or(NoBackend)?;
-        let address = cx.tables.backends.address(backend.id).ok_or(NoBackend)?;
+        let address = cx.tables.backends.address(backend).ok_or(NoBackend)?;
+        let (service, port) = (cx.tables.service(frontend.service), flow.ports.destination());
+        // A backend's own records are large, and so seldom in the cache.
+        let target_port = if service.has_own_ports {
+            service.target_port(cx.tables.backend(backend).ok_or(NoBackend)?.1, flow.protocol, port)
+        } else {
+            service.common_target_port(flow.protocol, port)
+        };
         let own = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
         let may_listen = own.is_empty() || cx.tables.index.nat(frontend.network).has_vip_as_source;
         let is_client = keeps_source(frontend.mode, flow.source, address);
@@ -202,7 +213,7 @@ impl<'a, A: Address> Sources<'a, A> {
             addresses,
             is_client,
             backend: address,
-            target_port: service.target_port(backend, flow.protocol, flow.ports.destination()),
+            target_port,
             listeners: may_listen
                 .then(|| cx.tables.index.listeners().of(frontend.network, flow.protocol)),
         })

@@ -70,8 +70,17 @@ pub trait Handler<A: Address> {
         probe: &Self::Probe<'_>,
     ) -> Option<()>;
 
+    /// The backend that the packet gets if its flow is new, where the hash alone decides that.
+    fn by_hash(_: &Sender<A>, _: &Staged<impl Packet>) -> Option<u32> {
+        None
+    }
+
     /// Returns, or starts loading, the other records that the packet will need.
-    fn anticipate<'a>(_: &mut Sender<'a, A>, _: &Staged<impl Packet>) -> Option<Outlook<'a, A>> {
+    fn anticipate<'a>(
+        _: &mut Sender<'a, A>,
+        _: &Staged<impl Packet>,
+        _: Option<u32>,
+    ) -> Option<Outlook<'a, A>> {
         None
     }
 
@@ -218,13 +227,20 @@ impl<A: Address> Handler<A> for Nat {
     }
 
     #[inline(always)]
+    fn by_hash(sender: &Sender<A>, staged: &Staged<impl Packet>) -> Option<u32> {
+        let frontend = sender.frontend(staged).filter(|frontend| !frontend.is_particular)?;
+        sender.cx.choose(frontend, &sender.flow(staged)).ok()
+    }
+
+    #[inline(always)]
     fn anticipate<'a>(
         sender: &mut Sender<'a, A>,
         staged: &Staged<impl Packet>,
+        by_hash: Option<u32>,
     ) -> Option<Outlook<'a, A>> {
         let frontend = sender.frontend(staged).filter(|_| sender.has_hops_left(staged))?;
         let flow = sender.flow(staged);
-        nat::anticipate(sender.cx, sender.ports, frontend, &flow)
+        nat::anticipate(sender.cx, sender.ports, frontend, &flow, by_hash)
     }
 
     #[inline(always)]
@@ -392,6 +408,7 @@ impl<A: Address> Handler<A> for SctpNat {
     fn anticipate<'a>(
         sender: &mut Sender<'a, A>,
         staged: &Staged<impl Packet>,
+        _: Option<u32>,
     ) -> Option<Outlook<'a, A>> {
         let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
             .probe()

@@ -34,6 +34,10 @@ use crate::wire::ethernet;
 /// The packets that go through the stages together: enough to cover a miss to memory, and few
 /// enough for their headers and buckets to stay in the first-level cache.
 const BATCH: usize = 128;
+/// How many packets ahead a pass loads headers, and buckets. Loads that are spread out so go on
+/// beside the computing, where a run of them would stall it.
+const HEADERS_AHEAD: usize = 12;
+const BUCKETS_AHEAD: usize = 24;
 
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
 #[derive(Clone, Copy)]
@@ -124,13 +128,13 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     /// packet. The rest become waiting.
     #[inline(never)]
     fn start(&mut self, packets: &'p mut [P]) {
+        if self.scratch.vectors.is_none() || packets.len() < wide::WIDTH {
+            packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
+            return self.waiting.extend(packets);
+        }
         let mut frames = Frames::EMPTY;
         frames.fill(packets);
-        let kind = self
-            .scratch
-            .vectors
-            .filter(|_| packets.len() >= wide::WIDTH)
-            .and_then(|_| self.kind_of(packets[0].head()));
+        let kind = self.kind_of(packets[0].head());
         if let Some(Kind::V6(shape, _)) = &kind
             && shape.protocol != Protocol::Udp
         {
@@ -244,20 +248,22 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
 
     #[inline(never)]
     fn pass<A: Address, H: Handler<A>>(&mut self, shape: &Shape<'a, A>) {
-        let (mut staged, mut others) = (List::new(), List::new());
-        stage::<A, H, P>(self.cx, shape, &mut self.waiting, &mut staged, &mut others);
-        self.waiting.extend(others.drain(..));
+        let mut staged = List::new();
+        stage::<A, H, P>(self.cx, shape, &mut self.waiting, &mut staged);
 
         let mut sender =
             Sender::new(self.cx, &mut self.scratch.ports, &mut self.scratch.ids, shape);
         if sender.has_many_backends() {
+            staged.iter().skip(BUCKETS_AHEAD).for_each(|(_, probe)| probe.prefetch());
             staged
                 .iter()
                 .filter_map(|(_, probe)| probe.backend())
                 .for_each(|backend| sender.prefetch(backend));
         }
         let (mut unsettled, mut probes) = (List::new(), List::new());
-        for (staged, probe) in &mut staged {
+        let mut rest = staged.iter_mut();
+        while let Some((staged, probe)) = rest.next() {
+            rest.as_slice().get(BUCKETS_AHEAD - 1).inspect(|(_, probe)| probe.prefetch());
             if H::forward(&mut sender, staged, probe).is_none() {
                 std::hint::cold_path();
                 if unsettled.len() < LEAD {
@@ -273,27 +279,30 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     }
 }
 
-/// The first stage. It sorts the waiting packets into those of this pass and the others.
+/// The first stage. It takes this pass's packets out of the waiting ones.
 #[inline(never)]
 fn stage<'a, 'p, A: Address, H: Handler<A>, P: Packet>(
     cx: &Context<'a>,
     shape: &Shape<A>,
     waiting: &mut List<&'p mut P>,
     staged: &mut List<(Staged<'p, P>, H::Probe<'a>)>,
-    others: &mut List<&'p mut P>,
 ) {
     let listeners = cx.tables.index.listeners().of(shape.network.id, shape.protocol);
-    for packet in waiting.drain(..) {
+    let mut rest = waiting.take().into_iter();
+    while let Some(packet) = rest.next() {
+        rest.as_slice().get(HEADERS_AHEAD - 1).inspect(|packet| packet.prefetch());
         if let Some((flow, length)) = shape.parse(packet.head())
             && let listener = listeners.get(flow.destination, flow.ports)
             && listener.is_of(H::LANE)
         {
             let probe = H::probe(cx, shape, listener, &flow);
-            probe.prefetch();
+            if staged.len() < BUCKETS_AHEAD {
+                probe.prefetch();
+            }
             staged.push((Staged { packet, listener, length }, probe));
         } else {
             std::hint::cold_path();
-            others.push(packet);
+            waiting.push(packet);
         }
     }
 }

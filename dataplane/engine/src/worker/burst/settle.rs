@@ -5,6 +5,7 @@ use super::send::{Sender, Staged};
 use super::{List, bit};
 use crate::Packet;
 use crate::address::Address;
+use crate::steer::nat::Outlook;
 
 /// Settling this many packets takes as long as a miss to memory.
 pub const LEAD: usize = 12;
@@ -23,9 +24,12 @@ pub fn settle<A: Address, H: Handler<A>, P: Packet>(
         |index: usize| probes.get(index + LEAD).inspect(|probe| probe.prefetch_overflow());
     let mut outlooks = List::new();
     if H::ANTICIPATES {
-        for (index, staged) in unsettled.iter().enumerate() {
+        // In a short loop the misses in Maglev's table overlap.
+        let mut backends = List::new();
+        backends.extend(unsettled.iter().map(|staged| H::by_hash(sender, staged)));
+        for (index, (staged, &by_hash)) in unsettled.iter().zip(&backends).enumerate() {
             load_ahead(index);
-            outlooks.push(H::anticipate(sender, staged));
+            outlooks.push(H::anticipate(sender, staged, by_hash));
         }
         // Page walks overlap only in a loop that does nothing else.
         let replies = || outlooks.iter().flatten().map(|outlook| outlook.reply.probe());
@@ -36,8 +40,16 @@ pub fn settle<A: Address, H: Handler<A>, P: Packet>(
     for (index, staged) in unsettled.iter_mut().enumerate() {
         if !H::ANTICIPATES {
             load_ahead(index);
-        } else if let Some(Some(outlook)) = outlooks.get(index + LEAD) {
-            outlook.reply.probe().prefetch_overflow();
+        } else {
+            if let Some(Some(outlook)) = outlooks.get(index + LEAD) {
+                outlook.reply.probe().prefetch_overflow();
+            }
+            // A batch's buckets are too many for the first-level cache, so they are loaded again.
+            if let Some(Some(Outlook { own, reply, .. })) = outlooks.get(index + 2) {
+                reply.probe().prefetch();
+                own.probe().prefetch();
+                own.probe().prefetch_overflow();
+            }
         }
         let outlook = outlooks.get(index).and_then(Option::as_ref);
         if outlook.and_then(|outlook| H::open(sender, staged, outlook)).is_none()
