@@ -51,6 +51,15 @@ need_packages() {
         install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Debian starts a package's daemon, now and at every boot. The rig runs its own.
+install_daemon() { # UNIT PACKAGE
+    need_packages "$2"
+    if [ -d /run/systemd/system ]; then
+        say "turning off the $1 service that came with it"
+        as_root systemctl disable --quiet --now "$1"
+    fi
+}
+
 # Debian's own Rust is too old.
 need_rust() {
     local wanted found

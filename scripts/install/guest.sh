@@ -36,12 +36,12 @@ rm -rf "$cache"
 mkdir -p "$cache/build/initrd/host"
 cd "$cache/build"
 
-download() {
+fetch_kernel() {
     local image
     image=$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')
     [[ $image ]] && apt-get -qq -o APT::Sandbox::User=root download busybox-static "$image"
 }
-download || { as_root apt-get -qq update && download; }
+fetch_kernel || { as_root apt-get -qq update && fetch_kernel; }
 for package in ./*.deb; do
     dpkg -x "$package" files
 done

@@ -11,15 +11,6 @@ prefix=$root/.cache/kubernetes
 programs=(kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl coredns)
 PATH=$PATH:$prefix/bin
 
-# Debian starts a package's daemon, now and at every boot. The rig runs its own.
-install_daemon() { # UNIT PACKAGE
-    need_packages "$2"
-    if [ -d /run/systemd/system ]; then
-        say "turning off the $1 service that came with it"
-        as_root systemctl disable --quiet --now "$1"
-    fi
-}
-
 from_conda_forge() {
     has micromamba || return
     say "installing Kubernetes and CoreDNS from conda-forge in ${prefix#"$root"/}"

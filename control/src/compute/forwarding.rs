@@ -237,7 +237,6 @@ impl<'a> Builder<'a> {
             state,
             target_ports: self.target_ports(member)?,
             topology: member.topology.clone(),
-            ..Backend::default()
         };
         let mut vips: Vec<_> =
             offered.iter().copied().filter(|&vip| self.reaches(&backend, vip)).collect();

@@ -250,13 +250,14 @@ impl Runtime {
             };
             self.threads.push(spawn_worker(eal, *core, worker)?);
         }
-        let jobs: [(_, fn(&_, &_, &_)); 2] =
+        type Job = fn(&Dataplane, &[Arc<Outbox>], &mpsc::Receiver<()>);
+        let jobs: [(_, Job); 2] =
             [("housekeeping", housekeeping::run), ("presence", presence::run)];
         for (name, job) in jobs {
             let (stop, stopped) = mpsc::channel();
             self.stops.push(stop);
             let (dataplane, outboxes) = (dataplane.clone(), outboxes.clone());
-            let run = move || job(&*dataplane, &*outboxes, &stopped);
+            let run = move || job(&dataplane, &outboxes, &stopped);
             self.threads.push(thread::Builder::new().name(name.into()).spawn(run)?);
         }
         Ok(())

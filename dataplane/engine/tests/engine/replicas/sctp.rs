@@ -78,8 +78,8 @@ fn a_restart_through_another_replica_keeps_its_backend_and_nat_port() {
 fn a_tag_that_two_replicas_gave_to_two_associations_is_trusted_by_neither() {
     let mut cluster = Cluster::settled(100, vec![group(Mode::Dsr, 0), group(Mode::Dsr, 1)]);
     let own = [0, 50_000].map(|n| Kind::new(Mode::Dsr, Family::V4, Sctp).message(n));
-    for node in 0..2 {
-        open(&mut cluster.nodes[node].rig, &own[node]);
+    for (node, path) in cluster.nodes.iter_mut().zip(&own) {
+        open(&mut node.rig, path);
     }
     cluster.run(3000);
     assert!(cluster.agrees(), "{cluster}");

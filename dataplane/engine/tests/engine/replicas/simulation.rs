@@ -173,10 +173,11 @@ impl Schedule<'_> {
             }
             (11 | 12, _) if self.cluster.nodes[other].replica.is_none() => self.start(other),
             // One packet goes astray, and is placed by hash if its flow isn't known there.
-            (13..16, Some(index)) if now - self.flows[index].opened > 1000 => {
-                if !std::mem::replace(&mut self.flows[index].has_strayed, true) {
-                    self.send(node, &self.flows[index].data.clone());
-                }
+            (13..16, Some(index))
+                if now - self.flows[index].opened > 1000 && !self.flows[index].has_strayed =>
+            {
+                self.flows[index].has_strayed = true;
+                self.send(node, &self.flows[index].data.clone());
             }
             (16, Some(index)) => {
                 let Flow { home, close, .. } = self.flows.swap_remove(index);
