@@ -92,6 +92,18 @@ def services(results: Results) -> str:
     return table(["Figure", "Measured"], rows)
 
 
+def sync(results: Results) -> str:
+    rows = (
+        [
+            row,
+            f"{results.spread('sync', row, 'ns'):.1f}",
+            f"{results.spread('sync', row, 'sync_cpu'):.0%}",
+        ]
+        for row in results.rows("sync")
+    )
+    return table(["Balancer", "Worker's ns a packet", "Sync thread, of one CPU"], rows)
+
+
 def latency(results: Results) -> str:
     columns = {
         "Load, Mpps": ("paced", ".1f"),
@@ -139,6 +151,7 @@ SECTIONS: dict[str, Callable[[Results], str]] = {
     "modes": modes,
     "new-flows": new_flows,
     "services": services,
+    "sync": sync,
     "latency": latency,
     "threads": threads,
     "projection": projection,

@@ -263,6 +263,7 @@ impl Report for Status {
             ("instance", &self.instance),
             ("cores", &list(self.workers.iter().map(|worker| worker.core))),
             ("huge pages", &self.huge_pages),
+            ("stopped", &self.stopped),
             ("generation", &tables.generation),
             ("services", &tables.services),
             ("received", &totals.received),
