@@ -70,6 +70,9 @@ mod tests {
 
     #[test]
     fn the_mapping_is_pinned() {
-        assert_eq!(winners(&[("a", 1.0), ("b", 2.0), ("c", 1.0)], 32).concat(), "PIN");
+        assert_eq!(
+            winners(&[("a", 1.0), ("b", 2.0), ("c", 1.0)], 32).concat(),
+            "bcbbcbcccaaababbbbbcaabbbbccbbcc"
+        );
     }
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use sidelane_api::config::{IpNet, Topology};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::address::family;
 
@@ -31,9 +32,9 @@ impl Default for Clients {
     }
 }
 
-/// The maps use a hash's lowest and highest bits.
+/// The maps' own hash spreads consecutive addresses badly over its middle bits, so it is mixed again.
 fn shard(prefix: IpNet) -> usize {
-    (FxBuildHasher.hash_one(prefix) >> 32) as usize % SHARDS
+    xxh3_64(&FxBuildHasher.hash_one(prefix).to_le_bytes()) as usize % SHARDS
 }
 
 impl Clients {
