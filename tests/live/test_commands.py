@@ -54,6 +54,12 @@ def test_show_prints_each_listing_as_json_and_as_a_table(balancer):
     assert unknown.returncode == 2 and "wan" in unknown.stderr
 
 
+def test_show_peers_says_how_to_turn_sync_on(balancer):
+    done = balancer.command("show", "peers")
+    assert done.returncode == 2
+    assert "add `sync` to the configuration" in done.stderr
+
+
 def test_explain_asks_the_running_balancer(balancer):
     answer = result(balancer, "explain", "tcp", "198.18.0.1:4000", "192.0.2.10:80")
     assert (answer["service"], answer["backend"], answer["tracked"]) == ("telco/web", "only", False)

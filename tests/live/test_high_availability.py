@@ -112,7 +112,7 @@ class Story:
         self.fill_to(EACH)
         self.settle("begin")
 
-    def go_on(self):
+    def change_backends_and_kill(self):
         self.set_backends(BACKENDS[3:13])
         self.fill_to(EACH)
         self.set_backends(BACKENDS[3:])
@@ -121,6 +121,7 @@ class Story:
         self.replicas.pop(0).balancer.kill()
         self.settle("kill a replica")
 
+    def go_on(self):
         self.replicas.append(self.spare)
         self.start(self.spare)
         self.check("add a replica", ["tcp", "udp"])
@@ -172,17 +173,18 @@ def test_no_connection_to_a_surviving_backend_breaks(site, tmp_path):
             assert sum(len(macs) == 2 for macs in replicas_by_association(tap)) >= 20
         story.begin()
         wait_for_paths(EACH)
+        story.change_backends_and_kill()
         story.go_on()
         wait_for_paths(EACH + MORE)
 
 
 def test_without_sync_the_same_run_breaks_connections(site):
+    """It ends where the run with sync would have failed."""
     with Story(site) as story:
         story.begin()
-        story.go_on()
+        story.change_backends_and_kill()
     broken = {where: len(faults) for where, faults in story.breaks.items() if faults}
     print(broken)
     for protocol in story.crowds:
         assert not story.breaks["begin", protocol]
-        for chapter in ("kill a replica", "restart all"):
-            assert len(story.breaks[chapter, protocol]) >= 10, broken
+        assert len(story.breaks["kill a replica", protocol]) >= 10, broken

@@ -50,8 +50,3 @@ def test_without_a_balancer_the_socket_is_named(tmp_path, command):
 def test_apply_refuses_a_bad_file_before_it_connects(tmp_path):
     done = sidelane("apply", "-", "--socket", tmp_path / "nobody.sock", stdin=b"sevices:", status=2)
     assert "did you mean `services`" in done.stderr
-
-
-def test_show_peers_is_refused_by_name(tmp_path):
-    done = sidelane("show", "peers", "--socket", tmp_path / "nobody.sock", status=2)
-    assert "not supported" in done.stderr

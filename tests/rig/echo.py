@@ -60,8 +60,15 @@ def _serve_tcp(host: Host, address: str, port: int) -> None:
             while data := connection.recv(65536):
                 connection.sendall(data)
 
+    def hang_up(connection: socket.socket) -> None:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
     def accept() -> None:
-        threading.Thread(target=echo, args=listener.accept(), daemon=True).start()
+        connection, peer = listener.accept()
+        # The client of a broken connection never says goodbye.
+        host.cleanup.callback(hang_up, connection)
+        threading.Thread(target=echo, args=(connection, peer), daemon=True).start()
 
     _in_background(host, listener, accept)
 
