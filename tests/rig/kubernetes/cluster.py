@@ -87,8 +87,10 @@ class Cluster(Lab):
             "users": [{"name": "rig", "user": {"token": token["status"]["token"]}}],
         }
         path = self.directory / f"{account}-{port}.kubeconfig"
-        path.write_text(json.dumps(config))
-        return path
+        # A role that has just been started may be reading it.
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps(config))
+        return draft.replace(path)
 
     def start_role(self, role: str, *arguments: str | Path, port: int = 443) -> Process:
         setting = f"KUBECONFIG={self.kubeconfig(f'sidelane-{role}', port)}"
