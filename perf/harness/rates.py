@@ -16,6 +16,8 @@ from .sidelane import Sidelane
 
 TURNS = 2
 MILLION = 1_000_000
+# A confirmed flow's entry is written once in this time.
+REFRESH_SECONDS = 8
 
 
 class Subject(Protocol):
@@ -41,7 +43,11 @@ def take_turns(entrants: Entrants, seconds: float) -> Round:
     for turn in range(TURNS):
         for name in list(entrants)[:: -1 if turn % 2 else 1]:
             subject, case = entrants[name]
-            turns[name].append(subject.measure(case, seconds))
+            # A short turn meets few of so many flows twice: it would write all entries, or none.
+            is_long = isinstance(subject, Sidelane) and case.flows > MILLION
+            turns[name].append(
+                subject.measure(case, REFRESH_SECONDS / TURNS if is_long else seconds)
+            )
     return {name: averaged(taken) for name, taken in turns.items()}
 
 
