@@ -3,9 +3,9 @@
 //! Replicas of different releases must send a flow to the same backend, so every hash, size and
 //! tie-break here is fixed for good.
 
-use std::cmp::Ordering;
-use std::collections::BinaryHeap;
+mod fill;
 
+use fill::{Walk, fill};
 use sidelane_api::config::HashInput;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
@@ -90,61 +90,6 @@ fn slot(hash: u64, slots: usize) -> usize {
     (((hash >> 32) * slots as u64) >> 32) as usize
 }
 
-/// A member's way through the slots, in its order of preference.
-struct Walk {
-    next: u32,
-    skip: u32,
-    weight: u16,
-}
-
-/// A member's next turn, which falls at the time `(taken + 1/2) / weight`.
-#[derive(PartialEq, Eq)]
-struct Turn {
-    taken: u64,
-    weight: u64,
-    member: usize,
-}
-
-impl Ord for Turn {
-    /// The earlier turn is the greater, as the heap wants it.
-    fn cmp(&self, other: &Self) -> Ordering {
-        let time = |a: &Self, b: &Self| ((2 * a.taken + 1) * b.weight, a.member);
-        time(other, self).cmp(&time(self, other))
-    }
-}
-
-impl PartialOrd for Turn {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-fn fill(size: u32, mut walks: Vec<Walk>) -> Vec<u16> {
-    const FREE: u16 = u16::MAX;
-    let mut slots = vec![FREE; size as usize];
-    let equal_weights = walks.iter().all(|walk| walk.weight == walks[0].weight);
-    let first_turn =
-        |(member, walk): (_, &Walk)| Turn { taken: 0, weight: walk.weight.into(), member };
-    let mut turns: BinaryHeap<_> = walks.iter().enumerate().map(first_turn).collect();
-    for in_rotation in (0..walks.len()).cycle().take(size as usize) {
-        // With equal weights the heap would give the plain rotation, only more slowly.
-        let member = if equal_weights {
-            in_rotation
-        } else {
-            let mut turn = turns.peek_mut().expect("a table has members");
-            turn.taken += 1;
-            turn.member
-        };
-        let walk = &mut walks[member];
-        while slots[walk.next as usize] != FREE {
-            let next = walk.next + walk.skip;
-            walk.next = next.min(next.wrapping_sub(size));
-        }
-        slots[walk.next as usize] = member as u16;
-    }
-    slots
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -160,13 +105,6 @@ mod tests {
 
     fn share(slots: &[&str], name: &str) -> f64 {
         slots.iter().filter(|&&owner| owner == name).count() as f64 / slots.len() as f64
-    }
-
-    #[test]
-    fn fills_as_in_the_paper() {
-        let walk = |(next, skip)| Walk { next, skip, weight: 1 };
-        assert_eq!(fill(7, [(3, 4), (0, 2), (3, 1)].map(walk).into()), [1, 0, 1, 0, 2, 2, 0]);
-        assert_eq!(fill(7, [(3, 4), (3, 1)].map(walk).into()), [0, 0, 0, 0, 1, 1, 1]);
     }
 
     #[test]
