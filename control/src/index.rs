@@ -120,10 +120,6 @@ impl Index {
         slices
     }
 
-    pub fn zone(&self, node: &str) -> Option<&String> {
-        self.nodes.get(&Name::new("", node))?.labels.get(keys::ZONE)
-    }
-
     /// A node's name stands for its hostname label: it is unique, and known before the node is.
     pub fn node_label<'a>(&'a self, node: &'a str, key: &str) -> Option<&'a str> {
         if key == keys::HOSTNAME {

@@ -178,7 +178,7 @@ fn endpoint(index: &Index, resolved: &Resolved, member: &Member, ip: IpAddr) -> 
         }),
         hostname: dns_name.map(|(hostname, _)| hostname.clone()),
         node_name: pod.node.clone(),
-        zone: pod.node.as_ref().and_then(|node| index.zone(node)).cloned(),
+        zone: pod.node.as_ref().and_then(|node| index.node_label(node, keys::ZONE)).map(Into::into),
         target_ref: Some(ObjectReference {
             kind: Some("Pod".into()),
             namespace: Some(pod.name.namespace.to_string()),

@@ -51,10 +51,6 @@ impl Error {
         Self::new(file, "", [Located { place: None, problem }])
     }
 
-    pub fn file(&self) -> &str {
-        &self.file
-    }
-
     pub fn problems(&self) -> &[Located] {
         &self.problems
     }

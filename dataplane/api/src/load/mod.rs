@@ -10,8 +10,6 @@ mod source;
 mod text;
 mod tree;
 
-use std::path::Path;
-
 pub use error::{Error, Located, Place};
 use serde::de::DeserializeOwned;
 pub use source::Source;
@@ -22,14 +20,9 @@ use crate::validate::{self, Problem};
 /// The largest file or request body, and the most text that aliases may expand to.
 pub const MAX_BYTES: usize = 32 << 20;
 /// The most keys and values, counting each alias as what it stands for.
-pub const MAX_VALUES: usize = 2_000_000;
+const MAX_VALUES: usize = 2_000_000;
 /// How deep lists and mappings may nest.
-pub const MAX_DEPTH: usize = 32;
-
-/// Reads and validates a configuration file.
-pub fn file(path: &Path) -> Result<Config, Error> {
-    Source::file(path)?.config()
-}
+const MAX_DEPTH: usize = 32;
 
 /// Reads and validates a configuration. Errors call it `name`.
 pub fn bytes(name: &str, content: &[u8]) -> Result<Config, Error> {
