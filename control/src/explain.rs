@@ -10,7 +10,7 @@ use serde::Serialize;
 use sidelane_api::config::{self, Backend, BackendState, Locality, Mode, Span};
 
 use crate::cluster::watch::{Scope, Watches};
-use crate::compute::forwarding::{self, Link};
+use crate::compute::forwarding;
 use crate::compute::members::{Access, Member, Resolved, resolve};
 use crate::index::Index;
 use crate::model::pod::{Phase, Pod};
@@ -97,9 +97,7 @@ impl Story {
         let (name, spec, network) =
             (&resolved.service.name, resolved.spec, resolved.access.network());
         let mut notices = resolved.notices.clone();
-        let forwarded = network
-            .map(|network| forwarding::network(network, &Link::ideal()))
-            .and_then(|network| forwarding::service(resolved, &network, &mut notices));
+        let forwarded = forwarding::ideal_service(resolved, &mut notices);
         let mut story = Self {
             service: name.to_string(),
             attachment: spec.network.to_string(),
@@ -217,13 +215,12 @@ fn as_backend(member: &Member, backend: &Backend) -> (bool, &'static str) {
 }
 
 fn as_endpoint(resolved: &Resolved, member: &Member) -> (bool, &'static str) {
-    let is_published = resolved.spec.publish_not_ready || member.serving && !member.terminating;
     let state = match (member.terminating, member.serving) {
         (true, _) => "terminating",
         (false, true) => "ready",
         (false, false) => "not ready",
     };
-    (is_published && resolved.spec.forwarding.is_none(), state)
+    (resolved.is_ready(member) && resolved.spec.forwarding.is_none(), state)
 }
 
 fn why_no_backend(member: &Member) -> &'static str {

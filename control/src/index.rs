@@ -99,6 +99,11 @@ impl Index {
         listing.min_by_key(|network| (network.created, &network.name))
     }
 
+    /// An attachment that an older ServiceNetwork lists too is that one's.
+    pub fn belongs_to(&self, attachment: &Name, network: &ServiceNetwork) -> bool {
+        self.network_of(attachment).is_some_and(|owner| owner.name == network.name)
+    }
+
     /// The pods that a selector picks, by name.
     pub fn select(&self, namespace: &str, selector: &Selector) -> Vec<&Pod> {
         let rarest = label_keys(namespace, selector.required_labels())

@@ -29,9 +29,7 @@ impl Claim<'_> {
 pub fn claims(pod: &Pod) -> impl Iterator<Item = Claim<'_>> {
     let attachments = if pod.phase == Phase::Ended { &[] } else { pod.attachments() };
     attachments.iter().flat_map(move |attachment| {
-        let reported = &attachment.addresses;
-        let addresses = if reported.is_empty() { &pod.settings.addresses } else { reported };
-        addresses.iter().map(move |&address| Claim { pod, attachment, address })
+        pod.addresses_on(attachment).iter().map(move |&address| Claim { pod, attachment, address })
     })
 }
 
@@ -42,8 +40,7 @@ pub fn claims_on<'a>(
     pod: &'a Pod,
 ) -> impl Iterator<Item = Claim<'a>> {
     claims(pod).filter(|claim| {
-        index.network_of(&claim.attachment.network).is_some_and(|it| it.name == network.name)
-            && network.believes(claim.address)
+        index.belongs_to(&claim.attachment.network, network) && network.believes(claim.address)
     })
 }
 

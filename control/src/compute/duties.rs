@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sidelane_api::config::{Announce, Mode, Protocol, Route};
 
-use super::forwarding::{self, Link};
+use super::forwarding;
 use super::members::resolve;
 use crate::index::Index;
 use crate::model::configured::Configured;
@@ -49,7 +49,7 @@ pub fn offer(index: &Index, service: &Service) -> Option<Offer> {
     let resolved = resolve(index, service)?;
     let network = resolved.access.network()?;
     // A Service that no balancer would take must not change any pod.
-    forwarding::service(&resolved, &forwarding::network(network, &Link::ideal()), &mut Vec::new())?;
+    forwarding::ideal_service(&resolved, &mut Vec::new())?;
     let mode = resolved.mode();
     let backends = resolved.members.iter().filter_map(|member| {
         let (pod, attachment) = member.pod?;

@@ -10,7 +10,6 @@ use sidelane_api::validate::{self, MAX_NAT_ADDRESSES};
 use super::members::{Member, Resolved};
 use crate::model::network::{ServiceNetwork, pool_addresses};
 use crate::model::pod::{Phase, SetupBy};
-use crate::model::service::{Selection, Target};
 use crate::model::{Notice, Reason, family, has_family, joined, keys};
 
 /// How one balancer is joined to a ServiceNetwork.
@@ -20,14 +19,6 @@ pub struct Link {
     pub addresses: Vec<IpNet>,
     /// The node that the balancer runs on.
     pub node: Option<String>,
-}
-
-impl Link {
-    /// A balancer that lacks nothing, by which the controller finds the Service's own mistakes.
-    pub fn ideal() -> Self {
-        let addresses = [IpAddr::from([192, 0, 2, 1]), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-        Self { addresses: addresses.map(IpNet::from).into(), ..Self::default() }
-    }
 }
 
 pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
@@ -52,6 +43,14 @@ pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
         topology: link.node.iter().map(|node| (keys::HOSTNAME.into(), node.clone())).collect(),
         ..config::Network::default()
     }
+}
+
+/// What a balancer that lacks nothing would make of a Service, which shows the Service's own
+/// mistakes.
+pub fn ideal_service(resolved: &Resolved, notices: &mut Vec<Notice>) -> Option<config::Service> {
+    let addresses = [IpAddr::from([192, 0, 2, 1]), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
+    let link = Link { addresses: addresses.map(IpNet::from).into(), ..Link::default() };
+    service(resolved, &network(resolved.access.network()?, &link), notices)
 }
 
 /// The dataplane's service, which has passed its validation, if one can be made.
@@ -153,11 +152,7 @@ impl<'a> Builder<'a> {
     fn ports(&mut self) -> Option<Vec<config::ServicePort>> {
         let spec = self.resolved.spec;
         let ports = spec.ports.iter().map(|port| {
-            let target_port = match port.target {
-                Target::Number(target) if spec.selection != Selection::HandWritten => Some(target),
-                _ => None,
-            };
-            let target_port = target_port.filter(|&target| target != port.port);
+            let target_port = spec.shared_target(port).filter(|&target| target != port.port);
             if let Some(target) = target_port.filter(|_| !self.mode.is_nat()) {
                 self.notices.push(self.keeps_the_port("the targetPort", port.port, target));
                 return None;
@@ -282,10 +277,7 @@ impl<'a> Builder<'a> {
         let ports = || spec.ports.iter().zip(&member.ports);
         let mut targets = BTreeMap::new();
         for (port, own) in ports() {
-            let shared = match port.target {
-                Target::Number(target) if spec.selection != Selection::HandWritten => target,
-                _ => port.port,
-            };
+            let shared = spec.shared_target(port).unwrap_or(port.port);
             let Some(own) = own.filter(|&own| own != shared) else { continue };
             let name = &member.name;
             let notice = if !self.mode.is_nat() {

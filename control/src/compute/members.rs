@@ -10,7 +10,7 @@ use crate::index::Index;
 use crate::model::network::ServiceNetwork;
 use crate::model::network_status::Attachment;
 use crate::model::pod::{Phase, Pod};
-use crate::model::service::{Selection, Service, Spec, Target};
+use crate::model::service::{Port, Selection, Service, Spec, Target};
 use crate::model::{Notice, Reason, joined, keys, protocol_name};
 
 pub struct Resolved<'a> {
@@ -94,12 +94,8 @@ pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a
     }
     match &spec.selection {
         Selection::Pods(selector) => {
-            // An attachment that an older ServiceNetwork lists is that one's.
             let alike = access.network().into_iter().flat_map(|network| {
-                let own = move |name: &_| {
-                    index.network_of(name).is_some_and(|it| it.name == network.name)
-                };
-                network.attachments.iter().filter(move |name| own(name))
+                network.attachments.iter().filter(move |name| index.belongs_to(name, network))
             });
             let networks: HashSet<_> = alike.chain([attachment]).collect();
             for pod in index.select(namespace, selector) {
@@ -125,17 +121,20 @@ impl<'a> Resolved<'a> {
         settings.cluster_ips.iter().copied().chain(granted).collect()
     }
 
+    /// The mode that was asked for, or else dsr unless a port has to be translated.
     pub fn mode(&self) -> Mode {
         let asked = self.spec.forwarding.as_ref().and_then(|settings| settings.mode);
-        asked.unwrap_or_else(|| {
-            let differs = self.spec.ports.iter().enumerate().any(|(at, port)| match port.target {
-                Target::Number(target) if self.spec.selection != Selection::HandWritten => {
-                    target != port.port
-                }
-                _ => self.members.iter().any(|it| it.ports[at].is_some_and(|own| own != port.port)),
-            });
-            if differs { Mode::FullNat } else { Mode::Dsr }
-        })
+        let is_translated = |(at, port): (usize, &Port)| match self.spec.shared_target(port) {
+            Some(target) => target != port.port,
+            None => self.members.iter().any(|it| it.ports[at].is_some_and(|own| own != port.port)),
+        };
+        let translates = || self.spec.ports.iter().enumerate().any(is_translated);
+        asked.unwrap_or_else(|| if translates() { Mode::FullNat } else { Mode::Dsr })
+    }
+
+    /// Whether a slice lists a member as ready.
+    pub fn is_ready(&self, member: &Member) -> bool {
+        self.spec.publish_not_ready || member.serving && !member.terminating
     }
 
     /// Those of `addresses` that the network's `podSubnets` allow, and a notice if that is not all.
@@ -225,8 +224,7 @@ impl<'a> Resolved<'a> {
     ) -> Option<(Vec<IpAddr>, Option<Mac>)> {
         let name = &pod.name.name;
         let declared = attachment.addresses.is_empty();
-        let claimed = if declared { &pod.settings.addresses } else { &attachment.addresses };
-        let (mut addresses, notice) = self.believed(name, claimed);
+        let (mut addresses, notice) = self.believed(name, pod.addresses_on(attachment));
         // One annotation lists the addresses of all of a pod's networks.
         if let Some(notice) = notice.filter(|_| !declared || addresses.is_empty()) {
             self.tell(pod, notice);

@@ -172,7 +172,7 @@ fn endpoint(index: &Index, resolved: &Resolved, member: &Member, ip: IpAddr) -> 
     Some(Endpoint {
         addresses: vec![ip.to_string()],
         conditions: Some(EndpointConditions {
-            ready: Some(resolved.spec.publish_not_ready || member.serving && !member.terminating),
+            ready: Some(resolved.is_ready(member)),
             serving: Some(member.serving),
             terminating: Some(member.terminating),
         }),

@@ -9,7 +9,7 @@ use serde_json::json;
 use sidelane_api::config::BackendState;
 
 use super::allocation::Allocation;
-use super::forwarding::{self, Link};
+use super::forwarding;
 use super::members::Resolved;
 use crate::cluster::write::Write;
 use crate::model::grant::Grant;
@@ -117,14 +117,10 @@ pub fn digest(mut notices: Vec<Notice>) -> Vec<Notice> {
 
 /// No message holds a count, or every change of a pod would rewrite the Service too.
 fn readiness(resolved: &Resolved, notices: &mut Vec<Notice>) -> (bool, &'static str, &'static str) {
-    let spec = resolved.spec;
-    let any_ready =
-        resolved.members.iter().any(|it| spec.publish_not_ready || it.serving && !it.terminating);
+    let any_ready = resolved.members.iter().any(|member| resolved.is_ready(member));
     let mut set_up = any_ready;
-    if spec.forwarding.is_some() {
-        let network = resolved.access.network().map(|it| forwarding::network(it, &Link::ideal()));
-        let Some(service) = network.and_then(|it| forwarding::service(resolved, &it, notices))
-        else {
+    if resolved.spec.forwarding.is_some() {
+        let Some(service) = forwarding::ideal_service(resolved, notices) else {
             return (false, "NotForwarded", "see the condition sidelane.io/Valid for the remedy");
         };
         set_up = service.backends.iter().any(|backend| backend.state == BackendState::Ready);

@@ -65,6 +65,15 @@ impl Pod {
         }
     }
 
+    /// The addresses that the network's plugin reported, or else those of the pod's annotation.
+    pub fn addresses_on<'a>(&'a self, attachment: &'a Attachment) -> &'a [IpAddr] {
+        if attachment.addresses.is_empty() {
+            &self.settings.addresses
+        } else {
+            &attachment.addresses
+        }
+    }
+
     pub fn setup_by(&self, attachment: &Attachment) -> SetupBy {
         let default = if attachment.kernel { SetupBy::Node } else { SetupBy::Itself };
         self.settings.setup_by.unwrap_or(default)

@@ -136,6 +136,15 @@ impl Spec {
         self.forwarding.iter().flat_map(|settings| settings.placement.labels())
     }
 
+    /// The target port that all backends have. A named one is each pod's own, and hand-written
+    /// endpoints bring theirs.
+    pub fn shared_target(&self, port: &Port) -> Option<u16> {
+        match port.target {
+            Target::Number(target) if self.selection != Selection::HandWritten => Some(target),
+            _ => None,
+        }
+    }
+
     fn read(
         name: &Name,
         labels: Labels,
