@@ -5,7 +5,6 @@ pub mod callers;
 pub mod duties;
 pub mod forwarding;
 mod hand_written;
-mod health;
 pub mod members;
 pub mod slices;
 pub mod status;

@@ -1,82 +1,28 @@
-//! Turns ServiceNetworks and Services into the dataplane's configuration.
+//! Which of a Service's ports, VIPs and members one balancer can forward, and why not the others.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use sidelane_api::config::{self, Announce, Backend, BackendState, Mode, PortRange, Protocol};
-use sidelane_api::validate::{self, MAX_NAT_ADDRESSES};
+use sidelane_api::config::{self, Backend, BackendState, Mode, PortRange, Protocol};
 
-use super::members::{Member, Resolved};
-use crate::model::network::{ServiceNetwork, pool_addresses};
+use crate::compute::members::{Member, Resolved};
 use crate::model::pod::{Phase, SetupBy};
 use crate::model::{Notice, Reason, family, has_family, joined, keys};
 
-/// How one balancer is joined to a ServiceNetwork.
-#[derive(Clone, Debug, Default)]
-pub struct Link {
-    pub port: Option<String>,
-    pub addresses: Vec<IpNet>,
-    /// The node that the balancer runs on.
-    pub node: Option<String>,
+pub struct Parts {
+    pub ports: Vec<config::ServicePort>,
+    pub vips: Vec<IpAddr>,
+    pub backends: Vec<Backend>,
 }
 
-pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
-    let mut nat_addresses = Vec::new();
-    for ipv4 in [true, false] {
-        let pools = network.nat_pools.iter().filter(|pool| pool.addr().is_ipv4() == ipv4);
-        let addresses = pools.flat_map(|&pool| pool_addresses(pool, pool.addr()));
-        nat_addresses.extend(addresses.take(MAX_NAT_ADDRESSES));
-    }
-    nat_addresses.sort_unstable();
-    nat_addresses.dedup();
-    config::Network {
-        name: network.name.clone(),
-        port: link.port.clone(),
-        vlan: network.vlan,
-        announce: network.announce,
-        bgp: network.bgp.clone(),
-        mtu: network.mtu,
-        addresses: link.addresses.clone(),
-        nat_addresses,
-        routes: network.routes.clone(),
-        topology: link.node.iter().map(|node| (keys::HOSTNAME.into(), node.clone())).collect(),
-        ..config::Network::default()
-    }
-}
-
-/// What a balancer that lacks nothing would make of a Service, which shows the Service's own
-/// mistakes.
-pub fn ideal_service(resolved: &Resolved, notices: &mut Vec<Notice>) -> Option<config::Service> {
-    let addresses = [IpAddr::from([192, 0, 2, 1]), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-    let link = Link { addresses: addresses.map(IpNet::from).into(), ..Link::default() };
-    service(resolved, &network(resolved.access.network()?, &link), notices)
-}
-
-/// The dataplane's service, which has passed its validation, if one can be made.
-pub fn service(
+/// `None` if the mode cannot serve one of the ports, or no VIP is left.
+pub fn choose(
     resolved: &Resolved,
     network: &config::Network,
+    mode: Mode,
     notices: &mut Vec<Notice>,
-) -> Option<config::Service> {
-    let settings = resolved.spec.forwarding.as_ref().filter(|settings| !settings.halted)?;
-    let (name, mode) = (&resolved.service.name, resolved.mode());
-    if mode == Mode::Dnat && network.announce != Announce::Arp {
-        let network_name = &network.name;
-        let cause = if network.announce == Announce::Bgp {
-            format!(
-                "replies to pass one replica, but {network_name} spreads traffic by BGP and ECMP"
-            )
-        } else {
-            format!("the VIP as a gateway, but {network_name} does not announce it")
-        };
-        notices.push(Notice::new(
-            Reason::NotHonoured,
-            format_args!("mode dnat needs {cause}"),
-            "use mode full-nat, or `announce: arp` in the ServiceNetwork",
-        ));
-        return None;
-    }
+) -> Option<Parts> {
     let mut builder = Builder { resolved, network, mode, notices };
     let ports = builder.ports()?;
     let offered = builder.vips_with_a_source();
@@ -86,52 +32,8 @@ pub fn service(
     if vips.is_empty() {
         return None;
     }
-    let group = settings.options.association_group.as_ref();
     let backends = builder.backends(candidates, &vips);
-    let mut service = config::Service {
-        name: name.to_string(),
-        network: Some(network.name.clone()),
-        groups: groups(&backends, settings.cluster_weights.as_ref()),
-        backends,
-        locality: settings.placement.rules(&vips, &settings.cluster_ips),
-        vips,
-        ports,
-        mode,
-        association_group: group.map(|group| format!("{}/{group}", name.namespace)),
-        ..settings.options.clone()
-    };
-    super::health::fit(&mut service, network, notices);
-    notices.extend(unplaced(&service));
-    let problems = validate::service(std::slice::from_ref(network), &service);
-    notices.extend(problems.iter().map(|problem| {
-        let key = problem.key.replace('_', "-");
-        let cause = format_args!("{key} is refused, so nothing is forwarded: {}", problem.cause);
-        Notice::new(Reason::InvalidAnnotation, cause, &problem.remedy)
-    }));
-    problems.is_empty().then_some(service)
-}
-
-/// A group for each cluster that has backends, where clusters have weights.
-fn groups(backends: &[Backend], weights: Option<&BTreeMap<String, u16>>) -> Vec<config::Group> {
-    let clusters: BTreeSet<_> = backends.iter().filter_map(|it| it.group.as_ref()).collect();
-    let group = |name: &String| config::Group {
-        name: name.clone(),
-        weight: weights.and_then(|all| all.get(name).copied()),
-    };
-    clusters.into_iter().map(group).collect()
-}
-
-/// Warns of a label that no backend's node has, which is mostly a slip of the pen.
-fn unplaced(service: &config::Service) -> Option<Notice> {
-    let lacking = |key: &&String| service.backends.iter().all(|it| !it.topology.contains_key(*key));
-    let key = &service.locality.first().filter(|_| !service.backends.is_empty())?.key;
-    Some(key).filter(lacking).map(|key| {
-        Notice::new(
-            Reason::NotHonoured,
-            format_args!("no endpoint is on a node with the label {key}, so none is ever local"),
-            "label the nodes or correct sidelane.io/topology-key; give hand-written endpoints a nodeName",
-        )
-    })
+    Some(Parts { ports, vips, backends })
 }
 
 struct Builder<'a> {
@@ -304,8 +206,8 @@ impl<'a> Builder<'a> {
             || has_family(backend.addresses.iter().copied(), vip)
     }
 
-    /// The VIPs that the backends can take. A few backends that cannot take one do not stop it,
-    /// and a VIP that few can take yet does not stop the others from serving the rest.
+    /// The VIPs to serve. A backend gets new flows only if it can take all of them, so beyond the
+    /// VIP that most can take, one is withheld if it would cost more than half of the backends.
     fn served(&mut self, offered: &[IpAddr], candidates: &[Candidate]) -> Vec<IpAddr> {
         let takers =
             |vip, among: &[&Candidate]| among.iter().filter(|it| it.vips.contains(&vip)).count();
