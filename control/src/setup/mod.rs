@@ -3,6 +3,7 @@
 mod item;
 mod journal;
 mod kernel;
+mod messages;
 mod netlink;
 mod plan;
 pub mod relay;

@@ -22,7 +22,7 @@ use netlink_packet_route::tc::{
     TcU32Selector, TcU32SelectorFlags,
 };
 
-use super::kernel::link;
+use super::messages::link;
 use super::netlink::{self, Netlink, nested};
 
 /// Without these, segmentation is not offloaded either.

@@ -1,0 +1,211 @@
+//! The routing netlink messages that stand for items, and what is read of the kernel's. Pure.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope, CacheInfo,
+};
+use netlink_packet_route::link::{
+    InfoData, InfoGre, InfoGre6, InfoIpTunnel, InfoKind, LinkAttribute, LinkFlags, LinkInfo,
+    LinkMessage,
+};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
+    RouteType,
+};
+use netlink_packet_route::rule::{
+    RuleAction, RuleAttribute, RuleFlags, RuleMessage, RulePortRange,
+};
+use netlink_packet_route::{AddressFamily, IpProtocol, RouteNetlinkMessage as Message};
+use sidelane_api::config::{Protocol, Route};
+
+use super::item::{MAIN_TABLE, Source, TunnelKind};
+use crate::model::is_routable;
+
+/// Marks our routes and rules, as `proto 83`.
+const OURS: RouteProtocol = RouteProtocol::Other(83);
+/// Before the main table's rule, and those that CNI plugins put just ahead of it.
+const RULE_PRIORITY: u32 = 20_000;
+/// Lets an IPv6 rule match by the source that its table would lead to.
+const FIB_RULE_FIND_SADDR: u32 = 0x1_0000;
+/// As in `ip route ... mtu lock`, which clears the don't-fragment flag.
+const LOCK_MTU: u32 = 1 << 2;
+
+pub fn family(ipv6: bool) -> AddressFamily {
+    if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet }
+}
+
+pub fn link(name: &str) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.attributes.push(LinkAttribute::IfName(name.into()));
+    message
+}
+
+pub fn tunnel(name: &str, kind: TunnelKind, local: IpAddr) -> LinkMessage {
+    let plain = InfoData::IpTunnel(vec![InfoIpTunnel::Local(local)]);
+    let (kind, data) = match (kind, local) {
+        (TunnelKind::Ipip, _) => (InfoKind::IpIp, plain),
+        (TunnelKind::Sit, _) => (InfoKind::SitTun, plain),
+        (TunnelKind::Ip6tnl, _) => (InfoKind::Ip6Tnl, plain),
+        (TunnelKind::Gre, IpAddr::V4(local)) => {
+            (InfoKind::GreTun, InfoData::GreTun(vec![InfoGre::Local(local)]))
+        }
+        (TunnelKind::Gre, IpAddr::V6(local)) => {
+            (InfoKind::GreTun6, InfoData::GreTun6(vec![InfoGre6::Local(local)]))
+        }
+    };
+    let mut message = link(name);
+    message.header.flags = LinkFlags::Up;
+    message.header.change_mask = LinkFlags::Up;
+    message
+        .attributes
+        .push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(kind), LinkInfo::Data(data)]));
+    message
+}
+
+/// An address that the kernel accepts packets for, but never picks as a source by itself.
+pub fn address(index: u32, address: IpAddr) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = family(address.is_ipv6());
+    message.header.prefix_len = IpNet::from(address).prefix_len();
+    message.header.index = index;
+    message.attributes = vec![AddressAttribute::Local(address), AddressAttribute::Address(address)];
+    if address.is_ipv4() {
+        message.header.scope = AddressScope::Host;
+    } else {
+        let mut deprecated = CacheInfo::default();
+        deprecated.ifa_valid = u32::MAX;
+        message.header.flags = AddressHeaderFlags::Nodad;
+        message.attributes.push(AddressAttribute::CacheInfo(deprecated));
+    }
+    message
+}
+
+pub fn route(
+    table: u32,
+    to: IpNet,
+    via: Option<IpAddr>,
+    fragments: bool,
+    index: u32,
+) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header.address_family = family(to.addr().is_ipv6());
+    message.header.destination_prefix_length = to.prefix_len();
+    message.header.protocol = OURS;
+    message.header.kind = RouteType::Unicast;
+    message.attributes = vec![
+        RouteAttribute::Table(table),
+        RouteAttribute::Destination(to.addr().into()),
+        RouteAttribute::Oif(index),
+    ];
+    if fragments {
+        message.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Lock(LOCK_MTU)]));
+    }
+    match via {
+        Some(via) => {
+            message.header.flags = RouteFlags::Onlink;
+            message.attributes.push(RouteAttribute::Gateway(via.into()));
+        }
+        None => message.header.scope = RouteScope::Link,
+    }
+    message
+}
+
+pub fn rule(
+    from: Source,
+    protocol: Option<Protocol>,
+    port: Option<u16>,
+    table: u32,
+) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    let source = match from {
+        Source::Address(address) => address,
+        Source::Unbound(IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
+        Source::Unbound(address) => {
+            message.header.flags = RuleFlags::from_bits_retain(FIB_RULE_FIND_SADDR);
+            address
+        }
+    };
+    message.header.family = family(source.is_ipv6());
+    message.header.src_len = IpNet::from(source).prefix_len();
+    message.header.action = RuleAction::ToTable;
+    message.attributes = vec![
+        // The narrower rule goes first.
+        RuleAttribute::Priority(RULE_PRIORITY - u32::from(protocol.is_some())),
+        RuleAttribute::Source(source),
+        RuleAttribute::Table(table),
+        RuleAttribute::Protocol(OURS),
+    ];
+    if let Some(protocol) = protocol {
+        message.attributes.push(RuleAttribute::IpProtocol(match protocol {
+            Protocol::Tcp => IpProtocol::Tcp,
+            Protocol::Udp => IpProtocol::Udp,
+            Protocol::Sctp => IpProtocol::Sctp,
+        }));
+    }
+    if let Some(port) = port {
+        message
+            .attributes
+            .push(RuleAttribute::SourcePortRange(RulePortRange { start: port, end: port }));
+    }
+    message
+}
+
+pub fn sctp_bar(from: IpAddr, to: IpNet) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    message.header.family = family(from.is_ipv6());
+    message.header.src_len = IpNet::from(from).prefix_len();
+    message.header.dst_len = to.prefix_len();
+    message.header.action = RuleAction::Unreachable;
+    message.attributes = vec![
+        // Ahead of both kinds of rule that lead to a table.
+        RuleAttribute::Priority(RULE_PRIORITY - 2),
+        RuleAttribute::Source(from),
+        RuleAttribute::Destination(to.addr()),
+        RuleAttribute::IpProtocol(IpProtocol::Sctp),
+        RuleAttribute::Protocol(OURS),
+    ];
+    message
+}
+
+pub fn read_address(message: &Message, index: u32) -> Option<IpNet> {
+    let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
+        return None;
+    };
+    // With a peer, `Address` is the peer's and comes first.
+    let address = attributes.iter().rev().find_map(|attribute| match attribute {
+        AddressAttribute::Local(address) | AddressAttribute::Address(address) => Some(*address),
+        _ => None,
+    })?;
+    IpNet::new(address, header.prefix_len)
+        .ok()
+        .filter(|_| header.index == index && is_routable(address))
+}
+
+pub fn read_route(message: &Message, index: u32) -> Option<Route> {
+    let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else { return None };
+    let wanted = u32::from(header.table) == MAIN_TABLE
+        && header.kind == RouteType::Unicast
+        && header.protocol != OURS
+        && attributes.contains(&RouteAttribute::Oif(index));
+    let ip = |address: &RouteAddress| match *address {
+        RouteAddress::Inet(address) => Some(IpAddr::from(address)),
+        RouteAddress::Inet6(address) => Some(address.into()),
+        _ => None,
+    };
+    let (mut to, mut via) = match header.address_family {
+        AddressFamily::Inet if wanted => (Ipv4Addr::UNSPECIFIED.into(), None),
+        AddressFamily::Inet6 if wanted => (Ipv6Addr::UNSPECIFIED.into(), None),
+        _ => return None,
+    };
+    for attribute in attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => to = ip(address)?,
+            RouteAttribute::Gateway(address) => via = ip(address),
+            _ => {}
+        }
+    }
+    let to = IpNet::new(to, header.destination_prefix_length).ok()?;
+    (to.prefix_len() == 0 || is_routable(to.addr())).then_some(Route { to, via })
+}
