@@ -1,5 +1,6 @@
 //! Talking to the Kubernetes API.
 
+pub mod lease;
 pub mod objects;
 pub mod watch;
 pub mod write;

@@ -32,10 +32,10 @@ use self::objects::{ServiceExport, ServiceImport};
 use self::peers::RENEWALS;
 use self::view::{Update, View};
 use self::writer::Writer;
+use crate::cluster::lease::Lease;
 use crate::cluster::watch::{Feed, everything};
 use crate::cluster::write::Error;
-use crate::controller::lease::Lease;
-use crate::model::{Labels, keys};
+use crate::model::{Labels, Name, keys};
 use crate::{InvalidInput, cluster};
 
 const BROKER_ACCESS: &str =
@@ -168,8 +168,8 @@ fn watch_broker(member: &Membership, updates: &mpsc::Sender<Update>) -> JoinSet<
 async fn renew(member: Membership, identity: String, updates: mpsc::Sender<Update>) {
     let Membership { cluster, broker, namespace, term } = member;
     let labels = [keys::OWNER, keys::SOURCE_CLUSTER].map(|key| (key.into(), cluster.clone()));
-    let name = format!("sidelane-cluster-{cluster}");
-    let mut lease = Lease::named(broker, &namespace, name, Labels::from(labels), identity, term);
+    let name = Name::new(&namespace, &format!("sidelane-cluster-{cluster}"));
+    let mut lease = Lease::new(broker, name, Labels::from(labels), identity, term);
     let mut ticks = tokio::time::interval(term / RENEWALS);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut last = None;

@@ -1,6 +1,5 @@
 //! The controller: slices, VIPs, conditions and Events.
 
-pub mod lease;
 mod writer;
 
 use std::collections::HashSet;
@@ -9,8 +8,8 @@ use std::time::{Duration, Instant};
 use k8s_openapi::jiff::Timestamp;
 use tracing::{info, warn};
 
-use self::lease::Lease;
 use self::writer::Writer;
+use crate::cluster::lease::Lease;
 use crate::cluster::watch::{Scope, Watches};
 use crate::cluster::write::Write;
 use crate::compute::allocation::Ledger;
@@ -43,7 +42,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = cluster::connect().await?;
     options.metrics.serve(Role::Controller)?;
     let duration = Duration::from_secs(options.lease_seconds.into());
-    let mut lease = Lease::new(client.clone(), options.lease_namespace, duration);
+    let mut lease = Lease::election(client.clone(), options.lease_namespace, duration);
     let outcome = until_stopped(async {
         loop {
             let acquired = lease.acquire().await;

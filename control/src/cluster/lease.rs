@@ -1,4 +1,4 @@
-//! Leader election by a Lease.
+//! A Lease, by which controllers elect their leader and a cluster shows the broker that it lives.
 //!
 //! Addresses are handed out from the leader's memory, so a leader that cannot renew must stop
 //! before another starts. The lease crates do not step down while the API server is out of
@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
-use crate::cluster::write::{Error, request};
-use crate::model::Labels;
+use super::write::{Error, request};
+use crate::model::{Labels, Name};
 
-const NAME: &str = "sidelane-controller";
+const ELECTION: &str = "sidelane-controller";
 const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
 pub struct Lease {
@@ -32,37 +32,31 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(client: kube::Client, namespace: Option<String>, duration: Duration) -> Self {
-        let namespace = namespace.or_else(|| std::fs::read_to_string(OWN_NAMESPACE).ok());
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let started = Timestamp::now().as_nanosecond();
-        Self {
-            client,
-            fallback: namespace.is_none().then_some("default"),
-            namespace: namespace.map_or("sidelane-system".into(), |name| name.trim().into()),
-            name: NAME.into(),
-            labels: Labels::new(),
-            identity: format!("{}-{}-{started:x}", host.trim(), std::process::id()),
-            duration,
-            seen: None,
-        }
-    }
-
-    /// A lease for another use than the election.
-    pub fn named(
+    pub fn new(
         client: kube::Client,
-        namespace: &str,
-        name: String,
+        name: Name,
         labels: Labels,
         identity: String,
         duration: Duration,
     ) -> Self {
-        Self { name, labels, identity, ..Self::new(client, Some(namespace.into()), duration) }
+        let (namespace, name) = (name.namespace.to_string(), name.name.to_string());
+        Self { client, namespace, name, labels, fallback: None, identity, duration, seen: None }
+    }
+
+    /// The lease of the controllers' election, by default in the pod's own namespace.
+    pub fn election(client: kube::Client, namespace: Option<String>, duration: Duration) -> Self {
+        let namespace = namespace.or_else(|| std::fs::read_to_string(OWN_NAMESPACE).ok());
+        let fallback = namespace.is_none().then_some("default");
+        let name = Name::new(namespace.as_deref().map_or("sidelane-system", str::trim), ELECTION);
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let started = Timestamp::now().as_nanosecond();
+        let identity = format!("{}-{}-{started:x}", host.trim(), std::process::id());
+        Self { fallback, ..Self::new(client, name, Labels::new(), identity, duration) }
     }
 
     /// Waits until we lead, and gives the time from which the lease counts.
     pub async fn acquire(&mut self) -> Instant {
-        info!("waiting for the lease {}/{NAME}", self.namespace);
+        info!("waiting for the lease {}/{}", self.namespace, self.name);
         loop {
             let asked = Instant::now();
             match self.claim().await {
