@@ -2,6 +2,7 @@
 
 pub mod lease;
 pub mod objects;
+pub mod queue;
 pub mod watch;
 pub mod write;
 

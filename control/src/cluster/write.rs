@@ -39,22 +39,15 @@ pub enum Write {
     Event(Value),
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The object is no longer what the write was based on.
+    #[error("the object has changed meanwhile")]
     Conflict,
+    #[error("the object or its namespace does not exist")]
     NotFound,
+    #[error("{0}")]
     Other(String),
-}
-
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Conflict => "the object has changed meanwhile",
-            Self::NotFound => "the object or its namespace does not exist",
-            Self::Other(cause) => cause,
-        })
-    }
 }
 
 impl Write {
@@ -96,11 +89,10 @@ impl Write {
                 }
             }
             Self::DeleteSlice { name, version } => {
-                let options = json!({"preconditions": {"resourceVersion": version}});
-                (Method::DELETE, path(SLICES, "endpointslices", name), JSON, options)
+                return delete(client, &path(SLICES, "endpointslices", name), Some(version)).await;
             }
             Self::DeleteEndpoints(name) => {
-                (Method::DELETE, path("/api/v1", "endpoints", name), JSON, json!({}))
+                return delete(client, &path("/api/v1", "endpoints", name), None).await;
             }
             Self::ServiceStatus { name, version, status } => (
                 Method::PATCH,
@@ -120,12 +112,20 @@ impl Write {
                 (Method::POST, path, JSON, event.clone())
             }
         };
-        let deletes = method == Method::DELETE;
         match request::<IgnoredAny>(client, method, &path, content, Some(&body)).await {
-            Err(Error::NotFound) if deletes => Ok(()),
+            // It has been told already.
             Err(Error::Conflict) if matches!(self, Self::Event(_)) => Ok(()),
             written => written.map(drop),
         }
+    }
+}
+
+/// Deletes an object, or only this version of it. One that is gone already is no failure.
+pub async fn delete(client: &kube::Client, path: &str, version: Option<&str>) -> Result<(), Error> {
+    let options = version.map_or(json!({}), |it| json!({"preconditions": {"resourceVersion": it}}));
+    match request::<IgnoredAny>(client, Method::DELETE, path, JSON, Some(&options)).await {
+        Err(Error::NotFound) => Ok(()),
+        deleted => deleted.map(drop),
     }
 }
 

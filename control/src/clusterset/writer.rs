@@ -1,6 +1,6 @@
 //! Carries out plans on one API server, several names at a time, and repeats those that fail.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use http::Method;
@@ -10,13 +10,10 @@ use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
 use super::objects::API_VERSION;
-use crate::cluster::write::{Error, Write, request};
+use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
+use crate::cluster::write::{Error, Write, delete, request};
 use crate::model::Name;
 use crate::model::slice::Slice;
-
-const NAMES_AT_ONCE: usize = 16;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -69,15 +66,14 @@ pub fn slice_steps<'a>(
         }
         writes.push(Write::Slice(Box::new(slice)));
     }
-    let delete =
+    let deletion =
         |(name, slice): (_, &Slice)| Write::DeleteSlice { name, version: slice.version().into() };
-    writes.into_iter().chain(ours.into_iter().map(delete)).map(Step::Slice).collect()
+    writes.into_iter().chain(ours.into_iter().map(deletion)).map(Step::Slice).collect()
 }
 
 pub struct Writer {
     client: kube::Client,
-    queue: VecDeque<Name>,
-    queued: HashSet<Name>,
+    queue: Queue,
     /// The names that are being written or are pausing, and whether each must be planned again.
     busy: HashMap<Name, bool>,
     writing: JoinSet<(Name, Memory)>,
@@ -98,12 +94,12 @@ struct Memory {
 
 impl Writer {
     pub fn new(client: kube::Client) -> Self {
-        let (queue, queued, busy, writing, pausing, memories) = Default::default();
-        Self { client, queue, queued, busy, writing, pausing, memories }
+        let (queue, busy, writing, pausing, memories) = Default::default();
+        Self { client, queue, busy, writing, pausing, memories }
     }
 
     pub fn enqueue(&mut self, names: impl IntoIterator<Item = Name>) {
-        self.queue.extend(names.into_iter().filter(|name| self.queued.insert(name.clone())));
+        self.queue.extend(names);
     }
 
     pub fn failure(&self, name: &Name) -> Option<&str> {
@@ -113,9 +109,8 @@ impl Writer {
     /// Plans the names that are due, and starts writing.
     pub fn start(&mut self, plan: impl Fn(&Name) -> Vec<Step>) {
         while self.writing.len() < NAMES_AT_ONCE
-            && let Some(name) = self.queue.pop_front()
+            && let Some(name) = self.queue.pop()
         {
-            self.queued.remove(&name);
             if let Some(again) = self.busy.get_mut(&name) {
                 *again = true;
                 continue;
@@ -180,7 +175,10 @@ async fn carry_out(
         let outcome = match step {
             Step::Slice(Write::DeleteSlice { .. }) if new.pause.is_some() => continue,
             Step::Slice(write) => write.send(client).await,
-            Step::Delete { kind, name, version } => delete(client, kind, &name, &version).await,
+            Step::Delete { kind, name, version } => {
+                let (_, _, path) = kind.locate(&name);
+                delete(client, &path, Some(&version)).await
+            }
             Step::Apply { kind, name, seen, forms } => {
                 let key = (kind, name);
                 let version = match old.applied.remove(&key) {
@@ -191,7 +189,7 @@ async fn carry_out(
             }
         };
         let Err(error) = outcome else { continue };
-        new.pause = Some(old.pause.map_or(FIRST_PAUSE, |pause| LONGEST_PAUSE.min(pause * 2)));
+        new.pause = Some(next_pause(old.pause));
         match error {
             Error::Other(cause) => {
                 warn!("cannot write for {subject}: {cause}");
@@ -230,21 +228,6 @@ async fn apply(
                 return Ok(answer?["metadata"]["resourceVersion"].as_str().map(str::to_owned));
             }
         }
-    }
-}
-
-async fn delete(
-    client: &kube::Client,
-    kind: Kind,
-    name: &Name,
-    version: &str,
-) -> Result<(), Error> {
-    let options = json!({"preconditions": {"resourceVersion": version}});
-    let (_, _, path) = kind.locate(name);
-    match request::<Value>(client, Method::DELETE, &path, "application/json", Some(&options)).await
-    {
-        Err(Error::NotFound) => Ok(()),
-        answer => answer.map(drop),
     }
 }
 

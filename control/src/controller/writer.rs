@@ -1,32 +1,30 @@
 //! Decides which Service is planned next, and carries out plans, several Services at a time.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
+use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
 use crate::cluster::write::{Error, Write};
 use crate::index::Index;
 use crate::model::Name;
 use crate::model::slice::Origin;
 
-const SERVICES_AT_ONCE: usize = 16;
 /// How long the watches get to show us our own writes.
 const ECHO: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// How often the waits are looked through.
 const TICK: Duration = Duration::from_millis(100);
 
 pub struct Writer {
     client: kube::Client,
-    queue: VecDeque<Name>,
-    queued: HashSet<Name>,
+    queue: Queue,
     writing: HashSet<Name>,
     tasks: JoinSet<Outcome>,
     waiting: HashMap<Name, Wait>,
-    /// The next pause of each Service whose writes fail.
+    /// The latest pause of each Service whose writes fail.
     pauses: HashMap<Name, Duration>,
     next_tick: Instant,
 }
@@ -90,8 +88,7 @@ impl Writer {
     pub fn new(client: kube::Client) -> Self {
         Self {
             client,
-            queue: VecDeque::new(),
-            queued: HashSet::new(),
+            queue: Queue::default(),
             writing: HashSet::new(),
             tasks: JoinSet::new(),
             waiting: HashMap::new(),
@@ -101,20 +98,19 @@ impl Writer {
     }
 
     pub fn enqueue(&mut self, services: impl IntoIterator<Item = Name>) {
-        self.queue.extend(services.into_iter().filter(|name| self.queued.insert(name.clone())));
+        self.queue.extend(services);
     }
 
     /// The Services that are queued, being written, or waiting to see their writes or to try again.
     pub fn backlog(&self) -> usize {
         let begun = self.writing.iter().chain(self.waiting.keys());
-        self.queued.len() + begun.filter(|name| !self.queued.contains(name)).count()
+        self.queue.len() + begun.filter(|name| !self.queue.contains(name)).count()
     }
 
     /// A Service that is passed over here is queued again when its writes or its wait end.
     pub fn next_service(&mut self, index: &Index) -> Option<Name> {
-        while self.writing.len() < SERVICES_AT_ONCE {
-            let name = self.queue.pop_front()?;
-            self.queued.remove(&name);
+        while self.writing.len() < NAMES_AT_ONCE {
+            let name = self.queue.pop()?;
             let waits = self.waiting.get(&name).is_some_and(|wait| {
                 wait.failed || wait.stale.iter().any(|version| version.is_still_in(index))
             });
@@ -155,8 +151,8 @@ impl Writer {
         self.writing.remove(&service);
         let mut wait = ECHO;
         if failed {
-            let pause = self.pauses.entry(service.clone()).or_insert(FIRST_PAUSE);
-            wait = std::mem::replace(pause, LONGEST_PAUSE.min(*pause * 2));
+            wait = next_pause(self.pauses.get(&service).copied());
+            self.pauses.insert(service.clone(), wait);
         }
         self.waiting.insert(service.clone(), Wait { stale, failed, until: Instant::now() + wait });
         self.enqueue([service]);
