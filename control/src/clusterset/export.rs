@@ -3,12 +3,12 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
-use super::conditions::Condition;
 use super::merge::merge;
 use super::objects::Carrier;
 use super::sources::{self, Source};
 use super::view::View;
 use super::writer::{Kind, Step, slice_steps};
+use crate::model::condition::Condition;
 use crate::model::{Name, keys};
 
 /// The writes that the broker needs for one name.
@@ -51,7 +51,7 @@ pub fn status(
         ],
     };
     let mut conditions: Vec<_> =
-        conditions.iter().map(|it| it.to_json(&export.metadata, &export.status, now)).collect();
+        conditions.iter().map(|it| export.status.updated(it, &export.metadata, now)).collect();
     let full = json!({"status": {"conditions": conditions}});
     for condition in conditions.iter_mut().filter_map(|it| it.as_object_mut()) {
         condition.remove("observedGeneration");

@@ -8,12 +8,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::conditions::Condition;
 use super::merge::{Merged, merge};
 use super::objects::{API_VERSION, LocalService, ServiceImport, label};
 use super::sources::Source;
 use super::view::View;
 use super::writer::{Kind, Step, slice_steps};
+use crate::model::condition::Condition;
 use crate::model::import::{dns_service, vip_service, weights};
 use crate::model::settings::is_unknown;
 use crate::model::slice::Origin;
@@ -202,7 +202,7 @@ impl Plan<'_> {
     fn status(&self, import: &ServiceImport, now: Timestamp) -> Step {
         let live = self.sources.iter().filter(|source| !source.dropped);
         let clusters: Vec<_> = live.map(|source| json!({"cluster": source.cluster})).collect();
-        let ready = self.readiness(import).to_json(&import.metadata, &import.status, now);
+        let ready = import.status.updated(&self.readiness(import), &import.metadata, now);
         Step::Apply {
             kind: Kind::ImportStatus,
             name: self.name.clone(),

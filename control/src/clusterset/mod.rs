@@ -3,7 +3,6 @@
 //! The broker holds only EndpointSlices and Leases, so any API server can be one. This runs beside
 //! the rest of the controller with watches of its own, and a broker's troubles delay nothing else.
 
-mod conditions;
 mod export;
 mod import;
 mod merge;

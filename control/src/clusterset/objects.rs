@@ -6,15 +6,17 @@ use std::time::Duration;
 use k8s_openapi::api::coordination::v1 as coordination;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta};
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::warn;
 
 use super::offer::{self, Offer, Port};
 use crate::cluster::objects::resource;
+use crate::cluster::write::seconds;
+use crate::model::condition::Condition;
 use crate::model::service::{Selection, Service};
 use crate::model::slice::{Origin, Slice};
 use crate::model::{Labels, keys};
@@ -53,6 +55,20 @@ pub struct ServiceImport {
 #[serde(default)]
 pub struct Status {
     pub conditions: Vec<KnownCondition>,
+}
+
+impl Status {
+    /// A condition as it is written over this status. While it holds as before, its time stays.
+    pub fn updated(&self, new: &Condition, metadata: &ObjectMeta, now: Timestamp) -> Value {
+        let status = new.status();
+        let same = self.conditions.iter().find(|it| it.r#type == new.kind && it.status == status);
+        let since = same.and_then(|it| it.last_transition_time.clone());
+        json!({
+            "type": new.kind, "status": status, "reason": new.reason, "message": new.message,
+            "lastTransitionTime": since.unwrap_or_else(|| seconds(now)),
+            "observedGeneration": metadata.generation.unwrap_or_default(),
+        })
+    }
 }
 
 /// Early definitions of the API require no other field, and other controllers may write them.
@@ -96,7 +112,7 @@ pub struct LocalService {
     pub origins: &'static [Origin],
     pub dual_stack: bool,
     pub vips: Vec<IpAddr>,
-    pub validity: Option<Condition>,
+    pub validity: Option<meta::Condition>,
 }
 
 impl From<core::Service> for LocalService {

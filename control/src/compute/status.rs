@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::LoadBalancerIngress;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, Time};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use sidelane_api::config::BackendState;
@@ -12,6 +12,7 @@ use super::allocation::Allocation;
 use super::forwarding;
 use super::members::Resolved;
 use crate::cluster::write::Write;
+use crate::model::condition::Condition;
 use crate::model::grant::Grant;
 use crate::model::service::Service;
 use crate::model::{Notice, keys};
@@ -24,7 +25,7 @@ const NOTICES: usize = 30;
 /// What the controller has to say about a Service. The default, nothing, is for one not ours.
 #[derive(Default)]
 pub struct Status {
-    conditions: Vec<(&'static str, bool, &'static str, String)>,
+    conditions: Vec<Condition>,
     ingress: Option<Vec<IpAddr>>,
     notices: Vec<Notice>,
 }
@@ -32,15 +33,19 @@ pub struct Status {
 impl Status {
     pub fn of(resolved: &Resolved, allocation: Allocation, mut notices: Vec<Notice>) -> Self {
         notices.extend(resolved.notices.iter().cloned().chain(allocation.notices));
-        let (ready, reason, message) = readiness(resolved, &mut notices);
+        let ready = readiness(resolved, &mut notices);
         let notices = digest(notices);
         let lines: Vec<_> = notices.iter().map(|notice| notice.message.as_str()).collect();
         let valid = match notices.first() {
-            Some(gravest) => (keys::VALID, false, gravest.reason.as_str(), lines.join("\n")),
-            None => (keys::VALID, true, "Valid", "every setting is honoured".into()),
+            Some(gravest) => {
+                Condition::new(keys::VALID, false, gravest.reason.as_str(), lines.join("\n"))
+            }
+            None => Condition::new(keys::VALID, true, "Valid", "every setting is honoured"),
         };
-        let mut conditions = vec![valid, (keys::READY, ready, reason, message.into())];
-        let grant = allocation.grant.map(|it| (keys::GRANTED, true, Grant::REASON, it.to_string()));
+        let mut conditions = vec![valid, ready];
+        let grant = allocation
+            .grant
+            .map(|it| Condition::new(keys::GRANTED, true, Grant::REASON, it.to_string()));
         conditions.extend(grant);
         Self { conditions, ingress: allocation.ingress, notices }
     }
@@ -55,15 +60,14 @@ impl Status {
     /// `None` if the Service has this status already.
     pub fn patch(&self, service: &Service, now: Timestamp) -> Option<Write> {
         let is_ours =
-            |it: &&Condition| [keys::VALID, keys::READY, keys::GRANTED].contains(&&*it.type_);
-        let ours = self.conditions.iter().map(|(kind, holds, reason, message)| {
-            let status = if *holds { "True" } else { "False" };
-            let unchanged = service.condition(kind).filter(|old| old.status == status);
-            Condition {
-                type_: kind.to_string(),
-                status: status.into(),
-                reason: reason.to_string(),
-                message: message.clone(),
+            |it: &&meta::Condition| [keys::VALID, keys::READY, keys::GRANTED].contains(&&*it.type_);
+        let ours = self.conditions.iter().map(|new| {
+            let unchanged = service.condition(new.kind).filter(|old| old.status == new.status());
+            meta::Condition {
+                type_: new.kind.into(),
+                status: new.status().into(),
+                reason: new.reason.clone(),
+                message: new.message.clone(),
                 observed_generation: service.generation,
                 last_transition_time: unchanged
                     .map_or(Time(now), |it| it.last_transition_time.clone()),
@@ -116,28 +120,23 @@ pub fn digest(mut notices: Vec<Notice>) -> Vec<Notice> {
 }
 
 /// No message holds a count, or every change of a pod would rewrite the Service too.
-fn readiness(resolved: &Resolved, notices: &mut Vec<Notice>) -> (bool, &'static str, &'static str) {
+fn readiness(resolved: &Resolved, notices: &mut Vec<Notice>) -> Condition {
+    let unready = |reason, message: &str| Condition::new(keys::READY, false, reason, message);
     let any_ready = resolved.members.iter().any(|member| resolved.is_ready(member));
     let mut set_up = any_ready;
     if resolved.spec.forwarding.is_some() {
         let Some(service) = forwarding::ideal_service(resolved, notices) else {
-            return (false, "NotForwarded", "see the condition sidelane.io/Valid for the remedy");
+            return unready("NotForwarded", "see the condition sidelane.io/Valid for the remedy");
         };
         set_up = service.backends.iter().any(|backend| backend.state == BackendState::Ready);
     }
     if !any_ready {
-        (
-            false,
-            "NoReadyEndpoints",
-            "no endpoint on the network is ready; check the selector and the pods",
-        )
+        let message = "no endpoint on the network is ready; check the selector and the pods";
+        unready("NoReadyEndpoints", message)
     } else if !set_up {
-        (
-            false,
-            "AwaitingSetup",
-            "no ready pod is set up for the mode; check that the node role runs",
-        )
+        let message = "no ready pod is set up for the mode; check that the node role runs";
+        unready("AwaitingSetup", message)
     } else {
-        (true, "EndpointsReady", "an endpoint on the network is ready")
+        Condition::new(keys::READY, true, "EndpointsReady", "an endpoint on the network is ready")
     }
 }

@@ -1,6 +1,7 @@
 //! What we keep of each watched object, read and checked once as it arrives.
 
 mod bgp;
+pub mod condition;
 pub mod configured;
 pub mod grant;
 pub mod import;
