@@ -10,6 +10,7 @@ mod compute;
 mod configure;
 mod controller;
 mod explain;
+mod files;
 mod host;
 mod index;
 mod metrics;

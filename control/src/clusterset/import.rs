@@ -9,7 +9,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::merge::{Merged, merge};
-use super::objects::{API_VERSION, LocalService, ServiceImport, label};
+use super::objects::{API_VERSION, LocalService, ServiceImport};
 use super::sources::Source;
 use super::view::View;
 use super::writer::{Kind, Step, slice_steps};
@@ -17,7 +17,7 @@ use crate::model::condition::Condition;
 use crate::model::import::{dns_service, vip_service, weights};
 use crate::model::settings::is_unknown;
 use crate::model::slice::Origin;
-use crate::model::{Labels, Name, family, joined, keys};
+use crate::model::{Labels, Name, family, joined, keys, label};
 
 /// The writes that this cluster needs for one name.
 pub fn plan(view: &View, name: &Name, sources: &[Source], now: Timestamp) -> Vec<Step> {

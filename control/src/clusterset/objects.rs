@@ -19,7 +19,7 @@ use crate::cluster::write::seconds;
 use crate::model::condition::Condition;
 use crate::model::service::{Selection, Service};
 use crate::model::slice::{Origin, Slice};
-use crate::model::{Labels, keys};
+use crate::model::{Labels, keys, label};
 
 pub const API_VERSION: &str = "multicluster.x-k8s.io/v1alpha1";
 
@@ -78,10 +78,6 @@ pub struct KnownCondition {
     pub r#type: String,
     pub status: String,
     pub last_transition_time: Option<String>,
-}
-
-pub fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
-    metadata.labels.as_ref()?.get(key).map(String::as_str)
 }
 
 #[derive(PartialEq)]

@@ -5,16 +5,12 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::objects::{Carrier, label};
+use super::objects::Carrier;
 use super::offer::Offer;
 use super::peers::Life;
 use super::view::View;
 use crate::model::slice::Origin;
-use crate::model::{Labels, Name, digest, keys};
-
-/// Slices under these names would be deleted as Kubernetes' own strays.
-const KUBERNETES_MANAGERS: [&str; 2] =
-    ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
+use crate::model::{Labels, Name, digest, keys, label};
 
 /// One cluster's export.
 pub struct Source<'a> {
@@ -87,7 +83,8 @@ pub fn own<'a>(view: &'a View, name: &Name) -> Option<Result<Source<'a>, Invalid
     }
     let manager = label(&export.metadata, keys::MANAGED_BY).filter(|name| !name.is_empty());
     let manager = manager.unwrap_or(keys::OUR_MANAGER);
-    if KUBERNETES_MANAGERS.contains(&manager) {
+    // Kubernetes would delete slices under these names as strays of its own.
+    if [keys::SLICE_CONTROLLER, keys::MIRRORING_CONTROLLER].contains(&manager) {
         let key = keys::MANAGED_BY;
         let message =
             format!("{manager} would take over the slices; give {key} a value of your own");

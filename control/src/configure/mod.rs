@@ -25,7 +25,7 @@ use crate::cluster::write::{Error, request};
 use crate::model::network_status::{self, Attachment};
 use crate::model::{Labels, Name, joined, keys};
 use crate::setup::relay::{self, Links};
-use crate::{InvalidInput, cluster, setup};
+use crate::{InvalidInput, cluster, files, setup};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -193,8 +193,6 @@ fn pci_driver(address: &str) -> Option<String> {
 }
 
 fn write(path: &Path, text: &str) -> anyhow::Result<()> {
-    let draft = path.with_extension("new");
-    fs::write(&draft, text)
-        .and_then(|()| fs::rename(&draft, path))
+    files::replace(path, text.as_bytes())
         .with_context(|| format!("cannot write {} (name a writable --output)", path.display()))
 }

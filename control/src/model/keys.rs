@@ -48,6 +48,8 @@ pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 pub const HEADLESS: &str = "service.kubernetes.io/headless";
 pub const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 pub const OUR_MANAGER: &str = "sidelane.io";
+pub const SLICE_CONTROLLER: &str = "endpointslice-controller.k8s.io";
+pub const MIRRORING_CONTROLLER: &str = "endpointslicemirroring-controller.k8s.io";
 pub const OWNER: &str = "sidelane.io/owner";
 
 // On an exported or imported slice.

@@ -60,6 +60,10 @@ impl fmt::Display for Name {
     }
 }
 
+pub fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    metadata.labels.as_ref()?.get(key).map(String::as_str)
+}
+
 /// A hash that is the same in every process and release, for names that we derive.
 pub fn digest(parts: &[&str]) -> u64 {
     parts.iter().fold(0, |seed, part| xxhash_rust::xxh3::xxh3_64_with_seed(part.as_bytes(), seed))

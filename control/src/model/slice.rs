@@ -37,7 +37,7 @@ impl Slice {
     }
 
     pub fn label(&self, key: &str) -> Option<&str> {
-        self.object.metadata.labels.as_ref()?.get(key).map(String::as_str)
+        super::label(&self.object.metadata, key)
     }
 
     pub fn endpoints(&self) -> &[Endpoint] {
@@ -48,8 +48,9 @@ impl Slice {
 impl From<EndpointSlice> for Slice {
     fn from(mut object: EndpointSlice) -> Self {
         object.metadata.managed_fields = None;
-        let label = |key| object.metadata.labels.as_ref()?.get(key).map(String::as_str);
-        // People do not write pods' UIDs. The label says less: it outlasts an edit by hand.
+        let label = |key| super::label(&object.metadata, key);
+        // Kubernetes' endpoints name their pods by UID, which people never do. Its label outlasts
+        // an edit by hand, so that decides only where there are no endpoints.
         let endpoints = &object.endpoints;
         let has_uid = |each: &Endpoint| each.target_ref.as_ref().is_some_and(|it| it.uid.is_some());
         let labelled = label("endpoints.kubernetes.io/managed-by") == Some("endpoint-controller");
@@ -60,8 +61,8 @@ impl From<EndpointSlice> for Slice {
             _ if is_copy => Origin::Imported,
             _ if label(keys::OWNER).is_some() => Origin::Ours,
             Some(keys::OUR_MANAGER) => Origin::Ours,
-            Some("endpointslice-controller.k8s.io") => Origin::Selected,
-            Some("endpointslicemirroring-controller.k8s.io") if selected => Origin::SelectedMirror,
+            Some(keys::SLICE_CONTROLLER) => Origin::Selected,
+            Some(keys::MIRRORING_CONTROLLER) if selected => Origin::SelectedMirror,
             _ => Origin::HandWritten,
         };
         let namespace = object.metadata.namespace.as_deref().unwrap_or_default();

@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::item::Item;
+use crate::files;
 
 const VERSION: u32 = 1;
 
@@ -75,10 +76,7 @@ impl Journal {
         };
         let items = self.items.clone().into_iter().collect();
         let stored = Stored { version: VERSION, namespace: self.namespace.clone(), items };
-        let draft = path.with_extension("new");
-        let saved =
-            fs::write(&draft, serde_json::to_vec(&stored)?).and_then(|()| fs::rename(&draft, path));
-        saved.with_context(|| {
+        files::replace(path, &serde_json::to_vec(&stored)?).with_context(|| {
             format!("cannot write {} (name a writable --state-dir)", path.display())
         })?;
         if self.items.is_empty() {
