@@ -30,23 +30,36 @@ pub struct Part<'a> {
     pub slice: Option<&'a EndpointSlice>,
 }
 
+/// The slices of another cluster's export.
+#[derive(Default)]
+struct Copies<'a> {
+    /// In the broker.
+    published: Vec<&'a Carrier>,
+    /// In this cluster. They stand in while the broker may have lost its own.
+    imported: Vec<&'a Carrier>,
+}
+
 /// Why a ServiceExport is not valid: a reason and a message.
 pub type Invalid = (&'static str, String);
 
 /// All exports of a name, the oldest first.
 pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
-    // For each cluster, what the broker has and what we have imported.
-    let mut copies = BTreeMap::<&str, [Vec<&Carrier>; 2]>::new();
-    let imported = view.slices.about(name).filter(|it| it.slice.origin == Origin::Imported);
-    for (side, copy) in
-        view.published.about(name).map(|it| (0, it)).chain(imported.map(|it| (1, it)))
-    {
+    let mut copies = BTreeMap::<&str, Copies>::new();
+    let remote_cluster = |copy: &'a Carrier| {
         let cluster = copy.slice.label(keys::SOURCE_CLUSTER).unwrap_or_default();
-        if cluster != view.cluster && copy.offer.is_some() {
-            copies.entry(cluster).or_default()[side].push(copy);
+        (cluster != view.cluster && copy.offer.is_some()).then_some(cluster)
+    };
+    for copy in view.published.about(name) {
+        if let Some(cluster) = remote_cluster(copy) {
+            copies.entry(cluster).or_default().published.push(copy);
         }
     }
-    let remote = copies.into_iter().filter_map(|(cluster, [published, imported])| {
+    for copy in view.slices.about(name).filter(|it| it.slice.origin == Origin::Imported) {
+        if let Some(cluster) = remote_cluster(copy) {
+            copies.entry(cluster).or_default().imported.push(copy);
+        }
+    }
+    let remote = copies.into_iter().filter_map(|(cluster, Copies { published, imported })| {
         let life = view.peers.life(cluster);
         let dropped = life == Life::Dead || life == Life::Unproven && imported.is_empty();
         let in_doubt = !dropped && !view.trusts_absence(name, cluster);

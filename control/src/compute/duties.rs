@@ -36,11 +36,19 @@ struct Backend {
     ports: Vec<(Protocol, u16)>,
 }
 
+/// One VIP that a pod is to be a backend of.
+#[derive(Clone, Copy)]
+struct Post<'a> {
+    offer: &'a Offer,
+    backend: &'a Backend,
+    vip: IpAddr,
+}
+
 #[derive(Default, PartialEq)]
 pub struct Assignment {
     pub duties: Vec<Duty>,
-    /// For each of the first duties, which are a backend's: its Service, and its line in the
-    /// pod's condition.
+    /// A backend's duties come first. Each has here, at the same position, its Service and its
+    /// line in the pod's condition.
     pub lines: Vec<(Arc<str>, String)>,
     pub refusals: BTreeSet<String>,
 }
@@ -121,26 +129,21 @@ impl Assignment {
         pod: &Pod,
         offers: &[&'a Offer],
     ) -> HashMap<IpAddr, &'a str> {
-        let mut posts: Vec<(&Offer, &Backend)> = Vec::new();
-        for offer in offers {
-            posts.extend(
-                offer.backends.iter().filter(|it| it.pod == pod.name).map(|it| (*offer, it)),
-            );
+        let mut posts = Vec::new();
+        for &offer in offers {
+            for backend in offer.backends.iter().filter(|backend| backend.pod == pod.name) {
+                posts.extend(offer.vips.iter().map(|&vip| Post { offer, backend, vip }));
+            }
         }
-        let mut claims: Vec<_> = posts
-            .into_iter()
-            .flat_map(|(offer, backend)| offer.vips.iter().map(move |&vip| (offer, backend, vip)))
-            .collect();
         // What is set up already has flows, so it keeps a contested VIP.
-        claims.sort_by_key(|(offer, backend, vip)| {
-            !pod.configured
-                .as_ref()
-                .is_some_and(|it| it.covers(offer.mode, *vip, &backend.attachment))
+        posts.sort_by_key(|&Post { offer, backend, vip }| {
+            let configured = pod.configured.as_ref();
+            !configured.is_some_and(|it| it.covers(offer.mode, vip, &backend.attachment))
         });
         let mut networks = HashMap::<IpAddr, &str>::new();
         let mut left_out = BTreeSet::new();
-        for (offer, _, vip) in claims.iter().filter(|(offer, ..)| offer.mode != Mode::Dnat) {
-            let (first, second) = (*networks.entry(*vip).or_insert(&offer.network), &offer.network);
+        for &Post { offer, vip, .. } in posts.iter().filter(|post| post.offer.mode != Mode::Dnat) {
+            let (first, second) = (*networks.entry(vip).or_insert(&offer.network), &offer.network);
             if first != second {
                 let why = format!(
                     "it would get the VIP {vip} from two networks, {first} and {second}; \
@@ -150,10 +153,10 @@ impl Assignment {
                 left_out.insert(&offer.service);
             }
         }
-        claims.retain(|(offer, ..)| !left_out.contains(&offer.service));
-        claims.sort_by_key(|(offer, _, vip)| (&offer.service, *vip));
-        networks.retain(|vip, _| claims.iter().any(|claim| claim.2 == *vip));
-        for (offer, backend, vip) in claims {
+        posts.retain(|post| !left_out.contains(&post.offer.service));
+        posts.sort_by_key(|post| (&post.offer.service, post.vip));
+        networks.retain(|vip, _| posts.iter().any(|post| post.vip == *vip));
+        for Post { offer, backend, vip } in posts {
             let service = &offer.service.name;
             let Some(interface) = &backend.attachment.interface else {
                 let why =

@@ -23,7 +23,7 @@ pub struct Pod {
     pub terminating: bool,
     pub host_network: bool,
     pub primary_addresses: Vec<IpAddr>,
-    pub named_ports: Vec<(String, Protocol, u16)>,
+    pub named_ports: Vec<NamedPort>,
     /// `None` until Multus has written the status. The error says why that cannot be read.
     pub attachments: Option<Result<Vec<Attachment>, String>>,
     pub settings: PodSettings,
@@ -37,6 +37,13 @@ pub enum Phase {
     Starting,
     Running,
     Ended,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamedPort {
+    name: String,
+    protocol: Protocol,
+    number: u16,
 }
 
 /// Who prepares a backend for its mode.
@@ -80,7 +87,8 @@ impl Pod {
     }
 
     pub fn named_port(&self, name: &str, protocol: Protocol) -> Option<u16> {
-        self.named_ports.iter().find(|port| port.0 == name && port.1 == protocol).map(|port| port.2)
+        let is_meant = |port: &&NamedPort| port.name == name && port.protocol == protocol;
+        self.named_ports.iter().find(is_meant).map(|port| port.number)
     }
 }
 
@@ -133,7 +141,8 @@ impl From<objects::Pod> for Pod {
         let sidecars = spec.init_containers.into_iter().filter(|it| it.restart_policy.is_some());
         let ports = spec.containers.into_iter().chain(sidecars).flat_map(|each| each.ports);
         let named_ports = ports.filter_map(|port| {
-            Some((port.name?, protocol(port.protocol.as_deref()), port.container_port))
+            let protocol = protocol(port.protocol.as_deref());
+            Some(NamedPort { name: port.name?, protocol, number: port.container_port })
         });
         Self {
             uid: metadata.uid.unwrap_or_default(),
