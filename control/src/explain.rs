@@ -178,7 +178,7 @@ fn summary(resolved: &Resolved, forwarded: Option<&config::Service>) -> String {
     }
 }
 
-/// Those that aren't about one pod. Only the controller knows why it withholds an address.
+/// The problems that aren't about one pod. Only the controller knows why it withholds an address.
 fn problems(resolved: &Resolved, notices: &[Notice]) -> Vec<String> {
     let (of_pods, own): (Vec<_>, Vec<_>) = notices.iter().partition(|it| it.pod.is_some());
     let mut problems: BTreeSet<_> = own.iter().map(|notice| notice.message.clone()).collect();
@@ -198,7 +198,7 @@ fn problems(resolved: &Resolved, notices: &[Notice]) -> Vec<String> {
 
 fn said_of(pod: &Pod, notices: &[Notice]) -> Option<String> {
     let is_about = |it: &&Notice| it.pod.as_ref().is_some_and(|(name, _)| *name == pod.name);
-    // An annotation that can't be read leaves no pod out, and comes first.
+    // The last one is the reason: those before it, as of a bad annotation, leave no pod out.
     notices.iter().rfind(is_about).map(|notice| notice.message.clone())
 }
 

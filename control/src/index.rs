@@ -56,7 +56,7 @@ pub struct Index {
 }
 
 impl Index {
-    /// Returns whether this was the first list of its kind.
+    /// Returns whether the update was the first whole list of its kind of object.
     pub fn apply(&mut self, update: Update) -> bool {
         match update {
             Update::Network(change) => {

@@ -1,11 +1,12 @@
 //! Metrics in Prometheus's text format.
 
+use std::sync::atomic::AtomicU64;
+
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use std::sync::atomic::AtomicU64;
 
 use crate::logs;
 

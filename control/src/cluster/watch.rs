@@ -21,6 +21,8 @@ use crate::model::{Name, keys};
 
 /// How long one watch request lasts.
 pub const RENEWAL: Duration = Duration::from_secs(60);
+/// How many updates may wait, and so be applied in one go.
+pub const BACKLOG: usize = 1024;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
@@ -44,10 +46,10 @@ pub struct Watches {
 
 impl Watches {
     pub fn start(client: &Client, scope: Scope) -> Self {
-        let (updates, update_queue) = mpsc::channel(1024);
+        let (updates, update_queue) = mpsc::channel(BACKLOG);
         let (failures, failure_queue) = mpsc::channel(1);
         let access = "apply the roles in deploy/rbac.yaml";
-        let feed = Feed { failures, ..Feed::new(client, &updates, access) };
+        let feed = Feed { failures: Some(failures), ..Feed::new(client, &updates, access) };
         let all = everything;
         let (pods, slices) = match scope {
             Scope::Controller | Scope::Callers => (all(), all()),
@@ -100,7 +102,7 @@ impl Watches {
     pub async fn follow(&mut self, index: &mut Index) {
         let mut batch = Vec::new();
         tokio::select! {
-            _ = self.updates.recv_many(&mut batch, 1024) => {}
+            _ = self.updates.recv_many(&mut batch, BACKLOG) => {}
             // Going on with a kind of object frozen would be worse than a restart.
             ended = self.tasks.join_next() => panic!("a watch has ended: {ended:?}"),
         }
@@ -121,7 +123,8 @@ pub struct Feed<U> {
     on_broker: bool,
     /// The remedy for a refusal.
     access: &'static str,
-    failures: mpsc::Sender<String>,
+    /// Where failures go besides the log.
+    failures: Option<mpsc::Sender<String>>,
     /// Whether a kind that the API server has never had counts as having no objects.
     optional: bool,
 }
@@ -135,8 +138,8 @@ impl<U> Clone for Feed<U> {
 
 impl<U> Feed<U> {
     pub fn new(client: &Client, updates: &mpsc::Sender<U>, access: &'static str) -> Self {
-        let (client, updates, failures) = (client.clone(), updates.clone(), mpsc::channel(1).0);
-        Self { client, updates, on_broker: false, access, failures, optional: false }
+        let (client, updates) = (client.clone(), updates.clone());
+        Self { client, updates, on_broker: false, access, failures: None, optional: false }
     }
 
     pub fn on_broker(self) -> Self {
@@ -193,7 +196,9 @@ impl<U> Feed<U> {
                     errors.inc();
                     let failure = explain(&format!("{whose}{plural}"), self.access, &error);
                     warn!("{failure}");
-                    let _ = self.failures.try_send(failure);
+                    if let Some(failures) = &self.failures {
+                        let _ = failures.try_send(failure);
+                    }
                     tokio::time::sleep(pause).await;
                     pause = LONGEST_PAUSE.min(pause * 2);
                     continue;

@@ -13,6 +13,8 @@ use crate::model::service::Service;
 use crate::model::{Name, Notice, digest};
 
 const PATIENCE: Duration = Duration::from_secs(15);
+/// Of an object's name in its Event's, which must leave room for an id within 253 characters.
+const LONGEST_STEM: usize = 200;
 const JSON: &str = "application/json";
 
 #[derive(Debug, PartialEq)]
@@ -58,7 +60,8 @@ impl Write {
         let event = |(kind, name, uid): (&str, &Name, &String)| {
             // The same name on a retry, or from another replica, makes one Event of them.
             let id = digest(&[uid, &service.version, &notice.message]);
-            let stem = name.name.get(..200).unwrap_or(&name.name).trim_end_matches(['.', '-']);
+            let stem =
+                name.name.get(..LONGEST_STEM).unwrap_or(&name.name).trim_end_matches(['.', '-']);
             Self::Event(json!({
                 "metadata": {"name": format!("{stem}.{id:016x}"), "namespace": &*name.namespace},
                 "involvedObject": {

@@ -52,6 +52,7 @@ pub fn status(
     };
     let mut conditions: Vec<_> =
         conditions.iter().map(|it| export.status.updated(it, &export.metadata, now)).collect();
+    // Older definitions of the API have no `observedGeneration`.
     let full = json!({"status": {"conditions": conditions}});
     for condition in conditions.iter_mut().filter_map(|it| it.as_object_mut()) {
         condition.remove("observedGeneration");

@@ -172,9 +172,10 @@ impl Plan<'_> {
         }
         let vips = self.vip_holder().map_or(&[][..], |service| &service.vips);
         let kind = if oldest.headless && vips.is_empty() { "Headless" } else { "ClusterSetIP" };
-        // The first definitions of the API hold one address and only the session's properties.
-        let form = |addresses: usize, prefix: &str| {
-            let ips = &vips[..vips.len().min(addresses)];
+        // Older definitions of the API have no families, then only the properties whose names
+        // start with "session", and the oldest have room for one address.
+        let form = |most_ips: usize, prefix: &str| {
+            let ips = &vips[..vips.len().min(most_ips)];
             let mut spec = json!({"type": kind, "ports": self.merged.ports(), "ips": ips});
             let properties = self.merged.properties().filter(|(key, _)| key.starts_with(prefix));
             properties.for_each(|(key, value)| spec[key] = value.clone());
@@ -190,7 +191,7 @@ impl Plan<'_> {
         }
     }
 
-    /// Those of the VIPs, in their order, or else those in which any cluster has endpoints.
+    /// The families of the VIPs, in their order, or else those in which any cluster has endpoints.
     fn families(&self, vips: &[IpAddr]) -> Vec<&str> {
         if !vips.is_empty() {
             return vips.iter().map(|&vip| family(vip)).collect();

@@ -32,7 +32,7 @@ use self::peers::RENEWALS;
 use self::view::{Update, View};
 use self::writer::Writer;
 use crate::cluster::lease::Lease;
-use crate::cluster::watch::{Feed, everything};
+use crate::cluster::watch::{BACKLOG, Feed, everything};
 use crate::cluster::write::Error;
 use crate::model::{Labels, Name, keys};
 use crate::{InvalidInput, cluster};
@@ -101,7 +101,7 @@ impl Options {
 
 /// Exports and imports for one term of leadership.
 pub async fn run(local: Client, member: Membership) {
-    let (sender, mut updates) = mpsc::channel(1024);
+    let (sender, mut updates) = mpsc::channel(BACKLOG);
     let mut view = View::new(member.cluster.clone(), member.term);
     let mut tasks = watch_cluster(&local, &sender);
     // A lease that is renewed vouches for the exports, so it waits until those are known.
@@ -125,14 +125,14 @@ pub async fn run(local: Client, member: Membership) {
             steps
         });
         tokio::select! {
-            _ = updates.recv_many(&mut batch, 1024) => {}
+            _ = updates.recv_many(&mut batch, BACKLOG) => {}
             published = exporter.progress() => importer.enqueue(published),
             _ = importer.progress() => {}
             ended = tasks.join_next() => panic!("a watch has ended: {ended:?}"),
             ended = broker_watches.join_next() => panic!("a watch has ended: {ended:?}"),
         }
         batch.drain(..).for_each(|update| view.apply(update, Timestamp::now()));
-        if view.peers.take_deafness() {
+        if view.peers.take_stuck() {
             info!("the broker's watches are silent; listing again");
             broker_watches = watch_broker(&member, &sender);
         }

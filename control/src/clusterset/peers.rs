@@ -30,6 +30,7 @@ pub struct Peers {
     known: BTreeMap<String, Peer>,
     /// Stands for every cluster whose lease we have never seen.
     stranger: Peer,
+    /// Our renewals since the watch last showed one.
     unheard: u32,
     /// The renewals left to the others for filling a broker that may have lost its data.
     settling: u32,
@@ -88,17 +89,18 @@ impl Peers {
         self.settling > 0
     }
 
+    /// Notes that the broker took a renewal of ours, which the watch should now show.
     pub fn renewed(&mut self) {
         self.unheard += 1;
     }
 
     /// Whether the watches must start afresh, as after a broker is rebuilt with older versions.
-    pub fn take_deafness(&mut self) -> bool {
-        let deaf = self.unheard >= UNHEARD;
-        if deaf {
+    pub fn take_stuck(&mut self) -> bool {
+        let stuck = self.unheard >= UNHEARD;
+        if stuck {
             self.unheard = 0;
         }
-        deaf
+        stuck
     }
 
     fn tick(&mut self) {

@@ -17,6 +17,10 @@ use crate::model::service::{Service, Spec};
 use crate::model::settings::VipRequest;
 use crate::model::{Name, Notice, Reason, family, joined, protocol_name};
 
+/// How many addresses that are not offered a search passes over. It must end even in a vast IPv6
+/// pool that is wholly excluded.
+const MOST_SKIPPED: usize = 1 << 16;
+
 /// An address on a network.
 type Place = (String, IpAddr);
 
@@ -31,6 +35,7 @@ pub struct Ledger {
 #[derive(Clone, PartialEq)]
 pub struct Holder {
     service: Name,
+    /// Whether the Service names the address, as all that share one must.
     asked: bool,
     ports: Vec<(Protocol, u16)>,
 }
@@ -52,7 +57,7 @@ impl Ledger {
         for service in &services {
             let Some(grant) = service.grant() else { continue };
             for address in grant.addresses {
-                // Of two Services whose ports have come to clash, the younger hears of it later.
+                // If two Services' ports have come to clash, the younger is told when it is planned.
                 let _ = ledger.claim(service, &grant.network, address);
             }
         }
@@ -70,13 +75,13 @@ impl Ledger {
     /// Decides a Service's addresses. Those that it had stay reserved until [`Self::release`].
     pub fn allocate(&mut self, service: &Service, spec: &Spec, access: Access) -> Allocation {
         let Some(settings) = &spec.forwarding else { return Allocation::default() };
-        let none = settings.load_balancer.as_ref().map(|_| Vec::new());
+        let no_ingress = settings.load_balancer.as_ref().map(|_| Vec::new());
         let network = match access {
             Access::Granted(network) => network,
-            Access::Denied => return Allocation { ingress: none, ..Allocation::default() },
+            Access::Denied => return Allocation { ingress: no_ingress, ..Allocation::default() },
             // A slip in the network's name, or a ServiceNetwork being recreated, costs no VIP.
             Access::Unlisted => {
-                let ingress = none.map(|_| service.ingress_addresses().collect());
+                let ingress = no_ingress.map(|_| service.ingress_addresses().collect());
                 return Allocation { grant: service.grant(), ingress, notices: Vec::new() };
             }
         };
@@ -194,9 +199,8 @@ impl Ledger {
         let (pool, address) = pools.find_map(|&pool| {
             let start = self.latest.get(&(name.clone(), pool)).copied().unwrap_or(pool.addr());
             let before = pool_addresses(pool, pool.addr()).take_while(|&address| address < start);
-            // Bounded, for a vast IPv6 pool that is wholly excluded.
             let mut round =
-                pool_addresses(pool, start).chain(before).take(self.holders.len() + (1 << 16));
+                pool_addresses(pool, start).chain(before).take(self.holders.len() + MOST_SKIPPED);
             let free = |&it: &IpAddr| {
                 network.offers(it) && !self.holders.contains_key(&(name.clone(), it))
             };

@@ -271,7 +271,7 @@ impl<'a> Resolved<'a> {
         ports.collect()
     }
 
-    /// A pod on its way out is past mending.
+    /// Notes a mistake in a pod, unless that is terminating and so past mending.
     fn tell(&mut self, pod: &Pod, notice: Notice) {
         if !pod.terminating {
             self.notices.push(notice.about(pod));

@@ -36,7 +36,7 @@ impl Addresses {
         self.ports.insert(port, addresses);
     }
 
-    /// Gives each port's addresses once. Without a name, it is the only port's.
+    /// Gives a port's addresses to the first who asks. `None` means the only port.
     pub fn take(&mut self, port: Option<&str>) -> Vec<IpNet> {
         let taken = match port {
             Some(port) => self.ports.get_mut(port),

@@ -8,7 +8,7 @@ const BYTES_A_FLOW: u64 = 2400;
 const SET_ASIDE: u64 = 64 << 20;
 const FEWEST_CONNECTIONS: u64 = 1000;
 
-/// Those of the container named `dataplane`, or else of the first.
+/// The resource limits of the container named `dataplane`, or else of the first.
 pub struct Limits<'a>(&'a Value);
 
 impl<'a> Limits<'a> {

@@ -150,7 +150,7 @@ impl Evidence<'_> {
         serde_json::from_str(text).unwrap_or_default()
     }
 
-    /// Those of the ServiceNetworks that list this attachment.
+    /// The specs of the ServiceNetworks that list this attachment.
     fn specs(&self) -> impl Iterator<Item = &Value> {
         let name = Value::from(self.attachment.network.to_string());
         let specs = self.networks.iter().map(|network| &network["spec"]);

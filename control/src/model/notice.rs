@@ -5,6 +5,9 @@ use std::fmt::Display;
 use super::Name;
 use super::pod::Pod;
 
+/// In characters, of a cause or a remedy.
+const LONGEST_PART: usize = 480;
+
 macro_rules! reasons {
     ($($reason:ident),* $(,)?) => {
         /// The `reason` of a condition or an Event, the gravest first.
@@ -65,5 +68,9 @@ impl Notice {
 /// Messages quote users' text, which may be long or have several lines; a condition holds one
 /// message a line, and has a limit.
 fn brief(text: impl Display) -> String {
-    text.to_string().chars().take(480).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    text.to_string()
+        .chars()
+        .take(LONGEST_PART)
+        .map(|c| if c.is_control() { ' ' } else { c })
+        .collect()
 }

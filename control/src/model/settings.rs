@@ -16,6 +16,9 @@ use super::selector::{label_key, unquoted};
 use super::service::Form;
 use super::{Labels, Notice, Reason, import, items, keys};
 
+/// As in Kubernetes.
+const DEFAULT_AFFINITY: Duration = Duration::from_secs(3 * 60 * 60);
+
 /// What may follow our prefix in a Service's annotation.
 pub(super) const WORDS: &[&str] = &[
     "network",
@@ -143,8 +146,8 @@ impl Settings {
                 .map_err(|why| Notice::new(Reason::InvalidAnnotation, cause, why))
         }
         let switch = || match text.to_lowercase().as_str() {
-            "true" => Ok(Some(true)),
-            "false" => Ok(Some(false)),
+            "true" => Ok(true),
+            "false" => Ok(false),
             _ => Err(Notice::new(
                 Reason::InvalidAnnotation,
                 format_args!("the annotation {key} is `{text}`"),
@@ -170,8 +173,8 @@ impl Settings {
             "vips" => {}
             "mode" => self.mode = Some(value(key, text).inspect_err(|_| self.halted = true)?),
             "hash" => options.hash = value(key, text)?,
-            "tracking" => options.tracking = switch()?,
-            "multihoming" => options.multihoming = switch()?,
+            "tracking" => options.tracking = Some(switch()?),
+            "multihoming" => options.multihoming = Some(switch()?),
             "association-group" => options.association_group = Some(text.to_owned()),
             "health-check" => options.health_check = Some(health_check(key, text)?),
             // Without its rule, the Service would send clients to other nodes' backends.
@@ -187,7 +190,7 @@ impl Settings {
                     format_args!("name one label of nodes, like {}", keys::ZONE),
                 ));
             }
-            "rehome" => self.placement.rehome = switch()? == Some(true),
+            "rehome" => self.placement.rehome = switch()?,
             "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
             _ => {
                 return Err(Notice::new(
@@ -218,8 +221,8 @@ impl Settings {
         }
         let config = spec.session_affinity_config.as_ref();
         let seconds = config.and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
-        let seconds = seconds.map_or(3 * 60 * 60, i32::unsigned_abs);
-        self.options.affinity = Some(Span(Duration::from_secs(seconds.into())));
+        let timeout = seconds.map(|seconds| Duration::from_secs(seconds.unsigned_abs().into()));
+        self.options.affinity = Some(Span(timeout.unwrap_or(DEFAULT_AFFINITY)));
     }
 
     fn refuse_fields(

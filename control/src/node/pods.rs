@@ -28,7 +28,7 @@ pub struct Pods {
 }
 
 struct Done {
-    /// A new sandbox shows in these.
+    /// The pod's primary addresses and its phase, in which a new sandbox shows.
     seen: (Vec<std::net::IpAddr>, Phase),
     assignment: Assignment,
     lines: BTreeSet<String>,

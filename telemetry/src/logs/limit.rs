@@ -15,7 +15,7 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 
-/// Of one place in the code, in one `PERIOD`.
+/// The messages that one place in the code may log in one `PERIOD`.
 const MOST: u64 = 100;
 const PERIOD: Duration = Duration::from_secs(5);
 
@@ -32,14 +32,14 @@ pub struct Limit;
 
 impl<S: Subscriber> Layer<S> for Limit {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
-        // Who asks for these wants all of them.
+        // Whoever turns on debugging wants every message.
         if *event.metadata().level() >= Level::DEBUG {
             return true;
         }
         let (place, now) = (event.metadata().callsite(), Instant::now());
         let mut counts = COUNTS.lock();
         let (start, count) = counts.entry(place.clone()).or_insert((now, 0));
-        // A period that has run over is ended by its report.
+        // A period with too many messages lasts until its report, which needs the count.
         if *count <= MOST && now >= *start + PERIOD {
             (*start, *count) = (now, 0);
         }

@@ -10,7 +10,7 @@ use super::{ProbeProtocol, Protocol, ServicePort, Span};
 #[serde(deny_unknown_fields)]
 pub struct HealthCheck {
     pub protocol: ProbeProtocol,
-    /// The port at the backend. By default, where the service's first of this protocol leads.
+    /// The port at the backend. By default, the target of [`Self::default_port`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

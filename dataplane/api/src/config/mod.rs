@@ -235,7 +235,7 @@ pub struct Locality {
     pub unknown: UnknownClient,
     #[serde(default)]
     pub rehome: bool,
-    /// Those of the service's VIPs at which the rule holds. None means all.
+    /// Those of the service's VIPs at which the rule holds. An empty list means all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub vips: Vec<IpAddr>,
     /// Whether the rule holds only for clients of unknown place.

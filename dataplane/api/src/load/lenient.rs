@@ -12,7 +12,7 @@ use crate::config::one_or_many;
 use crate::validate::Problem;
 
 pub(super) fn read<T: DeserializeOwned>(root: &Node) -> Result<T, Problem> {
-    // Anchors need somewhere to stand.
+    // Top-level keys that start with `x-` are ignored, as a place to define anchors.
     let root = match &root.value {
         Value::Map(entries) => {
             let kept = entries.iter().filter(|entry| !entry.key.starts_with("x-"));
