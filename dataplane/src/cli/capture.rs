@@ -14,12 +14,12 @@ use pcap_file::pcapng::{Block, PcapNgParseError, PcapNgParser};
 use serde::Serialize;
 use sidelane_api::client::CaptureStream;
 use sidelane_api::messages::CaptureQuery;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use super::Failure;
 use super::output::{Format, Report, count};
 use super::remote::{Remote, Socket};
+use crate::host::signals::StopSignals;
 
 /// How long a capture that has ended waits for its last write.
 const READER_PATIENCE: Duration = Duration::from_secs(10);
@@ -94,20 +94,12 @@ pub fn main(args: Args) -> Result<(), Failure> {
 /// may wait for ever.
 fn watch_for_end(duration: Option<Duration>) -> io::Result<oneshot::Receiver<()>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let listen = |kind| runtime.block_on(async { signal(kind) });
-    let mut interrupt = listen(SignalKind::interrupt())?;
-    let mut terminate = listen(SignalKind::terminate())?;
+    let mut signals = runtime.block_on(async { StopSignals::new() })?;
     let (end, ended) = oneshot::channel();
     let watch = async move {
-        let mut signalled = async || {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-            }
-        };
-        let _ = tokio::time::timeout(duration.unwrap_or(Duration::MAX), signalled()).await;
+        let _ = tokio::time::timeout(duration.unwrap_or(Duration::MAX), signals.next()).await;
         let _ = end.send(());
-        let _ = tokio::time::timeout(READER_PATIENCE, signalled()).await;
+        let _ = tokio::time::timeout(READER_PATIENCE, signals.next()).await;
         eprintln!("error: the last frames were not read, so the capture is cut off; use -w FILE");
         std::process::exit(1);
     };

@@ -11,11 +11,11 @@ use clap::value_parser;
 use sidelane_api::config::{Mac, Port, Protocol};
 use sidelane_packets::{self as packets, Sizes};
 use sidelane_telemetry::logs;
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use super::Failure;
 use super::output::{Columns, Format, Report};
+use crate::host::signals::StopSignals;
 use crate::host::sys;
 use crate::pktgen::{Job, Latency, Outcome, Station};
 
@@ -129,13 +129,11 @@ pub fn main(args: Args) -> Result<(), Failure> {
 
 async fn run(station: Station, job: Job) -> anyhow::Result<Outcome> {
     let stop = Arc::new(AtomicBool::new(false));
-    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-        let (mut signal, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move {
-            signal.recv().await;
-            stop.store(true, Relaxed);
-        });
-    }
+    let (mut signals, signalled) = (StopSignals::new()?, stop.clone());
+    tokio::spawn(async move {
+        signals.next().await;
+        signalled.store(true, Relaxed);
+    });
     tokio::task::spawn_blocking(move || station.run(&job, &stop)).await?
 }
 

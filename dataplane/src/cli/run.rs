@@ -10,9 +10,10 @@ use tracing_subscriber::filter::Targets;
 
 use super::eal_flags::EalFlags;
 use super::{Failure, shell};
+use crate::host::signals::StopSignals;
 use crate::host::terminal;
 use crate::monitor;
-use crate::runtime::{Endings, Runtime, StartError};
+use crate::runtime::{Runtime, StartError};
 use crate::socket::Socket;
 use crate::state::{OpenError, State};
 
@@ -63,7 +64,7 @@ pub fn main(mut args: Args) -> Result<(), Failure> {
 async fn run(args: Args) -> Result<(), Failure> {
     // Before the slow start, so that a signal during it waits instead of killing the process.
     let mut hangup = signal(SignalKind::hangup())?;
-    let mut endings = Endings::new()?;
+    let mut stop_signals = StopSignals::new()?;
 
     let source = match &args.config {
         Some(path) => load::Source::file(path),
@@ -98,11 +99,11 @@ async fn run(args: Args) -> Result<(), Failure> {
     let life = async {
         tokio::select! {
             ended = prompt(&args.socket), if args.interactive => ended?,
-            () = endings.next() => {}
+            () = stop_signals.next() => {}
         }
         tokio::select! {
             left = runtime.dataplane.clone().leave() => left?,
-            () = endings.next() => {}
+            () = stop_signals.next() => {}
         }
         Ok::<_, Failure>(())
     };

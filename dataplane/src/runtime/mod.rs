@@ -31,7 +31,6 @@ use sidelane_api::config::Config;
 use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
-pub use stop::Endings;
 pub use worker::Engine;
 use worker::{Load, Worker};
 

@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use tokio::signal::unix::{Signal, SignalKind, signal};
-
 use super::Dataplane;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -19,23 +17,6 @@ const QUIET_AFTER_ARP: Duration = Duration::from_millis(300);
 const QUIET_AFTER_BGP: Duration = Duration::from_secs(1);
 /// Some traffic never leaves, such as that of a VIP that no other replica has.
 const LONGEST_DRAIN: Duration = Duration::from_secs(5);
-
-/// The signals that ask for a stop.
-pub struct Endings([Signal; 2]);
-
-impl Endings {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    pub async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
-}
 
 impl Dataplane {
     /// Returns when the process may end, which for a lone balancer is at once.

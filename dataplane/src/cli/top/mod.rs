@@ -14,10 +14,10 @@ use rates::Rates;
 use screen::Screen;
 use sidelane_api::client::{Client, Error};
 use sidelane_api::messages::{BackendRow, DropRow, PeerRow, PortRow, ServiceRow, Status, TableRow};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::Failure;
 use super::remote::{Remote, Socket};
+use crate::host::signals::StopSignals;
 
 /// The first rates come after this long, whatever the interval.
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
@@ -114,14 +114,9 @@ async fn read(client: &Client, interval: Duration, sender: &mpsc::Sender<News>) 
 
 /// The terminal must be put back before the process ends.
 async fn signalled() {
-    let [Ok(mut terminate), Ok(mut interrupt)] =
-        [SignalKind::terminate(), SignalKind::interrupt()].map(signal)
-    else {
-        return std::future::pending().await;
-    };
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+    match StopSignals::new() {
+        Ok(mut signals) => signals.next().await,
+        Err(_) => std::future::pending().await,
     }
 }
 
