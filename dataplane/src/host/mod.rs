@@ -10,6 +10,7 @@ pub mod numa;
 pub mod offloads;
 pub mod pci;
 pub mod privileges;
+pub mod random;
 pub mod signals;
 pub mod socket_file;
 pub mod sys;

@@ -1,6 +1,5 @@
 //! A run from start to end: find the balancer, send, and wait for the last frames.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
@@ -16,6 +15,7 @@ use super::Job;
 use super::neighbors::StandIns;
 use super::tally::{Outcome, Tally, stamp_time};
 use super::wire::Wire;
+use crate::host::random;
 
 /// How often the VIP is asked for. It is also the time that the balancer gets to learn the backends.
 const ROUND: Duration = Duration::from_millis(200);
@@ -45,7 +45,7 @@ impl<'a> Generator<'a> {
             mac: job.mac.unwrap_or_default().0,
         };
         // Never zero, which much other traffic ends in.
-        let run = RandomState::new().hash_one(()) as u16 | 0x8000;
+        let run = random::word() as u16 | 0x8000;
         let tally = Tally::new(job.flows);
         Self { job, wire, stand_ins, stop, traffic, run, tally, origin: Instant::now() }
     }

@@ -1,6 +1,5 @@
 //! Decides a port's queues, MTU and buffers before DPDK starts, since its memory depends on them.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::Path;
 
@@ -10,8 +9,8 @@ use sidelane_api::validate::Problem;
 use super::device::{Device, Kind, MEMIF_ARGUMENTS};
 use super::variable;
 use crate::dpdk::{PoolSize, Ring, Role, Setup};
-use crate::host::numa;
 use crate::host::sys::Interface;
+use crate::host::{numa, random};
 
 const DESCRIPTORS: u16 = 1024;
 const LARGEST_MTU: u16 = 16_000;
@@ -168,7 +167,7 @@ fn fill_in_arguments(device: &mut Device, frame: u16, workers: u16) {
         Kind::Memif(Role::Client) => device.default_to("bsize", frame),
         // The address is needed before the peer comes, and must outlast the device.
         Kind::VirtioUser => {
-            let [a, b, c, d, e, ..] = RandomState::new().hash_one(()).to_le_bytes();
+            let [a, b, c, d, e, ..] = random::word().to_le_bytes();
             device.default_to("mac", Mac([2, a, b, c, d, e]));
         }
         _ => {}

@@ -13,7 +13,6 @@ mod sharing;
 mod stop;
 mod worker;
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -38,7 +37,7 @@ use crate::capture::{Captures, Observer};
 use crate::doctor;
 use crate::dpdk::{Clock, Eal, Gate, Lane};
 use crate::host::cores::{self, Cores};
-use crate::host::sys;
+use crate::host::{random, sys};
 use crate::ports::{Plan, Ports, is_on, near_cpus};
 use crate::state::{Keeper, State};
 use crate::sync::{self, FlowSyncer};
@@ -218,7 +217,7 @@ impl Runtime {
             file_has_tables: Mutex::new(!config.networks.is_empty()),
             keeper: restored.map(|restored| restored.keeper),
             huge_pages,
-            instance: format!("{:016x}", RandomState::new().hash_one(())),
+            instance: format!("{:016x}", random::word()),
             workers: cores.workers.iter().map(|&core| (core, Arc::default())).collect(),
         });
         dataplane.begin(config, outranks_file)?;

@@ -18,6 +18,7 @@ use sidelane_engine::ownership::{Claimant, Effect, Fitness, Identity, Key, NatSo
 use super::Dataplane;
 use super::outbox::Outbox;
 use crate::bgp;
+use crate::host::random;
 
 const INTERVAL: Duration = Duration::from_millis(5);
 /// Below the silence after which peers count as gone, so that a replica that has gone deaf
@@ -38,7 +39,7 @@ impl Presence {
         let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let identity = Identity {
             name: name.trim().into(),
-            incarnation: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()),
+            incarnation: random::word(),
             key: secret.as_deref().map(Key::new),
         };
         Ok(Self {

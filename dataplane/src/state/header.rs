@@ -1,7 +1,6 @@
 //! The header: the format's version, the hash key, and what ties the entries' times to the machine's.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 
 use sidelane_api::config::Config;
@@ -9,6 +8,7 @@ use sidelane_api::config::Config;
 use super::directory::Directory;
 use super::format::{self, Damage, HEADER, Key};
 use super::sys::{self, Writer};
+use crate::host::random;
 
 pub const VERSION: u64 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"sidelane");
@@ -65,9 +65,8 @@ impl From<Damage> for Unusable {
 
 impl Contents {
     pub fn fresh() -> Self {
-        let random = RandomState::new();
         Self {
-            key: Key([0, 1, 2].map(|index| random.hash_one(index))),
+            key: Key(std::array::from_fn(|_| random::word())),
             last_reading: Reading { since_boot: sys::millis_since_boot(), engine: 0 },
             file_digest: FileDigest(0),
         }

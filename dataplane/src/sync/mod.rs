@@ -7,7 +7,6 @@ mod link;
 mod roster;
 mod tls;
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -26,6 +25,7 @@ use tls::Tls;
 use tokio::sync::Notify;
 
 use crate::dpdk::Clock;
+use crate::host::random;
 
 /// The bytes that may wait for one peer: some 400,000 records.
 const QUEUE: usize = 8 << 20;
@@ -55,7 +55,7 @@ impl Prepared {
         let key = tls::derive(&self.secret, "associations");
         let day = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let settings = Settings {
-            id: RandomState::new().hash_one(()),
+            id: random::word(),
             key: u64::from_le_bytes(key.as_chunks().0[0]),
             unix_millis: day.as_millis() as u64,
             queue: QUEUE,
