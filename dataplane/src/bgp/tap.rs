@@ -2,23 +2,22 @@
 //! goes with the process however that ends, and BIRD's sessions go with it.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST};
-use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
-use netlink_sys::{Socket, protocols};
 use sidelane_api::config::{IpNet, Mac, Network};
 use sidelane_engine::ownership::Speaker;
 
 use super::script;
 use super::tun;
+use crate::host::netlink;
 
 /// Ahead of the main table's rule.
 const RULE_PRIORITY: u32 = 179;
@@ -107,10 +106,10 @@ impl Tap {
         )?;
         let tap = Self { plan, file };
         let plan = &tap.plan;
-        request(plan.link(index), 0).context("cannot bring up the tap for BIRD")?;
+        netlink::change(plan.link(index), 0).context("cannot bring up the tap for BIRD")?;
         let addressing = plan.addresses.iter().flat_map(|&own| plan.addressing(own, index));
         for each in plan.rules().map(Request::NewRule).chain(addressing) {
-            match request(each, NLM_F_CREATE | NLM_F_EXCL) {
+            match netlink::change(each, NLM_F_CREATE | NLM_F_EXCL) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 outcome => outcome.context(
                     "cannot give the tap for BIRD its addresses and rules; for IPv6, \
@@ -134,25 +133,10 @@ impl Tap {
 impl Drop for Tap {
     fn drop(&mut self) {
         // One that stays leads to an empty table, and does no harm.
-        self.plan.rules().for_each(|rule| drop(request(Request::DelRule(rule), 0)));
+        self.plan.rules().for_each(|rule| drop(netlink::change(Request::DelRule(rule), 0)));
     }
 }
 
 fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
-}
-
-fn request(request: Request, flags: u16) -> io::Result<()> {
-    let mut message = NetlinkMessage::from(request);
-    message.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    let socket = Socket::new(protocols::NETLINK_ROUTE)?;
-    socket.send(&bytes, 0)?;
-    let (answer, _) = socket.recv_from_full()?;
-    match NetlinkMessage::<Request>::deserialize(&answer).map_err(io::Error::other)?.payload {
-        NetlinkPayload::Error(error) if error.code.is_some() => Err(error.to_io()),
-        _ => Ok(()),
-    }
 }

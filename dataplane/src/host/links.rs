@@ -3,12 +3,12 @@
 use std::io;
 use std::net::IpAddr;
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage, VfInfo};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
-use netlink_sys::{Socket, SocketAddr, protocols};
 use sidelane_api::config::Mac;
+
+use super::netlink::dump;
 
 #[derive(Clone, Debug, Default)]
 pub struct Link {
@@ -148,29 +148,4 @@ fn routes(message: &RouteMessage) -> Vec<Route> {
         None => "default".into(),
     };
     links.into_iter().map(|link| Route { to: to.clone(), link }).collect()
-}
-
-fn dump(question: Message) -> io::Result<Vec<Message>> {
-    let mut socket = Socket::new(protocols::NETLINK_ROUTE)?;
-    socket.bind_auto()?;
-    let mut request = NetlinkMessage::from(question);
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    request.finalize();
-    let mut bytes = vec![0; request.buffer_len()];
-    request.serialize(&mut bytes);
-    socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
-    let mut answers = Vec::new();
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = datagram.as_slice();
-        while let Some(length) = rest.first_chunk().map(|it| u32::from_ne_bytes(*it) as usize) {
-            match NetlinkMessage::deserialize(rest).map(|message| message.payload) {
-                Ok(NetlinkPayload::Error(error)) => return Err(error.to_io()),
-                Ok(NetlinkPayload::Done(_)) => return Ok(answers),
-                Ok(NetlinkPayload::InnerMessage(answer)) => answers.push(answer),
-                _ => {}
-            }
-            rest = rest.get(length.max(1).next_multiple_of(4)..).unwrap_or_default();
-        }
-    }
 }
