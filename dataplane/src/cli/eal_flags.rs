@@ -53,11 +53,7 @@ pub struct EalFlags {
 }
 
 fn core_list(text: &str) -> Result<BTreeSet<u32>, &'static str> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
-        (first <= last && last < CORES).then_some(first..=last)
-    };
+    let range = |part| cores::range(part).filter(|range| !range.is_empty() && *range.end() < CORES);
     let ranges = text.split(',').map(range).collect::<Option<Vec<_>>>();
     Ok(ranges.ok_or("write cores like 0-3,8")?.into_iter().flatten().collect())
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::{Case, Finding};
 use crate::host::binding::ENABLE_IOMMU;
 use crate::host::pci::{self, PciDevice};
+use crate::host::sysfs;
 
 const UIO_DRIVERS: [&str; 2] = ["igb_uio", "uio_pci_generic"];
 /// The kernel lets a group go to a process although devices in it have these.
@@ -25,7 +26,7 @@ pub fn check(case: &Case, card: &PciDevice) -> Vec<Finding> {
         let message = format!("{address} is not a network card");
         vec![Finding::failure("driver", message, "`sidelane doctor` lists the cards")]
     } else if card.keeps_kernel_driver() {
-        let verbs = pci::names_in(card.path("infiniband_verbs"));
+        let verbs = sysfs::names_in(card.path("infiniband_verbs"));
         let access = match verbs.first() {
             Some(name) => permissions(case, &[&case.root.join("dev/infiniband").join(name)]),
             None => Finding::warning(

@@ -17,8 +17,8 @@ use sidelane_api::validate::Problem;
 use crate::host::binding::ENABLE_IOMMU;
 use crate::host::cores::{self, Cores};
 use crate::host::links::Links;
-use crate::host::pci::{self, PciDevice};
-use crate::host::{offloads, privileges};
+use crate::host::pci::PciDevice;
+use crate::host::{offloads, privileges, sysfs};
 use crate::ports::{self, Kind, Plan, is_on};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -179,7 +179,7 @@ pub fn survey() -> (Vec<String>, Vec<Finding>) {
     let (ready, others): (Vec<_>, Vec<_>) = PciDevice::network_cards(root)
         .into_iter()
         .partition(|card| card.is_on_vfio() || card.keeps_kernel_driver());
-    let mut findings = vec![match pci::names_in("/sys/class/iommu").len() {
+    let mut findings = vec![match sysfs::names_in("/sys/class/iommu").len() {
         0 => Finding::warning("iommu", "there is none, and vfio-pci needs one", ENABLE_IOMMU),
         _ => Finding::ok("iommu", "the machine has one"),
     }];

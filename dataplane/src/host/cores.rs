@@ -1,5 +1,6 @@
 //! Divides the CPUs between the workers and everything else.
 
+use std::ops::RangeInclusive;
 use std::{io, thread};
 
 use sidelane_api::validate::Problem;
@@ -50,6 +51,12 @@ pub fn granted() -> io::Result<(Vec<u32>, usize)> {
     let allowed = sys::allowed_cpus()?;
     let quota = thread::available_parallelism().map_or(allowed.len(), usize::from);
     Ok((allowed, quota))
+}
+
+/// Reads one part of a list such as `0-3,8`.
+pub fn range(part: &str) -> Option<RangeInclusive<u32>> {
+    let (first, last) = part.split_once('-').unwrap_or((part, part));
+    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
 }
 
 pub fn list(cores: &[u32]) -> String {

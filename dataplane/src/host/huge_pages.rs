@@ -5,6 +5,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::sysfs::{names_in, number};
+
 /// What is to be had of one page size, in bytes.
 #[derive(Debug, PartialEq)]
 struct Supply {
@@ -62,22 +64,24 @@ fn size_name(page: u64) -> (char, u64) {
     }
 }
 
-fn number(path: PathBuf) -> Option<u64> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
+/// Each page size, in bytes, with its directory in the `hugepages` of the machine or of a node.
+pub(super) fn sizes_in(hugepages: &Path) -> Vec<(u64, PathBuf)> {
+    let size = |name: String| {
+        let kibibytes: u64 = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
+        Some((kibibytes << 10, hugepages.join(name)))
+    };
+    names_in(hugepages).into_iter().filter_map(size).collect()
 }
 
 fn supplies(root: &Path) -> Vec<Supply> {
     let cgroups = cgroups(root);
-    let supply = |entry: fs::DirEntry| {
-        let name = entry.file_name().into_string().ok()?;
-        let page = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse::<u64>().ok()? << 10;
-        let promised = number(entry.path().join("resv_hugepages")).unwrap_or(0);
-        let free = number(entry.path().join("free_hugepages"))?.saturating_sub(promised);
+    let supply = |(page, directory): (u64, PathBuf)| {
+        let promised = number(directory.join("resv_hugepages")).unwrap_or(0);
+        let free = number(directory.join("free_hugepages"))?.saturating_sub(promised);
         let left_in_cgroup = cgroups.iter().filter_map(|cgroup| left_in(cgroup, page)).min();
         Some(Supply { page, free_on_host: free * page, left_in_cgroup })
     };
-    let sizes = fs::read_dir(root.join("sys/kernel/mm/hugepages"));
-    sizes.into_iter().flatten().flatten().filter_map(supply).collect()
+    sizes_in(&root.join("sys/kernel/mm/hugepages")).into_iter().filter_map(supply).collect()
 }
 
 fn left_in(cgroup: &Path, page: u64) -> Option<u64> {

@@ -15,4 +15,5 @@ pub mod random;
 pub mod signals;
 pub mod socket_file;
 pub mod sys;
+pub mod sysfs;
 pub mod terminal;

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::sysfs::names_in;
+
 pub const VFIO: &str = "vfio-pci";
 /// DPDK reaches these cards through the kernel's driver, which must stay bound.
 const SHARED_DRIVERS: [&str; 3] = ["mlx5_core", "mlx4_core", "mana"];
@@ -19,14 +21,6 @@ pub fn address(text: &str) -> Option<String> {
         _ => return None,
     };
     Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"))
-}
-
-/// The names in a directory, in order. None if it is missing.
-pub fn names_in(directory: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
-    names.sort();
-    names
 }
 
 #[derive(Clone, Debug)]
