@@ -104,7 +104,7 @@ impl<'a> Case<'a> {
             let hazards = offloads::hazards(name, interface).into_iter();
             // A relay has the kernel finish every frame.
             let hazards = hazards.filter(|_| plan.relayed_from.is_none());
-            findings.extend(hazards.map(|(cause, cure)| Finding::warning("offloads", cause, cure)));
+            findings.extend(hazards.map(|it| Finding::warning("offloads", it.cause, it.remedy)));
             if findings.is_empty() {
                 findings.push(Finding::ok("offloads", format!("{name} passes frames as they are")));
             }

@@ -1,5 +1,7 @@
 //! Whether there are CPUs and memory enough, and whether they are near the cards.
 
+use sidelane_api::validate::Problem;
+
 use super::{Case, Finding};
 use crate::host::cores::{Cores, list};
 use crate::host::{huge_pages, numa, privileges};
@@ -36,12 +38,12 @@ pub fn huge_pages(case: &Case) -> Finding {
     if declines_huge_pages(case.config) {
         return Finding::ok("hugepages", "the configuration does without");
     }
-    match huge_pages::shortage_under(case.root, need) {
+    match huge_pages::shortage(case.root, need) {
         None => Finding::ok("hugepages", format!("the {} MiB needed are free", mebibytes(need))),
-        Some((cause, remedy)) if case.config.huge_pages == Some(true) => {
+        Some(Problem { cause, remedy, .. }) if case.config.huge_pages == Some(true) => {
             Finding::failure("hugepages", cause, format!("{remedy}, or set `huge_pages: false`"))
         }
-        Some((cause, remedy)) => Finding::warning("hugepages", cause, remedy),
+        Some(Problem { cause, remedy, .. }) => Finding::warning("hugepages", cause, remedy),
     }
 }
 
@@ -90,7 +92,7 @@ pub fn numa(case: &Case, plan: &Plan, node: u32) -> Vec<Finding> {
     }
     let (need, free) = (plan.pool.bytes(), numa::free_huge_pages(case.root, node));
     let uses_huge_pages = !declines_huge_pages(case.config)
-        && huge_pages::shortage_under(case.root, memory_needed(case.plans)).is_none();
+        && huge_pages::shortage(case.root, memory_needed(case.plans)).is_none();
     if uses_huge_pages && free < need {
         findings.push(Finding::warning(
             "numa",

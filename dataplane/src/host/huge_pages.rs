@@ -5,6 +5,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sidelane_api::validate::Problem;
+
 use super::sysfs::{names_in, number};
 
 /// What is to be had of one page size, in bytes.
@@ -22,30 +24,29 @@ impl Supply {
 }
 
 /// Says, if `need` bytes can't be had, why not and what to do.
-pub fn shortage(need: u64) -> Option<String> {
-    shortage_under(Path::new("/"), need).map(|(cause, remedy)| format!("{cause}; {remedy}"))
-}
-
-pub fn shortage_under(root: &Path, need: u64) -> Option<(String, String)> {
+pub fn shortage(root: &Path, need: u64) -> Option<Problem> {
     let supplies = supplies(root);
     if supplies.iter().any(|supply| supply.available() >= need) {
         return None;
     }
     let best = supplies.iter().max_by_key(|s| (s.available(), s.free_on_host, u64::MAX - s.page));
     let Some(best) = best else {
-        return Some((
-            "this kernel offers no huge pages".into(),
-            "use one with CONFIG_HUGETLBFS".into(),
+        return Some(Problem::new(
+            "",
+            "this kernel offers no huge pages",
+            "use one with CONFIG_HUGETLBFS",
         ));
     };
     let (unit, count) = size_name(best.page);
     let needed = format!("the packet buffers need {} MiB of huge pages", need.div_ceil(1 << 20));
     Some(match best.left_in_cgroup {
-        Some(left) if left < best.free_on_host => (
+        Some(left) if left < best.free_on_host => Problem::new(
+            "",
             format!("{needed}, but the cgroup's limit leaves {} MiB", left >> 20),
             format!("raise the pod's hugepages-{count}{unit}i limit"),
         ),
-        _ => (
+        _ => Problem::new(
+            "",
             format!("{needed}, but {} MiB is free", best.free_on_host >> 20),
             format!(
                 "add {} to /sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages",
@@ -129,8 +130,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content).unwrap();
         }
-        shortage_under(root.path(), need_mib << 20)
-            .map(|(cause, remedy)| format!("{cause}; {remedy}"))
+        shortage(root.path(), need_mib << 20).map(|problem| problem.to_string())
     }
 
     #[test]

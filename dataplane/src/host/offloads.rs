@@ -7,6 +7,8 @@
 
 use std::ffi::CStr;
 
+use sidelane_api::validate::Problem;
+
 use super::sys::Interface;
 
 const GET_DRIVER: u32 = 0x03;
@@ -17,25 +19,27 @@ const ANSWER: usize = 196;
 const SOFTWARE_LINKS: [&str; 5] = ["veth", "macvlan", "ipvlan", "bridge", "netkit"];
 
 /// What to warn of, each with its remedy.
-pub fn hazards(name: &str, interface: &Interface) -> Vec<(String, String)> {
+pub fn hazards(name: &str, interface: &Interface) -> Vec<Problem> {
     let driver = ask(interface, GET_DRIVER);
     let driver = driver.as_ref().and_then(|it| CStr::from_bytes_until_nul(&it[4..]).ok());
     let driver = driver.and_then(|it| it.to_str().ok()).unwrap_or_default();
     let mut hazards = Vec::new();
     // The senders are in other namespaces, so their settings can't be read from here.
     if SOFTWARE_LINKS.contains(&driver) {
-        hazards.push((
+        hazards.push(Problem::new(
+            "",
             format!(
                 "{name} is a {driver}, so TCP, UDP and SCTP from this machine time out unless the \
                  sender finishes its own checksums"
             ),
-            "run `ethtool -K IFACE tx off` on each client and backend".into(),
+            "run `ethtool -K IFACE tx off` on each client and backend",
         ));
     }
     // A macvlan or ipvlan has the flag, but only its parent merges frames.
     let merges = !driver.ends_with("vlan") && !matches!(driver, "bridge" | "tun");
     if merges && ask(interface, GET_GRO).is_some_and(|answer| answer[4..8] != [0; 4]) {
-        hazards.push((
+        hazards.push(Problem::new(
+            "",
             format!("{name} merges TCP segments into frames too long to forward"),
             format!("run `ethtool -K {name} gro off lro off`"),
         ));

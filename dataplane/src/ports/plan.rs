@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use sidelane_api::config::{Config, Mac, Network};
+use sidelane_api::config::{Config, Mac, Network, Port};
 use sidelane_api::validate::Problem;
 
 use super::device::{Device, Kind, MEMIF_ARGUMENTS};
@@ -46,61 +46,25 @@ pub fn near_cpus(config: &Config) -> Vec<u32> {
 impl Plan {
     pub fn new(config: &Config, index: usize, workers: u16) -> Result<Self, Problem> {
         let port = &config.ports[index];
-        let problem = |(cause, remedy): (String, String)| {
-            Problem::new(format_args!("ports[{index}].device"), cause, remedy)
-        };
-        let mut device = Device::parse(&variable::expand(&port.device).map_err(problem)?, index);
-        check_arguments(&device).map_err(problem)?;
-        let kernel = device.interface().map(open_interface).transpose().map_err(problem)?;
+        let key = |field| format!("ports[{index}].{field}");
+        let of_device = |problem: Problem| problem.under(key("device"));
+        let mut device = Device::parse(&variable::expand(&port.device).map_err(of_device)?, index);
+        check_arguments(&device).map_err(of_device)?;
+        let kernel = device.interface().map(open_interface).transpose().map_err(of_device)?;
         let (interface, kernel_mtu) = kernel.unzip();
         let relayed_from = port.relayed_from.as_deref().map(open_interface).transpose();
-        let relayed_from = relayed_from.map_err(|(cause, _)| {
-            let key = format_args!("ports[{index}].relayed_from");
-            Problem::new(key, cause, "name one that `ip link` lists")
+        let relayed_from = relayed_from.map_err(|Problem { cause, .. }| {
+            Problem::new(key("relayed_from"), cause, "name one that `ip link` lists")
         })?;
         let relayed_from = relayed_from.map(|(interface, _)| interface);
-        let networks = config.networks.iter().filter(|network| is_on(network, &port.name));
-        let wanted = networks.map(Network::mtu).fold(1500, u16::max);
-        if let Some(actual) = kernel_mtu.filter(|&actual| port.mtu.is_some_and(|mtu| mtu > actual))
-        {
-            let cause = format!("the interface has an MTU of only {actual}");
-            let key = format_args!("ports[{index}].mtu");
-            return Err(Problem::new(key, cause, "raise that with `ip link set`, or lower this"));
-        }
-        let mtu = port.mtu.or(kernel_mtu).unwrap_or(wanted).min(LARGEST_MTU);
+        let mtu = choose_mtu(config, port, kernel_mtu).map_err(|it| it.under(key("mtu")))?;
 
         let frame = frame_size(mtu + FRAMING);
         fill_in_arguments(&mut device, frame, workers);
-        let queues = match device.kind {
-            Kind::AfPacket => device.number("qpairs").unwrap_or(1),
-            Kind::AfXdp => device.number("queue_count").unwrap_or(1),
-            Kind::Vhost | Kind::VirtioUser => device.number("queues").unwrap_or(1),
-            _ => workers,
-        };
-        if queues > workers {
-            return Err(problem((
-                format!("the device has {queues} queues, but only {workers} can have a worker"),
-                "ask for fewer queues, or list more `cores`".into(),
-            )));
-        }
-        let in_rings = match device.kind {
-            Kind::Memif(Role::ZeroCopyClient) => 2 << device.number("rsize").unwrap_or(10).min(14),
-            Kind::Memif(_) | Kind::AfPacket | Kind::Vhost => 0,
-            Kind::AfXdp => 8192,
-            Kind::VirtioUser => 2 * u32::from(device.number("queue_size").unwrap_or(DESCRIPTORS)),
-            Kind::Pci | Kind::OtherVirtual => 2 * u32::from(DESCRIPTORS),
-        };
-        // What these drivers will grant isn't known yet.
-        let may_fall_short = matches!(device.kind, Kind::Pci | Kind::Memif(_) | Kind::OtherVirtual);
+        let queues = count_queues(&device, workers).map_err(of_device)?;
         let software_rss = port.software_rss;
-        let in_workers =
-            if workers > 1 && software_rss.unwrap_or(queues < workers || may_fall_short) {
-                u32::from(workers) * (IN_A_WORKER + 2 * Ring::CAPACITY as u32)
-            } else {
-                u32::from(queues.max(1)) * IN_A_WORKER
-            };
         let pool = PoolSize {
-            buffers: u32::from(queues.max(1)) * in_rings + in_workers + PoolSize::CACHE * 2,
+            buffers: count_buffers(&device, queues, workers, software_rss),
             // af_packet copies a whole ring slot without looking at the buffer's size.
             frame: frame.max(device.number("framesz").unwrap_or(0).min(frame_size(LARGEST_MTU))),
         };
@@ -130,25 +94,71 @@ impl Plan {
     }
 }
 
+fn choose_mtu(config: &Config, port: &Port, kernel_mtu: Option<u16>) -> Result<u16, Problem> {
+    if let Some(actual) = kernel_mtu.filter(|&actual| port.mtu.is_some_and(|mtu| mtu > actual)) {
+        let cause = format!("the interface has an MTU of only {actual}");
+        return Err(Problem::new("", cause, "raise that with `ip link set`, or lower this"));
+    }
+    let networks = config.networks.iter().filter(|network| is_on(network, &port.name));
+    let wanted = networks.map(Network::mtu).fold(1500, u16::max);
+    Ok(port.mtu.or(kernel_mtu).unwrap_or(wanted).min(LARGEST_MTU))
+}
+
+/// The queue pairs to ask for.
+fn count_queues(device: &Device, workers: u16) -> Result<u16, Problem> {
+    let queues = match device.kind {
+        Kind::AfPacket => device.number("qpairs").unwrap_or(1),
+        Kind::AfXdp => device.number("queue_count").unwrap_or(1),
+        Kind::Vhost | Kind::VirtioUser => device.number("queues").unwrap_or(1),
+        _ => workers,
+    };
+    if queues > workers {
+        let cause = format!("the device has {queues} queues, but only {workers} can have a worker");
+        return Err(Problem::new("", cause, "ask for fewer queues, or list more `cores`"));
+    }
+    Ok(queues)
+}
+
+/// Enough that the pool doesn't run dry with every ring and every worker full.
+fn count_buffers(device: &Device, queues: u16, workers: u16, software_rss: Option<bool>) -> u32 {
+    let in_a_queue_pair = match device.kind {
+        Kind::Memif(Role::ZeroCopyClient) => 2 << device.number("rsize").unwrap_or(10).min(14),
+        Kind::Memif(_) | Kind::AfPacket | Kind::Vhost => 0,
+        Kind::AfXdp => 8192,
+        Kind::VirtioUser => 2 * u32::from(device.number("queue_size").unwrap_or(DESCRIPTORS)),
+        Kind::Pci | Kind::OtherVirtual => 2 * u32::from(DESCRIPTORS),
+    };
+    // What these drivers will grant isn't known yet.
+    let may_fall_short = matches!(device.kind, Kind::Pci | Kind::Memif(_) | Kind::OtherVirtual);
+    let may_be_shared = workers > 1 && software_rss.unwrap_or(queues < workers || may_fall_short);
+    let pairs = u32::from(queues.max(1));
+    let in_workers = if may_be_shared {
+        u32::from(workers) * (IN_A_WORKER + 2 * Ring::CAPACITY as u32)
+    } else {
+        pairs * IN_A_WORKER
+    };
+    pairs * in_a_queue_pair + in_workers + PoolSize::CACHE * 2
+}
+
 /// AF_PACKET's larger slots must be whole pages.
 fn frame_size(least: u16) -> u16 {
     if least <= 2048 { 2048 } else { least.next_multiple_of(4096) }
 }
 
-fn check_arguments(device: &Device) -> Result<(), (String, String)> {
+fn check_arguments(device: &Device) -> Result<(), Problem> {
     if let Some(argument) = device.unknown_memif_argument() {
         let remedy = format!("write KEY=VALUE with one of {}", MEMIF_ARGUMENTS.join(", "));
-        return Err((format!("memif does not know `{argument}`"), remedy));
+        return Err(Problem::new("", format!("memif does not know `{argument}`"), remedy));
     }
     if let Some(mac) = device.get("mac").filter(|_| device.kind != Kind::OtherVirtual) {
         // The drivers would fall back on a random address.
         if !mac.contains(':') || !mac.parse().is_ok_and(Mac::is_unicast) {
-            let remedy = "write it like 02:00:00:00:00:01".into();
-            return Err((format!("`{mac}` is not a unicast MAC address"), remedy));
+            let remedy = "write it like 02:00:00:00:00:01";
+            return Err(Problem::new("", format!("`{mac}` is not a unicast MAC address"), remedy));
         }
     }
     if device.kind == Kind::VirtioUser && device.get("path").is_none() {
-        return Err(("virtio-user has no `path`".into(), "add path=SOCKET".into()));
+        return Err(Problem::new("", "virtio-user has no `path`", "add path=SOCKET"));
     }
     Ok(())
 }
@@ -174,7 +184,7 @@ fn fill_in_arguments(device: &mut Device, frame: u16, workers: u16) {
     }
 }
 
-fn open_interface(name: &str) -> Result<(Interface, u16), (String, String)> {
+fn open_interface(name: &str) -> Result<(Interface, u16), Problem> {
     let open = || {
         let interface = Interface::open(name)?;
         let mtu = interface.mtu()?.try_into().unwrap_or(u16::MAX);
@@ -185,6 +195,6 @@ fn open_interface(name: &str) -> Result<(Interface, u16), (String, String)> {
             io::ErrorKind::PermissionDenied => "run as root, or with CAP_NET_RAW",
             _ => "name one that `ip link` lists, a PCI address or a DPDK vdev string",
         };
-        (format!("cannot open the interface `{name}`: {error}"), remedy.into())
+        Problem::new("", format!("cannot open the interface `{name}`: {error}"), remedy)
     })
 }

@@ -2,20 +2,23 @@
 
 use std::borrow::Cow;
 
+use sidelane_api::validate::Problem;
+
 const PLUGIN_PREFIX: &str = "PCIDEVICE_";
 
-/// Replaces the variable that `device` starts with. The error is a cause and a remedy.
-pub fn expand(device: &str) -> Result<Cow<'_, str>, (String, String)> {
+/// Replaces the variable that `device` starts with.
+pub fn expand(device: &str) -> Result<Cow<'_, str>, Problem> {
     let Some(rest) = device.trim_start().strip_prefix('$') else { return Ok(device.into()) };
     let (name, arguments) = rest.split_at(rest.find(',').unwrap_or(rest.len()));
     let name = name.trim().trim_start_matches('{').trim_end_matches('}');
     let value = std::env::var(name).unwrap_or_default();
     match value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect::<Vec<_>>()[..] {
         [one] => Ok(format!("{one}{arguments}").into()),
-        [] => Err((format!("the variable {name} is not set"), remedy_for_unset())),
-        _ => Err((
+        [] => Err(Problem::new("", format!("the variable {name} is not set"), remedy_for_unset())),
+        _ => Err(Problem::new(
+            "",
             format!("{name} lists several devices ({value}), and not which network each is on"),
-            "give each network a resource of its own, or name the device".into(),
+            "give each network a resource of its own, or name the device",
         )),
     }
 }

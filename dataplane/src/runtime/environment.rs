@@ -1,5 +1,7 @@
 //! Chooses DPDK's memory and writes its command line.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use sidelane_api::config::Config;
 
@@ -56,7 +58,7 @@ fn use_huge_pages(config: &Config, need: u64) -> Result<bool> {
     if declines_huge_pages(config) {
         return Ok(false);
     }
-    let Some(shortage) = huge_pages::shortage(need) else { return Ok(true) };
+    let Some(shortage) = huge_pages::shortage(Path::new("/"), need) else { return Ok(true) };
     if config.huge_pages == Some(true) {
         bail!("{shortage}, or set `huge_pages: false`");
     }
