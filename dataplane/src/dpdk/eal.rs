@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::marker::PhantomData;
 use std::sync::mpsc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::log::{self, checked, errno_if};
 
@@ -26,7 +26,8 @@ impl Eal {
         let pointers: *mut *mut c_char = pointers.leak().as_mut_ptr();
         // SAFETY: the array and its strings are leaked, as EAL reorders and keeps them. A second
         // initialisation fails cleanly.
-        checked(|| errno_if(unsafe { dpdk_sys::rte_eal_init(count, pointers) } < 0))?;
+        checked(|| errno_if(unsafe { dpdk_sys::rte_eal_init(count, pointers) } < 0))
+            .with_context(|| format!("DPDK did not start with `{}`", arguments.join(" ")))?;
         Ok(Self(()))
     }
 
@@ -39,6 +40,7 @@ impl Eal {
 
     /// Returns once the interrupt thread has done the work that drivers have deferred to it.
     pub fn await_deferred_work(self) {
+        const DELAY_MICROS: u64 = 1000;
         unsafe extern "C" fn ring(sender: *mut c_void) {
             // SAFETY: the alarm fires once, with the box made below.
             drop(unsafe { Box::from_raw(sender.cast::<mpsc::Sender<()>>()) });
@@ -46,7 +48,7 @@ impl Eal {
         let (sender, receiver) = mpsc::channel::<()>();
         let sender = Box::into_raw(Box::new(sender)).cast();
         // SAFETY: `ring` takes over the box. Alarms fire in the order of their deadlines.
-        if unsafe { dpdk_sys::rte_eal_alarm_set(1000, Some(ring), sender) } == 0 {
+        if unsafe { dpdk_sys::rte_eal_alarm_set(DELAY_MICROS, Some(ring), sender) } == 0 {
             let _ = receiver.recv();
         }
     }

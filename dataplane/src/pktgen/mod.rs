@@ -85,8 +85,7 @@ impl Station {
         let plans = vec![plan];
         doctor::before_start(&config, &cores, &plans)?;
         let arguments = Environment::choose(&config, &cores, &plans)?.arguments;
-        let eal = Eal::init(&arguments)
-            .with_context(|| format!("DPDK did not start with `{}`", arguments.join(" ")))?;
+        let eal = Eal::init(&arguments)?;
         let (gate, mut lanes) = Gate::new(1, 1);
         let ports = Ports::open(eal, &gate, plans)?;
         sys::pin(&cores.workers).context("cannot set the CPU affinity")?;

@@ -186,8 +186,7 @@ impl Runtime {
         // DPDK puts its own threads on the allowed CPUs that have no lcore: those of our workers.
         sys::pin(&cores.housekeeping).context("cannot set the CPU affinity")?;
         tracing::debug!("EAL arguments: {}", arguments.join(" "));
-        let eal = Eal::init(&arguments)
-            .with_context(|| format!("DPDK did not start with `{}`", arguments.join(" ")))?;
+        let eal = Eal::init(&arguments)?;
         let (gate, lanes) = Gate::new(plans.len(), cores.workers.len());
         let ports = Ports::open(eal, &gate, plans)?;
 
