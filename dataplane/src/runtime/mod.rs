@@ -8,12 +8,12 @@ mod outbox;
 mod presence;
 mod readiness;
 mod replication;
+mod report;
 mod restart;
 mod sharing;
 mod stop;
 mod worker;
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -27,7 +27,6 @@ use parking_lot::Mutex;
 use presence::Presence;
 use sharing::Share;
 use sidelane_api::config::Config;
-use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
 pub use worker::Engine;
@@ -38,7 +37,7 @@ use crate::doctor;
 use crate::dpdk::{Clock, Eal, Gate, Lane};
 use crate::host::cores::{self, Cores};
 use crate::host::{random, sys};
-use crate::ports::{Plan, Ports, is_on, near_cpus};
+use crate::ports::{Plan, Ports, near_cpus};
 use crate::state::{Keeper, State};
 use crate::sync::{self, FlowSyncer};
 
@@ -60,77 +59,6 @@ pub struct Dataplane {
     instance: String,
     /// Each worker's core, and what it has done.
     workers: Vec<(u32, Arc<CachePadded<Load>>)>,
-}
-
-impl Dataplane {
-    pub fn status(&self) -> Status {
-        let row = |(core, load): &(u32, Arc<CachePadded<Load>>)| WorkerRow {
-            core: *core,
-            packets: load.packets.load(Relaxed),
-            busy_seconds: self.clock.seconds(load.busy_cycles.load(Relaxed)),
-        };
-        let sync = self.sync.as_ref().map(FlowSyncer::status);
-        let balancer = self.balancer.lock();
-        Status {
-            instance: self.instance.clone(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            huge_pages: self.huge_pages,
-            topology: self.settings.topology.clone(),
-            totals: balancer.totals(),
-            tables: balancer.status(),
-            workers: self.workers.iter().map(row).collect(),
-            state: self.keeper.as_ref().map(Keeper::status),
-            stopped: self.ports.is_paused(),
-            has_agent: self.desk.has_agent.load(Relaxed),
-            sync,
-        }
-    }
-
-    pub fn config(&self) -> Config {
-        let balancer = self.balancer.lock();
-        let services = balancer.service_configs().cloned().collect();
-        Config {
-            networks: balancer.network_configs(),
-            services,
-            sync: self.sync_setting(),
-            ..self.settings.clone()
-        }
-    }
-
-    pub fn port_names(&self) -> Vec<String> {
-        self.ports.facts.iter().map(|port| port.name.clone()).collect()
-    }
-
-    pub fn port_rows(&self) -> Vec<PortRow> {
-        let counters = self.ports.counters();
-        let balancer = self.balancer.lock();
-        let ports = self.ports.facts.iter().zip(&self.settings.ports).zip(counters);
-        let rows = ports.map(|((port, configured), counters)| {
-            let networks = balancer.networks().iter().filter(|each| is_on(each, &port.name));
-            let queues = port.link.queues();
-            PortRow {
-                name: port.name.clone(),
-                device: configured.device.clone(),
-                driver: port.driver.clone(),
-                mac: port.mac,
-                mtu: port.mtu,
-                link_up: queues > 0,
-                link_ups: port.link.ups(),
-                queues,
-                rss: port.rss.with(queues, self.workers.len()),
-                numa_node: port.numa_node,
-                resets: port.link.resets(),
-                networks: networks.map(|network| network.name.clone()).collect(),
-                rx_packets: counters.rx_packets,
-                rx_bytes: counters.rx_bytes,
-                rx_dropped: counters.rx_dropped,
-                tx_packets: counters.tx_packets,
-                tx_bytes: counters.tx_bytes,
-                tx_errors: counters.tx_errors,
-            }
-        });
-        rows.collect()
-    }
 }
 
 pub enum StartError {
@@ -155,7 +83,7 @@ impl From<Error> for StartError {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid(problems) => Self::Invalid(problems),
-            other => Self::Failed(anyhow::anyhow!("{other}")),
+            other => Self::Failed(other.into()),
         }
     }
 }
