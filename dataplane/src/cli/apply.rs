@@ -7,7 +7,7 @@ use sidelane_api::client::Error;
 use sidelane_api::messages::Applied;
 
 use super::Failure;
-use super::check::read_source;
+use super::input::read_source;
 use super::output::{Format, Report, count};
 use super::remote::{Remote, Socket};
 

@@ -1,13 +1,14 @@
 //! `sidelane check`: validates a configuration.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 use sidelane_api::config::Config;
-use sidelane_api::load::{self, Located, Source};
+use sidelane_api::load::Located;
 
 use super::Failure;
+use super::input::read_source;
 use super::output::{Format, Report, count};
 
 #[derive(clap::Args)]
@@ -53,22 +54,9 @@ impl Report for Config {
     }
 }
 
-/// Reads a file, or standard input if the path is `-`.
-pub fn read_source(path: &Path) -> Result<Source, load::Error> {
-    if path == "-" {
-        Source::stream("standard input", io::stdin().lock())
-    } else {
-        Source::file(path)
-    }
-}
-
-pub fn read_config(path: &Path) -> Result<Config, load::Error> {
-    read_source(path)?.config()
-}
-
 pub fn main(args: Args) -> Result<(), Failure> {
     let file = &args.file.to_string_lossy();
-    match read_config(&args.file) {
+    match read_source(&args.file).and_then(|source| source.config()) {
         Ok(config) if args.print => Ok(args.format.print(&config)?),
         Ok(config) => {
             let contents = Some(Contents {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use sidelane_api::config::{Config, Port};
 
 use super::Failure;
+use super::input::read_config;
 use super::output::{Columns, Format, Report, count};
 use crate::doctor::{self, Finding, Level};
 
@@ -28,10 +29,7 @@ struct Diagnosis(Vec<Finding>);
 
 pub fn main(Args { devices, config, format }: Args) -> Result<(), Failure> {
     let findings = match config {
-        Some(path) => {
-            let source = super::check::read_source(&path).map_err(Failure::invalid)?;
-            doctor::examine(&source.config().map_err(Failure::invalid)?)?
-        }
+        Some(path) => doctor::examine(&read_config(&path)?)?,
         None if devices.is_empty() => {
             let (ready, others) = doctor::survey();
             [doctor::examine(&with_ports(ready))?, others].concat()

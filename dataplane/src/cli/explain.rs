@@ -9,10 +9,9 @@ use sidelane_api::messages::{Explanation, FlowQuery, Verdict};
 use sidelane_engine::Time;
 
 use super::Failure;
-use super::check::read_config;
+use super::input::{engine_failure, read_config, require_network};
 use super::output::{Columns, Format, Report};
 use super::remote::{Remote, Socket};
-use super::replay::{engine_failure, require_network};
 use crate::replay::offline_balancer;
 
 #[derive(clap::Args)]
@@ -87,7 +86,7 @@ pub fn main(args: Args) -> Result<(), Failure> {
 }
 
 fn ask_file(path: &Path, query: &FlowQuery) -> Result<Explanation, Failure> {
-    let config = read_config(path).map_err(Failure::invalid)?;
+    let config = read_config(path)?;
     if let Some(name) = &query.network {
         require_network(name, &config.networks)?;
     }

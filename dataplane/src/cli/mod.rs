@@ -9,6 +9,7 @@ mod doctor;
 mod eal_flags;
 mod explain;
 mod flush;
+mod input;
 mod manual;
 mod output;
 mod pktgen;

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
-use sidelane_api::config::{Config, Network, Span};
+use sidelane_api::config::{Config, Span};
 
 use super::Failure;
-use super::check::read_config;
+use super::input::{engine_failure, read_config, require_network};
 use super::output::{Columns, Format, Report};
 use super::show::meaning;
 use crate::replay::{self, Capture, Change, Destination, Replay, Summary};
@@ -67,7 +67,7 @@ pub fn main(mut args: Args) -> Result<(), Failure> {
         args.output = "-".into();
     }
     protect_inputs(&args)?;
-    let config = read_config(&args.config).map_err(Failure::invalid)?;
+    let config = read_config(&args.config)?;
     let changes = args.change.iter().map(|(after, path)| read_change(*after, path, &config));
     let changes = changes.collect::<Result<Vec<_>, _>>()?;
     check_network_choice(args.network.as_deref(), &config, &changes)?;
@@ -101,27 +101,6 @@ pub fn main(mut args: Args) -> Result<(), Failure> {
     Ok(args.format.print(&summary)?)
 }
 
-pub fn engine_failure(error: sidelane_engine::Error) -> Failure {
-    match error {
-        sidelane_engine::Error::Invalid(_) => Failure::invalid(error),
-        other => anyhow::anyhow!("{other}").into(),
-    }
-}
-
-pub fn require_network<'a>(
-    name: &str,
-    networks: impl IntoIterator<Item = &'a Network>,
-) -> Result<(), Failure> {
-    let names: Vec<&str> = networks.into_iter().map(|network| network.name.as_str()).collect();
-    if names.contains(&name) {
-        return Ok(());
-    }
-    let names = names.join(", ");
-    Err(Failure::invalid(format_args!(
-        "there is no network `{name}`; give --network one of {names}"
-    )))
-}
-
 fn check_network_choice(
     choice: Option<&str>,
     config: &Config,
@@ -145,7 +124,7 @@ fn check_network_choice(
 }
 
 fn read_change(after: Duration, path: &Path, first: &Config) -> Result<Change, Failure> {
-    let config = read_config(path).map_err(Failure::invalid)?;
+    let config = read_config(path)?;
     let fixed = [
         ("hash_seed", config.hash_seed, first.hash_seed()),
         ("connections", config.connections, first.connections()),
