@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use bird::Files;
 use bird::{Bird, DOWN, Session};
 use parking_lot::{Condvar, Mutex};
-use sidelane_api::config::Network;
+use sidelane_api::config::{BgpPeer, Network};
 use sidelane_api::messages::BgpRow;
 use sidelane_engine::ownership::{LONGEST_FRAME, Speaker};
 use tap::{Plan, Tap};
@@ -23,8 +23,8 @@ use crate::runtime::Dataplane;
 
 /// How often BIRD is asked about its sessions, and what failed is tried again.
 const INTERVAL: Duration = Duration::from_millis(250);
-/// From each tap, at one reading.
-const FRAMES: usize = 64;
+/// The most frames to take from one tap before the next gets its turn.
+const FRAMES_A_TURN: usize = 64;
 /// Time for BIRD's last words to get from the tap to the wire.
 const FAREWELL: Duration = Duration::from_millis(50);
 
@@ -68,7 +68,7 @@ impl Shared {
     pub fn read(&self, mut take: impl FnMut(&str, &[u8])) {
         for (network, tap) in &*self.taps.lock() {
             let mut buffer = [0; LONGEST_FRAME];
-            for _ in 0..FRAMES {
+            for _ in 0..FRAMES_A_TURN {
                 let Some(frame) = tap.read(&mut buffer) else { break };
                 take(network, frame);
             }
@@ -116,7 +116,7 @@ pub fn spawn(dataplane: Arc<Dataplane>, socket: &Path) -> std::io::Result<()> {
         let shared = &dataplane.presence.bgp;
         let mut speakers = Arc::default();
         loop {
-            let is_settled = steer(shared, &mut bird, &speakers);
+            let is_settled = reconcile(shared, &mut bird, &speakers);
             let mut wishes = shared.wishes.lock();
             if is_settled && speakers.is_empty() {
                 shared.wished.wait_while(&mut wishes, |wishes| !wishes.are_new);
@@ -130,8 +130,8 @@ pub fn spawn(dataplane: Arc<Dataplane>, socket: &Path) -> std::io::Result<()> {
     std::thread::Builder::new().name("bgp".into()).spawn(run).map(drop)
 }
 
-/// Brings BIRD and the taps in line with `speakers`, and tells whether BIRD is.
-fn steer(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool {
+/// Brings BIRD and the taps in line with `speakers`, and tells whether BIRD is known to be.
+fn reconcile(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool {
     // BIRD comes first: it may still have the routes of a balancer that was killed, and would
     // announce them as soon as their tap is back.
     let sessions = bird.configure(speakers);
@@ -157,30 +157,34 @@ fn steer(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool
         }
         for peer in speaker.network.bgp.iter().flat_map(|bgp| &bgp.peers) {
             let name = script::session_name(&plan.name, peer.address);
-            let session = sessions.as_ref().ok().and_then(|sessions| sessions.get(&name));
-            let Session { state, detail } = match (&trouble, session) {
+            let known = sessions.as_ref().ok().and_then(|sessions| sessions.get(&name));
+            let session = match (&trouble, known) {
                 (None, Some(session)) => session.clone(),
                 _ => Session { state: DOWN.into(), detail: trouble.clone() },
             };
-            let mut row = BgpRow {
-                network: network.clone(),
-                peer: peer.address,
-                asn: peer.asn,
-                bfd: peer.bfd,
-                interface: plan.name.clone(),
-                state,
-                routes: 0,
-                detail,
-            };
-            if row.is_established() {
-                row.routes = script::routes_for(speaker, peer.address).count();
-            }
-            rows.push(row);
+            rows.push(row(speaker, peer, &plan.name, session));
         }
     }
     log_changes(&shared.rows(), &rows);
     *shared.rows.lock() = rows;
     sessions.is_ok() || bird.is_safe()
+}
+
+fn row(speaker: &Speaker, peer: &BgpPeer, tap: &str, session: Session) -> BgpRow {
+    let mut row = BgpRow {
+        network: speaker.network.name.clone(),
+        peer: peer.address,
+        asn: peer.asn,
+        bfd: peer.bfd,
+        interface: tap.into(),
+        state: session.state,
+        routes: 0,
+        detail: session.detail,
+    };
+    if row.is_established() {
+        row.routes = script::routes_for(speaker, peer.address).count();
+    }
+    row
 }
 
 fn log_changes(before: &[BgpRow], rows: &[BgpRow]) {

@@ -2,7 +2,6 @@
 //! chose appears only in a description, with all that BIRD could take for syntax escaped.
 
 use std::fmt::{self, Display, Formatter};
-use std::hash::Hasher;
 use std::net::{IpAddr, Ipv4Addr};
 
 use sidelane_api::config::{Bgp, BgpPeer, IpNet, Network};
@@ -129,16 +128,8 @@ fn own_address(network: &Network, ipv4: bool) -> Option<IpAddr> {
 fn router_id(network: &Network, bgp: &Bgp) -> Ipv4Addr {
     bgp.router_id.unwrap_or_else(|| match own_address(network, true) {
         Some(IpAddr::V4(own)) => own,
-        _ => Ipv4Addr::from_bits(digest(network).max(1)),
+        _ => Ipv4Addr::from_bits(tap::digest(network).max(1)),
     })
-}
-
-/// Tells a network of this balancer from all others, on this machine and on its replicas.
-pub fn digest(network: &Network) -> u32 {
-    let mut hasher = xxhash_rust::xxh3::Xxh3::new();
-    hasher.write(network.name.as_bytes());
-    hasher.write(network.addresses.first().map(IpNet::to_string).unwrap_or_default().as_bytes());
-    hasher.finish() as u32
 }
 
 /// As in a URL.

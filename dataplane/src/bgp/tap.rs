@@ -2,6 +2,7 @@
 //! goes with the process however that ends, and BIRD's sessions go with it.
 
 use std::fs::File;
+use std::hash::Hasher;
 use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
 
@@ -15,7 +16,6 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
 use sidelane_api::config::{IpNet, Mac, Network};
 use sidelane_engine::ownership::Speaker;
 
-use super::script;
 use super::tun;
 use crate::host::netlink;
 
@@ -32,15 +32,24 @@ pub struct Plan {
     addresses: Vec<IpNet>,
 }
 
+/// Tells a network of this balancer from all others, on this machine and on its replicas.
+pub fn digest(network: &Network) -> u32 {
+    let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+    hasher.write(network.name.as_bytes());
+    hasher.write(network.addresses.first().map(IpNet::to_string).unwrap_or_default().as_bytes());
+    hasher.finish() as u32
+}
+
 pub fn name(network: &Network) -> String {
-    format!("sl{:08x}", script::digest(network))
+    format!("sl{:08x}", digest(network))
 }
 
 impl Plan {
     pub fn of(Speaker { network, mac, .. }: &Speaker) -> Self {
         Self {
             name: name(network),
-            table: script::digest(network) >> 1 | 1 << 30,
+            // From 2^30 to 2^31, far above the tables that people number by hand.
+            table: digest(network) >> 1 | 1 << 30,
             mac: *mac,
             mtu: network.mtu().min(1500),
             addresses: network.addresses.clone(),
