@@ -2,44 +2,78 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sidelane_api::messages::StateStatus;
 use sidelane_engine::table::Recover;
-use sidelane_engine::{Saved, Store, Time};
+use sidelane_engine::{NeededTable, Saved, Store, Time};
 
 use super::directory::Directory;
 use super::format::{JOURNAL, Key};
 use super::header::{FileDigest, Header, Reading};
 use super::journal::Journal;
 use super::sys;
-use super::tables::Tables;
+use super::tables::{self, Tables};
 
 /// How often the clocks are compared, and a journal that could not be written is tried again.
-const INTERVAL_MILLIS: u64 = 1000;
+const INTERVAL: Duration = Duration::from_secs(1);
 const CONFIGURATION: &str = "configuration";
 
+/// The open files, and what has become of the attempts to write them.
 pub(super) struct Books {
     pub directory: Directory,
-    pub key: Key,
-    pub header: Header,
+    key: Key,
+    header: Header,
     /// `None` until this process has written one, and while that fails.
-    pub journal: Option<Journal>,
+    journal: Option<Journal>,
     pub restored_connections: usize,
     /// The tables, and perhaps the configuration, that found no room.
-    pub unsaved: BTreeSet<String>,
-    pub next_reading: u64,
+    unsaved: BTreeSet<String>,
+    next_reading: Time,
 }
 
 impl Books {
-    pub fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
-        let tables = Tables { directory: &self.directory, key: self.key };
-        let Err(error) = tables.create(name, table) else { return true };
+    pub fn new(directory: Directory, key: Key, header: Header) -> Self {
+        Self {
+            directory,
+            key,
+            header,
+            journal: None,
+            restored_connections: 0,
+            unsaved: BTreeSet::new(),
+            next_reading: Time::default(),
+        }
+    }
+
+    fn tables(&self) -> Tables<'_> {
+        Tables { directory: &self.directory, key: self.key }
+    }
+
+    /// Gives each table the entries that its file has, or else a new file.
+    pub fn restore_tables(&mut self, needed: Vec<NeededTable>) -> anyhow::Result<()> {
+        let mut absent = Vec::new();
+        for needed in needed {
+            match self.tables().take_up(&needed)? {
+                Some(entries) if needed.lists_connections() => self.restored_connections += entries,
+                Some(_) => {}
+                None => absent.push(needed),
+            }
+        }
+        // Last, so that they don't take the room that a table with flows needs to grow.
+        for needed in absent {
+            self.take_table(&needed.name, needed.table);
+        }
+        Ok(())
+    }
+
+    fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
+        let Err(error) = self.tables().create(name, table) else { return true };
         tracing::error!(
             "the flows in {name} will not survive a restart: {} cannot take the table's {} MiB: \
              {error}; {}, and restart",
             self.directory.path.display(),
-            (8 * table.layout().words).div_ceil(1 << 20),
+            tables::mebibytes(table),
             self.directory.remedy()
         );
         self.unsaved.insert(name.into());
@@ -108,12 +142,13 @@ impl Store for Keeper {
     }
 
     fn tick(&mut self, now: Time, whole: &dyn Fn() -> Saved) {
-        let (mut books, engine) = (self.0.lock(), now.as_millis());
-        if engine < books.next_reading {
+        let mut books = self.0.lock();
+        if now < books.next_reading {
             return;
         }
-        books.next_reading = engine + INTERVAL_MILLIS;
-        books.header.note_time(Reading { since_boot: sys::millis_since_boot(), engine });
+        books.next_reading = now + INTERVAL;
+        let reading = Reading { since_boot: sys::millis_since_boot(), engine: now.as_millis() };
+        books.header.note_time(reading);
         if books.is_failing() {
             books.rewrite(&whole());
         }

@@ -26,7 +26,6 @@ pub use keeper::Keeper;
 use parking_lot::Mutex;
 use sidelane_api::config::Config;
 use sidelane_engine::{Balancer, Saved, Time};
-use tables::Tables;
 
 /// Longer than any timeout, and short enough that no entry's time has wrapped round.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(6 * 24 * 60 * 60);
@@ -123,29 +122,8 @@ impl State {
             }
         }
 
-        let mut books = Books {
-            directory,
-            key: contents.key,
-            header,
-            journal: None,
-            restored_connections: 0,
-            unsaved: Default::default(),
-            next_reading: 0,
-        };
-        let mut absent = Vec::new();
-        for needed in needed {
-            match (Tables { directory: &books.directory, key: books.key }).take_up(&needed)? {
-                Some(entries) if needed.lists_connections() => {
-                    books.restored_connections += entries
-                }
-                Some(_) => {}
-                None => absent.push(needed),
-            }
-        }
-        // Last, so that they don't take the room that a table with flows needs to grow.
-        for needed in absent {
-            books.take_table(&needed.name, needed.table);
-        }
+        let mut books = Books::new(directory, contents.key, header);
+        books.restore_tables(needed)?;
         if has_configuration {
             tracing::info!(
                 services = balancer.service_configs().count(),

@@ -15,6 +15,11 @@ use super::sys::Writer;
 /// The checksum of the table's name and the four words of its layout, sealed.
 const TRAILER: u64 = 48;
 
+/// The size of a table, for messages.
+pub fn mebibytes(table: &dyn Recover) -> u64 {
+    (8 * table.layout().words).div_ceil(1 << 20)
+}
+
 #[derive(Clone, Copy)]
 pub struct Tables<'a> {
     pub directory: &'a Directory,
@@ -69,7 +74,7 @@ impl Tables<'_> {
                 "there is no room beside {} for its successor of {} MiB; put `connections` back, or \
                  {}",
                 path.display(),
-                (8 * needed.table.layout().words).div_ceil(1 << 20),
+                mebibytes(needed.table),
                 self.directory.remedy()
             )
         })?;
