@@ -107,28 +107,7 @@ async fn resolve(peer: String, default_port: u16) -> (String, Result<Vec<SocketA
 async fn dial(hub: Arc<Hub>, address: SocketAddr) {
     let mut complaint = String::new();
     loop {
-        let connected = async {
-            let stream = in_time(TcpStream::connect(address)).await?;
-            stream.set_nodelay(true)?;
-            in_time(hub.tls.connect(stream)).await
-        };
-        let ending = match connected.await {
-            Ok(stream) => {
-                let link = hub.with_replica(|replica, now| replica.open(now));
-                hub.roster.lock().dials.insert(address, Dial::Open(link));
-                let mut carried = std::pin::pin!(carry(&hub, link, stream));
-                // A connection that ends at its hello is no news.
-                match tokio::time::timeout(REDIAL, &mut carried).await {
-                    Ok(ending) => ending,
-                    Err(_) => {
-                        tracing::info!("peer {address} is up");
-                        complaint.clear();
-                        carried.await
-                    }
-                }
-            }
-            Err(error) => error.into(),
-        };
+        let ending = call(&hub, address, || complaint.clear()).await;
         let (outcome, pause) = if let Ending::Fault(Fault::Itself) = ending {
             (Dial::Itself, RESOLVE_AGAIN)
         } else {
@@ -139,6 +118,7 @@ async fn dial(hub: Arc<Hub>, address: SocketAddr) {
         };
         let is_itself = outcome == Dial::Itself;
         hub.roster.lock().dials.insert(address, outcome);
+        // This replica's own address is not dialled again, only watched until it leaves the list.
         loop {
             sleep(pause).await;
             let mut roster = hub.roster.lock();
@@ -150,4 +130,27 @@ async fn dial(hub: Arc<Hub>, address: SocketAddr) {
             }
         }
     }
+}
+
+/// Makes one connection and runs it to its end. `on_up` is called once it has lasted a moment.
+async fn call(hub: &Hub, address: SocketAddr, on_up: impl FnOnce()) -> Ending {
+    let connected = async {
+        let stream = in_time(TcpStream::connect(address)).await?;
+        stream.set_nodelay(true)?;
+        in_time(hub.tls.connect(stream)).await
+    };
+    let stream = match connected.await {
+        Ok(stream) => stream,
+        Err(error) => return error.into(),
+    };
+    let link = hub.with_replica(|replica, now| replica.open(now));
+    hub.roster.lock().dials.insert(address, Dial::Open(link));
+    let mut carried = std::pin::pin!(carry(hub, link, stream));
+    // A connection that ends at its hello is no news.
+    if let Ok(ending) = tokio::time::timeout(REDIAL, &mut carried).await {
+        return ending;
+    }
+    tracing::info!("peer {address} is up");
+    on_up();
+    carried.await
 }
