@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 pub use observer::Observer;
@@ -26,11 +26,14 @@ use crate::runtime::Dataplane;
 pub const MOST_CAPTURES: usize = 4;
 /// A worker looks for sessions more often than this, even when it sleeps.
 const TURN: Duration = Duration::from_millis(1);
+/// A worker that is stuck must not hold up the capture of the others.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// What the workers share with those who start captures.
 pub struct Captures {
-    /// Both by worker.
+    /// By worker: the sessions that it has yet to take.
     new: Box<[ArrayQueue<Box<Session>>]>,
+    /// By worker: those that it has handed back.
     ended: Box<[ArrayQueue<Box<Session>>]>,
     running: AtomicUsize,
 }
@@ -89,8 +92,8 @@ impl Capture {
         for (queue, session) in captures.new.iter().zip(sessions) {
             assert!(queue.push(session).is_ok(), "there is room for every running capture");
         }
-        // A worker that is stuck must not hold up the capture of the others.
-        for _ in (0..2000).take_while(|_| captures.new.iter().any(|queue| !queue.is_empty())) {
+        let start = Instant::now();
+        while captures.new.iter().any(|queue| !queue.is_empty()) && start.elapsed() < PATIENCE {
             thread::sleep(TURN);
         }
         let writer = Writer::new(&names, dataplane.clock);

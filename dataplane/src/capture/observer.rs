@@ -54,7 +54,7 @@ impl Observer {
 
     #[cold]
     fn catch_up(&mut self, engine: &mut Engine, millis: u64) {
-        for session in self.sessions.extract_if(.., |session| session.is_unread()) {
+        for session in self.sessions.extract_if(.., |session| session.is_abandoned()) {
             let _ = self.captures.ended[self.worker].push(session);
         }
         if self.sessions.len() < MOST_CAPTURES {

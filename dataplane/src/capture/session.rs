@@ -38,6 +38,7 @@ pub struct Record {
     pub fate: Option<Fate>,
     pub was_held: bool,
     pub length: usize,
+    /// The bytes of it that were copied.
     kept: usize,
 }
 
@@ -125,7 +126,8 @@ impl Session {
         (Box::new(session), Reader { records: records.1, bytes: bytes.1 })
     }
 
-    pub fn is_unread(&self) -> bool {
+    /// Whether its capture has ended, so that nobody reads the rings.
+    pub fn is_abandoned(&self) -> bool {
         self.records.is_abandoned()
     }
 

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use anyhow::anyhow;
 
+/// `RTE_LOG_WARNING`. Graver levels have lower numbers.
 const WARNING: u32 = 5;
 
 thread_local! {

@@ -164,18 +164,25 @@ fn tables(sheet: &mut Sheet, rows: &[TableRow]) {
     });
 }
 
+/// How many of a network's addresses are of each kind.
+#[derive(Default)]
+struct Addresses {
+    held: usize,
+    unowned: usize,
+}
+
 fn presence(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
-    let mut networks = BTreeMap::<String, (usize, usize)>::new();
+    let mut networks = BTreeMap::<String, Addresses>::new();
     for row in addresses {
         // Who else announces a route, only the router knows.
         let is_routed = row.role == "vip" && sessions.iter().any(|it| it.network == row.network);
-        let (held, unowned) = networks.entry(row.network).or_default();
+        let Addresses { held, unowned } = networks.entry(row.network).or_default();
         *held += usize::from(matches!(row.state.as_str(), "owner" | "announced"));
         *unowned += usize::from(row.owners.is_empty() && !is_routed);
     }
     families!(sheet, networks, |row| [("network", row.0.clone())], {
-        gauges "sidelane_held_addresses" "Addresses whose traffic this replica attracts": row.1.0,
-        gauges "sidelane_unowned_addresses" "Those for which it knows of no owner": row.1.1,
+        gauges "sidelane_held_addresses" "Addresses whose traffic this replica attracts": row.1.held,
+        gauges "sidelane_unowned_addresses" "Those for which it knows of no owner": row.1.unowned,
     });
     let labels = |row: &BgpRow| [("network", row.network.clone()), ("peer", row.peer.to_string())];
     families!(sheet, sessions, |row| labels(row), {

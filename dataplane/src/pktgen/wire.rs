@@ -9,6 +9,7 @@ use sidelane_packets::{BURST, Stamper};
 use crate::dpdk::{Lane, Link, Mbuf, Mempool};
 use crate::ports::Facts;
 
+/// The bytes of an Ethernet header's two addresses, and of the VLAN tag that may follow them.
 const MACS: usize = 12;
 const TAG: usize = 4;
 

@@ -9,6 +9,8 @@ use sidelane_engine::{BURST, Packet, Pool, Time};
 
 use crate::dpdk::{Mbuf, Mempool, Queue};
 
+const URGENT_FRAMES: usize = 128;
+const ORDINARY_FRAMES: usize = 8192;
 /// Enough for a health probe over IPv6 in GUE over IPv6, under a VLAN tag.
 const LONGEST_PROBE: usize = 158;
 /// A worker that has stood still must not send what is no longer true: a router would take an old
@@ -43,7 +45,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new() -> Self {
-        Self { urgent: ArrayQueue::new(128), ordinary: ArrayQueue::new(8192) }
+        Self { urgent: ArrayQueue::new(URGENT_FRAMES), ordinary: ArrayQueue::new(ORDINARY_FRAMES) }
     }
 
     /// Whether there was room.

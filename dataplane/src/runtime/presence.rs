@@ -24,6 +24,7 @@ const INTERVAL: Duration = Duration::from_millis(5);
 /// Below the silence after which peers count as gone, so that a replica that has gone deaf
 /// yields before it could conclude that it is alone.
 const STUCK: Duration = Duration::from_millis(400);
+/// How long after a worker runs again its frames for BIRD are taken to be old ones.
 const BACKLOG: Duration = Duration::from_millis(50);
 
 pub struct Presence {
@@ -54,7 +55,7 @@ impl Presence {
         self.is_leaving.store(true, Relaxed);
     }
 
-    /// Whether it holds an address that another replica would take.
+    /// Whether it still holds an address that another replica would take.
     pub fn has_bequests(&self) -> bool {
         self.claimant.lock().has_bequests()
     }

@@ -21,7 +21,7 @@ impl Refusal {
         Self(StatusCode::BAD_REQUEST, ErrorBody { error, problems })
     }
 
-    /// `kind` is `network` or `service`.
+    /// `kind` is a noun of the configuration, such as `network`.
     pub fn unknown(kind: &str, name: &str) -> Self {
         let error = format!("there is no {kind} `{name}`; GET /v1/config lists them");
         Self::new(StatusCode::NOT_FOUND, error)

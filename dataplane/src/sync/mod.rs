@@ -30,7 +30,7 @@ use crate::host::random;
 /// The bytes that may wait for one peer: some 400,000 records.
 const QUEUE: usize = 8 << 20;
 
-/// What can go wrong with the setting has been tried, before the slow part of the start.
+/// The secret and the listener, got before the slow part of the start so that a mistake shows at once.
 pub struct Prepared {
     config: FlowSync,
     secret: Vec<u8>,
@@ -53,11 +53,11 @@ impl Prepared {
     /// Call it before the workers start.
     pub fn start(self, balancer: &mut Balancer, clock: Clock) -> anyhow::Result<FlowSyncer> {
         let key = tls::derive(&self.secret, "associations");
-        let day = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let settings = Settings {
             id: random::word(),
             key: u64::from_le_bytes(key.as_chunks().0[0]),
-            unix_millis: day.as_millis() as u64,
+            unix_millis: since_1970.as_millis() as u64,
             queue: QUEUE,
         };
         let hub = Arc::new(Hub {

@@ -21,7 +21,7 @@ use crate::cli::output::Format;
 type Outcome = Result<(), Failure>;
 
 /// `base` with pairs of a key and a value set in it.
-fn with<T: DeserializeOwned>(base: impl Serialize, settings: &[String]) -> Result<T, Failure> {
+fn amended<T: DeserializeOwned>(base: impl Serialize, settings: &[String]) -> Result<T, Failure> {
     let base: BTreeMap<String, Value> = serde_json::from_value(serde_json::to_value(base)?)?;
     let mut texts: BTreeMap<_, _> = base.iter().map(|(key, it)| (key, it.to_string())).collect();
     for pair in settings.chunks(2) {
@@ -38,7 +38,7 @@ fn with<T: DeserializeOwned>(base: impl Serialize, settings: &[String]) -> Resul
     })
 }
 
-/// A list, a mapping, a number or a truth as it is, `a,b` as a list, and anything else as text.
+/// A list, a mapping, a number or a boolean as it is, `a,b` as a list, and anything else as text.
 fn yaml(value: &str) -> String {
     if value.starts_with(['[', '{']) || serde_json::from_str::<Value>(value).is_ok() {
         value.into()
@@ -111,14 +111,14 @@ pub fn add_network(session: &mut Session, words: &[String]) -> Outcome {
             service.network = Some(only.name.clone());
         }
     }
-    networks.push(with(json!({"name": words[0]}), &words[1..])?);
+    networks.push(amended(json!({"name": words[0]}), &words[1..])?);
     session.announce(session.remote.wait(session.remote.client.replace(networks, services))?)
 }
 
 pub fn add_service(session: &mut Session, words: &[String]) -> Outcome {
     let ports = list(&words[2]).into_iter().map(port).collect::<Result<Vec<_>, _>>()?;
     let base = json!({"name": words[0], "vips": list(&words[1]), "ports": ports});
-    let service: Service = with(base, &words[3..])?;
+    let service: Service = amended(base, &words[3..])?;
     if session.config()?.services.iter().any(|other| other.name == service.name) {
         let name = service.name;
         return Err(Failure::invalid(format!("service `{name}` exists; `set service` changes it")));
@@ -127,7 +127,7 @@ pub fn add_service(session: &mut Session, words: &[String]) -> Outcome {
 }
 
 pub fn set_service(session: &mut Session, words: &[String]) -> Outcome {
-    let service: Service = with(session.service(&words[0])?, &words[1..])?;
+    let service: Service = amended(session.service(&words[0])?, &words[1..])?;
     if service.name != words[0] {
         return Err(Failure::invalid(
             "a service can't be renamed; add another and remove this one",
@@ -147,13 +147,13 @@ pub fn add_backend(session: &mut Session, words: &[String]) -> Outcome {
         Ok(mac) => json!({"name": words[1], "mac": mac}),
         Err(_) => json!({"name": words[1], "addresses": list(&words[2])}),
     };
-    service.backends.push(with(base, &words[3..])?);
+    service.backends.push(amended(base, &words[3..])?);
     session.put(&service)
 }
 
 pub fn set_backend(session: &mut Session, words: &[String]) -> Outcome {
     let (mut service, position) = session.backend(&words[0], &words[1])?;
-    service.backends[position] = with(&service.backends[position], &words[2..])?;
+    service.backends[position] = amended(&service.backends[position], &words[2..])?;
     session.put(&service)
 }
 

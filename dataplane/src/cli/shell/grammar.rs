@@ -83,7 +83,8 @@ pub fn next<'a>(
 ) -> impl Iterator<Item = Expected> + 'a {
     starting_with(commands, words).filter_map(|command| {
         let part = command.part(words.len())?;
-        let rest = words.len() + 1 - command.pattern.split(' ').count().min(words.len() + 1);
+        // The words that a closing `...` has taken already, which pair up as keys and values.
+        let rest = (words.len() + 1).saturating_sub(command.pattern.split(' ').count());
         Some(match is_open(part) {
             false => Expected::Word(part),
             true if rest.is_multiple_of(2) => Expected::Open(part),

@@ -20,6 +20,8 @@ use super::{Cli, Failure};
 
 /// How deep `load` may nest. A file that loads itself ends here.
 const DEEPEST: usize = 16;
+/// In `help`, a longer pattern gets a line of its own, so that 80 columns are enough.
+const PATTERN_WIDTH: usize = 29;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -173,10 +175,12 @@ fn help(words: &[String]) -> Result<(), Failure> {
     let notes: Vec<_> = notes.map(|(name, text)| vec![name.into(), text]).collect();
     Ok(output::print(|out| {
         for command in &commands {
-            // A long pattern gets a line of its own, so that 80 columns are enough.
-            let end =
-                if command.pattern.len() > 29 { format!("\n{:29}", "") } else { String::new() };
-            writeln!(out, "{:29}{end}  {}", command.pattern, command.help)?;
+            let mut pattern = command.pattern;
+            if pattern.len() > PATTERN_WIDTH {
+                writeln!(out, "{pattern}")?;
+                pattern = "";
+            }
+            writeln!(out, "{pattern:PATTERN_WIDTH$}  {}", command.help)?;
         }
         writeln!(out)?;
         Columns::default().write(&notes, out)
