@@ -27,6 +27,11 @@ impl Time {
         self.0 / 1000
     }
 
+    /// Zero if `earlier` is in fact later, as another thread's time may be.
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.millis_since(earlier))
+    }
+
     pub(crate) fn millis_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
     }

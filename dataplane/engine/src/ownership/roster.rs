@@ -70,8 +70,7 @@ impl Roster {
 
     /// Those who have just been silent for too long.
     pub fn departures(&mut self, now: Time) -> Vec<Departure> {
-        let gap =
-            Duration::from_millis(self.last_look.replace(now).map_or(0, |it| now.millis_since(it)));
+        let gap = self.last_look.replace(now).map_or(Duration::ZERO, |last| now.since(last));
         let mut departures = Vec::new();
         for peer in self.peers.iter_mut().filter(|peer| peer.is_live) {
             // While this process stood still, it couldn't have heard anything.

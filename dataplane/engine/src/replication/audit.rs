@@ -3,21 +3,25 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use sidelane_api::config::Mode;
 
 use super::desk::{Desk, Sighting};
 use super::names::digest_services;
-use super::round::{Round, Step};
+use super::round::{Pace, Round, Step};
 use super::wire::{Body, Record, Summary};
 use crate::Time;
 use crate::table::State;
 
-/// A lap takes a second, or longer to keep to these rates.
+/// A lap takes this long, or longer to keep to the two rates.
+const SHORTEST_LAP: Duration = Duration::from_secs(1);
 const SLOTS_A_MS: u64 = 8000;
 const RECORDS_A_MS: u64 = 100;
+/// A timeout of fewer laps than this is too short to leave the refreshing of copies to the audit.
+const BRIEF_LAPS: u32 = 6;
 /// How long a silent peer's own address is believed to work.
-const ADDRESS_PATIENCE_MS: u64 = 10_000;
+const ADDRESS_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Audit {
     round: Round,
@@ -52,8 +56,9 @@ impl Audit {
             self.summary.addresses = own.map(|address| address.addr()).collect();
         }
         let records = self.summary.records.max(self.records);
-        let period = |slots: u64| (slots / SLOTS_A_MS).max(records / RECORDS_A_MS).max(1000);
-        match self.round.next(&desk.books.ledgers, desk.cx.now, period) {
+        let shortest_lap = SHORTEST_LAP.max(Duration::from_millis(records / RECORDS_A_MS));
+        let pace = Pace { shortest_lap, slots_a_ms: SLOTS_A_MS };
+        match self.round.next(&desk.books.ledgers, desk.cx.now, pace) {
             Step::NotDue => return false,
             Step::Slice(slice) => desk.survey(slice, |desk, sighting, record| {
                 if self.is_stranded(desk, sighting, &record) {
@@ -64,8 +69,8 @@ impl Audit {
                 }
             }),
             Step::Finished => {
-                let slots = desk.books.ledgers.iter().map(|ledger| ledger.metas.len() as u64).sum();
-                desk.books.brief = (period(slots) * 6 / 1000) as u32;
+                let brief = BRIEF_LAPS * pace.period(&desk.books.ledgers);
+                desk.books.brief_seconds = brief.as_secs() as u32;
                 self.finish(desk);
             }
         }
@@ -79,7 +84,7 @@ impl Audit {
         if std::mem::replace(&mut self.generation, tables.generation) != tables.generation {
             self.summary.services = digest_services(tables);
         }
-        self.addresses.retain(|_, heard| now.millis_since(*heard) < ADDRESS_PATIENCE_MS);
+        self.addresses.retain(|_, heard| now.since(*heard) < ADDRESS_PATIENCE);
         desk.books.waiting.expire(now);
     }
 
@@ -95,6 +100,6 @@ impl Audit {
         service.config.mode == Mode::FullNat
             && !desk.cx.tables.index.role(service.network, source.address).is_ours()
             && !self.addresses.contains_key(&source.address)
-            && desk.cx.now.millis_since(self.started) >= ADDRESS_PATIENCE_MS
+            && desk.cx.now.since(self.started) >= ADDRESS_PATIENCE
     }
 }

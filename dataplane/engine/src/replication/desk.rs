@@ -33,8 +33,8 @@ pub struct Books {
     pub is_hurried: bool,
     /// How many more unconfirmed flows may be told for now. A flood consists of them.
     pub allowance: u64,
-    /// Entries with a shorter timeout than this, in seconds, can't wait for an audit to refresh them.
-    pub brief: u32,
+    /// Entries with a shorter timeout than this can't wait for an audit to refresh them.
+    pub brief_seconds: u32,
     pub refused: u64,
     pub conflicts: u64,
     /// Records that would be of use now were given up.
@@ -52,7 +52,7 @@ impl Books {
             waiting: Waiting::default(),
             is_hurried: false,
             allowance: 0,
-            brief: u32::MAX,
+            brief_seconds: u32::MAX,
             refused: 0,
             conflicts: 0,
             needs_snapshot: false,
@@ -180,7 +180,7 @@ impl<'a> Desk<'a> {
 
         let is_due = if note.is_told {
             let is_decision = (before.backend(), before.state()) != (meta.backend(), meta.state());
-            let patience = if timeout < self.books.brief { 0 } else { timeout / 3 };
+            let patience = if timeout < self.books.brief_seconds { 0 } else { timeout / 3 };
             Some(is_decision || note.age(second) > meta.age(second).max(patience))
         } else {
             self.is_ripe(kind, &subject, meta, note)

@@ -37,6 +37,10 @@ use crate::rcu::Reader;
 use crate::snapshot::Tables;
 use crate::steer::{Context, Shared};
 
+/// The waits between ticks. Workers may be holding SCTP packets until a peer's record comes.
+const TICK: Duration = Duration::from_millis(10);
+const TICK_WITH_SCTP: Duration = Duration::from_millis(2);
+
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// Random, and new for each process.
@@ -150,11 +154,11 @@ impl Replica {
     /// Does a bounded part of the work that is due, and returns how soon to do more.
     pub fn tick(&mut self, now: Time) -> Duration {
         let is_behind = self.at_desk(now, Protocol::tick);
-        Duration::from_millis(match is_behind {
-            true => 0,
-            false if self.books.has_sctp() => 2,
-            false => 10,
-        })
+        match is_behind {
+            true => Duration::ZERO,
+            false if self.books.has_sctp() => TICK_WITH_SCTP,
+            false => TICK,
+        }
     }
 
     pub fn set_search(&mut self, search: Search) {

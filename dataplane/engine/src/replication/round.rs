@@ -1,6 +1,7 @@
 //! Going through the tables a slice at a time.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::ledger::Ledger;
 use crate::Time;
@@ -39,6 +40,25 @@ pub enum Step {
     NotDue,
 }
 
+/// How fast a round goes.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub shortest_lap: Duration,
+    /// The most that are read. A lap through large tables takes longer, to keep to it.
+    pub slots_a_ms: u64,
+}
+
+impl Pace {
+    /// How long a lap is to take.
+    pub fn period(self, ledgers: &[Ledger]) -> Duration {
+        self.shortest_lap.max(Duration::from_millis(slots_of(ledgers) / self.slots_a_ms))
+    }
+}
+
+fn slots_of(ledgers: &[Ledger]) -> u64 {
+    ledgers.iter().map(|ledger| ledger.metas.len() as u64).sum()
+}
+
 /// Laps without end, each spread evenly over a period.
 #[derive(Default)]
 pub struct Round {
@@ -48,11 +68,9 @@ pub struct Round {
 }
 
 impl Round {
-    /// `period` gives the milliseconds that a lap over so many slots is to take.
-    pub fn next(&mut self, ledgers: &[Ledger], now: Time, period: impl Fn(u64) -> u64) -> Step {
-        let micros = now.millis_since(Time::default()) * 1000;
-        let total = ledgers.iter().map(|ledger| ledger.metas.len() as u64).sum();
-        let period = period(total) * 1000;
+    pub fn next(&mut self, ledgers: &[Ledger], now: Time, pace: Pace) -> Step {
+        let micros = now.as_millis() * 1000;
+        let (total, period) = (slots_of(ledgers), pace.period(ledgers).as_micros() as u64);
         // Time that was lost is made up for, but no more than one lap of it.
         self.due = self.due.clamp(micros.saturating_sub(period), micros + period);
         if micros < self.due {

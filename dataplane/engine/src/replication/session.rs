@@ -1,6 +1,7 @@
 //! One connection to a peer. Records may go both ways on it, each way once they were asked for.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use sidelane_api::messages::{Digests, PeerRow};
 
@@ -10,10 +11,10 @@ use super::round::Lap;
 use super::wire::{Decoder, Message, Summary};
 use crate::Time;
 
-const HEARTBEAT_MS: u64 = 500;
-const SILENCE_MS: u64 = 5000;
+const HEARTBEAT: Duration = Duration::from_millis(500);
+const SILENCE: Duration = Duration::from_secs(5);
 /// A peer that is this far behind does better to start again.
-const LONGEST_LAG_MS: u64 = 30_000;
+const LONGEST_LAG: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -51,7 +52,7 @@ pub struct Session {
     beat: Option<Time>,
     /// When the heartbeats that are not yet acknowledged were sent.
     unacknowledged: VecDeque<Time>,
-    round_trip_ms: Option<u64>,
+    round_trip: Option<Duration>,
     pub sent: u64,
     pub received: u64,
     gaps: u64,
@@ -108,7 +109,7 @@ impl Session {
     }
 
     pub fn is_beat_due(&self, now: Time) -> bool {
-        self.peer.is_some() && self.beat.is_none_or(|then| now.millis_since(then) >= HEARTBEAT_MS)
+        self.peer.is_some() && self.beat.is_none_or(|then| now.since(then) >= HEARTBEAT)
     }
 
     /// Returns the heartbeat's serial number.
@@ -126,18 +127,18 @@ impl Session {
     pub fn acknowledge(&mut self, serial: u64, now: Time) -> Result<(), Fault> {
         let is_next = serial == self.acknowledged() + 1;
         let sent = self.unacknowledged.pop_front().filter(|_| is_next).ok_or(Fault::Garbled)?;
-        self.round_trip_ms = Some(now.millis_since(sent));
+        self.round_trip = Some(now.since(sent));
         Ok(())
     }
 
-    fn lag_ms(&self, now: Time) -> Option<u64> {
-        self.round_trip_ms.max(self.unacknowledged.front().map(|&sent| now.millis_since(sent)))
+    fn lag(&self, now: Time) -> Option<Duration> {
+        self.round_trip.max(self.unacknowledged.front().map(|&sent| now.since(sent)))
     }
 
     pub fn check(&self, now: Time) -> Result<(), Fault> {
-        if now.millis_since(self.heard) > SILENCE_MS {
+        if now.since(self.heard) > SILENCE {
             Err(Fault::Silent)
-        } else if self.lag_ms(now) > Some(LONGEST_LAG_MS) {
+        } else if self.lag(now) > Some(LONGEST_LAG) {
             Err(Fault::Slow)
         } else {
             Ok(())
@@ -149,7 +150,7 @@ impl Session {
         (row.sent, row.received) = (row.sent + self.sent, row.received + self.received);
         row.gaps += self.gaps;
         if self.is_subscribed || row.lag_seconds.is_none() {
-            row.lag_seconds = self.lag_ms(now).map(|millis| millis as f64 / 1000.0);
+            row.lag_seconds = self.lag(now).map(|lag| lag.as_millis() as f64 / 1000.0);
         }
         if self.is_source || row.digests.is_none() {
             row.digests = self.summary.as_ref().map(digests);

@@ -7,28 +7,28 @@ use super::audit::Audit;
 use super::desk::Desk;
 use super::kinds::REPORTED;
 use super::names::Parcel;
-use super::round::{Lap, Round, Step};
+use super::round::{Lap, Pace, Round, Step};
 use super::session::{Lane, Session, Snapshot};
 use super::wire::{Message, VERSION};
 use super::{Fault, Link, Search, Settings};
 use crate::Time;
 
-/// How long a search of the tables takes, and the most slots that it reads in a millisecond.
-const SEARCH: (u64, u64) = (500, 32_000);
-const HURRIED_SEARCH: (u64, u64) = (50, 64_000);
+/// Of the search of the tables for changes.
+const SEARCH: Pace = Pace { shortest_lap: Duration::from_millis(500), slots_a_ms: 32_000 };
+const HURRIED_SEARCH: Pace = Pace { shortest_lap: Duration::from_millis(50), slots_a_ms: 64_000 };
 /// The slices that one tick gives to each kind of work, so that SCTP's records never wait long.
 const SLICES: usize = 16;
-/// Unconfirmed flows that may be told, and for how long that can be saved up.
+/// Unconfirmed flows that may be told. A second's worth can be saved up.
 const UNCONFIRMED_A_MS: u64 = 50;
-const SAVING_MS: u64 = 1000;
+const MOST_ALLOWANCE: u64 = 1000 * UNCONFIRMED_A_MS;
 /// After its snapshot a peer starts to attract traffic, with flows of any age in it.
 const HURRY: Duration = Duration::from_secs(5);
 /// A peer may have told only some of us of its last flows, so after its loss we tell each other.
 /// That can wait until its traffic has found its new way.
 const AFTER_LOSS: Duration = Duration::from_secs(1);
 /// How long a configured replica waits to be told its peers, and for their snapshots.
-const LISTING_MS: u64 = 2000;
-const LOADING_MS: u64 = 120_000;
+const LISTING: Duration = Duration::from_secs(2);
+const LOADING: Duration = Duration::from_secs(120);
 
 pub enum Handover {
     NotAsked,
@@ -125,7 +125,7 @@ impl Protocol {
         let now = desk.cx.now;
         let elapsed = now.millis_since(std::mem::replace(&mut self.ticked, now));
         desk.books.allowance =
-            (desk.books.allowance + elapsed * UNCONFIRMED_A_MS).min(SAVING_MS * UNCONFIRMED_A_MS);
+            (desk.books.allowance + elapsed * UNCONFIRMED_A_MS).min(MOST_ALLOWANCE);
         desk.books.is_hurried =
             now < self.hurried_until || !matches!(self.handover, Handover::NotAsked);
         if desk.cx.tables.generation > 0 {
@@ -171,15 +171,15 @@ impl Protocol {
     }
 
     fn has_all_snapshots(&self, now: Time) -> bool {
-        let Some(waited) = self.configured.map(|since| now.millis_since(since)) else {
+        let Some(waited) = self.configured.map(|since| now.since(since)) else {
             return false;
         };
         let has_tried_all = match self.search {
-            Search::Unlisted => waited >= LISTING_MS,
+            Search::Unlisted => waited >= LISTING,
             search => search == Search::Done,
         };
         let is_in = |session: &Session| session.peer.is_some() && !session.is_loading;
-        (has_tried_all && self.sessions.values().all(is_in)) || waited >= LOADING_MS
+        (has_tried_all && self.sessions.values().all(is_in)) || waited >= LOADING
     }
 
     /// Queues the news so far, and tells whether more would fit. Changes are looked for only as fast
@@ -191,9 +191,9 @@ impl Protocol {
     }
 
     fn search_step(&mut self, desk: &mut Desk) -> bool {
-        let (millis, rate) = if desk.books.is_hurried { HURRIED_SEARCH } else { SEARCH };
+        let pace = if desk.books.is_hurried { HURRIED_SEARCH } else { SEARCH };
         let searched = &desk.books.ledgers[REPORTED.len()..];
-        match self.round.next(searched, desk.cx.now, |slots| millis.max(slots / rate)) {
+        match self.round.next(searched, desk.cx.now, pace) {
             Step::Slice((ledger, slots)) => desk.search((REPORTED.len() + ledger, slots)),
             Step::Finished => {}
             Step::NotDue => return false,

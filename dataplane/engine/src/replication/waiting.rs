@@ -1,6 +1,7 @@
 //! Records that name a service or backend of which this replica hasn't heard yet.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::wire::{Origin, Record};
 use crate::Time;
@@ -8,20 +9,20 @@ use crate::Time;
 const MOST_RECORDS: usize = 1 << 16;
 const MOST_ORIGINS: usize = 1 << 12;
 /// Most that wait this long are of a backend that is gone, and not of one that is to come.
-const PATIENCE_MS: u64 = 60_000;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Queue {
     records: Vec<(Record, Time)>,
     /// Some records were given up, so a snapshot is needed if the origin becomes known.
-    pub has_lost: bool,
+    has_lost: bool,
 }
 
 impl Queue {
     /// The records, older by the time that they have waited.
     pub fn records(self, now: Time) -> impl Iterator<Item = Record> {
         self.records.into_iter().map(move |(record, since)| {
-            let waited = (now.millis_since(since) / 1000) as u32;
+            let waited = now.since(since).as_secs() as u32;
             Record { age: record.age.saturating_add(waited), ..record }
         })
     }
@@ -68,7 +69,7 @@ impl Waiting {
 
     pub fn expire(&mut self, now: Time) {
         for queue in self.queues.values_mut() {
-            let old = queue.records.partition_point(|(_, at)| now.millis_since(*at) > PATIENCE_MS);
+            let old = queue.records.partition_point(|(_, at)| now.since(*at) > PATIENCE);
             if old > 0 {
                 queue.records = queue.records.split_off(old);
                 (queue.has_lost, self.count) = (true, self.count - old);

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
 
@@ -12,13 +13,13 @@ use crate::snapshot::NetworkId;
 use crate::steer::Stop;
 
 const CAPACITY: usize = 512;
-const PATIENCE_MS: u64 = 3000;
+const PATIENCE: Duration = Duration::from_secs(3);
 /// Far longer than a record takes to come, and shorter than SCTP takes to send again.
-const PEERS_MS: u64 = 200;
+const PATIENCE_WITH_PEERS: Duration = Duration::from_millis(200);
 /// How often held packets are looked at again without a known cause.
-const REVIEW_MS: u64 = 10;
+const REVIEW: Duration = Duration::from_millis(10);
 /// How often housekeeping is reminded of one neighbour.
-const ASK_MS: u64 = 100;
+const REMINDER: Duration = Duration::from_millis(100);
 /// A neighbour with this many packets in a full store can't push out those of others.
 const FAIR_SHARE: u16 = 8;
 const TALLIES: usize = 1024;
@@ -64,6 +65,7 @@ fn hash(network: NetworkId, address: IpAddr) -> u64 {
 #[derive(Clone, Copy, Default)]
 struct Tally {
     held: u16,
+    /// The hash of the neighbour that housekeeping was last asked for, and when.
     last_asked: (u64, Time),
 }
 
@@ -124,7 +126,7 @@ impl<P> Hold<P> {
     }
 
     pub fn pop_expired(&mut self, now: Time) -> Option<Held<P>> {
-        let has_expired = |held: &Held<P>| now.millis_since(held.since) > PATIENCE_MS;
+        let has_expired = |held: &Held<P>| held.since + PATIENCE < now;
         // What waits for peers goes on without them.
         let store = [Store::Neighbors, Store::Fragments]
             .into_iter()
@@ -135,7 +137,7 @@ impl<P> Hold<P> {
     /// A packet that has waited enough, or finds no room, is steered without the peers.
     pub fn may_wait_for_peers(&self, held_since: Option<Time>, now: Time) -> bool {
         self.len(Store::Peers) < CAPACITY
-            && held_since.is_none_or(|since| now.millis_since(since) < PEERS_MS)
+            && held_since.is_none_or(|since| now < since + PATIENCE_WITH_PEERS)
     }
 
     pub fn fragments_of(&self, datagram: u64) -> impl Iterator<Item = &Held<P>> {
@@ -146,9 +148,8 @@ impl<P> Hold<P> {
 
     /// Whether the port's packets should be looked at now. If so, they count as looked at.
     pub fn is_due(&mut self, port: usize, now: Time, neighbor_changes: u64) -> bool {
-        let is_due = self.reviewed[port].is_none_or(|(then, changes)| {
-            changes != neighbor_changes || now.millis_since(then) >= REVIEW_MS
-        });
+        let is_due = self.reviewed[port]
+            .is_none_or(|(then, changes)| changes != neighbor_changes || then + REVIEW <= now);
         if is_due {
             self.reviewed[port] = Some((now, neighbor_changes));
         }
@@ -163,7 +164,7 @@ impl<P> Hold<P> {
     pub fn should_ask(&mut self, network: NetworkId, address: IpAddr, now: Time) -> bool {
         let neighbor = hash(network, address);
         let (asked, then) = &mut self.tally(neighbor).last_asked;
-        let should_ask = *asked != neighbor || now.millis_since(*then) >= ASK_MS;
+        let should_ask = *asked != neighbor || *then + REMINDER <= now;
         if should_ask {
             (*asked, *then) = (neighbor, now);
         }

@@ -27,7 +27,7 @@ impl Limits {
     }
 
     pub fn allows(&mut self, network: NetworkId, answer: Answer, now: Time) -> bool {
-        let now = now.millis_since(Time::default());
+        let now = now.as_millis();
         let whole_at = &mut self.0[network.index() * KINDS + answer as usize];
         let allowed = whole_at.saturating_sub(now) < BURST;
         if allowed {
