@@ -9,15 +9,18 @@ use super::ledger::Note;
 use super::wire::{Body, Record, Source, Tags};
 use crate::table::State;
 
-/// A busy flow's entry is stamped at least this often, in seconds.
-const BUSY: u32 = 10;
+/// A busy flow's entry is stamped at least this often.
+const BUSY_SECONDS: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ruling {
     /// Both say the same, if not of the same packet.
     Agree,
+    /// The peer's record replaces the entry.
     Take,
+    /// The entry stays, and peers have been told of it already.
     Keep,
+    /// The entry stays, and is told as a later version than the peer's.
     Insist,
     /// Two SCTP associations have one tag.
     Contest,
@@ -62,12 +65,21 @@ fn nat_source(body: &Body) -> Option<&Source> {
     if let Body::Nat { source, .. } | Body::Leg { source, .. } = body { Some(source) } else { None }
 }
 
-fn vigour(record: &Record) -> u8 {
+/// How much a flow stands to lose if it is moved, from least to most.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Vigour {
+    Closed,
+    Idle,
+    Starting,
+    Running,
+}
+
+fn vigour(record: &Record) -> Vigour {
     match record.state {
-        State::Closed => 0,
-        _ if record.age > BUSY => 1,
-        State::New => 2,
-        State::Established | State::Confirmed => 3,
+        State::Closed => Vigour::Closed,
+        _ if record.age > BUSY_SECONDS => Vigour::Idle,
+        State::New => Vigour::Starting,
+        State::Established | State::Confirmed => Vigour::Running,
     }
 }
 

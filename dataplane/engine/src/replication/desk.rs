@@ -20,7 +20,16 @@ const YOUTH_MS: u64 = 1000;
 /// The hints that are followed in one go.
 const HINTS: usize = 1024;
 
-/// What outlasts snapshots.
+/// Whether an entry is to be told to the peers.
+enum Due {
+    Now,
+    /// Even if it doesn't change meanwhile.
+    Later,
+    /// Unless it changes.
+    No,
+}
+
+/// What replication keeps from one snapshot of the configuration to the next.
 pub struct Books {
     /// Those of [`REPORTED`], then those of [`SEARCHED`].
     pub ledgers: Vec<Ledger>,
@@ -35,10 +44,13 @@ pub struct Books {
     pub allowance: u64,
     /// Entries with a shorter timeout than this can't wait for an audit to refresh them.
     pub brief_seconds: u32,
+    /// Peers' records that found no room in the table.
     pub refused: u64,
+    /// Peers' records that gave an open flow another backend than it has here.
     pub conflicts: u64,
     /// Records that would be of use now were given up.
     pub needs_snapshot: bool,
+    /// Scratch space for the slots that a slice turns up.
     found: Vec<usize>,
 }
 
@@ -79,6 +91,7 @@ pub struct Sighting<'a> {
     pub note: Note,
 }
 
+/// The books, and the snapshot that gives their ids a meaning, for the length of one call.
 pub struct Desk<'a> {
     pub cx: Context<'a>,
     pub books: &'a mut Books,
@@ -116,11 +129,10 @@ impl<'a> Desk<'a> {
     pub fn follow_hints(&mut self) -> bool {
         for _ in 0..HINTS {
             let Some((kind, hash)) = self.cx.outlet.next_hint() else { return false };
-            let (ledger, slots) =
-                (self.books.position(kind), kinds::table(self.cx.records, kind).reach(hash));
+            let (ledger, table) = (self.books.position(kind), kinds::table(self.cx.records, kind));
             // A worker may have a newer snapshot, which is the first to need this table.
-            self.books.ledgers[ledger].activate(kinds::table(self.cx.records, kind).count());
-            self.search((ledger, slots));
+            self.books.ledgers[ledger].activate(table.count());
+            self.search((ledger, table.reach(hash)));
         }
         true
     }
@@ -178,20 +190,21 @@ impl<'a> Desk<'a> {
         }
         note.is_used |= meta != before;
 
-        let is_due = if note.is_told {
+        let due = if note.is_told {
             let is_decision = (before.backend(), before.state()) != (meta.backend(), meta.state());
             let patience = if timeout < self.books.brief_seconds { 0 } else { timeout / 3 };
-            Some(is_decision || note.age(second) > meta.age(second).max(patience))
+            let is_copy_stale = note.age(second) > meta.age(second).max(patience);
+            if is_decision || is_copy_stale { Due::Now } else { Due::No }
         } else {
-            self.is_ripe(kind, &subject, meta, note)
+            self.first_telling(kind, &subject, meta, note)
         };
         let mut sighting = Sighting { ledger, slot, meta, cells, subject, note };
-        match is_due {
-            Some(true) => self.tell(&mut sighting),
-            Some(false) if meta == before => {}
-            Some(false) => self.books.ledgers[ledger].set(slot, meta, note),
+        match due {
+            Due::Now => self.tell(&mut sighting),
+            Due::No if meta == before => {}
+            Due::No => self.books.ledgers[ledger].set(slot, meta, note),
             // With a stamp that it doesn't have, the entry turns up in the next search again.
-            None => {
+            Due::Later => {
                 let unlike = meta.restamped(meta.state(), second.wrapping_add(2));
                 self.books.ledgers[ledger].set(slot, unlike, note);
             }
@@ -199,21 +212,22 @@ impl<'a> Desk<'a> {
         Some(sighting)
     }
 
-    /// Whether a flow that peers don't know of is to be told. `None` if it will be later.
-    fn is_ripe(&mut self, kind: Kind, subject: &Subject, meta: Meta, note: Note) -> Option<bool> {
+    /// When a flow that peers don't know of is to be told. It takes its share of the allowance.
+    fn first_telling(&mut self, kind: Kind, subject: &Subject, meta: Meta, note: Note) -> Due {
         let books = &mut *self.books;
         let protocol = subject.frontend.map(|frontend| frontend.protocol);
         let is_young = books.clock.read(self.cx.now) < note.version + YOUTH_MS;
         match meta.state() {
-            _ if REPORTED.contains(&kind) => Some(true),
-            State::Closed => Some(false),
-            State::New if protocol == Some(Protocol::Tcp) && !books.is_hurried => Some(false),
-            _ if is_young && protocol.is_some() && !books.is_hurried => None,
+            _ if REPORTED.contains(&kind) => Due::Now,
+            State::Closed => Due::No,
+            State::New if protocol == Some(Protocol::Tcp) && !books.is_hurried => Due::No,
+            _ if is_young && protocol.is_some() && !books.is_hurried => Due::Later,
+            State::New if books.allowance == 0 => Due::Later,
             State::New => {
-                books.allowance = books.allowance.checked_sub(1)?;
-                Some(true)
+                books.allowance -= 1;
+                Due::Now
             }
-            State::Established | State::Confirmed => Some(true),
+            State::Established | State::Confirmed => Due::Now,
         }
     }
 

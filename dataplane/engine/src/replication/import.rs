@@ -15,9 +15,9 @@ use crate::table::{Eviction, Meta, State, Written};
 /// A worker that keeps changing the entry knows better, and its change will be told.
 const ATTEMPTS: usize = 4;
 /// Older than any timeout, and younger than where stamps wrap.
-const OLDEST: u32 = 1_000_000;
-/// The seconds that travel and rounding may take off an age.
-const TRANSIT: u32 = 2;
+const OLDEST_SECONDS: u32 = 1_000_000;
+/// What travel and rounding may take off an age.
+const TRANSIT_SECONDS: u32 = 2;
 
 /// A worker has changed the entry meanwhile.
 struct Raced;
@@ -62,7 +62,7 @@ impl<'a> Desk<'a> {
     fn merge(&mut self, subject: &Subject<'a>, record: &Record) -> Result<(), Raced> {
         let (records, second) = (self.cx.records, self.cx.second);
         let Some(entry) = kinds::entry(records, subject, &record.body) else { return Ok(()) };
-        let stamp = second.wrapping_sub(record.age.min(OLDEST).into());
+        let stamp = second.wrapping_sub(record.age.min(OLDEST_SECONDS).into());
         let meta = Meta::new(subject.owner(), subject.backend.id, record.state, stamp);
         if kinds::subject(&self.cx, entry.kind, meta).is_none() {
             return Ok(());
@@ -80,7 +80,7 @@ impl<'a> Desk<'a> {
             if old.is_some_and(|old| self.cx.live(old) == Err(Stop::Stale)) {
                 return Ok(());
             }
-            return self.write(subject, record, &entry, old, (meta, copy));
+            return self.write(subject, record, &entry, old, meta, copy);
         };
 
         let (own_backend, backend) = (&own.subject.backend.name, &subject.backend.name);
@@ -88,7 +88,7 @@ impl<'a> Desk<'a> {
         self.books.conflicts += u64::from(both_are_open && own_backend != backend);
         match rule((&own_record, own_backend), own.note, (record, backend)) {
             Ruling::Keep => Ok(()),
-            Ruling::Take => self.write(subject, record, &entry, Some(own.meta), (meta, copy)),
+            Ruling::Take => self.write(subject, record, &entry, Some(own.meta), meta, copy),
             Ruling::Agree => self.agree(&own, record, &entry, copy),
             Ruling::Insist => {
                 self.insist(&mut own, record);
@@ -116,7 +116,7 @@ impl<'a> Desk<'a> {
         let is_echo = own.note.is_told && record.version == own.note.version;
         if is_echo
             && record.state <= own.meta.state()
-            && own.meta.age(second) <= record.age.saturating_add(TRANSIT)
+            && own.meta.age(second) <= record.age.saturating_add(TRANSIT_SECONDS)
         {
             return Ok(());
         }
@@ -133,15 +133,19 @@ impl<'a> Desk<'a> {
         if meta == own.meta {
             self.books.ledgers[own.ledger].set(own.slot, meta, note);
         } else {
-            self.write(&own.subject, record, entry, Some(own.meta), (meta, note))?;
+            self.write(&own.subject, record, entry, Some(own.meta), meta, note)?;
         }
-        // Only the sender has said this, and with less than this replica knows.
-        if !own.note.is_told && meta.state() != record.state {
-            self.look(own.ledger, own.slot).into_iter().for_each(|mut own| self.tell(&mut own));
+        // The peers know the flow from the sender alone, in an earlier state than it has here.
+        if !own.note.is_told
+            && meta.state() != record.state
+            && let Some(mut own) = self.look(own.ledger, own.slot)
+        {
+            self.tell(&mut own);
         }
         Ok(())
     }
 
+    /// Marks a tag as one that two associations have, here and on all peers.
     fn contest(
         &mut self,
         own: &Sighting<'a>,
@@ -152,19 +156,21 @@ impl<'a> Desk<'a> {
             *contested = true;
         }
         let entry = kinds::entry(self.cx.records, &own.subject, &marked.body).ok_or(Raced)?;
-        self.write(&own.subject, &marked, &entry, Some(own.meta), (own.meta, own.note))?;
+        self.write(&own.subject, &marked, &entry, Some(own.meta), own.meta, own.note)?;
         let mut own = self.look(own.ledger, own.slot).ok_or(Raced)?;
         self.insist(&mut own, other);
         Ok(())
     }
 
+    /// Replaces `old`, if there is one, and enters the new entry in the ledger.
     fn write(
         &mut self,
         subject: &Subject,
         record: &Record,
         entry: &Entry,
         old: Option<Meta>,
-        (meta, note): (Meta, Note),
+        meta: Meta,
+        note: Note,
     ) -> Result<(), Raced> {
         if let Some(reply) = kinds::reply_entry(self.cx.records, subject, &record.body)
             && !self.reserve(&reply, record, meta)?
@@ -178,6 +184,7 @@ impl<'a> Desk<'a> {
         Ok(())
     }
 
+    /// The slot and its word, or `None` if the table has no room.
     fn put(
         &mut self,
         entry: &Entry,
@@ -211,10 +218,10 @@ impl<'a> Desk<'a> {
             && let Some(slot) = kinds::table(records, twin.kind).locate(twin.owner, &twin.cells)
             && let Some(mut rival) = self.look(self.books.position(twin.kind), slot)
             && (rival.cells, rival.meta.backend()) == (twin.cells, holder.backend())
-            && let Some(rivals) = self.record(&rival)
+            && let Some(rival_record) = self.record(&rival)
         {
             let claim = |of: &Record| (of.state != State::Closed, of.version, of.body);
-            if claim(&rivals) > claim(record) {
+            if claim(&rival_record) > claim(record) {
                 if !rival.note.is_told {
                     self.tell(&mut rival);
                 }

@@ -7,7 +7,9 @@ use crate::table::Meta;
 
 const STAMP_BITS: u32 = 20;
 const STAMP: u64 = (1 << STAMP_BITS) - 1;
+const _: () = assert!(clock::BITS + STAMP_BITS + 2 <= u64::BITS, "a note fits a word");
 
+/// What peers know of one entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Note {
     /// Of the entry's record. Until that is told, the time at which the entry was noticed.
@@ -30,6 +32,7 @@ pub struct Ledger {
     pub kind: Kind,
     /// Each slot's meta word when it was last dealt with. Empty until a service needs the table.
     pub metas: Vec<u64>,
+    /// Each slot's [`Note`], packed from the top down: version, stamp, `is_told`, `is_used`.
     notes: Vec<u64>,
 }
 

@@ -4,6 +4,10 @@
 //! A [`Replica`] reads and writes the table beside the workers, on a thread of its own. It finds
 //! changes by comparing the table with a ledger of what peers know, and sends each to all of them.
 //! A snapshot, on connecting or after a gap, is a lap through the table in the same records.
+//!
+//! From the wire inwards: `wire` has the messages, `session` one connection, and `steps` what is
+//! done and when. `desk` finds what to tell, and `import` applies what is told, by the rules of
+//! `conflict`. `names` and `kinds` translate between the table's entries and records.
 
 mod audit;
 mod clock;

@@ -1,5 +1,8 @@
 //! Between this replica's ids and the names that all replicas share.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use rustc_hash::FxHashMap;
 use sidelane_api::config::Protocol;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -20,6 +23,11 @@ fn number(protocol: Protocol) -> u8 {
     }
 }
 
+/// What all replicas know a frontend of a service by.
+fn name_of(frontend: &Frontend) -> (IpAddr, u8) {
+    (frontend.vip, number(frontend.protocol))
+}
+
 /// What an entry's ids stand for here.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
@@ -35,7 +43,7 @@ impl Subject<'_> {
     }
 
     /// The backend's address, if flows are translated to it.
-    pub fn target(&self) -> Option<std::net::IpAddr> {
+    pub fn target(&self) -> Option<IpAddr> {
         let frontend = self.frontend.filter(|frontend| frontend.mode.is_nat())?;
         self.backend.targets[family(frontend.vip)]?.address
     }
@@ -44,7 +52,7 @@ impl Subject<'_> {
         Origin {
             service: self.service.config.name.clone(),
             association_group: self.service.config.association_group.clone(),
-            frontend: self.frontend.map(|frontend| (frontend.vip, number(frontend.protocol))),
+            frontend: self.frontend.map(name_of),
             backend: self.backend.name.clone(),
             target: self.target(),
         }
@@ -55,8 +63,7 @@ impl Subject<'_> {
         // The other records pass from frontend to frontend as an association uses its paths.
         let is_of_frontend =
             matches!(body, Body::Flow { .. } | Body::Nat { .. } | Body::Path { .. });
-        let frontend = self.frontend.filter(|_| is_of_frontend);
-        let frontend = frontend.map(|frontend| (frontend.vip, number(frontend.protocol)));
+        let frontend = self.frontend.filter(|_| is_of_frontend).map(name_of);
         let mut buffer = [0; 128];
         let bytes = postcard::to_slice(&(frontend, body), &mut buffer).expect("bodies are short");
         xxh3_64_with_seed(bytes, xxh3_64_with_seed(self.backend.name.as_bytes(), 0))
@@ -86,8 +93,7 @@ impl Directory {
         let service = tables.service(*self.services.get(&origin.service)?);
         let frontend = match origin.frontend {
             Some(wanted) if service.config.tracking() => {
-                let mut frontends = service.frontends.iter();
-                Some(frontends.find(|each| (each.vip, number(each.protocol)) == wanted)?)
+                Some(service.frontends.iter().find(|each| name_of(each) == wanted)?)
             }
             None if service.config.affinity.is_some() => None,
             _ => return None,
@@ -170,7 +176,7 @@ pub fn digest_services(tables: &Tables) -> u64 {
         let groups = config.groups.iter().map(|group| (&group.name, group.weight.unwrap_or(1)));
         let facts = (
             (&config.name, vips, ports, config.mode.to_string(), config.hash.to_string()),
-            (backends.collect::<Vec<_>>(), groups.collect::<std::collections::BTreeSet<_>>()),
+            (backends.collect::<Vec<_>>(), groups.collect::<BTreeSet<_>>()),
         );
         let bytes = postcard::to_extend(&facts, Vec::new()).expect("a vector can grow");
         xxh3_64_with_seed(&bytes, service.hash_seed)

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::address::{Address, with_family};
 use crate::records::Kind;
 use crate::snapshot::Service;
-use crate::table::{Place, Words};
+use crate::table::{Meta, Place, Words};
 use crate::wire::transport::Ports;
 
 /// A hint that finds no room only delays its entry until the next audit.
@@ -24,6 +24,7 @@ pub struct Outlet {
     has_peers: AtomicBool,
 }
 
+/// What exists only once flow sync is turned on.
 struct On {
     /// The same on all replicas, and secret.
     key: u64,
@@ -79,6 +80,6 @@ impl Outlet {
 }
 
 #[inline(never)]
-fn meta_at<K: Words, V: Words>(place: &Place<K, V>) -> Option<crate::table::Meta> {
+fn meta_at<K: Words, V: Words>(place: &Place<K, V>) -> Option<Meta> {
     place.find().map(|entry| entry.meta)
 }

@@ -37,6 +37,7 @@ pub enum Handover {
     Sent(BTreeMap<Link, u64>),
 }
 
+/// The connections to the peers, and the work that is under way for them.
 pub struct Protocol {
     pub settings: Settings,
     pub sessions: BTreeMap<Link, Session>,
@@ -236,8 +237,8 @@ impl Protocol {
     fn send_snapshots(&mut self, desk: &mut Desk) -> bool {
         let (room, mut is_behind) = (self.settings.queue / 4, false);
         for session in self.sessions.values_mut().filter(|session| session.snapshot.is_some()) {
-            is_behind |=
-                (0..SLICES).all(|_| session.queued(Lane::Snapshot) <= room && go_on(session, desk));
+            is_behind |= (0..SLICES)
+                .all(|_| session.queued(Lane::Snapshot) <= room && send_slice(session, desk));
             if desk.books.is_hurried {
                 self.hurried_until = desk.cx.now + HURRY;
             }
@@ -247,7 +248,7 @@ impl Protocol {
 }
 
 /// Sends one more slice of a snapshot. Returns false at its end.
-fn go_on(session: &mut Session, desk: &mut Desk) -> bool {
+fn send_slice(session: &mut Session, desk: &mut Desk) -> bool {
     let Some(snapshot) = &mut session.snapshot else { return false };
     match snapshot.lap.next(&desk.books.ledgers) {
         Some(slice) => {
