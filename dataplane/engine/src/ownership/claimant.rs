@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crossbeam_queue::ArrayQueue;
 use sidelane_api::config::{self, Announce, Mac};
 use sidelane_api::messages::OwnerRow;
 
@@ -31,7 +32,7 @@ const SERVICES_A_MILLISECOND: usize = 20;
 pub struct Identity {
     /// Shown to people, on the other replicas.
     pub name: String,
-    /// Another for each process.
+    /// Random, and new for each process.
     pub incarnation: u64,
     /// With one, flows are taken to be copied to the peers.
     pub key: Option<Key>,
@@ -99,9 +100,11 @@ pub struct Speaker {
 /// This replica's part in one network.
 pub(super) struct Member {
     pub election: Election,
+    /// The VIPs for BGP, each with the reason, if any, not to announce it.
     pub routed: BTreeMap<IpAddr, Option<&'static str>>,
     /// Why it wants no traffic here.
     pub obstacle: Option<&'static str>,
+    /// What [`Fitness::links`] last said of its port.
     link: Option<u64>,
 }
 
@@ -137,8 +140,9 @@ struct State {
     /// How many elections it has begun. Each has an incarnation of its own.
     elections: u64,
     announcer: Announcer,
-    /// Their flags were copied from older ones, or guessed.
+    /// A new snapshot's claims are copied from older ones or guessed, so all must be set again.
     has_new_claims: bool,
+    /// What [`Claimant::tick`] is going to return.
     has_news: bool,
 }
 
@@ -168,20 +172,17 @@ impl Claimant {
         let shared = state.shared.clone();
         let exchange = &shared.neighbors.exchange;
         let effect = &mut |each: Effect| {
-            exchange.generated.fetch_add(
-                matches!(each, Effect::Send { .. } | Effect::Announce { .. }).into(),
-                Relaxed,
-            );
+            if matches!(each, Effect::Send { .. } | Effect::Announce { .. }) {
+                exchange.generated.fetch_add(1, Relaxed);
+            }
             effect(each);
         };
         state.follow(tables, now, effect);
         state.assess(fitness, now);
-        for _ in 0..exchange.heartbeats.len() {
-            exchange.heartbeats.pop().inspect(|diverted| state.hear(diverted, now, effect));
+        for diverted in drain(&exchange.heartbeats) {
+            state.hear(&diverted, now, effect);
         }
-        for Diverted { network, frame } in
-            (0..exchange.routing.len()).map_while(|_| exchange.routing.pop())
-        {
+        for Diverted { network, frame } in drain(&exchange.routing) {
             if let Some((network, frame)) = state.networks.get(network).zip(relay::inward(&frame)) {
                 effect(Effect::ToKernel { network: &network.config.name, frame: &frame });
             }
@@ -266,6 +267,7 @@ impl State {
             tables.networks.get(id).is_none_or(|new| new.link_differs(old) || new.mtu != old.mtu)
         };
         for (id, mut member) in self.members.extract_if(.., has_gone) {
+            // A last heartbeat without bids spares the peers the wait for its silence.
             member.election.offer(&BTreeMap::new(), now);
             member.election.tick(now, &mut |action| {
                 if let Action::Send(heartbeat) = action {
@@ -373,7 +375,12 @@ impl State {
     }
 }
 
-/// Nothing suggests that there are replicas, and the network was asked to be left in peace.
+/// Takes no more than is there now, so that a flood can't keep a tick from ending.
+fn drain(queue: &ArrayQueue<Diverted>) -> impl Iterator<Item = Diverted> {
+    (0..queue.len()).map_while(|_| queue.pop())
+}
+
+/// Whether to send no heartbeats: the network announces nothing, and no secret suggests replicas.
 fn keeps_quiet(network: &Network, identity: &Identity) -> bool {
     network.config.announce == Announce::None && identity.key.is_none()
 }

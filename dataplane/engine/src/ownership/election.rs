@@ -23,8 +23,9 @@ use crate::Time;
 use crate::address::family;
 
 /// How long others get to speak up before an address is first taken.
-pub const LISTENING: Duration = Duration::from_millis(250);
-/// Repairs the caches that a replica spoilt which came and went unheard.
+const LISTENING: Duration = Duration::from_millis(250);
+/// How often all that is held is announced again. A replica that came and went unheard may have
+/// left its MAC in the neighbours' caches.
 pub const REFRESH: Duration = Duration::from_secs(30);
 /// The rank of the one NAT address of each family that a replica wants most. Without it, the hash
 /// would often leave a replica with none.
@@ -91,6 +92,7 @@ pub enum Action {
     Lost { mac: Mac, name: String },
 }
 
+/// One address: this replica's bid for it, the others' bids, and what has come of them.
 pub struct Seat {
     pub offer: Offer,
     pub tenure: Tenure,
@@ -113,7 +115,7 @@ impl Seat {
         self.rivals.iter().any(|(_, bid)| bid.rank > 0)
     }
 
-    /// Whether the rival's bid is another than before.
+    /// Sets or withdraws a rival's bid, and tells whether that changed it.
     fn set_rival(&mut self, sender: Sender, bid: Option<Bid>) -> bool {
         let at = self.rivals.iter().position(|&(rival, _)| rival == sender);
         let before = at.map(|at| self.rivals.swap_remove(at).1);
@@ -200,7 +202,8 @@ impl Election {
         }
         let sources = offers.iter().filter(|(_, offer)| offer.purpose == Purpose::NatSource);
         self.nat_sources = sources.map(|(&address, _)| address).collect();
-        // Even if no seat is left, what depends on NAT addresses must be looked at.
+        // A NAT address that has gone leaves no seat unsettled, but the ranks of others may depend
+        // on it. Any unsettled seat makes the next tick look into that.
         self.unsettled.extend(offers.keys().next());
     }
 
@@ -210,7 +213,7 @@ impl Election {
         }
         for (&address, seat) in &mut self.seats {
             self.unsettled.insert(address);
-            // It may have been deaf.
+            // It may have missed heartbeats, so it listens again before it takes anything.
             if condition == Condition::Able {
                 seat.listens_until = now + LISTENING;
                 self.wakeups.insert((seat.listens_until, address));
@@ -336,6 +339,7 @@ impl Election {
     ) {
         let Some(seat) = self.seats.get_mut(&address) else { return };
         let Offer { purpose, merit, is_tied } = seat.offer;
+        // Merit counts double, so that the lack of a NAT address only decides between equals.
         let rank = match purpose {
             _ if self.condition != Condition::Able => 0,
             Purpose::NatSource if !is_tied => FAVOURITE - u8::from(!is_favourite),

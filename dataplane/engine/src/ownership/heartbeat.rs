@@ -10,15 +10,22 @@ use xxhash_rust::xxh3::xxh3_64;
 
 const MAGIC: &[u8; 4] = b"SDLN";
 const VERSION: u8 = 1;
+/// A flag of the heartbeat.
 const SIGNED: u8 = 1;
+/// The flags of a bid.
 const HOLDS: u8 = 1;
 const TIED: u8 = 2;
 
+/// The magic, version, flags, MAC, incarnation and sequence number.
+const HEADER: usize = 4 + 1 + 1 + 6 + 8 + 8;
 const LONGEST_NAME: usize = 63;
-const LONGEST_ADDRESS: usize = 17;
+/// With the byte that gives its family.
+const LONGEST_ADDRESS: usize = 1 + 16;
+/// An address, a rank, flags and a term.
+const LONGEST_BID: usize = LONGEST_ADDRESS + 3;
 const SIGNATURE: usize = 32;
-/// All but the bids.
-const OVERHEAD: usize = 28 + 1 + LONGEST_NAME + 2 * LONGEST_ADDRESS + 2 + SIGNATURE;
+/// All but the bids. The name and the bids come after their lengths.
+const OVERHEAD: usize = HEADER + 1 + LONGEST_NAME + 2 * LONGEST_ADDRESS + 2 + SIGNATURE;
 
 pub const ALL_ADDRESSES: RangeInclusive<IpAddr> =
     IpAddr::V4(Ipv4Addr::UNSPECIFIED)..=IpAddr::V6(Ipv6Addr::from_bits(u128::MAX));
@@ -95,7 +102,7 @@ pub enum Unreadable {
 impl Heartbeat {
     /// How many bids always fit a payload of this length.
     pub const fn bids_within(payload: usize) -> usize {
-        (payload - OVERHEAD) / (LONGEST_ADDRESS + 3)
+        (payload - OVERHEAD) / LONGEST_BID
     }
 
     pub fn write(&self, key: Option<&Key>, out: &mut Vec<u8>) {

@@ -12,10 +12,9 @@ mod roster;
 mod rows;
 
 pub use claimant::{Claimant, Effect, Fitness, Identity, NatSources, Speaker};
-pub use election::{Action, Condition, Election, LISTENING, Offer, Purpose, REFRESH, Tenure};
+pub use election::{Action, Condition, Election, Offer, Purpose, REFRESH, Tenure};
 pub use exchange::LONGEST_FRAME;
 pub(crate) use exchange::{Diverted, Exchange};
 pub use heartbeat::{Heartbeat, Key, Sender};
 pub use relay::Resets;
 pub(crate) use relay::is_routing;
-pub use roster::SILENCE;

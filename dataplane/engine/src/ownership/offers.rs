@@ -9,6 +9,7 @@ use super::election::{Offer, Purpose};
 use crate::address::is_unicast;
 use crate::snapshot::{NetworkId, Tables};
 
+/// The rank that follows from a merit must fit a byte.
 const HIGHEST_MERIT: usize = 126;
 
 /// What one network has to attract.
@@ -53,7 +54,11 @@ pub fn offers(tables: &Tables) -> BTreeMap<NetworkId, Offers> {
         };
         if tables.claims.is_shared(network, vip) {
             let purpose = if users.full_nat { Purpose::FullNatVip } else { Purpose::Vip };
-            let merit = obstacle.map_or(2 - u8::from(users.without_backends), |_| 0);
+            let merit = match obstacle {
+                Some(_) => 0,
+                None if users.without_backends => 1,
+                None => 2,
+            };
             let is_tied = tables.index.nat(network).dnat && (users.dnat || users.full_nat);
             offers.elected.insert(vip, Offer { purpose, merit, is_tied });
         } else if tables.networks[network].config.announce == Announce::Bgp

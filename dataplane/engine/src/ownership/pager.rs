@@ -16,11 +16,13 @@ const PAGES_A_TICK: usize = 8;
 pub struct Pager {
     sender: Sender,
     name: String,
+    /// The most bids in one heartbeat.
     page: usize,
     sequence: u64,
     next_beat: Time,
     /// Where the next page in turn starts.
     cursor: IpAddr,
+    /// The addresses whose pages go out with the next tick.
     urgent: BTreeSet<IpAddr>,
     /// Changes are sent once more with the next beat, since their page's turn may be far off.
     recent: BTreeSet<IpAddr>,
@@ -50,6 +52,7 @@ impl Pager {
         self.recent.insert(address);
     }
 
+    /// Has a bid that is unchanged sent once, out of turn.
     pub fn answer(&mut self, address: IpAddr) {
         self.urgent.insert(address);
     }

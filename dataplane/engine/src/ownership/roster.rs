@@ -9,7 +9,7 @@ use super::pager::INTERVAL;
 use crate::Time;
 
 /// Five heartbeats in a row may be lost, and a take-over still has time to spare within a second.
-pub const SILENCE: Duration = Duration::from_millis(600);
+const SILENCE: Duration = Duration::from_millis(600);
 const MOST_PEERS: usize = 128;
 const MOST_STRANGERS: usize = 16;
 
@@ -31,22 +31,24 @@ pub enum Departure {
 pub struct Roster {
     peers: Vec<Peer>,
     strangers: Vec<(Mac, Time)>,
+    /// When [`Self::departures`] was last called.
     last_look: Option<Time>,
 }
 
 impl Roster {
-    /// `None` if the heartbeat is to be ignored, and else whether its sender is new or back. An
-    /// unrelated balancer, whose heartbeats are of no `concern`, is never listed.
-    pub fn admit(&mut self, heartbeat: &Heartbeat, concerns: bool, now: Time) -> Option<bool> {
+    /// `None` if the heartbeat is to be ignored, and else whether its sender is new or back. A
+    /// sender is listed only once it bids for one of our addresses: others are unrelated balancers.
+    pub fn admit(&mut self, heartbeat: &Heartbeat, concerns_us: bool, now: Time) -> Option<bool> {
         let Heartbeat { sender, sequence, .. } = *heartbeat;
         if let Some(peer) = self.peers.iter_mut().find(|peer| peer.sender == sender) {
             if sequence <= peer.sequence {
                 return None;
             }
             (peer.sequence, peer.heard) = (sequence, now);
-            return (peer.is_live || concerns).then(|| !std::mem::replace(&mut peer.is_live, true));
+            return (peer.is_live || concerns_us)
+                .then(|| !std::mem::replace(&mut peer.is_live, true));
         }
-        if !concerns {
+        if !concerns_us {
             return None;
         }
         if self.peers.len() == MOST_PEERS {
