@@ -1,14 +1,45 @@
 //! ICMP (RFC 792) and ICMPv6 (RFC 4443).
 
-use super::checksum::Sum;
+use super::checksum::{self, Sum};
 use super::ip::{self, Datagram, Layout};
 use super::translate::{self, Passage};
 use super::transport::Flow;
-use super::{Frame, array, be16, be32, ethernet, put};
+use super::{Frame, array, be16, be32, ethernet, ndp, put};
 use crate::address::Address;
 
 pub const HEADER: usize = 8;
 const CHECKSUM: usize = 2;
+/// Where a ping has its id and sequence number, and an error its MTU.
+pub const REST: usize = 4;
+
+const V4_ECHO_REPLY: u8 = 0;
+const V4_UNREACHABLE: u8 = 3;
+const V4_ECHO_REQUEST: u8 = 8;
+const V4_TIME_EXCEEDED: u8 = 11;
+const V4_PARAMETER_PROBLEM: u8 = 12;
+/// Codes of [`V4_UNREACHABLE`].
+const V4_NO_PORT: u8 = 3;
+const V4_FRAGMENTATION_NEEDED: u8 = 4;
+
+const V6_UNREACHABLE: u8 = 1;
+const V6_TOO_BIG: u8 = 2;
+const V6_TIME_EXCEEDED: u8 = 3;
+const V6_PARAMETER_PROBLEM: u8 = 4;
+const V6_ECHO_REQUEST: u8 = 128;
+const V6_ECHO_REPLY: u8 = 129;
+/// A code of [`V6_UNREACHABLE`].
+const V6_NO_PORT: u8 = 4;
+
+/// The longest datagram that every IPv4 host accepts.
+const V4_LONGEST_ERROR: usize = 576;
+
+pub fn echo_request<A: Address>() -> u8 {
+    if A::V4 { V4_ECHO_REQUEST } else { V6_ECHO_REQUEST }
+}
+
+pub fn echo_reply<A: Address>() -> u8 {
+    if A::V4 { V4_ECHO_REPLY } else { V6_ECHO_REPLY }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -24,11 +55,16 @@ pub enum Kind {
 impl Kind {
     pub fn of<A: Address>(message: &[u8]) -> Self {
         match (A::V4, message[0], message[1]) {
-            (true, 8, _) | (false, 128, _) => Self::Ping,
-            (true, 3, 4) => Self::Error { mtu: Some(be16(message, 6).into()) },
-            (false, 2, _) => Self::Error { mtu: Some(be32(message, 4) as usize) },
-            (true, 3 | 11 | 12, _) | (false, 1 | 3 | 4, _) => Self::Error { mtu: None },
-            (false, super::ndp::SOLICITATION | super::ndp::ADVERTISEMENT, _) => Self::Neighbor,
+            (true, V4_ECHO_REQUEST, _) | (false, V6_ECHO_REQUEST, _) => Self::Ping,
+            (true, V4_UNREACHABLE, V4_FRAGMENTATION_NEEDED) => {
+                Self::Error { mtu: Some(be16(message, REST + 2).into()) }
+            }
+            (false, V6_TOO_BIG, _) => Self::Error { mtu: Some(be32(message, REST) as usize) },
+            (true, V4_UNREACHABLE | V4_TIME_EXCEEDED | V4_PARAMETER_PROBLEM, _)
+            | (false, V6_UNREACHABLE | V6_TIME_EXCEEDED | V6_PARAMETER_PROBLEM, _) => {
+                Self::Error { mtu: None }
+            }
+            (false, ndp::SOLICITATION | ndp::ADVERTISEMENT, _) => Self::Neighbor,
             _ => Self::Other,
         }
     }
@@ -67,15 +103,16 @@ pub fn error<A: Address>(
     bytes: &[u8],
 ) -> Frame {
     let (kind, mtu) = match (A::V4, error) {
-        (true, Error::PortUnreachable) => ([3, 3], 0),
-        (true, Error::TimeExceeded) => ([11, 0], 0),
-        (true, Error::TooBig { mtu }) => ([3, 4], mtu),
-        (false, Error::PortUnreachable) => ([1, 4], 0),
-        (false, Error::TimeExceeded) => ([3, 0], 0),
-        (false, Error::TooBig { mtu }) => ([2, 0], mtu),
+        (true, Error::PortUnreachable) => ([V4_UNREACHABLE, V4_NO_PORT], 0),
+        (true, Error::TimeExceeded) => ([V4_TIME_EXCEEDED, 0], 0),
+        (true, Error::TooBig { mtu }) => ([V4_UNREACHABLE, V4_FRAGMENTATION_NEEDED], mtu),
+        (false, Error::PortUnreachable) => ([V6_UNREACHABLE, V6_NO_PORT], 0),
+        (false, Error::TimeExceeded) => ([V6_TIME_EXCEEDED, 0], 0),
+        (false, Error::TooBig { mtu }) => ([V6_TOO_BIG, 0], mtu),
     };
     // RFC 1812 and RFC 4443 ask for as much of the offender as fits these sizes.
-    let room = if A::V4 { 576 } else { ip::V6_MINIMUM_MTU } - Layout::<A>::LEN - HEADER;
+    let room =
+        if A::V4 { V4_LONGEST_ERROR } else { ip::V6_MINIMUM_MTU } - Layout::<A>::LEN - HEADER;
     let quote = &bytes[offender.start..offender.end.min(bytes.len()).min(offender.start + room)];
     let header = ip::Header::new(offender.destination, offender.source, Layout::<A>::ICMP);
     frame(link, header, &[&kind, &[0, 0], &(mtu as u32).to_be_bytes(), quote])
@@ -91,11 +128,11 @@ pub fn answer_ping<A: Address>(frame: &mut [u8], ping: &Datagram<A>) {
         header[Layout::<A>::HOPS] = ip::DEFAULT_HOPS;
     }
     let message = &mut frame[ping.payload..];
-    let (request, reply) = (message[0], if A::V4 { 0 } else { 129 });
+    let (request, reply) = (message[0], echo_reply::<A>());
     message[0] = reply;
     Sum::default().replace([request, 0, 0, 0], [reply, 0, 0, 0]).patch(message, CHECKSUM);
     // The update gives 0 where a message of nothing but zeros needs all ones. Both mean the same.
-    let field = super::checksum::for_udp(array(message, CHECKSUM));
+    let field = checksum::for_udp(array(message, CHECKSUM));
     put(message, CHECKSUM, field);
 }
 

@@ -4,9 +4,8 @@ use std::ops::RangeInclusive;
 
 use sidelane_api::config::Protocol;
 
-use super::ip::{self, Layout};
 use super::transport::Flow;
-use super::{Frame, be16, be32, ethernet, icmp, sctp, tcp};
+use super::{Frame, be32, ethernet, icmp, ip, sctp, tcp};
 use crate::address::Address;
 
 /// NAT hands out none of these, so an answer is never taken for a reply to a client.
@@ -20,23 +19,22 @@ pub struct Answer {
     pub is_open: bool,
 }
 
-/// `header` gives the addresses and the TTL.
+/// The token takes the place of the id and the sequence number.
 pub fn ping<A: Address>(link: ethernet::Header, header: ip::Header<A>, token: u32) -> Frame {
-    let start = [if A::V4 { 8 } else { 128 }, 0, 0, 0];
-    let header = ip::Header { protocol: Layout::<A>::ICMP, ..header };
+    let start = [icmp::echo_request::<A>(), 0, 0, 0];
     icmp::frame(link, header, &[&start, &token.to_be_bytes(), PING_DATA])
 }
 
 impl Answer {
     pub fn to_ping<A: Address>(message: &[u8]) -> Option<Self> {
-        let is_ours = message.get(icmp::HEADER..) == Some(PING_DATA)
-            && message[0] == if A::V4 { 0 } else { 129 };
-        is_ours.then(|| Self { token: be32(message, 4), is_open: true })
+        let is_ours =
+            message.get(icmp::HEADER..) == Some(PING_DATA) && message[0] == icmp::echo_reply::<A>();
+        is_ours.then(|| Self { token: be32(message, icmp::REST), is_open: true })
     }
 
     /// Reads a packet that has its protocol's least length.
     pub fn to_opening<A>(flow: &Flow<A>, header: &[u8]) -> Option<Self> {
-        if !SOURCE_PORTS.contains(&be16(header, 2)) {
+        if !SOURCE_PORTS.contains(&flow.ports.destination()) {
             return None;
         }
         let (token, is_open) = match flow.protocol {

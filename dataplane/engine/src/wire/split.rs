@@ -7,6 +7,8 @@ use crate::DropReason::{self, NoBuffer};
 use crate::address::Address;
 use crate::packet::{Packet, Pool, copy_from};
 
+const V4_OPTIONS: usize = 20;
+const V4_LONGEST_OPTIONS: usize = 40;
 const V6_FRAGMENT_HEADER: usize = 8;
 /// The bit of an IPv4 option's type that has it repeated in every fragment.
 const COPIED: u8 = 0x80;
@@ -48,18 +50,21 @@ pub fn split<A: Address, L: Pool>(
     })
 }
 
+/// Sets the fragment fields of a piece `offset` bytes into its datagram. Later pieces have padding
+/// in the place of the options that only the first may have, so that all headers are of one length.
 fn mark_v4(header: &mut [u8], offset: usize, more: bool) {
     let flags = be16(header, ip::V4_FLAGS);
     let offset_field = ((flags & ip::FRAGMENT_OFFSET) + (offset / 8) as u16) & ip::FRAGMENT_OFFSET;
     let more = if more { ip::MORE_FRAGMENTS } else { flags & ip::MORE_FRAGMENTS };
     ip::rewrite_v4(header, ip::V4_FLAGS, more | offset_field);
     if offset > 0 {
-        let mut options = [NO_OPERATION; 40];
-        let copied =
-            ip::v4_options(&header[20..]).filter(|option| option[0] & COPIED != 0).flatten();
+        let mut options = [NO_OPERATION; V4_LONGEST_OPTIONS];
+        let copied = ip::v4_options(&header[V4_OPTIONS..])
+            .filter(|option| option[0] & COPIED != 0)
+            .flatten();
         options.iter_mut().zip(copied).for_each(|(target, &byte)| *target = byte);
-        let options = &options[..header.len() - 20];
-        Sum::default().replace(&header[20..], options).patch(header, ip::V4_CHECKSUM);
-        header[20..].copy_from_slice(options);
+        let options = &options[..header.len() - V4_OPTIONS];
+        Sum::default().replace(&header[V4_OPTIONS..], options).patch(header, ip::V4_CHECKSUM);
+        header[V4_OPTIONS..].copy_from_slice(options);
     }
 }

@@ -99,7 +99,7 @@ impl Path {
             ),
             // Until the cookie comes back, a server keeps nothing (RFC 9260, section 5.1).
             ProbeProtocol::Sctp => (sctp::init(link, header(ip::SCTP), ports, token), None),
-            _ => (probe::ping(link, header(0), token), None),
+            _ => (probe::ping(link, header(ip::Layout::<A>::ICMP), token), None),
         };
         let carry = |frame: Frame| self.carry::<A>(network, link.length(), &frame, token);
         Some(Frames { probe: carry(probe)?, reset: reset.and_then(carry) })
@@ -119,6 +119,7 @@ impl Path {
                 Tunnel { mode: self.mode, source: network.of().source?, destination, gue_port };
             tunnel.wrap::<A>(&mut packet, link, frame.len() - link, token, || token).ok()?;
         });
+        // Wrapping leaves the two MACs to its caller.
         packet.head_mut()[..12].copy_from_slice(&frame[..12]);
         Some(packet.to_vec())
     }
