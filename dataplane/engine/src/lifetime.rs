@@ -1,6 +1,6 @@
 //! How long entries live, and how packets move them from state to state.
 
-use sidelane_api::config::{Locality, LocalityPolicy, Protocol, Service};
+use sidelane_api::config::{Locality, LocalityPolicy, Protocol, Service, Span};
 
 use crate::table::{Meta, State};
 
@@ -36,11 +36,16 @@ impl State {
     }
 }
 
-/// After this many silent seconds a SYN or INIT is taken for a new connection.
-const SILENT: u32 = 15;
+/// After this much silence a SYN or INIT is taken for a new connection.
+const SILENT_SECONDS: u32 = 15;
 /// An entry that was seen in this second or the last never gives way, so that a flow can be
 /// confirmed even in a flood.
-const PROTECTED: u32 = 2;
+const PROTECTED_SECONDS: u32 = 2;
+
+/// A timeout in the unit of entries' stamps, rounded up.
+pub fn whole_seconds(timeout: Span) -> u32 {
+    timeout.0.as_secs_f64().ceil() as u32
+}
 
 /// A service's timeouts for one protocol, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +60,7 @@ pub struct Lifetime {
 impl Lifetime {
     pub fn new(service: &Service, protocol: Protocol) -> Self {
         let default = if protocol == Protocol::Udp { 5 * 60 } else { 6 * 60 * 60 };
-        let idle = service.idle_timeout.map_or(default, |span| span.0.as_secs_f64().ceil() as u32);
+        let idle = service.idle_timeout.map_or(default, whole_seconds);
         // A flow can come home only when its entry is stamped.
         let moves_flows = |rule: &Locality| rule.rehome || rule.policy == LocalityPolicy::Require;
         let may_move = protocol == Protocol::Udp && service.locality.iter().any(moves_flows);
@@ -71,6 +76,7 @@ impl Lifetime {
     #[inline(always)]
     pub fn has_expired(self, meta: Meta, second: u64) -> bool {
         let timeout = self.timeout(meta.state());
+        // The last packet may have come this much later than the stamp says.
         let unstamped = if meta.state() == State::Confirmed { self.refresh.into() } else { 1 };
         meta.age(second) >= timeout + unstamped
     }
@@ -78,8 +84,8 @@ impl Lifetime {
     /// Whether the entry gives way to a new flow when there is no other room.
     pub fn is_expendable(self, meta: Meta, second: u64) -> bool {
         let silence = match meta.state() {
-            State::Closed | State::New => PROTECTED,
-            State::Established => self.short.max(PROTECTED),
+            State::Closed | State::New => PROTECTED_SECONDS,
+            State::Established => self.short.max(PROTECTED_SECONDS),
             State::Confirmed => (self.idle / 2).max(self.short) + u32::from(self.refresh),
         };
         meta.age(second) >= silence
@@ -108,5 +114,5 @@ impl Lifetime {
 
 /// Whether a SYN or INIT on this entry can be taken for a new connection.
 pub fn may_reopen(meta: Meta, second: u64) -> bool {
-    meta.state() == State::Closed || meta.age(second) >= SILENT
+    meta.state() == State::Closed || meta.age(second) >= SILENT_SECONDS
 }

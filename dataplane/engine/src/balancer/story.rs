@@ -12,7 +12,7 @@ use crate::address::Address;
 use crate::lifetime::Signal;
 use crate::snapshot::{Backend, Frontend, Network, NextHop, Service};
 use crate::steer::choice::{self, Choice, Finding};
-use crate::steer::{self, Context, Course, Stop, nat, sctp, sctp_nat};
+use crate::steer::{self, Context, Course, Stop, nat, sctp};
 use crate::table::Meta;
 use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
@@ -172,8 +172,9 @@ impl<'a, A: Address> Story<'a, A> {
             (None, None) => "refused: the service has no backend that takes new flows".into(),
             _ if choice.is_remembered => "affinity holds the client to this backend".into(),
             _ => {
-                self.say("hash", by_hash(service, &choice));
-                by_hash(service, &choice)
+                let reason = by_hash(service, &choice);
+                self.say("hash", &reason);
+                reason
             }
         };
         choice.backend
@@ -249,13 +250,7 @@ impl<'a, A: Address> Story<'a, A> {
     /// A packet for which no service listens.
     fn reply(&mut self) {
         let (cx, network, flow) = (self.cx, self.network, self.flow);
-        let course = match flow.protocol {
-            _ if !cx.tables.index.nat(network.id).any => None,
-            Protocol::Sctp => {
-                sctp_nat::from_backend(cx, network.id, &flow, false).ok().flatten().map(|it| it.0)
-            }
-            _ => nat::from_backend(cx, network.id, &flow, None).ok().flatten(),
-        };
+        let course = nat::existing_reply(cx, network.id, &flow).ok().flatten();
         let Some((course, to)) = course.and_then(|course| Some((course, course.translation?)))
         else {
             return self.stray();

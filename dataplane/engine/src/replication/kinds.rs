@@ -7,6 +7,7 @@ use sidelane_api::config::Protocol::Sctp;
 use super::names::Subject;
 use super::wire::{Body, Source, join_ports, split_ports};
 use crate::address::{Address, family};
+use crate::lifetime::whole_seconds;
 use crate::records::{AnyTagged, Claim, Kind, Records, Tagged, reply_key};
 use crate::steer::{Context, affinity, sctp, sctp_nat};
 use crate::table::{ANY_OWNER, Cells, Meta, Slots, Table, Words};
@@ -52,7 +53,7 @@ fn is_ipv6(kind: Kind) -> bool {
 pub fn subject<'a>(cx: &Context<'a>, kind: Kind, meta: Meta) -> Option<(Subject<'a>, u32)> {
     let (service, backend) = cx.tables.backend(meta.backend())?;
     if let Kind::Affinity(_) = kind {
-        let timeout = service.config.affinity?.0.as_secs_f64().ceil() as u32;
+        let timeout = whole_seconds(service.config.affinity?);
         let is_live = meta.owner() == service.id && affinity::is_live(cx, meta);
         return is_live.then_some((Subject { service, frontend: None, backend }, timeout));
     }

@@ -4,6 +4,7 @@
 
 use super::{Context, Stop};
 use crate::address::Address;
+use crate::lifetime::whole_seconds;
 use crate::records::Tagged;
 use crate::table::{Eviction, Meta, Place, State};
 
@@ -19,7 +20,7 @@ pub fn place<'a, A: Address>(
 pub fn is_live(cx: &Context, meta: Meta) -> bool {
     let timeout =
         cx.tables.backend(meta.backend()).and_then(|(service, _)| service.config.affinity);
-    timeout.is_some_and(|timeout| f64::from(meta.age(cx.second)) <= timeout.0.as_secs_f64().ceil())
+    timeout.is_some_and(|timeout| meta.age(cx.second) <= whole_seconds(timeout))
 }
 
 /// The client's record, if it has a live one.
@@ -42,6 +43,7 @@ pub fn remember<A: Address>(cx: &Context, service: u32, client: A, backend: u32)
     place.put(Meta::new(service, backend, state, cx.second), (), &Forgetting(cx));
 }
 
+/// Whether the record may name a backend that only a newer snapshot has.
 fn is_too_new(cx: &Context, meta: Meta) -> bool {
     cx.tables.backends.place(meta.backend()).is_none() && cx.snapshot.is_stale()
 }

@@ -4,10 +4,10 @@
 //! Whatever changes one changes the other alike, and both are checked against each other then.
 //! The reply's entry is also what reserves the port.
 
-use sidelane_api::config::Mode;
+use sidelane_api::config::{Mode, Protocol};
 
 use super::ports::PortSearch;
-use super::{Context, Course, Stop, choice};
+use super::{Context, Course, Stop, choice, sctp_nat};
 use crate::DropReason::{NoBackend, TableFull};
 use crate::address::Address;
 use crate::lifetime::Signal;
@@ -158,7 +158,9 @@ pub fn from_client<'a, A: Address>(
                     let reservation = course
                         .translation
                         .and_then(|to| reply_place(cx, frontend.network, &to).find());
-                    reservation.inspect(|entry| _ = entry.remove());
+                    if let Some(reservation) = reservation {
+                        reservation.remove();
+                    }
                     return Err(TableFull.into());
                 }
             },
@@ -242,7 +244,7 @@ fn allocate<A: Address>(
         let Some(source) = sources.offer(number, port) else { return Ok(None) };
         Ok(reserve(cx, frontend, flow, meta, source)?.then_some(source))
     };
-    // The port is taken only if the client has used it towards this backend at another VIP.
+    // The client's own port is free unless it has used it towards this backend at another VIP.
     if sources.is_client
         && let Some(source) = claim(0, flow.ports.source())?
     {
@@ -290,6 +292,21 @@ pub fn claim<K: Words, V: Words + PartialEq>(
         if entry.replace(meta, value) {
             return Ok(true);
         }
+    }
+}
+
+/// The course of a packet of any protocol, if it is a reply under NAT. Changes no entry.
+pub fn existing_reply<'a, A: Address>(
+    cx: &Context<'a>,
+    network: NetworkId,
+    flow: &Flow<A>,
+) -> Result<Option<Course<'a, A>>, Stop> {
+    match flow.protocol {
+        _ if !cx.tables.index.nat(network).any => Ok(None),
+        Protocol::Sctp => {
+            Ok(sctp_nat::from_backend(cx, network, flow, false)?.map(|(course, _)| course))
+        }
+        _ => from_backend(cx, network, flow, None),
     }
 }
 

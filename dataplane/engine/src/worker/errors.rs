@@ -10,7 +10,7 @@ use crate::DropReason::{
     TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
 };
 use crate::address::Address;
-use crate::steer::{self, Course, Stop, nat, sctp_nat};
+use crate::steer::{self, Course, Stop, nat};
 use crate::wire::icmp::{self, Kind};
 use crate::wire::ip::{self, Datagram};
 use crate::wire::transport::Flow;
@@ -77,13 +77,7 @@ impl<'a, L: Pool> Job<'a, L> {
     ) -> Result<Option<Course<'a, A>>, Stop> {
         let (cx, network) = (self.cx, self.network.id);
         let Some(frontend) = cx.tables.index.frontend_of(network, flow) else {
-            return match flow.protocol {
-                _ if !cx.tables.index.nat(network).any => Ok(None),
-                Protocol::Sctp => {
-                    Ok(sctp_nat::from_backend(cx, network, flow, false)?.map(|(course, _)| course))
-                }
-                _ => nat::from_backend(cx, network, flow, None),
-            };
+            return nat::existing_reply(cx, network, flow);
         };
         let client_tag = quoted_header.get(sctp::TAG..sctp::TAG + 4).map(|tag| be32(tag, 0));
         match steer::existing(cx, frontend, flow, client_tag)? {
