@@ -1,33 +1,21 @@
 //! The balancer's state as rows for operators.
 
+mod connections;
+
 use std::collections::{HashMap, HashSet};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::ops::Range;
 use std::sync::Arc;
 
-use sidelane_api::config::{BackendState, Protocol};
+pub use connections::Cursor;
+use sidelane_api::config::BackendState;
 use sidelane_api::messages::{
-    BackendRow, ConnectionRow, DropRow, Health, NeighborRow, ServiceRow, TablesStatus, Totals,
+    BackendRow, DropRow, Health, NeighborRow, ServiceRow, TablesStatus, Totals,
 };
 
 use super::Balancer;
-use crate::address::Address;
 use crate::counters::{Counter, Counters};
-use crate::records::{Kind, Tagged};
+use crate::records::Kind;
 use crate::snapshot::{Backend, NetworkId, Places, Pool, Service};
-use crate::steer::{self, Context};
-use crate::table::{Meta, Table, Words};
 use crate::{DropReason, Time};
-
-/// The buckets that one call of [`Balancer::connections`] reads.
-const SLICE: usize = 1024;
-
-/// How far a listing of connections has come.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Cursor {
-    table: usize,
-    bucket: usize,
-}
 
 impl Balancer {
     pub fn totals(&self) -> Totals {
@@ -77,11 +65,11 @@ impl Balancer {
         self.counters.iter().map(|counters| counters.traffic().get(backend)).fold([0, 0], add)
     }
 
+    /// The same for its present holder alone.
     fn traffic(&self, backend: u32) -> [u64; 2] {
-        add(
-            self.raw_traffic(backend),
-            self.inherited_traffic[backend as usize].map(u64::wrapping_neg),
-        )
+        let (all, inherited) =
+            (self.raw_traffic(backend), self.inherited_traffic[backend as usize]);
+        [all[0].wrapping_sub(inherited[0]), all[1].wrapping_sub(inherited[1])]
     }
 
     fn network_name(&self, service: &Service) -> String {
@@ -193,66 +181,10 @@ impl Balancer {
         }
         rows
     }
-
-    /// The next slice of the connections, which may be empty, or `None` at the end.
-    pub fn connections(&self, cursor: &mut Cursor, now: Time) -> Option<Vec<ConnectionRow>> {
-        let kind = *self.sweeper.kinds.get(cursor.table)?;
-        let (cx, end) = (self.context(now), self.shared.records.table(kind).buckets());
-        let buckets = cursor.bucket..end.min(cursor.bucket + SLICE);
-        let (v4, v6) = (cx.records.of::<Ipv4Addr>(), cx.records.of::<Ipv6Addr>());
-        let rows = match kind {
-            Kind::Flows(0) => Some(connections(&cx, &v4.flows, &buckets, false)),
-            Kind::Flows(_) => Some(connections(&cx, &v6.flows, &buckets, false)),
-            Kind::Nat(0) => Some(connections(&cx, &v4.nat, &buckets, true)),
-            Kind::Nat(_) => Some(connections(&cx, &v6.nat, &buckets, true)),
-            Kind::Paths(0) => Some(connections(&cx, &v4.paths, &buckets, false)),
-            Kind::Paths(_) => Some(connections(&cx, &v6.paths, &buckets, false)),
-            _ => None,
-        };
-        *cursor = match rows {
-            Some(_) if buckets.end < end => Cursor { bucket: buckets.end, ..*cursor },
-            _ => Cursor { table: cursor.table + 1, bucket: 0 },
-        };
-        Some(rows.unwrap_or_default())
-    }
 }
 
 fn add(a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
     [a[0].wrapping_add(b[0]), a[1].wrapping_add(b[1])]
-}
-
-fn connections<A: Address, V: Words>(
-    cx: &Context,
-    table: &Table<Tagged<A>, V>,
-    buckets: &Range<usize>,
-    is_nat: bool,
-) -> Vec<ConnectionRow> {
-    let row = |(client, meta, _): (Tagged<A>, Meta, V)| {
-        let frontend = cx.live(meta).ok()??;
-        let flow = client.flow_to(frontend.vip(), frontend.protocol);
-        // An entry may be left from before its service changed its mode or ports.
-        let suits_mode = frontend.protocol == Protocol::Sctp || is_nat == frontend.mode.is_nat();
-        cx.tables
-            .index
-            .frontend_of(frontend.network, &flow)
-            .filter(|current| suits_mode && current.id == frontend.id)?;
-        let course = steer::existing(cx, frontend, &flow, None).ok()??;
-        let (service, backend) = cx.tables.backend(course.backend)?;
-        Some(ConnectionRow {
-            network: cx.tables.networks[frontend.network].config.name.clone(),
-            service: service.config.name.clone(),
-            protocol: frontend.protocol,
-            client: SocketAddr::new(flow.source.into(), flow.ports.source()),
-            vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
-            backend: backend.name.clone(),
-            state: meta.state().name().into(),
-            idle_seconds: meta.age(cx.second),
-            nat_source: course
-                .translation
-                .map(|to| SocketAddr::new(to.source.into(), to.ports.source())),
-        })
-    };
-    table.entries(buckets.clone()).filter_map(row).collect()
 }
 
 /// Gives each backend's part of the service's new flows.

@@ -1,0 +1,81 @@
+//! Lists the connections, a slice of the tables at a time.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+
+use sidelane_api::config::Protocol;
+use sidelane_api::messages::ConnectionRow;
+
+use crate::address::Address;
+use crate::records::{Kind, Tagged};
+use crate::steer::{self, Context};
+use crate::table::{Meta, Table, Words};
+use crate::{Balancer, Time};
+
+/// The buckets that one call of [`Balancer::connections`] reads.
+const SLICE: usize = 1024;
+
+/// How far a listing of connections has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    table: usize,
+    bucket: usize,
+}
+
+impl Balancer {
+    /// The next slice of the connections, which may be empty, or `None` at the end.
+    pub fn connections(&self, cursor: &mut Cursor, now: Time) -> Option<Vec<ConnectionRow>> {
+        let kind = *self.sweeper.kinds.get(cursor.table)?;
+        let (cx, end) = (self.context(now), self.shared.records.table(kind).buckets());
+        let buckets = cursor.bucket..end.min(cursor.bucket + SLICE);
+        let (v4, v6) = (cx.records.of::<Ipv4Addr>(), cx.records.of::<Ipv6Addr>());
+        let rows = match kind {
+            Kind::Flows(0) => Some(connections(&cx, &v4.flows, &buckets, false)),
+            Kind::Flows(_) => Some(connections(&cx, &v6.flows, &buckets, false)),
+            Kind::Nat(0) => Some(connections(&cx, &v4.nat, &buckets, true)),
+            Kind::Nat(_) => Some(connections(&cx, &v6.nat, &buckets, true)),
+            Kind::Paths(0) => Some(connections(&cx, &v4.paths, &buckets, false)),
+            Kind::Paths(_) => Some(connections(&cx, &v6.paths, &buckets, false)),
+            _ => None,
+        };
+        *cursor = match rows {
+            Some(_) if buckets.end < end => Cursor { bucket: buckets.end, ..*cursor },
+            _ => Cursor { table: cursor.table + 1, bucket: 0 },
+        };
+        Some(rows.unwrap_or_default())
+    }
+}
+
+fn connections<A: Address, V: Words>(
+    cx: &Context,
+    table: &Table<Tagged<A>, V>,
+    buckets: &Range<usize>,
+    is_nat: bool,
+) -> Vec<ConnectionRow> {
+    let row = |(client, meta, _): (Tagged<A>, Meta, V)| {
+        let frontend = cx.live(meta).ok()??;
+        let flow = client.flow_to(frontend.vip(), frontend.protocol);
+        // An entry may be left from before its service changed its mode or ports.
+        let suits_mode = frontend.protocol == Protocol::Sctp || is_nat == frontend.mode.is_nat();
+        cx.tables
+            .index
+            .frontend_of(frontend.network, &flow)
+            .filter(|current| suits_mode && current.id == frontend.id)?;
+        let course = steer::existing(cx, frontend, &flow, None).ok()??;
+        let (service, backend) = cx.tables.backend(course.backend)?;
+        Some(ConnectionRow {
+            network: cx.tables.networks[frontend.network].config.name.clone(),
+            service: service.config.name.clone(),
+            protocol: frontend.protocol,
+            client: SocketAddr::new(flow.source.into(), flow.ports.source()),
+            vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
+            backend: backend.name.clone(),
+            state: meta.state().name().into(),
+            idle_seconds: meta.age(cx.second),
+            nat_source: course
+                .translation
+                .map(|to| SocketAddr::new(to.source.into(), to.ports.source())),
+        })
+    };
+    table.entries(buckets.clone()).filter_map(row).collect()
+}
