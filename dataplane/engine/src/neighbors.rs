@@ -17,6 +17,8 @@ use crate::wire::probe::Answer;
 
 /// The most neighbours that are resolved for the sake of NAT replies.
 pub const MOST_CLIENTS: usize = 1 << 16;
+/// The events, and the echoes, that may wait for housekeeping.
+const QUEUE: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Neighbor {
@@ -51,7 +53,7 @@ pub struct Neighbors {
 impl Neighbors {
     pub fn new(secret: [u64; 3]) -> io::Result<Self> {
         let macs = Table::new(4 * MOST_CLIENTS, secret)?;
-        let (events, echoes) = (ArrayQueue::new(4096), ArrayQueue::new(4096));
+        let (events, echoes) = (ArrayQueue::new(QUEUE), ArrayQueue::new(QUEUE));
         Ok(Self { macs, changes: AtomicU64::new(0), events, echoes, exchange: Exchange::default() })
     }
 
@@ -71,6 +73,7 @@ impl Neighbors {
     pub fn set(&self, neighbor: Neighbor, mac: Option<Mac>) {
         let place = self.place(neighbor);
         match mac {
+            // The word means nothing here, but an entry must have an owner other than 0.
             Some(mac) => place.put(Meta::new(1, 0, State::Confirmed, 0), MacWord::from(mac).0, &()),
             None => place.find().is_some_and(|entry| entry.remove()),
         };
@@ -87,7 +90,7 @@ impl Neighbors {
         let _ = self.events.push(event);
     }
 
-    /// Likewise.
+    /// An echo that finds the queue full is lost, and its probe times out.
     pub fn echo(&self, echo: Echo) {
         let _ = self.echoes.push(echo);
     }

@@ -41,6 +41,7 @@ pub fn winner(lots: &[Lot], hash: u64) -> Option<usize> {
 fn minus_ln(draw: u64) -> f64 {
     let halvings = (draw | 1).leading_zeros();
     let fraction = ((draw | 1) << halvings >> 11) as f64 / (1_u64 << 53) as f64;
+    // -ln(x) = 2 artanh(z), whose series converges fast for x between a half and one.
     let z = (1.0 - fraction) / (1.0 + fraction);
     let series = 1.0 + z * z * (1.0 / 3.0 + z * z * (1.0 / 5.0 + z * z / 7.0));
     f64::from(halvings) * std::f64::consts::LN_2 + 2.0 * z * series

@@ -70,11 +70,14 @@ impl Balancer {
         self.tables().clients(self.tables().networks.named(network)?.id)
     }
 
-    /// `next` has its networks already.
+    /// Makes the changes in `next`, which has its networks already, and drops removed networks'
+    /// clients.
     pub(super) fn place_clients(&mut self, next: &mut Tables, changes: Vec<ClientChanges>) {
         for network in self.tables().networks.iter() {
-            if next.networks.get(network.id).is_none() {
-                next.clients.get_mut(network.id.index()).map(Option::take);
+            if next.networks.get(network.id).is_none()
+                && let Some(clients) = next.clients.get_mut(network.id.index())
+            {
+                *clients = None;
             }
         }
         for ClientChanges { network, put, delete } in changes {

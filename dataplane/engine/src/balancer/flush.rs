@@ -23,9 +23,11 @@ const SLICE: usize = 4096;
 #[derive(Default)]
 pub struct Flush {
     pub connections: u64,
+    /// The first pass goes through the connections.
     listing: Cursor,
     /// An association goes whole: a tag or another path would bring back one that was flushed.
     associations: HashSet<u64>,
+    /// The second pass removes those associations' entries from every table.
     table: usize,
     bucket: usize,
 }
@@ -98,7 +100,7 @@ fn forget<A: Address>(
     };
     let network = cx.tables.networks.named(&row.network)?.id;
     let frontend = cx.tables.index.frontend_of(network, &flow)?;
-    // It would lead the flow straight back.
+    // The client's affinity would lead the flow straight back to its backend.
     remove(affinity::place(cx, frontend.service, source));
     if row.protocol == Protocol::Sctp {
         flush.associations.insert(sctp::place(cx, frontend.id, &flow).find()?.value.id);

@@ -69,10 +69,11 @@ pub fn attracts(config: &config::Service, places: &[Places], vip: IpAddr) -> boo
 /// whatever the other places have.
 fn keep_the_fittest(config: &config::Service, members: &mut Vec<&Backend>) {
     members.retain(|it| !it.is_down && config.weight_of(&config.backends[it.position]) > 0);
-    let unfitness =
-        |member: &Backend| config.backends[member.position].state != BackendState::Ready;
-    let least = members.iter().map(|member| unfitness(member)).min();
-    members.retain(|member| Some(unfitness(member)) == least);
+    let is_ready =
+        |member: &&Backend| config.backends[member.position].state == BackendState::Ready;
+    if members.iter().any(is_ready) {
+        members.retain(is_ready);
+    }
 }
 
 /// A member's part of its group's weight.

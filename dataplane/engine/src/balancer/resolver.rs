@@ -46,6 +46,7 @@ pub struct Resolver {
     is_eager: bool,
     entries: BTreeMap<Neighbor, Entry>,
     timers: BTreeSet<(Time, Neighbor)>,
+    /// How many entries have `is_client`.
     clients: usize,
 }
 
@@ -72,9 +73,10 @@ impl Resolver {
 
     /// Asks at once, and everyone instead of the last known MAC.
     fn doubt(&mut self, neighbor: Neighbor, now: Time) {
-        self.entries
-            .entry(neighbor)
-            .and_modify(|entry| entry.unanswered = entry.mac.is_some().into());
+        if let Some(entry) = self.entries.get_mut(&neighbor) {
+            // `ask` turns to the known MAC only while no solicitation is unanswered.
+            entry.unanswered = entry.mac.is_some().into();
+        }
         self.schedule(neighbor, Some(now));
     }
 
@@ -135,7 +137,9 @@ impl Resolver {
         };
         let kept: BTreeSet<_> = successor.into_iter().flat_map(neighbors).collect();
         for (neighbor, user) in neighbors(old).filter(|pair| !kept.contains(pair)) {
-            self.entries.entry(neighbor).and_modify(|entry| _ = entry.users.remove(&user));
+            if let Some(entry) = self.entries.get_mut(&neighbor) {
+                entry.users.remove(&user);
+            }
         }
     }
 
@@ -153,7 +157,7 @@ impl Resolver {
             match event {
                 Event::Wanted(neighbor) => self.want(neighbor, cx.now),
                 Event::Heard { neighbor, mac, asked } => {
-                    // Who asks for us under NAT is about to get replies.
+                    // Under NAT, a host that asks for our address is about to need replies.
                     if asked
                         && cx.tables.networks.get(neighbor.network).is_some()
                         && cx.tables.index.nat(neighbor.network).any

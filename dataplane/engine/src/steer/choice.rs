@@ -16,8 +16,8 @@ use crate::snapshot::{Frontend, Locals, Service, Tables};
 use crate::table::Meta;
 use crate::wire::transport::Flow;
 
-/// For this many seconds after a change was begun, a worker may still have the older snapshot.
-const SETTLING: u64 = 10;
+/// For this long after a change was begun, a worker may still have the older snapshot.
+const SETTLING_SECONDS: u64 = 10;
 
 /// What one rule of a service's `locality` makes of a client.
 #[derive(Clone, Copy)]
@@ -103,6 +103,7 @@ pub fn choose<A: Address>(cx: &Context, frontend: &Frontend, flow: Flow<A>) -> R
     Ok(backend)
 }
 
+/// Starts the client's affinity anew, if the service has any.
 fn note<A: Address>(cx: &Context, frontend: &Frontend, flow: &Flow<A>, backend: u32) {
     if cx.tables.service(frontend.service).config.affinity.is_some() {
         affinity::remember(cx, frontend.service, flow.source, backend);
@@ -144,7 +145,7 @@ pub fn moves<A: Address>(
 pub fn must_come_home(cx: &Context, frontend: &Frontend, client: IpAddr, meta: Meta) -> bool {
     let seen = cx.second.saturating_sub(meta.age(cx.second).into());
     frontend.protocol == Protocol::Udp
-        && seen <= cx.tables.changed + SETTLING
+        && seen <= cx.tables.changed + SETTLING_SECONDS
         && is_astray(cx, frontend, client, meta.backend())
 }
 

@@ -11,6 +11,7 @@ use crate::table::{ANY_OWNER, Eviction, Meta, Place, State};
 use crate::wire::ip::{Datagram, Fragment};
 
 const LIFETIME_SECONDS: u32 = 5;
+/// Flags that share a tag with the backend's id.
 const IS_REPLY: u32 = 1 << 31;
 const IS_TRANSLATED: u32 = 1 << 30;
 
@@ -34,6 +35,8 @@ impl Eviction for Oldest {
 /// The record of one fragment's datagram.
 pub struct Trail<'a, A> {
     cx: &'a Context<'a>,
+    /// The value is the translated source, tagged with the mark, and the translated destination,
+    /// tagged with the backend and the flags.
     place: Place<'a, FullKey<A>, (Tagged<A>, Tagged<A>)>,
     fragment: Fragment,
 }
@@ -95,7 +98,7 @@ impl<'a, A: Address> Trail<'a, A> {
         ))
     }
 
-    /// Counts a later fragment as gone.
+    /// Counts a later fragment as sent, and removes the record if it was the last one missing.
     pub fn pass(&self) {
         let Fragment { offset, length, more, .. } = self.fragment;
         let change = if more { length } else { offset.wrapping_neg() } as u32;

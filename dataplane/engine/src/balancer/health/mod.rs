@@ -61,12 +61,12 @@ impl Monitor {
         let mut outcomes = self.prober.collect(cx, send);
         for _ in 0..PROBES_A_TICK {
             let Some(key) = self.prober.next_due(cx.now) else { break };
+            let Some((service, _)) = cx.tables.backend(key.backend) else { continue };
             let Some((settings, check, _)) = find(&mut self.rosters, cx.tables, key) else {
                 continue;
             };
-            let network = cx.tables.backend(key.backend).map(|(service, _)| service.network);
-            let network = &cx.tables.networks[network.expect("its check was found")];
-            outcomes.extend(self.prober.probe(cx, (key, settings, check.path), network, send));
+            let network = &cx.tables.networks[service.network];
+            outcomes.extend(self.prober.probe(cx, key, settings, check.path, network, send));
         }
         for Outcome { key, sent, result } in outcomes {
             if let Some((settings, check, review)) = find(&mut self.rosters, cx.tables, key) {

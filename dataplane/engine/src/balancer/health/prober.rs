@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sidelane_api::config::{HealthCheck, Mac, ProbeProtocol};
+use sidelane_api::config::{HealthCheck, ProbeProtocol};
 
 use super::super::derive;
 use super::path::Path;
@@ -13,6 +13,9 @@ use crate::neighbors::{Echo, Neighbor};
 use crate::snapshot::Network;
 use crate::steer::Context;
 use crate::wire::probe::{Answer, SOURCE_PORTS};
+
+/// The longest that a new check waits for its first probe.
+const LONGEST_START: Duration = Duration::from_secs(5);
 
 /// Where to find a check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +45,9 @@ struct Probe {
 #[derive(Default)]
 pub struct Prober {
     seed: u64,
+    /// How many random numbers were drawn. It never repeats, so it gives checks their serials too.
     draws: u64,
+    /// How many source ports were tried.
     source_ports: u64,
     timers: BTreeSet<(Time, Key)>,
     /// By token, as are the next two.
@@ -68,7 +73,7 @@ impl Prober {
     /// Plans a new check's first probe, and returns its serial. Checks that start together are
     /// spread over their first interval.
     pub fn start(&mut self, backend: u32, place: usize, check: &HealthCheck, now: Time) -> u64 {
-        let due = now + self.up_to(check.interval().min(Duration::from_secs(5)));
+        let due = now + self.up_to(check.interval().min(LONGEST_START));
         self.timers.insert((due, Key { backend, place, serial: self.draws }));
         self.draws
     }
@@ -83,7 +88,9 @@ impl Prober {
     pub fn probe(
         &mut self,
         cx: &Context,
-        (key, check, path): (Key, &HealthCheck, Path),
+        key: Key,
+        check: &HealthCheck,
+        path: Path,
         network: &Network,
         send: &mut dyn FnMut(usize, &[u8]),
     ) -> Option<Outcome> {
@@ -92,7 +99,7 @@ impl Prober {
         let Ok(hop) = cx.backend_hop(network.id, key.backend, path.family) else {
             return Some(Outcome { key, sent: cx.now, result: Err(Failure::Unresolved) });
         };
-        let (hop, token): (Mac, _) = (hop.mac(), self.token());
+        let (hop, token) = (hop.mac(), self.token());
         let frames = path.frames(network, hop, self.source_port(cx, check, network), token)?;
         send(network.port, &frames.probe);
 
@@ -116,8 +123,8 @@ impl Prober {
         }
     }
 
-    /// They take turns. If an own address is a VIP too, its ports are left out, since answers to
-    /// them would be taken for clients.
+    /// The ports take turns. If an own address is a VIP too, those of its services are left out,
+    /// since answers to them would be taken for clients.
     fn source_port(&mut self, cx: &Context, check: &HealthCheck, network: &Network) -> u16 {
         let is_free = |port| {
             let listens = |protocol| {
