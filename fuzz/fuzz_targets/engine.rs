@@ -1,8 +1,7 @@
 //! No series of frames, waits and changes makes the engine panic or lose count of a packet.
 //!
-//! The input is a byte that picks the mode, then steps. A step is a byte of control, a length of
-//! two bytes, and a frame. The control's low five bits are the logarithm of a wait, and the bits
-//! above them are `CHANGE`, `MIRROR` and `BATCH`.
+//! The input is a byte that picks the service, then steps. A step is a byte of control, a length
+//! of two bytes, and a frame.
 
 #![no_main]
 
@@ -10,6 +9,18 @@ use sidelane_api::config::{BackendState, Config, Mode};
 use sidelane_api::load;
 use sidelane_engine::{Attachment, BURST, Balancer, HeapPacket, HeapPool, Settings, Time, Worker};
 
+// The bits of the first byte.
+const MODE: u8 = 0x07;
+const MULTIHOMING: u8 = 0x08;
+/// Keep no entries, if the service can do without.
+const UNTRACKED: u8 = 0x10;
+/// Leave a tunnel's backend only one address: that of IPv4 with `OVER_IPV4`, else that of IPv6.
+const ONE_FAMILY: u8 = 0x20;
+const OVER_IPV4: u8 = 0x80;
+
+// The bits of a step's control.
+/// The logarithm of the milliseconds to wait.
+const WAIT: u8 = 0x1f;
 /// Go on to the next set of backends.
 const CHANGE: u8 = 0x20;
 /// Answer what the engine sends. Replies under NAT are too hard to hit on by chance.
@@ -42,11 +53,12 @@ thread_local! {
 fn config(choice: u8, stage: usize) -> Config {
     let mut config = BASE.with(Config::clone);
     let service = &mut config.services[0];
-    service.mode = Mode::ALL[usize::from(choice & 7) % Mode::ALL.len()];
-    service.multihoming = Some(choice & 8 != 0);
-    service.tracking = Some(choice & 16 == 0 || service.multihoming() || service.mode.is_nat());
-    if choice & 32 != 0 && service.mode.is_tunnel() {
-        service.backends[0].addresses.remove(usize::from(choice >> 7));
+    service.mode = Mode::ALL[usize::from(choice & MODE) % Mode::ALL.len()];
+    service.multihoming = Some(choice & MULTIHOMING != 0);
+    service.tracking =
+        Some(choice & UNTRACKED == 0 || service.multihoming() || service.mode.is_nat());
+    if choice & ONE_FAMILY != 0 && service.mode.is_tunnel() {
+        service.backends[0].addresses.remove(usize::from(choice & OVER_IPV4 != 0));
     }
     // One backend at a time takes new flows, which spares each run the building of a full table.
     match stage % 4 {
@@ -116,7 +128,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     while let &[control, high, low, ref rest @ ..] = steps {
         let frame;
         (frame, steps) = rest.split_at(rest.len().min(u16::from_be_bytes([high, low]).into()));
-        millis += (1 << (control & 31)) - 1;
+        millis += (1 << (control & WAIT)) - 1;
         let now = Time::from_millis(millis);
         if control & CHANGE != 0 {
             stage += 1;

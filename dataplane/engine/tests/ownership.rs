@@ -210,7 +210,10 @@ impl World {
     fn fault(&self) -> Option<String> {
         self.addresses().into_iter().find_map(|address| {
             let (holders, cached) = (self.holders(address), self.cache.get(&address));
-            let is_right = matches!(holders[..], [only] if self.nodes[only].is_able() && cached == Some(&only));
+            let is_right = match holders[..] {
+                [only] => self.nodes[only].is_able() && cached == Some(&only),
+                _ => false,
+            };
             (!is_right).then(|| format!("{address} is held by {holders:?} and sent to {cached:?}"))
         })
     }

@@ -3,7 +3,8 @@
 use etherparse::IpNumber;
 use fastrand::Rng;
 use sidelane_api::config::{Protocol, Service};
-use sidelane_engine::BURST;
+use sidelane_api::messages::Totals;
+use sidelane_engine::{BURST, DropReason};
 
 use crate::rig::*;
 
@@ -44,7 +45,7 @@ fn samples(rig: &mut Rig, kind: Kind, client: u32) -> Vec<Vec<u8>> {
 
     let (_, forwarded) = Link::parse(&sent[1]);
     let source = etherparse::IpSlice::from_slice(forwarded).unwrap().source_addr();
-    let router = if source.is_ipv4() { Family::V4 } else { Family::V6 }.router();
+    let router = Family::of(source).router();
     frames.push(link.carry(&too_big(router, source, 9, forwarded)));
     if kind.mode.is_nat() {
         let reply = Message { payload: vec![7; 60], ..Message::parse(&sent[1]).reply() };
@@ -123,9 +124,7 @@ fn the_counters_add_up_under_damaged_frames() {
         rig.worker.abandon_held();
 
         let totals = rig.totals();
-        let output = |totals: &sidelane_api::messages::Totals| {
-            totals.forwarded + totals.answered + totals.generated
-        };
+        let output = |totals: &Totals| totals.forwarded + totals.answered + totals.generated;
         assert_eq!((totals.received - before.received, totals.held), (received, 0));
         assert_eq!(output(&totals) - output(&before), sent);
         assert!(totals.forwarded > received / 5 && totals.dropped > received / 5, "{totals:?}");
@@ -139,5 +138,5 @@ fn what_the_device_refuses_counts_as_dropped() {
         rig.send_all(kinds().into_iter().map(|kind| kind.message(0).with(Step::Open).frame()));
     rig.worker.unsent(0, 10);
     assert_eq!(rig.totals().forwarded, sent.len() as u64 - 10);
-    assert_eq!(rig.dropped(sidelane_engine::DropReason::TxFull), 10);
+    assert_eq!(rig.dropped(DropReason::TxFull), 10);
 }

@@ -166,10 +166,7 @@ fn an_answer_with_another_tag_counts_for_nothing() {
 
 #[test]
 fn connections_stay_with_a_backend_that_is_down_and_a_repeated_opening_leaves() {
-    for (mode, protocol) in [Mode::Dsr, Mode::FullNat]
-        .into_iter()
-        .flat_map(|mode| Protocol::ALL.iter().map(move |&protocol| (mode, protocol)))
-    {
+    for (mode, protocol) in modes_and_protocols() {
         let mut scene = Scene::new(mode, HealthCheck::default());
         let messages = (0..100).map(|client| Kind::new(mode, Family::V4, protocol).message(client));
         let is_its = |message: &Message| {

@@ -29,7 +29,7 @@ fn for_flows(mut test: impl FnMut(&mut Rig, &mut Rng, Mode, Message, Message)) {
 #[test]
 fn there_and_back_restores_the_packet() {
     for_flows(|rig, _, mode, request, translated| {
-        let family = if request.from.is_ipv4() { Family::V4 } else { Family::V6 };
+        let family = Family::of(request.from.ip());
         let backend = translated.link.to.0[5];
         let source = SocketAddr::new(family.own(), translated.from.port());
         let expected = Message {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use sidelane_api::config::{Mac, Mode, Protocol, Service};
+use sidelane_api::config::{Mac, Mode, Network, Protocol, Service};
 
 use crate::rig::*;
 
@@ -27,7 +27,10 @@ fn answer(rig: &mut Rig, family: Family, mac: Mac) {
 
 /// When the balancer asks for the address within this time, and whether it asks everyone.
 fn questions(rig: &mut Rig, address: IpAddr, millis: u64) -> Vec<(u64, bool)> {
-    let is_question = |(_, frame): &(u64, Vec<u8>)| matches!(Discovery::parse(frame), Some(Discovery::Question { about, .. }) if about == address);
+    let is_question = |(_, frame): &(u64, Vec<u8>)| match Discovery::parse(frame) {
+        Some(Discovery::Question { about, .. }) => about == address,
+        _ => false,
+    };
     let questions = rig.run(millis).into_iter().filter(is_question);
     questions.map(|(time, frame)| (time, !Link::parse(&frame).0.to.is_unicast())).collect()
 }
@@ -87,7 +90,7 @@ fn a_new_backend_on_an_old_address_is_looked_for_at_once() {
 #[test]
 fn a_network_that_moves_to_another_vlan_resolves_again() {
     let mut rig = resolved(Family::V4);
-    let moved = sidelane_api::config::Network { vlan: Some(8), ..network(None) };
+    let moved = Network { vlan: Some(8), ..network(None) };
     rig.balancer.replace(vec![moved], vec![unresolved()], rig.now).unwrap();
     assert_eq!(questions(&mut rig, Family::V4.backend(0), 100), [(0, true)]);
 }

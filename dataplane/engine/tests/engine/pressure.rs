@@ -1,6 +1,5 @@
 //! More flows than the table has room for.
 
-use sidelane_api::config::{Mode, Protocol};
 use sidelane_engine::DropReason;
 
 use crate::rig::*;
@@ -10,10 +9,7 @@ const KEPT: u32 = CONNECTIONS / 4;
 
 #[test]
 fn a_flood_breaks_no_confirmed_flow_and_is_counted() {
-    let modes = [Mode::Dsr, Mode::FullNat];
-    for (mode, &protocol) in
-        modes.into_iter().flat_map(|mode| Protocol::ALL.iter().map(move |each| (mode, each)))
-    {
+    for (mode, protocol) in modes_and_protocols() {
         let kind = Kind::new(mode, Family::V4, protocol);
         let frames = |clients: std::ops::Range<u32>, step| {
             clients.map(move |client| kind.message(client).with(step).frame())

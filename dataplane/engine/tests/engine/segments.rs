@@ -1,6 +1,7 @@
 //! Packets in several segments.
 
 use fastrand::Rng;
+use sidelane_api::config::Network;
 use sidelane_engine::DropReason;
 
 use crate::rig::*;
@@ -18,8 +19,7 @@ fn cuts_behind_the_headers_change_nothing() {
         let [mut whole, mut cut] = [(); 2].map(|()| {
             let mut rig = Rig::replay(10_000, services().collect());
             // An MTU at which IPv6 is fragmented for a tunnel, as IPv4 is.
-            let networks = VLANS
-                .map(|vlan| sidelane_api::config::Network { mtu: Some(1280), ..network(vlan) });
+            let networks = VLANS.map(|vlan| Network { mtu: Some(1280), ..network(vlan) });
             rig.balancer.replace(networks.into(), services().collect(), rig.now).unwrap();
             rig
         });

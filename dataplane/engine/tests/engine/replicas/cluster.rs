@@ -73,6 +73,7 @@ impl Cluster {
     pub fn settled(connections: u64, services: Vec<Vec<Service>>) -> Self {
         let mut cluster = Self::new(services.iter().map(|_| Rig::live(connections, Vec::new())));
         for (node, services) in services.into_iter().enumerate() {
+            // Uses up some ids, so that no two nodes give a backend the same one.
             for _ in 0..node {
                 cluster.nodes[node].rig.apply(services.clone());
                 cluster.nodes[node].rig.apply(Vec::new());
@@ -162,13 +163,11 @@ impl Cluster {
     }
 
     fn dial(&mut self) {
-        let mut dialled = [0_u8; 8];
-        for [from, to] in &self.connections {
-            dialled[from.node] |= u8::from(from.link.is_some()) << to.node;
-        }
-        for (from, dialled) in dialled.into_iter().enumerate().take(self.nodes.len()) {
+        for from in 0..self.nodes.len() {
             for to in 0..self.nodes.len() {
-                if dialled >> to & 1 == 0
+                let is_dialled =
+                    |[a, b]: &[End; 2]| (a.node, b.node) == (from, to) && a.link.is_some();
+                if !self.connections.iter().any(is_dialled)
                     && from != to
                     && self.nodes[from].replica.is_some()
                     && self.nodes[to].replica.is_some()

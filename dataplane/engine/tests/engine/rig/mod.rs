@@ -11,25 +11,11 @@ pub use chain::*;
 pub use frames::*;
 pub use message::*;
 pub use plan::*;
-use sidelane_api::config::{Mac, Mode, Protocol, Service};
+use sidelane_api::config::{Mac, Service};
 use sidelane_api::messages::{ConnectionRow, Totals};
 use sidelane_engine::{
     Attachment, BURST, Balancer, Cursor, DropReason, PortInfo, Settings, Time, Worker,
 };
-
-impl Kind {
-    /// The way to `service(0, mode, ..)`.
-    pub fn new(mode: Mode, family: Family, protocol: Protocol) -> Self {
-        Self { vlan: None, family, protocol, mode, vip: 0 }
-    }
-
-    /// Data from a client that uses this way.
-    pub fn message(self, client: u32) -> Message {
-        let (from, to) = (self.family.client(client), self.family.vip(self.vip));
-        let link = Link { vlan: self.vlan, ..Link::INBOUND };
-        Message { link, ..Message::new(self.protocol, from, to) }
-    }
-}
 
 /// Gives a worker one burst, and returns what it sends.
 pub fn process(worker: &mut Worker<Chain>, now: Time, burst: Vec<Chain>) -> Vec<Vec<u8>> {

@@ -6,6 +6,8 @@ use sidelane_api::config::{
     Backend, IpNet, Mac, Mode, Neighbor, Network, PortRange, Protocol, Route, Service, ServicePort,
 };
 
+use super::{Link, Message};
+
 pub const BALANCER_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 pub const ROUTER_MAC: Mac = Mac([2, 0, 0, 0, 0, 2]);
 pub const PORT: u16 = 80;
@@ -19,6 +21,10 @@ pub enum Family {
 
 impl Family {
     pub const ALL: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
 
     fn address(self, subnet: u8, host: u32) -> IpAddr {
         match self {
@@ -106,7 +112,7 @@ pub fn without_macs(mut service: Service) -> Service {
 /// The service, if it is a tunnel, with backends that have only an address of this family.
 pub fn tunnelled_over(family: Family, mut service: Service) -> Service {
     for backend in service.backends.iter_mut().filter(|_| service.mode.is_tunnel()) {
-        backend.addresses.retain(|address| address.is_ipv4() == (family == Family::V4));
+        backend.addresses.retain(|address| Family::of(*address) == family);
     }
     service
 }
@@ -121,6 +127,26 @@ pub struct Kind {
     pub protocol: Protocol,
     pub mode: Mode,
     pub vip: u8,
+}
+
+impl Kind {
+    /// The way to `service(0, mode, ..)`.
+    pub fn new(mode: Mode, family: Family, protocol: Protocol) -> Self {
+        Self { vlan: None, family, protocol, mode, vip: 0 }
+    }
+
+    /// Data from a client that uses this way.
+    pub fn message(self, client: u32) -> Message {
+        let (from, to) = (self.family.client(client), self.family.vip(self.vip));
+        let link = Link { vlan: self.vlan, ..Link::INBOUND };
+        Message { link, ..Message::new(self.protocol, from, to) }
+    }
+}
+
+/// Every protocol, with and without NAT.
+pub fn modes_and_protocols() -> impl Iterator<Item = (Mode, Protocol)> {
+    let in_mode = |mode| Protocol::ALL.iter().map(move |&protocol| (mode, protocol));
+    [Mode::Dsr, Mode::FullNat].into_iter().flat_map(in_mode)
 }
 
 /// By VIP: each mode, and whether it tracks flows.
