@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 from rig import ROOT, wait_for
+from rig.background import repeating
 from rig.echo import Tcp
 from rig.kubernetes import objects
 
@@ -17,26 +18,14 @@ def traffic(site, servers, name):
     wait_for(lambda: site.backends(name) == set(servers), "the backends")
     site.wait_for_route(vip)
     lasting = [Tcp(site.client, vip) for _ in range(10)]
-    stop, outcomes = threading.Event(), []
 
     def ask():
-        while not stop.wait(0.05) and len(outcomes) < 5000:
-            try:
-                fresh = Tcp(site.client, vip)
-                outcomes.append(all(each.echo(b"?") == b"?" for each in [fresh, *lasting]))
-                fresh.close()
-            except (OSError, ValueError):
-                outcomes.append(False)
+        fresh = Tcp(site.client, vip)
+        assert all(each.echo(b"still here") == b"still here" for each in [fresh, *lasting])
+        fresh.close()
 
-    asker = threading.Thread(target=ask)
-    asker.start()
-    try:
+    with repeating(ask, pause_seconds=0.05):
         yield
-    finally:
-        stop.set()
-        asker.join()
-    assert outcomes
-    assert all(outcomes)
 
 
 class Relay:

@@ -3,15 +3,14 @@
 import os
 import signal
 import socket
-import threading
 from collections import Counter, defaultdict
-from contextlib import contextmanager
 
 import pytest
 from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS, ICMPv6NDOptSrcLLAddr, IPv6
 from scapy.layers.l2 import ARP, Ether
 
 from rig import wait_for
+from rig.background import repeating
 from rig.echo import Tcp, Udp
 from rig.flat import Flat, frozen, only_local
 
@@ -103,27 +102,9 @@ def test_vips_are_spread_and_follow_every_kind_of_failure(lab):
     assert unrelated.held() == set(flat.addresses(200))
 
 
-@contextmanager
 def chatter(flows):
     """Keeps exchanging datagrams. Each is sent once, so a single loss fails."""
-    done, failures = threading.Event(), []
-
-    def talk():
-        try:
-            while not done.wait(0.005):
-                for flow in flows:
-                    flow.ask()
-        except OSError as error:
-            failures.append(error)
-
-    thread = threading.Thread(target=talk)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-    assert not failures
+    return repeating(lambda: [flow.ask() for flow in flows], pause_seconds=0.005)
 
 
 def test_a_rolling_change_and_restart_lose_no_packet(lab):

@@ -2,10 +2,10 @@
 
 import re
 import socket
-import threading
 from contextlib import suppress
 
 from rig import binary, wait_for
+from rig.background import repeating
 from rig.echo import Udp
 from rig.terminal import PROMPT, Terminal
 
@@ -15,20 +15,16 @@ SPARK = "[▁▂▃▄▅▆▇]"
 
 def keep_busy(site):
     """One flow to the service, and one to a port that it doesn't have."""
-    flow, stray = (
-        Udp(site.client, site.vips[0]),
-        site.client.socket(socket.AF_INET, socket.SOCK_DGRAM),
-    )
-    server, done = flow.ask(), threading.Event()
+    flow = Udp(site.client, site.vips[0])
+    stray = site.client.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    server = flow.ask()
 
     def send():
-        while not done.wait(0.005):
-            with suppress(OSError):
-                flow.socket.send(b"ping")
-                stray.sendto(b"ping", (site.vips[0], 81))
+        with suppress(OSError):
+            flow.socket.send(b"ping")
+            stray.sendto(b"ping", (site.vips[0], 81))
 
-    threading.Thread(target=send, daemon=True).start()
-    site.lab.callback(done.set)
+    site.lab.enter_context(repeating(send, pause_seconds=0.005))
     return server
 
 
