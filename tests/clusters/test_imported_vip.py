@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rig import wait_for
-from rig.echo import Greeting, Tcp, serve, wait_for_answer
+from rig.echo import Greeting, Tcp, are_alive, serve, wait_for_answer
 from rig.kubernetes.site import EXAMPLES
 
 PODS = {"east": ["10.1.0.11"], "west": ["10.2.0.11", "10.2.0.12", "10.2.0.13"]}
@@ -98,7 +98,7 @@ def test_a_change_of_weights_moves_no_open_flow(site, east):
     for weights, open_to in (("east=0,west=1", "west"), ('{"west": 0}', "east")):
         weigh(site, east, weights, **{"east": 0, "west": 0, open_to: 1})
         assert clusters(answers(site, 50)) == {open_to}
-        assert all(each.echo(b"still here") == b"still here" for each in connections)
+        assert are_alive(connections)
     weigh(site, east, "east=3,west=1", east=0.75, west=0.25)
 
 

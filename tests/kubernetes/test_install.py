@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rig import ROOT, huge_pages, wait_for
-from rig.echo import wait_for_answer
+from rig.echo import are_alive, wait_for_answer
 from rig.kubernetes.chart import helm, import_image
 from rig.kubernetes.cluster import IMAGE, SYSTEM, Cluster
 from rig.kubernetes.objects import LOAD_BALANCER
@@ -45,10 +45,6 @@ def capabilities(processes):
 
 def are_on_huge_pages(processes):
     return [int(status["HugetlbPages"].split()[0]) > 0 for status in processes]
-
-
-def all_echo(connections):
-    return all(each.echo(b"still here") == b"still here" for each in connections)
 
 
 def test_the_privileged_balancer_comes_up_on_huge_pages(release):
@@ -104,7 +100,7 @@ def test_dataplanes_that_are_killed_come_back_with_their_flows(release):
 
     wait_for(lambda: all(map(restarted, release.balancers().values())), "the restarts", ROLLOUT)
     release.wait_until_served()
-    assert all_echo(connections)
+    assert are_alive(connections)
 
 
 def test_an_upgrade_to_the_unprivileged_balancer_breaks_no_connection(release):
@@ -118,7 +114,7 @@ def test_an_upgrade_to_the_unprivileged_balancer_breaks_no_connection(release):
         rounds = 0
         while not upgrade.done() or (not upgrade.exception() and old & set(release.balancers())):
             fresh = release.connect(1)
-            assert all_echo(busy + fresh)
+            assert are_alive(busy + fresh)
             for each in fresh:
                 each.close()
             rounds += 1
@@ -126,7 +122,7 @@ def test_an_upgrade_to_the_unprivileged_balancer_breaks_no_connection(release):
             time.sleep(0.05)
     upgrade.result()
     assert rounds > 10
-    assert all_echo(busy + idle)
+    assert are_alive(busy + idle)
     release.wait_until_served()
     assert {each.server for each in release.connect(15)} == set(release.servers)
     dataplanes = release.processes("sidelane", "run")

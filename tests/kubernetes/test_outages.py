@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from rig import ROOT, wait_for
 from rig.background import repeating
-from rig.echo import Tcp
+from rig.echo import Tcp, are_alive
 from rig.kubernetes import objects
 
 
@@ -21,7 +21,7 @@ def traffic(site, servers, name):
 
     def ask():
         fresh = Tcp(site.client, vip)
-        assert all(each.echo(b"still here") == b"still here" for each in [fresh, *lasting])
+        assert are_alive([fresh, *lasting])
         fresh.close()
 
     with repeating(ask, pause_seconds=0.05):

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from rig import binary, wait_for
-from rig.echo import Tcp
+from rig.echo import Tcp, are_alive
 from rig.kubernetes import objects
 from rig.kubernetes.replicas import NAT_ADDRESSES, Pair, Replica, wait_until_synced
 from rig.kubernetes.tenant import Tenant
@@ -29,10 +29,6 @@ def pair(running_pair):
 def reached(client, vip, flows=30):
     with suppress(ConnectionRefusedError):
         return {Tcp(client, vip).server for _ in range(flows)}
-
-
-def are_alive(connections):
-    return all(each.echo(b"still here") == b"still here" for each in connections)
 
 
 def open_and_copied(pair):

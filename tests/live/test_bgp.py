@@ -10,7 +10,7 @@ from select import select
 import pytest
 
 from rig import PATIENCE, binary, wait_for
-from rig.echo import Tcp, Udp, serve
+from rig.echo import Tcp, Udp, are_alive, serve
 from rig.flat import frozen, only_local
 from rig.peers import memif, patch_panel
 from rig.routed import REPLICA_ASN, ROUTER_ASN, VIPS, Routed, addresses, prefixes
@@ -42,7 +42,7 @@ def test_vips_are_announced_by_all_replicas_that_can_serve_them(routed):
 
     def expect(present):
         routed.wait_for_routes(present)
-        assert all(each.echo(b"still here") == b"still here" for each in connections)
+        assert are_alive(connections)
 
     first.balancer.put_service(routed.service() | {"backends": []})
     expect([second, third])

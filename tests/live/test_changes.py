@@ -9,7 +9,7 @@ import pytest
 
 from rig import wait_for
 from rig.balancer import Balancer
-from rig.echo import Tcp, Udp
+from rig.echo import Tcp, Udp, are_alive
 from rig.lab import Lab
 from rig.peers import Load, load_config, load_service, memif
 from rig.site import Site
@@ -62,7 +62,7 @@ def test_a_drained_server_keeps_its_connections_and_gets_no_more(running, change
     drained = site.service("red", "blue", draining="red")
     assert change(balancer, site.config(services=[drained])) is None
     assert {Tcp(site.client, vip).server for vip in site.vips * 10} == {"blue"}
-    assert all(each.echo(b"still here") == b"still here" for each in connections)
+    assert are_alive(connections)
 
 
 @pytest.mark.parametrize("change", [by_signal, by_apply, by_service])

@@ -11,7 +11,7 @@ from scapy.layers.l2 import ARP, Ether
 
 from rig import wait_for
 from rig.background import repeating
-from rig.echo import Tcp, Udp
+from rig.echo import Tcp, Udp, are_alive
 from rig.flat import Flat, frozen, only_local
 
 ETH_P_ALL = 3
@@ -75,7 +75,7 @@ def test_vips_are_spread_and_follow_every_kind_of_failure(lab):
         macs = {replica.mac for replica in present}
         assert all(owners[vip] == mac for vip, mac in usual.items() if mac in macs)
         flat.wait_for_cache(owners)
-        assert all(each.echo(b"still here") == b"still here" for each in connections)
+        assert are_alive(connections)
 
     lab.switch.ip(f"link set {lab.cable(first.host)} down")
     expect([second, third])
@@ -125,7 +125,7 @@ def test_a_rolling_change_and_restart_lose_no_packet(lab):
             assert "withdrawing" in replica.balancer.log
             assert replica.mac not in {flat.cache()[vip] for vip in flat.vips}
             replica.start(flat.service())
-        assert all(each.echo(b"still here") == b"still here" for each in connections)
+        assert are_alive(connections)
 
     # Without its peer's word a stop takes a while, unless it is asked for twice.
     flat.settle(flat.replicas, flat.vips)
@@ -235,7 +235,7 @@ def test_nat_connections_outlast_a_crash_and_a_rolling_restart(lab, tmp_path):
         return [Tcp(flat.client, vip) for vip in flat.vips for _ in range(3)]
 
     def check():
-        assert all(each.echo(b"still here") == b"still here" for each in connections)
+        assert are_alive(connections)
 
     for replica in flat.replicas:
         start(replica)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rig import wait_for
-from rig.echo import Tcp, Udp
+from rig.echo import Tcp, Udp, are_alive
 from rig.lab import Lab
 from rig.site import SERVERS, Site
 
@@ -148,7 +148,7 @@ def test_two_workers_share_the_traffic_and_the_table(site):
     assert len(balancer.get("connections")) == 60
 
     balancer.put_service(site.service(draining="red"))
-    assert all(each.echo(b"still here") == b"still here" for each in connections)
+    assert are_alive(connections)
     assert {Tcp(site.client, site.vips[0]).server for _ in range(40)} == {"green", "blue"}
 
 

@@ -17,7 +17,7 @@ from rig.campus import (
     prefixes,
     service,
 )
-from rig.echo import Tcp, Udp
+from rig.echo import Tcp, Udp, are_alive
 from rig.health import check, expect, health, wait_for_probes
 
 MODES = ("dsr", *NAT_MODES)
@@ -115,9 +115,9 @@ def test_a_false_alarm_breaks_no_connection_and_udp_leaves_at_once(campus, balan
         expect(balancer, red="down", green="passing")
         assert {flow.ask() for flow in datagrams} == {"green"}
         assert {it.server for it in flows(campus, Tcp)} == {"green"}
-        assert all(it.echo(b"meanwhile") == b"meanwhile" for it in connections)
+        assert are_alive(connections)
     expect(balancer, red="passing", green="passing")
-    assert all(it.echo(b"after") == b"after" for it in connections)
+    assert are_alive(connections)
     assert {flow.ask() for flow in on_red} == {"green"}
 
 

@@ -21,7 +21,7 @@ from rig.campus import (
     network,
     service,
 )
-from rig.echo import Tcp, Udp
+from rig.echo import Tcp, Udp, are_alive
 from rig.lab import Host
 from rig.tenants import check_separation
 
@@ -83,7 +83,7 @@ def test_flows_spread_and_the_backend_sees_the_modes_source(campus, balancer, us
         else:
             assert sources == [client.socket.getsockname()[:2] for client in clients]
     assert [flow.exchange()[0] for flow in flows] == answers
-    assert all(connection.echo(b"again") == b"again" for connection in connections)
+    assert are_alive(connections)
     assert connections[0].echo(BULK) == BULK
     after = balancer.get("status")["workers"]
     assert len(after) == 2

@@ -8,7 +8,7 @@ from scapy.layers.inet6 import ICMPv6ND_NA
 from scapy.layers.l2 import ARP, Ether
 
 from rig import wait_for
-from rig.echo import Tcp, Udp, wait_for_answer
+from rig.echo import Tcp, Udp, are_alive, wait_for_answer
 
 ETH_P_ALL = 3
 OTHER_MAC = "02:00:00:00:77:01"
@@ -92,7 +92,7 @@ def test_a_backends_new_mac_is_noticed(site, announces):
         return {row["mac"] for row in rows if row["address"] in site.addresses(11)}
 
     wait_for(lambda: macs() == {OTHER_MAC}, "the new MAC", timeout=60)
-    assert all(each.echo(b"still here") == b"still here" for each in connections)
+    assert are_alive(connections)
 
 
 def test_a_first_packet_waits_for_its_backend_to_be_resolved(site):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from http.client import HTTPException
 
 from rig import echo, wait_for
-from rig.echo import Tcp, Udp
+from rig.echo import Tcp, Udp, are_alive
 from rig.site import SERVERS
 
 ROUNDS = 16
@@ -97,7 +97,7 @@ def test_no_flow_moves_however_often_and_whenever_the_balancer_is_killed(site, s
                 start_time = time.monotonic() - began
                 assert "damaged" not in balancer.log
                 assert {flow: greeting(flow) for flow in flows} == flows
-                assert all(connection.echo(b"alive") == b"alive" for connection in connections)
+                assert are_alive(connections)
                 names = [row["name"] for row in balancer.get("backends")]
                 version = int(names[-1].split("-")[0])
                 assert unrest.acknowledged <= version <= unrest.sent

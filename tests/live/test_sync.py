@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from rig import wait_for
-from rig.echo import Tcp, Udp
+from rig.echo import Tcp, Udp, are_alive
 from rig.replicas import PORT, partitioned, row, sync, wait_for_agreement, wait_for_state
 from rig.routed import VIPS, Routed
 
@@ -82,7 +82,7 @@ def test_the_survivor_keeps_flows_and_affinity_after_backends_have_changed(pair)
     service["backends"][0]["weight"], service["backends"][1]["weight"] = 1, 1000
     second.balancer.put_service(service)
     pair.route_to(second)
-    assert all(each.echo(b"still here") == b"still here" for each in connections)
+    assert are_alive(connections)
     assert servers(flows) == {"b0"}
     assert {Tcp(pair.client, vip).server for vip in VIPS} == {"b0"}
 
@@ -105,7 +105,7 @@ def test_translated_flows_survive_with_their_nat_address(pair):
 
     first.balancer.kill()
     pair.route_to(second)
-    assert all(each.echo(b"still here") == b"still here" for each in connections)
+    assert are_alive(connections)
     assert [flow.exchange()[0] for flow in flows] == greetings
 
 

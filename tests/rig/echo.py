@@ -126,6 +126,11 @@ class Udp:
         return self.exchange()[0].server
 
 
+def are_alive(connections: Iterable[Tcp]) -> bool:
+    """Whether each still reaches the server that has its state."""
+    return all(each.echo(b"still here") == b"still here" for each in connections)
+
+
 def wait_for_answer(host: Host, address: str, port: int = PORT) -> str:
     """Tries new UDP flows until one is answered, and gives the server's name."""
 
