@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rig.campus import Campus
 from rig.lab import Lab
 from rig.site import Site
 
@@ -22,6 +23,13 @@ def lab():
 @pytest.fixture
 def site(lab):
     return Site(lab)
+
+
+@pytest.fixture(scope="module")
+def campus():
+    with Campus() as campus:
+        campus.add_router()
+        yield campus
 
 
 @pytest.fixture

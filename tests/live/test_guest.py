@@ -14,6 +14,7 @@ from rig.campus import (
     SERVERS,
     TARGET_PORT,
     TUNNEL_MODES,
+    UNTUNNELED_MODES,
     VIP,
     Campus,
     address,
@@ -30,7 +31,7 @@ from rig.health import check, expect, wait_for_probes
 from rig.kubernetes.setup import snapshot
 from rig.lab import Host, Lab
 from rig.sctp import Sctp
-from rig.tenants import check_separation
+from rig.separation import check_separation
 
 DATA = random.Random(1).randbytes(20_000)
 NETWORKS = [
@@ -76,6 +77,7 @@ def balancer(running):
 
 @pytest.fixture(scope="module")
 def campus(guest):
+    """As the usual one, but in the guest."""
     campus = guest.call(Campus)
     campus.add_router()
     campus.plug_in("eth0")
@@ -99,7 +101,7 @@ def use(campus, balancer):
     return use
 
 
-@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_sctp_reaches_each_backend(guest, campus, use, mode):
     use(mode)
     for version in (4, 6):
@@ -117,7 +119,7 @@ def test_sctp_reaches_each_backend(guest, campus, use, mode):
         assert servers == {"red", "green"}
 
 
-@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_sctp_crosses_a_narrow_path_to_the_client(guest, campus, use, mode):
     use(mode, ["red"])
     guest.call(forget_mtus, campus.servers["red"])
@@ -170,7 +172,7 @@ def test_a_tunnel_crosses_a_narrow_router(guest, campus, use, mode, outer):
         }
 
 
-@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_an_sctp_health_check_finds_a_server_and_opens_no_association(
     guest, campus, balancer, mode
 ):
@@ -249,7 +251,7 @@ def tenants(guest):
     return east, west
 
 
-@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES, "gue"])
+@pytest.mark.parametrize("mode", [*UNTUNNELED_MODES, "gue"])
 def test_two_vlans_keep_networks_with_the_same_addresses_apart(guest, balancer, tenants, mode):
     check_separation(balancer, mode, *tenants, connect=partial(guest.call, Tcp))
 
@@ -270,7 +272,7 @@ def two_homed(guest):
 
 
 @both_families
-@pytest.mark.parametrize("mode", ["dsr", *NAT_MODES])
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_associations_survive_the_loss_of_their_primary_network(
     guest, two_homed, balancer, mode, version
 ):

@@ -7,9 +7,8 @@ import pytest
 
 from rig import wait_for
 from rig.campus import (
-    NAT_MODES,
+    UNTUNNELED_MODES,
     VIP,
-    Campus,
     address,
     addresses,
     config,
@@ -20,16 +19,8 @@ from rig.campus import (
 from rig.echo import Tcp, Udp, are_alive
 from rig.health import check, expect, health, wait_for_probes
 
-MODES = ("dsr", *NAT_MODES)
 # The chance that so many flows miss one of two backends is one in 2^29.
 FLOWS = 15
-
-
-@pytest.fixture(scope="module")
-def campus():
-    with Campus() as campus:
-        campus.add_router()
-        yield campus
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +94,7 @@ def test_a_backend_that_loses_its_link_gets_no_flows_until_it_is_back(
     assert balancer.get("status")["tables"]["generation"] == generation
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_a_false_alarm_breaks_no_connection_and_udp_leaves_at_once(campus, balancer, use, mode):
     use(mode, check("tcp"))
     connections, datagrams = flows(campus, Tcp), flows(campus)

@@ -11,6 +11,7 @@ from rig.campus import (
     CLIENT,
     NARROW_MTU,
     NAT_MODES,
+    UNTUNNELED_MODES,
     VIP,
     Campus,
     address,
@@ -23,9 +24,8 @@ from rig.campus import (
 )
 from rig.echo import Tcp, Udp, are_alive
 from rig.lab import Host
-from rig.tenants import check_separation
+from rig.separation import check_separation
 
-MODES = ("dsr", *NAT_MODES)
 BULK = random.Random(1).randbytes(300_000)
 # The chance that so many flows miss one of two backends is one in 2^39.
 FLOWS = 40
@@ -37,13 +37,6 @@ def start(campus, mtu=1500):
     cores = sorted(os.sched_getaffinity(0))[:2]
     settings = config(["eth0"], cores=cores, networks=[network(mtu=mtu)])
     return campus.host("balancer", mtu=mtu).start_balancer(settings)
-
-
-@pytest.fixture(scope="module")
-def campus():
-    with Campus() as campus:
-        campus.add_router()
-        yield campus
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +56,7 @@ def use(campus, balancer):
 
 
 @both_families
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_flows_spread_and_the_backend_sees_the_modes_source(campus, balancer, use, mode, version):
     use(mode)
     vip = address(version, VIP)
@@ -102,7 +95,7 @@ def test_a_backend_can_be_its_own_client(campus, use, mode, version):
 
 
 @both_families
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_large_datagrams_pass_in_fragments_both_ways(campus, use, mode, version):
     use(mode)
     servers = set()
@@ -131,7 +124,7 @@ def discovering(campus, balancer, use, mode):
 
 
 @both_families
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_a_tcp_server_discovers_a_narrow_path_to_the_client(campus, discovering, version):
     connection = Tcp(campus.visitor, address(version, VIP))
     assert connection.echo(BULK) == BULK
@@ -141,7 +134,7 @@ def test_a_tcp_server_discovers_a_narrow_path_to_the_client(campus, discovering,
 
 
 @both_families
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_a_udp_server_discovers_a_narrow_path_to_the_client(campus, discovering, version):
     flow = Udp(campus.visitor, address(version, VIP))
     server = campus.servers[flow.ask()]
@@ -191,7 +184,7 @@ def test_full_nat_uses_every_nat_address(campus, balancer, use, version):
 def test_jumbo_frames_pass_whole():
     with Campus(mtu=9000) as campus:
         balancer = start(campus, mtu=9000)
-        for mode in MODES:
+        for mode in UNTUNNELED_MODES:
             campus.prepare(mode)
             balancer.put_service(service(mode))
             for vip in addresses(VIP):
@@ -200,7 +193,7 @@ def test_jumbo_frames_pass_whole():
         assert not learned_mtus(campus.client, 4) | learned_mtus(campus.client, 6)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
 def test_two_ports_keep_networks_with_the_same_addresses_apart(mode):
     with Campus(owner="east-") as east, Campus(owner="west-") as west:
         machine = Host("balancer", west)

@@ -20,6 +20,7 @@ from .lab import Host, Lab
 
 NAT_MODES = ("dnat", "full-nat")
 TUNNEL_MODES = ("ipip", "gre", "gue")
+UNTUNNELED_MODES = ("dsr", *NAT_MODES)
 TARGET_PORT = 8080
 NARROW_MTU = 1360
 # Each host's number on its networks.
