@@ -10,10 +10,11 @@ from select import select
 import pytest
 
 from rig import PATIENCE, binary, wait_for
+from rig.addressing import addresses, prefixes
 from rig.echo import Tcp, Udp, are_alive, serve
 from rig.flat import frozen, only_local
 from rig.peers import memif, patch_panel
-from rig.routed import REPLICA_ASN, ROUTER_ASN, VIPS, Routed, addresses, prefixes
+from rig.routed import REPLICA_ASN, ROUTER_ASN, VIPS, Routed
 
 ETH_P_ALL, SOL_PACKET, PACKET_AUXDATA = 3, 263, 8
 
@@ -164,7 +165,7 @@ def test_bird_speaks_through_a_port_that_only_dpdk_has(routed, socket_path):
     patch_panel(replica.host, memif(socket_path, "server"))
     replica.host = isolated
     name = 'n2"; } protocol direct { ipv4; } # \\ é'
-    far = addresses(1, segment=2)[0]
+    far = addresses(1, network=2)[0]
     network = replica.network(name=name, bfd_interval="1s")
     network["bgp"]["peers"] = [{"address": far, "asn": ROUTER_ASN, "bfd": True}]
     routed.reconfigure(
@@ -242,7 +243,7 @@ def test_the_gateway_can_spray_straight_to_the_backends(routed):
     flows = [Udp(routed.client, vip) for _ in range(60)]
     before = [flow.ask() for flow in flows]
     assert set(before) == {"b0", "b1", "b2"}
-    assert Tcp(routed.client, vip).greeting.address == addresses(10, segment=2)[0]
+    assert Tcp(routed.client, vip).greeting.address == addresses(10, network=2)[0]
 
     spray(2)
     after = [flow.ask() for flow in flows]

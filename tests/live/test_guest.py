@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from rig import sctp, wait_for
+from rig.addressing import address, addresses
 from rig.campus import (
     BALANCER,
     CLIENT,
@@ -17,8 +18,6 @@ from rig.campus import (
     UNTUNNELED_MODES,
     VIP,
     Campus,
-    address,
-    addresses,
     config,
     forget_mtus,
     learned_mtus,

@@ -6,16 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 from rig import wait_for
-from rig.campus import (
-    UNTUNNELED_MODES,
-    VIP,
-    address,
-    addresses,
-    config,
-    network,
-    prefixes,
-    service,
-)
+from rig.addressing import address, addresses, prefixes
+from rig.campus import UNTUNNELED_MODES, VIP, config, network, service
 from rig.echo import Tcp, Udp, are_alive
 from rig.health import check, expect, health, wait_for_probes
 

@@ -11,11 +11,12 @@ from scapy.layers.l2 import Ether
 from scapy.layers.sctp import SCTP
 
 from rig import annex, wait_for
+from rig.addressing import addresses
 from rig.crowd import Crowd
 from rig.echo import PORT, Tcp, Udp
 from rig.lab import Lab
 from rig.replicas import partitioned, sync, wait_for_agreement, wait_for_state
-from rig.routed import VIPS, Routed, addresses
+from rig.routed import VIPS, Routed
 
 EACH = 1000
 # So many more of each are opened during the partition.

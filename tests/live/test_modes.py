@@ -6,6 +6,7 @@ import random
 import pytest
 
 from rig import wait_for
+from rig.addressing import address, addresses
 from rig.campus import (
     BALANCER,
     CLIENT,
@@ -14,8 +15,6 @@ from rig.campus import (
     UNTUNNELED_MODES,
     VIP,
     Campus,
-    address,
-    addresses,
     config,
     forget_mtus,
     learned_mtus,

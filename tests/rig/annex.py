@@ -6,10 +6,11 @@ The guest's eth0 is on the clients' segment, and its eth1 on the backends'.
 import subprocess
 
 from . import sctp
+from .addressing import addresses, prefixes
 from .crowd import Crowd
 from .guest import Guest
 from .lab import Host, Lab
-from .routed import VIPS, addresses, prefixes
+from .routed import VIPS
 
 PORT = 38412
 CLIENT = 20
@@ -34,23 +35,23 @@ class Annex(Lab):
                 f"link add {segment} up type bridge mcast_snooping 0",
                 f"link set eth{card} master {segment} up",
             )
-        self.client = self._host("client", CLIENT, segment=2)
+        self.client = self._host("client", CLIENT, network=2)
         for number in range(backends):
-            host = self._host(f"b{number}", FIRST_BACKEND + number, segment=1)
+            host = self._host(f"b{number}", FIRST_BACKEND + number, network=1)
             host.accept_vips(VIPS)
             sctp.serve(host, VIPS, PORT)
 
-    def _host(self, name: str, number: int, segment: int) -> Host:
+    def _host(self, name: str, number: int, network: int) -> Host:
         """With fewer processes than `host` starts, since each is slow here."""
         host = Host(name, self)
         self.switch.ip(
             f"link add {name} type veth peer eth0 netns {host.path}",
-            f"link set {name} master {SEGMENTS[2 - segment]} up",
+            f"link set {name} master {SEGMENTS[2 - network]} up",
         )
         host.ip(
-            *(f"address add {own} dev eth0" for own in prefixes(number, segment)),
+            *(f"address add {own} dev eth0" for own in prefixes(number, network)),
             "link set eth0 up",
-            *(f"route add default via {via}" for via in addresses(1, segment)),
+            *(f"route add default via {via}" for via in addresses(1, network)),
         )
         sctp.hurry(host)
         host.sysctl("sctp/hb_interval", 30_000)
@@ -61,7 +62,7 @@ class Annex(Lab):
     def crowd(self) -> Crowd:
         def connect(vip: str) -> sctp.Sctp:
             mapped = vip if ":" in vip else f"::ffff:{vip}"
-            return sctp.Sctp(self.client, mapped, PORT, addresses(CLIENT, segment=2))
+            return sctp.Sctp(self.client, mapped, PORT, addresses(CLIENT, network=2))
 
         return Crowd(connect, VIPS)
 

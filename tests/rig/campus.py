@@ -6,7 +6,7 @@
               router --- visitor        network 2, through a narrow link
                 +------- blue           network 3, through a narrow link
 
-Network N is 10.N.0.0/24 and fd00:N::/64. Network 4 can join the client, red and green again.
+Network 4 can join the client, red and green again.
 """
 
 import subprocess
@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import binary, echo
+from .addressing import ROUTER, address, addresses, default_routes, prefixes
 from .balancer import Config
 from .lab import Host, Lab
 
@@ -24,26 +25,13 @@ UNTUNNELED_MODES = ("dsr", *NAT_MODES)
 TARGET_PORT = 8080
 NARROW_MTU = 1360
 # Each host's number on its networks.
-ROUTER, BALANCER, CLIENT, VIP = 1, 2, 10, 100
+BALANCER, CLIENT, VIP = 2, 10, 100
 SERVERS = {"red": 11, "green": 12, "blue": 13}
 PROTOCOLS = ("tcp", "udp", "sctp")
 
 
-def address(version: int, host: int, network: int = 1) -> str:
-    return f"10.{network}.0.{host}" if version == 4 else f"fd00:{network}::{host}"
-
-
-def addresses(host: int, network: int = 1) -> list[str]:
-    return [address(version, host, network) for version in (4, 6)]
-
-
-def prefixes(host: int, network: int = 1) -> list[str]:
-    return [f"{address(4, host, network)}/24", f"{address(6, host, network)}/64"]
-
-
 def network(name: str = "lan", number: int = 1, **more: Any) -> Config:
-    gateways = zip(("0.0.0.0/0", "::/0"), addresses(ROUTER, number), strict=True)
-    routes = [{"to": to, "via": via} for to, via in gateways]
+    routes = default_routes(number)
     return {"name": name, "addresses": prefixes(BALANCER, number), "routes": routes, **more}
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import binary, echo, wait_for
+from .addressing import addresses, default_routes, prefixes
 from .balancer import Balancer, Config
 from .lab import Host, Lab
 from .process import Process
@@ -39,15 +40,6 @@ template bgp downstream {{
 """
 
 
-def addresses(host: int, segment: int = 1) -> list[str]:
-    return [f"10.{segment}.0.{host}", f"fd00:{segment}::{host}"]
-
-
-def prefixes(host: int, segment: int = 1) -> list[str]:
-    ipv4, ipv6 = addresses(host, segment)
-    return [f"{ipv4}/24", f"{ipv6}/64"]
-
-
 class Replica:
     """A machine for one balancer and its BIRD. Only the balancer uses its eth0."""
 
@@ -64,11 +56,10 @@ class Replica:
     def network(self, bfd_interval: str = "300ms", **more: Any) -> Config:
         """BFD is slow by default, so that a busy machine isn't taken for a dead one."""
         peers = [{"address": own, "asn": ROUTER_ASN, "bfd": True} for own in addresses(1)]
-        gateways = zip(("0.0.0.0/0", "::/0"), addresses(1), strict=True)
         return {
             "name": "inside",
             "addresses": prefixes(2 + self.number),
-            "routes": [{"to": to, "via": via} for to, via in gateways],
+            "routes": default_routes(),
             "announce": "bgp",
             "bgp": {"local_asn": REPLICA_ASN, "bfd_interval": bfd_interval, "peers": peers},
             **more,
@@ -102,14 +93,14 @@ class Routed:
         self.replicas: list[Replica] = []
         self.backends: dict[str, Host] = {}
         self.router = lab.host("router", *prefixes(1), segment="inside")
-        lab.connect(self.router, *prefixes(1, segment=2), segment="outside")
+        lab.connect(self.router, *prefixes(1, network=2), segment="outside")
         self.router.sysctl("ipv4/ip_forward", 1)
         self.router.sysctl("ipv6/conf/all/forwarding", 1)
         # By addresses and ports.
         self.router.sysctl("ipv4/fib_multipath_hash_policy", 1)
         self.router.sysctl("ipv6/fib_multipath_hash_policy", 1)
-        self.client = lab.host("client", *prefixes(10, segment=2), segment="outside")
-        self.client.ip(*(f"route add default via {via}" for via in addresses(1, segment=2)))
+        self.client = lab.host("client", *prefixes(10, network=2), segment="outside")
+        self.client.ip(*(f"route add default via {via}" for via in addresses(1, network=2)))
 
         directory = Path(lab.enter_context(tempfile.TemporaryDirectory(prefix="sidelane-")))
         self._file, self._control = directory / "router.conf", directory / "router.ctl"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import echo
+from . import addressing, echo
 from .balancer import Config
 from .lab import Host, Lab
 
@@ -32,11 +32,10 @@ class Site:
             echo.serve(server, self.vips)
 
     def addresses(self, host: int) -> list[str]:
-        return [f"10.{self.number}.0.{host}", f"fd00:{self.number}::{host}"]
+        return addressing.addresses(host, self.number)
 
     def prefixes(self, host: int) -> list[str]:
-        ipv4, ipv6 = self.addresses(host)
-        return [f"{ipv4}/24", f"{ipv6}/64"]
+        return addressing.prefixes(host, self.number)
 
     def network(self, **more: Any) -> Config:
         return {"name": self.segment, "addresses": self.prefixes(2), **more}
