@@ -12,9 +12,10 @@ import pytest
 from rig import PATIENCE, binary, wait_for
 from rig.addressing import addresses, prefixes
 from rig.echo import Tcp, Udp, are_alive, serve
-from rig.flat import frozen, only_local
+from rig.flat import only_local
 from rig.peers import memif, patch_panel
 from rig.routed import REPLICA_ASN, ROUTER_ASN, VIPS, Routed
+from rig.threads import frozen
 
 ETH_P_ALL, SOL_PACKET, PACKET_AUXDATA = 3, 263, 8
 

@@ -12,7 +12,8 @@ from scapy.layers.l2 import ARP, Ether
 from rig import wait_for
 from rig.background import repeating
 from rig.echo import Tcp, Udp, are_alive
-from rig.flat import Flat, frozen, only_local
+from rig.flat import Flat, only_local
+from rig.threads import frozen
 
 ETH_P_ALL = 3
 

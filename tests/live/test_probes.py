@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from rig import PATIENCE, ROOT, binary, wait_for
-from rig.flat import frozen
+from rig.threads import frozen
 
 UNITS = sorted((ROOT / "deploy/systemd").glob("*.service"))
 

@@ -10,6 +10,7 @@ from rig import huge_pages, wait_for
 from rig.balancer import Balancer
 from rig.echo import Tcp
 from rig.peers import load_config, memif
+from rig.threads import threads
 
 CPUS = sorted(os.sched_getaffinity(0))
 
@@ -18,11 +19,6 @@ CPUS = sorted(os.sched_getaffinity(0))
 def idle(socket_path):
     """A configuration whose port has no peer."""
     return load_config(memif(socket_path, "server"))
-
-
-def threads(process):
-    tasks = Path(f"/proc/{process.pid}/task").iterdir()
-    return {(task / "comm").read_text().strip(): int(task.name) for task in tasks}
 
 
 def cpu_seconds(process, thread):

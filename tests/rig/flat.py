@@ -1,20 +1,14 @@
 """Replicas on one segment with their client and servers, and ways to make them fail."""
 
-import ctypes
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from . import echo, wait_for
 from .balancer import Balancer, Config
-from .lab import Lab, libc
+from .lab import Lab
 from .site import SERVERS, Site
-
-PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
-WAIT_FOR_THREADS_TOO = 0x40000000
 
 
 class Replica:
@@ -100,22 +94,3 @@ def only_local(service: Config, *nodes: str) -> Config:
         "locality": {"policy": "require", "key": "node", "unknown": "here", "external": True},
         "backends": [backend | {"topology": {"node": node}} for backend, node in placed],
     }
-
-
-@contextmanager
-def frozen(balancer: Balancer, thread: str) -> Iterator[None]:
-    """Stops one of the balancer's threads, as a debugger would."""
-    tasks = Path(f"/proc/{balancer.pid}/task").iterdir()
-    [task] = (int(it.name) for it in tasks if (it / "comm").read_text().strip() == thread)
-
-    def ptrace(request: int) -> None:
-        if libc.ptrace(request, task, None, None) != 0:
-            raise OSError(ctypes.get_errno(), f"cannot trace {thread}")
-
-    ptrace(PTRACE_SEIZE)
-    ptrace(PTRACE_INTERRUPT)
-    os.waitpid(task, WAIT_FOR_THREADS_TOO)
-    try:
-        yield
-    finally:
-        ptrace(PTRACE_DETACH)
