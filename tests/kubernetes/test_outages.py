@@ -134,10 +134,10 @@ def test_an_agent_pushes_nothing_until_its_caches_are_whole(site):
     site.cluster.api.patch("clusterroles/sidelane-agent", {"rules": fewer})
     try:
         wait_for(lambda: site.tenant.run_render("--network", "lan").returncode == 1, "the refusal")
-        generation = site.dataplane.get("status")["tables"]["generation"]
+        generation = site.dataplane.generation()
         site.agent = site.start_agent()
         site.agent.wait_for_log("cannot watch endpointslices", times=3)
-        assert site.dataplane.get("status")["tables"]["generation"] == generation
+        assert site.dataplane.generation() == generation
     finally:
         site.cluster.kubectl("apply", "-f", ROOT / "deploy/rbac.yaml")
     site.agent.wait_for_log("pushed")

@@ -210,8 +210,7 @@ def test_a_reader_that_cannot_keep_up_costs_copies_and_no_traffic(lab, socket_pa
         capture = machine.start(*command(balancer, "-w", pipe, "--json", "-c", "40000"))
         with pipe.open("rb") as stalled:
             capture.wait_for_log("capturing")
-            enough = balancer.totals()["forwarded"] + 300_000
-            wait_for(lambda: balancer.totals()["forwarded"] > enough, "traffic to go on", 90)
+            balancer.wait_for_traffic(300_000, timeout=90)
             assert balancer.kilobytes("RssAnon") - memory < 20_000
             file.write_bytes(stalled.read())
         assert capture.wait() == 0

@@ -51,10 +51,6 @@ def by_service(balancer, config):
     return json.dumps(answer) if status == 400 else None
 
 
-def generation(balancer):
-    return balancer.get("status")["tables"]["generation"]
-
-
 @pytest.mark.parametrize("change", [by_signal, by_apply, by_service])
 def test_a_drained_server_keeps_its_connections_and_gets_no_more(running, change):
     site, balancer = running
@@ -68,11 +64,11 @@ def test_a_drained_server_keeps_its_connections_and_gets_no_more(running, change
 @pytest.mark.parametrize("change", [by_signal, by_apply, by_service])
 def test_an_invalid_change_is_refused_whole(running, change):
     site, balancer = running
-    before = generation(balancer)
+    before = balancer.generation()
     ports = [{"protocol": "tcp", "port": 80, "target_port": 8080}]
     refusal = change(balancer, site.config(services=[site.service("blue", ports=ports)]))
     assert "target_port" in refusal
-    assert generation(balancer) == before
+    assert balancer.generation() == before
     assert Tcp(site.client, site.vips[0]).server == "red"
 
 
@@ -92,11 +88,11 @@ def test_an_invalid_change_is_refused_whole(running, change):
 )
 def test_a_setting_that_is_fixed_at_start_is_refused_by_name(running, change, setting):
     site, balancer = running
-    before = generation(balancer)
+    before = balancer.generation()
     refusal = change(balancer, site.config(**setting))
     assert next(iter(setting)) in refusal
     assert "fixed at start" in refusal
-    assert generation(balancer) == before
+    assert balancer.generation() == before
 
 
 def test_a_network_larger_than_its_port_is_refused(running):
@@ -150,11 +146,11 @@ def test_services_are_added_and_removed_by_name(running):
 )
 def test_a_bad_request_gets_a_reason_in_json(running, method, route, body, status, words):
     _, balancer = running
-    before = generation(balancer)
+    before = balancer.generation()
     answer = balancer.request(method, route, body)
     assert answer[0] == status
     assert words in json.dumps(answer[1])
-    assert generation(balancer) == before
+    assert balancer.generation() == before
 
 
 def test_only_the_owner_can_open_the_socket(running):
@@ -186,11 +182,11 @@ def test_a_thousand_swaps_under_load_lose_nothing_move_nothing_and_leak_nothing(
     config = load_config(memif(socket_path, "client", "zero-copy=yes"))
     with Load(socket_path, "--flows", "4096") as load, Balancer(config) as balancer:
         load.wait_for_log("measuring")
-        before = generation(balancer)
+        before = balancer.generation()
         warm = swap(100)
         late = swap(900)
         report = load.finish()
-        assert generation(balancer) == before + 1000
+        assert balancer.generation() == before + 1000
     assert (report["lost"], report["bad"], report["moved"]) == (0, 0, 0), report
     assert report["compared"] > 100_000
     assert len(report["backends"]) == 8

@@ -68,7 +68,7 @@ def test_a_backend_that_loses_its_link_gets_no_flows_until_it_is_back(
 ):
     use(mode, check(protocol))
     expect(balancer, red="passing", green="passing")
-    generation = balancer.get("status")["tables"]["generation"]
+    generation = balancer.generation()
     cable = campus.cable(campus.servers["red"])
     campus.switch.ip(f"link set {cable} nomaster")
     try:
@@ -83,7 +83,7 @@ def test_a_backend_that_loses_its_link_gets_no_flows_until_it_is_back(
     expect(balancer, red="passing", green="passing")
     assert servers_of_new_flows(campus) == {"red", "green"}
     # An agent would take another number for somebody else's change.
-    assert balancer.get("status")["tables"]["generation"] == generation
+    assert balancer.generation() == generation
 
 
 @pytest.mark.parametrize("mode", UNTUNNELED_MODES)

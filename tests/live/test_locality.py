@@ -68,7 +68,7 @@ def test_clients_on_different_nodes_reach_their_own(lab, site):
     running = balancer.get("config")
     assert len(running["networks"][0]["clients"]) == 6
     assert running["services"][0]["locality"]["rehome"] is True
-    assert balancer.apply(running)["generation"] == balancer.get("status")["tables"]["generation"]
+    assert balancer.apply(running)["generation"] == balancer.generation()
     for wrong in ({"network": "wan"}, {"network": site.segment, "delete": ["10.1.0.300/32"]}):
         assert balancer.request("PATCH", "clients", wrong)[0] == 400
     assert balancer.get("config") == running

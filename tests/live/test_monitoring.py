@@ -110,8 +110,7 @@ def test_a_listing_streams_and_a_stalled_reader_holds_nothing_up(lab, socket_pat
             listing = stalled.getresponse()
             assert json.loads(listing.readline())["service"] == "load"
             balancer.put_service(load_service(range(9)))
-            forwarded = balancer.totals()["forwarded"]
-            wait_for(lambda: balancer.totals()["forwarded"] > forwarded + 500, "more packets")
+            balancer.wait_for_traffic(500)
 
             start, lines, peaks = time.monotonic(), 0, {"balancer": 0, "command": 0}
             command = [binary("sidelane"), "show", "connections", "--socket", balancer.socket]

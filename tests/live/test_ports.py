@@ -126,15 +126,11 @@ def test_memif_survives_a_hundred_kills_of_its_peer_under_load(socket_path, role
             return Process([sys.executable, "-IS", ROOT / "tests/rig/memif_client.py", socket_path])
         return Load(socket_path, "--flows", "256")
 
-    def forwards(packets):
-        goal = balancer.totals()["forwarded"] + packets
-        wait_for(lambda: balancer.totals()["forwarded"] > goal, "traffic")
-
     with Balancer(load_config(memif(socket_path, role))) as balancer:
         balancer.wait_until_ready()
         for kill in range(KILLS):
             with start_peer():
-                forwards(3000)
+                balancer.wait_for_traffic(3000)
             balancer.wait_for_link(up=False)
             if kill == 5:
                 early = descriptors(balancer), balancer.kilobytes("VmRSS")
@@ -145,7 +141,7 @@ def test_memif_survives_a_hundred_kills_of_its_peer_under_load(socket_path, role
         if role != "server":
             with Load(socket_path, "--flows", "256") as load:
                 load.wait_for_log("measuring")
-                forwards(20_000)
+                balancer.wait_for_traffic(20_000)
                 report = load.finish()
             assert (report["lost"], report["bad"]) == (0, 0), report
         assert balancer.stop() == 0

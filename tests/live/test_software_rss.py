@@ -65,20 +65,16 @@ def test_each_flow_stays_whole_and_in_order(tmp_path, wish, rss):
 
 
 def test_packets_between_workers_survive_the_reclaiming_of_their_pool(socket_path):
-    def forwards(packets):
-        goal = balancer.totals()["forwarded"] + packets
-        wait_for(lambda: balancer.totals()["forwarded"] > goal, "traffic")
-
     config = load_config(memif(socket_path, "client,zero-copy=yes"), cores=CORES)
     with Balancer(config) as balancer:
         balancer.wait_until_ready()
         for _ in range(10):
             with Load(socket_path, "--flows", "256"):
-                forwards(3000)
+                balancer.wait_for_traffic(3000)
             balancer.wait_for_link(up=False)
         with Load(socket_path, "--flows", "256") as load:
             load.wait_for_log("measuring")
-            forwards(20_000)
+            balancer.wait_for_traffic(20_000)
             assert balancer.port()["rss"] == "software"
             report = load.finish()
         assert (report["lost"], report["bad"]) == (0, 0), report

@@ -93,8 +93,7 @@ def test_translated_flows_survive_with_their_nat_address(pair):
     first, second = pair.start_both(network=network, mode="full-nat")
 
     def owned(replica):
-        rows = replica.balancer.get("owners")
-        return {each["address"] for each in rows if each["state"] == "owner"} & set(sources)
+        return replica.balancer.held() & set(sources)
 
     wait_for(lambda: len(owned(first)) == len(owned(second)) == 2, "two NAT addresses each")
     connections = [Tcp(pair.client, vip) for vip in VIPS]

@@ -87,6 +87,18 @@ class Balancer(Process):
     def drops(self, reason: str) -> int:
         return sum(row["packets"] for row in self.get("drops") if row["reason"] == reason)
 
+    def generation(self) -> int:
+        return int(self.get("status")["tables"]["generation"])
+
+    def held(self) -> set[str]:
+        """The VIPs and NAT addresses that it answers for."""
+        return {row["address"] for row in self.get("owners") if row["state"] == "owner"}
+
+    def wait_for_traffic(self, packets: int, timeout: float = PATIENCE) -> None:
+        """Until it has forwarded more than so many from now on."""
+        goal = self.totals()["forwarded"] + packets
+        wait_for(lambda: self.totals()["forwarded"] > goal, f"{packets} packets", timeout)
+
     def wait_for_link(self, up: bool = True, index: int = 0) -> None:
         wait_for(lambda: self.port(index)["link_up"] == up, f"link_up to be {up}")
 

@@ -30,7 +30,7 @@ class Replica:
         return self.balancer
 
     def held(self) -> set[str]:
-        return {row["address"] for row in self.balancer.get("owners") if row["state"] == "owner"}
+        return self.balancer.held()
 
 
 class Flat(Site):

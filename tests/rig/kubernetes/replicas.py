@@ -62,7 +62,7 @@ class Replica:
         return {row["address"].split(":")[0]: row["state"] for row in rows}
 
     def held(self) -> set[str]:
-        return {row["address"] for row in self.dataplane.get("owners") if row["state"] == "owner"}
+        return self.dataplane.held()
 
     def backends(self, service: str) -> dict[str, Any]:
         rows = self.dataplane.get("backends")
