@@ -5,7 +5,6 @@ The archives of released formats must never be recorded again.
 """
 
 import json
-import socket
 import struct
 import sys
 import tarfile
@@ -18,7 +17,6 @@ from pathlib import Path
 from offline import packets, scene
 from rig.lab import Lab
 
-ALL_PROTOCOLS = 3
 IP_PROTOCOL_AT = {b"\x08\x00": 23, b"\x86\xdd": 20}
 TCP_UDP_SCTP = (6, 17, 132)
 NAT_VIP = {4: "192.0.2.11", 6: "2001:db8::11"}
@@ -50,10 +48,7 @@ class Bench(Lab):
     def __init__(self):
         super().__init__()
         self.machine = self.host("balancer")
-        self._wire = self.host("tester").socket(
-            socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ALL_PROTOCOLS)
-        )
-        self._wire.bind(("eth0", ALL_PROTOCOLS))
+        self._wire = self.host("tester").tap()
         # As a hub, it passes on frames for any MAC.
         self.switch.ip("link set lan type bridge ageing_time 0")
 

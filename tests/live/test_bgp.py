@@ -1,7 +1,5 @@
 """Replicas on a routed network, against a BIRD router whose kernel does ECMP."""
 
-import http.client
-import socket
 import struct
 import threading
 from contextlib import suppress
@@ -9,7 +7,7 @@ from select import select
 
 import pytest
 
-from rig import PATIENCE, binary, wait_for
+from rig import binary, wait_for
 from rig.addressing import addresses, prefixes
 from rig.echo import Tcp, Udp, are_alive, serve
 from rig.flat import only_local
@@ -17,7 +15,7 @@ from rig.peers import memif, patch_panel
 from rig.routed import REPLICA_ASN, ROUTER_ASN, VIPS, Routed
 from rig.threads import frozen
 
-ETH_P_ALL, SOL_PACKET, PACKET_AUXDATA = 3, 263, 8
+SOL_PACKET, PACKET_AUXDATA = 263, 8
 
 
 @pytest.fixture
@@ -95,11 +93,7 @@ def test_it_is_ready_only_with_a_session_in_each_family(routed):
     replica.balancer = replica.host.start_balancer(config, arguments=["--metrics", ":9464"])
 
     def readiness():
-        connection = http.client.HTTPConnection("127.0.0.1", 9464, timeout=PATIENCE)
-        with replica.host.entered():
-            connection.request("GET", "/readyz")
-        with connection.getresponse() as response:
-            return response.read().decode()
+        return replica.host.http_get("127.0.0.1:9464", "/readyz")[1]
 
     assert "no BGP session with 10.1.0.1" in readiness()
     routed.birdc("disable bgp2")
@@ -193,9 +187,7 @@ def access_port(lab, untagged, tagged, vlan):
     """Joins two segments as a switch would, since the kernel may have no VLAN devices."""
     host = lab.host("access", segment=untagged)
     lab.connect(host, segment=tagged)
-    plain, trunk = ends = [host.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in range(2)]
-    for end, interface in zip(ends, host.interfaces, strict=True):
-        end.bind((interface, ETH_P_ALL))
+    plain, trunk = ends = [host.tap(interface) for interface in host.interfaces]
     trunk.setsockopt(SOL_PACKET, PACKET_AUXDATA, 1)
 
     def carry():

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 from collections import Counter, defaultdict
 
 import pytest
@@ -15,14 +14,11 @@ from rig.echo import Tcp, Udp, are_alive
 from rig.flat import Flat, only_local
 from rig.threads import frozen
 
-ETH_P_ALL = 3
-
 
 def answerers(flat, addresses, fence):
     """The MACs that answer one broadcast question for each address. `fence` are the balancers'
     own addresses, asked last, so that their answers come after all the others."""
-    wire = flat.client.socket(socket.AF_PACKET, socket.SOCK_RAW)
-    wire.bind(("eth0", ETH_P_ALL))
+    wire = flat.client.tap()
     mac, (ipv4, ipv6) = flat.client.mac(), flat.addresses(10)
     for address in [*addresses, *fence]:
         if ":" in address:

@@ -22,7 +22,6 @@ EACH = 1000
 # So many more of each are opened during the partition.
 MORE = 100
 BACKENDS = [f"b{number}" for number in range(16)]
-ETH_P_ALL = 3
 SO_RCVBUFFORCE = 33
 
 
@@ -164,9 +163,8 @@ def test_no_connection_to_a_surviving_backend_breaks(site, tmp_path):
         def wait_for_paths(count):
             wait_for(lambda: site.annex.working_paths() == 2 * count, "both paths of all to work")
 
-        with site.router.socket(socket.AF_PACKET, socket.SOCK_RAW) as tap:
+        with site.router.tap() as tap:
             tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 24)
-            tap.bind(("eth0", ETH_P_ALL))
             story.crowds["sctp"].fill_to(60)
             wait_for_paths(60)
             tap.setblocking(False)

@@ -10,7 +10,6 @@ from scapy.layers.l2 import ARP, Ether
 from rig import wait_for
 from rig.echo import Tcp, Udp, are_alive, wait_for_answer
 
-ETH_P_ALL = 3
 OTHER_MAC = "02:00:00:00:77:01"
 
 
@@ -18,8 +17,7 @@ class Tap:
     """Collects what the balancer's interface sends to the switch."""
 
     def __init__(self, site):
-        self.socket = site.lab.switch.socket(socket.AF_PACKET, socket.SOCK_RAW)
-        self.socket.bind((site.lab.cable(site.machine), ETH_P_ALL))
+        self.socket = site.lab.switch.tap(site.lab.cable(site.machine))
         self.socket.setblocking(False)
         self.seen = []
 

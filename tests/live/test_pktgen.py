@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import subprocess
 
 import pytest
@@ -109,7 +108,7 @@ def test_a_switch_brings_back_the_frames_of_the_backends_that_it_stands_in_for(l
 )
 def test_frames_are_as_asked_for_and_are_lost_without_a_balancer(lab, line, layer, lengths):
     generator, wire = lab.host("generator"), lab.host("wire")
-    tap = wire.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+    tap = wire.tap()
     with generator.entered():
         done = pktgen("eth0", f"{line} --mac {MAC} --flows 2 --count 14 --linger 1ms")
     assert "lost      14 (100.000%)" in done.stdout and "nothing came back" in done.stderr

@@ -1,6 +1,5 @@
 """What kubelet and an agent without root need of the process."""
 
-import http.client
 import os
 import re
 import stat
@@ -8,7 +7,7 @@ import subprocess
 
 import pytest
 
-from rig import PATIENCE, ROOT, binary, wait_for
+from rig import ROOT, binary, wait_for
 from rig.threads import frozen
 
 UNITS = sorted((ROOT / "deploy/systemd").glob("*.service"))
@@ -20,11 +19,7 @@ def start(site, config, *flags):
     port = int(re.search(r"listening on http://\S+:(\d+)", balancer.log)[1])
 
     def probe(path):
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
-        with site.machine.entered():
-            connection.request("GET", path)
-        with connection.getresponse() as response:
-            return response.status, response.read().decode()
+        return site.machine.http_get(f"127.0.0.1:{port}", path)
 
     return balancer, probe
 

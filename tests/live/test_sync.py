@@ -11,6 +11,8 @@ from rig.echo import Tcp, Udp, are_alive
 from rig.replicas import PORT, partitioned, row, sync, wait_for_agreement, wait_for_state
 from rig.routed import VIPS, Routed
 
+ETH_P_IP = 0x0800
+
 
 class Pair:
     """Left to itself, each replica would send every flow to the backend of its own number."""
@@ -166,8 +168,7 @@ def test_only_holders_of_the_secret_get_flows_and_nobody_reads_them_on_the_way(p
         # TLS's alert, in answer to a hello and a request for all flows in the clear.
         assert stranger.recv(1) == b"\x15"
 
-    tap = second.host.socket(socket.AF_PACKET, socket.SOCK_RAW)
-    tap.bind(("eth1", 0x0800))
+    tap = second.host.tap("eth1", ETH_P_IP)
     pair.start(second, name="a-telling-name")
     wait_for_agreement(pair.replicas, len(flows))
     tap.setblocking(False)

@@ -219,8 +219,7 @@ def test_tagged_frames_pass_the_cards_filter_and_keep_their_tags(sites, balancer
 
 def test_an_untrusted_vf_finds_new_ipv6_vips_and_sends_only_as_itself(sites, balancer):
     site = sites[1]
-    tap = site.lab.switch.socket(socket.AF_PACKET, socket.SOCK_RAW)
-    tap.bind(("igb", 3))
+    tap = site.lab.switch.tap("igb")
     vip = site.addresses(200)[1]
     vips = [*site.vips, vip]
     balancer.put_service(site.service(vips=vips, mode="full-nat"))

@@ -5,11 +5,12 @@ it ends, and tests that run side by side can't meet.
 """
 
 import ctypes
+import http.client
 import os
 import socket
 import subprocess
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from . import PATIENCE, wait_for
@@ -17,6 +18,7 @@ from .balancer import Balancer, Config
 from .process import Command, Process
 
 CLONE_NEWNET = 0x40000000
+ETH_P_ALL = 3
 OWN_NAMESPACE = "/proc/thread-self/ns/net"
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -93,11 +95,26 @@ class Host:
             balancer.wait_until_ready()
         return balancer
 
+    def tap(self, interface: str = "eth0", ether_type: int = ETH_P_ALL) -> socket.socket:
+        """Sends whole frames on the interface, and sees those that pass it."""
+        made = self.socket(socket.AF_PACKET, socket.SOCK_RAW)
+        made.bind((interface, ether_type))
+        return made
+
     def socket(self, domain: int, kind: int, protocol: int = 0) -> socket.socket:
         with self.entered():
             made = self.cleanup.enter_context(socket.socket(domain, kind, protocol))
         made.settimeout(PATIENCE)
         return made
+
+    def http_get(self, address: str, path: str) -> tuple[int, str]:
+        """The status and the body. `address` has a port."""
+        with closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
+            with self.entered():
+                connection.connect()
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def mac(self, interface: str = "eth0") -> str:
         return self.ip(f"link show {interface}").split("link/ether ")[1].split()[0]

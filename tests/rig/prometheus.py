@@ -1,17 +1,15 @@
 """Scrapes, promtool, the manual's tables of metrics, and a real Prometheus."""
 
-import http.client
 import json
 import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from . import PATIENCE, ROOT, wait_for
+from . import ROOT, wait_for
 from .lab import Host
 from .process import Process
 
@@ -28,11 +26,7 @@ def listening(process: Process) -> str:
 
 
 def fetch(host: Host, address: str, path: str = "/metrics") -> str:
-    with closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
-        with host.entered():
-            connection.connect()
-        connection.request("GET", path)
-        return connection.getresponse().read().decode()
+    return host.http_get(address, path)[1]
 
 
 def lint(scrape: str) -> str:
