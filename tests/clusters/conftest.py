@@ -1,18 +1,15 @@
 """Two members and a broker for all tests. West has the API's oldest CRDs, and east has DNS."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
-from rig import ROOT
 from rig.kubernetes.clusterset import Broker, Member
 
 
 @pytest.fixture(scope="session")
 def clusterset():
-    os.environ["PATH"] += f":{ROOT}/.cache/kubernetes/bin"
     with ExitStack() as stack:
         with ThreadPoolExecutor() as pool:
             makers = (Broker, lambda: Member("east"), lambda: Member("west", early_crds=True))

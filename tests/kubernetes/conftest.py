@@ -1,12 +1,10 @@
 """One cluster for all tests. Each test has a namespace, and most a ServiceNetwork, of its own."""
 
 import itertools
-import os
 from contextlib import ExitStack
 
 import pytest
 
-from rig import ROOT
 from rig.echo import serve
 from rig.kubernetes import objects
 from rig.kubernetes.cluster import Cluster
@@ -22,17 +20,16 @@ class Controller:
         self.cluster = cluster
         self.process = self.start_another()
 
-    def start_another(self, port=443):
-        return self.cluster.start_role("controller", "--lease-seconds", "4", port=port)
+    def start_another(self, *flags, port=443):
+        return self.cluster.start_role("controller", "--lease-seconds", "4", *flags, port=port)
 
     def restart(self, port=443):
         self.process.kill()
-        self.process = self.start_another(port)
+        self.process = self.start_another(port=port)
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    os.environ["PATH"] += f":{ROOT}/.cache/kubernetes/bin"
     with Cluster() as cluster:
         cluster.rig("controllers")
         zone = {"topology.kubernetes.io/zone": "east"}

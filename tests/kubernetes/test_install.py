@@ -21,7 +21,6 @@ NEEDED = IPC_LOCK | NET_ADMIN | NET_RAW | SYS_NICE
 
 @pytest.fixture(scope="module")
 def node():
-    os.environ["PATH"] += f":{ROOT}/.cache/kubernetes/bin"
     # kubelet counts them as it starts.
     huge_pages.reserve(160)
     with Cluster(install=False) as cluster:

@@ -59,7 +59,7 @@ def test_prometheus_has_what_the_manual_lists_and_the_dashboard_asks(
 
     tenant.network(vipPools=["10.77.0.96/28"])
     controller.process.stop()
-    controller.process = cluster.start_role("controller", "--lease-seconds", "4", *ANY_PORT)
+    controller.process = controller.start_another(*ANY_PORT)
     agent = ["--network", tenant.name, "--address", "10.77.0.2/24", "--socket", managed.socket]
     node = ["--node-name", "empty", "--runtime-endpoint", tmp_path / "cri", "--state-dir", tmp_path]
     roles = [

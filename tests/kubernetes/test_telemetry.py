@@ -3,9 +3,7 @@
 import json
 
 from rig import wait_for
-from rig.prometheus import fetch, listening, samples
-
-METRICS = "--metrics=127.0.0.1:0"
+from rig.prometheus import ANY_PORT, fetch, listening, samples
 
 
 def expect(cluster, role, name, holds):
@@ -18,7 +16,7 @@ def expect(cluster, role, name, holds):
 def test_an_agent_shows_a_lost_dataplane_and_a_missing_network(cluster, tenant, cleanup):
     dataplane = cluster.start_dataplane(cluster.host("watched", segment="watched"))
     flags = [f"--network={tenant.name}", f"--socket={dataplane.socket}", "--log-format=json"]
-    agent = cleanup.enter_context(cluster.start_role("agent", METRICS, *flags))
+    agent = cleanup.enter_context(cluster.start_role("agent", *ANY_PORT, *flags))
     expect(cluster, agent, "networks_left_out", lambda count: count == 1)
     tenant.network()
     expect(cluster, agent, "networks_left_out", lambda count: count == 0)
@@ -36,8 +34,8 @@ def test_an_agent_shows_a_lost_dataplane_and_a_missing_network(cluster, tenant, 
 
 def test_a_standby_does_not_lead_and_a_failing_watch_is_counted(cluster, controller, cleanup):
     controller.process.wait_for_log("leading")
-    standby = cluster.start_role("controller", METRICS)
+    standby = cluster.start_role("controller", *ANY_PORT)
     expect(cluster, cleanup.enter_context(standby), "leader", lambda is_so: is_so == 0)
     # Nothing listens on that port.
-    lost = cluster.start_role("agent", METRICS, "--network=lan", port=1)
+    lost = cluster.start_role("agent", *ANY_PORT, "--network=lan", port=1)
     expect(cluster, cleanup.enter_context(lost), "watch_errors_total", lambda count: count > 0)

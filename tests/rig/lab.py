@@ -82,6 +82,12 @@ class Host:
         with self.entered():
             Path("/proc/sys/net", name).write_text(str(value))
 
+    def bypass_bridge_filters(self) -> None:
+        """Where it is loaded, br_netfilter reassembles fragments and drops odd packets."""
+        for table in ("iptables", "ip6tables"):
+            if Path(f"/proc/sys/net/bridge/bridge-nf-call-{table}").exists():
+                self.sysctl(f"bridge/bridge-nf-call-{table}", 0)
+
     def start(self, *command: str | Path) -> Process:
         with self.entered():
             return self.cleanup.enter_context(Process(command))
@@ -138,10 +144,7 @@ class Lab(ExitStack):
         super().__init__()
         self.switch = Host("switch", self)
         self.switch.sysctl("ipv6/conf/default/disable_ipv6", 1)
-        # Where it is loaded, br_netfilter reassembles fragments and drops odd packets.
-        for table in ("iptables", "ip6tables"):
-            if Path(f"/proc/sys/net/bridge/bridge-nf-call-{table}").exists():
-                self.switch.sysctl(f"bridge/bridge-nf-call-{table}", 0)
+        self.switch.bypass_bridge_filters()
         self._segments: set[str] = set()
 
     def host(self, name: str, *addresses: str, segment: str = "lan", mtu: int = 1500) -> Host:

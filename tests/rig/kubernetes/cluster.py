@@ -13,10 +13,25 @@ from .. import ROOT, binary, wait_for
 from ..balancer import Balancer
 from ..lab import Host, Lab
 from ..process import Process
-from .api import Api
+from .api import Api, Object
 
 SYSTEM = "sidelane-system"
 IMAGE = "localhost/sidelane:0.1.0"
+# Where scripts/install/kubernetes.sh puts what the machine lacks.
+PROGRAMS = ROOT / ".cache/kubernetes/bin"
+
+
+def write_kubeconfig(path: Path, cluster: Object, token_request: Object) -> Path:
+    config = {
+        "current-context": "rig",
+        "contexts": [{"name": "rig", "context": {"cluster": "rig", "user": "rig"}}],
+        "clusters": [{"name": "rig", "cluster": cluster}],
+        "users": [{"name": "rig", "user": {"token": token_request["status"]["token"]}}],
+    }
+    # A role that has just been started may be reading it.
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(config))
+    return draft.replace(path)
 
 
 class Entered(Host):
@@ -34,6 +49,8 @@ class Cluster(Lab):
 
     def __init__(self, install: bool = True) -> None:
         super().__init__()
+        if str(PROGRAMS) not in os.get_exec_path():
+            os.environ["PATH"] += f":{PROGRAMS}"
         self.directory = Path(tempfile.mkdtemp(prefix="sidelane-"))
         self.callback(self._down)
         try:
@@ -80,17 +97,7 @@ class Cluster(Lab):
         token = self.api.within(SYSTEM).create(f"serviceaccounts/{account}/token", request)
         authority = str(self.directory / "state/ca.crt")
         cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": authority}
-        config = {
-            "current-context": "rig",
-            "contexts": [{"name": "rig", "context": {"cluster": "rig", "user": "rig"}}],
-            "clusters": [{"name": "rig", "cluster": cluster}],
-            "users": [{"name": "rig", "user": {"token": token["status"]["token"]}}],
-        }
-        path = self.directory / f"{account}-{port}.kubeconfig"
-        # A role that has just been started may be reading it.
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(config))
-        return draft.replace(path)
+        return write_kubeconfig(self.directory / f"{account}-{port}.kubeconfig", cluster, token)
 
     def start_role(self, role: str, *arguments: str | Path, port: int = 443) -> Process:
         setting = f"KUBECONFIG={self.kubeconfig(f'sidelane-{role}', port)}"
@@ -100,10 +107,7 @@ class Cluster(Lab):
         """The real node and DNS, with the node role's DaemonSet."""
         self.rig("node")
         self.rig("dns")
-        # Where it is loaded, br_netfilter reassembles fragments and drops odd packets.
-        for table in ("iptables", "ip6tables"):
-            if Path(f"/proc/sys/net/bridge/bridge-nf-call-{table}").exists():
-                self.switch.sysctl(f"bridge/bridge-nf-call-{table}", 0)
+        self.switch.bypass_bridge_filters()
         self.rig("image", IMAGE, self._image_root())
         self.kubectl("apply", "-f", ROOT / "deploy/node.yaml")
 

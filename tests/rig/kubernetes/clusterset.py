@@ -10,7 +10,7 @@ from .. import ROOT, binary, wait_for
 from ..process import Process
 from . import objects
 from .api import Object
-from .cluster import Cluster
+from .cluster import Cluster, write_kubeconfig
 from .tenant import Tenant
 
 MANIFESTS = ROOT / "deploy/multi-cluster"
@@ -43,15 +43,7 @@ class Broker(Cluster):
             "tls-server-name": "kubernetes.default.svc",
             "certificate-authority": str(self.directory / "state/ca.crt"),
         }
-        config = {
-            "current-context": "broker",
-            "contexts": [{"name": "broker", "context": {"cluster": "broker", "user": "member"}}],
-            "clusters": [{"name": "broker", "cluster": cluster}],
-            "users": [{"name": "member", "user": {"token": token["status"]["token"]}}],
-        }
-        path = member.directory / "broker.kubeconfig"
-        path.write_text(json.dumps(config))
-        return path
+        return write_kubeconfig(member.directory / "broker.kubeconfig", cluster, token)
 
     def slices(self, service: str) -> Any:
         return self.shared.items(f"endpointslices?labelSelector={EXPORTED_NAME}={service}")
