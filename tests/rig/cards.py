@@ -51,7 +51,9 @@ class Cards(Guest):
             monitor.sendall(f"set_link {card} {'on' if plugged else 'off'}\n".encode())
             answer = b""
             while answer.count(b"(qemu)") < 2:
-                answer += monitor.recv(4096)
+                if not (more := monitor.recv(4096)):
+                    raise ChildProcessError(f"QEMU has ended:\n{self._qemu.log}")
+                answer += more
 
     def ip(self, *lines: str) -> None:
         self.call(ip, *lines)
