@@ -72,6 +72,11 @@ class Flow:
     def family(self):
         return 6 if ":" in self.source else 4
 
+    def endpoints(self):
+        """Its source and destination, as `explain` takes them."""
+        ends = (self.source, self.source_port), (self.destination, self.port)
+        return [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in ends]
+
     def but(self, **changes):
         return replace(self, **changes)
 

@@ -21,6 +21,9 @@ START = 1_700_000_000 * 10**6
 
 
 def sidelane(*arguments, stdin=b"", status=0):
+    """`stdin` is bytes, text, or a configuration, which goes as JSON."""
+    stdin = json.dumps(stdin) if isinstance(stdin, dict) else stdin
+    stdin = stdin.encode() if isinstance(stdin, str) else stdin
     command = [binary("sidelane"), *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, timeout=120)
     done.stderr = done.stderr.decode()
@@ -43,6 +46,10 @@ def backend(number, **settings):
 
 def backends(numbers, **settings):
     return [backend(number, **settings) for number in numbers]
+
+
+# After a start with backend 0 alone, a remembered flow goes to it and a forgotten one to backend 1.
+DRAINED = [backend(0, state="draining"), backend(1)]
 
 
 def network(**settings):
@@ -188,3 +195,10 @@ class Scene:
         records = read_pcap(result)
         assert (summary["received"], summary["sent"]) == (len(self._records), len(records))
         return Outcome(summary, records)
+
+
+def choices(scene, configuration, packets):
+    """The backend of each packet, or None where it is refused. `scene` is the fixture."""
+    play = scene(configuration)
+    steps = play.send_all(packets)
+    return play.play().backends(steps)

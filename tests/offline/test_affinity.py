@@ -4,7 +4,7 @@ import pytest
 
 from offline.packets import PROTOCOLS, flow, flows
 from offline.places import PREFER, of_client, placed
-from offline.scene import MODES, backend, backends, config, ports
+from offline.scene import DRAINED, MODES, backend, backends, config, ports
 
 CLIENTS = flows(12, protocols=["udp"])
 
@@ -70,7 +70,7 @@ def test_replicas_that_share_nothing_agree(scene):
 def test_a_reused_port_follows_the_client(scene):
     play, client = scene(sticky(backends([0]))), flow("tcp", 4)
     play.establish([client])
-    play.change(sticky([backend(0, state="draining"), backend(1)]))
+    play.change(sticky(DRAINED))
     play.open(anew([client], 1000))
     play.change(sticky(backends([0, 1])))
     closing, reopened = play.send(client.tcp("FA")), play.send(client.first())

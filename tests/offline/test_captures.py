@@ -4,7 +4,6 @@ They are not part of this repository: $SIDELANE_SHARED/captures holds them. tsha
 inputs in one run and all outputs in another, since it is slow to start.
 """
 
-import json
 import os
 import subprocess
 from collections import defaultdict
@@ -117,7 +116,7 @@ def replay(folder, name, mode, directory):
     vips, vlan = SERVERS[name]
     configuration = config(network(vlan=vlan, mtu=9216), mode=mode, vips=vips, ports=ports("any"))
     result = directory / "out.pcap"
-    sidelane("replay", "--config", "-", capture, result, stdin=json.dumps(configuration).encode())
+    sidelane("replay", "--config", "-", capture, result, stdin=configuration)
     with RawPcapReader(str(result)) as reader:
         unit = 1000 if reader.nano else 1
         return [(meta.sec * 10**6 + meta.usec // unit, Sent(frame)) for frame, meta in reader]

@@ -4,6 +4,7 @@ import pytest
 
 from offline.packets import VIP, flows
 from offline.scene import (
+    DRAINED,
     MODES,
     NATS,
     backend,
@@ -16,7 +17,6 @@ from offline.scene import (
 )
 
 ALL = flows()
-DRAINED = [backend(0, state="draining"), backend(1)]
 
 
 def harmless_changes(mode):

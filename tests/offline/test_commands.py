@@ -10,8 +10,8 @@ FLOW = ("tcp", "198.18.0.1:30000", "192.0.2.10:80")
 
 
 def explain(*arguments, configuration=None, status=0):
-    text = json.dumps(configuration or config()).encode()
-    return sidelane("explain", "--config", "-", *arguments, stdin=text, status=status)
+    configuration = configuration or config()
+    return sidelane("explain", "--config", "-", *arguments, stdin=configuration, status=status)
 
 
 def test_explain_says_when_there_is_no_service_or_no_backend():

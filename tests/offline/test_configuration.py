@@ -52,7 +52,6 @@ def with_bgp(*pairs):
 
 
 def understood(content):
-    content = content.encode() if isinstance(content, str) else content
     return json.loads(sidelane("check", "--print", "-", stdin=content).stdout)
 
 
@@ -261,7 +260,7 @@ def test_refusals_give_file_line_key_cause_and_remedy(tmp_path, content, line, k
 
 def test_all_contradictions_are_reported_at_once():
     text = edited("100\n", "0\n", "15m", "0s", "name: b", "name: a")
-    verdict = json.loads(sidelane("check", "--json", "-", stdin=text.encode(), status=2).stdout)
+    verdict = json.loads(sidelane("check", "--json", "-", stdin=text, status=2).stdout)
     assert [problem["line"] for problem in verdict["problems"]] == [8, 18, 24]
 
 
@@ -282,5 +281,5 @@ def test_two_thousand_services_of_twenty_backends_fit():
         for n in range(2000)
     ]
     text = json.dumps({"networks": {"name": "lan"}, "services": services})
-    verdict = json.loads(sidelane("check", "--json", "-", stdin=text.encode()).stdout)
+    verdict = json.loads(sidelane("check", "--json", "-", stdin=text).stdout)
     assert (verdict["valid"], verdict["services"], verdict["backends"]) == (True, 2000, 40_000)

@@ -10,12 +10,8 @@ from offline.scene import OWN, config, network, sidelane
 
 
 def explain(configuration, each, *flags):
-    def endpoint(address, port):
-        return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-
-    ends = endpoint(each.source, each.source_port), endpoint(each.destination, each.port)
-    text = json.dumps(configuration).encode()
-    return sidelane("explain", "--config", "-", each.protocol, *ends, *flags, stdin=text).stdout
+    arguments = ("--config", "-", each.protocol, *each.endpoints(), *flags)
+    return sidelane("explain", *arguments, stdin=configuration).stdout
 
 
 def told(configuration, each):

@@ -3,7 +3,16 @@
 import pytest
 
 from offline.packets import FAMILIES, IP_HEADER, flow, flows, fragments
-from offline.scene import GATEWAY_MAC, MODES, NATS, backend, backend_mac, backends, config, network
+from offline.scene import (
+    DRAINED,
+    GATEWAY_MAC,
+    MODES,
+    NATS,
+    backend_mac,
+    backends,
+    config,
+    network,
+)
 
 ORDERS = ((0, 1, 2), (2, 1, 0), (1, 0, 2))
 CLIENTS = flows(len(ORDERS))
@@ -85,7 +94,7 @@ def test_a_reused_id_follows_its_new_first_fragment(scene, family):
     old, new = flow("udp", family), flow("udp", family).but(source_port=999)
     play = scene(config(backends=backends([0])))
     play.send_all(fragments(old.of_length(1700), 7))
-    play.change(config(backends=[backend(0, state="draining"), backend(1)]))
+    play.change(config(backends=DRAINED))
     steps = play.send_all(fragments(new.of_length(1700), 7))
     assert play.play().backends(steps) == [1, 1, 1]
 

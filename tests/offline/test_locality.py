@@ -1,20 +1,17 @@
 """Backends near the client: `locality`, with `clients` and `topology`."""
 
-import json
 from collections import Counter
 
 import pytest
 
 from offline.packets import VIP, flow
 from offline.places import NODES, PREFER, REQUIRE, STRANGER, of_client, place, placed
-from offline.scene import MODES, backend, backends, config, network, sidelane
+from offline.scene import MODES, backend, backends, choices, config, network, sidelane
 
 
 def chosen(scene, configuration, clients):
     """The backend of each flow's first packet, or None where the client is refused."""
-    play = scene(configuration)
-    steps = play.send_all(each.first() for each in clients)
-    return play.play().backends(steps)
+    return choices(scene, configuration, [each.first() for each in clients])
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -192,4 +189,4 @@ def test_a_reused_port_is_a_new_flow(scene):
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_mistake_is_named(wrong, words):
-    assert words in sidelane("check", "-", stdin=json.dumps(wrong).encode(), status=2).stderr
+    assert words in sidelane("check", "-", stdin=wrong, status=2).stderr

@@ -101,6 +101,6 @@ def test_every_configuration_example_is_valid():
             # The others are Kubernetes objects and the chart's values.
             keys = {key for document in yaml.safe_load_all(example) for key in document}
             if len(keys & top) > len(keys - top):
-                sidelane("check", "-", stdin=f"# {page.name}\n{example}".encode())
+                sidelane("check", "-", stdin=f"# {page.name}\n{example}")
                 checked += 1
     assert checked >= 5

@@ -5,10 +5,10 @@ from scapy.layers.l2 import ARP
 
 from offline.packets import flow, flows, fragments, icmp_error
 from offline.scene import (
+    DRAINED,
     MODES,
     NATS,
     OWN,
-    backend,
     backend_address,
     backend_mac,
     backends,
@@ -40,10 +40,9 @@ def places(outcome, steps):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_flows_errors_and_counters_stay_on_their_network(scene, mode):
-    drained = [backend(0, state="draining"), backend(1)]
     play = scene(twins(mode))
     play.open(ALL, vlan=10)
-    play.change(twins(mode, drained, drained))
+    play.change(twins(mode, DRAINED, DRAINED))
     blue = play.open(ALL, vlan=20) + play.send_data(ALL, vlan=20)
     red = play.send_data(ALL, vlan=10)
     errors = [bytes(icmp_error(each.reversed().data())) for each in ALL]
@@ -107,8 +106,7 @@ def test_each_network_has_its_own_routes(scene):
 
 
 def test_a_change_that_reorders_networks_keeps_their_flows(scene):
-    drained = [backend(0, state="draining"), backend(1)]
-    later = twins(red=drained, blue=drained)
+    later = twins(red=DRAINED, blue=DRAINED)
     later["networks"] = [network(name="green", vlan=5), *reversed(later["networks"])]
     play = scene(twins())
     play.open(ALL, vlan=10)

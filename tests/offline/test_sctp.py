@@ -22,6 +22,7 @@ from offline.packets import (
     ip,
 )
 from offline.scene import (
+    DRAINED,
     NATS,
     OWN,
     backend,
@@ -62,7 +63,6 @@ def associate(play, stations=STATIONS, **link):
 
 
 def listed_addresses(packet):
-
     return {each.addr for each in packet[SCTP].payload.params if each.type in (5, 6)}
 
 
@@ -123,7 +123,7 @@ def test_associations_with_one_tag_are_told_apart_by_their_addresses(scene, mode
         play.send(station.but(tag=77).cookie_echo())
         probes += [station.but(tag=77, source=homes(station)[4])]
         if number == 0:
-            play.change(config(**settings, backends=[backend(0, state="draining"), backend(1)]))
+            play.change(config(**settings, backends=DRAINED))
     steps = play.send_all(each.heartbeat() for each in probes)
     unlisted = play.send(pair[0].but(tag=77, source="198.19.0.1").heartbeat())
     outcome = play.play()
@@ -135,7 +135,7 @@ def test_listing_a_neighbours_address_does_not_take_its_association(scene, mode)
     owner, other = STATIONS[:2]
     play = scene(config(mode=mode, backends=backends([0])))
     play.establish([owner])
-    play.change(config(mode=mode, backends=[backend(0, state="draining"), backend(1)]))
+    play.change(config(mode=mode, backends=DRAINED))
     play.send_all([other.init([owner.source]), other.cookie_echo()])
     steps = play.send_data([owner, other])
     assert play.play().backends(steps) == [0, 1]
@@ -277,7 +277,7 @@ def test_a_path_never_used_works_after_the_primary_was_busy_for_many_timeouts(sc
     stations = STATIONS[::3]
     play = scene(config(**settings, backends=backends([0])))
     associate(play, stations)
-    play.change(config(**settings, backends=[backend(0, state="draining"), backend(1)]))
+    play.change(config(**settings, backends=DRAINED))
     traffic = [bytes(each.data()) for each in stations]
     for _ in range(20):
         play.wait(30)

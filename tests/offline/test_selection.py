@@ -12,6 +12,7 @@ from offline.scene import (
     backend,
     backend_mac,
     backends,
+    choices,
     config,
     ports,
     service,
@@ -20,12 +21,6 @@ from offline.scene import (
 
 SOME = flows(8)
 MANY = [bytes(each.first()) for each in flows(150, protocols=["udp"])]
-
-
-def choices(scene, configuration, packets):
-    play = scene(configuration)
-    steps = play.send_all(packets)
-    return play.play().backends(steps)
 
 
 def test_dsr_changes_the_macs_and_nothing_else(scene):
@@ -142,16 +137,10 @@ def test_the_mapping_is_the_same_in_every_release(scene, settings, seed, expecte
 
 
 def test_explain_names_the_backend_that_replay_uses(scene):
-    def endpoint(address, port):
-        return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-
     asked = flows(2)
     chosen = choices(scene, config(), [each.first() for each in asked])
     for each, number in zip(asked, chosen, strict=True):
-        ends = endpoint(each.source, each.source_port), endpoint(each.destination, each.port)
-        arguments = ("--config", "-", each.protocol.upper(), *ends, "--json")
-        answer = json.loads(
-            sidelane("explain", *arguments, stdin=json.dumps(config()).encode()).stdout
-        )
+        arguments = ("--config", "-", each.protocol.upper(), *each.endpoints(), "--json")
+        answer = json.loads(sidelane("explain", *arguments, stdin=config()).stdout)
         assert (answer["service"], answer["backend"]) == ("web", f"b{number}")
         assert answer["reason"]

@@ -6,7 +6,7 @@ from scapy.layers.inet6 import ICMPv6DestUnreach
 from scapy.layers.sctp import SCTP, SCTPChunkAbort
 
 from offline.packets import ABORT, IP_HEADER, SHUTDOWN_COMPLETE, chunk, flow, flows, icmp_error
-from offline.scene import GATEWAY_MAC, backend, backends, config, ports
+from offline.scene import DRAINED, GATEWAY_MAC, backend, backends, config, ports
 
 # Each kind of connection record.
 each_kind = pytest.mark.parametrize("mode", ["dsr", "dnat", "full-nat"])
@@ -18,15 +18,14 @@ def first_only(**settings):
 
 
 def first_drains(**settings):
-    """After `first_only`, a remembered flow goes to backend 0 and a forgotten one to 1."""
-    return config(backends=[backend(0, state="draining"), backend(1)], **settings)
+    return config(backends=DRAINED, **settings)
 
 
 @each_kind
 @pytest.mark.parametrize(
     "later",
     [
-        [backend(0, state="draining"), backend(1)],
+        DRAINED,
         [backend(1), backend(0, weight=0)],
         [backend(1, weight=60000), backend(0)],
     ],
