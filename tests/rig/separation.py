@@ -4,8 +4,9 @@ import socket
 from collections.abc import Callable
 
 from . import echo
+from .addressing import addresses
 from .balancer import Balancer
-from .campus import VIP, Campus, addresses, service
+from .campus import VIP, Campus, service
 from .lab import Host, family
 
 # It takes several fragments.
