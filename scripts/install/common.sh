@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 venv=$root/.cache/venv
+given_binaries=${SIDELANE_BIN:-}
 export SIDELANE_BIN=${SIDELANE_BIN:-${CARGO_TARGET_DIR:-$root/target}/debug}
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
 
@@ -82,6 +83,17 @@ need_rust() {
 need_build_tools() {
     need_packages gcc libc6-dev pkg-config libclang-dev libdpdk-dev libpcap-dev
     need_rust
+}
+
+# Makes a debug build, unless SIDELANE_BIN names another.
+need_programs() { # PACKAGE...
+    if [[ -n $given_binaries ]]; then
+        say "using the programs in $given_binaries"
+        return
+    fi
+    need_build_tools
+    say "building $*"
+    cargo build --locked "${@/#/--package=}"
 }
 
 need_lab_tools() {
