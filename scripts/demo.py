@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 
+from rig import binary
 from rig.balancer import Balancer
 from rig.echo import Tcp, Udp
 from rig.lab import Lab
@@ -71,6 +72,7 @@ def main() -> None:
         step("Interrupted; everything is cleaned up")
         sys.exit(130)
     step("Done; everything is cleaned up")
+    print(f"The program is {binary('sidelane')}. Go on with docs/standalone.md or docs/shell.md.")
 
 
 if __name__ == "__main__":
