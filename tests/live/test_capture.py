@@ -165,7 +165,7 @@ def test_a_pipe_shows_packets_as_they_come_and_mistakes_are_refused(site, tmp_pa
     flow = Udp(site.client, site.vips[0])
     server = flow.ask()
     pipeline = f'"$@" | {" ".join(TSHARK)} -r -'
-    both = site.machine.start("sh", "-c", pipeline, "sh", *command(balancer, "udp"))
+    both = site.machine.start("sh", "-c", pipeline, "sh", *command(balancer, "-i", "any", "udp"))
     both.wait_for_log("capturing")
     flow.ask()
     both.wait_for_log("out 0.")

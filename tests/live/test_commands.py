@@ -48,6 +48,8 @@ def test_show_prints_each_listing_as_json_and_as_a_table(balancer):
         assert (lines[0].split()[0], len(lines)) == (heading, 1 + len(rows)), subject
     [backend] = result(balancer, "show", "backends")
     assert (backend["service"], backend["name"], backend["share"]) == ("telco/web", "only", 1)
+    assert result(balancer, "show", "backends", "--service", "telco/web") == [backend]
+    assert "show services" in balancer.command("show", "backends", "--service", "web").stderr
     assert result(balancer, "show", "config") == balancer.get("config")
     assert balancer.get("status")["instance"] in balancer.command("show", "status").stdout
     unknown = balancer.command("show", "services", "--network", "wan")

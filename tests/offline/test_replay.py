@@ -218,10 +218,11 @@ def test_two_untagged_networks_need_a_choice(files):
     assert "--network" in files.replay(status=2).stderr
 
 
-def test_a_change_cannot_alter_the_seed(files, tmp_path):
+@pytest.mark.parametrize(("key", "value"), [("hash_seed", 9), ("topology", {"zone": "b"})])
+def test_a_change_cannot_alter_what_is_fixed_at_start(files, tmp_path, key, value):
     path = tmp_path / "next.json"
-    path.write_text(json.dumps(config() | {"hash_seed": 9}))
-    assert "hash_seed" in files.replay("--change", f"1={path}", status=2).stderr
+    path.write_text(json.dumps(config() | {key: value}))
+    assert f"{key}: it is fixed" in files.replay("--change", f"1={path}", status=2).stderr
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])

@@ -80,7 +80,10 @@ impl Capture {
                 Problem::new("port", format_args!("there is no port `{name}`"), remedy)
             })
         };
-        let port = query.port.as_ref().map(find).transpose().map_err(Refused::Invalid)?;
+        // As for tcpdump.
+        let is_one = |name: &&String| *name != "any" || names.contains(name);
+        let port =
+            query.port.as_ref().filter(is_one).map(find).transpose().map_err(Refused::Invalid)?;
         let missed: Arc<[AtomicU64]> = names.iter().map(|_| AtomicU64::new(0)).collect();
         let pair =
             |_| Ok(Session::new(filter::compile(&query.filter)?, port, query, missed.clone()));

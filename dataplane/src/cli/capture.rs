@@ -31,7 +31,7 @@ pub struct Args {
     /// Where to write; `-` is standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     write: PathBuf,
-    /// Only this port
+    /// Only this port; `any` is all of them, unless one has that name
     #[arg(short = 'i', long, value_name = "NAME")]
     port: Option<String>,
     /// Only packets that are dropped

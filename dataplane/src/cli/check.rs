@@ -14,7 +14,11 @@ use super::output::{Format, Report, count};
 #[derive(clap::Args)]
 pub struct Args {
     /// The configuration, or - for standard input
-    file: PathBuf,
+    #[arg(required_unless_present = "config")]
+    file: Option<PathBuf>,
+    /// The same, named as for the other commands
+    #[arg(long, value_name = "FILE", conflicts_with = "file")]
+    config: Option<PathBuf>,
     /// Print the configuration as it was understood, as JSON
     #[arg(long, conflicts_with = "json")]
     print: bool,
@@ -55,8 +59,9 @@ impl Report for Config {
 }
 
 pub fn main(args: Args) -> Result<(), Failure> {
-    let file = &args.file.to_string_lossy();
-    match read_source(&args.file).and_then(|source| source.config()) {
+    let path = args.file.or(args.config).expect("clap requires one of them");
+    let file = &path.to_string_lossy();
+    match read_source(&path).and_then(|source| source.config()) {
         Ok(config) if args.print => Ok(args.format.print(&config)?),
         Ok(config) => {
             let contents = Some(Contents {

@@ -59,7 +59,9 @@ fn core_list(text: &str) -> Result<BTreeSet<u32>, &'static str> {
 }
 
 fn core_mask(text: &str) -> Result<BTreeSet<u32>, &'static str> {
-    let mask = u128::from_str_radix(text.trim_start_matches("0x"), 16).ok().filter(|&it| it != 0);
+    let mask = u128::from_str_radix(text.to_lowercase().trim_start_matches("0x"), 16)
+        .ok()
+        .filter(|&it| it != 0);
     let mask = mask.ok_or("write a mask like 0xf, or use -l")?;
     Ok((0..u128::BITS).filter(|core| mask >> core & 1 != 0).collect())
 }
@@ -114,7 +116,7 @@ mod tests {
     #[test]
     fn lists_and_masks_are_read_as_dpdk_reads_them() {
         assert_eq!(core_list("8,0-2,1"), Ok([0, 1, 2, 8].into()));
-        assert_eq!(core_mask("0x107"), core_list("0-2,8"));
+        assert_eq!(core_mask("0X107"), core_list("0-2,8"));
         assert!(["", "3-1", "1-", "0-4000000000", "a"].iter().all(|it| core_list(it).is_err()));
     }
 }

@@ -21,8 +21,10 @@ pub struct Args {
     config: Option<PathBuf>,
     /// tcp, udp or sctp
     protocol: Protocol,
+    /// Where the flow comes from, as in 10.1.0.7:40000
     #[arg(value_name = "CLIENT:PORT", value_parser = endpoint)]
     client: SocketAddr,
+    /// Where it goes, as in 192.0.2.10:80 or `[2001:db8::10]:80`
     #[arg(value_name = "VIP:PORT", value_parser = endpoint)]
     vip: SocketAddr,
     /// The network that the flow is on, if several have the VIP

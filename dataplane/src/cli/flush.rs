@@ -28,7 +28,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct Filter {
-    /// Only the connections of this service
+    /// Only those of this service
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
     /// Only those on a backend of this name

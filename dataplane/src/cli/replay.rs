@@ -129,6 +129,12 @@ fn read_change(after: Duration, path: &Path, first: &Config) -> Result<Change, F
         ("hash_seed", config.hash_seed, first.hash_seed()),
         ("connections", config.connections, first.connections()),
     ];
+    if !config.topology.is_empty() && config.topology != first.topology {
+        return Err(Failure::invalid(format_args!(
+            "{}: topology: it is fixed at start, so --change cannot alter it; leave it out",
+            path.display()
+        )));
+    }
     for (key, wanted, value) in fixed {
         if wanted.is_some_and(|wanted| wanted != value) {
             return Err(Failure::invalid(format_args!(

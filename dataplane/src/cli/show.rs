@@ -48,13 +48,17 @@ enum Subject {
 pub fn main(Args { subject, network, filter, socket, format }: Args) -> Result<(), Failure> {
     let remote = Remote::new(socket)?;
     let (client, filter) = (&remote.client, filter.on(network.clone()));
-    let is_filtered = filter != ConnectionFilter { network, ..ConnectionFilter::default() };
+    let service = filter.service.clone();
+    let has_narrower_filter = filter != ConnectionFilter { network, service, ..Default::default() };
     let network = filter.network.as_deref();
     match subject {
         Subject::Connections => connections(&remote, &filter, format)?,
-        _ if is_filtered => {
+        Subject::Backends if filter.service.is_some() && !has_narrower_filter => {
+            format.print(&backends_of_service(&remote, &filter)?)?
+        }
+        _ if filter.service.is_some() || has_narrower_filter => {
             return Err(Failure::invalid(
-                "only connections can be filtered so; leave the flag out",
+                "only connections can be filtered so, and backends by --service; leave the flag out",
             ));
         }
         Subject::Status | Subject::Config | Subject::Tables | Subject::Peers
@@ -75,6 +79,22 @@ pub fn main(Args { subject, network, filter, socket, format }: Args) -> Result<(
         Subject::Peers => format.print(&remote.wait(client.peers())?)?,
     }
     Ok(())
+}
+
+fn backends_of_service(
+    remote: &Remote,
+    filter: &ConnectionFilter,
+) -> Result<Vec<BackendRow>, Failure> {
+    let (network, name) =
+        (filter.network.as_deref(), filter.service.as_deref().unwrap_or_default());
+    if remote.wait(remote.client.services(network))?.iter().all(|row| row.name != name) {
+        return Err(Failure::invalid(format_args!(
+            "there is no service `{name}`; `sidelane show services` lists them"
+        )));
+    }
+    let mut rows = remote.wait(remote.client.backends(network))?;
+    rows.retain(|row| row.service == name);
+    Ok(rows)
 }
 
 /// Prints rows as they arrive, since there may be millions.
@@ -261,7 +281,7 @@ impl Report for Status {
         let facts: [(&str, &dyn Display); _] = [
             ("version", &self.version),
             ("instance", &self.instance),
-            ("cores", &list(self.workers.iter().map(|worker| worker.core))),
+            ("worker cores", &list(self.workers.iter().map(|worker| worker.core))),
             ("huge pages", &self.huge_pages),
             ("stopped", &self.stopped),
             ("generation", &tables.generation),

@@ -5,14 +5,14 @@ use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 /// Makes `path` free to listen on, unless it is in use or is not a socket.
 pub fn clear(path: &Path) -> Result<()> {
     let shown = path.display();
     if let Some(parent) = path.parent() {
-        std::fs::create_dir_all(parent).with_context(|| {
-            format!("cannot make the directory of {shown}; choose another path")
+        std::fs::create_dir_all(parent).map_err(|error| {
+            anyhow!("cannot make the directory of {shown}: {error}; choose another path")
         })?;
     }
     let Ok(found) = path.symlink_metadata() else { return Ok(()) };

@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 
 use super::metrics::Exporter;
 use crate::runtime::Dataplane;
+use crate::socket::aside;
 
 /// Far longer than a throttled or busy CPU keeps a worker waiting.
 const HUNG: Duration = Duration::from_secs(10);
@@ -23,8 +24,8 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
     let exporter = Arc::new(Mutex::new(Exporter::default()));
     let scrape = async move |State(dataplane): State<Arc<Dataplane>>| {
         let mut exporter = exporter.lock_owned().await;
-        let text = tokio::task::spawn_blocking(move || exporter.scrape(&dataplane)).await;
-        ([(header::CONTENT_TYPE, CONTENT_TYPE)], text.expect("a panic aborts the process"))
+        let text = aside(move || exporter.scrape(&dataplane)).await;
+        ([(header::CONTENT_TYPE, CONTENT_TYPE)], text)
     };
     Router::new()
         .route("/metrics", get(scrape))
@@ -40,8 +41,7 @@ async fn live(State(dataplane): State<Arc<Dataplane>>) -> Verdict {
 }
 
 async fn ready(State(dataplane): State<Arc<Dataplane>>) -> Verdict {
-    let reasons = tokio::task::spawn_blocking(move || dataplane.unready()).await;
-    verdict(&reasons.expect("a panic aborts the process"))
+    verdict(&aside(move || dataplane.unready()).await)
 }
 
 fn verdict(reasons: &[String]) -> Verdict {

@@ -12,8 +12,9 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
+pub use self::routes::aside;
 use crate::host::{socket_file, sys};
 use crate::runtime::Dataplane;
 
@@ -27,8 +28,11 @@ impl Socket {
     /// Clients can connect from here on, and are answered once `serve` runs.
     pub fn bind(path: &Path, group: Option<u32>) -> Result<Self> {
         socket_file::clear(path).context("--socket")?;
-        let listener = sys::owner_only(|| UnixListener::bind(path)).with_context(|| {
-            format!("cannot listen on {}; choose another path with --socket", path.display())
+        let listener = sys::owner_only(|| UnixListener::bind(path)).map_err(|error| {
+            anyhow!(
+                "cannot listen on {}: {error}; choose another path with --socket",
+                path.display()
+            )
         })?;
         listener.set_nonblocking(true)?;
         let socket = Self { listener, path: path.into() };

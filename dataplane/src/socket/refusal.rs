@@ -23,7 +23,8 @@ impl Refusal {
 
     /// `kind` is a noun of the configuration, such as `network`.
     pub fn unknown(kind: &str, name: &str) -> Self {
-        let error = format!("there is no {kind} `{name}`; GET /v1/config lists them");
+        let listing = if kind == "network" { "config".into() } else { format!("{kind}s") };
+        let error = format!("there is no {kind} `{name}`; `sidelane show {listing}` lists them");
         Self::new(StatusCode::NOT_FOUND, error)
     }
 }

@@ -83,7 +83,8 @@ pub(super) fn parse(text: &str) -> Parsed<Node<'_>> {
         }
         let node = builder.node(event, place, 0)?;
         if !matches!(node.value, Value::Empty) && root.replace(node).is_some() {
-            let remedy = "keep one document in a file: remove the `---` and merge the two";
+            let remedy = "keep one document in a file: remove the `---` and merge the two, or if \
+                          these are Kubernetes objects, give them to kubectl";
             return Err(fault(place, "a second YAML document starts here", remedy));
         }
     }

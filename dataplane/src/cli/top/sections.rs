@@ -111,7 +111,8 @@ fn workers(reading: &Reading, rates: &mut Rates) -> Section {
         let load = rates.note(format!("load {name}"), worker.busy_seconds);
         let each = if packets > 0.0 { short(1e9 * load.now() / packets) } else { "-".into() };
         let mood = Mood::Wary.when(load.now() > 0.9);
-        let figures = [each, short(packets), percent(load.now())];
+        // A turn counts when it ends, which for a starved worker may be readings after it began.
+        let figures = [each, short(packets), percent(load.now().min(1.0))];
         Row { name, state: String::new(), mood, figures, picture: Picture::Load(load) }
     });
     Section { headings: ["WORKER", "", "NS/PKT", "PKT/S", "LOAD"], rows: rows.collect() }
