@@ -1,6 +1,6 @@
 //! Reads a captured frame as the question that `explain` answers.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::messages::FlowQuery;
 
@@ -29,8 +29,8 @@ fn query<A: Address>(frame: &[u8], start: usize, network: Option<String>) -> Opt
     let flow = Flow::of(&Datagram::<A>::parse(frame, start).ok()?, frame)?;
     Some(FlowQuery {
         protocol: flow.protocol,
-        client: SocketAddr::new(flow.source.into(), flow.ports.source()),
-        vip: SocketAddr::new(flow.destination.into(), flow.ports.destination()),
+        client: flow.sender(),
+        vip: flow.reversed().sender(),
         network,
     })
 }

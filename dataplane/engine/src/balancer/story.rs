@@ -105,7 +105,7 @@ impl<'a, A: Address> Story<'a, A> {
             (Some(meta), Some(course)) => {
                 let (state, idle, name) =
                     (meta.state().name(), meta.age(cx.second), self.name_of(course.backend));
-                let found = format!("{state}, for {name}, stamped {idle}s ago");
+                let found = format!("{state}, for {name}, last noted {idle}s ago");
                 if cx.leaves(frontend, course.backend, Signal::Datagram) {
                     (format!("{found}; it fails its health check, so the flow chooses again"), None)
                 } else if frontend.is_particular
@@ -198,7 +198,7 @@ impl<'a, A: Address> Story<'a, A> {
         translation: Option<Flow<A>>,
     ) {
         let (mode, Flow { ports, protocol, .. }) = (frontend.mode, self.flow);
-        self.told.nat_source = translation.map(|to| source_of(&to));
+        self.told.nat_source = translation.map(|to| to.sender());
         let text = match backend.targets[A::FAMILY].and_then(|target| target.address) {
             Some(far_end) if mode.is_tunnel() => format!("it is wrapped in {mode} to {far_end}"),
             Some(address) if mode.is_nat() => {
@@ -257,12 +257,12 @@ impl<'a, A: Address> Story<'a, A> {
         };
         let (service, backend) =
             (cx.tables.service(course.frontend.service), self.name_of(course.backend));
-        let (name, client) = (&service.config.name, source_of(&to.reversed()));
+        let (name, client) = (&service.config.name, to.reversed().sender());
         self.told.reason = format!("it is the reply of this backend to the client {client}");
         (self.told.service, self.told.mode) = (Some(name.clone()), Some(course.frontend.mode));
         (self.told.backend, self.told.tracked) = (Some(backend.into()), true);
         self.say("entry", format_args!("it is a reply from {backend} of {name}"));
-        self.say("rewrite", format_args!("it goes to {client} from {}", source_of(&to)));
+        self.say("rewrite", format_args!("it goes to {client} from {}", to.sender()));
         let hop = crate::worker::client_hop(cx, network, to.destination);
         self.hop(hop, network.next_hop(client.ip()), false);
     }
@@ -283,10 +283,6 @@ impl<'a, A: Address> Story<'a, A> {
         };
         self.drop("service", role.stray_reason(), why);
     }
-}
-
-fn source_of<A: Address>(flow: &Flow<A>) -> SocketAddr {
-    SocketAddr::new(flow.source.into(), flow.ports.source())
 }
 
 fn locality(Finding { rule, place, is_known, locals }: Finding) -> String {

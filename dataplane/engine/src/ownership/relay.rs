@@ -10,15 +10,13 @@ use sidelane_api::config::Protocol;
 use crate::address::Address;
 use crate::neighbors::{Event, Neighbor, Neighbors};
 use crate::snapshot::Network;
-use crate::wire::ethernet;
 use crate::wire::ip::Datagram;
 use crate::wire::transport::Flow;
+use crate::wire::{ethernet, tcp};
 
 const BGP: u16 = 179;
 /// Over one hop (RFC 5881), and over several (RFC 5883).
 const BFD: [u16; 2] = [3784, 4784];
-const TCP_FLAGS: usize = 13;
-const TCP_RESET: u8 = 0x04;
 
 /// What becomes of the kernel's TCP resets.
 #[derive(Clone, Copy, PartialEq)]
@@ -84,7 +82,7 @@ fn peer<A: Address>(
 ) -> Option<IpAddr> {
     let datagram = Datagram::<A>::parse(frame, start).ok()?;
     let is_reset = Flow::of(&datagram, frame)?.protocol == Protocol::Tcp
-        && datagram.payload_in(frame).get(TCP_FLAGS)? & TCP_RESET != 0;
+        && tcp::is_reset(datagram.payload_in(frame));
     let passes = is_routing(network, &datagram, frame, datagram.destination, datagram.source)
         && !(is_reset && resets == Resets::Drop);
     passes.then(|| datagram.destination.into())

@@ -10,18 +10,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::wire::{Batch, Body, Message, Origin, Record};
 use crate::address::family;
 use crate::snapshot::{Backend, Frontend, Service, Tables};
-use crate::wire::ip;
+use crate::wire::transport::number;
 
 /// The records of one frame.
 const BATCH: usize = 2048;
-
-fn number(protocol: Protocol) -> u8 {
-    match protocol {
-        Protocol::Tcp => ip::TCP,
-        Protocol::Udp => ip::UDP,
-        Protocol::Sctp => ip::SCTP,
-    }
-}
 
 /// What all replicas know a frontend of a service by.
 fn name_of(frontend: &Frontend) -> (IpAddr, u8) {

@@ -25,6 +25,11 @@ pub fn is_ordinary(header: &[u8]) -> bool {
     header[FLAGS] & (FIN | SYN | RST) == 0
 }
 
+/// False for a header that is cut short.
+pub fn is_reset(header: &[u8]) -> bool {
+    header.get(FLAGS).is_some_and(|flags| flags & RST != 0)
+}
+
 #[inline(always)]
 pub fn signal(header: &[u8]) -> Signal {
     match header[FLAGS] {

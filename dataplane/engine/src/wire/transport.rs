@@ -1,5 +1,7 @@
 //! What TCP, UDP and SCTP have in common.
 
+use std::net::SocketAddr;
+
 use sidelane_api::config::Protocol;
 
 use super::{array, ip};
@@ -16,6 +18,14 @@ pub fn protocol(number: u8) -> Option<Protocol> {
         ip::UDP => Some(Protocol::Udp),
         ip::SCTP => Some(Protocol::Sctp),
         _ => None,
+    }
+}
+
+pub fn number(protocol: Protocol) -> u8 {
+    match protocol {
+        Protocol::Tcp => ip::TCP,
+        Protocol::Udp => ip::UDP,
+        Protocol::Sctp => ip::SCTP,
     }
 }
 
@@ -92,6 +102,10 @@ impl<A: Address> Flow<A> {
             ports: Ports::read(header),
             protocol: protocol(datagram.protocol)?,
         })
+    }
+
+    pub fn sender(&self) -> SocketAddr {
+        SocketAddr::new(self.source.into(), self.ports.source())
     }
 
     #[inline(always)]

@@ -67,14 +67,12 @@ fn connections<A: Address, V: Words>(
             network: cx.tables.networks[frontend.network].config.name.clone(),
             service: service.config.name.clone(),
             protocol: frontend.protocol,
-            client: SocketAddr::new(flow.source.into(), flow.ports.source()),
+            client: flow.sender(),
             vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
             backend: backend.name.clone(),
             state: meta.state().name().into(),
             idle_seconds: meta.age(cx.second),
-            nat_source: course
-                .translation
-                .map(|to| SocketAddr::new(to.source.into(), to.ports.source())),
+            nat_source: course.translation.map(|to| to.sender()),
         })
     };
     table.entries(buckets.clone()).filter_map(row).collect()
