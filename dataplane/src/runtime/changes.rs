@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sidelane_api::config::{Config, Network};
+use sidelane_api::config::{Config, Network, Service};
 use sidelane_api::load::Source;
 use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
 use sidelane_api::validate::Problem;
@@ -37,8 +37,15 @@ impl Dataplane {
 
     pub fn change(&self, changes: ServiceChanges) -> Result<Applied, Error> {
         let mut balancer = self.balancer.lock();
+        let keeps_its_vips = |new: &Service| {
+            let old = balancer.service_config(&new.name);
+            old.is_some_and(|old| (&old.network, &old.vips) == (&new.network, &new.vips))
+        };
+        let vips_stay = changes.delete.is_empty() && changes.put.iter().all(keeps_its_vips);
         let applied = balancer.change(changes, self.clock.now())?;
-        self.set_filters(&balancer);
+        if !vips_stay {
+            self.set_filters(&balancer);
+        }
         Ok(applied)
     }
 

@@ -47,7 +47,7 @@ impl FromRequestParts<Arc<Dataplane>> for Chosen {
     }
 }
 
-fn check_names(dataplane: &Dataplane, filter: &ConnectionFilter) -> Result<(), Refusal> {
+pub fn check_names(dataplane: &Dataplane, filter: &ConnectionFilter) -> Result<(), Refusal> {
     let check = |kind, wanted: &Option<String>, exists: &dyn Fn(&str) -> bool| match wanted {
         Some(name) if !exists(name) => Err(Refusal::unknown(kind, name)),
         _ => Ok(()),

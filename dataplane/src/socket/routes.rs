@@ -12,6 +12,7 @@ use axum::routing::{get, patch, post, put};
 use axum::{Json, Router, middleware};
 use serde::{Deserialize, Serialize};
 use sidelane_api::config::Service;
+use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::{ConnectionRow, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_api::{load, routes};
@@ -84,13 +85,12 @@ impl FromRequestParts<Arc<Dataplane>> for Filter {
         state: &Arc<Dataplane>,
     ) -> Result<Self, Refusal> {
         let Query(filter) = Query::<Self>::try_from_uri(&parts.uri)?;
-        let Some(name) = filter.network.clone() else { return Ok(filter) };
-        let dataplane = state.clone();
-        aside(move || {
-            let known = dataplane.balancer.lock().networks().iter().any(|each| each.name == name);
-            if known { Ok(filter) } else { Err(Refusal::unknown("network", &name)) }
-        })
-        .await
+        if filter.network.is_some() {
+            let names = ConnectionFilter { network: filter.network.clone(), ..Default::default() };
+            let dataplane = state.clone();
+            aside(move || operator::check_names(&dataplane, &names)).await?;
+        }
+        Ok(filter)
     }
 }
 
@@ -147,7 +147,7 @@ async fn put_service(shared: Shared, name: Name, body: Content) -> Answer {
 async fn delete_service(shared: Shared, name: Name) -> Answer {
     answer(shared, |dataplane| {
         let Path(name) = name?;
-        if !dataplane.balancer.lock().service_configs().any(|service| service.name == name) {
+        if dataplane.balancer.lock().service_config(&name).is_none() {
             return Err(Refusal::unknown("service", &name));
         }
         Ok(dataplane.change(ServiceChanges { put: Vec::new(), delete: vec![name] })?)

@@ -191,6 +191,10 @@ impl Balancer {
         self.services.values().map(|service| &service.config)
     }
 
+    pub fn service_config(&self, name: &str) -> Option<&config::Service> {
+        self.services.get(name).map(|service| &service.config)
+    }
+
     /// Does the housekeeping that is due. Call it every few milliseconds; `send` takes a port and
     /// a frame.
     pub fn tick(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
