@@ -10,7 +10,7 @@ use sidelane_api::config::{Mode, Protocol};
 
 use crate::address::{Address, of_family};
 use crate::snapshot::NetworkId;
-use crate::table::{Meta, Recover, Slots, Table, Words};
+use crate::table::{Meta, Recover, Table, Words};
 use crate::wire::transport::{Flow, Ports};
 
 /// Datagrams whose fragments can be under way at once, in each family.
@@ -295,7 +295,7 @@ impl Kind {
 }
 
 /// What housekeeping does to a table, whatever is in it.
-pub trait AnyTable: Recover + Slots {
+pub trait AnyTable: Recover {
     fn buckets(&self) -> usize;
     fn capacity(&self) -> usize;
     fn bytes(&self) -> usize;

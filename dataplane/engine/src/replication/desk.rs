@@ -118,7 +118,7 @@ impl<'a> Desk<'a> {
                 needed.retain(|_| service.config.tracking());
                 needed.extend(service.config.affinity.map(|_| Kind::Affinity(family)));
                 for ledger in books.ledgers.iter_mut().filter(|each| needed.contains(&each.kind)) {
-                    ledger.activate(self.cx.records.table(ledger.kind).count());
+                    ledger.activate(kinds::table(self.cx.records, ledger.kind).count());
                 }
             }
         }
@@ -129,7 +129,7 @@ impl<'a> Desk<'a> {
     pub fn follow_hints(&mut self) -> bool {
         for _ in 0..HINTS {
             let Some((kind, hash)) = self.cx.outlet.next_hint() else { return false };
-            let (ledger, table) = (self.books.position(kind), self.cx.records.table(kind));
+            let (ledger, table) = (self.books.position(kind), kinds::table(self.cx.records, kind));
             // A worker may have a newer snapshot, which is the first to need this table.
             self.books.ledgers[ledger].activate(table.count());
             self.search((ledger, table.reach(hash)));
@@ -164,7 +164,11 @@ impl<'a> Desk<'a> {
     ) {
         let mut found = std::mem::take(&mut self.books.found);
         let Ledger { kind, metas, .. } = &self.books.ledgers[ledger];
-        self.cx.records.table(*kind).visit(slots, only_changed.then_some(metas), &mut found);
+        kinds::table(self.cx.records, *kind).visit(
+            slots,
+            only_changed.then_some(metas),
+            &mut found,
+        );
         for &slot in &found {
             if let Some(sighting) = self.look(ledger, slot) {
                 each(self, &sighting);
@@ -176,7 +180,7 @@ impl<'a> Desk<'a> {
     /// Reads a slot, brings the ledger up to date with it, and tells the peers if that is due.
     pub fn look(&mut self, ledger: usize, slot: usize) -> Option<Sighting<'a>> {
         let (kind, second) = (self.books.ledgers[ledger].kind, self.cx.second);
-        let (meta, cells) = self.cx.records.table(kind).read(slot)?;
+        let (meta, cells) = kinds::table(self.cx.records, kind).read(slot)?;
         let (subject, timeout) = kinds::subject(&self.cx, kind, meta)?;
         let (before, mut note) = self.books.ledgers[ledger].get(slot);
         let was_reopened = before.state() == State::Closed && meta.state() != State::Closed;
@@ -247,7 +251,7 @@ impl<'a> Desk<'a> {
     }
 
     pub fn remove(&self, sighting: &Sighting) {
-        let table = self.cx.records.table(self.books.ledgers[sighting.ledger].kind);
+        let table = kinds::table(self.cx.records, self.books.ledgers[sighting.ledger].kind);
         table.remove(sighting.slot, sighting.meta);
     }
 }

@@ -69,7 +69,7 @@ impl<'a> Desk<'a> {
         }
         let copy = Note { version: record.version, stamp, is_told: true, is_used: false };
 
-        let (ledger, table) = (self.books.position(entry.kind), records.table(entry.kind));
+        let (ledger, table) = (self.books.position(entry.kind), kinds::table(records, entry.kind));
         self.books.ledgers[ledger].activate(table.count());
         let slot = table.locate(entry.owner, &entry.cells);
         let old = slot.and_then(|slot| table.read(slot)).map(|(meta, _)| meta);
@@ -195,7 +195,7 @@ impl<'a> Desk<'a> {
             Kind::Affinity(_) => &Forgetting(&self.cx),
             _ => &self.cx,
         };
-        let table = self.cx.records.table(entry.kind);
+        let table = kinds::table(self.cx.records, entry.kind);
         match table.write(entry.owner, old, (meta, &entry.cells), eviction) {
             Written::At(slot, meta) => Ok(Some((slot, meta))),
             Written::Raced => Err(Raced),
@@ -210,12 +210,12 @@ impl<'a> Desk<'a> {
     /// it to two flows, of which the later keeps it.
     fn reserve(&mut self, reply: &Entry, record: &Record, meta: Meta) -> Result<bool, Raced> {
         let records = self.cx.records;
-        let replies = records.table(reply.kind);
+        let replies = kinds::table(records, reply.kind);
         let held = replies.locate(reply.owner, &reply.cells).and_then(|slot| replies.read(slot));
         if let Some((holder, cells)) = held
             && (holder.owner(), cells) != (meta.owner(), reply.cells)
             && let twin = kinds::twin_of_reply(records, reply.kind, holder, &cells)
-            && let Some(slot) = records.table(twin.kind).locate(twin.owner, &twin.cells)
+            && let Some(slot) = kinds::table(records, twin.kind).locate(twin.owner, &twin.cells)
             && let Some(mut rival) = self.look(self.books.position(twin.kind), slot)
             && (rival.cells, rival.meta.backend()) == (twin.cells, holder.backend())
             && let Some(rival_record) = self.record(&rival)

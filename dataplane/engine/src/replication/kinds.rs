@@ -10,7 +10,7 @@ use crate::address::{Address, family};
 use crate::lifetime::whole_seconds;
 use crate::records::{AnyTagged, Claim, Kind, Records, Tagged, reply_key};
 use crate::steer::{Context, affinity, sctp, sctp_nat};
-use crate::table::{ANY_OWNER, Cells, Meta, Table, Words};
+use crate::table::{ANY_OWNER, Cells, Meta, Slots, Table, Words};
 
 /// The tables of which workers report every change. What an SCTP path needs comes before it.
 pub const REPORTED: [Kind; 6] =
@@ -24,6 +24,26 @@ pub const SEARCHED: [Kind; 6] = [
     Kind::Affinity(0),
     Kind::Affinity(1),
 ];
+
+/// Not `Records::table`, which also has the fragments, whose entries are too long for [`Cells`].
+pub fn table(records: &Records, kind: Kind) -> &dyn Slots {
+    fn of<A: Address>(records: &Records, kind: Kind) -> &dyn Slots {
+        let own = records.of::<A>();
+        match kind {
+            Kind::Flows(_) => &own.flows,
+            Kind::Nat(_) => &own.nat,
+            Kind::NatReplies(_) => &own.nat_replies,
+            Kind::Paths(_) => &own.paths,
+            Kind::Fragments(_) => unreachable!("a datagram is over before a peer could hear of it"),
+            Kind::Affinity(_) => &own.affinity,
+            Kind::Tags => &records.tags,
+            Kind::Addresses => &records.addresses,
+            Kind::Legs => &records.legs,
+            Kind::LegReplies => &records.leg_replies,
+        }
+    }
+    if is_ipv6(kind) { of::<Ipv6Addr>(records, kind) } else { of::<Ipv4Addr>(records, kind) }
+}
 
 fn is_ipv6(kind: Kind) -> bool {
     use Kind::*;
