@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from statistics import median
 
 from .bench import Bench, Json
-from .case import Case, backend
+from .case import MILLION, Case, backend
 from .memif import MemifSubject
 from .peers import Testpmd
-from .rates import MILLION, sidelane_for, take_turns, warm_up
+from .rates import sidelane_for, take_turns, warm_up
 from .results import Round
 from .sidelane import Sidelane
 

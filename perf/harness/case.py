@@ -5,6 +5,7 @@ from ipaddress import ip_address
 
 from .bench import Json
 
+MILLION = 1_000_000
 MODES = ("dsr", "ipip", "gre", "gue", "dnat", "full-nat")
 PROTOCOLS = ("udp", "tcp", "sctp")
 FIRST_VIP = {4: ip_address("192.0.2.1"), 6: ip_address("2001:db8:f::1")}

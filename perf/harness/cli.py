@@ -15,8 +15,7 @@ from pathlib import Path
 
 from . import behaviour, failover, rates, report, sync
 from .bench import ROOT, Bench, BenchError
-from .case import MODES, PROTOCOLS, Case
-from .rates import MILLION
+from .case import MILLION, MODES, PROTOCOLS, Case
 from .results import Results, Round
 
 SCENARIOS: dict[str, Callable[[Bench], Round]] = {

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from .bench import Bench, BenchError, Json, started
-from .case import Case
+from .case import MILLION, Case
 
 # How many flows are compared with their earlier backend around each measurement.
 WATCHED_FLOWS = 16_384
@@ -112,7 +112,7 @@ class MemifSubject:
     def measure(self, case: Case, seconds: float) -> dict[str, float]:
         with self.running():
             # The other subjects have had the caches.
-            if case.flows <= Case.flows:
+            if case.flows <= MILLION:
                 # After a pause every flow is due for a stamp, which would fill a short turn.
                 self.step(case, order="once")
             self.step(case, seconds=seconds / 3)

@@ -8,14 +8,13 @@ from statistics import fmean
 from typing import Protocol
 
 from .bench import Bench, output_of
-from .case import MODES, PROTOCOLS, Case
+from .case import MILLION, MODES, PROTOCOLS, Case
 from .kernel import Nftables
 from .peers import VPP_MODES, Testpmd, Vpp
 from .results import Round
 from .sidelane import Sidelane
 
 TURNS = 2
-MILLION = 1_000_000
 # A confirmed flow's entry is written once in this time.
 REFRESH_SECONDS = 8
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from .bench import Bench, Json, started
-from .case import Case
-from .rates import MILLION, sidelane_for, warm_up
+from .case import MILLION, Case
+from .rates import sidelane_for, warm_up
 from .results import Round
 from .sidelane import Sidelane
 

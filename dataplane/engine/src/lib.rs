@@ -32,4 +32,4 @@ pub use balancer::{
 pub use drop_reason::DropReason;
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
 pub use time::Time;
-pub use worker::{BURST, Fate, Note, Worker};
+pub use worker::{BURST, Fate, Note, Vectors, Worker};

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_api::messages::Rss;
-use sidelane_engine::{BURST, DropReason, Packet, spread};
+use sidelane_engine::{BURST, Packet, spread};
 
 use super::worker::{Engine, transmit};
 use crate::dpdk::{Mbuf, Queue, Ring};
@@ -147,8 +147,7 @@ impl Share {
                 mailbox.inbox.push(pile);
             }
             if !pile.is_empty() {
-                engine.turn_away(self.port, pile.len());
-                engine.trace().discard(self.port, DropReason::WorkerFull, pile);
+                engine.turn_away(self.port, pile);
             }
         }
         true

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use sidelane_engine::{BURST, DropReason, Time};
+use sidelane_engine::{BURST, Time};
 
 use super::outbox::Outbox;
 use super::sharing::Share;
@@ -149,8 +149,7 @@ impl Path<'_> {
             (None, None) => {}
         }
         if !packets.is_empty() {
-            engine.unsent(self.port, packets.len());
-            engine.trace().discard(self.port, DropReason::TxFull, packets);
+            engine.drop_unsent(self.port, packets);
         }
     }
 }

@@ -33,10 +33,12 @@ impl Memory {
     /// Backs the words now, with huge pages if the kernel has them, so that workers meet neither
     /// page faults nor many TLB misses. Without that help they are only slower.
     pub fn populate(&self) {
-        for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite] {
-            let _ =
-                self.map.advise_range(advice, self.start - self.map.as_ptr().addr(), self.len * 8);
-        }
+        let (offset, bytes) = (self.start - self.map.as_ptr().addr(), self.len * 8);
+        // The last page is huge too, unless it would be the only one.
+        let huge =
+            if bytes > Self::HUGE_PAGE { bytes.next_multiple_of(Self::HUGE_PAGE) } else { bytes };
+        let _ = self.map.advise_range(memmap2::Advice::HugePage, offset, huge);
+        let _ = self.map.advise_range(memmap2::Advice::PopulateWrite, offset, bytes);
     }
 
     /// Puts the start of a file, which must have pages for all the words, in their place. Their

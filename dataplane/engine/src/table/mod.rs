@@ -25,7 +25,7 @@ pub use probe::Probe;
 use probe::REACH;
 pub use recovery::{Finding, Keying, Layout, Recover, Recovered, RecoveryError};
 use slot::Slot;
-pub(crate) use slot::WAYS;
+pub(crate) use slot::{LINE, WAYS};
 pub(crate) use slots::{Cells, Slots, Written};
 pub use words::Words;
 

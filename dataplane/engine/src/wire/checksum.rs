@@ -58,6 +58,26 @@ impl Sum {
         Self(old.as_ref().as_chunks().0.iter().fold(self.0, remove)).plus(new)
     }
 
+    /// Adds the change from one pair of addresses to another.
+    #[inline(always)]
+    pub fn replace_addresses<A: Address>(self, old: [A; 2], new: [A; 2]) -> Self {
+        if A::V4 {
+            return self
+                .replace(old[0].bytes(), new[0].bytes())
+                .replace(old[1].bytes(), new[1].bytes());
+        }
+        // Whole words take half the additions, and each carry goes round into the next.
+        let add = |sum: u64, word: u64| {
+            let (sum, carry) = sum.overflowing_add(word);
+            sum + u64::from(carry)
+        };
+        let total = |[first, second]: [A; 2]| {
+            let ([a, b], [c, d]) = (first.to_words(), second.to_words());
+            add(add(a, b), add(c, d))
+        };
+        self.plus(add(!total(old), total(new)).to_le_bytes())
+    }
+
     /// Adds the change from what summed to `old` to what sums to `new`.
     pub fn replace_sum(self, old: Self, new: Self) -> Self {
         Self(self.0 + u64::from(!old.fold()) + new.0)

@@ -25,10 +25,9 @@ pub fn addresses<A: Address>(
     passage: Passage,
 ) -> Sum {
     let header = &mut header[..Layout::<A>::LEN];
-    let old = &header[Layout::<A>::SOURCE..];
-    let change = Sum::default()
-        .replace(&old[..A::LEN], source.bytes())
-        .replace(&old[A::LEN..], destination.bytes());
+    let old =
+        [A::read(&header[Layout::<A>::SOURCE..]), A::read(&header[Layout::<A>::DESTINATION..])];
+    let change = Sum::default().replace_addresses(old, [source, destination]);
     source.write(&mut header[Layout::<A>::SOURCE..]);
     destination.write(&mut header[Layout::<A>::DESTINATION..]);
     let hops = u8::from(passage == Passage::Routed);

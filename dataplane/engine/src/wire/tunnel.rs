@@ -43,17 +43,18 @@ impl<O: Address> Tunnel<O> {
     }
 
     /// Wraps the datagram of family `I` that is `length` bytes long and follows `link` bytes of
-    /// Ethernet header. The MACs are left to the caller. `entropy` must be the same for all of a
-    /// flow, and `next_id` is asked if an outer IPv4 header may be fragmented.
+    /// Ethernet header. It returns the new headers, whose MACs are left to the caller. `entropy`
+    /// must be the same for all of a flow, and `next_id` is asked if an outer IPv4 header may be
+    /// fragmented.
     #[inline(always)]
-    pub fn wrap<I: Address>(
+    pub fn wrap<'p, I: Address>(
         &self,
-        packet: &mut impl Packet,
+        packet: &'p mut impl Packet,
         link: usize,
         length: usize,
         entropy: u32,
         next_id: impl FnOnce() -> u32,
-    ) -> Result<(), DropReason> {
+    ) -> Result<&'p mut [u8], DropReason> {
         let frame = &packet.head()[..link + Layout::<I>::LEN];
         let tag: [u8; 4] = array(frame, 12);
         let traffic_class = Layout::<I>::traffic_class(&frame[link..]);
@@ -110,7 +111,7 @@ impl<O: Address> Tunnel<O> {
         };
         let header = ip::Header::new(self.source, self.destination, protocol);
         ip::Header { traffic_class, label, ..header }.write(outer, payload_length);
-        Ok(())
+        Ok(frame)
     }
 }
 

@@ -19,6 +19,7 @@ mod tunnels;
 pub(crate) use general::client_hop;
 use std::sync::Arc;
 
+pub use burst::Vectors;
 use general::{Job, Sent};
 use hold::{Held, Hold};
 use limits::Limits;
@@ -53,7 +54,7 @@ struct Scratch {
     ports: PortSearch,
     limits: Limits,
     ids: Ids,
-    vectors: Option<burst::Avx512>,
+    vectors: Option<Vectors>,
     findings: Box<burst::Findings>,
     /// For SCTP packets that are taken apart and put together again.
     buffers: [Vec<u8>; 2],
@@ -94,7 +95,7 @@ impl<P: Packet> Worker<P> {
             ids: Ids((seed >> 32) as u32),
             buffers: [(); 2].map(|()| Vec::with_capacity(1 << 17)),
             wake: None,
-            vectors: burst::Avx512::detect(),
+            vectors: Vectors::supported().next(),
             findings: burst::Findings::new(),
         };
         Self {
@@ -317,9 +318,9 @@ impl<P: Packet> Worker<P> {
         self.reader.enter().get().generation
     }
 
-    /// Does without vector instructions, as on a processor that lacks them.
-    pub fn without_vectors(mut self) -> Self {
-        self.scratch.vectors = None;
+    /// Uses these vector instructions or none, as on a processor that lacks the best.
+    pub fn with_vectors(mut self, vectors: Option<Vectors>) -> Self {
+        self.scratch.vectors = vectors;
         self
     }
 
@@ -328,11 +329,18 @@ impl<P: Packet> Worker<P> {
         self.reader.park();
     }
 
-    /// Counts packets from the port that found no room on their way to another worker.
-    pub fn turn_away(&mut self, port: usize, packets: usize) {
+    /// Drops packets from the port that found no room on their way to another worker.
+    pub fn turn_away(&mut self, port: usize, packets: &mut Vec<P>) {
         let network = self.reader.enter().get().networks.port(port).only();
-        self.counters.received.add(packets as u64);
-        self.counters.count_drops(network, DropReason::WorkerFull, packets as u64);
+        self.counters.received.add(packets.len() as u64);
+        self.counters.count_drops(network, DropReason::WorkerFull, packets.len() as u64);
+        self.trace.discard(port, DropReason::WorkerFull, packets);
+    }
+
+    /// Drops packets that the port did not take.
+    pub fn drop_unsent(&mut self, port: usize, packets: &mut Vec<P>) {
+        self.unsent(port, packets.len());
+        self.trace.discard(port, DropReason::TxFull, packets);
     }
 
     /// Counts packets that the port did not take as dropped instead of sent.

@@ -74,7 +74,7 @@ impl<P> Trace<P> {
     }
 
     /// Empties `packets`, which were lost outside the engine.
-    pub fn discard(&mut self, port: usize, reason: DropReason, packets: &mut Vec<P>) {
+    pub(super) fn discard(&mut self, port: usize, reason: DropReason, packets: &mut Vec<P>) {
         packets.drain(..).for_each(|packet| self.dropped(port, false, reason, packet));
     }
 

@@ -60,8 +60,8 @@ impl<L: Pool> Job<'_, L> {
 
         let (id, ids) = (self.scratch.ids.next(), &mut self.scratch.ids);
         let mut wrap = |packet: &mut L::Packet, length| {
-            tunnel.wrap::<A>(packet, link, length, entropy, || ids.next())?;
-            ethernet::readdress(packet.head_mut(), hop, own);
+            let headers = tunnel.wrap::<A>(packet, link, length, entropy, || ids.next())?;
+            ethernet::readdress(headers, hop, own);
             Ok::<_, DropReason>(())
         };
         if length <= mtu {

@@ -7,6 +7,7 @@ use etherparse::Ipv4Header;
 use fastrand::Rng;
 use sidelane_api::config::{BackendState, Mode, Protocol};
 use sidelane_api::messages::ConnectionRow;
+use sidelane_engine::Vectors;
 
 use crate::rig::*;
 
@@ -161,14 +162,12 @@ fn events(rng: &mut Rng, kinds: &[Kind], last_steps: &mut HashMap<FlowId, Step>)
 
 #[test]
 fn both_paths_send_the_same_in_the_same_order() {
-    compare_with_general_path(Side::new(false));
-}
-
-#[test]
-fn and_so_they_do_without_vector_instructions() {
-    let mut side = Side::new(false);
-    side.rig.worker = side.rig.balancer.worker().without_vectors();
-    compare_with_general_path(side);
+    for vectors in Vectors::supported().map(Some).chain([None]) {
+        println!("with {vectors:?}");
+        let mut side = Side::new(false);
+        side.rig.worker = side.rig.balancer.worker().with_vectors(vectors);
+        compare_with_general_path(side);
+    }
 }
 
 fn compare_with_general_path(side: Side) {

@@ -196,7 +196,7 @@ impl<A: Address> ByClient<A> for Nat {
         sender.translated(
             staged,
             backend,
-            &source.flow_to(sender.address(backend)?, sender.shape.protocol),
+            &source.flow_to(sender.address(backend)?, sender.protocol),
         )
     }
 }

@@ -5,38 +5,39 @@
 //! misses overlap: parse, hash and prefetch the buckets; forward the hits; settle the flows that
 //! need more than a look at one bucket. A packet that no pass can finish is left as it came, for
 //! the general path.
+//!
+//! Where the processor has vectors, the hits that are like a burst's first packet are forwarded
+//! before any pass.
 
+mod express;
+mod kind;
 mod lanes;
 mod send;
 mod settle;
 mod shape;
-mod wide;
-
-use std::net::{Ipv4Addr, Ipv6Addr};
+mod vectors;
 
 use arrayvec::ArrayVec;
-use lanes::{ByClient, Handler, Prefetch};
+use express::{Miss, Misses};
+use kind::{Kind, by_client};
+use lanes::{Handler, Prefetch};
 use send::{Sender, Staged};
 use settle::{LEAD, settle};
 use shape::Shape;
-use sidelane_api::config::Protocol;
-pub use wide::{Avx512, Findings};
-use wide::{Frames, Search};
+pub use vectors::{Findings, Vectors};
 
-use super::{BURST, Scratch, general};
+use super::{BURST, Scratch};
 use crate::Packet;
 use crate::address::Address;
 use crate::snapshot::{Lane, Listener};
 use crate::steer::Context;
-use crate::table::prefetch;
-use crate::wire::ethernet;
 
 /// The packets that go through the stages together: enough to cover a miss to memory, and few
 /// enough for their headers and buckets to stay in the first-level cache.
 const BATCH: usize = 128;
 /// How many packets ahead a pass loads headers, and buckets. Loads that are spread out so go on
 /// beside the computing, where a run of them would stall it.
-const HEADERS_AHEAD: usize = 12;
+const HEADERS_AHEAD: usize = 16;
 const BUCKETS_AHEAD: usize = 24;
 
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
@@ -65,16 +66,27 @@ pub fn forward<P: Packet>(
     packets: &mut [P],
 ) -> Left {
     let mut left = Left([0; _]);
-    for (packets, left) in packets.chunks_mut(BATCH).zip(&mut left.0) {
-        let mut batch = Batch {
-            cx,
-            scratch,
-            port,
-            first: packets.as_ptr().addr(),
-            waiting: List::new(),
-            left: 0,
-        };
-        batch.start(packets);
+    let count = packets.len().min(BURST);
+    let packets = &mut packets[..count];
+    packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
+    let mut misses = Misses::new();
+    let express = express::forward(cx, scratch, port, packets, &mut misses);
+    if express.is_some() && misses.is_empty() {
+        return left;
+    }
+    let mut misses = &misses[..];
+    for (number, (packets, left)) in packets.chunks_mut(BATCH).zip(&mut left.0).enumerate() {
+        let first = packets.as_ptr().addr();
+        let mut batch = Batch { cx, scratch, port, first, waiting: List::new(), left: 0 };
+        if let Some(kind) = &express {
+            let own;
+            (own, misses) =
+                misses.split_at(misses.partition_point(|miss| miss.index / BATCH == number));
+            batch.take_misses(kind, packets, own);
+        } else {
+            packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
+            batch.waiting.extend(packets);
+        }
         batch.finish();
         *left = batch.left;
     }
@@ -84,12 +96,6 @@ pub fn forward<P: Packet>(
 /// The bit of a packet, in a batch that starts at the address `first`.
 fn bit<P>(first: usize, packet: &P) -> u128 {
     1 << ((std::ptr::from_ref(packet).addr() - first) / size_of::<P>())
-}
-
-/// What a pass is for.
-enum Kind<'a> {
-    V4(Shape<'a, Ipv4Addr>, Option<Lane>),
-    V6(Shape<'a, Ipv6Addr>, Option<Lane>),
 }
 
 struct Batch<'a, 'p, P> {
@@ -103,113 +109,33 @@ struct Batch<'a, 'p, P> {
 }
 
 impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
-    /// The kind of pass that takes this frame, if any does.
+    /// Takes what a vector kernel has left of the batch's packets.
     #[inline(never)]
-    fn kind_of(&self, frame: &[u8]) -> Option<Kind<'a>> {
-        let (network, link) = general::admit(self.cx, self.port, frame).ok()?;
-        match link.ethertype {
-            ethernet::IPV4 => Shape::of(frame, network, link)
-                .and_then(|shape| Some(Kind::V4(shape, self.lane(&shape, frame)?))),
-            ethernet::IPV6 => Shape::of(frame, network, link)
-                .and_then(|shape| Some(Kind::V6(shape, self.lane(&shape, frame)?))),
-            _ => None,
-        }
-    }
-
-    #[inline(always)]
-    fn lane<A: Address>(&self, shape: &Shape<A>, frame: &[u8]) -> Option<Option<Lane>> {
-        let (flow, _) = shape.parse(frame)?;
-        let listeners = self.cx.tables.index.listeners().of(shape.network.id, shape.protocol);
-        let lane = listeners.get(flow.destination, flow.ports).lane();
-        (lane.is_some() || lanes::may_be_reply(self.cx, shape)).then_some(lane)
-    }
-
-    /// Starts loading the headers. With vectors it also forwards the hits that are like the first
-    /// packet. The rest become waiting.
-    #[inline(never)]
-    fn start(&mut self, packets: &'p mut [P]) {
-        if self.scratch.vectors.is_none() || packets.len() < wide::WIDTH {
-            packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
-            return self.waiting.extend(packets);
-        }
-        let mut frames = Frames::EMPTY;
-        frames.fill(packets);
-        let kind = self.kind_of(packets[0].head());
-        if let Some(Kind::V6(shape, _)) = &kind
-            && shape.protocol != Protocol::Udp
-        {
-            // TCP's flags and SCTP's first chunk lie beyond the first cache line.
-            packets.iter().filter_map(|packet| packet.head().get(64)).for_each(prefetch);
-        }
-        macro_rules! express {
-            ($shape:expr, $lane:expr, $($variant:ident => $handler:ty),*) => {
-                match $lane {
-                    $(Some(Lane::$variant) => {
-                        self.search::<_, $handler>(&$shape, Lane::$variant, &frames);
-                        self.send_found::<_, $handler>(&$shape, packets);
-                    })*
-                    _ => self.waiting.extend(packets),
-                }
-            };
-            ($shape:expr, $lane:expr) => {
-                express!($shape, $lane, Direct => lanes::Tracked<false>, Tunnel => lanes::Tracked<true>, Nat => lanes::Nat, Sctp => lanes::Sctp)
-            };
-        }
-        match kind {
-            Some(Kind::V4(shape, lane)) => express!(shape, lane),
-            Some(Kind::V6(shape, lane)) => express!(shape, lane),
-            None => self.waiting.extend(packets),
-        }
-    }
-
-    #[inline(always)]
-    fn search<A: Address, H: ByClient<A>>(
-        &mut self,
-        shape: &Shape<A>,
-        lane: Lane,
-        frames: &Frames,
-    ) {
-        let listeners = self.cx.tables.index.listeners().of(shape.network.id, shape.protocol);
-        let search =
-            Search { shape, lane, listeners, table: H::table(self.cx), second: self.cx.second };
-        search.run(
-            self.scratch.vectors.expect("it was checked"),
-            frames,
-            &mut self.scratch.findings,
-        );
-    }
-
-    #[inline(never)]
-    fn send_found<A: Address, H: ByClient<A>>(
-        &mut self,
-        shape: &Shape<'a, A>,
-        packets: &'p mut [P],
-    ) {
-        let Scratch { ports, ids, findings, .. } = self.scratch;
-        let (mut sender, findings) = (Sender::new(self.cx, ports, ids, shape), &**findings);
-        let count = packets.len().min(BATCH);
-        if sender.has_many_backends() {
-            (0..count).for_each(|index| sender.prefetch(findings.get::<()>(index).0));
-        }
-        let mut unsettled = List::new();
-        for (index, packet) in packets[..count].iter_mut().enumerate() {
-            let (backend, listener, length, value) = findings.get(index);
-            let mut staged = Staged { packet, listener, length };
-            if backend == 0
-                || !sender.is_ordinary(&staged)
-                || H::send(&mut sender, &mut staged, backend, value).is_none()
-            {
-                std::hint::cold_path();
-                // Behind a waiting packet it waits too, since they may be of one flow.
-                if listener != Listener::NONE && self.waiting.is_empty() {
-                    unsettled.push(staged);
-                } else {
-                    self.waiting.push(staged.packet);
-                }
+    fn take_misses(&mut self, kind: &Kind<'a>, packets: &'p mut [P], misses: &[Miss]) {
+        let (mut unsettled, mut packets, mut next) = (List::new(), packets.iter_mut(), 0);
+        for &Miss { index, listener, length } in misses {
+            let packet = packets.nth(index % BATCH - next).expect("misses come in their order");
+            next = index % BATCH + 1;
+            // Behind a waiting packet it waits too, since they may be of one flow.
+            if listener != Listener::NONE && self.waiting.is_empty() {
+                unsettled.push(Staged { packet, listener, length });
+            } else {
+                self.waiting.push(packet);
             }
         }
+        by_client!(kind, |shape, H| self.resume::<_, H>(shape, &mut unsettled));
+    }
+
+    #[inline(never)]
+    fn resume<A: Address, H: Handler<A>>(
+        &mut self,
+        shape: &Shape<'a, A>,
+        unsettled: &mut [Staged<'p, P>],
+    ) {
         if !unsettled.is_empty() {
-            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, &[], self.first);
+            let mut sender =
+                Sender::new(self.cx, &mut self.scratch.ports, &mut self.scratch.ids, shape);
+            self.left |= settle::<A, H, P>(&mut sender, unsettled, &[], self.first);
         }
         if !self.waiting.is_empty() {
             self.pass::<A, H>(shape);
@@ -221,7 +147,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     fn finish(&mut self) {
         while let Some(packet) = self.waiting.first() {
             let waiting = self.waiting.len();
-            match self.kind_of(packet.head()) {
+            match Kind::of(self.cx, self.port, packet.head()) {
                 Some(Kind::V4(shape, lane)) => self.pass_in(lane, &shape),
                 Some(Kind::V6(shape, lane)) => self.pass_in(lane, &shape),
                 None => {}

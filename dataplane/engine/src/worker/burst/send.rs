@@ -40,7 +40,8 @@ pub struct Sender<'a, A> {
     addresses: &'a [Option<A>],
     traffic: Traffic<'a>,
     second: u64,
-    is_tcp: bool,
+    link: usize,
+    pub protocol: Protocol,
 }
 
 impl<'a, A: Address> Sender<'a, A> {
@@ -61,7 +62,8 @@ impl<'a, A: Address> Sender<'a, A> {
             addresses: cx.tables.backends.addresses(),
             traffic: cx.counters.traffic(),
             second: cx.second,
-            is_tcp: shape.protocol == Protocol::Tcp,
+            link: shape.link(),
+            protocol: shape.protocol,
         }
     }
 
@@ -86,7 +88,7 @@ impl<'a, A: Address> Sender<'a, A> {
     /// Whether the packet is anything but a TCP segment that opens or closes.
     #[inline(always)]
     pub fn is_ordinary(&self, staged: &Staged<impl Packet>) -> bool {
-        !self.is_tcp || tcp::is_ordinary(self.transport(staged))
+        self.protocol != Protocol::Tcp || tcp::is_ordinary(self.transport(staged))
     }
 
     #[inline(always)]
@@ -101,12 +103,12 @@ impl<'a, A: Address> Sender<'a, A> {
 
     #[inline(always)]
     pub fn transport<'p>(&self, staged: &'p Staged<impl Packet>) -> &'p [u8] {
-        &staged.packet.head()[self.shape.link() + Layout::<A>::LEN..]
+        &staged.packet.head()[self.link + Layout::<A>::LEN..]
     }
 
     #[inline(always)]
     pub fn signal(&self, staged: &Staged<impl Packet>) -> Signal {
-        transport::signal(self.shape.protocol, self.transport(staged))
+        transport::signal(self.protocol, self.transport(staged))
     }
 
     #[inline(always)]
@@ -117,7 +119,7 @@ impl<'a, A: Address> Sender<'a, A> {
     /// Whether NAT may forward the packet.
     #[inline(always)]
     pub fn has_hops_left(&self, staged: &Staged<impl Packet>) -> bool {
-        staged.packet.head()[self.shape.link() + Layout::<A>::HOPS] > 1
+        staged.packet.head()[self.link + Layout::<A>::HOPS] > 1
     }
 
     /// Sends the packet in its listener's mode, which is not NAT.
@@ -132,7 +134,8 @@ impl<'a, A: Address> Sender<'a, A> {
 
     #[inline(always)]
     pub fn direct(&self, staged: &mut Staged<impl Packet>, backend: u32) -> Option<()> {
-        self.finish(staged, self.hops.get(backend)?, backend)
+        let hop = self.hops.get(backend)?;
+        self.finish(staged.packet.head_mut(), staged.length, hop, backend)
     }
 
     #[inline(always)]
@@ -165,8 +168,8 @@ impl<'a, A: Address> Sender<'a, A> {
         }
         let entropy = if tunnel.uses_entropy() { entropy(&self.flow(staged)) } else { 0 };
         let next_id = || self.ids.next();
-        tunnel.wrap::<A>(staged.packet, self.shape.link(), staged.length, entropy, next_id).ok()?;
-        self.finish(staged, hop, backend)
+        let headers = tunnel.wrap::<A>(staged.packet, self.link, staged.length, entropy, next_id);
+        self.finish(headers.ok()?, staged.length, hop, backend)
     }
 
     #[inline(always)]
@@ -176,34 +179,35 @@ impl<'a, A: Address> Sender<'a, A> {
         backend: u32,
         to: &Flow<A>,
     ) -> Option<()> {
-        let hop = self.hops.get(backend)?;
-        self.translate(staged, to)?;
-        self.finish(staged, hop, backend)
+        let (hop, frame) = (self.hops.get(backend)?, staged.packet.head_mut());
+        self.translate(frame, staged.length, to)?;
+        self.finish(frame, staged.length, hop, backend)
     }
 
     #[inline(always)]
     pub fn reply(&self, staged: &mut Staged<impl Packet>, to: &Flow<A>) -> Option<()> {
         let hop = client_hop(self.cx, self.shape.network, to.destination).ok()?;
-        self.translate(staged, to)?;
-        ethernet::readdress(staged.packet.head_mut(), hop, self.own);
+        let frame = staged.packet.head_mut();
+        self.translate(frame, staged.length, to)?;
+        ethernet::readdress(frame, hop, self.own);
         Some(())
     }
 
     #[inline(always)]
-    fn translate(&self, staged: &mut Staged<impl Packet>, to: &Flow<A>) -> Option<()> {
-        if !self.has_hops_left(staged) {
+    fn translate(&self, frame: &mut [u8], length: usize, to: &Flow<A>) -> Option<()> {
+        let (datagram, payload) = (frame.get_mut(self.link..)?, Layout::<A>::LEN);
+        // One check of the length here stands for all that follow.
+        if datagram.get(..payload + transport::UDP_HEADER)?[Layout::<A>::HOPS] <= 1 {
             return None;
         }
-        let (datagram, payload) =
-            (&mut staged.packet.head_mut()[self.shape.link()..], Layout::<A>::LEN);
-        translate::flow(datagram, payload, to, Passage::Routed, staged.length - payload);
+        translate::flow(datagram, payload, to, Passage::Routed, length - payload);
         Some(())
     }
 
     #[inline(always)]
-    fn finish(&self, staged: &mut Staged<impl Packet>, hop: MacWord, backend: u32) -> Option<()> {
-        ethernet::readdress(staged.packet.head_mut(), hop, self.own);
-        self.traffic.count(backend, staged.length);
+    fn finish(&self, frame: &mut [u8], length: usize, hop: MacWord, backend: u32) -> Option<()> {
+        ethernet::readdress(frame, hop, self.own);
+        self.traffic.count(backend, length);
         Some(())
     }
 }

@@ -93,6 +93,12 @@ impl<'a, A: Address> Shape<'a, A> {
         if self.is_tagged { TAGGED } else { UNTAGGED }
     }
 
+    /// Whether the headers reach into a frame's second cache line.
+    #[inline(always)]
+    pub fn spans_two_lines(&self) -> bool {
+        !A::V4 && self.link() + usize::from(self.least_length) > 64
+    }
+
     /// The flow and the datagram's length, if the frame has this shape and is all in one segment.
     #[inline(always)]
     pub fn parse(&self, frame: &[u8]) -> Option<(Flow<A>, usize)> {

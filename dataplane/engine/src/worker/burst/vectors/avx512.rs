@@ -6,12 +6,13 @@ use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
 
-use super::{BATCH, Column, Findings, Hits, MOST_WORDS, Search, prefetch_second_line};
+use super::{Column, Findings, Hits, MOST_WORDS, Search, prefetch_second_line};
 use crate::Packet;
 use crate::address::Address;
 use crate::snapshot::Listener;
 use crate::table::{Meta, State, WAYS, Words};
 use crate::wire::ip::Layout;
+use crate::worker::burst::BATCH;
 use crate::worker::burst::shape::Shape;
 
 const WIDTH: usize = 8;
@@ -77,19 +78,19 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         packets: &mut [P],
         findings: &mut Findings,
         hits: &mut impl Hits<P, V>,
-    ) -> u128 {
-        self.find(packets, findings);
-        if hits.has_many_backends() {
-            (0..packets.len()).for_each(|index| hits.prefetch(findings.get::<()>(index).backend));
-        }
-        let mut unsent = 0;
-        for (index, packet) in packets.iter_mut().enumerate().take(BATCH) {
-            if !hits.send(packet, findings.get(index)) {
-                std::hint::cold_path();
-                unsent |= 1 << index;
+    ) {
+        for (number, batch) in packets.chunks_mut(BATCH).enumerate() {
+            self.find(batch, findings);
+            if hits.has_many_backends() {
+                (0..batch.len()).for_each(|index| hits.prefetch(findings.get::<()>(index).backend));
+            }
+            for (index, packet) in batch.iter_mut().enumerate().take(BATCH) {
+                if !hits.send(packet, findings.get(index)) {
+                    std::hint::cold_path();
+                    hits.miss(number * BATCH + index, findings.get(index));
+                }
             }
         }
-        unsent
     }
 
     #[inline]

@@ -1,0 +1,176 @@
+//! The kernel for AVX2, which takes four packets at a time.
+//!
+//! Its steps form a pipeline: one turn of the loop takes a different group of packets through each.
+//! That spaces the prefetches evenly. A processor drops those that come faster than memory answers.
+
+mod steps;
+
+use std::arch::x86_64::*;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, fence};
+
+use arrayvec::ArrayVec;
+use steps::{Steps, bits, splat};
+
+use super::{Finding, Findings, Hits, Search, prefetch_second_line};
+use crate::Packet;
+use crate::address::Address;
+use crate::table::{Meta, WAYS, Words};
+use crate::worker::BURST;
+
+const WIDTH: usize = 4;
+
+// How many packets each step is behind the one that starts loading the headers.
+const PARSE: usize = 16;
+const HASH: usize = PARSE + WIDTH;
+const LOAD: usize = HASH + WIDTH;
+const LOAD_AGAIN: usize = LOAD + 3 * WIDTH;
+const PEEK: usize = LOAD_AGAIN + 4 * WIDTH;
+const JUDGE: usize = PEEK + WIDTH;
+const SEND: usize = JUDGE + WIDTH;
+
+pub fn is_supported() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1")
+}
+
+impl<A: Address, V: Words> Search<'_, A, V> {
+    #[inline(never)]
+    #[target_feature(enable = "avx2,bmi1")]
+    pub(super) fn run_avx2<P: Packet>(
+        &self,
+        packets: &mut [P],
+        findings: &mut Findings,
+        hits: &mut impl Hits<P, V>,
+    ) {
+        let count = packets.len();
+        assert!(count <= BURST);
+        let (steps, spans_two_lines) = (Steps::new(self), self.shape.spans_two_lines());
+        let has_many_backends = hits.has_many_backends();
+        let note = |packet: &P, index: usize, findings: &mut Findings| {
+            let head = packet.head();
+            packet.prefetch();
+            if spans_two_lines {
+                prefetch_second_line(packet);
+            }
+            findings.starts.0[index] = head.as_ptr().expose_provenance() as u64;
+            findings.lengths.0[index] = head.len() as u64;
+        };
+        let mut unsent = ArrayVec::<usize, BURST>::new();
+        for front in (0..count + SEND).step_by(WIDTH) {
+            let group = |lag| Some(front.wrapping_sub(lag)).filter(|&first| first < count);
+            if let Some(group) = packets.get(front..front + WIDTH) {
+                for (lane, packet) in group.iter().enumerate() {
+                    note(packet, front + lane, findings);
+                }
+            } else if front < count {
+                // The last packet fills the rest of its group.
+                for index in front..front + WIDTH {
+                    note(&packets[index.min(count - 1)], index, findings);
+                }
+            }
+            // Each bucket is asked for twice, in case the first prefetch was dropped.
+            let load = |lane: usize, findings: &Findings| {
+                if let Some(first) = group(LOAD) {
+                    self.prefetch(findings.buckets.0[first + lane]);
+                }
+                if let Some(first) = group(LOAD_AGAIN) {
+                    self.prefetch(findings.buckets.0[first + lane]);
+                }
+            };
+            if let Some(first) = group(PARSE) {
+                steps.parse(first, findings);
+                if has_many_backends {
+                    steps.prefetch_listeners(first, findings);
+                }
+            }
+            load(0, findings);
+            if let Some(first) = group(HASH) {
+                steps.find_buckets(first, findings);
+            }
+            load(1, findings);
+            if let Some(first) = group(PEEK) {
+                for lane in 0..WIDTH {
+                    findings.metas.0[first + lane] = self.peek_by_hint(first + lane, 0, findings);
+                }
+                if has_many_backends {
+                    for lane in 0..WIDTH {
+                        hits.prefetch(Meta(findings.metas.0[first + lane]).backend());
+                    }
+                }
+            }
+            load(2, findings);
+            if let Some(first) = group(JUDGE) {
+                steps.judge(first, findings);
+            }
+            if let Some(first) = group(SEND) {
+                for (lane, packet) in
+                    packets[first..count.min(first + WIDTH)].iter_mut().enumerate()
+                {
+                    if !hits.send(packet, findings.get(first + lane)) {
+                        std::hint::cold_path();
+                        if findings.metas.0[first + lane] == 0 {
+                            self.prefetch_overflow(findings.buckets.0[first + lane]);
+                        }
+                        unsent.push(first + lane);
+                    }
+                }
+            }
+            load(3, findings);
+        }
+        self.try_second_buckets(&unsent, packets, findings, hits);
+    }
+
+    /// Sends those of the `unsent` whose entries have overflowed by one bucket, and gives up the rest.
+    #[inline(never)]
+    #[target_feature(enable = "avx2,bmi1")]
+    fn try_second_buckets<P: Packet>(
+        &self,
+        unsent: &[usize],
+        packets: &mut [P],
+        findings: &mut Findings,
+        hits: &mut impl Hits<P, V>,
+    ) {
+        // Many misses are new flows or another pass's packets, not overflow.
+        let are_few = unsent.len() <= BURST / 4;
+        for &index in unsent {
+            if are_few && findings.metas.0[index] == 0 {
+                let meta = Meta(self.peek_by_hint(index, 1, findings));
+                let finding = Finding { backend: meta.backend(), ..findings.get(index) };
+                if finding.listener.is_fresh(meta, self.second)
+                    && hits.send(&mut packets[index], finding)
+                {
+                    continue;
+                }
+            }
+            hits.miss(index, findings.get(index));
+        }
+    }
+
+    /// `Probe::peek`. Returns the meta word, or 0.
+    #[inline]
+    #[target_feature(enable = "avx2,bmi1")]
+    fn peek_by_hint(&self, index: usize, further: usize, findings: &mut Findings) -> u64 {
+        let bucket = self.bucket_at(findings.buckets.0[index]).wrapping_add(further * Self::BUCKET);
+        let hints: __m256i;
+        // SAFETY: `find_buckets` has picked a home in this table, and two more buckets follow
+        // each. The load is as good as four relaxed atomic ones of its aligned words.
+        unsafe {
+            std::arch::asm!("vmovdqa {}, [{} + {}]", out(ymm_reg) hints, in(reg) bucket, const 8 * WAYS, options(nostack, preserves_flags, readonly, pure));
+        }
+        let ways = bits(_mm256_cmpeq_epi64(hints, splat(findings.keys[0].0[index])));
+        let way = ways.trailing_zeros() as usize % WAYS;
+        // SAFETY: as above, and a bucket has a row for the meta word and each of the record's.
+        let word = |row: usize| -> &AtomicU64 { unsafe { &*bucket.add(row * WAYS + way) } };
+        let meta = word(0).load(Acquire);
+        let mut wrong = 0;
+        for row in 0..Self::KEY {
+            wrong |= word(1 + row).load(Relaxed) ^ findings.keys[row].0[index];
+        }
+        for row in 0..V::LEN {
+            findings.values[row].0[index] = word(1 + Self::KEY + row).load(Relaxed);
+        }
+        fence(Acquire);
+        wrong |= word(0).load(Relaxed) ^ meta;
+        std::hint::select_unpredictable(wrong == 0, meta, 0)
+    }
+}
