@@ -21,6 +21,7 @@ use crate::table::{ANY_OWNER, Meta, Place, State};
 use crate::wire::transport::{Flow, Ports};
 
 pub type Addresses = ArrayVec<IpAddr, MOST_ADDRESSES>;
+type ReplyPlace<'a> = Place<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)>;
 
 /// The ports in a leg's entry for replies before the client has used that leg.
 const NO_PATH: u32 = 0;
@@ -93,16 +94,14 @@ impl<'a> Legs<'a> {
         })
     }
 
+    #[inline(always)]
     fn place(&self, leg: &Leg) -> Place<'a, (u64, u64), AnyTagged> {
         let key = leg_key(self.id, leg.frontend.network, family(leg.destination), self.client.tag);
         self.cx.records.legs.place(ANY_OWNER, key)
     }
 
-    fn reply_place(
-        &self,
-        leg: &Leg,
-        source: AnyTagged,
-    ) -> Place<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)> {
+    #[inline(always)]
+    fn reply_place(&self, leg: &Leg, source: AnyTagged) -> ReplyPlace<'a> {
         let destination =
             AnyTagged { address: leg.destination, tag: leg.frontend.network.with(Sctp as u8) };
         self.cx.records.leg_replies.place(ANY_OWNER, (source, destination))
@@ -118,6 +117,19 @@ impl<'a> Legs<'a> {
         if let Some((_, source)) = self.place(&self.own).probe().peek() {
             self.reply_place(&self.own, source).probe().prefetch();
         }
+    }
+
+    /// What a client's packet becomes, if [`Self::steer`] would find nothing to write: the leg is
+    /// stamped as this path is, and replies already take this path.
+    #[inline(always)]
+    pub fn settled<A: Address>(&self, path: Meta) -> Option<Flow<A>> {
+        let is_stamped = |meta: Meta| meta.says(self.own.stamp(path));
+        let source = self.place(&self.own).find().filter(|leg| is_stamped(leg.meta))?.value;
+        let reply = self.reply_place(&self.own, source).find()?;
+        if !is_stamped(reply.meta) || reply.value != (self.client, self.id) {
+            return None;
+        }
+        self.course_from(source).ok()?.translation
     }
 
     /// What the backend sees on a leg, if the association has it.
@@ -308,6 +320,17 @@ impl<'a> Legs<'a> {
     }
 }
 
+/// Where the record would be that makes a backend's packet a reply.
+#[inline(always)]
+pub fn place_of_reply<'a, A: Address>(
+    cx: &Context<'a>,
+    network: NetworkId,
+    flow: &Flow<A>,
+) -> ReplyPlace<'a> {
+    let (source, destination) = reply_key(network, &flow.reversed());
+    cx.records.leg_replies.place(ANY_OWNER, (source.into(), destination.into()))
+}
+
 /// Steers a packet from a backend, if it is a reply, and gives its association's id.
 pub fn from_backend<'a, A: Address>(
     cx: &Context<'a>,
@@ -315,8 +338,7 @@ pub fn from_backend<'a, A: Address>(
     flow: &Flow<A>,
     closes: bool,
 ) -> Result<Option<(Course<'a, A>, u64)>, Stop> {
-    let (source, destination) = reply_key(network, &flow.reversed());
-    let place = cx.records.leg_replies.place(ANY_OWNER, (source.into(), destination.into()));
+    let place = place_of_reply(cx, network, flow);
     let Some(entry) = place.find() else { return Ok(None) };
     let (client, id) = entry.value;
     let client = client.narrow().filter(|client| client.tag != NO_PATH);

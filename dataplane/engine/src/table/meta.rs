@@ -102,6 +102,12 @@ impl Meta {
         difference.rotate_left(Self::SEEN_BITS) < seconds.into()
     }
 
+    /// Whether both are the same in all but their slots' versions.
+    #[inline(always)]
+    pub fn says(self, other: Self) -> bool {
+        (self.0 ^ other.0) & !VERSION == 0
+    }
+
     #[inline(always)]
     pub(super) fn is_entry(self) -> bool {
         self.0 & OWNER != 0
@@ -126,7 +132,7 @@ impl Meta {
     /// Whether both are claims for what may be one key.
     #[inline(always)]
     pub(super) fn rivals(self, claim: Self) -> bool {
-        (self.0 ^ claim.0) & !VERSION == 0
+        self.says(claim)
     }
 
     /// True whenever [`Self::rivals`] is, seldom otherwise, and one comparison.

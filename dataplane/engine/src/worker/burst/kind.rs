@@ -2,7 +2,6 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use super::lanes;
 use super::shape::Shape;
 use crate::address::Address;
 use crate::snapshot::Lane;
@@ -36,7 +35,7 @@ fn lane<A: Address>(cx: &Context, shape: &Shape<A>, frame: &[u8]) -> Option<Opti
     let (flow, _) = shape.parse(frame)?;
     let listeners = cx.tables.index.listeners().of(shape.network.id, shape.protocol);
     let lane = listeners.get(flow.destination, flow.ports).lane();
-    (lane.is_some() || lanes::may_be_reply(cx, shape)).then_some(lane)
+    (lane.is_some() || cx.tables.index.nat(shape.network.id).any).then_some(lane)
 }
 
 /// Runs `$body` with the kind's shape and handler, if that is [`lanes::ByClient`], and says whether

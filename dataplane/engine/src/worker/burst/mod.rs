@@ -24,6 +24,7 @@ use lanes::{Handler, Prefetch};
 use send::{Sender, Staged};
 use settle::{LEAD, settle};
 use shape::Shape;
+use sidelane_api::config::Protocol;
 pub use vectors::{Findings, Vectors};
 
 use super::{BURST, Scratch};
@@ -168,6 +169,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
             Some(Lane::Sctp) => self.pass::<A, lanes::Sctp>(shape),
             Some(Lane::SctpNat) => self.pass::<A, lanes::SctpNat>(shape),
             Some(Lane::Stateless) => self.pass::<A, lanes::Stateless>(shape),
+            None if shape.protocol == Protocol::Sctp => self.pass::<A, lanes::SctpReply>(shape),
             None => self.pass::<A, lanes::NatReply>(shape),
         }
     }

@@ -1,0 +1,199 @@
+//! What each lane does in the stages of a pass.
+
+mod nat;
+mod sctp;
+
+pub use nat::{Nat, NatReply};
+pub use sctp::{Sctp, SctpNat, SctpReply};
+
+use super::send::{Sender, Staged};
+use super::shape::Shape;
+use crate::Packet;
+use crate::address::Address;
+use crate::records::Tagged;
+use crate::snapshot::{Lane, Listener};
+use crate::steer::nat::Outlook;
+use crate::steer::{Context, flow};
+use crate::table::{Meta, Probe, Table, Words};
+use crate::wire::transport::Flow;
+
+/// Where a packet's entry would be, if its lane has entries.
+pub trait Prefetch {
+    fn prefetch(&self) {}
+
+    /// Starts loading what settling needs beyond the first bucket.
+    fn prefetch_overflow(&self) {}
+
+    /// A guess at the backend, for prefetching.
+    fn backend(&self) -> Option<u32> {
+        None
+    }
+}
+
+impl Prefetch for () {}
+
+impl<K: Words, V: Words> Prefetch for Probe<'_, K, V> {
+    #[inline(always)]
+    fn prefetch(&self) {
+        Probe::prefetch(self);
+    }
+
+    #[inline(always)]
+    fn prefetch_overflow(&self) {
+        Probe::prefetch_overflow(self);
+    }
+
+    #[inline(always)]
+    fn backend(&self) -> Option<u32> {
+        Some(self.likeliest().backend())
+    }
+}
+
+pub trait Handler<A: Address> {
+    /// `None` takes the packets for which no service listens.
+    const LANE: Option<Lane>;
+
+    /// Whether [`Self::anticipate`] does anything.
+    const ANTICIPATES: bool = false;
+
+    type Probe<'a>: Prefetch;
+
+    fn probe<'a>(
+        cx: &Context<'a>,
+        shape: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a>;
+
+    /// Forwards the packet if a look at one bucket is enough.
+    fn forward(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        probe: &Self::Probe<'_>,
+    ) -> Option<()>;
+
+    /// The backend that the packet gets if its flow is new, where the hash alone decides that.
+    fn by_hash(_: &Sender<A>, _: &Staged<impl Packet>) -> Option<u32> {
+        None
+    }
+
+    /// Returns, or starts loading, the other records that the packet will need.
+    fn anticipate<'a>(
+        _: &mut Sender<'a, A>,
+        _: &Staged<impl Packet>,
+        _: Option<u32>,
+    ) -> Option<Outlook<'a, A>> {
+        None
+    }
+
+    /// Makes a new flow's entries and forwards its packet, if nothing is in the way.
+    fn open(_: &mut Sender<A>, _: &mut Staged<impl Packet>, _: &Outlook<A>) -> Option<()> {
+        None
+    }
+
+    /// Steers and forwards the packet as the general path would.
+    fn settle(_: &mut Sender<A>, _: &mut Staged<impl Packet>) -> Option<()> {
+        None
+    }
+}
+
+/// A lane whose entries are keyed by the client, and so can be looked up with vectors.
+pub trait ByClient<A: Address>: Handler<A> {
+    type Value: Words;
+
+    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Self::Value>;
+
+    /// Forwards a packet whose entry is fresh.
+    fn send(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        backend: u32,
+        value: Self::Value,
+    ) -> Option<()>;
+}
+
+#[inline(always)]
+fn forward_hit<A: Address, H: ByClient<A>>(
+    sender: &mut Sender<A>,
+    staged: &mut Staged<impl Packet>,
+    (meta, value): (Meta, H::Value),
+) -> Option<()> {
+    H::send(sender, staged, sender.hit(staged, staged.listener, meta)?, value)
+}
+
+/// Tracked TCP and UDP without NAT.
+pub struct Tracked<const TUNNEL: bool>;
+
+impl<A: Address, const TUNNEL: bool> ByClient<A> for Tracked<TUNNEL> {
+    type Value = ();
+
+    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, ()> {
+        &cx.records.of().flows
+    }
+
+    #[inline(always)]
+    fn send(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        backend: u32,
+        (): (),
+    ) -> Option<()> {
+        if TUNNEL { sender.tunnelled(staged, backend) } else { sender.direct(staged, backend) }
+    }
+}
+
+impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
+    const LANE: Option<Lane> = Some(if TUNNEL { Lane::Tunnel } else { Lane::Direct });
+
+    type Probe<'a> = Probe<'a, Tagged<A>, ()>;
+
+    #[inline(always)]
+    fn probe<'a>(
+        cx: &Context<'a>,
+        _: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        flow::place(cx, listener.frontend(), flow).probe()
+    }
+
+    #[inline(always)]
+    fn forward(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        probe: &Self::Probe<'_>,
+    ) -> Option<()> {
+        forward_hit::<A, Self>(sender, staged, probe.peek()?)
+    }
+
+    #[inline(always)]
+    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
+        let backend = flow::track(
+            sender.cx,
+            sender.frontend(staged)?,
+            &sender.flow(staged),
+            sender.signal(staged),
+        );
+        Self::send(sender, staged, backend.ok()?, ())
+    }
+}
+
+/// Services with `tracking: false`.
+pub struct Stateless;
+
+impl<A: Address> Handler<A> for Stateless {
+    const LANE: Option<Lane> = Some(Lane::Stateless);
+
+    type Probe<'a> = ();
+
+    #[inline(always)]
+    fn probe(_: &Context, _: &Shape<A>, _: Listener, _: &Flow<A>) {}
+
+    #[inline(always)]
+    fn forward(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>, (): &()) -> Option<()> {
+        sender.untranslated(
+            staged,
+            sender.cx.choose(sender.frontend(staged)?, &sender.flow(staged)).ok()?,
+        )
+    }
+}

@@ -1,0 +1,178 @@
+//! The lanes of tracked SCTP. They take only hits: anything else may depend on a handshake earlier
+//! in the burst, which is still waiting for the general path.
+
+use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
+use crate::Packet;
+use crate::address::Address;
+use crate::records::{AnyTagged, Association, Tagged};
+use crate::snapshot::{Lane, Listener};
+use crate::steer::nat::Outlook;
+use crate::steer::sctp_nat::{self, Legs};
+use crate::steer::{self, Context};
+use crate::table::{Meta, Probe, Table};
+use crate::wire::be32;
+use crate::wire::ip::Layout;
+use crate::wire::sctp::{self, Kind, Summary};
+use crate::wire::transport::Flow;
+
+/// Tracked SCTP without NAT.
+pub struct Sctp;
+
+impl<A: Address> ByClient<A> for Sctp {
+    type Value = Association;
+
+    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Association> {
+        &cx.records.of().paths
+    }
+
+    /// The packet must also carry data, and have the tag that its path expects.
+    #[inline(always)]
+    fn send(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        backend: u32,
+        association: Association,
+    ) -> Option<()> {
+        let header = sender.transport(staged);
+        let is_expected =
+            sctp::is_ordinary(header) && association.server_tag == be32(header, sctp::TAG);
+        sender.untranslated(staged, is_expected.then_some(backend)?)
+    }
+}
+
+impl<A: Address> Handler<A> for Sctp {
+    const LANE: Option<Lane> = Some(Lane::Sctp);
+
+    type Probe<'a> = Probe<'a, Tagged<A>, Association>;
+
+    #[inline(always)]
+    fn probe<'a>(
+        cx: &Context<'a>,
+        _: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        steer::sctp::place(cx, listener.frontend(), flow).probe()
+    }
+
+    #[inline(always)]
+    fn forward(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        probe: &Self::Probe<'_>,
+    ) -> Option<()> {
+        forward_hit::<A, Self>(sender, staged, probe.peek()?)
+    }
+
+    #[inline(always)]
+    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
+        let entry = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
+            .find()?;
+        forward_hit::<A, Self>(sender, staged, (entry.meta, entry.value))
+    }
+}
+
+/// SCTP from clients under NAT. Each of a packet's three records is the key to the next, so each
+/// stage loads one.
+pub struct SctpNat;
+
+impl SctpNat {
+    fn legs<'a, A: Address>(
+        sender: &Sender<'a, A>,
+        staged: &Staged<impl Packet>,
+        (meta, association): (Meta, Association),
+    ) -> Option<Legs<'a>> {
+        let client = Tagged::source_of(&sender.flow(staged)).into();
+        Legs::new(sender.cx, sender.frontend(staged)?, meta.backend(), association.id, client).ok()
+    }
+}
+
+impl<A: Address> Handler<A> for SctpNat {
+    const LANE: Option<Lane> = Some(Lane::SctpNat);
+    const ANTICIPATES: bool = true;
+
+    type Probe<'a> = Probe<'a, Tagged<A>, Association>;
+
+    #[inline(always)]
+    fn probe<'a>(
+        cx: &Context<'a>,
+        shape: &Shape<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        Sctp::probe(cx, shape, listener, flow)
+    }
+
+    #[inline(always)]
+    fn forward(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        probe: &Self::Probe<'_>,
+    ) -> Option<()> {
+        Self::legs(sender, staged, probe.peek()?)?.prefetch();
+        None
+    }
+
+    #[inline(always)]
+    fn anticipate<'a>(
+        sender: &mut Sender<'a, A>,
+        staged: &Staged<impl Packet>,
+        _: Option<u32>,
+    ) -> Option<Outlook<'a, A>> {
+        let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
+            .probe()
+            .peek();
+        path.and_then(|path| Self::legs(sender, staged, path)).inspect(Legs::prefetch_replies);
+        None
+    }
+
+    #[inline(always)]
+    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
+        let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
+            .find()?;
+        let backend = sender.hit(staged, staged.listener, path.meta)?;
+        if plain_tag(sender, staged)? != path.value.server_tag {
+            return None;
+        }
+        let legs = Self::legs(sender, staged, (path.meta, path.value))?;
+        sender.translated(staged, backend, &legs.settled(path.meta)?)
+    }
+}
+
+/// SCTP from backends under NAT.
+pub struct SctpReply;
+
+impl<A: Address> Handler<A> for SctpReply {
+    const LANE: Option<Lane> = None;
+
+    type Probe<'a> = Probe<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)>;
+
+    #[inline(always)]
+    fn probe<'a>(
+        cx: &Context<'a>,
+        shape: &Shape<A>,
+        _: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a> {
+        sctp_nat::place_of_reply(cx, shape.network.id, flow).probe()
+    }
+
+    #[inline(always)]
+    fn forward(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        _: &Self::Probe<'_>,
+    ) -> Option<()> {
+        plain_tag(sender, staged)?;
+        let (network, flow) = (sender.shape.network.id, sender.flow(staged));
+        let (course, _) = sctp_nat::from_backend(sender.cx, network, &flow, false).ok()??;
+        sender.reply(staged, &course.translation?)
+    }
+}
+
+/// The packet's tag, if none of its chunks opens or closes the association or names an address.
+#[inline(always)]
+fn plain_tag<A: Address>(sender: &Sender<A>, staged: &Staged<impl Packet>) -> Option<u32> {
+    let summary = Summary::of(&sender.transport(staged)[..staged.length - Layout::<A>::LEN]);
+    (summary.kind == Kind::Other).then_some(summary.tag)
+}
