@@ -1,6 +1,7 @@
 """Kernel SCTP, tunnels and VLANs. The hosts are in one guest, and sidelane is outside it."""
 
 import random
+import socket
 from functools import partial
 
 import pytest
@@ -220,6 +221,18 @@ def test_undoing_a_set_up_removes_the_tunnels_far_ends(guest, campus):
     assert "port 6080 gue" in state()
     campus.prepare("full-nat", ["green"])
     assert state() == before
+
+
+def test_a_gue_port_that_a_program_has_is_refused(campus):
+    campus.prepare("full-nat", ["green"])
+    squatter = campus.servers["green"].socket(socket.AF_INET, socket.SOCK_DGRAM)
+    squatter.bind(("0.0.0.0", 6080))
+    with pytest.raises(ChildProcessError, match="stop the program that has the port"):
+        campus.prepare("gue", ["green"])
+    squatter.close()
+    # The second time, the receiver itself has the port.
+    for _ in range(2):
+        campus.prepare("gue", ["green"])
 
 
 @both_families

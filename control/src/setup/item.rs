@@ -81,6 +81,9 @@ impl Item {
             (Self::Tunnel { .. }, _) => {
                 "load the kernel module (ipip, sit, ip6_tunnel, ip_gre or ip6_gre), or use another mode"
             }
+            (Self::GuePort { .. }, Some(Errno::ADDRINUSE)) => {
+                "stop the program that has the port, or use another mode"
+            }
             (Self::GuePort { .. }, _) => {
                 "load the kernel modules fou and fou6, or use another mode"
             }

@@ -12,7 +12,7 @@ use super::item::Item;
 use super::messages::{
     address, family, link, read_address, read_route, route, rule, sctp_bar, tunnel,
 };
-use super::netlink::{self, FOU_CMD_ADD, FOU_CMD_DEL, Netlink};
+use super::netlink::{self, FOU_CMD_ADD, FOU_CMD_DEL, FOU_CMD_GET, Netlink};
 use super::plan::Interface;
 
 pub struct Kernel {
@@ -46,7 +46,12 @@ impl Kernel {
             Item::Sysctl { value, .. } if former_value(item) >= Some(*value) => return Ok(false),
             Item::Sysctl { path, value } => write_sysctl(path, *value),
             Item::GuePort { port, ipv6 } => {
-                netlink::gue_port(FOU_CMD_ADD, *port, family(*ipv6).into())
+                let ask = |command| netlink::gue_port(command, *port, family(*ipv6).into());
+                // Adding fails in the same way whether the receiver or a program has the port.
+                if ask(FOU_CMD_GET).is_ok() {
+                    return Ok(false);
+                }
+                ask(FOU_CMD_ADD)
             }
             Item::Tunnel { name, kind, local } => {
                 self.create(Message::NewLink(tunnel(name, *kind, *local)))
@@ -65,9 +70,7 @@ impl Kernel {
             Item::SctpBar { from, to } => self.create(Message::NewRule(sctp_bar(*from, *to))),
         };
         match added {
-            Err(error) if is_any(&error, &[Errno::EXIST, Errno::ALREADY, Errno::ADDRINUSE]) => {
-                Ok(false)
-            }
+            Err(error) if is_any(&error, &[Errno::EXIST, Errno::ALREADY]) => Ok(false),
             added => added.map(|()| true),
         }
     }

@@ -60,6 +60,7 @@ impl Netlink {
 // From linux/fou.h.
 pub const FOU_CMD_ADD: u8 = 1;
 pub const FOU_CMD_DEL: u8 = 2;
+pub const FOU_CMD_GET: u8 = 3;
 const FOU_ATTR_PORT: u16 = 1;
 const FOU_ATTR_AF: u16 = 2;
 const FOU_ATTR_TYPE: u16 = 4;
@@ -74,7 +75,7 @@ const ETHTOOL_A_BITSET_BITS: u16 = 3;
 const ETHTOOL_A_BITSET_BITS_BIT: u16 = 1;
 const ETHTOOL_A_BITSET_BIT_NAME: u16 = 2;
 
-/// Opens or closes the kernel's GUE receiver on a UDP port.
+/// Opens, closes or looks for the kernel's GUE receiver on a UDP port.
 pub fn gue_port(command: u8, port: u16, address_family: u8) -> io::Result<()> {
     let attributes = vec![
         DefaultNla::new(FOU_ATTR_PORT, port.to_be_bytes().into()),
