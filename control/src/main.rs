@@ -23,7 +23,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use clap::{CommandFactory, Parser, Subcommand};
 use sidelane_telemetry::logs;
 use tokio::signal::unix::{SignalKind, signal};
@@ -89,9 +89,11 @@ async fn main() -> ExitCode {
     logs::start(levels, arguments.log_format);
     let outcome = match arguments.command {
         Command::Controller(options) => controller::run(options).await,
-        Command::Agent(options) => until_stopped(agent::run(options)).await,
-        Command::Configure(options) => until_stopped(configure::run(options)).await,
-        Command::Node(options) => until_stopped(node::run(options)).await,
+        Command::Agent(options) => until_stopped(agent::run(options)).await.unwrap_or(Ok(())),
+        Command::Configure(options) => until_stopped(configure::run(options))
+            .await
+            .unwrap_or_else(|| Err(anyhow!("stopped before the files were written; run it again"))),
+        Command::Node(options) => until_stopped(node::run(options)).await.unwrap_or(Ok(())),
         Command::Host(options) => host::run(options),
         Command::Whois(options) => whois::run(options).await,
         Command::Explain(options) => explain::run(options).await,
@@ -137,13 +139,16 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Runs until SIGTERM or SIGINT, which a container's first process would otherwise ignore.
-async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+/// Gives up with `None` at SIGTERM or SIGINT, which a container's first process would otherwise
+/// ignore.
+async fn until_stopped(
+    work: impl Future<Output = anyhow::Result<()>>,
+) -> Option<anyhow::Result<()>> {
+    let [mut terminate, mut interrupt] = [SignalKind::terminate(), SignalKind::interrupt()]
+        .map(|kind| signal(kind).expect("these signals can be caught"));
     tokio::select! {
-        outcome = work => outcome,
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+        outcome = work => Some(outcome),
+        _ = terminate.recv() => None,
+        _ = interrupt.recv() => None,
     }
 }

@@ -160,6 +160,13 @@ def test_it_waits_for_the_network_status(pod):
     assert "0000:3b:02.1" in (pod.directory / "sidelane.yaml").read_text()
 
 
+def test_being_stopped_is_no_success(pod):
+    process = pod.start()
+    process.wait_for_log("waiting for the pod's network-status")
+    assert process.stop() == 1
+    assert "stopped before the files were written" in process.log
+
+
 @pytest.mark.parametrize(
     ("device", "complaint"),
     [

@@ -66,7 +66,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     });
     let outcome = outcome.await;
     lease.release().await;
-    outcome
+    outcome.unwrap_or(Ok(()))
 }
 
 async fn lead(client: kube::Client) {
