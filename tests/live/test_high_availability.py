@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import time
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -95,6 +96,10 @@ class Story:
         self.each = each
         for crowd in self.crowds.values():
             crowd.fill_to(each)
+        # Only a datagram in a later second makes a flow outlast a slow guest's next minute.
+        later = time.monotonic() + 1
+        wait_for(lambda: time.monotonic() > later, "the next second")
+        self.check("confirm", ["udp"])
 
     def check(self, chapter, protocols=("tcp", "udp", "sctp")):
         for protocol in protocols:
