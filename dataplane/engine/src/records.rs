@@ -272,7 +272,8 @@ impl Kind {
         }
     }
 
-    /// Whether the burst path reads the table, which makes it worth backing with memory at once.
+    /// Whether the table is worth backing with memory at once, because the burst path reads it.
+    /// Those of SCTP's legs are too large for that, and associations are mostly few.
     pub fn is_hot(self) -> bool {
         matches!(self, Self::Flows(_) | Self::Nat(_) | Self::NatReplies(_) | Self::Paths(_))
     }

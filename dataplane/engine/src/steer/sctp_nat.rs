@@ -126,7 +126,8 @@ impl<'a> Legs<'a> {
         let is_stamped = |meta: Meta| meta.says(self.own.stamp(path));
         let source = self.place(&self.own).find().filter(|leg| is_stamped(leg.meta))?.value;
         let reply = self.reply_place(&self.own, source).find()?;
-        if !is_stamped(reply.meta) || reply.value != (self.client, self.id) {
+        let takes_this_path = is_stamped(reply.meta) && reply.value == (self.client, self.id);
+        if !takes_this_path || self.has_listener(&self.own, source) {
             return None;
         }
         self.course_from(source).ok()?.translation
@@ -188,16 +189,16 @@ impl<'a> Legs<'a> {
         }
     }
 
+    /// Whether a service would get the replies to this source.
+    #[inline(always)]
+    fn has_listener(&self, leg: &Leg, source: AnyTagged) -> bool {
+        let (network, port) = (leg.frontend.network, Ports(source.tag).source());
+        self.cx.tables.index.listens(network, source.address, Sctp, port).is_some()
+    }
+
     /// Takes the ports on a leg for the association's replies. Only the own leg has a path for them.
     fn reserve(&self, leg: &Leg, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
-        let network = leg.frontend.network;
-        if self
-            .cx
-            .tables
-            .index
-            .listens(network, source.address, Sctp, Ports(source.tag).source())
-            .is_some()
-        {
+        if self.has_listener(leg, source) {
             return Ok(false);
         }
         let place = self.reply_place(leg, source);

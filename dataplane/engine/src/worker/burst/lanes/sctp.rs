@@ -73,7 +73,7 @@ impl<A: Address> Handler<A> for Sctp {
 }
 
 /// SCTP from clients under NAT. Each of a packet's three records is the key to the next, so each
-/// stage loads one.
+/// stage loads one. Of two paths that are active in one burst, replies may take either.
 pub struct SctpNat;
 
 impl SctpNat {
