@@ -63,11 +63,15 @@ class Town:
         self.tenant.ghost(name, self.addresses[host or name], nodeName=node, **spec)
 
     def wait_for_agents(self, nodes):
-        def ready():
-            rows = [row for row in self.dataplane.get("backends") if row["state"] == "ready"]
-            return sorted(row["name"][-1] for row in rows if row["mac"])
+        """A deleted pod drains for a moment, and so may still take a connection."""
 
-        wait_for(lambda: ready() == sorted(nodes * len(SERVICES)), f"the agents on {nodes}")
+        def are_all_and_ready():
+            rows = self.dataplane.get("backends")
+            found = sorted(row["name"][-1] for row in rows)
+            are_ready = all(row["state"] == "ready" and row["mac"] for row in rows)
+            return are_ready and found == sorted(nodes * len(SERVICES))
+
+        wait_for(are_all_and_ready, f"the agents on {nodes}")
 
     def reached(self, client, service, flows=12, port=80):
         """The nodes of the agents that new connections get."""
