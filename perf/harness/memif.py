@@ -3,6 +3,7 @@
 import json
 import select
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -53,11 +54,15 @@ class MemifSubject:
     def configure(self) -> None:
         """What the process needs before it connects."""
 
-    def await_file(self, path: Path) -> None:
+    def await_socket(self, path: Path) -> None:
+        def is_listening() -> bool:
+            with socket.socket(socket.AF_UNIX) as probe:
+                return probe.connect_ex(str(path)) == 0
+
         deadline = time.monotonic() + 60
-        while not path.exists():
+        while not is_listening():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise self.failure(f"{path} did not appear")
+                raise self.failure(f"nothing listens on {path}")
             time.sleep(0.01)
 
     def failure(self, cause: str) -> BenchError:

@@ -87,7 +87,7 @@ class Vpp(MemifSubject):
 
     def configure(self) -> None:
         """VPP would run a startup-config only after two seconds."""
-        self.await_file(self.directory / "cli")
+        self.await_socket(self.directory / "cli")
         self.untracked(after=f"exec {self.directory}/setup\n")
 
     def untracked(self, after: str = "") -> int:

@@ -29,7 +29,7 @@ class Sidelane(MemifSubject):
         self.start([bench.binaries / "sidelane", "run", "--config", config, "--socket", self.api])
 
     def configure(self) -> None:
-        self.await_file(self.api)
+        self.await_socket(self.api)
 
     @contextmanager
     def request(
