@@ -1,7 +1,9 @@
 //! The watched objects, and which Services a change to one of them concerns.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
+
+use ahash::RandomState;
 
 use crate::model::network::ServiceNetwork;
 use crate::model::pod::Pod;
@@ -109,20 +111,15 @@ impl Index {
         let rarest = label_keys(namespace, selector.required_labels())
             .min_by_key(|key| self.pods_by_label.len(key));
         let candidates = rarest.iter().flat_map(|key| self.pods_by_label.get(key));
-        let mut pods: Vec<_> = candidates
+        candidates
             .filter_map(|name| self.pods.get(name))
             .filter(|pod| *pod.name.namespace == *namespace && selector.matches(&pod.labels))
-            .collect();
-        pods.sort_unstable_by_key(|pod| &pod.name.name);
-        pods
+            .collect()
     }
 
     /// A Service's slices, whoever wrote them, by name.
     pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
-        let names = self.slices_by_service.get(service);
-        let mut slices: Vec<_> = names.filter_map(|name| self.slice(name)).collect();
-        slices.sort_unstable_by_key(|slice| &slice.object.metadata.name);
-        slices
+        self.slices_by_service.get(service).filter_map(|name| self.slice(name)).collect()
     }
 
     /// A node's name stands for its hostname label: it is unique, and known before the node is.
@@ -247,13 +244,13 @@ fn label_keys<'a>(
 
 /// The objects of one kind.
 pub struct Store<T> {
-    objects: HashMap<Name, Box<T>>,
+    objects: HashMap<Name, Box<T>, RandomState>,
     listed: bool,
 }
 
 impl<T> Default for Store<T> {
     fn default() -> Self {
-        Self { objects: HashMap::new(), listed: false }
+        Self { objects: HashMap::default(), listed: false }
     }
 }
 
@@ -267,8 +264,9 @@ impl<T> Store<T> {
     }
 }
 
+/// Names under keys. They are kept in order, so that a change of one pod sorts no large Service.
 #[derive(Default)]
-struct Groups<Key>(HashMap<Key, HashSet<Name>>);
+struct Groups<Key>(HashMap<Key, BTreeSet<Name>, RandomState>);
 
 impl<Key: Eq + Hash> Groups<Key> {
     fn insert(&mut self, key: Key, name: &Name) {
@@ -281,11 +279,11 @@ impl<Key: Eq + Hash> Groups<Key> {
         }
     }
 
-    fn get(&self, key: &Key) -> std::iter::Flatten<std::option::IntoIter<&HashSet<Name>>> {
+    fn get(&self, key: &Key) -> std::iter::Flatten<std::option::IntoIter<&BTreeSet<Name>>> {
         self.0.get(key).into_iter().flatten()
     }
 
     fn len(&self, key: &Key) -> usize {
-        self.0.get(key).map_or(0, HashSet::len)
+        self.0.get(key).map_or(0, BTreeSet::len)
     }
 }

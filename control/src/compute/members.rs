@@ -1,6 +1,5 @@
 //! Finds a Service's network and endpoints. Every role starts from this.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 
 use sidelane_api::config::{Mac, Mode, Topology};
@@ -97,9 +96,11 @@ pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a
             let alike = access.network().into_iter().flat_map(|network| {
                 network.attachments.iter().filter(move |name| index.belongs_to(name, network))
             });
-            let networks: HashSet<_> = alike.chain([attachment]).collect();
-            for pod in index.select(namespace, selector) {
-                resolved.add_pod(index, pod, |each| networks.contains(&each.network));
+            let networks: Vec<_> = alike.chain([attachment]).collect();
+            let pods = index.select(namespace, selector);
+            resolved.members.reserve(pods.len());
+            for pod in pods {
+                resolved.add_pod(index, pod, |each| networks.contains(&&each.network));
             }
         }
         Selection::HandWritten => hand_written::add(&mut resolved, index),

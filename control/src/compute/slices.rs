@@ -1,8 +1,9 @@
 //! The writes that bring a Service's slices in line with its members.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use ahash::AHashMap;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
@@ -10,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference}
 use super::members::{Member, Resolved};
 use crate::cluster::write::Write;
 use crate::index::Index;
+use crate::model::pod::Pod;
 use crate::model::service::Selection;
 use crate::model::slice::{Origin, Slice};
 use crate::model::{Name, Notice, Reason, digest, family, keys, protocol_name};
@@ -19,6 +21,12 @@ const SLICE_SIZE: usize = 100;
 
 /// What the endpoints of one slice have in common: the family, and each port's number.
 type Shape<'a> = (&'static str, &'a [Option<u16>]);
+
+/// A member that is a pod.
+type Holder<'a> = (&'a Member<'a>, &'a Pod);
+
+/// What an endpoint is made from. Endpoints are large, so only those that are written are kept.
+type Holding<'a> = (IpAddr, Holder<'a>);
 
 /// Removes the slices of a Service that is gone or no longer ours.
 pub fn remove(index: &Index, service: &Name) -> Vec<Write> {
@@ -41,14 +49,16 @@ pub fn update(index: &Index, resolved: &Resolved) -> Vec<Write> {
     // Primary addresses leave DNS before secondary ones enter it.
     let mut writes = leftovers(resolved, &slices);
     let mut deletions = Vec::new();
-    for (shape, wanted) in endpoints(index, resolved) {
+    for (shape, wanted) in addresses(resolved) {
         let blank = blank(resolved, shape);
         let fits = |slice: &mut &&Slice| {
             slice.object.address_type == blank.address_type
                 && slice.object.ports.iter().flatten().eq(blank.ports.iter().flatten())
         };
         let existing: Vec<&Slice> = unclaimed.extract_if(.., fits).copied().collect();
-        for (old, endpoints) in distribute(&existing, wanted, &blank.metadata) {
+        let endpoint = |&(address, holder): &Holding| endpoint(index, resolved, holder, address);
+        for (old, holdings) in distribute(&existing, wanted, &blank.metadata, endpoint) {
+            let endpoints: Vec<_> = holdings.iter().map(endpoint).collect();
             if endpoints.is_empty() {
                 deletions.extend(old.map(delete));
                 continue;
@@ -111,23 +121,26 @@ fn delete(slice: &Slice) -> Write {
 /// Leaves each endpoint in the slice that has it, and gives the slices that must be written.
 fn distribute<'a>(
     existing: &[&'a Slice],
-    mut wanted: HashMap<IpAddr, Endpoint>,
+    mut wanted: AHashMap<IpAddr, Holder<'a>>,
     metadata: &ObjectMeta,
-) -> Vec<(Option<&'a Slice>, Vec<Endpoint>)> {
+    endpoint: impl Fn(&Holding) -> Endpoint,
+) -> Vec<(Option<&'a Slice>, Vec<Holding<'a>>)> {
     let (mut changed, mut unchanged) = (Vec::new(), Vec::new());
     for &slice in existing {
-        let still_wanted = |old: &Endpoint| wanted.remove(&old.addresses.first()?.parse().ok()?);
+        let still_wanted =
+            |old: &Endpoint| wanted.remove_entry(&old.addresses.first()?.parse().ok()?);
         let kept: Vec<_> = slice.endpoints().iter().filter_map(still_wanted).collect();
         let old = &slice.object.metadata;
         let same = !kept.is_empty()
-            && kept == slice.endpoints()
+            && kept.len() == slice.endpoints().len()
+            && kept.iter().zip(slice.endpoints()).all(|(new, old)| endpoint(new) == *old)
             && (&old.labels, &old.owner_references)
                 == (&metadata.labels, &metadata.owner_references);
         if same { &mut unchanged } else { &mut changed }.push((Some(slice), kept));
     }
     let mut new: Vec<_> = wanted.into_iter().collect();
     new.sort_unstable_by_key(|(address, _)| *address);
-    let mut new = new.into_iter().map(|(_, endpoint)| endpoint);
+    let mut new = new.into_iter();
     // Slices that are written anyway take the new endpoints first.
     let mut spare = unchanged.into_iter().filter(|(_, kept)| kept.len() < SLICE_SIZE);
     for at in 0.. {
@@ -143,33 +156,27 @@ fn distribute<'a>(
     changed
 }
 
-fn endpoints<'a>(
-    index: &Index,
-    resolved: &'a Resolved,
-) -> BTreeMap<Shape<'a>, HashMap<IpAddr, Endpoint>> {
-    let mut groups = BTreeMap::<_, HashMap<_, _>>::new();
+fn addresses<'a>(resolved: &'a Resolved) -> BTreeMap<Shape<'a>, AHashMap<IpAddr, Holder<'a>>> {
+    let mut groups = BTreeMap::<_, AHashMap<_, _>>::new();
     let only = resolved.spec.only_family.as_deref();
+    let holders = resolved.members.iter().filter_map(|member| Some((member, member.pod?.0)));
     // When an address is reused before its former pod is gone, the live pod has it.
-    let (leaving, staying): (Vec<_>, Vec<_>) =
-        resolved.members.iter().partition(|member| member.terminating);
-    for member in leaving.into_iter().chain(staying) {
+    let (leaving, staying): (Vec<_>, Vec<_>) = holders.partition(|(member, _)| member.terminating);
+    for (member, pod) in leaving.into_iter().chain(staying) {
         for &address in &member.addresses {
-            if only.is_none_or(|only| only == family(address))
-                && let Some(endpoint) = endpoint(index, resolved, member, address)
-            {
+            if only.is_none_or(|only| only == family(address)) {
                 let group = groups.entry((family(address), member.ports.as_slice())).or_default();
-                group.insert(address, endpoint);
+                group.insert(address, (member, pod));
             }
         }
     }
     groups
 }
 
-fn endpoint(index: &Index, resolved: &Resolved, member: &Member, ip: IpAddr) -> Option<Endpoint> {
-    let (pod, _) = member.pod?;
+fn endpoint(index: &Index, resolved: &Resolved, (member, pod): Holder, ip: IpAddr) -> Endpoint {
     let dns_name = pod.dns_name.as_ref();
     let dns_name = dns_name.filter(|(_, subdomain)| **subdomain == *resolved.service.name.name);
-    Some(Endpoint {
+    Endpoint {
         addresses: vec![ip.to_string()],
         conditions: Some(EndpointConditions {
             ready: Some(resolved.is_ready(member)),
@@ -187,7 +194,7 @@ fn endpoint(index: &Index, resolved: &Resolved, member: &Member, ip: IpAddr) -> 
             ..ObjectReference::default()
         }),
         ..Endpoint::default()
-    })
+    }
 }
 
 fn blank(resolved: &Resolved, (family, numbers): Shape) -> EndpointSlice {
