@@ -24,8 +24,7 @@ const WIDTH: usize = 4;
 const PARSE: usize = 16;
 const HASH: usize = PARSE + WIDTH;
 const LOAD: usize = HASH + WIDTH;
-const LOAD_AGAIN: usize = LOAD + 3 * WIDTH;
-const PEEK: usize = LOAD_AGAIN + 4 * WIDTH;
+const PEEK: usize = LOAD + 4 * WIDTH;
 const JUDGE: usize = PEEK + WIDTH;
 const SEND: usize = JUDGE + WIDTH;
 
@@ -56,66 +55,82 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             findings.lengths.0[index] = head.len() as u64;
         };
         let mut unsent = ArrayVec::<usize, BURST>::new();
-        for front in (0..count + SEND).step_by(WIDTH) {
-            let group = |lag| Some(front.wrapping_sub(lag)).filter(|&first| first < count);
-            if let Some(group) = packets.get(front..front + WIDTH) {
-                for (lane, packet) in group.iter().enumerate() {
-                    note(packet, front + lane, findings);
+        // A macro, since a closure that is called twice would not be inlined.
+        macro_rules! turn {
+            ($front:expr, is_full: $is_full:expr) => {
+                // The mask changes nothing, and spares the checks of all bounds.
+                let group = |lag| {
+                    let first = $front.wrapping_sub(lag);
+                    ($is_full || first < count).then_some(first & (BURST - WIDTH))
+                };
+                let load = |lanes: [usize; 2], findings: &Findings| {
+                    if let Some(first) = group(LOAD) {
+                        for lane in lanes {
+                            self.prefetch(findings.buckets.0[first + lane]);
+                        }
+                    }
+                };
+                if let Some(first) = group(0) {
+                    if let Some(group) = packets.get(first..first + WIDTH) {
+                        for (lane, packet) in group.iter().enumerate() {
+                            note(packet, first + lane, findings);
+                        }
+                    } else {
+                        // The last packet fills the rest of its group.
+                        for index in first..first + WIDTH {
+                            note(&packets[index.min(count - 1)], index, findings);
+                        }
+                    }
                 }
-            } else if front < count {
-                // The last packet fills the rest of its group.
-                for index in front..front + WIDTH {
-                    note(&packets[index.min(count - 1)], index, findings);
+                if let Some(first) = group(PARSE) {
+                    steps.parse(first, findings);
+                    if has_many_backends {
+                        steps.prefetch_listeners(first, findings);
+                    }
                 }
-            }
-            // Each bucket is asked for twice, in case the first prefetch was dropped.
-            let load = |lane: usize, findings: &Findings| {
-                if let Some(first) = group(LOAD) {
-                    self.prefetch(findings.buckets.0[first + lane]);
+                load([0, 1], findings);
+                if let Some(first) = group(HASH) {
+                    steps.find_buckets(first, findings);
                 }
-                if let Some(first) = group(LOAD_AGAIN) {
-                    self.prefetch(findings.buckets.0[first + lane]);
+                if let Some(first) = group(PEEK) {
+                    for index in first..first + WIDTH {
+                        findings.metas.0[index] = self.peek_by_hint(index, 0, findings);
+                    }
+                    if has_many_backends {
+                        for index in first..first + WIDTH {
+                            hits.prefetch(Meta(findings.metas.0[index]).backend());
+                        }
+                    }
+                }
+                load([2, 3], findings);
+                if let Some(first) = group(JUDGE) {
+                    steps.judge(first, findings);
+                }
+                if let Some(first) = group(SEND) {
+                    let end = if $is_full { first + WIDTH } else { count.min(first + WIDTH) };
+                    for (lane, packet) in packets[first..end].iter_mut().enumerate() {
+                        if !hits.send(packet, findings.get(first + lane)) {
+                            std::hint::cold_path();
+                            if findings.metas.0[first + lane] == 0 {
+                                self.prefetch_overflow(findings.buckets.0[first + lane]);
+                            }
+                            unsent.push(first + lane);
+                        }
+                    }
                 }
             };
-            if let Some(first) = group(PARSE) {
-                steps.parse(first, findings);
-                if has_many_backends {
-                    steps.prefetch_listeners(first, findings);
+        }
+        let mut front = 0;
+        while front < count + SEND {
+            // Every step has a group while the pipeline is full, so nothing needs to ask.
+            if front == SEND {
+                while front + WIDTH <= count {
+                    turn!(front, is_full: true);
+                    front += WIDTH;
                 }
             }
-            load(0, findings);
-            if let Some(first) = group(HASH) {
-                steps.find_buckets(first, findings);
-            }
-            load(1, findings);
-            if let Some(first) = group(PEEK) {
-                for lane in 0..WIDTH {
-                    findings.metas.0[first + lane] = self.peek_by_hint(first + lane, 0, findings);
-                }
-                if has_many_backends {
-                    for lane in 0..WIDTH {
-                        hits.prefetch(Meta(findings.metas.0[first + lane]).backend());
-                    }
-                }
-            }
-            load(2, findings);
-            if let Some(first) = group(JUDGE) {
-                steps.judge(first, findings);
-            }
-            if let Some(first) = group(SEND) {
-                for (lane, packet) in
-                    packets[first..count.min(first + WIDTH)].iter_mut().enumerate()
-                {
-                    if !hits.send(packet, findings.get(first + lane)) {
-                        std::hint::cold_path();
-                        if findings.metas.0[first + lane] == 0 {
-                            self.prefetch_overflow(findings.buckets.0[first + lane]);
-                        }
-                        unsent.push(first + lane);
-                    }
-                }
-            }
-            load(3, findings);
+            turn!(front, is_full: false);
+            front += WIDTH;
         }
         self.try_second_buckets(&unsent, packets, findings, hits);
     }
