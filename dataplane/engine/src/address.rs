@@ -29,6 +29,32 @@ pub trait Address: Copy + Eq + Debug + Into<IpAddr> + Send + Sync + 'static {
     }
 }
 
+/// An `Option` that is no larger than an address, and so is read with one aligned load. The
+/// unspecified address stands for none.
+#[derive(Clone, Copy)]
+pub struct MaybeAddress<A>(A);
+
+impl<A: Address> MaybeAddress<A> {
+    #[inline(always)]
+    pub fn get(self) -> Option<A> {
+        let [low, high] = self.0.to_words();
+        (low | high != 0).then_some(self.0)
+    }
+}
+
+impl<A: Address> From<Option<A>> for MaybeAddress<A> {
+    #[inline(always)]
+    fn from(address: Option<A>) -> Self {
+        Self(address.unwrap_or(A::UNSPECIFIED))
+    }
+}
+
+impl<A: Address> Default for MaybeAddress<A> {
+    fn default() -> Self {
+        Self(A::UNSPECIFIED)
+    }
+}
+
 impl Address for Ipv4Addr {
     const V4: bool = true;
     const UNSPECIFIED: Self = Self::UNSPECIFIED;

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use sidelane_api::config::Mac;
 
 use super::{Backend, set_by_id};
-use crate::address::{Address, of_family};
+use crate::address::{Address, MaybeAddress, of_family};
 use crate::sync::{AtomicU64, Ordering::Relaxed};
 use crate::table::prefetch;
 use crate::wire::ethernet::MacWord;
@@ -16,8 +16,8 @@ pub struct Backends {
     places: Vec<(u32, u32)>,
     /// By the family of the flow.
     hops: [Vec<Hop>; 2],
-    v4: Vec<Option<Ipv4Addr>>,
-    v6: Vec<Option<Ipv6Addr>>,
+    v4: Vec<MaybeAddress<Ipv4Addr>>,
+    v6: Vec<MaybeAddress<Ipv6Addr>>,
     /// Empty until a health check takes a backend out.
     down: Vec<bool>,
 }
@@ -58,11 +58,11 @@ impl Backends {
         }
         if let Some(target) = backend.targets[0] {
             set_by_id(&mut self.hops[0], backend.id, Hop::default());
-            set_by_id(&mut self.v4, backend.id, target.address.and_then(Address::from_ip));
+            set_by_id(&mut self.v4, backend.id, target.address.and_then(Address::from_ip).into());
         }
         if let Some(target) = backend.targets[1] {
             set_by_id(&mut self.hops[1], backend.id, Hop::default());
-            set_by_id(&mut self.v6, backend.id, target.address.and_then(Address::from_ip));
+            set_by_id(&mut self.v6, backend.id, target.address.and_then(Address::from_ip).into());
         }
     }
 
@@ -96,12 +96,12 @@ impl Backends {
     /// The backend's address for flows of family `A`, if that is of the same family.
     #[inline(always)]
     pub fn address<A: Address>(&self, id: u32) -> Option<A> {
-        *self.addresses().get(id as usize)?
+        self.addresses().get(id as usize)?.get()
     }
 
     #[inline(always)]
-    pub fn addresses<A: Address>(&self) -> &[Option<A>] {
-        of_family::<Vec<Option<A>>>(&self.v4, &self.v6)
+    pub fn addresses<A: Address>(&self) -> &[MaybeAddress<A>] {
+        of_family::<Vec<MaybeAddress<A>>>(&self.v4, &self.v6)
     }
 
     pub fn bytes(&self) -> usize {

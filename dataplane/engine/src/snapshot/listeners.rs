@@ -73,8 +73,8 @@ impl Listener {
     }
 
     #[inline(always)]
-    pub fn mode(self) -> Mode {
-        Mode::ALL.get(usize::from((self.0 >> 16) as u8)).copied().unwrap_or_default()
+    pub fn has_mode(self, mode: Mode) -> bool {
+        (self.0 >> 16) as u8 == mode as u8
     }
 
     #[inline(always)]

@@ -3,9 +3,9 @@
 
 use sidelane_api::config::{Mode, Protocol};
 
-use super::shape::Shape;
+use super::shape::{Link, Shape};
 use crate::Packet;
-use crate::address::Address;
+use crate::address::{Address, MaybeAddress};
 use crate::counters::Traffic;
 use crate::lifetime::Signal;
 use crate::snapshot::{Frontend, Hops, Listener};
@@ -37,10 +37,12 @@ pub struct Sender<'a, A> {
     pub shape: &'a Shape<'a, A>,
     own: MacWord,
     hops: Hops<'a>,
-    addresses: &'a [Option<A>],
+    addresses: &'a [MaybeAddress<A>],
+    tunnel_source: MaybeAddress<A>,
+    mtu: usize,
     traffic: Traffic<'a>,
     second: u64,
-    link: usize,
+    link: Link,
     pub protocol: Protocol,
 }
 
@@ -60,11 +62,18 @@ impl<'a, A: Address> Sender<'a, A> {
             own: shape.network.mac,
             hops: cx.tables.backends.hops(A::FAMILY),
             addresses: cx.tables.backends.addresses(),
+            tunnel_source: shape.network.of::<A>().source.into(),
+            mtu: shape.network.mtu,
             traffic: cx.counters.traffic(),
             second: cx.second,
-            link: shape.link(),
+            link: shape.link,
             protocol: shape.protocol,
         }
+    }
+
+    #[inline(always)]
+    fn link(&self) -> usize {
+        self.link as usize
     }
 
     /// Whether the backends' MACs and counters are too many to stay in the core's caches.
@@ -103,7 +112,7 @@ impl<'a, A: Address> Sender<'a, A> {
 
     #[inline(always)]
     pub fn transport<'p>(&self, staged: &'p Staged<impl Packet>) -> &'p [u8] {
-        &staged.packet.head()[self.link + Layout::<A>::LEN..]
+        &staged.packet.head()[self.link() + Layout::<A>::LEN..]
     }
 
     #[inline(always)]
@@ -113,19 +122,19 @@ impl<'a, A: Address> Sender<'a, A> {
 
     #[inline(always)]
     pub fn address(&self, backend: u32) -> Option<A> {
-        *self.addresses.get(backend as usize)?
+        self.addresses.get(backend as usize)?.get()
     }
 
     /// Whether NAT may forward the packet.
     #[inline(always)]
     pub fn has_hops_left(&self, staged: &Staged<impl Packet>) -> bool {
-        staged.packet.head()[self.link + Layout::<A>::HOPS] > 1
+        staged.packet.head()[self.link() + Layout::<A>::HOPS] > 1
     }
 
     /// Sends the packet in its listener's mode, which is not NAT.
     #[inline(always)]
     pub fn untranslated(&mut self, staged: &mut Staged<impl Packet>, backend: u32) -> Option<()> {
-        if staged.listener.mode() == Mode::Dsr {
+        if staged.listener.has_mode(Mode::Dsr) {
             self.direct(staged, backend)
         } else {
             self.tunnelled(staged, backend)
@@ -141,10 +150,12 @@ impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
     pub fn tunnelled(&mut self, staged: &mut Staged<impl Packet>, backend: u32) -> Option<()> {
         // Each arm gets code for headers of fixed sizes.
-        match staged.listener.mode() {
-            Mode::Gre => self.wrap(staged, backend, Mode::Gre, 0),
-            Mode::Gue => self.wrap(staged, backend, Mode::Gue, self.frontend(staged)?.gue_port),
-            _ => self.wrap(staged, backend, Mode::Ipip, 0),
+        if staged.listener.has_mode(Mode::Gre) {
+            self.wrap(staged, backend, Mode::Gre, 0)
+        } else if staged.listener.has_mode(Mode::Gue) {
+            self.wrap(staged, backend, Mode::Gue, self.frontend(staged)?.gue_port)
+        } else {
+            self.wrap(staged, backend, Mode::Ipip, 0)
         }
     }
 
@@ -156,19 +167,19 @@ impl<'a, A: Address> Sender<'a, A> {
         mode: Mode,
         gue_port: u16,
     ) -> Option<()> {
-        let (network, hop) = (self.shape.network, self.hops.get(backend)?);
+        let hop = self.hops.get(backend)?;
         let tunnel = Tunnel {
             mode,
-            source: network.of::<A>().source?,
+            source: self.tunnel_source.get()?,
             destination: self.address(backend)?,
             gue_port,
         };
-        if staged.length + tunnel.overhead() > network.mtu {
+        if staged.length + tunnel.overhead() > self.mtu {
             return None;
         }
         let entropy = if tunnel.uses_entropy() { entropy(&self.flow(staged)) } else { 0 };
-        let next_id = || self.ids.next();
-        let headers = tunnel.wrap::<A>(staged.packet, self.link, staged.length, entropy, next_id);
+        let (link, next_id) = (self.link(), || self.ids.next());
+        let headers = tunnel.wrap::<A>(staged.packet, link, staged.length, entropy, next_id);
         self.finish(headers.ok()?, staged.length, hop, backend)
     }
 
@@ -195,7 +206,7 @@ impl<'a, A: Address> Sender<'a, A> {
 
     #[inline(always)]
     fn translate(&self, frame: &mut [u8], length: usize, to: &Flow<A>) -> Option<()> {
-        let (datagram, payload) = (frame.get_mut(self.link..)?, Layout::<A>::LEN);
+        let (datagram, payload) = (frame.get_mut(self.link()..)?, Layout::<A>::LEN);
         // One check of the length here stands for all that follow.
         if datagram.get(..payload + transport::UDP_HEADER)?[Layout::<A>::HOPS] <= 1 {
             return None;

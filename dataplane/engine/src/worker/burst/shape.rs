@@ -40,11 +40,19 @@ impl Pattern {
     }
 }
 
+/// The length of an Ethernet header. The compiler knows an enum's range, and so checks fewer bounds.
+#[derive(Clone, Copy)]
+#[repr(usize)]
+pub enum Link {
+    Untagged = UNTAGGED,
+    Tagged = TAGGED,
+}
+
 #[derive(Clone, Copy)]
 pub struct Shape<'a, A> {
     pub network: &'a Network,
     pub protocol: Protocol,
-    is_tagged: bool,
+    pub link: Link,
     /// Our MAC, the VLAN, the family and the protocol, without options or fragments.
     pub pattern: Pattern,
     /// Of the IP datagram.
@@ -80,7 +88,7 @@ impl<'a, A: Address> Shape<'a, A> {
         Some(Self {
             network,
             protocol,
-            is_tagged: link.tag.is_some(),
+            link: if link.tag.is_some() { Link::Tagged } else { Link::Untagged },
             pattern,
             least_length: (Layout::<A>::LEN + transport::least_length(protocol)) as u16,
             family: PhantomData,
@@ -90,7 +98,7 @@ impl<'a, A: Address> Shape<'a, A> {
     /// The length of the Ethernet header.
     #[inline(always)]
     pub fn link(&self) -> usize {
-        if self.is_tagged { TAGGED } else { UNTAGGED }
+        self.link as usize
     }
 
     /// Whether the headers reach into a frame's second cache line.

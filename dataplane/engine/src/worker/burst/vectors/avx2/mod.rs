@@ -12,10 +12,10 @@ use std::sync::atomic::{AtomicU64, fence};
 use arrayvec::ArrayVec;
 use steps::{Steps, bits, splat};
 
-use super::{Finding, Findings, Hits, Search, prefetch_second_line};
+use super::{Finding, Findings, Hits, Search, prefetch};
 use crate::Packet;
 use crate::address::Address;
-use crate::table::{Meta, WAYS, Words};
+use crate::table::{LINE, Meta, WAYS, Words};
 use crate::worker::BURST;
 
 const WIDTH: usize = 4;
@@ -24,12 +24,21 @@ const WIDTH: usize = 4;
 const PARSE: usize = 16;
 const HASH: usize = PARSE + WIDTH;
 const LOAD: usize = HASH + WIDTH;
-const PEEK: usize = LOAD + 4 * WIDTH;
+const LOAD_REST: usize = LOAD + WIDTH;
+const PEEK: usize = LOAD_REST + 4 * WIDTH;
 const JUDGE: usize = PEEK + WIDTH;
 const SEND: usize = JUDGE + WIDTH;
 
 pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1")
+}
+
+#[inline(always)]
+fn prefetch_to_write(address: u64) {
+    // SAFETY: a prefetch of any address changes nothing, and every processor with AVX2 takes this.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
 }
 
 impl<A: Address, V: Words> Search<'_, A, V> {
@@ -48,9 +57,6 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         let note = |packet: &P, index: usize, findings: &mut Findings| {
             let head = packet.head();
             packet.prefetch();
-            if spans_two_lines {
-                prefetch_second_line(packet);
-            }
             findings.starts.0[index] = head.as_ptr().expose_provenance() as u64;
             findings.lengths.0[index] = head.len() as u64;
         };
@@ -66,7 +72,15 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                 let load = |lanes: [usize; 2], findings: &Findings| {
                     if let Some(first) = group(LOAD) {
                         for lane in lanes {
-                            self.prefetch(findings.buckets.0[first + lane]);
+                            prefetch(self.bucket_at(findings.buckets.0[first + lane]));
+                        }
+                    }
+                };
+                let load_line = |line: usize, findings: &Findings| {
+                    if let Some(first) = group(LOAD_REST).filter(|_| line * LINE < Self::BUCKET) {
+                        for index in first..first + WIDTH {
+                            let bucket = self.bucket_at(findings.buckets.0[index]);
+                            prefetch(bucket.wrapping_add(line * LINE));
                         }
                     }
                 };
@@ -89,9 +103,11 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                     }
                 }
                 load([0, 1], findings);
+                load_line(3, findings);
                 if let Some(first) = group(HASH) {
                     steps.find_buckets(first, findings);
                 }
+                load_line(1, findings);
                 if let Some(first) = group(PEEK) {
                     for index in first..first + WIDTH {
                         findings.metas.0[index] = self.peek_by_hint(index, 0, findings);
@@ -103,9 +119,15 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                     }
                 }
                 load([2, 3], findings);
+                if spans_two_lines && let Some(first) = group(LOAD) {
+                    for index in first..first + WIDTH {
+                        prefetch_to_write(findings.starts.0[index] + 64);
+                    }
+                }
                 if let Some(first) = group(JUDGE) {
                     steps.judge(first, findings);
                 }
+                load_line(2, findings);
                 if let Some(first) = group(SEND) {
                     let end = if $is_full { first + WIDTH } else { count.min(first + WIDTH) };
                     for (lane, packet) in packets[first..end].iter_mut().enumerate() {
