@@ -98,6 +98,8 @@ def cost_of_updates(sidelane: Sidelane, case: Case, changes: Iterator[Json]) -> 
             count += 1
         return count / (time.monotonic() - start)
 
+    # Otherwise the generator, which spins, would leave too little of its core to make them all.
+    os.setpriority(os.PRIO_PROCESS, sidelane.generator.pid, 5)
     steps: dict[str, list[Json]] = {"steady": [], "updating": []}
     with ThreadPoolExecutor(1) as pool:
         for name in ("steady", "updating", "updating", "steady") * 2:

@@ -140,8 +140,8 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
     /// Inserts the key if a slot is empty and nothing else is in the way, such as the key itself.
     #[inline(always)]
     pub fn insert_in_empty(&self, meta: Meta, value: V) -> bool {
-        self.empty()
-            .is_some_and(|slot| matches!(self.take(slot, meta, value, &(), true), Insertion::Done))
+        let Some(slot) = self.empty() else { return false };
+        matches!(self.take(slot, meta, value, &(), true), Insertion::Done)
     }
 
     /// The first empty slot, and its meta word.

@@ -29,7 +29,11 @@ pub fn settle<A: Address, H: Handler<A>, P: Packet>(
         backends.extend(unsettled.iter().map(|staged| H::by_hash(sender, staged)));
         for (index, (staged, &by_hash)) in unsettled.iter().zip(&backends).enumerate() {
             load_ahead(index);
-            outlooks.push(H::anticipate(sender, staged, by_hash));
+            // Pushing the `Option` would copy it through the stack, which stalls.
+            outlooks.push(None);
+            if let Some(outlook) = H::anticipate(sender, staged, by_hash) {
+                outlooks[index] = Some(outlook);
+            }
         }
         // Page walks overlap only in a loop that does nothing else.
         let replies = || outlooks.iter().flatten().map(|outlook| outlook.reply.probe());
