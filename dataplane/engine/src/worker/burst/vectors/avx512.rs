@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
 
-use super::{Column, Findings, Hits, MOST_WORDS, Search, prefetch_second_line};
+use super::{Column, Findings, Hits, MOST_WORDS, Search, prefetch};
 use crate::Packet;
 use crate::address::Address;
 use crate::snapshot::Listener;
@@ -416,4 +416,9 @@ fn transpose([a, b, c, d, e, f, g, h]: [__m512i; WIDTH]) -> [__m512i; WIDTH] {
     let [w0, w2, w4, w6] = columns([low(a, b), low(c, d), low(e, f), low(g, h)]);
     let [w1, w3, w5, w7] = columns([high(a, b), high(c, d), high(e, f), high(g, h)]);
     [w0, w1, w2, w3, w4, w5, w6, w7]
+}
+
+#[inline(always)]
+fn prefetch_second_line(packet: &impl Packet) {
+    prefetch(packet.head().as_ptr().wrapping_add(64));
 }

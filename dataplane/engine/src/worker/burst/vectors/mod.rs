@@ -176,8 +176,3 @@ fn prefetch<T>(address: *const T) {
     // SAFETY: every x86-64 processor has SSE, and a prefetch of any address changes nothing.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
-
-#[inline(always)]
-fn prefetch_second_line(packet: &impl Packet) {
-    prefetch(packet.head().as_ptr().wrapping_add(64));
-}

@@ -2,6 +2,7 @@
 //!
 //! Its steps form a pipeline: one turn of the loop takes a different group of packets through each.
 //! That spaces the prefetches evenly. A processor drops those that come faster than memory answers.
+//! The loop is also sensitive to branches: one that is always taken shows in the rate.
 
 mod steps;
 
@@ -69,6 +70,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                     let first = $front.wrapping_sub(lag);
                     ($is_full || first < count).then_some(first & (BURST - WIDTH))
                 };
+                // A first line may need a page walk, of which a processor does two at once.
                 let load = |lanes: [usize; 2], findings: &Findings| {
                     if let Some(first) = group(LOAD) {
                         for lane in lanes {
@@ -76,6 +78,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                         }
                     }
                 };
+                // Further lines follow one at a time, since too many at once would be dropped.
                 let load_line = |line: usize, findings: &Findings| {
                     if let Some(first) = group(LOAD_REST).filter(|_| line * LINE < Self::BUCKET) {
                         for index in first..first + WIDTH {
