@@ -1,5 +1,6 @@
 //! The controller: slices, VIPs, conditions and Events.
 
+mod rests;
 mod writer;
 
 use std::collections::HashSet;
@@ -81,8 +82,9 @@ async fn lead(client: kube::Client) {
         while let Some(name) = writer.next_service(&index) {
             let began = Instant::now();
             let writes = planner.plan(&index, &name, Timestamp::now());
-            METRICS.plan_seconds.observe(began.elapsed().as_secs_f64());
-            writer.start(name, writes, &index);
+            let cost = began.elapsed();
+            METRICS.plan_seconds.observe(cost.as_secs_f64());
+            writer.start(name, writes, cost, &index);
             writer.enqueue(std::mem::take(&mut planner.woken));
             tokio::task::coop::consume_budget().await;
         }

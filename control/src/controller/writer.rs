@@ -7,6 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
+use super::rests::Rests;
 use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
 use crate::cluster::write::{Error, Write};
 use crate::index::Index;
@@ -26,6 +27,7 @@ pub struct Writer {
     waiting: HashMap<Name, Wait>,
     /// The latest pause of each Service whose writes fail.
     pauses: HashMap<Name, Duration>,
+    rests: Rests,
     next_tick: Instant,
 }
 
@@ -93,6 +95,7 @@ impl Writer {
             tasks: JoinSet::new(),
             waiting: HashMap::new(),
             pauses: HashMap::new(),
+            rests: Rests::default(),
             next_tick: Instant::now(),
         }
     }
@@ -101,20 +104,25 @@ impl Writer {
         self.queue.extend(services);
     }
 
-    /// The Services that are queued, being written, or waiting to see their writes or to try again.
+    /// The Services that are queued, being written, or waiting: to see their writes, to try again,
+    /// or for the end of a rest.
     pub fn backlog(&self) -> usize {
-        let begun = self.writing.iter().chain(self.waiting.keys());
+        let resting = self.rests.put_off().filter(|name| !self.waiting.contains_key(name));
+        let begun = self.writing.iter().chain(self.waiting.keys()).chain(resting);
         self.queue.len() + begun.filter(|name| !self.queue.contains(name)).count()
     }
 
-    /// A Service that is passed over here is queued again when its writes or its wait end.
+    /// A Service that is passed over here is queued again when its writes, wait or rest end.
     pub fn next_service(&mut self, index: &Index) -> Option<Name> {
         while self.writing.len() < NAMES_AT_ONCE {
             let name = self.queue.pop()?;
             let waits = self.waiting.get(&name).is_some_and(|wait| {
                 wait.failed || wait.stale.iter().any(|version| version.is_still_in(index))
             });
-            if !waits && !self.writing.contains(&name) {
+            if !waits
+                && !self.writing.contains(&name)
+                && !self.rests.puts_off(&name, Instant::now())
+            {
                 self.waiting.remove(&name);
                 return Some(name);
             }
@@ -122,7 +130,9 @@ impl Writer {
         None
     }
 
-    pub fn start(&mut self, service: Name, writes: Vec<Write>, index: &Index) {
+    /// `cost` is how long it took to plan the writes.
+    pub fn start(&mut self, service: Name, writes: Vec<Write>, cost: Duration, index: &Index) {
+        self.rests.planned(&service, cost, Instant::now());
         if writes.is_empty() {
             self.pauses.remove(&service);
             return;
@@ -136,11 +146,11 @@ impl Writer {
     pub async fn progress(&mut self) {
         tokio::select! {
             Some(outcome) = self.tasks.join_next() => self.finish(outcome.expect("writing cannot panic")),
-            () = sleep_until(self.next_tick), if !self.waiting.is_empty() => {
+            () = sleep_until(self.next_tick), if !self.waiting.is_empty() || !self.rests.is_empty() => {
                 let now = Instant::now();
                 self.next_tick = now + TICK;
                 let over = self.waiting.extract_if(|_, wait| wait.until <= now);
-                let over: Vec<_> = over.map(|(name, _)| name).collect();
+                let over: Vec<_> = over.map(|(name, _)| name).chain(self.rests.end(now)).collect();
                 self.enqueue(over);
             }
             else => std::future::pending().await,
