@@ -19,6 +19,7 @@ mod sharing;
 mod story;
 mod sweeper;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
@@ -101,6 +102,8 @@ pub struct Balancer {
     health: Monitor,
     /// The snapshots that were published for no change of the configuration.
     republished: u64,
+    /// A snapshot's generation, and the bytes of its tables.
+    counted_bytes: Cell<Option<(u64, usize)>>,
     /// Housekeeping's own, then each worker's.
     counters: Vec<Arc<Counters>>,
     /// By backend id: the traffic of the id's earlier holders.
@@ -152,6 +155,7 @@ impl Balancer {
             sweeper: Sweeper::new(Duration::from_secs(if is_live { 20 } else { 6 * 60 * 60 })),
             health: Monitor::new(derive(seed, u64::MAX)),
             republished: 0,
+            counted_bytes: Cell::new(None),
             counters: vec![Arc::new(counters)],
             inherited_traffic: Vec::new(),
             departed_traffic: Vec::new(),

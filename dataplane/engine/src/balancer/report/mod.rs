@@ -35,8 +35,12 @@ impl Balancer {
         }
     }
 
-    pub fn status(&self) -> TablesStatus {
+    /// It takes a walk through all services, so it is counted once for each snapshot.
+    fn table_bytes(&self) -> usize {
         let tables = self.tables();
+        if let Some((_, bytes)) = self.counted_bytes.get().filter(|it| it.0 == tables.generation) {
+            return bytes;
+        }
         let mut seen = HashSet::new();
         let maglevs =
             self.services.values().flat_map(|service| service.pools()).flat_map(Pool::maglevs);
@@ -47,14 +51,17 @@ impl Balancer {
         let places = self.services.values().flat_map(|service| &service.places);
         let clients = tables.clients.iter().flatten().map(|clients| clients.bytes());
         let locality_bytes: usize = places.map(Places::bytes).chain(clients).sum();
+        let bytes = maglev_bytes + locality_bytes + tables.index.bytes() + tables.backends.bytes();
+        self.counted_bytes.set(Some((tables.generation, bytes)));
+        bytes
+    }
+
+    pub fn status(&self) -> TablesStatus {
         let bytes = |&kind: &Kind| (kind.name(), self.shared.records.table(kind).bytes());
         TablesStatus {
             generation: self.generation(),
             services: self.services.len(),
-            table_bytes: maglev_bytes
-                + locality_bytes
-                + tables.index.bytes()
-                + tables.backends.bytes(),
+            table_bytes: self.table_bytes(),
             connection_bytes: self.sweeper.kinds.iter().map(bytes).collect(),
             retired_snapshots: self.publisher.retired().len(),
         }
