@@ -99,7 +99,7 @@ def cost_of_updates(sidelane: Sidelane, case: Case, changes: Iterator[Json]) -> 
         return count / (time.monotonic() - start)
 
     # Otherwise the generator, which spins, would leave too little of its core to make them all.
-    os.setpriority(os.PRIO_PROCESS, sidelane.generator.pid, 5)
+    os.sched_setscheduler(sidelane.generator.pid, os.SCHED_IDLE, os.sched_param(0))
     steps: dict[str, list[Json]] = {"steady": [], "updating": []}
     with ThreadPoolExecutor(1) as pool:
         for name in ("steady", "updating", "updating", "steady") * 2:
