@@ -66,7 +66,7 @@ impl Table {
             difference.services.insert(name.clone());
             match new {
                 // A change of backends, the common one, cannot bring a conflict.
-                Some(new) if old.is_some_and(|old| same_front(old, &new)) => {
+                Some(new) if old.is_some_and(|old| validate::same_front(old, &new)) => {
                     self.services.insert(name, new);
                 }
                 _ => {
@@ -202,9 +202,4 @@ impl Table {
         difference.services.extend(waiting.iter().map(|(name, _)| name.clone()));
         self.services.extend(waiting);
     }
-}
-
-fn same_front(one: &Service, other: &Service) -> bool {
-    (&one.network, &one.vips, &one.ports, one.mode, &one.association_group)
-        == (&other.network, &other.vips, &other.ports, other.mode, &other.association_group)
 }

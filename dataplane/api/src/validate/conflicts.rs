@@ -25,6 +25,12 @@ pub fn conflicts<'a>(
     found.0
 }
 
+/// Whether two versions of a service are the same in all that [`conflicts`] looks at.
+pub fn same_front(one: &Service, other: &Service) -> bool {
+    (&one.network, &one.vips, &one.ports, one.mode, &one.association_group)
+        == (&other.network, &other.vips, &other.ports, other.mode, &other.association_group)
+}
+
 fn frontends(networks: &[Network], services: &[&Service], found: &mut Findings) {
     let only_network = if let [only] = networks { Some(&only.name) } else { None };
     let mut users = BTreeMap::<_, Vec<usize>>::new();

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 
-pub use conflicts::conflicts;
+pub use conflicts::{conflicts, same_front};
 pub use health::health_check;
 pub use locality::clients;
 pub use networks::{attachments, networks};

@@ -56,10 +56,8 @@ impl Balancer {
     pub fn change(&mut self, mut changes: ServiceChanges, now: Time) -> Result<Applied, Error> {
         let mut problems = check_each(&self.networks, &changes.put, "put");
         // Changes of backends, which are most, can't make services conflict.
-        let front =
-            |service: &config::Service| config::Service { backends: Vec::new(), ..service.clone() };
         let same_front = |new: &config::Service| {
-            self.services.get(&new.name).is_some_and(|old| front(&old.config) == front(new))
+            self.services.get(&new.name).is_some_and(|old| validate::same_front(&old.config, new))
         };
         let put: BTreeSet<_> = changes.put.iter().map(|service| service.name.clone()).collect();
         if put.len() < changes.put.len() || !changes.put.iter().all(same_front) {
