@@ -29,6 +29,10 @@ use sidelane_telemetry::logs;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
+/// Planning a large Service is mostly small allocations, for which the C library's is slow.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const CRDS: &str = include_str!("../../deploy/crds.yaml");
 const MULTI_CLUSTER_CRDS: &str = include_str!("../../deploy/multi-cluster/crds.yaml");
 
