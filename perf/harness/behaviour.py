@@ -17,8 +17,8 @@ from .rates import sidelane_for, take_turns, warm_up
 from .results import Round
 from .sidelane import Sidelane
 
-# A little over 100, since the last of a turn may not get its CPU in time.
-UPDATES_A_SECOND = 103
+# Over 100, since the last of a short turn may not get its CPU in time.
+UPDATES_A_SECOND = 112
 SEARCH_STEPS = 8
 
 
