@@ -41,7 +41,7 @@ pub enum Stop {
     Stale,
     /// The MAC of this next hop isn't known yet.
     Neighbor(IpAddr),
-    /// Its SCTP association is unknown, and a peer may be about to tell of it.
+    /// Its SCTP association or translated connection is unknown, and a peer may be about to tell of it.
     Peers,
     /// It needs another fragment of the datagram with this hash. If it is the last fragment,
     /// `total` is the length of the whole payload.

@@ -122,6 +122,22 @@ pub fn open<A: Address>(
     None
 }
 
+/// Whether a packet is from the middle of a TCP connection that a peer may be about to tell of.
+/// With any other port than the peer gave it, the backend would reset it.
+#[inline(always)]
+pub fn may_be_a_peers<A: Address>(
+    cx: &Context,
+    frontend: &Frontend,
+    flow: &Flow<A>,
+    signal: impl FnOnce() -> Signal,
+) -> bool {
+    flow.protocol == Protocol::Tcp
+        && cx.outlet.has_peers()
+        && frontend.mode == Mode::FullNat
+        && signal() != Signal::Open
+        && place(cx, frontend.id, flow).find().is_none()
+}
+
 /// Steers a client's packet, and makes or keeps up its flow's entries.
 pub fn from_client<'a, A: Address>(
     cx: &Context,

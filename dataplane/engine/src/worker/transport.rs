@@ -133,6 +133,9 @@ impl<'a, L: Pool> Job<'a, L> {
             member.backend
         } else if frontend.mode.is_nat() {
             let signal = transport::signal(flow.protocol, header);
+            if nat::may_be_a_peers(cx, frontend, flow, || signal) && self.may_wait_for_peers() {
+                return Err(Stop::Peers);
+            }
             return Ok((
                 nat::from_client(cx, &mut self.scratch.ports, frontend, flow, signal)?,
                 None,

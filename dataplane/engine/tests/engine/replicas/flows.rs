@@ -255,3 +255,19 @@ fn damaged_and_foreign_streams_end_the_connection_and_nothing_else() {
     assert!(refused > 300, "{refused}");
     cluster.run(2000);
 }
+
+#[test]
+fn a_translated_connection_that_moves_in_its_handshake_waits_for_its_port() {
+    let mut cluster = Cluster::settled(100, vec![vec![service(0, Mode::FullNat, 0..2)]; 2]);
+    cluster.step_ms = 10;
+    let message = Kind::new(Mode::FullNat, Family::V4, Tcp).message(1);
+    let opened = cluster.nodes[0].rig.send(&message.clone().with(Step::Open).frame());
+    cluster.nodes[0].replica().hand_over();
+    assert!(cluster.nodes[1].rig.send(&message.with(Step::Data).frame()).is_empty());
+    cluster.run_until("the flow", |cluster| !cluster.open_flows(1).is_empty());
+    cluster.nodes[1].rig.wait(20);
+    let sent = cluster.nodes[1].rig.tick();
+    let sent = sent.iter().filter(|frame| Discovery::parse(frame).is_none());
+    let ends = |frame: &Vec<u8>| (Message::parse(frame).from, Message::parse(frame).to);
+    assert_eq!(sent.map(ends).collect::<Vec<_>>(), [ends(&opened[0])]);
+}

@@ -4,7 +4,7 @@ use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
 use crate::Packet;
 use crate::address::Address;
 use crate::records::{FullKey, Tagged};
-use crate::snapshot::{Lane, Listener};
+use crate::snapshot::{Frontend, Lane, Listener};
 use crate::steer::Context;
 use crate::steer::nat::{self, Outlook};
 use crate::table::{Probe, Table};
@@ -12,6 +12,19 @@ use crate::wire::transport::Flow;
 
 /// TCP and UDP from clients under NAT.
 pub struct Nat;
+
+impl Nat {
+    /// The frontend of a packet that missed, unless the general path must refuse or hold it.
+    #[inline(always)]
+    fn frontend<'a, A: Address>(
+        sender: &Sender<'a, A>,
+        staged: &Staged<impl Packet>,
+    ) -> Option<&'a Frontend> {
+        let (frontend, flow) = (sender.frontend(staged)?, sender.flow(staged));
+        let may_wait = nat::may_be_a_peers(sender.cx, frontend, &flow, || sender.signal(staged));
+        (sender.has_hops_left(staged) && !may_wait).then_some(frontend)
+    }
+}
 
 impl<A: Address> ByClient<A> for Nat {
     type Value = Tagged<A>;
@@ -72,7 +85,7 @@ impl<A: Address> Handler<A> for Nat {
         staged: &Staged<impl Packet>,
         by_hash: Option<u32>,
     ) -> Option<Outlook<'a, A>> {
-        let frontend = sender.frontend(staged).filter(|_| sender.has_hops_left(staged))?;
+        let frontend = Self::frontend(sender, staged)?;
         let flow = sender.flow(staged);
         nat::anticipate(sender.cx, sender.ports, frontend, &flow, by_hash)
     }
@@ -90,7 +103,7 @@ impl<A: Address> Handler<A> for Nat {
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let frontend = sender.frontend(staged).filter(|_| sender.has_hops_left(staged))?;
+        let frontend = Self::frontend(sender, staged)?;
         let (flow, signal) = (sender.flow(staged), sender.signal(staged));
         let course = nat::from_client(sender.cx, sender.ports, frontend, &flow, signal).ok()?;
         sender.translated(staged, course.backend, &course.translation?)
