@@ -141,7 +141,8 @@ def test_uninstalling_leaves_nothing_stuck(release):
         "serviceaccount/default"
     ]
     assert "sidelane" not in cluster.kubectl("get", "-oname", "clusterroles,clusterrolebindings")
-    assert "bird" not in release.router.ip("route")
+    # On a busy machine the farewell may be lost, and the route then lasts for the hold time.
+    wait_for(lambda: "bird" not in release.router.ip("route"), "the routes to go")
     for host, before in release.untouched.items():
         assert snapshot(host) == before
     for name in SERVICES:
