@@ -93,11 +93,12 @@ async fn main() -> ExitCode {
     logs::start(levels, arguments.log_format);
     let outcome = match arguments.command {
         Command::Controller(options) => controller::run(options).await,
-        Command::Agent(options) => until_stopped(agent::run(options)).await.unwrap_or(Ok(())),
-        Command::Configure(options) => until_stopped(configure::run(options))
-            .await
-            .unwrap_or_else(|| Err(anyhow!("stopped before the files were written; run it again"))),
-        Command::Node(options) => until_stopped(node::run(options)).await.unwrap_or(Ok(())),
+        Command::Agent(options) => until_stopped(agent::run(options), Ok(())).await,
+        Command::Configure(options) => {
+            let unfinished = anyhow!("stopped before the files were written; run it again");
+            until_stopped(configure::run(options), Err(unfinished)).await
+        }
+        Command::Node(options) => until_stopped(node::run(options), Ok(())).await,
         Command::Host(options) => host::run(options),
         Command::Whois(options) => whois::run(options).await,
         Command::Explain(options) => explain::run(options).await,
@@ -143,16 +144,16 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Gives up with `None` at SIGTERM or SIGINT, which a container's first process would otherwise
-/// ignore.
+/// Runs until SIGTERM or SIGINT, which a container's first process would otherwise ignore.
 async fn until_stopped(
     work: impl Future<Output = anyhow::Result<()>>,
-) -> Option<anyhow::Result<()>> {
-    let [mut terminate, mut interrupt] = [SignalKind::terminate(), SignalKind::interrupt()]
-        .map(|kind| signal(kind).expect("these signals can be caught"));
+    if_stopped: anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::select! {
-        outcome = work => Some(outcome),
-        _ = terminate.recv() => None,
-        _ = interrupt.recv() => None,
+        outcome = work => outcome,
+        _ = terminate.recv() => if_stopped,
+        _ = interrupt.recv() => if_stopped,
     }
 }

@@ -44,7 +44,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     options.metrics.serve(Role::Controller)?;
     let duration = Duration::from_secs(options.lease_seconds.into());
     let mut lease = Lease::election(client.clone(), options.lease_namespace, duration);
-    let outcome = until_stopped(async {
+    let work = async {
         loop {
             let acquired = lease.acquire().await;
             info!("leading");
@@ -64,10 +64,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             METRICS.leader.set(0);
             METRICS.queued_services.set(0);
         }
-    });
-    let outcome = outcome.await;
+    };
+    let outcome = until_stopped(work, Ok(())).await;
     lease.release().await;
-    outcome.unwrap_or(Ok(()))
+    outcome
 }
 
 async fn lead(client: kube::Client) {
