@@ -139,7 +139,13 @@ def test_a_udp_server_discovers_a_narrow_path_to_the_client(campus, discovering,
     server = campus.servers[flow.ask()]
     data = BULK[:1400]
     flow.socket.send(data)
-    wait_for(lambda: learned_mtus(server, version) == {NARROW_MTU}, "the error to reach the server")
+
+    def has_learned():
+        # Some kernels list a path's MTU only once they have sent on that path again.
+        flow.ask()
+        return learned_mtus(server, version) == {NARROW_MTU}
+
+    wait_for(has_learned, "the error to reach the server")
     assert flow.exchange(data)[1] == data
 
 
