@@ -116,6 +116,14 @@ def test_vips_answer_ping(scene):
     assert outcome.one(second).data[8:] == expected[8:]
 
 
+def test_a_ping_from_a_group_address_gets_no_answer(scene):
+    play = scene(config())
+    play.send(ip("224.0.0.1", VIP[4]) / ICMP())
+    play.send(ip("ff02::1", VIP[6]) / ICMPv6EchoRequest())
+    outcome = play.play()
+    assert (outcome.sent, outcome.dropped) == ([], {"unsupported_icmp": 2})
+
+
 @each_family
 @pytest.mark.parametrize("mode", ["dsr", "gre", "full-nat"])
 def test_packets_wait_in_order_for_a_first_resolution(scene, family, mode):

@@ -41,7 +41,7 @@ drop_reasons! {
     UnknownVip = "unknown_vip": "The destination is not a VIP, and the packet is no reply under NAT.",
     UnknownPort = "unknown_port": "No service has this protocol and port on the VIP.",
     UnsupportedProtocol = "unsupported_protocol": "The packet is not TCP, UDP, SCTP or ICMP.",
-    UnsupportedIcmp = "unsupported_icmp": "An ICMP message that is not a whole ping or error.",
+    UnsupportedIcmp = "unsupported_icmp": "An ICMP message that is not a whole error, or a whole ping from one host.",
     UnrelatedIcmp = "unrelated_icmp": "An ICMP error that quotes no flow of a service.",
     NoBackend = "no_backend": "The service has no backend for a new flow, and no refusal was sent.",
     NoConnection = "no_connection": "A packet to a NAT address belongs to no connection.",

@@ -104,7 +104,7 @@ impl<L: Pool> Job<'_, L> {
             return Err(DropReason::UnknownVip.into());
         }
         // A source route would have to be reversed, and AH computed anew.
-        if datagram.sealed {
+        if datagram.sealed || !is_unicast(datagram.source.into()) {
             return Err(DropReason::UnsupportedIcmp.into());
         }
         if !self.may_answer(datagram, Answer::Ping) {
