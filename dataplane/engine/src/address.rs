@@ -29,7 +29,7 @@ pub trait Address: Copy + Eq + Debug + Into<IpAddr> + Send + Sync + 'static {
     }
 }
 
-/// An `Option` that is no larger than an address, and so is read with one aligned load. The
+/// An `Option` that is no larger than an address, and so is read with one load. The
 /// unspecified address stands for none.
 #[derive(Clone, Copy)]
 pub struct MaybeAddress<A>(A);

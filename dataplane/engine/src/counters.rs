@@ -3,9 +3,10 @@
 use std::io;
 
 use crate::DropReason;
+use crate::cache::prefetch;
 use crate::snapshot::NetworkId;
 use crate::sync::{AtomicU64, Ordering::Relaxed};
-use crate::table::{Memory, Meta, prefetch};
+use crate::table::{Memory, Meta};
 
 #[derive(Default)]
 pub struct Counter(AtomicU64);

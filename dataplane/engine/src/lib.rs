@@ -5,6 +5,7 @@
 
 mod address;
 mod balancer;
+pub mod cache;
 mod counters;
 mod drop_reason;
 mod lifetime;

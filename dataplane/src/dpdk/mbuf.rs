@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use anyhow::Result;
 use dpdk_sys as sys;
+use sidelane_engine::cache::prefetch_to_write;
 use sidelane_engine::{Packet, Pool};
 
 use super::Eal;
@@ -100,19 +101,9 @@ impl Packet for Mbuf {
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn prefetch(&self) {
-        // The line comes from the sender's core and will be written, so it is fetched as owned.
-        // Stable Rust emits `prefetchw` only through assembly.
-        // SAFETY: a prefetch has no effect but on the cache, and CPUs without it take it as a NOP.
-        unsafe {
-            std::arch::asm!(
-                "prefetchw [{}]",
-                in(reg) self.head().as_ptr(),
-                options(nostack, readonly, preserves_flags),
-            );
-        }
+        prefetch_to_write(self.head().as_ptr());
     }
 }
 

@@ -6,8 +6,8 @@ use sidelane_api::config::Mac;
 
 use super::{Backend, set_by_id};
 use crate::address::{Address, MaybeAddress, of_family};
+use crate::cache::prefetch;
 use crate::sync::{AtomicU64, Ordering::Relaxed};
-use crate::table::prefetch;
 use crate::wire::ethernet::MacWord;
 
 #[derive(Clone, Default)]

@@ -153,16 +153,3 @@ impl<'a, L: Length> Span<'a, L> {
         unsafe { std::slice::from_raw_parts(self.0.as_ptr(), L::WORDS) }
     }
 }
-
-/// Starts loading the cache line that holds `value`.
-#[inline(always)]
-pub fn prefetch<T>(value: &T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing that can be seen.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = value;
-}

@@ -129,13 +129,7 @@ impl Meta {
         Self(self.0.wrapping_add(1 << VERSION_SHIFT) & VERSION | CLAIMED | hash >> 32 & BACKEND)
     }
 
-    /// Whether both are claims for what may be one key.
-    #[inline(always)]
-    pub(super) fn rivals(self, claim: Self) -> bool {
-        self.says(claim)
-    }
-
-    /// True whenever [`Self::rivals`] is, seldom otherwise, and one comparison.
+    /// True whenever both are claims for what may be one key, seldom otherwise, and one comparison.
     #[inline(always)]
     pub(super) fn may_rival(self, claim: Self) -> bool {
         self.0 as u32 == claim.0 as u32

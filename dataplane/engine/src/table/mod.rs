@@ -17,8 +17,8 @@ mod words;
 use std::io;
 use std::ops::Range;
 
+pub(crate) use memory::Memory;
 use memory::Spans;
-pub(crate) use memory::{Memory, prefetch};
 pub use meta::{Meta, State};
 pub use place::{Entry, Eviction, Insertion, Place};
 pub use probe::Probe;

@@ -223,7 +223,7 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
             loop {
                 match self.entry_in(index) {
                     Ok(entry) => return Some(Insertion::Exists(entry)),
-                    Err(other) if !other.rivals(claim) => break,
+                    Err(other) if !other.says(claim) => break,
                     Err(_) if polite && index < mine => return Some(Insertion::Contended),
                     Err(rival) if self.slot(index).exchange(rival, rival.overruled()) => break,
                     Err(_) => {}

@@ -2,9 +2,10 @@
 
 use std::hint::select_unpredictable;
 
-use super::memory::{Length, Span, prefetch};
+use super::memory::{Length, Span};
 use super::slot::{LINE, Slot, WAYS};
 use super::{Meta, Words};
+use crate::cache::prefetch;
 
 /// The buckets in which a key may be.
 pub const REACH: usize = 3;

@@ -9,7 +9,7 @@ use crate::snapshot::{Lane, Listener};
 use crate::steer::nat::Outlook;
 use crate::steer::sctp_nat::{self, Legs};
 use crate::steer::{self, Context};
-use crate::table::{Meta, Probe, Table};
+use crate::table::{Meta, Place, Probe, Table};
 use crate::wire::be32;
 use crate::wire::ip::Layout;
 use crate::wire::sctp::{self, Kind, Summary};
@@ -66,8 +66,7 @@ impl<A: Address> Handler<A> for Sctp {
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let entry = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
-            .find()?;
+        let entry = path_of(sender, staged).find()?;
         forward_hit::<A, Self>(sender, staged, (entry.meta, entry.value))
     }
 }
@@ -119,17 +118,14 @@ impl<A: Address> Handler<A> for SctpNat {
         staged: &Staged<impl Packet>,
         _: Option<u32>,
     ) -> Option<Outlook<'a, A>> {
-        let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
-            .probe()
-            .peek();
+        let path = path_of(sender, staged).probe().peek();
         path.and_then(|path| Self::legs(sender, staged, path)).inspect(Legs::prefetch_replies);
         None
     }
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let path = steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
-            .find()?;
+        let path = path_of(sender, staged).find()?;
         let backend = sender.hit(staged, staged.listener, path.meta)?;
         if plain_tag(sender, staged)? != path.value.server_tag {
             return None;
@@ -168,6 +164,14 @@ impl<A: Address> Handler<A> for SctpReply {
         let (course, _) = sctp_nat::from_backend(sender.cx, network, &flow, false).ok()??;
         sender.reply(staged, &course.translation?)
     }
+}
+
+#[inline(always)]
+fn path_of<'a, A: Address>(
+    sender: &Sender<'a, A>,
+    staged: &Staged<impl Packet>,
+) -> Place<'a, Tagged<A>, Association> {
+    steer::sctp::place(sender.cx, staged.listener.frontend(), &sender.flow(staged))
 }
 
 /// The packet's tag, if none of its chunks opens or closes the association or names an address.

@@ -6,9 +6,10 @@ use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
 
-use super::{Column, Findings, Hits, MOST_WORDS, Search, prefetch};
+use super::{Column, Findings, Hits, MOST_WORDS, Search};
 use crate::Packet;
 use crate::address::Address;
+use crate::cache::prefetch;
 use crate::snapshot::Listener;
 use crate::table::{Meta, State, WAYS, Words};
 use crate::wire::ip::Layout;

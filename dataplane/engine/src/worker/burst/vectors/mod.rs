@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicU64;
 use super::shape::Shape;
 use crate::Packet;
 use crate::address::Address;
+use crate::cache::prefetch;
 use crate::records::Tagged;
 use crate::snapshot::{Lane, Listener, Scoped};
 use crate::table::{LINE, Meta, Table, Words};
@@ -168,11 +169,4 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             prefetch(self.bucket_at(offset).wrapping_add(further * Self::BUCKET));
         }
     }
-}
-
-#[inline(always)]
-fn prefetch<T>(address: *const T) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    // SAFETY: every x86-64 processor has SSE, and a prefetch of any address changes nothing.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }

@@ -13,9 +13,10 @@ use std::sync::atomic::{AtomicU64, fence};
 use arrayvec::ArrayVec;
 use steps::{Steps, bits, splat};
 
-use super::{Finding, Findings, Hits, Search, prefetch};
+use super::{Finding, Findings, Hits, Search};
 use crate::Packet;
 use crate::address::Address;
+use crate::cache::{prefetch, prefetch_to_write};
 use crate::table::{LINE, Meta, WAYS, Words};
 use crate::worker::BURST;
 
@@ -32,14 +33,6 @@ const SEND: usize = JUDGE + WIDTH;
 
 pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1")
-}
-
-#[inline(always)]
-fn prefetch_to_write(address: u64) {
-    // SAFETY: a prefetch of any address changes nothing, and every processor with AVX2 takes this.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
 }
 
 impl<A: Address, V: Words> Search<'_, A, V> {
@@ -124,7 +117,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                 load([2, 3], findings);
                 if spans_two_lines && let Some(first) = group(LOAD) {
                     for index in first..first + WIDTH {
-                        prefetch_to_write(findings.starts.0[index] + 64);
+                        prefetch_to_write((findings.starts.0[index] + 64) as *const u8);
                     }
                 }
                 if let Some(first) = group(JUDGE) {

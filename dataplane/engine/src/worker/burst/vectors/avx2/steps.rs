@@ -4,9 +4,10 @@ use std::arch::x86_64::*;
 use std::marker::PhantomData;
 use std::mem::transmute;
 
-use super::super::{Column, Findings, Search, prefetch};
+use super::super::{Column, Findings, Search};
 use super::WIDTH;
 use crate::address::Address;
+use crate::cache::prefetch;
 use crate::table::{Meta, State, Words};
 use crate::wire::ip::Layout;
 
