@@ -15,6 +15,8 @@ use sidelane_packets::BURST;
 
 const COOKIE: u32 = 0x3e3_1f20;
 const NO_INTERRUPTS: u16 = 1;
+/// The bytes of a cache line.
+const LINE: usize = 64;
 
 #[repr(C)]
 struct Header {
@@ -166,6 +168,9 @@ impl Rings {
         for (index, buffer) in (0..).zip(buffers.iter_mut()) {
             let start = regions.buffer(ring.slot(index), longest);
             prefetch(start);
+            if longest > LINE {
+                prefetch(start.wrapping_add(LINE));
+            }
             // SAFETY: the bytes lie inside a mapping, and by the protocol they are this slot's
             // alone and ours until the tail passes it.
             *buffer = unsafe { std::slice::from_raw_parts_mut(start, longest) };
