@@ -4,7 +4,7 @@ import pytest
 from scapy.layers.inet import ICMP, IP, UDP, defragment
 from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6ExtHdrFragment
 
-from offline.packets import FAMILIES, IP_HEADER, flow, flows, icmp_error, ip, unwrap
+from offline.packets import FAMILIES, IP_HEADER, flow, flows, icmp_error, ip, parse_ip, unwrap
 from offline.scene import GATEWAY_MAC, OWN, TUNNELS, backend_address, config
 
 each_tunnel = pytest.mark.parametrize("mode", TUNNELS)
@@ -37,6 +37,20 @@ def test_the_packet_arrives_whole_with_its_dscp_and_ecn(scene, mode, outer):
         if outer == 4:
             del header.chksum
             assert bytes(header)[:20] == sent.data[:20]
+
+
+def test_gue_over_ipv6_sums_what_the_inner_checksum_leaves_out(scene):
+    client = flow("udp", 6)
+    unsummed, with_trailer = client.data(b"no checksum"), client.data(b"summed") / b"and not"
+    unsummed[UDP].chksum = 0
+    summed = parse_ip(bytes(client.data(b"summed")))[UDP]
+    with_trailer[UDP].len, with_trailer[UDP].chksum = summed.len, summed.chksum
+    packets = [client.data(b"odd", tos=0xB9), unsummed, with_trailer]
+    play = scene(tunnel("gue", 6))
+    steps = play.send_all(packets)
+    outcome = play.play()
+    for packet, step in zip(packets, steps, strict=True):
+        assert hops_aside(unwrap("gue", outcome.one(step).data)) == hops_aside(bytes(packet))
 
 
 def test_gue_source_ports_vary_by_flow_and_stay_within_one(scene):

@@ -115,6 +115,27 @@ fn racing_inserts_converge_while_a_sweep_frees_an_earlier_slot() {
 }
 
 #[test]
+fn an_insertion_in_steps_converges_with_a_whole_one() {
+    model(1, || {
+        let table = table();
+        let in_steps = |table: &Flows| {
+            let claim = table.place(OWNER, KEY).vacancy().and_then(|vacancy| vacancy.claim());
+            match claim {
+                Some(claim) if !claim.is_alone() => claim.withdraw(),
+                Some(claim) => {
+                    if claim.commit(meta(1, State::New), value(1)) {
+                        return Some(1);
+                    }
+                }
+                None => {}
+            }
+            track(table, 1)
+        };
+        assert_converged(&table, race(&table, in_steps, |table| track(table, 2)));
+    });
+}
+
+#[test]
 fn racing_inserts_converge_when_they_evict() {
     model(1, || {
         let table = table();

@@ -5,7 +5,7 @@ use crate::address::Address;
 use crate::lifetime::Signal;
 use crate::records::Tagged;
 use crate::snapshot::Frontend;
-use crate::table::{Insertion, Place};
+use crate::table::{Insertion, Meta, Place};
 use crate::wire::transport::Flow;
 
 #[inline(always)]
@@ -15,6 +15,38 @@ pub fn place<'a, A: Address>(
     flow: &Flow<A>,
 ) -> Place<'a, Tagged<A>, ()> {
     cx.records.of().flows.place(frontend, Tagged::source_of(flow))
+}
+
+/// The entry that a flow gets if it is new.
+pub struct Opening<'a, A> {
+    pub place: Place<'a, Tagged<A>, ()>,
+    meta: Meta,
+}
+
+impl<'a, A: Address> Opening<'a, A> {
+    #[inline(always)]
+    pub fn new(
+        cx: &Context<'a>,
+        frontend: u32,
+        flow: &Flow<A>,
+        signal: Signal,
+        backend: u32,
+    ) -> Self {
+        let meta = Meta::new(frontend, backend, signal.first_state(), cx.second);
+        Self { place: place(cx, frontend, flow), meta }
+    }
+
+    /// Makes the entry and returns its backend. If anything is in the way, it leaves the flow to
+    /// [`track`].
+    #[inline(always)]
+    pub fn open(&self) -> Option<u32> {
+        let claim = self.place.vacancy()?.claim()?;
+        if !claim.is_alone() {
+            claim.withdraw();
+            return None;
+        }
+        claim.commit(self.meta, ()).then_some(self.meta.backend())
+    }
 }
 
 /// The backend of a packet's flow, whose entry this makes or keeps up.

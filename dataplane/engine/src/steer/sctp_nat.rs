@@ -21,6 +21,7 @@ use crate::table::{ANY_OWNER, Meta, Place, State};
 use crate::wire::transport::{Flow, Ports};
 
 pub type Addresses = ArrayVec<IpAddr, MOST_ADDRESSES>;
+type LegPlace<'a> = Place<'a, (u64, u64), AnyTagged>;
 type ReplyPlace<'a> = Place<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)>;
 
 /// The ports in a leg's entry for replies before the client has used that leg.
@@ -40,6 +41,7 @@ struct Leg<'a> {
 }
 
 impl<'a> Leg<'a> {
+    #[inline(always)]
     fn new(cx: &Context, frontend: &'a Frontend, backend: u32) -> Option<Self> {
         let destination = cx.tables.backend(backend)?.1.targets[family(frontend.vip)]?.address?;
         Some(Self { frontend, backend, destination })
@@ -65,6 +67,7 @@ pub struct Legs<'a> {
 }
 
 impl<'a> Legs<'a> {
+    #[inline(always)]
     pub fn new(
         cx: &'a Context<'a>,
         frontend: &'a Frontend,
@@ -95,7 +98,7 @@ impl<'a> Legs<'a> {
     }
 
     #[inline(always)]
-    fn place(&self, leg: &Leg) -> Place<'a, (u64, u64), AnyTagged> {
+    fn place(&self, leg: &Leg) -> LegPlace<'a> {
         let key = leg_key(self.id, leg.frontend.network, family(leg.destination), self.client.tag);
         self.cx.records.legs.place(ANY_OWNER, key)
     }
@@ -107,26 +110,26 @@ impl<'a> Legs<'a> {
         self.cx.records.leg_replies.place(ANY_OWNER, (source, destination))
     }
 
-    /// Starts loading the record of this path's leg.
-    pub fn prefetch(&self) {
-        self.place(&self.own).probe().prefetch();
-    }
-
-    /// Starts loading the record for the leg's replies, once that of the leg is loaded.
-    pub fn prefetch_replies(&self) {
-        if let Some((_, source)) = self.place(&self.own).probe().peek() {
-            self.reply_place(&self.own, source).probe().prefetch();
-        }
-    }
-
-    /// What a client's packet becomes, if [`Self::steer`] would find nothing to write: the leg is
-    /// stamped as this path is, and replies already take this path.
+    /// Where the record of this path's leg is.
     #[inline(always)]
-    pub fn settled<A: Address>(&self, path: Meta) -> Option<Flow<A>> {
-        let is_stamped = |meta: Meta| meta.says(self.own.stamp(path));
-        let source = self.place(&self.own).find().filter(|leg| is_stamped(leg.meta))?.value;
-        let reply = self.reply_place(&self.own, source).find()?;
-        let takes_this_path = is_stamped(reply.meta) && reply.value == (self.client, self.id);
+    pub fn own_place(&self) -> LegPlace<'a> {
+        self.place(&self.own)
+    }
+
+    /// Where the record for that leg's replies is, if the leg is stamped as this path is.
+    #[inline(always)]
+    pub fn own_reply_place(&self, own: &LegPlace, path: Meta) -> Option<ReplyPlace<'a>> {
+        let leg = own.find().filter(|leg| leg.meta.says(self.own.stamp(path)))?;
+        Some(self.reply_place(&self.own, leg.value))
+    }
+
+    /// What a client's packet becomes, if [`Self::steer`] would find nothing to write there either:
+    /// the stamp is the same, and replies already take this path.
+    #[inline(always)]
+    pub fn settled<A: Address>(&self, replies: &ReplyPlace, path: Meta) -> Option<Flow<A>> {
+        let (reply, (source, _)) = (replies.find()?, replies.key());
+        let takes_this_path =
+            reply.meta.says(self.own.stamp(path)) && reply.value == (self.client, self.id);
         if !takes_this_path || self.has_listener(&self.own, source) {
             return None;
         }

@@ -34,6 +34,17 @@ pub enum State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Meta(pub(crate) u64);
 
+/// Some bits of a meta word, and what they must be.
+#[derive(Clone, Copy)]
+pub struct Test {
+    pub mask: u64,
+    pub wanted: u64,
+}
+
+impl Test {
+    pub const EMPTY: Self = Self { mask: OWNER | STATE, wanted: 0 };
+}
+
 impl Meta {
     pub const OWNERS: u32 = 1 << (STATE_SHIFT - OWNER_SHIFT);
     pub const BACKENDS: u32 = 1 << OWNER_SHIFT;
@@ -109,13 +120,12 @@ impl Meta {
     }
 
     #[inline(always)]
-    pub(super) fn is_entry(self) -> bool {
+    pub(crate) fn is_entry(self) -> bool {
         self.0 & OWNER != 0
     }
 
-    #[inline(always)]
     pub(super) fn is_empty(self) -> bool {
-        self.0 & (OWNER | STATE) == 0
+        self.0 & Test::EMPTY.mask == Test::EMPTY.wanted
     }
 
     #[inline(always)]
@@ -129,10 +139,10 @@ impl Meta {
         Self(self.0.wrapping_add(1 << VERSION_SHIFT) & VERSION | CLAIMED | hash >> 32 & BACKEND)
     }
 
-    /// True whenever both are claims for what may be one key, seldom otherwise, and one comparison.
+    /// Passed by this claim, and by others for what may be the same key.
     #[inline(always)]
-    pub(super) fn may_rival(self, claim: Self) -> bool {
-        self.0 as u32 == claim.0 as u32
+    pub(super) fn rivals(self) -> Test {
+        Test { mask: !VERSION, wanted: self.0 & !VERSION }
     }
 
     pub(super) fn overruled(self) -> Self {

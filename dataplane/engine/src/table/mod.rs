@@ -5,11 +5,13 @@
 //! through the other eleven: of two threads that insert one key, at least one sees the other, and
 //! either takes its entry or overrules its claim. No thread ever waits for another.
 
+mod claim;
 mod memory;
 mod meta;
 mod place;
 mod probe;
 mod recovery;
+mod row;
 mod slot;
 mod slots;
 mod words;

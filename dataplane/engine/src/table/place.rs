@@ -1,11 +1,10 @@
 //! Finding, inserting and changing one key's entry.
 
-use std::ops::Range;
-
+use super::claim::Vacancy;
+use super::meta::Test;
 use super::probe::{Probe, REACH};
 use super::slot::{Slot, WAYS};
 use super::{ANY_OWNER, Meta, Words};
-use crate::sync::write_before_loads;
 
 const SLOTS: usize = REACH * WAYS;
 /// Threads that keep overruling each other give up after this many attempts.
@@ -59,6 +58,11 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
     }
 
     #[inline(always)]
+    pub fn key(&self) -> K {
+        self.probe.key
+    }
+
+    #[inline(always)]
     pub fn probe(&self) -> Probe<'a, K, V> {
         self.probe
     }
@@ -70,36 +74,16 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     #[inline(always)]
     pub fn find(&self) -> Option<Entry<'a, K, V>> {
-        let first = self.position(0..SLOTS, |slot| slot.hint() == self.probe.key.word(0))?;
-        let mut candidates =
-            (first..SLOTS).filter(|&index| self.slot(index).hint() == self.probe.key.word(0));
-        candidates.find_map(|index| self.entry_in(index).ok())
-    }
-
-    /// The first slot that passes a test. It is quickest for a test that mostly fails.
-    #[inline(always)]
-    #[expect(clippy::manual_find, reason = "this loop is unrolled, and `find` is not")]
-    fn position(
-        &self,
-        slots: Range<usize>,
-        test: impl Fn(Slot<'a, K, V>) -> bool,
-    ) -> Option<usize> {
-        for index in slots {
-            if test(self.slot(index)) {
-                return Some(index);
+        for bucket in 0..REACH {
+            let mut ways = self.probe.hints(bucket);
+            while ways != 0 {
+                if let Ok(entry) = self.entry_in(bucket * WAYS + ways.trailing_zeros() as usize) {
+                    return Some(entry);
+                }
+                ways &= ways - 1;
             }
         }
         None
-    }
-
-    /// A bit for each slot of the first bucket that passes a test, without a branch.
-    #[inline(always)]
-    fn select(&self, test: impl Fn(Slot<'a, K, V>) -> bool) -> u32 {
-        let mut bits = 0;
-        for way in 0..WAYS {
-            bits |= u32::from(test(self.slot(way))) << way;
-        }
-        bits
     }
 
     /// The key's entry if it is in this slot, or else what the slot's meta word was.
@@ -137,21 +121,16 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
         })
     }
 
-    /// Inserts the key if a slot is empty and nothing else is in the way, such as the key itself.
+    /// The first empty slot.
     #[inline(always)]
-    pub fn insert_in_empty(&self, meta: Meta, value: V) -> bool {
-        let Some(slot) = self.empty() else { return false };
-        matches!(self.take(slot, meta, value, &(), true), Insertion::Done)
-    }
-
-    /// The first empty slot, and its meta word.
-    #[inline(always)]
-    fn empty(&self) -> Option<(usize, Meta)> {
-        let index = match self.select(|slot| slot.meta().is_empty()) {
-            0 => self.position(WAYS..SLOTS, |slot| slot.meta().is_empty())?,
-            ways => ways.trailing_zeros() as usize,
+    pub fn vacancy(&self) -> Option<Vacancy<'a, K, V>> {
+        let empty = |bucket| self.probe.metas(bucket, Test::EMPTY) << (bucket * WAYS);
+        let slots = match empty(0) {
+            0 => empty(1) | empty(2),
+            slots => slots,
         };
-        Some((index, self.slot(index).meta().emptied()))
+        let index = Some(slots.trailing_zeros() as usize).filter(|&index| index < SLOTS)?;
+        Some(Vacancy::new(self.probe, self.hash, index, self.slot(index).meta().emptied()))
     }
 
     #[inline(always)]
@@ -162,63 +141,54 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
         eviction: &impl Eviction,
         polite: bool,
     ) -> Insertion<'a, K, V> {
-        match self.empty().or_else(|| self.victim(eviction)) {
-            Some(slot) => self.take(slot, meta, value, eviction, polite),
+        match self.vacancy().or_else(|| self.victim(eviction)) {
+            Some(vacancy) => self.take(vacancy, meta, value, eviction, polite),
             None => self.find().map_or(Insertion::Full, Insertion::Exists),
         }
     }
 
-    /// Puts the key into a slot whose meta word was `before`.
     #[inline(always)]
     fn take(
         &self,
-        (mine, before): (usize, Meta),
+        vacancy: Vacancy<'a, K, V>,
         meta: Meta,
         value: V,
         eviction: &impl Eviction,
         polite: bool,
     ) -> Insertion<'a, K, V> {
-        let (slot, claim) = (self.slot(mine), before.claimed(self.hash));
+        let (mine, before) = (vacancy.index(), vacancy.before);
         // The slot to be evicted may be the one that another thread has just given to this key.
         if before.is_entry()
             && let Ok(entry) = self.entry_in(mine)
         {
             return Insertion::Exists(entry);
         }
-        if !slot.exchange(before, claim) {
-            return Insertion::Contended;
-        }
+        let Some(claim) = vacancy.claim() else { return Insertion::Contended };
         if before.is_entry() {
             eviction.evicted(before);
         }
-        write_before_loads();
-        // The meta words are loaded first: a rival that has committed by then shows by its key.
-        let is_claim = |slot: Slot<K, V>| slot.meta().may_rival(claim);
-        let may_have_rival = self.select(is_claim) != 1 << mine
-            || self.position(WAYS..SLOTS, is_claim).is_some()
-            || self.position(0..SLOTS, |slot| slot.hint() == self.probe.key.word(0)).is_some();
-        if may_have_rival && let Some(outcome) = self.yield_to(mine, claim, polite) {
-            slot.withdraw(claim);
+        if !claim.is_alone()
+            && let Some(outcome) = self.yield_to(mine, claim.word, polite)
+        {
+            claim.withdraw();
             return outcome;
         }
-        if slot.commit(claim, meta, (self.probe.key, value)) {
-            Insertion::Done
-        } else {
-            Insertion::Contended
-        }
+        if claim.commit(meta, value) { Insertion::Done } else { Insertion::Contended }
     }
 
     #[inline(never)]
-    fn victim(&self, eviction: &impl Eviction) -> Option<(usize, Meta)> {
+    fn victim(&self, eviction: &impl Eviction) -> Option<Vacancy<'a, K, V>> {
         let slots = (0..SLOTS).map(|index| (index, self.slot(index).meta()));
         let least =
             slots.filter(|(_, meta)| meta.is_entry()).min_by_key(|&(_, meta)| eviction.worth(meta));
-        least.filter(|&(_, meta)| eviction.evicts(meta))
+        let (index, meta) = least.filter(|&(_, meta)| eviction.evicts(meta))?;
+        Some(Vacancy::new(self.probe, self.hash, index, meta))
     }
 
     /// Settles with the other slots, which may hold this key. `None` lets the claim go ahead.
+    /// It takes a copy, so that its caller's place can stay in registers.
     #[cold]
-    fn yield_to(&self, mine: usize, claim: Meta, polite: bool) -> Option<Insertion<'a, K, V>> {
+    fn yield_to(self, mine: usize, claim: Meta, polite: bool) -> Option<Insertion<'a, K, V>> {
         for index in (0..SLOTS).filter(|&index| index != mine) {
             loop {
                 match self.entry_in(index) {

@@ -3,9 +3,13 @@
 use std::hint::select_unpredictable;
 
 use super::memory::{Length, Span};
+use super::meta::Test;
+use super::row::matching;
 use super::slot::{LINE, Slot, WAYS};
 use super::{Meta, Words};
 use crate::cache::prefetch;
+use crate::sync::AtomicU64;
+use crate::sync::Ordering::{Relaxed, SeqCst};
 
 /// The buckets in which a key may be.
 pub const REACH: usize = 3;
@@ -30,6 +34,12 @@ impl<'a, K: Words, V: Words> Probe<'a, K, V> {
         (0..Self::BUCKET / LINE).for_each(|line| prefetch(&self.buckets.words()[line * LINE]));
     }
 
+    /// Prefetches that bucket's first line, and so has its page walked.
+    #[inline(always)]
+    pub fn prefetch_start(&self) {
+        prefetch(&self.buckets.words()[0]);
+    }
+
     /// Prefetches as much of the other buckets as tells that the key is not in them.
     #[inline(always)]
     pub fn prefetch_overflow(&self) {
@@ -39,6 +49,23 @@ impl<'a, K: Words, V: Words> Probe<'a, K, V> {
     #[inline(always)]
     pub(super) fn slot(&self, index: usize) -> Slot<'a, K, V> {
         Slot::new(self.buckets.words(), index / WAYS, index % WAYS)
+    }
+
+    /// A bit for each slot of a bucket whose meta word passes the test.
+    #[inline(always)]
+    pub(super) fn metas(&self, bucket: usize, test: Test) -> u32 {
+        matching(self.row(bucket, 0), SeqCst, test.mask, test.wanted)
+    }
+
+    /// A bit for each slot of a bucket whose hint is the key's.
+    #[inline(always)]
+    pub(super) fn hints(&self, bucket: usize) -> u32 {
+        matching(self.row(bucket, 1), Relaxed, !0, self.key.word(0))
+    }
+
+    #[inline(always)]
+    fn row(&self, bucket: usize, row: usize) -> &'a [AtomicU64; WAYS] {
+        &self.buckets.words().as_chunks().0[bucket * Self::BUCKET / WAYS + row]
     }
 
     /// The slot of the first bucket that has the key if any has, found without a branch.

@@ -1,15 +1,18 @@
 //! IP in IP (RFC 2003, 2473, 4213), GRE (RFC 2784) and GUE (draft-ietf-intarea-gue, variant 0).
 
-use sidelane_api::config::Mode;
+use std::net::Ipv6Addr;
+
+use sidelane_api::config::{Mode, Protocol};
 
 use super::checksum::{Sum, for_udp};
 use super::ip::{self, Datagram, Layout};
-use super::transport::{Flow, Ports, UDP_HEADER};
+use super::transport::{Flow, Ports, UDP_CHECKSUM, UDP_HEADER};
 use super::{array, be16, ethernet, put};
 use crate::DropReason;
 use crate::address::Address;
 use crate::packet::{Packet, pieces_from};
 
+const V6: usize = Layout::<Ipv6Addr>::LEN;
 const GRE_HEADER: usize = 4;
 const GUE_HEADERS: usize = UDP_HEADER + 4;
 /// GUE's source ports are the dynamic ones.
@@ -42,10 +45,16 @@ impl<O: Address> Tunnel<O> {
         !O::V4 || self.mode == Mode::Gue
     }
 
+    /// Whether a checksum covers the inner datagram. IPv6 receivers drop UDP without one.
+    #[inline(always)]
+    pub fn has_checksum(&self) -> bool {
+        !O::V4 && self.mode == Mode::Gue
+    }
+
     /// Wraps the datagram of family `I` that is `length` bytes long and follows `link` bytes of
     /// Ethernet header. It returns the new headers, whose MACs are left to the caller. `entropy`
     /// must be the same for all of a flow, and `next_id` is asked if an outer IPv4 header may be
-    /// fragmented.
+    /// fragmented. `inner_sum` spares GUE over IPv6 reading the whole datagram.
     #[inline(always)]
     pub fn wrap<'p, I: Address>(
         &self,
@@ -53,6 +62,7 @@ impl<O: Address> Tunnel<O> {
         link: usize,
         length: usize,
         entropy: u32,
+        inner_sum: Option<Sum>,
         next_id: impl FnOnce() -> u32,
     ) -> Result<&'p mut [u8], DropReason> {
         let frame = &packet.head()[..link + Layout::<I>::LEN];
@@ -69,12 +79,13 @@ impl<O: Address> Tunnel<O> {
         if packet.length() > link + length {
             packet.truncate(link + length);
         }
-        // IPv6 receivers drop UDP without a checksum. Reading back the headers that are written
-        // below would stall, so their share is added from registers.
-        let inner_sum = (!O::V4 && self.mode == Mode::Gue).then(|| {
-            match packet.head().get(link..link + length) {
-                Some(whole) => Sum::default().plus(whole),
-                None => Sum::default().plus_pieces(pieces_from(packet, link)),
+        // Reading back the headers that are written below would stall, so their share is added
+        // from registers.
+        let inner_sum = self.has_checksum().then(|| {
+            match (inner_sum, packet.head().get(link..link + length)) {
+                (Some(sum), _) => sum,
+                (None, Some(whole)) => Sum::default().plus(whole),
+                (None, None) => Sum::default().plus_pieces(pieces_from(packet, link)),
             }
         });
         if !packet.prepend(overhead) {
@@ -124,6 +135,22 @@ pub fn inner_start<O: Address>(outer: &Datagram<O>) -> Option<usize> {
         ip::UDP => Some(outer.payload + GUE_HEADERS),
         _ => None,
     }
+}
+
+/// The sum of an IPv6 datagram without extension headers, if its own checksum tells it. That makes
+/// the transport packet cancel the pseudo-header, and so the addresses and the length. If it is
+/// wrong, the tunnel's checksum is too.
+#[inline(always)]
+pub fn sum_by_checksum(datagram: &[u8], protocol: Protocol) -> Option<Sum> {
+    let headers: &[u8; V6 + UDP_HEADER] = datagram.first_chunk()?;
+    let (length, udp_length) = (be16(headers, 4), be16(headers, V6 + 4));
+    let is_covered = match protocol {
+        Protocol::Tcp => true,
+        Protocol::Udp => udp_length == length && be16(headers, V6 + UDP_CHECKSUM) != 0,
+        Protocol::Sctp => false,
+    };
+    let [first, [_, _, number, hops]] = [0, 4].map(|at| array(headers, at));
+    is_covered.then(|| Sum::default().plus(first).replace([0, number, 0, 0], [number, hops]))
 }
 
 /// Bits that are the same for all of a flow, on every replica, for routers to balance tunnels by.

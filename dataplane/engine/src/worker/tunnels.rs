@@ -60,7 +60,7 @@ impl<L: Pool> Job<'_, L> {
 
         let (id, ids) = (self.scratch.ids.next(), &mut self.scratch.ids);
         let mut wrap = |packet: &mut L::Packet, length| {
-            let headers = tunnel.wrap::<A>(packet, link, length, entropy, || ids.next())?;
+            let headers = tunnel.wrap::<A>(packet, link, length, entropy, None, || ids.next())?;
             ethernet::readdress(headers, hop, own);
             Ok::<_, DropReason>(())
         };

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use fastrand::Rng;
-use sidelane_api::config::{Mode, Protocol};
+use sidelane_api::config::{Mode, PortRange, Protocol, Service, ServicePort};
 use sidelane_engine::DropReason;
 
 use crate::rig::*;
@@ -51,6 +51,33 @@ fn there_and_back_restores_the_packet() {
         };
         assert_eq!(rig.forward(&echo), expected);
     });
+}
+
+#[test]
+fn new_flows_in_one_burst_each_get_their_own_target_port() {
+    let targets = |vip: u8| [(80, 8000 + u16::from(vip)), (81, 9000 + u16::from(vip))];
+    let with_ports = |vip| {
+        let port = |(port, target)| ServicePort {
+            protocol: Protocol::Udp,
+            port: PortRange::single(port),
+            target_port: Some(target),
+        };
+        Service { ports: targets(vip).map(port).into(), ..service(vip, Mode::FullNat, 0..3) }
+    };
+    let (mut rig, mut rng) =
+        (Rig::replay(10_000, [0, 1].map(with_ports).into()), Rng::with_seed(3));
+    for family in Family::ALL {
+        let open = |client| {
+            let vip = rng.u8(..2);
+            let (port, target) = targets(vip)[rng.usize(..2)];
+            let to = SocketAddr::new(family.vip(vip).ip(), port);
+            (Message::new(Protocol::Udp, family.client(client), to).frame(), target)
+        };
+        let (frames, expected): (Vec<_>, Vec<_>) = (0..200).map(open).unzip();
+        let sent = rig.send_all(frames);
+        let reached: Vec<_> = sent.iter().map(|frame| Message::parse(frame).to.port()).collect();
+        assert_eq!(reached, expected);
+    }
 }
 
 #[test]

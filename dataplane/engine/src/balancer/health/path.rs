@@ -117,7 +117,7 @@ impl Path {
         with_family!(far_end, |destination| {
             let tunnel =
                 Tunnel { mode: self.mode, source: network.of().source?, destination, gue_port };
-            tunnel.wrap::<A>(&mut packet, link, frame.len() - link, token, || token).ok()?;
+            tunnel.wrap::<A>(&mut packet, link, frame.len() - link, token, None, || token).ok()?;
         });
         // Wrapping leaves the two MACs to its caller.
         packet.head_mut()[..12].copy_from_slice(&frame[..12]);

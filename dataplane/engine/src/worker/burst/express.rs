@@ -13,6 +13,7 @@ use crate::Packet;
 use crate::address::Address;
 use crate::snapshot::{Lane, Listener};
 use crate::steer::Context;
+use crate::table::Meta;
 use crate::worker::{BURST, Scratch};
 
 /// A packet that is left for the passes.
@@ -22,6 +23,7 @@ pub struct Miss {
     /// None unless the packet is of the first one's kind.
     pub listener: Listener,
     pub length: usize,
+    pub seems_new: bool,
 }
 
 pub type Misses = ArrayVec<Miss, BURST>;
@@ -90,7 +92,7 @@ impl<A: Address, H: ByClient<A>, P: Packet> Hits<P, H::Value> for InLane<'_, A, 
     }
 
     #[inline(always)]
-    fn miss(&mut self, index: usize, Finding { listener, length, .. }: Finding<()>) {
-        self.misses.push(Miss { index, listener, length });
+    fn miss(&mut self, index: usize, Finding { listener, length, .. }: Finding<()>, meta: Meta) {
+        self.misses.push(Miss { index, listener, length, seems_new: !meta.is_entry() });
     }
 }

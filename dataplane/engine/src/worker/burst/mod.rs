@@ -22,7 +22,7 @@ use express::{Miss, Misses};
 use kind::{Kind, by_client};
 use lanes::{Handler, Prefetch};
 use send::{Sender, Staged};
-use settle::{LEAD, settle};
+use settle::{Unsettled, settle};
 use shape::Shape;
 use sidelane_api::config::Protocol;
 pub use vectors::{Findings, Vectors};
@@ -40,6 +40,9 @@ const BATCH: usize = 128;
 /// beside the computing, where a run of them would stall it.
 const HEADERS_AHEAD: usize = 16;
 const BUCKETS_AHEAD: usize = 24;
+/// Up to this many misses start loading their further buckets at once. More would ask faster than
+/// memory answers, and the processor would drop the excess.
+const FEW_MISSES: usize = 24;
 
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
 #[derive(Clone, Copy)]
@@ -114,12 +117,13 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     #[inline(never)]
     fn take_misses(&mut self, kind: &Kind<'a>, packets: &'p mut [P], misses: &[Miss]) {
         let (mut unsettled, mut packets, mut next) = (List::new(), packets.iter_mut(), 0);
-        for &Miss { index, listener, length } in misses {
+        for &Miss { index, listener, length, seems_new } in misses {
             let packet = packets.nth(index % BATCH - next).expect("misses come in their order");
             next = index % BATCH + 1;
             // Behind a waiting packet it waits too, since they may be of one flow.
             if listener != Listener::NONE && self.waiting.is_empty() {
-                unsettled.push(Staged { packet, listener, length });
+                unsettled
+                    .push(Unsettled { staged: Staged { packet, listener, length }, seems_new });
             } else {
                 self.waiting.push(packet);
             }
@@ -131,12 +135,12 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     fn resume<A: Address, H: Handler<A>>(
         &mut self,
         shape: &Shape<'a, A>,
-        unsettled: &mut [Staged<'p, P>],
+        unsettled: &mut [Unsettled<'p, P>],
     ) {
         if !unsettled.is_empty() {
             let mut sender =
                 Sender::new(self.cx, &mut self.scratch.ports, &mut self.scratch.ids, shape);
-            self.left |= settle::<A, H, P>(&mut sender, unsettled, &[], self.first);
+            self.left |= settle::<A, H, P>(&mut sender, unsettled, self.first);
         }
         if !self.waiting.is_empty() {
             self.pass::<A, H>(shape);
@@ -188,21 +192,21 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
                 .filter_map(|(_, probe)| probe.backend())
                 .for_each(|backend| sender.prefetch(backend));
         }
-        let (mut unsettled, mut probes) = (List::new(), List::new());
+        let mut unsettled = List::new();
         let mut rest = staged.iter_mut();
         while let Some((staged, probe)) = rest.next() {
             rest.as_slice().get(BUCKETS_AHEAD - 1).inspect(|(_, probe)| probe.prefetch());
             if H::forward(&mut sender, staged, probe).is_none() {
                 std::hint::cold_path();
-                if unsettled.len() < LEAD {
+                if unsettled.len() < FEW_MISSES {
                     probe.prefetch_overflow();
                 }
-                unsettled.push(Staged { packet: &mut *staged.packet, ..*staged });
-                probes.push(&*probe);
+                let staged = Staged { packet: &mut *staged.packet, ..*staged };
+                unsettled.push(Unsettled { staged, seems_new: probe.is_absent() });
             }
         }
         if !unsettled.is_empty() {
-            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, &probes, self.first);
+            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, self.first);
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::Packet;
 use crate::address::{Address, MaybeAddress};
 use crate::counters::Traffic;
 use crate::lifetime::Signal;
-use crate::snapshot::{Frontend, Hops, Listener};
+use crate::snapshot::{Frontend, Hops, Listener, Pool};
 use crate::steer::Context;
 use crate::steer::ports::PortSearch;
 use crate::table::Meta;
@@ -17,7 +17,7 @@ use crate::wire::ip::Layout;
 use crate::wire::tcp;
 use crate::wire::translate::{self, Passage};
 use crate::wire::transport::{self, Flow};
-use crate::wire::tunnel::{Tunnel, entropy};
+use crate::wire::tunnel::{Tunnel, entropy, sum_by_checksum};
 use crate::worker::Ids;
 use crate::worker::general::client_hop;
 
@@ -110,6 +110,14 @@ impl<'a, A: Address> Sender<'a, A> {
         self.shape.flow(staged.packet.head())
     }
 
+    /// The backends that the packet's flow may get and its hash, if that alone decides.
+    #[inline(always)]
+    pub fn hash(&self, staged: &Staged<impl Packet>) -> Option<(&'a Pool, u64)> {
+        let frontend = self.frontend(staged).filter(|frontend| !frontend.is_particular)?;
+        let service = self.cx.tables.service(frontend.service);
+        Some((&service.pool, service.hash(&self.flow(staged))))
+    }
+
     #[inline(always)]
     pub fn transport<'p>(&self, staged: &'p Staged<impl Packet>) -> &'p [u8] {
         &staged.packet.head()[self.link() + Layout::<A>::LEN..]
@@ -178,8 +186,11 @@ impl<'a, A: Address> Sender<'a, A> {
             return None;
         }
         let entropy = if tunnel.uses_entropy() { entropy(&self.flow(staged)) } else { 0 };
-        let (link, next_id) = (self.link(), || self.ids.next());
-        let headers = tunnel.wrap::<A>(staged.packet, link, staged.length, entropy, next_id);
+        let (link, protocol) = (self.link(), self.protocol);
+        let datagram = staged.packet.head().get(link..).filter(|_| tunnel.has_checksum());
+        let sum = datagram.and_then(|datagram| sum_by_checksum(datagram, protocol));
+        let next_id = || self.ids.next();
+        let headers = tunnel.wrap::<A>(staged.packet, link, staged.length, entropy, sum, next_id);
         self.finish(headers.ok()?, staged.length, hop, backend)
     }
 

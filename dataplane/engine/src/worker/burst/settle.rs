@@ -1,66 +1,89 @@
 //! The last stage of a pass: new flows, and those that need more than a look at one bucket.
+//!
+//! An atomic write waits for all that comes before it. So everything is worked out first, in short
+//! loops whose turns overlap, and the last loop has little to do between its writes.
 
-use super::lanes::{Handler, Prefetch};
+use super::lanes::Handler;
 use super::send::{Sender, Staged};
 use super::{List, bit};
 use crate::Packet;
 use crate::address::Address;
-use crate::steer::nat::Outlook;
 
-/// Settling this many packets takes as long as a miss to memory.
-pub const LEAD: usize = 12;
+/// How many packets ahead a loop loads from memory, and from the outer caches.
+pub const FAR: usize = 8;
+const NEAR: usize = 2;
 
-/// Returns the bits of the packets that it leaves, in a batch that starts at `first`. It computes
-/// for one packet while the buckets of later ones are loading. `probes` are the packets' own, or
-/// none if all their buckets are loading already; those of the first [`LEAD`] always are.
+/// A packet that a look at one bucket did not forward.
+pub struct Unsettled<'p, P> {
+    pub staged: Staged<'p, P>,
+    /// That bucket lacked its flow, which may still be in a further one.
+    pub seems_new: bool,
+}
+
+/// What is worked out for such a packet before anything is written.
+pub trait Outlook {
+    /// Starts loading the further buckets.
+    fn prefetch_far(&self) {}
+
+    /// Loads all of them again. A batch's are too many for the first-level cache.
+    fn prefetch_near(&self) {}
+}
+
+impl Outlook for () {}
+
+/// One for each packet, or none at all.
+pub type Outlooks<T> = List<Option<T>>;
+
+/// Returns the bits of the packets that it leaves, in a batch that starts at `first`.
 #[inline(never)]
 pub fn settle<A: Address, H: Handler<A>, P: Packet>(
     sender: &mut Sender<A>,
-    unsettled: &mut [Staged<P>],
-    probes: &[&H::Probe<'_>],
+    unsettled: &mut [Unsettled<P>],
     first: usize,
 ) -> u128 {
-    let load_ahead =
-        |index: usize| probes.get(index + LEAD).inspect(|probe| probe.prefetch_overflow());
-    let mut outlooks = List::new();
-    if H::ANTICIPATES {
-        // In a short loop the misses in Maglev's table overlap.
-        let mut backends = List::new();
-        backends.extend(unsettled.iter().map(|staged| H::by_hash(sender, staged)));
-        for (index, (staged, &by_hash)) in unsettled.iter().zip(&backends).enumerate() {
-            load_ahead(index);
-            // Pushing the `Option` would copy it through the stack, which stalls.
-            outlooks.push(None);
-            if let Some(outlook) = H::anticipate(sender, staged, by_hash) {
-                outlooks[index] = Some(outlook);
-            }
-        }
-        // Page walks overlap only in a loop that does nothing else.
-        let replies = || outlooks.iter().flatten().map(|outlook| outlook.reply.probe());
-        replies().for_each(|reply| reply.prefetch());
-        replies().take(LEAD).for_each(|reply| reply.prefetch_overflow());
-    }
+    let mut outlooks = Outlooks::new();
+    H::anticipate(sender, unsettled, &mut outlooks);
+    let outlook = |index: usize| outlooks.get(index).and_then(Option::as_ref);
+    (0..FAR).filter_map(outlook).for_each(Outlook::prefetch_far);
     let mut left = 0;
-    for (index, staged) in unsettled.iter_mut().enumerate() {
-        if !H::ANTICIPATES {
-            load_ahead(index);
-        } else {
-            if let Some(Some(outlook)) = outlooks.get(index + LEAD) {
-                outlook.reply.probe().prefetch_overflow();
-            }
-            // A batch's buckets are too many for the first-level cache, so they are loaded again.
-            if let Some(Some(Outlook { own, reply, .. })) = outlooks.get(index + 2) {
-                reply.probe().prefetch();
-                own.probe().prefetch();
-                own.probe().prefetch_overflow();
-            }
-        }
-        let outlook = outlooks.get(index).and_then(Option::as_ref);
-        if outlook.and_then(|outlook| H::open(sender, staged, outlook)).is_none()
+    for (index, Unsettled { staged, .. }) in unsettled.iter_mut().enumerate() {
+        outlook(index + FAR).inspect(|outlook| outlook.prefetch_far());
+        outlook(index + NEAR).inspect(|outlook| outlook.prefetch_near());
+        if outlook(index).and_then(|outlook| H::conclude(sender, staged, outlook)).is_none()
             && H::settle(sender, staged).is_none()
         {
             left |= bit(first, staged.packet);
         }
     }
     left
+}
+
+/// Gives each packet the backend of its flow, if that seems new and the hash alone decides.
+#[inline(always)]
+pub fn choose_by_hash<A: Address>(
+    sender: &Sender<A>,
+    unsettled: &[Unsettled<impl Packet>],
+    backends: &mut List<Option<u32>>,
+) {
+    let mut hashes = List::new();
+    for Unsettled { staged, seems_new } in unsettled {
+        hashes.push(if *seems_new { sender.hash(staged) } else { None });
+    }
+    // In a loop of their own, the misses in Maglev's tables overlap.
+    for hashed in &hashes {
+        backends.push(match hashed {
+            Some((pool, hash)) => pool.pick(*hash),
+            None => None,
+        });
+    }
+}
+
+/// Adds an item in place. Pushing the `Option` would copy it through the stack, which stalls.
+#[inline(always)]
+pub fn push_in_place<T>(list: &mut List<Option<T>>, make: impl FnOnce() -> Option<T>) {
+    let index = list.len();
+    list.push(None);
+    if let Some(item) = make() {
+        list[index] = Some(item);
+    }
 }

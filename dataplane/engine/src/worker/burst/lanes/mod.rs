@@ -6,13 +6,14 @@ mod sctp;
 pub use nat::{Nat, NatReply};
 pub use sctp::{Sctp, SctpNat, SctpReply};
 
+use super::List;
 use super::send::{Sender, Staged};
+use super::settle::{Outlook, Outlooks, Unsettled, choose_by_hash, push_in_place};
 use super::shape::Shape;
 use crate::Packet;
 use crate::address::Address;
 use crate::records::Tagged;
 use crate::snapshot::{Lane, Listener};
-use crate::steer::nat::Outlook;
 use crate::steer::{Context, flow};
 use crate::table::{Meta, Probe, Table, Words};
 use crate::wire::transport::Flow;
@@ -27,6 +28,11 @@ pub trait Prefetch {
     /// A guess at the backend, for prefetching.
     fn backend(&self) -> Option<u32> {
         None
+    }
+
+    /// Whether the first bucket lacks the key.
+    fn is_absent(&self) -> bool {
+        true
     }
 }
 
@@ -47,16 +53,32 @@ impl<K: Words, V: Words> Prefetch for Probe<'_, K, V> {
     fn backend(&self) -> Option<u32> {
         Some(self.likeliest().backend())
     }
+
+    #[inline(always)]
+    fn is_absent(&self) -> bool {
+        self.peek().is_none_or(|(meta, _)| !meta.is_entry())
+    }
+}
+
+impl<A: Address> Outlook for flow::Opening<'_, A> {
+    #[inline(always)]
+    fn prefetch_far(&self) {
+        self.place.probe().prefetch_overflow();
+    }
+
+    #[inline(always)]
+    fn prefetch_near(&self) {
+        self.place.probe().prefetch();
+        self.prefetch_far();
+    }
 }
 
 pub trait Handler<A: Address> {
     /// `None` takes the packets for which no service listens.
     const LANE: Option<Lane>;
 
-    /// Whether [`Self::anticipate`] does anything.
-    const ANTICIPATES: bool = false;
-
     type Probe<'a>: Prefetch;
+    type Outlook<'a>: Outlook;
 
     fn probe<'a>(
         cx: &Context<'a>,
@@ -72,22 +94,20 @@ pub trait Handler<A: Address> {
         probe: &Self::Probe<'_>,
     ) -> Option<()>;
 
-    /// The backend that the packet gets if its flow is new, where the hash alone decides that.
-    fn by_hash(_: &Sender<A>, _: &Staged<impl Packet>) -> Option<u32> {
-        None
-    }
-
-    /// Returns, or starts loading, the other records that the packet will need.
+    /// Works out what it can for the packets that [`Self::forward`] left.
     fn anticipate<'a>(
         _: &mut Sender<'a, A>,
-        _: &Staged<impl Packet>,
-        _: Option<u32>,
-    ) -> Option<Outlook<'a, A>> {
-        None
+        _: &[Unsettled<impl Packet>],
+        _: &mut Outlooks<Self::Outlook<'a>>,
+    ) {
     }
 
-    /// Makes a new flow's entries and forwards its packet, if nothing is in the way.
-    fn open(_: &mut Sender<A>, _: &mut Staged<impl Packet>, _: &Outlook<A>) -> Option<()> {
+    /// Forwards the packet as anticipated, and makes a new flow's entries, if nothing is in the way.
+    fn conclude(
+        _: &mut Sender<A>,
+        _: &mut Staged<impl Packet>,
+        _: &Self::Outlook<'_>,
+    ) -> Option<()> {
         None
     }
 
@@ -146,6 +166,7 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
     const LANE: Option<Lane> = Some(if TUNNEL { Lane::Tunnel } else { Lane::Direct });
 
     type Probe<'a> = Probe<'a, Tagged<A>, ()>;
+    type Outlook<'a> = flow::Opening<'a, A>;
 
     #[inline(always)]
     fn probe<'a>(
@@ -167,6 +188,33 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
     }
 
     #[inline(always)]
+    fn anticipate<'a>(
+        sender: &mut Sender<'a, A>,
+        unsettled: &[Unsettled<impl Packet>],
+        openings: &mut Outlooks<Self::Outlook<'a>>,
+    ) {
+        let mut backends = List::new();
+        choose_by_hash(sender, unsettled, &mut backends);
+        for (Unsettled { staged, .. }, &backend) in unsettled.iter().zip(&backends) {
+            push_in_place(openings, || {
+                let (backend, flow, signal) =
+                    (backend?, sender.flow(staged), sender.signal(staged));
+                let frontend = staged.listener.frontend();
+                Some(flow::Opening::new(sender.cx, frontend, &flow, signal, backend))
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn conclude(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        opening: &Self::Outlook<'_>,
+    ) -> Option<()> {
+        Self::send(sender, staged, opening.open()?, ())
+    }
+
+    #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let backend = flow::track(
             sender.cx,
@@ -185,6 +233,7 @@ impl<A: Address> Handler<A> for Stateless {
     const LANE: Option<Lane> = Some(Lane::Stateless);
 
     type Probe<'a> = ();
+    type Outlook<'a> = ();
 
     #[inline(always)]
     fn probe(_: &Context, _: &Shape<A>, _: Listener, _: &Flow<A>) {}

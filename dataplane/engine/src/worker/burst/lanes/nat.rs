@@ -1,12 +1,14 @@
 //! The lanes of TCP and UDP under NAT.
 
+use super::super::List;
+use super::super::settle::{self, Outlooks, Unsettled, choose_by_hash, push_in_place};
 use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
 use crate::Packet;
 use crate::address::Address;
 use crate::records::{FullKey, Tagged};
 use crate::snapshot::{Frontend, Lane, Listener};
 use crate::steer::Context;
-use crate::steer::nat::{self, Outlook};
+use crate::steer::nat::{self, Entrance, Intent, Outlook};
 use crate::table::{Probe, Table};
 use crate::wire::transport::Flow;
 
@@ -14,15 +16,30 @@ use crate::wire::transport::Flow;
 pub struct Nat;
 
 impl Nat {
-    /// The frontend of a packet that missed, unless the general path must refuse or hold it.
+    /// False for a packet that missed and that the general path must refuse or hold.
     #[inline(always)]
-    fn frontend<'a, A: Address>(
-        sender: &Sender<'a, A>,
+    fn is_ours<A: Address>(
+        sender: &Sender<A>,
         staged: &Staged<impl Packet>,
-    ) -> Option<&'a Frontend> {
-        let (frontend, flow) = (sender.frontend(staged)?, sender.flow(staged));
-        let may_wait = nat::may_be_a_peers(sender.cx, frontend, &flow, || sender.signal(staged));
-        (sender.has_hops_left(staged) && !may_wait).then_some(frontend)
+        frontend: &Frontend,
+    ) -> bool {
+        let (flow, signal) = (sender.flow(staged), || sender.signal(staged));
+        sender.has_hops_left(staged) && !nat::may_be_a_peers(sender.cx, frontend, &flow, signal)
+    }
+}
+
+impl<A: Address> settle::Outlook for Outlook<'_, A> {
+    #[inline(always)]
+    fn prefetch_far(&self) {
+        self.reply.probe().prefetch_overflow();
+        self.own.probe().prefetch_overflow();
+    }
+
+    #[inline(always)]
+    fn prefetch_near(&self) {
+        self.reply.probe().prefetch();
+        self.own.probe().prefetch();
+        self.prefetch_far();
     }
 }
 
@@ -50,9 +67,9 @@ impl<A: Address> ByClient<A> for Nat {
 
 impl<A: Address> Handler<A> for Nat {
     const LANE: Option<Lane> = Some(Lane::Nat);
-    const ANTICIPATES: bool = true;
 
     type Probe<'a> = Probe<'a, Tagged<A>, Tagged<A>>;
+    type Outlook<'a> = Outlook<'a, A>;
 
     #[inline(always)]
     fn probe<'a>(
@@ -74,36 +91,47 @@ impl<A: Address> Handler<A> for Nat {
     }
 
     #[inline(always)]
-    fn by_hash(sender: &Sender<A>, staged: &Staged<impl Packet>) -> Option<u32> {
-        let frontend = sender.frontend(staged).filter(|frontend| !frontend.is_particular)?;
-        sender.cx.choose(frontend, &sender.flow(staged)).ok()
-    }
-
-    #[inline(always)]
     fn anticipate<'a>(
         sender: &mut Sender<'a, A>,
-        staged: &Staged<impl Packet>,
-        by_hash: Option<u32>,
-    ) -> Option<Outlook<'a, A>> {
-        let frontend = Self::frontend(sender, staged)?;
-        let flow = sender.flow(staged);
-        nat::anticipate(sender.cx, sender.ports, frontend, &flow, by_hash)
+        unsettled: &[Unsettled<impl Packet>],
+        outlooks: &mut Outlooks<Outlook<'a, A>>,
+    ) {
+        let (mut backends, mut intents, mut entrance) = (List::new(), List::new(), None);
+        choose_by_hash(sender, unsettled, &mut backends);
+        for (Unsettled { staged, .. }, &by_hash) in unsettled.iter().zip(&backends) {
+            push_in_place(&mut intents, || {
+                let (flow, signal) = (sender.flow(staged), sender.signal(staged));
+                let is_its = |it: &Entrance<A>| it.is_of(staged.listener.frontend(), &flow);
+                if !entrance.as_ref().is_some_and(is_its) {
+                    entrance = Some(Entrance::new(sender.cx, sender.frontend(staged)?, &flow));
+                }
+                let entrance = entrance.as_ref()?;
+                if !Self::is_ours(sender, staged, entrance.frontend) {
+                    return None;
+                }
+                Intent::new(sender.cx, sender.ports, entrance, &flow, signal, by_hash)
+            });
+        }
+        for intent in &intents {
+            push_in_place(outlooks, || Some(Outlook::new(sender.cx, intent.as_ref()?)));
+        }
+        // Page walks overlap only in a loop that does nothing else.
+        outlooks.iter().flatten().for_each(|outlook| outlook.reply.probe().prefetch());
     }
 
     #[inline(always)]
-    fn open(
+    fn conclude(
         sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
         outlook: &Outlook<A>,
     ) -> Option<()> {
-        let (flow, signal) = (sender.flow(staged), sender.signal(staged));
-        let backend = nat::open(sender.cx, sender.frontend(staged)?, &flow, signal, outlook)?;
-        sender.translated(staged, backend, &outlook.translation)
+        let (backend, source) = outlook.open()?;
+        Self::send(sender, staged, backend, source)
     }
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let frontend = Self::frontend(sender, staged)?;
+        let frontend = sender.frontend(staged).filter(|it| Self::is_ours(sender, staged, it))?;
         let (flow, signal) = (sender.flow(staged), sender.signal(staged));
         let course = nat::from_client(sender.cx, sender.ports, frontend, &flow, signal).ok()?;
         sender.translated(staged, course.backend, &course.translation?)
@@ -117,6 +145,7 @@ impl<A: Address> Handler<A> for NatReply {
     const LANE: Option<Lane> = None;
 
     type Probe<'a> = Probe<'a, FullKey<A>, Tagged<A>>;
+    type Outlook<'a> = ();
 
     #[inline(always)]
     fn probe<'a>(

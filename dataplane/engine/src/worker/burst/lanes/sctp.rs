@@ -1,12 +1,13 @@
 //! The lanes of tracked SCTP. They take only hits: anything else may depend on a handshake earlier
 //! in the burst, which is still waiting for the general path.
 
+use super::super::List;
+use super::super::settle::{FAR, Outlook, Outlooks, Unsettled, push_in_place};
 use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
 use crate::Packet;
 use crate::address::Address;
 use crate::records::{AnyTagged, Association, Tagged};
 use crate::snapshot::{Lane, Listener};
-use crate::steer::nat::Outlook;
 use crate::steer::sctp_nat::{self, Legs};
 use crate::steer::{self, Context};
 use crate::table::{Meta, Place, Probe, Table};
@@ -44,6 +45,7 @@ impl<A: Address> Handler<A> for Sctp {
     const LANE: Option<Lane> = Some(Lane::Sctp);
 
     type Probe<'a> = Probe<'a, Tagged<A>, Association>;
+    type Outlook<'a> = ();
 
     #[inline(always)]
     fn probe<'a>(
@@ -71,26 +73,37 @@ impl<A: Address> Handler<A> for Sctp {
     }
 }
 
-/// SCTP from clients under NAT. Each of a packet's three records is the key to the next, so each
-/// stage loads one. Of two paths that are active in one burst, replies may take either.
+/// SCTP from clients under NAT. Each of a packet's three records is the key to the next, so a whole
+/// batch loads one before any looks at it. Of two paths that are active in one burst, replies may
+/// take either.
 pub struct SctpNat;
 
+/// A backend, and the flow that it sees.
+pub struct Translation<A>(u32, Flow<A>);
+
+impl<A> Outlook for Translation<A> {}
+
 impl SctpNat {
+    /// The association of a packet that changes nothing about its path, and the path's meta word.
+    #[inline(always)]
     fn legs<'a, A: Address>(
         sender: &Sender<'a, A>,
         staged: &Staged<impl Packet>,
-        (meta, association): (Meta, Association),
-    ) -> Option<Legs<'a>> {
+    ) -> Option<(Legs<'a>, Meta)> {
+        let path = path_of(sender, staged).find()?;
+        let backend = sender.hit(staged, staged.listener, path.meta)?;
+        plain_tag(sender, staged).filter(|&tag| tag == path.value.server_tag)?;
         let client = Tagged::source_of(&sender.flow(staged)).into();
-        Legs::new(sender.cx, sender.frontend(staged)?, meta.backend(), association.id, client).ok()
+        let legs = Legs::new(sender.cx, sender.frontend(staged)?, backend, path.value.id, client);
+        Some((legs.ok()?, path.meta))
     }
 }
 
 impl<A: Address> Handler<A> for SctpNat {
     const LANE: Option<Lane> = Some(Lane::SctpNat);
-    const ANTICIPATES: bool = true;
 
     type Probe<'a> = Probe<'a, Tagged<A>, Association>;
+    type Outlook<'a> = Translation<A>;
 
     #[inline(always)]
     fn probe<'a>(
@@ -103,35 +116,52 @@ impl<A: Address> Handler<A> for SctpNat {
     }
 
     #[inline(always)]
-    fn forward(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        probe: &Self::Probe<'_>,
-    ) -> Option<()> {
-        Self::legs(sender, staged, probe.peek()?)?.prefetch();
+    fn forward(_: &mut Sender<A>, _: &mut Staged<impl Packet>, _: &Self::Probe<'_>) -> Option<()> {
         None
     }
 
     #[inline(always)]
     fn anticipate<'a>(
         sender: &mut Sender<'a, A>,
-        staged: &Staged<impl Packet>,
-        _: Option<u32>,
-    ) -> Option<Outlook<'a, A>> {
-        let path = path_of(sender, staged).probe().peek();
-        path.and_then(|path| Self::legs(sender, staged, path)).inspect(Legs::prefetch_replies);
-        None
+        unsettled: &[Unsettled<impl Packet>],
+        translations: &mut Outlooks<Translation<A>>,
+    ) {
+        let (mut paths, mut replies) = (List::new(), List::new());
+        for Unsettled { staged, .. } in unsettled {
+            push_in_place(&mut paths, || {
+                let (legs, path) = Self::legs(sender, staged)?;
+                Some((legs.own_place(), legs, path))
+            });
+        }
+        paths.iter().flatten().for_each(|(own, ..)| own.probe().prefetch_start());
+        for (index, each) in paths.iter().enumerate() {
+            if let Some(Some((own, ..))) = paths.get(index + FAR) {
+                own.probe().prefetch();
+            }
+            push_in_place(&mut replies, || {
+                let (own, legs, path) = each.as_ref()?;
+                legs.own_reply_place(own, *path)
+            });
+        }
+        replies.iter().flatten().for_each(|replies| replies.probe().prefetch_start());
+        for (index, each) in paths.iter().enumerate() {
+            if let Some(Some(replies)) = replies.get(index + FAR) {
+                replies.probe().prefetch();
+            }
+            push_in_place(translations, || {
+                let (_, legs, path) = each.as_ref()?;
+                Some(Translation(path.backend(), legs.settled(replies[index].as_ref()?, *path)?))
+            });
+        }
     }
 
     #[inline(always)]
-    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let path = path_of(sender, staged).find()?;
-        let backend = sender.hit(staged, staged.listener, path.meta)?;
-        if plain_tag(sender, staged)? != path.value.server_tag {
-            return None;
-        }
-        let legs = Self::legs(sender, staged, (path.meta, path.value))?;
-        sender.translated(staged, backend, &legs.settled(path.meta)?)
+    fn conclude(
+        sender: &mut Sender<A>,
+        staged: &mut Staged<impl Packet>,
+        Translation(backend, to): &Translation<A>,
+    ) -> Option<()> {
+        sender.translated(staged, *backend, to)
     }
 }
 
@@ -142,6 +172,7 @@ impl<A: Address> Handler<A> for SctpReply {
     const LANE: Option<Lane> = None;
 
     type Probe<'a> = Probe<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)>;
+    type Outlook<'a> = ();
 
     #[inline(always)]
     fn probe<'a>(

@@ -88,7 +88,8 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             for (index, packet) in batch.iter_mut().enumerate().take(BATCH) {
                 if !hits.send(packet, findings.get(index)) {
                     std::hint::cold_path();
-                    hits.miss(number * BATCH + index, findings.get(index));
+                    let meta = Meta(findings.metas.0[index]);
+                    hits.miss(number * BATCH + index, findings.get(index), meta);
                 }
             }
         }
@@ -227,7 +228,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         _mm512_mul_epu32(_mm512_srli_epi64::<32>(home), splat(Self::BUCKET as u64))
     }
 
-    /// `Probe::peek`, on the four slots at once. It leaves the meta word, or 0, in `backends`.
+    /// `Probe::peek`, on the four slots at once. It leaves the meta word, or 0, in `metas`.
     #[inline]
     #[target_feature(enable = "avx512vl")]
     fn peek(&self, index: usize, further: usize, findings: &mut Findings) {
@@ -263,7 +264,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             *value = row(1 + Self::KEY + word);
         }
         ways = _mm256_mask_cmpeq_epi64_mask(ways, metas, row(0));
-        findings.backends.0[index] = lowest(ways, metas);
+        findings.metas.0[index] = lowest(ways, metas);
         for (column, value) in findings.values.iter_mut().zip(values).take(V::LEN) {
             column.0[index] = lowest(ways, value);
         }
@@ -273,7 +274,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
     #[inline]
     #[target_feature(enable = "avx512f")]
     fn judge(&self, group: usize, findings: &mut Findings) -> __mmask8 {
-        let (meta, listener) = (findings.backends.get(group), findings.listeners.get(group));
+        let (meta, listener) = (findings.metas.get(group), findings.listeners.get(group));
         let owner = _mm512_slli_epi64::<{ Meta::OWNER_SHIFT }>(_mm512_srli_epi64::<32>(listener));
         let wanted = _mm512_or_si512(owner, splat(Meta::ownerless(State::Confirmed, self.second)));
         let difference = _mm512_sub_epi64(wanted, _mm512_and_si512(meta, splat(Meta::COMPARED)));
@@ -303,10 +304,9 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         for &index in indexes.iter().filter(|_| indexes.len() <= BATCH / 4) {
             let index = usize::from(index);
             self.peek(index, 1, findings);
-            if !Listener(findings.listeners.0[index])
-                .is_fresh(Meta(findings.backends.0[index]), self.second)
-            {
-                findings.backends.0[index] = 0;
+            let meta = Meta(findings.metas.0[index]);
+            if Listener(findings.listeners.0[index]).is_fresh(meta, self.second) {
+                findings.backends.0[index] = meta.0;
             }
         }
     }

@@ -114,8 +114,9 @@ pub trait Hits<P, V> {
     /// Returns false, with the packet as it was, unless it has forwarded it.
     fn send(&mut self, packet: &mut P, finding: Finding<V>) -> bool;
 
-    /// Takes note of a packet that is not sent. They come in their order.
-    fn miss(&mut self, index: usize, finding: Finding<()>);
+    /// Takes note of a packet that is not sent. They come in their order. `meta` is that of
+    /// the slot with its key, or 0.
+    fn miss(&mut self, index: usize, finding: Finding<()>, meta: Meta);
 }
 
 /// What a burst is looked up in.

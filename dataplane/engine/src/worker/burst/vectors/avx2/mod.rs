@@ -27,15 +27,20 @@ const PARSE: usize = 16;
 const HASH: usize = PARSE + WIDTH;
 const LOAD: usize = HASH + WIDTH;
 const LOAD_REST: usize = LOAD + WIDTH;
-const PEEK: usize = LOAD_REST + 4 * WIDTH;
-const JUDGE: usize = PEEK + WIDTH;
-const SEND: usize = JUDGE + WIDTH;
+
+/// More misses than this are new flows or another pass's packets, not overflow.
+const FEW: usize = BURST / 4;
 
 pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1")
 }
 
 impl<A: Address, V: Words> Search<'_, A, V> {
+    /// With buckets of one line a turn is short, so memory needs more of them to answer.
+    const PEEK: usize = LOAD_REST + if Self::BUCKET == LINE { 6 * WIDTH } else { 4 * WIDTH };
+    const JUDGE: usize = Self::PEEK + WIDTH;
+    const SEND: usize = Self::JUDGE + WIDTH;
+
     #[inline(never)]
     #[target_feature(enable = "avx2,bmi1")]
     pub(super) fn run_avx2<P: Packet>(
@@ -63,17 +68,10 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                     let first = $front.wrapping_sub(lag);
                     ($is_full || first < count).then_some(first & (BURST - WIDTH))
                 };
-                // A first line may need a page walk, of which a processor does two at once.
-                let load = |lanes: [usize; 2], findings: &Findings| {
-                    if let Some(first) = group(LOAD) {
-                        for lane in lanes {
-                            prefetch(self.bucket_at(findings.buckets.0[first + lane]));
-                        }
-                    }
-                };
-                // Further lines follow one at a time, since too many at once would be dropped.
+                // A bucket's lines load one at a time, since too many at once would be dropped.
                 let load_line = |line: usize, findings: &Findings| {
-                    if let Some(first) = group(LOAD_REST).filter(|_| line * LINE < Self::BUCKET) {
+                    let lag = if line == 0 { LOAD } else { LOAD_REST };
+                    if let Some(first) = group(lag).filter(|_| line * LINE < Self::BUCKET) {
                         for index in first..first + WIDTH {
                             let bucket = self.bucket_at(findings.buckets.0[index]);
                             prefetch(bucket.wrapping_add(line * LINE));
@@ -98,13 +96,12 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                         steps.prefetch_listeners(first, findings);
                     }
                 }
-                load([0, 1], findings);
                 load_line(3, findings);
                 if let Some(first) = group(HASH) {
                     steps.find_buckets(first, findings);
                 }
                 load_line(1, findings);
-                if let Some(first) = group(PEEK) {
+                if let Some(first) = group(Self::PEEK) {
                     for index in first..first + WIDTH {
                         findings.metas.0[index] = self.peek_by_hint(index, 0, findings);
                     }
@@ -114,22 +111,23 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                         }
                     }
                 }
-                load([2, 3], findings);
                 if spans_two_lines && let Some(first) = group(LOAD) {
                     for index in first..first + WIDTH {
                         prefetch_to_write((findings.starts.0[index] + 64) as *const u8);
                     }
                 }
-                if let Some(first) = group(JUDGE) {
+                if let Some(first) = group(Self::JUDGE) {
                     steps.judge(first, findings);
                 }
                 load_line(2, findings);
-                if let Some(first) = group(SEND) {
+                // These may need page walks, which overlap with each other and with the sending.
+                load_line(0, findings);
+                if let Some(first) = group(Self::SEND) {
                     let end = if $is_full { first + WIDTH } else { count.min(first + WIDTH) };
                     for (lane, packet) in packets[first..end].iter_mut().enumerate() {
                         if !hits.send(packet, findings.get(first + lane)) {
                             std::hint::cold_path();
-                            if findings.metas.0[first + lane] == 0 {
+                            if findings.metas.0[first + lane] == 0 && unsent.len() < FEW {
                                 self.prefetch_overflow(findings.buckets.0[first + lane]);
                             }
                             unsent.push(first + lane);
@@ -139,9 +137,9 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             };
         }
         let mut front = 0;
-        while front < count + SEND {
+        while front < count + Self::SEND {
             // Every step has a group while the pipeline is full, so nothing needs to ask.
-            if front == SEND {
+            if front == Self::SEND {
                 while front + WIDTH <= count {
                     turn!(front, is_full: true);
                     front += WIDTH;
@@ -163,11 +161,11 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         findings: &mut Findings,
         hits: &mut impl Hits<P, V>,
     ) {
-        // Many misses are new flows or another pass's packets, not overflow.
-        let are_few = unsent.len() <= BURST / 4;
+        let are_few = unsent.len() <= FEW;
         for &index in unsent {
             if are_few && findings.metas.0[index] == 0 {
                 let meta = Meta(self.peek_by_hint(index, 1, findings));
+                findings.metas.0[index] = meta.0;
                 let finding = Finding { backend: meta.backend(), ..findings.get(index) };
                 if finding.listener.is_fresh(meta, self.second)
                     && hits.send(&mut packets[index], finding)
@@ -175,7 +173,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                     continue;
                 }
             }
-            hits.miss(index, findings.get(index));
+            hits.miss(index, findings.get(index), Meta(findings.metas.0[index]));
         }
     }
 

@@ -38,7 +38,7 @@ pub struct Steps<'a, A, V> {
     map: &'a [u64],
     scope: __m256i,
     map_factor: Factor,
-    map_shift: __m256i,
+    map_shift: __m128i,
     lane: __m256i,
     salt: __m256i,
     factors: [Factor; 2],
@@ -67,7 +67,7 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
             map: map.words,
             scope: splat(u64::from(map.scope) << 32),
             map_factor: Factor::new(map.multiplier),
-            map_shift: splat(map.shift.into()),
+            map_shift: _mm_cvtsi64_si128(map.shift.into()),
             lane: splat(search.lane as u64),
             salt: splat(secret[0]),
             factors: [Factor::new(secret[1]), Factor::new(secret[2])],
@@ -123,13 +123,15 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
         let mixed = xor(xor(source, source_high), and(ports, splat(!LOW)));
         let rest = xor(and(ports, splat(0xffff << 48)), self.scope);
         let address = xor(destination, _mm256_shuffle_epi32::<0b10_11_00_01>(destination_high));
-        let listener_key = and(xor(address, rest), _mm256_andnot_si256(is_cut, is_alike));
+        let key_if_alike = xor(address, rest);
+        let listener_key = and(key_if_alike, _mm256_andnot_si256(is_cut, is_alike));
         for word in 0..Self::KEY {
             findings.keys[word].set_four(first, [mixed, source, source_high][word]);
             let words = [listener_key, destination, destination_high];
             findings.listener_keys[word].set_four(first, words[word]);
         }
-        let home = _mm256_srlv_epi64(self.map_factor.times(listener_key), self.map_shift);
+        // Any home will do for a packet of another shape, so this needn't wait for the checks.
+        let home = _mm256_srl_epi64(self.map_factor.times(key_if_alike), self.map_shift);
         let home = if A::V4 { _mm256_slli_epi64::<1>(home) } else { _mm256_slli_epi64::<2>(home) };
         findings.listener_homes.set_four(first, home);
     }

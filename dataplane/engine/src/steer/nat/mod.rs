@@ -4,7 +4,12 @@
 //! Whatever changes one changes the other alike, and both are checked against each other then.
 //! The reply's entry is also what reserves the port.
 
+mod opening;
+mod sources;
+
+pub use opening::{Intent, Outlook};
 use sidelane_api::config::{Mode, Protocol};
+pub use sources::{Entrance, keeps_source};
 
 use super::ports::PortSearch;
 use super::{Context, Course, Stop, choice, sctp_nat};
@@ -12,9 +17,9 @@ use crate::DropReason::{NoBackend, TableFull};
 use crate::address::Address;
 use crate::lifetime::Signal;
 use crate::records::{FullKey, Tagged, reply_key};
-use crate::snapshot::{Frontend, Listener, NetworkId, Scoped};
+use crate::snapshot::{Frontend, NetworkId};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place, Words};
-use crate::wire::transport::{Flow, Ports};
+use crate::wire::transport::Flow;
 
 #[inline(always)]
 pub fn place<'a, A: Address>(
@@ -55,71 +60,6 @@ pub fn reply_course<A: Address>(
 ) -> Course<'_, A> {
     let translation = Some(client.flow_to(frontend.vip(), frontend.protocol).reversed());
     Course { frontend, backend, translation, is_reply: true }
-}
-
-/// What a client's packet is going to need.
-pub struct Outlook<'a, A> {
-    pub own: Place<'a, Tagged<A>, Tagged<A>>,
-    /// Where the entry for its replies is, or is going to be.
-    pub reply: Place<'a, FullKey<A>, Tagged<A>>,
-    pub translation: Flow<A>,
-    /// For a flow without entries.
-    pub new_backend: Option<u32>,
-}
-
-/// Looks ahead so that the entry for replies can be loaded early. For a new flow, that takes the
-/// choice of a port, and of a backend unless `by_hash` has it.
-#[inline(always)]
-pub fn anticipate<'a, A: Address>(
-    cx: &Context<'a>,
-    search: &mut PortSearch,
-    frontend: &Frontend,
-    flow: &Flow<A>,
-    by_hash: Option<u32>,
-) -> Option<Outlook<'a, A>> {
-    let own = place(cx, frontend.id, flow);
-    let outlook = |translation, new_backend| {
-        let reply = reply_place(cx, frontend.network, &translation);
-        Some(Outlook { own, reply, translation, new_backend })
-    };
-    if let Some(entry) = own.find() {
-        return outlook(course(cx, frontend, entry.meta, entry.value).ok()?.translation?, None);
-    }
-    let backend = by_hash.or_else(|| cx.choose(frontend, flow).ok())?;
-    let sources = Sources::new(cx, frontend, flow, backend).ok()?;
-    let source = if sources.is_client {
-        sources.offer(0, flow.ports.source())?
-    } else {
-        let (number, port) = search.next(backend, sources.addresses.len());
-        sources.offer(number, port)?
-    };
-    outlook(source.flow_to(sources.backend, flow.protocol), Some(backend))
-}
-
-/// Makes both entries of a new flow and returns its backend. If anything is in the way, it leaves
-/// the flow to [`from_client`].
-#[inline(always)]
-pub fn open<A: Address>(
-    cx: &Context,
-    frontend: &Frontend,
-    flow: &Flow<A>,
-    signal: Signal,
-    Outlook { own, reply, translation, new_backend }: &Outlook<A>,
-) -> Option<u32> {
-    let meta = cx.stamp(frontend, (*new_backend)?, signal.first_state());
-    // Copies, which the atomic loads don't force to be read again.
-    let (own, reply) = (*own, *reply);
-    if !reply.insert_in_empty(meta, Tagged::source_of(flow)) {
-        return None;
-    }
-    if own.insert_in_empty(meta, Tagged::source_of(translation)) {
-        return *new_backend;
-    }
-    // Another worker that opens this flow from the client's own port relies on the same entry.
-    if translation.source != flow.source {
-        reply.find()?.remove();
-    }
-    None
 }
 
 /// Whether a packet is from the middle of a TCP connection that a peer may be about to tell of.
@@ -184,70 +124,6 @@ pub fn from_client<'a, A: Address>(
     }
 }
 
-/// Whether a backend sees the client's own address. One that is its own client can't: it would
-/// answer itself directly.
-pub fn keeps_source<T: PartialEq>(mode: Mode, client: T, backend: T) -> bool {
-    mode == Mode::Dnat && client != backend
-}
-
-/// Where a backend may see a flow come from.
-struct Sources<'a, A> {
-    addresses: &'a [A],
-    /// The only address is the client's, whose port comes first.
-    is_client: bool,
-    backend: A,
-    target_port: u16,
-    /// Present if a service may be listening on one of the addresses.
-    listeners: Option<Scoped<'a>>,
-}
-
-impl<'a, A: Address> Sources<'a, A> {
-    #[inline(always)]
-    fn new(
-        cx: &Context<'a>,
-        frontend: &Frontend,
-        flow: &'a Flow<A>,
-        backend: u32,
-    ) -> Result<Self, Stop> {
-        let address = cx.tables.backends.address(backend).ok_or(NoBackend)?;
-        let (service, port) = (cx.tables.service(frontend.service), flow.ports.destination());
-        // A backend's own records are large, and so seldom in the cache.
-        let target_port = if service.has_own_ports {
-            service.target_port(cx.tables.backend(backend).ok_or(NoBackend)?.1, flow.protocol, port)
-        } else {
-            service.common_target_port(flow.protocol, port)
-        };
-        let own = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
-        let may_listen = own.is_empty() || cx.tables.index.nat(frontend.network).has_vip_as_source;
-        let is_client = keeps_source(frontend.mode, flow.source, address);
-        let addresses = if is_client {
-            std::slice::from_ref(&flow.source)
-        } else if own.is_empty() {
-            std::slice::from_ref(&flow.destination)
-        } else {
-            own
-        };
-        Ok(Self {
-            addresses,
-            is_client,
-            backend: address,
-            target_port,
-            listeners: may_listen
-                .then(|| cx.tables.index.listeners().of(frontend.network, flow.protocol)),
-        })
-    }
-
-    /// One of the addresses with a port, unless a service listens there: replies to it would be
-    /// taken for that service's clients.
-    #[inline(always)]
-    fn offer(&self, number: usize, port: u16) -> Option<Tagged<A>> {
-        let address = self.addresses[number];
-        let listens = |all: &Scoped| all.get(address, Ports::new(0, port)) != Listener::NONE;
-        (!self.listeners.as_ref().is_some_and(listens))
-            .then(|| Tagged { address, tag: Ports::new(port, self.target_port).0 })
-    }
-}
-
 fn allocate<A: Address>(
     cx: &Context,
     search: &mut PortSearch,
@@ -255,7 +131,8 @@ fn allocate<A: Address>(
     flow: &Flow<A>,
     meta: Meta,
 ) -> Result<Tagged<A>, Stop> {
-    let sources = Sources::new(cx, frontend, flow, meta.backend())?;
+    let entrance = Entrance::new(cx, frontend, flow);
+    let sources = entrance.sources(cx, flow, meta.backend())?;
     let claim = |number, port| -> Result<_, Stop> {
         let Some(source) = sources.offer(number, port) else { return Ok(None) };
         Ok(reserve(cx, frontend, flow, meta, source)?.then_some(source))

@@ -1,0 +1,64 @@
+//! The steps of an insertion. A caller that makes two entries at once takes each step for both.
+
+use super::probe::Probe;
+use super::slot::{Slot, WAYS};
+use super::{Meta, Words};
+use crate::sync::write_before_loads;
+
+/// A slot that was chosen for a key.
+pub struct Vacancy<'a, K, V> {
+    /// The slot's meta word at that time.
+    pub(super) before: Meta,
+    wanted: Claim<'a, K, V>,
+}
+
+impl<'a, K: Words, V: Words> Vacancy<'a, K, V> {
+    #[inline(always)]
+    pub(super) fn new(probe: Probe<'a, K, V>, hash: u64, index: usize, before: Meta) -> Self {
+        let (slot, word) = (probe.slot(index), before.claimed(hash));
+        Self { before, wanted: Claim { probe, slot, index, word } }
+    }
+
+    pub(super) fn index(&self) -> usize {
+        self.wanted.index
+    }
+
+    /// Fails if the slot has changed since.
+    #[inline(always)]
+    pub fn claim(self) -> Option<Claim<'a, K, V>> {
+        self.wanted.slot.exchange(self.before, self.wanted.word).then_some(self.wanted)
+    }
+}
+
+/// A slot that this thread has claimed for a key, and must commit or withdraw.
+#[must_use]
+pub struct Claim<'a, K, V> {
+    probe: Probe<'a, K, V>,
+    slot: Slot<'a, K, V>,
+    index: usize,
+    pub(super) word: Meta,
+}
+
+impl<K: Words, V: Words> Claim<'_, K, V> {
+    /// True only if no other slot has the key or is claimed for it, and mostly then.
+    #[inline(always)]
+    pub fn is_alone(&self) -> bool {
+        let (probe, rivals) = (self.probe, self.word.rivals());
+        write_before_loads();
+        // The meta words are loaded first: a rival that has committed by then shows by its key.
+        let claims = |bucket| probe.metas(bucket, rivals) << (bucket * WAYS);
+        let others = (claims(0) | claims(1) | claims(2)) ^ 1 << self.index;
+        others | probe.hints(0) | probe.hints(1) | probe.hints(2) == 0
+    }
+
+    /// Makes the entry, unless a rival has overruled the claim.
+    #[inline(always)]
+    pub fn commit(self, meta: Meta, value: V) -> bool {
+        self.slot.commit(self.word, meta, (self.probe.key, value))
+    }
+
+    #[inline(always)]
+    pub fn withdraw(self) {
+        self.slot.withdraw(self.word);
+    }
+}
