@@ -7,7 +7,7 @@ use clap::Parser;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use sidelane_api::config::Mode;
-use sidelane_engine::{Balancer, Packet, Pool, Time, Worker};
+use sidelane_engine::{Balancer, Packet, Pool, Time, Vectors, Worker};
 use sidelane_engine_bench::buffers::{Buffer, Buffers};
 use sidelane_engine_bench::setup::{self, VIPS};
 use sidelane_packets::{BURST, Maker, Protocol, Scramble, Stage, Traffic};
@@ -30,6 +30,9 @@ enum Command {
         /// Counts the packets that open the flows.
         #[arg(long)]
         new_flows: bool,
+        /// Counts the path of processors without AVX2.
+        #[arg(long)]
+        no_vectors: bool,
         #[command(flatten)]
         case: Case,
     },
@@ -101,9 +104,10 @@ fn counted(lane: &mut Lane, now: Time) {
     std::hint::black_box(lane);
 }
 
-fn count(case: &Case, new_flows: bool) -> Result<()> {
+fn count(case: &Case, new_flows: bool, no_vectors: bool) -> Result<()> {
     let mut balancer = setup::balancer(case.mode, 1_000_000.max(case.flows.into()))?;
-    let mut lane = Lane::new(balancer.worker());
+    let vectors = Vectors::supported().next().filter(|_| !no_vectors);
+    let mut lane = Lane::new(balancer.worker().with_vectors(vectors));
     if new_flows {
         lane.each_flow(case, Stage::Opening, 1, counted);
     } else {
@@ -176,6 +180,6 @@ fn main() -> Result<()> {
         Command::Scale { cpus, seconds, case } => {
             scale(&case, &cpus, Duration::try_from_secs_f64(seconds)?)
         }
-        Command::Count { new_flows, case } => count(&case, new_flows),
+        Command::Count { new_flows, no_vectors, case } => count(&case, new_flows, no_vectors),
     }
 }
