@@ -47,8 +47,10 @@ impl<K: Words, V: Words> Claim<'_, K, V> {
         write_before_loads();
         // The meta words are loaded first: a rival that has committed by then shows by its key.
         let claims = |bucket| probe.metas(bucket, rivals) << (bucket * WAYS);
-        let others = (claims(0) | claims(1) | claims(2)) ^ 1 << self.index;
-        others | probe.hints(0) | probe.hints(1) | probe.hints(2) == 0
+        let claims = claims(0) | claims(1) | claims(2);
+        let hints = |bucket| probe.hints(bucket) << (bucket * WAYS);
+        // Our own slot may still have the key from an earlier entry.
+        (claims | hints(0) | hints(1) | hints(2)) & !(1 << self.index) == 0
     }
 
     /// Makes the entry, unless a rival has overruled the claim.

@@ -83,6 +83,12 @@ impl<'a, K: Words, V: Words> Probe<'a, K, V> {
         self.likeliest_slot().meta()
     }
 
+    /// Whether the first bucket lacks the key.
+    #[inline(always)]
+    pub fn is_absent(&self) -> bool {
+        self.peek().is_none_or(|(meta, _)| !meta.is_entry())
+    }
+
     /// Looks in the first bucket only. The caller must check the owner, which is 0 if the slot has
     /// no entry.
     #[inline(always)]

@@ -202,7 +202,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
                     probe.prefetch_overflow();
                 }
                 let staged = Staged { packet: &mut *staged.packet, ..*staged };
-                unsettled.push(Unsettled { staged, seems_new: probe.is_absent() });
+                unsettled.push(Unsettled { staged, seems_new: H::seems_new(probe) });
             }
         }
         if !unsettled.is_empty() {

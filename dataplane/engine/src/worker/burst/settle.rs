@@ -5,7 +5,7 @@
 
 use super::lanes::Handler;
 use super::send::{Sender, Staged};
-use super::{List, bit};
+use super::{FEW_MISSES, List, bit};
 use crate::Packet;
 use crate::address::Address;
 
@@ -58,13 +58,17 @@ pub fn settle<A: Address, H: Handler<A>, P: Packet>(
     left
 }
 
-/// Gives each packet the backend of its flow, if that seems new and the hash alone decides.
+/// Gives each packet the backend of its flow, if that seems new and the hash alone decides. A few
+/// misses get none: they are as likely to have overflowed, and their further buckets are loading.
 #[inline(always)]
 pub fn choose_by_hash<A: Address>(
     sender: &Sender<A>,
     unsettled: &[Unsettled<impl Packet>],
     backends: &mut List<Option<u32>>,
 ) {
+    if unsettled.len() <= FEW_MISSES {
+        return backends.extend(unsettled.iter().map(|_| None));
+    }
     let mut hashes = List::new();
     for Unsettled { staged, seems_new } in unsettled {
         hashes.push(if *seems_new { sender.hash(staged) } else { None });

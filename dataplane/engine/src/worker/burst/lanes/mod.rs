@@ -29,11 +29,6 @@ pub trait Prefetch {
     fn backend(&self) -> Option<u32> {
         None
     }
-
-    /// Whether the first bucket lacks the key.
-    fn is_absent(&self) -> bool {
-        true
-    }
 }
 
 impl Prefetch for () {}
@@ -52,11 +47,6 @@ impl<K: Words, V: Words> Prefetch for Probe<'_, K, V> {
     #[inline(always)]
     fn backend(&self) -> Option<u32> {
         Some(self.likeliest().backend())
-    }
-
-    #[inline(always)]
-    fn is_absent(&self) -> bool {
-        self.peek().is_none_or(|(meta, _)| !meta.is_entry())
     }
 }
 
@@ -93,6 +83,11 @@ pub trait Handler<A: Address> {
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()>;
+
+    /// For [`Unsettled::seems_new`], in a lane that opens flows.
+    fn seems_new(_: &Self::Probe<'_>) -> bool {
+        false
+    }
 
     /// Works out what it can for the packets that [`Self::forward`] left.
     fn anticipate<'a>(
@@ -185,6 +180,11 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
         forward_hit::<A, Self>(sender, staged, probe.peek()?)
+    }
+
+    #[inline(always)]
+    fn seems_new(probe: &Self::Probe<'_>) -> bool {
+        probe.is_absent()
     }
 
     #[inline(always)]

@@ -91,6 +91,11 @@ impl<A: Address> Handler<A> for Nat {
     }
 
     #[inline(always)]
+    fn seems_new(probe: &Self::Probe<'_>) -> bool {
+        probe.is_absent()
+    }
+
+    #[inline(always)]
     fn anticipate<'a>(
         sender: &mut Sender<'a, A>,
         unsettled: &[Unsettled<impl Packet>],

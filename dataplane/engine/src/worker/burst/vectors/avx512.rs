@@ -303,6 +303,9 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         // Many misses are new flows or another pass's packets, not overflow.
         for &index in indexes.iter().filter(|_| indexes.len() <= BATCH / 4) {
             let index = usize::from(index);
+            if Meta(findings.metas.0[index]).is_entry() {
+                continue;
+            }
             self.peek(index, 1, findings);
             let meta = Meta(findings.metas.0[index]);
             if Listener(findings.listeners.0[index]).is_fresh(meta, self.second) {
