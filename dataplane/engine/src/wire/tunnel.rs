@@ -81,13 +81,10 @@ impl<O: Address> Tunnel<O> {
         }
         // Reading back the headers that are written below would stall, so their share is added
         // from registers.
-        let inner_sum = self.has_checksum().then(|| {
-            match (inner_sum, packet.head().get(link..link + length)) {
-                (Some(sum), _) => sum,
-                (None, Some(whole)) => Sum::default().plus(whole),
-                (None, None) => Sum::default().plus_pieces(pieces_from(packet, link)),
-            }
-        });
+        let inner_sum = match inner_sum {
+            None if self.has_checksum() => Some(sum_of(packet, link)),
+            known => known.filter(|_| self.has_checksum()),
+        };
         if !packet.prepend(overhead) {
             return Err(DropReason::NoBuffer);
         }
@@ -109,9 +106,10 @@ impl<O: Address> Tunnel<O> {
                 let [high, low] = (payload_length as u16).to_be_bytes();
                 let gue = [0, Layout::<I>::ENCAPSULATED, 0, 0];
                 let [a, b] = inner_sum.map_or([0, 0], |inner| {
+                    // The length counts in the pseudo-header and in UDP's own.
                     let sum =
-                        Sum::pseudo_header(self.source, self.destination, ip::UDP, payload_length);
-                    for_udp(sum.plus(ports).plus([high, low]).plus(gue).plus_sum(inner).finish())
+                        Sum::pseudo_header(self.source, self.destination, ip::UDP, 0).plus(gue);
+                    for_udp(sum.plus([high, low, high, low]).plus_sum(inner).plus(ports).finish())
                 });
                 put(shim, 0, ports);
                 put(shim, 4, [high, low, a, b]);
@@ -134,6 +132,15 @@ pub fn inner_start<O: Address>(outer: &Datagram<O>) -> Option<usize> {
         ip::GRE => Some(outer.payload + GRE_HEADER),
         ip::UDP => Some(outer.payload + GUE_HEADERS),
         _ => None,
+    }
+}
+
+/// Of all that follows `link`. Inlined, it would cost the other packets registers.
+#[inline(never)]
+fn sum_of(packet: &impl Packet, link: usize) -> Sum {
+    match packet.head() {
+        whole if whole.len() == packet.length() => Sum::default().plus(&whole[link..]),
+        _ => Sum::default().plus_pieces(pieces_from(packet, link)),
     }
 }
 

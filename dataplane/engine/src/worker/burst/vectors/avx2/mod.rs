@@ -7,6 +7,7 @@
 mod steps;
 
 use std::arch::x86_64::*;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, fence};
 
@@ -68,12 +69,12 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                     let first = $front.wrapping_sub(lag);
                     ($is_full || first < count).then_some(first & (BURST - WIDTH))
                 };
-                // A bucket's lines load one at a time, since too many at once would be dropped.
-                let load_line = |line: usize, findings: &Findings| {
+                // A bucket's lines load all through the turn: too many at once would be dropped.
+                let load = |line: usize, lanes: Range<usize>, findings: &Findings| {
                     let lag = if line == 0 { LOAD } else { LOAD_REST };
                     if let Some(first) = group(lag).filter(|_| line * LINE < Self::BUCKET) {
-                        for index in first..first + WIDTH {
-                            let bucket = self.bucket_at(findings.buckets.0[index]);
+                        for lane in lanes {
+                            let bucket = self.bucket_at(findings.buckets.0[first + lane]);
                             prefetch(bucket.wrapping_add(line * LINE));
                         }
                     }
@@ -96,35 +97,37 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                         steps.prefetch_listeners(first, findings);
                     }
                 }
-                load_line(3, findings);
+                load(3, 0..WIDTH, findings);
                 if let Some(first) = group(HASH) {
                     steps.find_buckets(first, findings);
                 }
-                load_line(1, findings);
-                if let Some(first) = group(Self::PEEK) {
-                    for index in first..first + WIDTH {
+                for lane in 0..WIDTH {
+                    load(1, lane..lane + 1, findings);
+                    load(2, lane..lane + 1, findings);
+                    if let Some(first) = group(Self::PEEK) {
+                        let index = first + lane;
                         findings.metas.0[index] = self.peek_by_hint(index, 0, findings);
                     }
-                    if has_many_backends {
-                        for index in first..first + WIDTH {
-                            hits.prefetch(Meta(findings.metas.0[index]).backend());
-                        }
-                    }
                 }
-                if spans_two_lines && let Some(first) = group(LOAD) {
+                if has_many_backends && let Some(first) = group(Self::PEEK) {
                     for index in first..first + WIDTH {
-                        prefetch_to_write((findings.starts.0[index] + 64) as *const u8);
+                        hits.prefetch(Meta(findings.metas.0[index]).backend());
                     }
                 }
                 if let Some(first) = group(Self::JUDGE) {
                     steps.judge(first, findings);
                 }
-                load_line(2, findings);
                 // These may need page walks, which overlap with each other and with the sending.
-                load_line(0, findings);
+                load(0, 0..WIDTH, findings);
+                let load_second_line = |lane: usize, findings: &Findings| {
+                    if spans_two_lines && let Some(first) = group(PARSE) {
+                        prefetch_to_write((findings.starts.0[first + lane] + 64) as *const u8);
+                    }
+                };
                 if let Some(first) = group(Self::SEND) {
                     let end = if $is_full { first + WIDTH } else { count.min(first + WIDTH) };
                     for (lane, packet) in packets[first..end].iter_mut().enumerate() {
+                        load_second_line(lane, findings);
                         if !hits.send(packet, findings.get(first + lane)) {
                             std::hint::cold_path();
                             if findings.metas.0[first + lane] == 0 && unsent.len() < FEW {
@@ -133,6 +136,8 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                             unsent.push(first + lane);
                         }
                     }
+                } else {
+                    (0..WIDTH).for_each(|lane| load_second_line(lane, findings));
                 }
             };
         }
