@@ -153,13 +153,13 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             turn!(front, is_full: false);
             front += WIDTH;
         }
-        self.try_second_buckets(&unsent, packets, findings, hits);
+        self.try_further_buckets(&unsent, packets, findings, hits);
     }
 
-    /// Sends those of the `unsent` whose entries have overflowed by one bucket, and gives up the rest.
+    /// Sends those of the `unsent` whose entries have overflowed, and gives up the rest.
     #[inline(never)]
     #[target_feature(enable = "avx2,bmi1")]
-    fn try_second_buckets<P: Packet>(
+    fn try_further_buckets<P: Packet>(
         &self,
         unsent: &[usize],
         packets: &mut [P],
@@ -169,7 +169,10 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         let are_few = unsent.len() <= FEW;
         for &index in unsent {
             if are_few && findings.metas.0[index] == 0 {
-                let meta = Meta(self.peek_by_hint(index, 1, findings));
+                let meta = match self.peek_by_hint(index, 1, findings) {
+                    0 => Meta(self.peek_by_hint(index, 2, findings)),
+                    meta => Meta(meta),
+                };
                 findings.metas.0[index] = meta.0;
                 let finding = Finding { backend: meta.backend(), ..findings.get(index) };
                 if finding.listener.is_fresh(meta, self.second)
