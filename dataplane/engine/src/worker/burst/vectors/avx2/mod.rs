@@ -28,6 +28,13 @@ const PARSE: usize = 16;
 const HASH: usize = PARSE + WIDTH;
 const LOAD: usize = HASH + WIDTH;
 const LOAD_REST: usize = LOAD + WIDTH;
+// These are further behind by the wait for the buckets.
+const PEEK: usize = LOAD_REST;
+const JUDGE: usize = PEEK + WIDTH;
+const SEND: usize = JUDGE + WIDTH;
+
+/// A table of up to this size is taken to stay in the last-level cache.
+const CACHED_BYTES: usize = 4 << 20;
 
 /// More misses than this are new flows or another pass's packets, not overflow.
 const FEW: usize = BURST / 4;
@@ -37,14 +44,32 @@ pub fn is_supported() -> bool {
 }
 
 impl<A: Address, V: Words> Search<'_, A, V> {
-    /// With buckets of one line a turn is short, so memory needs more of them to answer.
-    const PEEK: usize = LOAD_REST + if Self::BUCKET == LINE { 6 * WIDTH } else { 4 * WIDTH };
-    const JUDGE: usize = Self::PEEK + WIDTH;
-    const SEND: usize = Self::JUDGE + WIDTH;
+    /// Chooses how many packets a bucket gets to arrive. A long wait makes the pipeline slow to fill.
+    ///
+    /// # Safety
+    /// The processor must have what [`is_supported`] asks for.
+    #[inline(always)]
+    pub(super) unsafe fn run_avx2<P: Packet>(
+        &self,
+        packets: &mut [P],
+        findings: &mut Findings,
+        hits: &mut impl Hits<P, V>,
+    ) {
+        // SAFETY: the caller vouches for the features.
+        unsafe {
+            if const { Self::BUCKET > LINE } {
+                self.pipeline::<P, 16>(packets, findings, hits);
+            } else if self.table.bytes() <= CACHED_BYTES {
+                self.pipeline::<P, 8>(packets, findings, hits);
+            } else {
+                self.pipeline::<P, 24>(packets, findings, hits);
+            }
+        }
+    }
 
     #[inline(never)]
     #[target_feature(enable = "avx2,bmi1")]
-    pub(super) fn run_avx2<P: Packet>(
+    fn pipeline<P: Packet, const WAIT: usize>(
         &self,
         packets: &mut [P],
         findings: &mut Findings,
@@ -104,17 +129,17 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                 for lane in 0..WIDTH {
                     load(1, lane..lane + 1, findings);
                     load(2, lane..lane + 1, findings);
-                    if let Some(first) = group(Self::PEEK) {
+                    if let Some(first) = group(PEEK + WAIT) {
                         let index = first + lane;
                         findings.metas.0[index] = self.peek_by_hint(index, 0, findings);
                     }
                 }
-                if has_many_backends && let Some(first) = group(Self::PEEK) {
+                if has_many_backends && let Some(first) = group(PEEK + WAIT) {
                     for index in first..first + WIDTH {
                         hits.prefetch(Meta(findings.metas.0[index]).backend());
                     }
                 }
-                if let Some(first) = group(Self::JUDGE) {
+                if let Some(first) = group(JUDGE + WAIT) {
                     steps.judge(first, findings);
                 }
                 // These may need page walks, which overlap with each other and with the sending.
@@ -124,7 +149,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
                         prefetch_to_write((findings.starts.0[first + lane] + 64) as *const u8);
                     }
                 };
-                if let Some(first) = group(Self::SEND) {
+                if let Some(first) = group(SEND + WAIT) {
                     let end = if $is_full { first + WIDTH } else { count.min(first + WIDTH) };
                     for (lane, packet) in packets[first..end].iter_mut().enumerate() {
                         load_second_line(lane, findings);
@@ -142,9 +167,9 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             };
         }
         let mut front = 0;
-        while front < count + Self::SEND {
+        while front < count + SEND + WAIT {
             // Every step has a group while the pipeline is full, so nothing needs to ask.
-            if front == Self::SEND {
+            if front == SEND + WAIT {
                 while front + WIDTH <= count {
                     turn!(front, is_full: true);
                     front += WIDTH;
