@@ -114,7 +114,8 @@ def test_a_joining_replica_attracts_nothing_until_it_has_the_flows(pair):
     first, second = pair.replicas
     pair.start(first)
     pair.route_to(first)
-    flows, _ = pair.open_flows(50)
+    # A snapshot is sent a slice of the table at a time, and each has to fill a long packet.
+    flows, _ = pair.open_flows(250)
 
     def states():
         return {(each["state"], each.get("reason")) for each in second.balancer.get("owners")}

@@ -29,7 +29,8 @@ def row(replica: Replica, peer: Replica) -> Config:
 
 def wait_for_state(replica: Replica, peer: Replica, state: str) -> None:
     what = f"replica {replica.number} to show replica {peer.number} as {state}"
-    wait_for(lambda: row(replica, peer).get("state") == state, what)
+    with _showing_peers([replica]):
+        wait_for(lambda: row(replica, peer).get("state") == state, what)
 
 
 def wait_for_agreement(replicas: Sequence[Replica], records: int) -> None:
@@ -41,8 +42,14 @@ def wait_for_agreement(replicas: Sequence[Replica], records: int) -> None:
             all(each["flows"] == own[0]["flows"] for each in own) and own[0]["records"] >= records
         )
 
-    try:
+    with _showing_peers(replicas):
         wait_for(agree, f"the replicas to agree on {records} records or more")
+
+
+@contextmanager
+def _showing_peers(replicas: Sequence[Replica]) -> Iterator[None]:
+    try:
+        yield
     except TimeoutError as error:
         for replica in replicas:
             error.add_note(replica.balancer.command("show", "peers").stdout)
