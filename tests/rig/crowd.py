@@ -6,6 +6,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from .echo import Tcp, Udp
 # No more are under way at once, so that no queue on the path overflows.
 BATCH = 100
 RESEND_MS = 500
+# Replicas that share a CPU take turns on it, so one handshake at a time would mostly wait.
+OPENING = 8
 
 
 @dataclass
@@ -62,10 +65,12 @@ class Crowd:
         self._round = 0
 
     def fill_to(self, count: int) -> None:
-        for number in range(len(self._members), count):
+        def join(number: int) -> Member:
             made = self._connect(self._vips[number % len(self._vips)])
-            server = made.ask() if isinstance(made, Udp) else made.server
-            self._members.append(Member(made.socket, server))
+            return Member(made.socket, made.ask() if isinstance(made, Udp) else made.server)
+
+        with ThreadPoolExecutor(OPENING) as pool:
+            self._members += pool.map(join, range(len(self._members), count))
 
     def keep_only(self, servers: Sequence[str]) -> None:
         self._dismiss(lambda member: member.server not in servers)
