@@ -312,7 +312,7 @@ fn a_reader_that_meets_a_newer_id_knows_that_its_snapshot_is_stale() {
             let id = table.place(OWNER, KEY).find().map_or(0, |entry| entry.meta.backend());
             if u64::from(id) > snapshot.get().load(Relaxed) {
                 assert!(snapshot.is_stale());
-                assert_eq!(behind.enter().get().load(Relaxed), id.into());
+                assert_eq!(behind.enter().get().load(Relaxed), u64::from(id));
             }
         };
         race(&table, look_up, |table| {
