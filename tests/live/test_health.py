@@ -146,14 +146,16 @@ def test_probes_leave_no_connection_half_open(campus, balancer, use):
     def half_open():
         return len(red.run("ss", "-Htn", "state", "syn-recv").splitlines())
 
+    def expect_only_those_under_way():
+        # One for each family. A listing takes time, and may catch a probe and its successor.
+        wait_for_probes(balancer)
+        assert min(half_open() for _ in range(10)) <= 2
+
     use("dsr", check("tcp", interval="50ms"), ["red"])
-    wait_for_probes(balancer)
-    # One for each family may be under way.
-    assert half_open() <= 2
+    expect_only_those_under_way()
     with dropping(red, "tcp dport < 1024", "output"):
         expect(balancer, red="failing")
-        wait_for_probes(balancer)
-        assert half_open() <= 2
+        expect_only_those_under_way()
         use("dsr", None, ["red"])
         # The kernel itself would keep them for a minute.
         wait_for(lambda: half_open() == 0, "the last probes' resets")
