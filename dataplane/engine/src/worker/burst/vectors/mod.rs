@@ -37,10 +37,21 @@ enum Kernel {
 impl Vectors {
     /// The fastest comes first.
     pub fn supported() -> impl Iterator<Item = Self> {
-        [(Kernel::Avx512, avx512::is_supported()), (Kernel::Avx2, avx2::is_supported())]
+        let mut kernels =
+            [(Kernel::Avx512, avx512::is_supported()), (Kernel::Avx2, avx2::is_supported())];
+        // On Ice Lake the narrower kernel forwards about a tenth more.
+        if is_intel() {
+            kernels.reverse();
+        }
+        kernels
             .into_iter()
             .filter_map(|(kernel, is_supported)| is_supported.then_some(Self(kernel)))
     }
+}
+
+fn is_intel() -> bool {
+    let vendor = std::arch::x86_64::__cpuid(0);
+    [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel"
 }
 
 /// One word for each packet of a burst. The spare line keeps the columns out of each other's
