@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::validate::Problem;
+use super::size::Excess;
+use crate::validate::{MOST_PROBLEMS, Problem, legible};
 
 /// One slip in an anchor can be repeated thousands of times, so only this many are shown.
 const MOST_SHOWN: usize = 20;
@@ -33,6 +34,7 @@ pub struct Error {
     problems: Vec<Located>,
     /// The source line of each problem that is shown, if it is short enough to help.
     excerpts: Vec<Option<String>>,
+    lacks_memory: bool,
 }
 
 impl Error {
@@ -44,11 +46,20 @@ impl Error {
             helps.then(|| line.replace(char::is_control, " "))
         };
         let excerpts = problems.iter().take(MOST_SHOWN).map(excerpt).collect();
-        Self { file: file.into(), problems, excerpts }
+        Self { file: legible(file), problems, excerpts, lacks_memory: false }
     }
 
     pub(super) fn of_whole(file: &str, problem: Problem) -> Self {
         Self::new(file, "", [Located { place: None, problem }])
+    }
+
+    pub(super) fn of_excess(file: &str, excess: Excess) -> Self {
+        Self { lacks_memory: excess != Excess::Size, ..Self::of_whole(file, excess.problem()) }
+    }
+
+    /// Whether it might have been read with more memory.
+    pub fn lacks_memory(&self) -> bool {
+        self.lacks_memory
     }
 
     pub fn problems(&self) -> &[Located] {
@@ -77,6 +88,9 @@ impl fmt::Display for Error {
         }
         match self.problems.len() - self.excerpts.len() {
             0 => Ok(()),
+            _ if self.problems.len() > MOST_PROBLEMS => {
+                write!(f, "\n... and over {} more", MOST_PROBLEMS - MOST_SHOWN)
+            }
             more => write!(f, "\n... and {more} more"),
         }
     }

@@ -6,8 +6,8 @@ use std::fmt::{self, Display};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use super::error::quoted;
-use super::scalars;
 use super::tree::{Entry, Node, Value};
+use super::{MAX_TEXT, scalars};
 use crate::config::one_or_many;
 use crate::validate::Problem;
 
@@ -74,7 +74,11 @@ impl<'a> Reader<'a> {
 
     fn text(self) -> Result<&'a str, Refusal> {
         let remedy = match self.0 {
-            Value::Scalar(text) => return Ok(text.trim()),
+            Value::Scalar(text) if text.len() <= MAX_TEXT => return Ok(text.trim()),
+            Value::Scalar(text) => {
+                let cause = format_args!("{} is {} bytes long", quoted(text), text.len());
+                return Err(Refusal::new(cause, format_args!("shorten it to at most {MAX_TEXT}")));
+            }
             Value::Empty => "fill it in or remove it",
             Value::List(_) => "give a single value, without brackets or `-`",
             Value::Map(_) => "give a single value, in quotes if it holds or ends in a colon",

@@ -6,13 +6,16 @@
 mod error;
 mod lenient;
 mod scalars;
+mod size;
 mod source;
 mod text;
 mod tree;
 
 pub use error::{Error, Located, Place};
 use serde::de::DeserializeOwned;
+use size::Excess;
 pub use source::Source;
+use tree::Fault;
 
 use crate::config::Config;
 use crate::validate::{self, Problem};
@@ -21,36 +24,51 @@ use crate::validate::{self, Problem};
 pub const MAX_BYTES: usize = 32 << 20;
 /// The most keys and values, counting each alias as what it stands for.
 const MAX_VALUES: usize = 2_000_000;
+/// The most bytes of a name, or of any other single value.
+const MAX_TEXT: usize = 4096;
 /// How deep lists and mappings may nest.
 const MAX_DEPTH: usize = 32;
 
 /// Reads and validates a configuration. Errors call it `name`.
 pub fn bytes(name: &str, content: &[u8]) -> Result<Config, Error> {
-    read(name, content, validate::config)
+    read(name, content, u64::MAX, validate::config)
 }
 
 /// Reads a request's body, without validating it.
 pub fn body<T: DeserializeOwned>(content: &[u8]) -> Result<T, Error> {
+    body_within(content, u64::MAX)
+}
+
+/// Likewise, unless that would take more than `room` bytes of memory.
+pub fn body_within<T: DeserializeOwned>(content: &[u8], room: u64) -> Result<T, Error> {
     // What programs send is plain JSON, which is read several times faster this way.
-    if content.len() <= MAX_BYTES
+    if size::is_plain_json(content, room).map_err(|excess| Error::of_excess("body", excess))?
         && let Ok(value) = serde_json::from_slice(content)
     {
         return Ok(value);
     }
-    read("body", content, |_| Vec::new())
+    read("body", content, room, |_| Vec::new())
 }
 
 fn read<T: DeserializeOwned>(
     name: &str,
     content: &[u8],
+    room: u64,
     validate: impl FnOnce(&T) -> Vec<Problem>,
 ) -> Result<T, Error> {
+    // Decoding holds two copies at a time.
+    if 2 * content.len() as u64 > room {
+        return Err(Error::of_excess(name, Excess::Memory(room)));
+    }
     let text = text::decode(content).map_err(|problem| Error::of_whole(name, problem))?;
-    let root = tree::parse(&text).map_err(|fault| Error::new(name, &text, [*fault]))?;
+    let root = tree::parse(&text, room).map_err(|fault| match *fault {
+        Fault::At(located) => Error::new(name, &text, [located]),
+        Fault::Memory => Error::of_excess(name, Excess::Memory(room)),
+    })?;
     let problems = match lenient::read(&root) {
         Ok(value) => match validate(&value) {
             none if none.is_empty() => return Ok(value),
-            problems => problems,
+            problems => validate::abridged(problems),
         },
         Err(problem) => vec![problem],
     };

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{Error, MAX_BYTES, bytes, read};
+use super::{Error, MAX_BYTES, read};
 use crate::config::Config;
-use crate::validate::Problem;
+use crate::validate::{self, Problem};
 
 pub struct Source {
     name: String,
@@ -37,7 +37,12 @@ impl Source {
 
     /// Parses and validates it.
     pub fn config(&self) -> Result<Config, Error> {
-        let mut config = bytes(&self.name, &self.content)?;
+        self.config_within(u64::MAX)
+    }
+
+    /// Likewise, unless that would take more than `room` bytes of memory.
+    pub fn config_within(&self, room: u64) -> Result<Config, Error> {
+        let mut config: Config = read(&self.name, &self.content, room, validate::config)?;
         if let (Some(sync), Some(directory)) = (&mut config.sync, &self.directory) {
             sync.secret_file = directory.join(&sync.secret_file);
         }
@@ -46,7 +51,7 @@ impl Source {
 
     /// Gives their lines to the problems that a machine or a balancer has with [`Self::config`].
     pub fn locate(&self, problems: Vec<Problem>) -> Error {
-        let outcome = read(&self.name, &self.content, |_: &Config| problems);
+        let outcome = read(&self.name, &self.content, u64::MAX, |_: &Config| problems);
         outcome.err().unwrap_or_else(|| Error::new(&self.name, "", []))
     }
 }

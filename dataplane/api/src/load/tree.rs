@@ -8,7 +8,8 @@ use std::rc::Rc;
 use granit_parser::{Event, Marker, Options, Parser, ScalarStyle, StrInput};
 
 use super::error::{Located, Place, quoted};
-use super::{MAX_BYTES, MAX_DEPTH, MAX_VALUES};
+use super::MAX_DEPTH;
+use super::size::{Excess, Size};
 use crate::validate::Problem;
 
 #[derive(Clone)]
@@ -55,14 +56,19 @@ impl Node<'_> {
     }
 }
 
-type Parsed<T> = Result<T, Box<Located>>;
-
-fn fault(place: Place, cause: impl Display, remedy: impl Display) -> Box<Located> {
-    Box::new(Located { place: Some(place), problem: Problem::new("", cause, remedy) })
+pub(super) enum Fault {
+    At(Located),
+    Memory,
 }
 
-/// Parses the one document of `text`.
-pub(super) fn parse(text: &str) -> Parsed<Node<'_>> {
+type Parsed<T> = Result<T, Box<Fault>>;
+
+fn fault(place: Place, cause: impl Display, remedy: impl Display) -> Box<Fault> {
+    Box::new(Fault::At(Located { place: Some(place), problem: Problem::new("", cause, remedy) }))
+}
+
+/// Parses the one document of `text`, in `room` bytes of memory.
+pub(super) fn parse(text: &str, room: u64) -> Parsed<Node<'_>> {
     // Another crate of the same build may turn on the parser's `comments` feature.
     let mut options = Options::default();
     options.set_emit_comments(false);
@@ -71,6 +77,7 @@ pub(super) fn parse(text: &str) -> Parsed<Node<'_>> {
         parser: Parser::new_from_str_with_options(text, options),
         anchors: HashMap::new(),
         size: Size::default(),
+        room,
     };
     let mut root = None;
     loop {
@@ -93,18 +100,12 @@ pub(super) fn parse(text: &str) -> Parsed<Node<'_>> {
     root.ok_or_else(|| fault(Place { line: 1, column: 1 }, "it is empty", remedy))
 }
 
-/// What a document would take if its aliases were written out.
-#[derive(Clone, Copy, Default)]
-struct Size {
-    values: usize,
-    bytes: usize,
-}
-
 struct Builder<'a> {
     text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Anchored<'a>>,
     size: Size,
+    room: u64,
 }
 
 #[derive(Clone)]
@@ -123,7 +124,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn syntax_error(&self, place: Place, cause: &str) -> Box<Located> {
+    fn syntax_error(&self, place: Place, cause: &str) -> Box<Fault> {
         // The parser reports these some lines from where they are.
         for (number, line) in (1..).zip(self.text.lines()) {
             let words = line.trim_start();
@@ -158,7 +159,10 @@ impl<'a> Builder<'a> {
             return Err(fault(place, cause, "write the value itself"));
         }
         let (anchor, before) = (event.anchor_id(), self.size);
-        self.grow(Size { values: 1, bytes: 0 }, place)?;
+        self.grow(Size::VALUE, place)?;
+        if matches!(event, Event::SequenceStart { .. } | Event::MappingStart { .. }) {
+            self.grow(Size::COLLECTION, place)?;
+        }
         let value = match event {
             Event::Scalar { value, style, .. } => self.scalar(value, style, place)?,
             Event::SequenceStart { .. } => self.list(depth)?,
@@ -167,29 +171,23 @@ impl<'a> Builder<'a> {
             _ => return Err(self.syntax_error(place, "a value is missing")),
         };
         if let Some(anchor) = anchor {
-            let (values, bytes) =
-                (self.size.values - before.values, self.size.bytes - before.bytes);
-            let (size, depth) = (Size { values, bytes }, depth_of(&value));
+            let (size, depth) = (self.size.since(before), depth_of(&value));
             self.anchors.insert(anchor, Anchored { value: value.clone(), size, depth });
         }
         Ok(Node { place, value })
     }
 
     fn grow(&mut self, by: Size, place: Place) -> Parsed<()> {
-        self.size.values += by.values;
-        self.size.bytes += by.bytes;
-        if self.size.values <= MAX_VALUES && self.size.bytes <= MAX_BYTES {
-            return Ok(());
-        }
-        let cause = format!(
-            "with its aliases expanded, it is past the limit of {MAX_VALUES} values or {} MiB",
-            MAX_BYTES >> 20
-        );
-        Err(fault(place, cause, "look for aliases of aliases, or shorten it"))
+        self.size.grow(by, self.room).map_err(|excess| match excess {
+            Excess::Size => {
+                Box::new(Fault::At(Located { place: Some(place), problem: excess.problem() }))
+            }
+            Excess::Memory(_) => Box::new(Fault::Memory),
+        })
     }
 
     fn scalar(&mut self, text: Cow<'a, str>, style: ScalarStyle, at: Place) -> Parsed<Value<'a>> {
-        self.grow(Size { values: 0, bytes: text.len() }, at)?;
+        self.grow(Size::of_text(&text), at)?;
         if text.contains(char::REPLACEMENT_CHARACTER) {
             let cause = format_args!("{} is not in UTF-8 or UTF-16", quoted(&text));
             return Err(fault(at, cause, "save the file as UTF-8"));
@@ -271,7 +269,7 @@ fn depth_of(value: &Value) -> usize {
     below.map_or(0, |depth| depth + 1)
 }
 
-fn too_deep(place: Place) -> Box<Located> {
+fn too_deep(place: Place) -> Box<Fault> {
     let cause = format_args!("nesting is past the limit of {MAX_DEPTH} levels");
     fault(place, cause, "look for brackets that are never closed")
 }

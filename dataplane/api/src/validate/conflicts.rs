@@ -40,10 +40,11 @@ fn frontends(networks: &[Network], services: &[&Service], found: &mut Findings) 
             users.entry((network, vip)).or_default().push(index);
         }
     }
-    let mut reported = HashSet::new();
+    let (mut reported, mut compared) = (HashSet::new(), HashSet::new());
     for ((network, vip), mut users) in users {
         users.dedup();
-        if users.len() < 2 {
+        // Services that share many VIPs have the same ports on each.
+        if users.len() < 2 || found.is_full() || !compared.insert(users.clone()) {
             continue;
         }
         let claims = users.iter().flat_map(|&user| {

@@ -1,5 +1,6 @@
 //! Checks of where things stand, and of the rules that use it.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 
 use super::service::TIMEOUTS;
@@ -50,7 +51,7 @@ pub(super) fn service(service: &Service, found: &mut Findings) {
         let cause = format_args!("there are {} rules", service.locality.len());
         found.add("locality", cause, format_args!("give a service at most {MAX_RULES}"));
     }
-    for (index, each) in service.locality.iter().enumerate() {
+    for (index, each) in service.locality.iter().enumerate().take(MAX_RULES) {
         match service.locality.len() {
             1 => rule("locality", service, each, found),
             _ => rule(&format!("locality[{index}]"), service, each, found),
@@ -60,8 +61,8 @@ pub(super) fn service(service: &Service, found: &mut Findings) {
 
 fn rule(at: &str, service: &Service, rule: &Locality, found: &mut Findings) {
     found.name(format_args!("{at}.key"), &rule.key);
-    for (index, vip) in rule.vips.iter().enumerate().filter(|(_, vip)| !service.vips.contains(vip))
-    {
+    let vips: HashSet<_> = service.vips.iter().collect();
+    for (index, vip) in rule.vips.iter().enumerate().filter(|(_, vip)| !vips.contains(vip)) {
         let cause = format_args!("{vip} is not a VIP of service `{}`", service.name);
         let remedy = "name some of its `vips`, or none for all";
         found.add(format_args!("{at}.vips[{index}]"), cause, remedy);

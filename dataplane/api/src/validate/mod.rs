@@ -5,20 +5,21 @@ mod conflicts;
 mod health;
 mod locality;
 mod networks;
+mod problem;
 mod service;
 
 use std::collections::HashSet;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::net::IpAddr;
 
 pub use conflicts::{conflicts, same_front};
 pub use health::health_check;
 pub use locality::clients;
 pub use networks::{attachments, networks};
-use serde::{Deserialize, Serialize};
+pub use problem::{MOST_PROBLEMS, Problem, abridged, legible};
 pub use service::service;
 
-use crate::config::{Config, Mac};
+use crate::config::{Config, Mac, Network, Service};
 
 pub const MAX_NETWORKS: usize = 4_000;
 /// In one service.
@@ -26,36 +27,6 @@ pub const MAX_BACKENDS: usize = 65_535;
 /// In one network, for each address family.
 pub const MAX_NAT_ADDRESSES: usize = 256;
 pub const MAX_CONNECTIONS: u64 = 1_000_000_000;
-
-/// One reason to refuse a configuration.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Problem {
-    /// Where it is, as in `services[2].ports[0].target_port`.
-    pub key: String,
-    pub cause: String,
-    pub remedy: String,
-}
-
-impl Problem {
-    pub fn new(key: impl Display, cause: impl Display, remedy: impl Display) -> Self {
-        Self { key: key.to_string(), cause: cause.to_string(), remedy: remedy.to_string() }
-    }
-
-    /// The same problem, seen from the structure that holds its subject at `parent`.
-    pub fn under(self, parent: impl Display) -> Self {
-        let dot = if self.key.is_empty() || self.key.starts_with('[') { "" } else { "." };
-        Self { key: format!("{parent}{dot}{}", self.key), ..self }
-    }
-}
-
-impl Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.key.is_empty() {
-            write!(f, "{}: ", self.key)?;
-        }
-        write!(f, "{}; {}", self.cause, self.remedy)
-    }
-}
 
 /// Checks a whole configuration.
 pub fn config(config: &Config) -> Vec<Problem> {
@@ -68,12 +39,18 @@ pub fn config(config: &Config) -> Vec<Problem> {
         let names: Vec<&str> = config.ports.iter().map(|port| port.name.as_str()).collect();
         problems.extend(attachments(&names, &config.networks));
     }
-    for (index, each) in config.services.iter().enumerate() {
-        let own = service(&config.networks, each).into_iter();
-        problems.extend(own.map(|problem| problem.under(format_args!("services[{index}]"))));
-    }
+    problems.extend(services("services", &config.networks, &config.services));
     problems.extend(conflicts(&config.networks, config.services.iter()));
     problems
+}
+
+/// Checks each service by itself. Keys start with `list`.
+pub fn services(list: &str, networks: &[Network], services: &[Service]) -> Vec<Problem> {
+    let check = |(index, each)| {
+        let own = service(networks, each).into_iter();
+        own.map(move |problem| problem.under(format_args!("{list}[{index}]")))
+    };
+    services.iter().enumerate().flat_map(check).take(MOST_PROBLEMS + 1).collect()
 }
 
 fn settings(config: &Config, found: &mut Findings) {
@@ -135,7 +112,13 @@ struct Findings(Vec<Problem>);
 
 impl Findings {
     fn add(&mut self, key: impl Display, cause: impl Display, remedy: impl Display) {
-        self.0.push(Problem::new(key, cause, remedy));
+        if !self.is_full() {
+            self.0.push(Problem::new(key, cause, remedy));
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.0.len() > MOST_PROBLEMS
     }
 
     fn name(&mut self, key: impl Display, name: &str) {

@@ -22,6 +22,9 @@ pub fn networks(networks: &[Network]) -> Vec<Problem> {
         found.add(format_args!("networks[{index}].name"), cause, "rename one");
     }
     for (index, network) in networks.iter().enumerate() {
+        if found.is_full() {
+            break;
+        }
         let mut own = Findings::default();
         link(network, &mut own);
         addresses(network, &mut own);

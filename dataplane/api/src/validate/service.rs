@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::conflicts::overlaps;
 use super::{Findings, MAX_BACKENDS, Problem, bgp, family, locality, one_of, repeats};
-use crate::config::{Backend, Mode, Network, Protocol, Service};
+use crate::config::{Backend, Mode, Network, PortRange, Protocol, Service};
 
 const MAX_GROUPS: usize = 256;
 pub(super) const TIMEOUTS: std::ops::RangeInclusive<Duration> =
@@ -156,6 +156,9 @@ fn groups(service: &Service, found: &mut Findings) {
 }
 
 fn membership(service: &Service, backend: &Backend, found: &mut Findings) {
+    if service.groups.len() > MAX_GROUPS {
+        return;
+    }
     let names = || service.groups.iter().map(|group| group.name.as_str());
     let cause = match &backend.group {
         Some(name) if names().any(|known| known == name) => return,
@@ -179,9 +182,13 @@ fn backends(service: &Service, found: &mut Findings) {
         );
     }
     let vips = one_of_each_family(&service.vips);
+    let ports = covered_ports(service);
     for (index, each) in service.backends.iter().enumerate() {
+        if found.is_full() {
+            return;
+        }
         let mut own = Findings::default();
-        backend(service, each, &mut own);
+        backend(service, &ports, each, &mut own);
         backend_addresses(service.mode, &vips, each, &mut own);
         let own = own.0.into_iter();
         found.0.extend(own.map(|problem| problem.under(format_args!("backends[{index}]"))));
@@ -196,7 +203,21 @@ fn backends(service: &Service, found: &mut Findings) {
     }
 }
 
-fn backend(service: &Service, backend: &Backend, found: &mut Findings) {
+/// The service's ports of all protocols, in order, as ranges that don't overlap.
+fn covered_ports(service: &Service) -> Vec<PortRange> {
+    let mut ranges: Vec<_> = service.ports.iter().map(|port| port.port).collect();
+    ranges.sort_unstable();
+    ranges.dedup_by(|later, earlier| {
+        let overlaps = later.first <= earlier.last;
+        if overlaps {
+            earlier.last = earlier.last.max(later.last);
+        }
+        overlaps
+    });
+    ranges
+}
+
+fn backend(service: &Service, ports: &[PortRange], backend: &Backend, found: &mut Findings) {
     if let Some(name) = &backend.name {
         found.name("name", name);
     }
@@ -206,7 +227,8 @@ fn backend(service: &Service, backend: &Backend, found: &mut Findings) {
     }
     for (&port, &target) in &backend.target_ports {
         let key = format_args!("target_ports.{port}");
-        if !service.ports.iter().any(|own| own.port.contains(port)) {
+        let nearest = ports.get(ports.partition_point(|range| range.last < port));
+        if !nearest.is_some_and(|range| range.contains(port)) {
             let cause = format_args!("service `{}` has no port {port}", service.name);
             found.add(key, cause, "write the service's port first, then the backend's");
         } else if target == 0 {

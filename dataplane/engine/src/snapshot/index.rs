@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use rustc_hash::FxHashMap;
 use sidelane_api::config::{Announce, IpNet, Mode, Protocol};
 
-use super::{Frontend, Listener, Listeners, NetworkId, Networks, Service, set_by_id};
+use super::{Frontend, Listener, Listeners, Listening, NetworkId, Networks, Service, set_by_id};
 use crate::DropReason;
 use crate::address::{Address, is_unicast, with_family};
 use crate::wire::transport::Flow;
@@ -85,12 +85,9 @@ impl Index {
         let (mut frontends, mut listeners) = (Vec::new(), Vec::new());
         let mut scopes = FxHashMap::<_, Vec<_>>::default();
         for service in services {
+            listeners.extend(Protocol::ALL.iter().filter_map(|&it| listening(service, it)));
             for frontend in &service.frontends {
                 set_by_id(&mut frontends, frontend.id, Some(*frontend));
-                let listener = Listener::new(frontend, service.config.tracking());
-                let ports =
-                    service.config.ports.iter().filter(|port| port.protocol == frontend.protocol);
-                listeners.extend(ports.map(|port| (frontend, port.port, listener)));
                 let role = roles.entry((service.network, frontend.vip)).or_default();
                 role.is_vip = true;
                 role.is_shunned |= !frontend.attracts;
@@ -163,4 +160,12 @@ impl Index {
         let roles = self.roles.capacity() * size_of::<((NetworkId, IpAddr), Role)>();
         size_of_val(&*self.frontends) + self.listeners.bytes() + roles
     }
+}
+
+fn listening(service: &Service, protocol: Protocol) -> Option<Listening<'_>> {
+    let ports = service.config.ports.iter().filter(|port| port.protocol == protocol);
+    let ports: Vec<_> = ports.map(|port| port.port).collect();
+    let frontends = service.frontends.iter().filter(|frontend| frontend.protocol == protocol);
+    let frontends = frontends.map(|it| (it, Listener::new(it, service.config.tracking())));
+    (!ports.is_empty()).then(|| Listening { frontends: frontends.collect(), ports })
 }

@@ -11,6 +11,9 @@ use crate::address::Address;
 use crate::table::{Meta, State};
 use crate::wire::transport::Ports;
 
+/// The entries that wide services may have together, since those are found fastest.
+const WIDE_ALLOWANCE: usize = 1 << 16;
+
 /// How the burst path treats a frontend's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -162,34 +165,114 @@ impl<const WORDS: usize> Map<WORDS> {
     }
 }
 
+/// One protocol of a service: each of the frontends listens on each of the ports.
+pub struct Listening<'a> {
+    pub frontends: Vec<(&'a Frontend, Listener)>,
+    pub ports: Vec<PortRange>,
+}
+
+impl Listening<'_> {
+    /// The most memory that building the listeners takes for services with so many VIPs and ports.
+    pub fn memory(sizes: impl Iterator<Item = (usize, usize)>) -> usize {
+        let (mut entries, mut wide) = (0, 0);
+        for (vips, ports) in sizes {
+            if Self::is_wide(vips, ports) {
+                (entries, wide) = (entries + 3 * vips + ports, wide + vips * ports);
+            } else {
+                entries += vips * ports;
+            }
+        }
+        // Two maps at a time, each a quarter full, and the list that they are made from.
+        256 * (entries + wide.min(WIDE_ALLOWANCE))
+    }
+
+    /// Whether an entry for each port of each VIP would be out of proportion to the configuration.
+    fn is_wide(vips: usize, ports: usize) -> bool {
+        vips.min(ports) > 32
+    }
+}
+
+/// The start and end of a part of an array, as a value of a [`Map`].
+fn bounds(start: usize, length: usize) -> u64 {
+    (start as u64) << 32 | (start + length) as u64
+}
+
+fn part<T>(all: &[T], bounds: u64) -> &[T] {
+    &all[(bounds >> 32) as usize..bounds as u32 as usize]
+}
+
+/// A sorted list for each VIP, under the key of its port 0.
+struct Lists<T, const WORDS: usize> {
+    bounds: Map<WORDS>,
+    items: Vec<T>,
+}
+
+impl<T: Copy + Ord, const WORDS: usize> Lists<(T, Listener), WORDS> {
+    fn new(by_vip: BTreeMap<Key, Vec<(T, Listener)>>) -> Self {
+        let (mut entries, mut items) = (Vec::new(), Vec::new());
+        for (key, mut list) in by_vip {
+            list.sort_by_key(|&(item, _)| item);
+            entries.push((key, bounds(items.len(), list.len())));
+            items.extend(list);
+        }
+        Self { bounds: Map::new(&entries), items }
+    }
+
+    fn get(&self, vip: Key) -> Option<&[(T, Listener)]> {
+        Some(part(&self.items, self.bounds.get(vip)?))
+    }
+
+    fn bytes(&self) -> usize {
+        size_of_val(&*self.bounds.slots) + size_of_val(&*self.items)
+    }
+}
+
 /// The listeners of one family, whose keys fit slots of `WORDS`.
 struct Family<const WORDS: usize> {
     ports: Map<WORDS>,
-    /// Under port 0: where in `ranges` a VIP's start and end.
-    range_lists: Map<WORDS>,
-    ranges: Vec<(PortRange, Listener)>,
+    ranges: Lists<(PortRange, Listener), WORDS>,
+    /// The wide services on each VIP, each with its part of `wide_ports`, which its VIPs share.
+    wide: Lists<(u64, Listener), WORDS>,
+    wide_ports: Vec<PortRange>,
 }
 
 impl<const WORDS: usize> Family<WORDS> {
-    fn new<A: Address>(all: &[(&Frontend, PortRange, Listener)]) -> Self {
-        let (mut ports, mut by_vip) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        for &(frontend, range, listener) in all {
-            let Some(vip) = A::from_ip(frontend.vip) else { continue };
-            let scope = Key::scope(frontend.network, frontend.protocol);
-            if range.first == range.last {
-                ports.push((Key::new(vip, scope | Ports::new(0, range.first).0), listener.0));
-            } else {
-                by_vip.entry(Key::new(vip, scope)).or_default().push((range, listener));
+    fn new<A: Address>(all: &[Listening]) -> Self {
+        let (mut ports, mut wide_ports) = (Vec::new(), Vec::new());
+        let (mut ranges, mut wide) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut allowance = WIDE_ALLOWANCE;
+        for listening in all {
+            let of_family = |&(frontend, listener): &(&Frontend, Listener)| {
+                let scope = Key::scope(frontend.network, frontend.protocol);
+                Some((A::from_ip(frontend.vip)?, scope, listener))
+            };
+            let vips: Vec<_> = listening.frontends.iter().filter_map(of_family).collect();
+            if Listening::is_wide(vips.len(), listening.ports.len()) {
+                let Some(left) = allowance.checked_sub(vips.len() * listening.ports.len()) else {
+                    let start = wide_ports.len();
+                    wide_ports.extend(&listening.ports);
+                    wide_ports[start..].sort_unstable();
+                    for (vip, scope, listener) in vips {
+                        let ports = bounds(start, listening.ports.len());
+                        wide.entry(Key::new(vip, scope)).or_default().push((ports, listener));
+                    }
+                    continue;
+                };
+                allowance = left;
+            }
+            for (vip, scope, listener) in vips {
+                for &range in &listening.ports {
+                    if range.first == range.last {
+                        let key = Key::new(vip, scope | Ports::new(0, range.first).0);
+                        ports.push((key, listener.0));
+                    } else {
+                        ranges.entry(Key::new(vip, scope)).or_default().push((range, listener));
+                    }
+                }
             }
         }
-        let (mut range_lists, mut ranges) = (Vec::new(), Vec::new());
-        for (key, mut list) in by_vip {
-            list.sort_by_key(|&(range, _)| range);
-            range_lists
-                .push((key, (ranges.len() as u64) << 32 | (ranges.len() + list.len()) as u64));
-            ranges.extend(list);
-        }
-        Self { ports: Map::new(&ports), range_lists: Map::new(&range_lists), ranges }
+        let (ranges, wide) = (Lists::new(ranges), Lists::new(wide));
+        Self { ports: Map::new(&ports), ranges, wide, wide_ports }
     }
 
     #[inline(always)]
@@ -205,12 +288,9 @@ impl<const WORDS: usize> Family<WORDS> {
     #[cold]
     #[inline(never)]
     fn search<A: Address>(&self, vip: A, rest: u32) -> Listener {
+        let (whole_vip, port) = (Key::new(vip, rest & 0xffff), Ports(rest).destination());
         let in_range = || {
-            let bounds = self.range_lists.get(Key::new(vip, rest & 0xffff))?;
-            let (ranges, port) = (
-                &self.ranges[(bounds >> 32) as usize..bounds as u32 as usize],
-                Ports(rest).destination(),
-            );
+            let ranges = self.ranges.get(whole_vip)?;
             let &(range, listener) =
                 ranges.get(ranges.partition_point(|(range, _)| range.last < port))?;
             range.contains(port).then_some(listener)
@@ -219,13 +299,22 @@ impl<const WORDS: usize> Family<WORDS> {
             .get(Key::new(vip, rest))
             .map(Listener)
             .or_else(in_range)
+            .or_else(|| (!self.wide_ports.is_empty()).then(|| self.search_wide(whole_vip, port))?)
             .unwrap_or(Listener::NONE)
     }
 
+    #[inline(never)]
+    fn search_wide(&self, vip: Key, port: u16) -> Option<Listener> {
+        self.wide.get(vip)?.iter().find_map(|&(bounds, listener)| {
+            let ranges = part(&self.wide_ports, bounds);
+            let range = ranges.get(ranges.partition_point(|range| range.last < port))?;
+            range.contains(port).then_some(listener)
+        })
+    }
+
     fn bytes(&self) -> usize {
-        size_of_val(&*self.ports.slots)
-            + size_of_val(&*self.range_lists.slots)
-            + size_of_val(&*self.ranges)
+        let lists = self.ranges.bytes() + self.wide.bytes();
+        size_of_val(&*self.ports.slots) + lists + size_of_val(&*self.wide_ports)
     }
 }
 
@@ -235,7 +324,7 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub fn new(all: &[(&Frontend, PortRange, Listener)]) -> Self {
+    pub fn new(all: &[Listening]) -> Self {
         Self {
             v4: Family::new::<std::net::Ipv4Addr>(all),
             v6: Family::new::<std::net::Ipv6Addr>(all),

@@ -16,7 +16,7 @@ pub use backends::{Backends, Hops};
 pub use claims::Claims;
 pub use clients::Clients;
 pub use index::{Index, Role};
-pub use listeners::{Lane, Listener, Listeners, Scoped};
+pub use listeners::{Lane, Listener, Listeners, Listening, Scoped};
 pub use network::{Network, NetworkId, Networks};
 pub use places::{Locals, Picker, Places};
 pub use pool::{Members, Pool};
