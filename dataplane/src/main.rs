@@ -6,6 +6,7 @@ mod cli;
 mod doctor;
 mod dpdk;
 mod host;
+mod http;
 mod monitor;
 mod pktgen;
 mod ports;

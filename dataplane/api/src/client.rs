@@ -79,6 +79,11 @@ impl Client {
         self.call(Method::PUT, routes::CONFIG, config).await
     }
 
+    /// What [`Self::apply`] would change.
+    pub async fn preview(&self, config: &Config) -> Result<Preview, Error> {
+        self.call(Method::POST, routes::PREVIEW, config).await
+    }
+
     pub async fn replace(
         &self,
         networks: Vec<Network>,

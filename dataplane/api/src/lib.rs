@@ -3,6 +3,7 @@
 #[cfg(feature = "client")]
 pub mod client;
 pub mod config;
+pub mod difference;
 pub mod filter;
 #[cfg(feature = "load")]
 pub mod load;

@@ -44,6 +44,16 @@ pub struct Applied {
     pub services_changed: usize,
     /// Maglev tables that had to be built.
     pub tables_built: usize,
+    /// Backends that stay drained, though the configuration has them ready.
+    #[serde(default)]
+    pub drains_kept: usize,
+}
+
+/// What a configuration would change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Preview {
+    pub differences: Vec<crate::difference::Difference>,
+    pub drains_kept: usize,
 }
 
 /// What became of the packets so far. `received` is the sum of `forwarded`, `answered`,

@@ -8,6 +8,8 @@ pub const AGENT: &str = "sidelane-agent";
 pub const STATUS: &str = "/v1/status";
 /// `GET` gives a `Config`. `PUT` takes one, replaces networks and services, and gives `Applied`.
 pub const CONFIG: &str = "/v1/config";
+/// `POST` takes a `Config`, changes nothing, and gives a `Preview`.
+pub const PREVIEW: &str = "/v1/preview";
 /// `GET` gives `ServiceRow`s. `PATCH` takes `ServiceChanges` and gives `Applied`.
 pub const SERVICES: &str = "/v1/services";
 /// `PUT` takes a `Service`; it and `DELETE` give `Applied`. A name may hold `/`.

@@ -27,7 +27,7 @@ mod wire;
 mod worker;
 
 pub use balancer::{
-    Attachment, Balancer, Cursor, Error, Flush, HealthNews, NeededTable, PortInfo, Saved, Settings,
+    Attachment, Author, Balancer, Cursor, Draft, Drains, Error, Flush, HealthNews, InForce, NeededTable, PortInfo, Room, Saved, Settings,
     Store,
 };
 pub use drop_reason::DropReason;

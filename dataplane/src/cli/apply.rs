@@ -4,17 +4,21 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use sidelane_api::client::Error;
-use sidelane_api::messages::Applied;
+use sidelane_api::load::Source;
+use sidelane_api::messages::{Applied, Preview};
 
 use super::Failure;
 use super::input::read_source;
-use super::output::{Format, Report, count};
+use super::output::{Format, Report, count, harmless};
 use super::remote::{Remote, Socket};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The configuration, or - for standard input
     file: PathBuf,
+    /// Print what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     socket: Socket,
     #[command(flatten)]
@@ -29,7 +33,25 @@ impl Report for Applied {
             self.generation,
             count(self.services_changed, "service"),
             count(self.tables_built, "table")
-        )
+        )?;
+        describe_drains(self.drains_kept, out)
+    }
+}
+
+impl Report for Preview {
+    fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
+        for difference in &self.differences {
+            writeln!(out, "{}", harmless(&difference.to_string()))?;
+        }
+        writeln!(out, "{}; nothing was applied", count(self.differences.len(), "difference"))?;
+        describe_drains(self.drains_kept, out)
+    }
+}
+
+fn describe_drains(kept: usize, out: &mut dyn Write) -> io::Result<()> {
+    match kept {
+        0 => Ok(()),
+        _ => writeln!(out, "{} kept; `undrain backend` in the shell lifts one", count(kept, "drain")),
     }
 }
 
@@ -37,16 +59,26 @@ pub fn main(args: Args) -> Result<(), Failure> {
     let source = read_source(&args.file).map_err(Failure::invalid)?;
     let config = source.config().map_err(Failure::invalid)?;
     let remote = Remote::new(args.socket)?;
-    let applied = remote.wait(async {
-        match remote.client.apply(&config).await {
-            Err(Error::Refused { status, mut body }) if !body.problems.is_empty() => {
-                let located = source.locate(std::mem::take(&mut body.problems));
-                body.error = format!("{located}\n{}", body.error);
-                Err(Error::Refused { status, body })
-            }
-            other => other,
-        }
-    })?;
+    if args.dry_run {
+        let preview = remote.wait(with_places(&source, remote.client.preview(&config)))?;
+        return Ok(args.format.print(&preview)?);
+    }
+    let applied = remote.wait(with_places(&source, remote.client.apply(&config)))?;
     remote.warn_of_agent();
     Ok(args.format.print(&applied)?)
+}
+
+/// Gives the problems of a refusal their lines in the file.
+async fn with_places<T>(
+    source: &Source,
+    request: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    match request.await {
+        Err(Error::Refused { status, mut body }) if !body.problems.is_empty() => {
+            let located = source.locate(std::mem::take(&mut body.problems));
+            body.error = format!("{located}\n{}", body.error);
+            Err(Error::Refused { status, body })
+        }
+        other => other,
+    }
 }

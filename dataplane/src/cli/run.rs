@@ -37,9 +37,13 @@ pub struct Args {
     /// How to log: text or json
     #[arg(long, value_name = "FORMAT", env = "SIDELANE_LOG_FORMAT", default_value = "text")]
     log_format: logs::Format,
-    /// Keeps flows and the configuration over a restart, in a directory on tmpfs or hugetlbfs
+    /// Where flows and the configuration outlast a restart, on tmpfs or hugetlbfs [default: a
+    /// directory for each socket in /dev/shm/sidelane-UID]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Keeps nothing over a restart
+    #[arg(long, conflicts_with = "state_dir")]
+    no_state: bool,
     /// Gives the shell's prompt, whose end stops the balancer
     #[arg(short, long)]
     interactive: bool,
@@ -80,6 +84,7 @@ async fn run(args: Args) -> Result<(), Failure> {
         })?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
     let monitor = args.metrics.map(Address::listen).transpose()?;
+    let state = state.or_else(|| (!args.no_state).then(|| State::open_default(&args.socket))?);
     let runtime = Runtime::start(config, state).map_err(move |error| match error {
         StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
         StartError::Failed(error) => Failure::Failed(error),
@@ -91,9 +96,8 @@ async fn run(args: Args) -> Result<(), Failure> {
                 tracing::warn!("there is no --config to read again");
                 continue;
             };
-            let (dataplane, flags) = (runtime.dataplane.clone(), args.eal.clone());
-            let reload = move || dataplane.reload(&path, |config| flags.amend(config));
-            let _ = tokio::task::spawn_blocking(reload).await;
+            let (compiler, flags) = (&runtime.dataplane.compiler, args.eal.clone());
+            compiler.run(move |dataplane| dataplane.reload(&path, |it| flags.amend(it))).await;
         }
     };
     let life = async {

@@ -2,12 +2,11 @@
 //!
 //! DPDK looks only at the host's free pages. A cgroup's limit shows up later, as SIGBUS.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use sidelane_api::validate::Problem;
 
-use super::sysfs::{names_in, number};
+use super::sysfs::{cgroups, names_in, number};
 
 /// What is to be had of one page size, in bytes.
 #[derive(Debug, PartialEq)]
@@ -75,7 +74,7 @@ pub(super) fn sizes_in(hugepages: &Path) -> Vec<(u64, PathBuf)> {
 }
 
 fn supplies(root: &Path) -> Vec<Supply> {
-    let cgroups = cgroups(root);
+    let cgroups = cgroups(root, "hugetlb");
     let supply = |(page, directory): (u64, PathBuf)| {
         let promised = number(directory.join("resv_hugepages")).unwrap_or(0);
         let free = number(directory.join("free_hugepages"))?.saturating_sub(promised);
@@ -94,31 +93,10 @@ fn left_in(cgroup: &Path, page: u64) -> Option<u64> {
         .min()
 }
 
-/// The directories of this process's hugetlb cgroup and its ancestors, in version 1 and 2.
-fn cgroups(root: &Path) -> Vec<PathBuf> {
-    let read = |file| fs::read_to_string(root.join(file)).unwrap_or_default();
-    let (memberships, mounts) = (read("proc/self/cgroup"), read("proc/self/mountinfo"));
-    let names_hugetlb = |list: &str| list.split(',').any(|name| name == "hugetlb");
-    let mut found = Vec::new();
-    for mount in mounts.lines() {
-        let fields: Vec<&str> = mount.split(' ').collect();
-        let [_, _, _, top, place, .., kind, _, options] = fields[..] else { continue };
-        let own = memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let version_1 =
-                kind == "cgroup" && names_hugetlb(options) && names_hugetlb(controllers);
-            (version_1 || kind == "cgroup2" && controllers.is_empty()).then_some(Path::new(path))
-        });
-        if let Some(own) = own.and_then(|own| own.strip_prefix(top).ok()) {
-            let place = root.join(place.trim_start_matches('/'));
-            found.extend(own.ancestors().map(|ancestor| place.join(ancestor)));
-        }
-    }
-    found
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     const FREE: (&str, &str) = ("sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "512");

@@ -6,6 +6,7 @@ pub mod huge_pages;
 pub mod links;
 #[cfg(test)]
 pub mod made_up;
+pub mod memory;
 pub mod netlink;
 pub mod numa;
 pub mod offloads;

@@ -122,3 +122,12 @@ impl Interface {
         }
     }
 }
+
+/// Gives the kernel the memory that has been freed, which the allocator would keep.
+pub fn return_free_memory() {
+    // SAFETY: it touches only memory that nobody has.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,15 +1,21 @@
 //! Changes to a running balancer, whether they come by signal or through the socket.
+//!
+//! All of this is for the [compiler's thread](super::compiler).
 
-use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_api::config::{Config, Network, Service};
-use sidelane_api::load::Source;
-use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
+use sidelane_api::difference;
+use sidelane_api::messages::{Applied, ClientChanges, Preview, ServiceChanges};
 use sidelane_api::validate::Problem;
-use sidelane_engine::{Balancer, Error};
+use sidelane_engine::{Author, Draft, Error, Room};
 
 use super::{Dataplane, replication};
+use crate::host::memory;
 use crate::ports::{Facts, Filters, is_on};
+
+/// The most lines of one kind that a change logs.
+pub(super) const MOST_LOGGED: usize = 100;
 
 /// What it means when a new configuration leaves out a setting that is fixed at start.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,88 +26,82 @@ pub enum Omitted {
     IsDefault,
 }
 
-type Amended = Result<Config, Vec<Problem>>;
-
 impl Dataplane {
     /// Replaces the networks and services, all or nothing.
-    pub fn apply(&self, config: Config, omitted: Omitted) -> Result<Applied, Error> {
-        let mut problems = changed_settings(&self.settings, &config, omitted);
-        problems.extend(oversized(&self.ports.facts, &config.networks));
-        refuse(problems)?;
-        let mut balancer = self.balancer.lock();
-        let applied = balancer.replace(config.networks, config.services, self.clock.now())?;
-        self.follow_peers(config.sync);
-        self.set_filters(&balancer);
-        Ok(applied)
+    pub fn apply(&self, config: Config, author: Author) -> Result<Applied, Error> {
+        self.check_settings(&config, Omitted::Keeps)?;
+        self.replace(config, author, memory::room()).inspect(|_| self.departs_from_file.store(true, Relaxed))
     }
 
-    pub fn change(&self, changes: ServiceChanges) -> Result<Applied, Error> {
-        let mut balancer = self.balancer.lock();
-        let keeps_its_vips = |new: &Service| {
-            let old = balancer.service_config(&new.name);
-            old.is_some_and(|old| (&old.network, &old.vips) == (&new.network, &new.vips))
+    /// What [`Self::apply`] would change.
+    pub fn preview(&self, mut config: Config, author: Author) -> Result<Preview, Error> {
+        self.check_settings(&config, Omitted::Keeps)?;
+        let preview = |draft: &mut Draft| {
+            let drains_kept = draft.preview(&config.networks, &mut config.services, author)?;
+            let mut differences = self.other_peers(config.sync.as_ref());
+            differences.extend(difference::of_networks(&draft.base.networks(), &config.networks));
+            differences.extend(difference::of_services(draft.base.services(), config.services.iter()));
+            Ok(Preview { differences, drains_kept })
         };
-        let vips_stay = changes.delete.is_empty() && changes.put.iter().all(keeps_its_vips);
-        let applied = balancer.change(changes, self.clock.now())?;
+        Ok(self.with_draft(preview)?.0)
+    }
+
+    pub fn change(&self, changes: ServiceChanges, author: Author) -> Result<Applied, Error> {
+        let (vips_stay, applied) = self.with_draft(|draft| {
+            let keeps_its_vips = |new: &Service| {
+                let old = draft.base.service(&new.name);
+                old.is_some_and(|old| (&old.network, &old.vips) == (&new.network, &new.vips))
+            };
+            let vips_stay = changes.delete.is_empty() && changes.put.iter().all(keeps_its_vips);
+            draft.room = memory::room();
+            draft.change(changes, author).map(|()| vips_stay)
+        })?;
+        self.departs_from_file.store(true, Relaxed);
         if !vips_stay {
-            self.set_filters(&balancer);
+            self.set_filters();
         }
         Ok(applied)
     }
 
     pub fn change_clients(&self, changes: ClientChanges) -> Result<Applied, Error> {
-        self.balancer.lock().change_clients(changes, self.clock.now())
+        let ((), applied) = self.with_draft(|draft| {
+            draft.room = memory::room();
+            draft.change_clients(changes)
+        })?;
+        self.departs_from_file.store(true, Relaxed);
+        Ok(applied)
     }
 
-    fn set_filters(&self, balancer: &Balancer) {
+    pub(super) fn check_settings(&self, config: &Config, omitted: Omitted) -> Result<(), Error> {
+        let mut problems = changed_settings(&self.settings, config, omitted);
+        problems.extend(oversized(&self.ports.facts, &config.networks));
+        if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems)) }
+    }
+
+    pub(super) fn replace(&self, config: Config, author: Author, room: Room) -> Result<Applied, Error> {
+        let ((), applied) = self.with_draft(|draft| {
+            draft.room = room;
+            draft.replace(config.networks, config.services, author)?;
+            for (service, backend) in draft.drains().iter().take(MOST_LOGGED) {
+                tracing::info!(service, backend, "a backend stays drained until `undrain backend`");
+            }
+            Ok(())
+        })?;
+        self.follow_peers(config.sync);
+        self.set_filters();
+        Ok(applied)
+    }
+
+    fn set_filters(&self) {
+        let in_force = self.balancer.lock().in_force();
         for (index, port) in self.ports.facts.iter().enumerate() {
             let networks: Vec<_> =
-                balancer.networks().iter().filter(|each| is_on(each, &port.name)).collect();
+                in_force.links().iter().filter(|each| is_on(each, &port.name)).collect();
             // Only a card filters multicast, so no other port costs a walk through the services.
-            let services = balancer.service_configs().take_while(|_| port.is_card);
+            let services = in_force.services().take_while(|_| port.is_card);
             self.ports.set_filters(index, Filters::new(port.mac, &networks, services));
         }
     }
-
-    /// Reads the file again, and logs what came of it. `amend` applies the command line to it.
-    pub fn reload(&self, path: &Path, amend: impl Fn(Config) -> Amended) {
-        match self.apply_file(path, amend) {
-            Ok(Some(Applied { generation, services_changed, .. })) => {
-                tracing::info!(generation, services_changed, "reloaded {}", path.display());
-            }
-            Ok(None) => tracing::info!("the file has no networks; those from the socket stay"),
-            Err(error) => tracing::error!("not reloaded, and nothing has changed:\n{error}"),
-        }
-    }
-
-    /// `None` if the file leaves the tables to the socket.
-    fn apply_file(
-        &self,
-        path: &Path,
-        amend: impl Fn(Config) -> Amended,
-    ) -> anyhow::Result<Option<Applied>> {
-        let source = Source::file(path)?;
-        let config = amend(source.config()?).map_err(|problems| source.locate(problems))?;
-        let mut file_has_tables = self.file_has_tables.lock();
-        let outcome = if !*file_has_tables && config.networks.is_empty() {
-            refuse(changed_settings(&self.settings, &config, Omitted::IsDefault)).map(|()| {
-                self.follow_peers(config.sync);
-                None
-            })
-        } else {
-            self.apply_from_file(config, Omitted::IsDefault)
-                .inspect(|_| *file_has_tables = true)
-                .map(Some)
-        };
-        outcome.map_err(|error| match error {
-            Error::Invalid(problems) => source.locate(problems).into(),
-            other => other.into(),
-        })
-    }
-}
-
-fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
-    if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems)) }
 }
 
 fn changed_settings(running: &Config, new: &Config, omitted: Omitted) -> Vec<Problem> {

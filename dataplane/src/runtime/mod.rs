@@ -1,7 +1,9 @@
 //! The running balancer: its threads, and the state that they share.
 
 mod changes;
+mod compiler;
 pub mod environment;
+mod file;
 mod housekeeping;
 mod operator;
 mod outbox;
@@ -9,16 +11,16 @@ mod presence;
 mod readiness;
 mod replication;
 mod report;
-mod restart;
 mod sharing;
 mod stop;
 mod worker;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::Context;
-pub use changes::Omitted;
+use compiler::Compiler;
 use crossbeam_utils::CachePadded;
 use environment::Environment;
 use operator::Desk;
@@ -44,6 +46,7 @@ use crate::sync::{self, FlowSyncer};
 /// What housekeeping, the socket and the signal handlers share.
 pub struct Dataplane {
     pub balancer: Mutex<Balancer>,
+    pub compiler: Compiler,
     pub clock: Clock,
     pub sync: Option<FlowSyncer>,
     pub captures: Arc<Captures>,
@@ -53,7 +56,9 @@ pub struct Dataplane {
     /// The configuration at start, without its networks and services.
     settings: Config,
     /// Whether the file has ever had a network. If not, the tables are an agent's.
-    file_has_tables: Mutex<bool>,
+    file_has_tables: AtomicBool,
+    /// Whether anything has come through the socket since the file was applied.
+    departs_from_file: AtomicBool,
     keeper: Option<Keeper>,
     huge_pages: bool,
     instance: String,
@@ -132,8 +137,10 @@ impl Runtime {
         let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;
         let outranks_file = restored.as_ref().is_some_and(|restored| restored.outranks_file);
         let sync = sync.map(|sync| sync.start(&mut balancer, clock)).transpose()?;
+        let (compiler, jobs) = Compiler::new();
         let dataplane = Arc::new(Dataplane {
             balancer: Mutex::new(balancer),
+            compiler,
             clock,
             sync,
             captures: Captures::new(cores.workers.len()),
@@ -141,13 +148,16 @@ impl Runtime {
             presence,
             ports,
             settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },
-            file_has_tables: Mutex::new(!config.networks.is_empty()),
+            file_has_tables: AtomicBool::new(!config.networks.is_empty()),
+            departs_from_file: AtomicBool::new(false),
             keeper: restored.map(|restored| restored.keeper),
             huge_pages,
             instance: format!("{:016x}", random::word()),
             workers: cores.workers.iter().map(|&core| (core, Arc::default())).collect(),
         });
         dataplane.begin(config, outranks_file)?;
+        dataplane.tend_state();
+        jobs.spawn(Arc::downgrade(&dataplane)).context("cannot start a thread")?;
 
         let mut runtime = Self { dataplane, gate, stops: Vec::new(), threads: Vec::new() };
         runtime.spawn_threads(eal, lanes)?;

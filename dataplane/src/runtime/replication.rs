@@ -1,6 +1,7 @@
 //! Where flow sync meets the configuration.
 
 use sidelane_api::config::{Config, FlowSync};
+use sidelane_api::difference::Difference;
 
 use super::Dataplane;
 
@@ -10,6 +11,16 @@ impl Dataplane {
         if let Some((syncer, new)) = self.sync.as_ref().zip(new) {
             syncer.set_peers_of_file(new.peers);
         }
+    }
+
+    /// What [`Self::follow_peers`] would change.
+    pub(super) fn other_peers(&self, new: Option<&FlowSync>) -> Vec<Difference> {
+        let both = self.sync_setting().zip(new).filter(|(old, new)| old.peers != new.peers);
+        Vec::from_iter(both.map(|(old, new)| Difference {
+            key: "sync.peers".into(),
+            old: old.peers.into(),
+            new: new.peers.clone().into(),
+        }))
     }
 
     pub(super) fn sync_setting(&self) -> Option<FlowSync> {

@@ -38,11 +38,10 @@ impl Dataplane {
     }
 
     pub fn config(&self) -> Config {
-        let balancer = self.balancer.lock();
-        let services = balancer.service_configs().cloned().collect();
+        let in_force = self.balancer.lock().in_force();
         Config {
-            networks: balancer.network_configs(),
-            services,
+            networks: in_force.networks(),
+            services: in_force.services().cloned().collect(),
             sync: self.sync_setting(),
             ..self.settings.clone()
         }

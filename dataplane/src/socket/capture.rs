@@ -7,16 +7,15 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use sidelane_api::load;
 
 use super::refusal::Refusal;
-use super::routes::{Answer, Content, Shared, aside};
+use super::routes::{Answer, Content, Shared, aside, read};
 use crate::capture::{Capture, MOST_CAPTURES, Refused};
 
 const PAUSE: Duration = Duration::from_millis(10);
 
 pub async fn capture(State(dataplane): Shared, body: Content) -> Answer {
-    let query = load::body(&body?)?;
+    let query = aside(|| read(body)).await?;
     let capture = aside(move || Capture::start(dataplane, &query)).await?;
     let blocks = futures_util::stream::unfold(capture, async |mut capture| {
         loop {

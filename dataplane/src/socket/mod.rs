@@ -13,10 +13,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use axum::response::IntoResponse;
+use sidelane_api::load;
 
+use self::refusal::Refusal;
 pub use self::routes::aside;
 use crate::host::{socket_file, sys};
+use crate::http::{self, Limits};
 use crate::runtime::Dataplane;
+
+const LIMITS: Limits = Limits {
+    connections: 128,
+    body: load::MAX_BYTES,
+    refuse: |status, error| Refusal::new(status, error).into_response(),
+};
 
 /// Dropping this removes the file.
 pub struct Socket {
@@ -48,7 +58,7 @@ impl Socket {
 
     pub async fn serve(&self, dataplane: Arc<Dataplane>) -> Result<()> {
         let listener = tokio::net::UnixListener::from_std(self.listener.try_clone()?)?;
-        Ok(axum::serve(listener, routes::router(dataplane)).await?)
+        http::serve(async || Ok(listener.accept().await?.0), routes::router(dataplane), LIMITS).await
     }
 }
 

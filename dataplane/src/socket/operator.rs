@@ -1,5 +1,6 @@
 //! The routes that the shell and `top` need.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,15 +8,16 @@ use axum::Router;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path, Query, Request, State};
 use axum::http::request::Parts;
-use axum::http::{Uri, header};
+use axum::http::{HeaderMap, Uri, header};
 use axum::routing::{get, put};
 use serde::Deserialize;
 use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::{CounterSet, Flushed, Forwarding, Switched};
-use sidelane_api::{load, routes};
+use sidelane_api::routes;
+use sidelane_engine::Author;
 
 use super::refusal::Refusal;
-use super::routes::{Answer, Content, Shared, answer, aside};
+use super::routes::{Answer, Content, Shared, answer, aside, read};
 use crate::runtime::Dataplane;
 
 pub fn router() -> Router<Arc<Dataplane>> {
@@ -26,10 +28,25 @@ pub fn router() -> Router<Arc<Dataplane>> {
 }
 
 pub async fn notice_agent(State(dataplane): Shared, request: Request) -> Request {
-    if request.headers().get(header::USER_AGENT).is_some_and(|name| name == routes::AGENT) {
+    if is_agent(request.headers()) {
         dataplane.desk.has_agent.store(true, Relaxed);
     }
     request
+}
+
+fn is_agent(headers: &HeaderMap) -> bool {
+    headers.get(header::USER_AGENT).is_some_and(|name| name == routes::AGENT)
+}
+
+/// Who has sent a change.
+pub struct By(pub Author);
+
+impl<S: Sync> FromRequestParts<S> for By {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self(if is_agent(&parts.headers) { Author::Agent } else { Author::Operator }))
+    }
 }
 
 /// A filter whose names exist, so that a slip isn't taken for "no such connections".
@@ -100,7 +117,7 @@ async fn clear(shared: Shared, set: Set, uri: Uri) -> Answer {
 
 async fn set_forwarding(shared: Shared, body: Content) -> Answer {
     answer(shared, |dataplane| {
-        let Forwarding { running } = load::body(&body?)?;
+        let Forwarding { running } = read(body)?;
         Ok(Switched { changed: dataplane.set_forwarding(running) })
     })
     .await

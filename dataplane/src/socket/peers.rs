@@ -1,12 +1,11 @@
 //! The routes of flow sync.
 
 use axum::http::StatusCode;
-use sidelane_api::load;
 use sidelane_api::messages::Peers;
 use sidelane_api::sync::check_peers;
 
 use super::refusal::Refusal;
-use super::routes::{Answer, Content, Shared, answer};
+use super::routes::{Answer, Content, Shared, answer, read};
 use crate::runtime::Dataplane;
 use crate::sync::FlowSyncer;
 
@@ -21,7 +20,7 @@ pub async fn list(shared: Shared) -> Answer {
 
 pub async fn set(shared: Shared, body: Content) -> Answer {
     answer(shared, |dataplane| {
-        let (syncer, given) = (syncer(dataplane)?, load::body::<Peers>(&body?)?);
+        let (syncer, given) = (syncer(dataplane)?, read::<Peers>(body)?);
         let problems = check_peers(&given.peers);
         if !problems.is_empty() {
             return Err(Refusal::invalid(problems));

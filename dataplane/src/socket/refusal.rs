@@ -6,19 +6,19 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use sidelane_api::load;
 use sidelane_api::messages::ErrorBody;
-use sidelane_api::validate::Problem;
+use sidelane_api::validate::{Problem, abridged, legible};
 use sidelane_engine::Error;
 
 pub struct Refusal(StatusCode, ErrorBody);
 
 impl Refusal {
     pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
-        Self(status, ErrorBody { error: error.into(), problems: Vec::new() })
+        Self(status, ErrorBody { error: legible(error.into()), problems: Vec::new() })
     }
 
     pub fn invalid(problems: Vec<Problem>) -> Self {
         let error = "the request was refused, and nothing has changed".into();
-        Self(StatusCode::BAD_REQUEST, ErrorBody { error, problems })
+        Self(StatusCode::BAD_REQUEST, ErrorBody { error, problems: abridged(problems) })
     }
 
     /// `kind` is a noun of the configuration, such as `network`.
@@ -46,15 +46,18 @@ impl From<Error> for Refusal {
 
 impl From<load::Error> for Refusal {
     fn from(error: load::Error) -> Self {
-        Self::invalid(error.into_problems())
+        match error.problems() {
+            [located] if error.lacks_memory() => {
+                Self::new(StatusCode::INSUFFICIENT_STORAGE, located.problem.to_string())
+            }
+            _ => Self::invalid(error.into_problems()),
+        }
     }
 }
 
 impl From<BytesRejection> for Refusal {
     fn from(rejection: BytesRejection) -> Self {
-        let limit = load::MAX_BYTES >> 20;
-        let error = format!("{}; a body may have {limit} MiB", rejection.body_text());
-        Self::new(rejection.status(), error)
+        Self::new(rejection.status(), rejection.body_text())
     }
 }
 

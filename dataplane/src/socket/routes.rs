@@ -10,6 +10,7 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, patch, post, put};
 use axum::{Json, Router, middleware};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sidelane_api::config::Service;
 use sidelane_api::filter::ConnectionFilter;
@@ -18,10 +19,11 @@ use sidelane_api::validate::Problem;
 use sidelane_api::{load, routes};
 use sidelane_engine::Cursor;
 
-use super::operator::{self, Chosen};
+use super::operator::{self, By, Chosen};
 use super::refusal::Refusal;
 use super::{capture, peers};
-use crate::runtime::{Dataplane, Omitted};
+use crate::host::memory;
+use crate::runtime::Dataplane;
 
 pub type Shared = State<Arc<Dataplane>>;
 pub type Content = Result<Bytes, BytesRejection>;
@@ -31,6 +33,7 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
     Router::new()
         .route(routes::STATUS, get(status))
         .route(routes::CONFIG, get(config).put(apply))
+        .route(routes::PREVIEW, post(preview))
         .route(routes::SERVICES, get(services).patch(change))
         .route(routes::SERVICE, put(put_service).delete(delete_service))
         .route(routes::CLIENTS, patch(change_clients))
@@ -49,7 +52,7 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
         .method_not_allowed_fallback(|method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri)
         })
-        .layer(DefaultBodyLimit::max(load::MAX_BYTES))
+        .layer(DefaultBodyLimit::disable())
         .layer(middleware::map_request_with_state(dataplane.clone(), operator::notice_agent))
         .with_state(dataplane)
 }
@@ -58,7 +61,7 @@ async fn no_route(status: StatusCode, method: Method, uri: Uri) -> Refusal {
     Refusal::new(status, format!("{method} {} is not a route; see docs/socket.md", uri.path()))
 }
 
-/// Building tables, or waiting for whoever does, must not hold up the thread that takes signals.
+/// Making a long listing, or waiting for the balancer, must not hold up the thread that takes signals.
 pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("a panic aborts the process")
 }
@@ -68,6 +71,19 @@ pub async fn answer<T: Serialize>(
     work: impl FnOnce(&Dataplane) -> Result<T, Refusal> + Send + 'static,
 ) -> Answer {
     aside(move || Ok(Json(work(&dataplane)?).into_response())).await
+}
+
+/// Answers a change. Changes wait for each other, and nothing else waits for them.
+async fn compile<T: Serialize>(
+    State(dataplane): Shared,
+    work: impl FnOnce(&Dataplane) -> Result<T, Refusal> + Send + 'static,
+) -> Answer {
+    dataplane.compiler.run(|dataplane| Ok(Json(work(dataplane)?).into_response())).await
+}
+
+pub fn read<T: DeserializeOwned>(body: Content) -> Result<T, Refusal> {
+    let body = body?;
+    Ok(load::body_within(&body, memory::room().heap())?)
 }
 
 /// `?network=NAME`, checked to exist.
@@ -118,39 +134,43 @@ async fn config(shared: Shared) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.config())).await
 }
 
-async fn apply(shared: Shared, body: Content) -> Answer {
-    answer(shared, |dataplane| Ok(dataplane.apply(load::body(&body?)?, Omitted::Keeps)?)).await
+async fn apply(shared: Shared, By(author): By, body: Content) -> Answer {
+    compile(shared, move |dataplane| Ok(dataplane.apply(read(body)?, author)?)).await
 }
 
-async fn change(shared: Shared, body: Content) -> Answer {
-    answer(shared, |dataplane| Ok(dataplane.change(load::body(&body?)?)?)).await
+async fn preview(shared: Shared, By(author): By, body: Content) -> Answer {
+    compile(shared, move |dataplane| Ok(dataplane.preview(read(body)?, author)?)).await
+}
+
+async fn change(shared: Shared, By(author): By, body: Content) -> Answer {
+    compile(shared, move |dataplane| Ok(dataplane.change(read(body)?, author)?)).await
 }
 
 async fn change_clients(shared: Shared, body: Content) -> Answer {
-    answer(shared, |dataplane| Ok(dataplane.change_clients(load::body(&body?)?)?)).await
+    compile(shared, |dataplane| Ok(dataplane.change_clients(read(body)?)?)).await
 }
 
 type Name = Result<Path<String>, axum::extract::rejection::PathRejection>;
 
-async fn put_service(shared: Shared, name: Name, body: Content) -> Answer {
-    answer(shared, |dataplane| {
-        let (Path(name), service) = (name?, load::body::<Service>(&body?)?);
+async fn put_service(shared: Shared, By(author): By, name: Name, body: Content) -> Answer {
+    compile(shared, move |dataplane| {
+        let (Path(name), service) = (name?, read::<Service>(body)?);
         if service.name != name {
             let cause = format!("the body names `{}` but the path names `{name}`", service.name);
             return Err(Refusal::invalid(vec![Problem::new("name", cause, "make them agree")]));
         }
-        Ok(dataplane.change(ServiceChanges { put: vec![service], delete: Vec::new() })?)
+        Ok(dataplane.change(ServiceChanges { put: vec![service], delete: Vec::new() }, author)?)
     })
     .await
 }
 
-async fn delete_service(shared: Shared, name: Name) -> Answer {
-    answer(shared, |dataplane| {
+async fn delete_service(shared: Shared, By(author): By, name: Name) -> Answer {
+    compile(shared, move |dataplane| {
         let Path(name) = name?;
         if dataplane.balancer.lock().service_config(&name).is_none() {
             return Err(Refusal::unknown("service", &name));
         }
-        Ok(dataplane.change(ServiceChanges { put: Vec::new(), delete: vec![name] })?)
+        Ok(dataplane.change(ServiceChanges { put: Vec::new(), delete: vec![name] }, author)?)
     })
     .await
 }
@@ -187,7 +207,7 @@ async fn drops(shared: Shared, filter: Filter) -> Answer {
 
 async fn explain(shared: Shared, body: Content) -> Answer {
     answer(shared, |dataplane| {
-        let query = load::body(&body?)?;
+        let query = read(body)?;
         Ok(dataplane.balancer.lock().explain(&query, dataplane.clock.now())?)
     })
     .await

@@ -1,5 +1,6 @@
 //! The state directory as a place: its lock, its file system, and the files that are ours.
 
+use std::cell::RefCell;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -9,7 +10,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 
 use super::OpenError;
+use super::format::{is_table, read_words};
+use super::home::Home;
 use super::sys::{self, FileSystem};
+use crate::host::{huge_pages, memory};
 
 /// Files without it are somebody else's, and are never touched.
 const PREFIX: &str = "sidelane.";
@@ -18,8 +22,6 @@ const DRAFT: &str = "draft";
 /// Not the directory itself: DPDK locks a hugetlbfs's root as it starts, and would wait for ever.
 const LOCK: &str = "lock";
 const DAMAGED: &str = "damaged";
-/// A process that was killed a moment ago has the lock until the kernel has torn it down.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// The only size that tables are aligned for. A larger one would be spent on each small file too.
 const HUGE_PAGE: u64 = 2 << 20;
 
@@ -28,17 +30,26 @@ pub struct Directory {
     pub path: PathBuf,
     pub is_hugetlbfs: bool,
     /// Files are a multiple of this long.
-    page: u64,
-    _lock: File,
+    pub page: u64,
+    /// If nobody has asked for this directory.
+    pub home: Option<Home>,
+    lock: RefCell<File>,
+}
+
+#[derive(PartialEq)]
+pub struct Stamp {
+    inode: (u64, u64),
+    length: u64,
+    /// Words that are written only once.
+    fixed_part: [u64; 4],
 }
 
 impl Directory {
-    pub fn lock(path: &Path) -> Result<Self, OpenError> {
+    pub fn lock(path: &Path, patience: Duration) -> Result<Self, OpenError> {
         let shown = path.display();
         let unusable = || format!("cannot use {shown} for --state-dir; choose another directory");
         let absolute = std::path::absolute(path).with_context(unusable)?;
-        let nearest = absolute.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
-        let (is_hugetlbfs, page) = match sys::file_system(nearest).with_context(unusable)? {
+        let (is_hugetlbfs, page) = match file_system(&absolute).with_context(unusable)? {
             FileSystem::Tmpfs { page } => (false, page),
             FileSystem::Hugetlbfs { page: HUGE_PAGE } => (true, HUGE_PAGE),
             FileSystem::Hugetlbfs { page } => {
@@ -56,24 +67,53 @@ impl Directory {
                 )));
             }
         };
-        DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
-        let mut options = OpenOptions::new();
-        options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-        let lock = options.open(path.join(format!("{PREFIX}{LOCK}"))).with_context(unusable)?;
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        while let Err(error) = lock.try_lock() {
-            match error {
-                TryLockError::WouldBlock if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(10));
+        let deadline = Instant::now() + patience;
+        loop {
+            match take_lock(&absolute) {
+                Ok(lock) => {
+                    let lock = RefCell::new(lock);
+                    return Ok(Self { path: absolute, is_hugetlbfs, page, home: None, lock });
                 }
-                TryLockError::WouldBlock => Err(anyhow!(
+                Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                    Err(anyhow!(error).context(unusable()))?;
+                }
+                Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+                Err(_) => Err(anyhow!(
                     "another balancer is using the state directory {shown}; stop it, or give each \
                      its own --state-dir"
                 ))?,
-                TryLockError::Error(error) => Err(anyhow!(error).context(unusable()))?,
             }
         }
-        Ok(Self { path: absolute, is_hugetlbfs, page, _lock: lock })
+    }
+
+    /// Makes the directory and its lock again if somebody has removed them.
+    pub fn hold(&self) -> io::Result<()> {
+        let held = self.lock.borrow().metadata()?;
+        let named = self.path_of(LOCK).symlink_metadata();
+        if named.is_ok_and(|named| (named.dev(), named.ino()) == (held.dev(), held.ino())) {
+            return Ok(());
+        }
+        if matches!(file_system(&self.path)?, FileSystem::Other) {
+            return Err(io::Error::other("it is no longer in memory"));
+        }
+        self.home.iter().try_for_each(Home::make)?;
+        self.lock.replace(take_lock(&self.path)?);
+        Ok(())
+    }
+
+    /// What changes when somebody else removes, replaces or cuts a file. `None` if it is gone.
+    pub fn stamp(&self, name: &str) -> Option<Stamp> {
+        let file = self.open(name).ok()??;
+        let found = file.metadata().ok()?;
+        let offset = if is_table(name) { found.len().saturating_sub(32) } else { 8 };
+        let fixed_part = read_words(&file, offset).unwrap_or_default();
+        Some(Stamp { inode: (found.dev(), found.ino()), length: found.len(), fixed_part })
+    }
+
+    /// Whether it is worth trying again, which takes all the room that there is for a moment.
+    pub fn may_take(&self, bytes: u64) -> bool {
+        sys::free_bytes(&self.lock.borrow()).is_none_or(|free| bytes <= free)
+            && (!self.is_hugetlbfs || huge_pages::shortage(Path::new("/"), bytes).is_none())
     }
 
     pub fn path_of(&self, name: &str) -> PathBuf {
@@ -115,6 +155,7 @@ impl Directory {
 
     /// A zeroed file of at least this length, which no later start sees before [`Self::commit`].
     pub fn draft(&self, bytes: u64) -> io::Result<File> {
+        self.hold()?;
         self.discard_draft();
         let mut options = OpenOptions::new();
         options.read(true).write(true).create_new(true).mode(0o600);
@@ -125,7 +166,10 @@ impl Directory {
 
     /// Gets a file all of its pages, since a write through a mapping that finds none is fatal.
     pub fn reserve(&self, file: &File, bytes: u64) -> io::Result<()> {
-        let allocate = || sys::allocate(file, bytes.next_multiple_of(self.page));
+        let bytes = bytes.next_multiple_of(self.page);
+        let allocate = || {
+            if self.is_hugetlbfs { sys::allocate(file, bytes) } else { allocate_memory(file, bytes) }
+        };
         allocate().or_else(|error| {
             fs::remove_dir_all(self.path_of(DAMAGED)).map_err(|_| error)?;
             tracing::warn!("removed {} to make room", self.path_of(DAMAGED).display());
@@ -166,8 +210,38 @@ impl Directory {
     pub fn remedy(&self) -> &'static str {
         if self.is_hugetlbfs {
             "add huge pages or raise the pod's hugepages-2Mi limit, or lower `connections`"
+        } else if self.home.is_some() {
+            "enlarge the tmpfs, lower `connections`, or give another --state-dir or --no-state"
         } else {
             "enlarge the tmpfs or raise the emptyDir's sizeLimit, or lower `connections`"
+        }
+    }
+}
+
+/// A tmpfs may be larger than the memory that the process may use, and then filling it kills.
+pub fn allocate_memory(file: &File, bytes: u64) -> io::Result<()> {
+    if bytes.saturating_sub(512 * file.metadata()?.blocks()) > memory::room().memory {
+        return Err(ErrorKind::OutOfMemory.into());
+    }
+    sys::allocate(file, bytes)
+}
+
+/// That of the directory, or of where it would be made.
+fn file_system(absolute: &Path) -> io::Result<FileSystem> {
+    sys::file_system(absolute.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(absolute))
+}
+
+/// Makes the directory if need be. Fails with `WouldBlock` if another process has it.
+fn take_lock(directory: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    let lock = options.open(directory.join(format!("{PREFIX}{LOCK}")))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::Error(error)) => Err(error),
+        Err(TryLockError::WouldBlock) => {
+            Err(io::Error::new(ErrorKind::WouldBlock, "another balancer is using it"))
         }
     }
 }

@@ -38,6 +38,8 @@ pub struct Reading {
 pub struct FileDigest(u64);
 
 impl FileDigest {
+    pub const NONE: Self = Self(0);
+
     pub fn of(config: &Config) -> Self {
         let text = serde_json::to_vec(&(&config.networks, &config.services));
         Self(xxhash_rust::xxh3::xxh3_64(&text.expect("its maps have keys that JSON can hold")))
@@ -68,7 +70,7 @@ impl Contents {
         Self {
             key: Key(std::array::from_fn(|_| random::word())),
             last_reading: Reading { since_boot: sys::millis_since_boot(), engine: 0 },
-            file_digest: FileDigest(0),
+            file_digest: FileDigest::NONE,
         }
     }
 

@@ -55,6 +55,15 @@ impl Journal {
         Ok(journal)
     }
 
+    /// Goes on with a journal that has been read, which takes no new room.
+    pub fn reopen(directory: &Directory, file: &File) -> io::Result<Self> {
+        let [word] = format::read_words(file, 0).map_err(io::Error::other)?;
+        // A copy may have holes.
+        directory.reserve(file, file.metadata()?.len())?;
+        let (length, checksum) = (word as u32 as usize, (word >> 32) as u32);
+        Ok(Self { writer: Writer::new(file)?, length, checksum })
+    }
+
     /// Whether there was room.
     pub fn append(&mut self, change: &Saved) -> bool {
         let line = line(change);

@@ -1,63 +1,89 @@
 //! Keeps the directory current while the balancer runs. Forwarding goes on whatever happens to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use sidelane_api::messages::StateStatus;
 use sidelane_engine::table::Recover;
 use sidelane_engine::{NeededTable, Saved, Store, Time};
 
-use super::directory::Directory;
-use super::format::{JOURNAL, Key};
-use super::header::{FileDigest, Header, Reading};
+use super::directory::{Directory, Stamp, allocate_memory};
+use super::format::{HEADER, JOURNAL, table_file};
+use super::header::{Contents, FileDigest, Header, Reading};
 use super::journal::Journal;
+use super::mapping::{Guard, bytes_of};
 use super::sys;
 use super::tables::{self, Tables};
 
-/// How often the clocks are compared, and a journal that could not be written is tried again.
-const INTERVAL: Duration = Duration::from_secs(1);
+/// What is unsaved if the header or the journal is.
 const CONFIGURATION: &str = "configuration";
 
 /// The open files, and what has become of the attempts to write them.
 pub(super) struct Books {
     pub directory: Directory,
-    key: Key,
+    contents: Contents,
     header: Header,
-    /// `None` until this process has written one, and while that fails.
+    /// `None` while the file lacks a change.
     journal: Option<Journal>,
+    /// By table.
+    guards: HashMap<String, Guard>,
+    /// Of the files that this process has open, by their names.
+    stamps: HashMap<String, Stamp>,
+    /// The files that somebody else has removed or changed, until they are written again.
+    lost: BTreeSet<String>,
     pub restored_connections: usize,
-    /// The tables, and perhaps the configuration, that found no room.
+    /// The tables, and perhaps the configuration, that could not be written.
     unsaved: BTreeSet<String>,
-    next_reading: Time,
 }
 
 impl Books {
-    pub fn new(directory: Directory, key: Key, header: Header) -> Self {
-        Self {
+    pub fn new(directory: Directory, contents: Contents, header: Header) -> Self {
+        let mut books = Self {
             directory,
-            key,
+            contents,
             header,
             journal: None,
+            guards: HashMap::new(),
+            stamps: HashMap::new(),
+            lost: BTreeSet::new(),
             restored_connections: 0,
             unsaved: BTreeSet::new(),
-            next_reading: Time::default(),
-        }
+        };
+        books.watch(HEADER);
+        books
     }
 
     fn tables(&self) -> Tables<'_> {
-        Tables { directory: &self.directory, key: self.key }
+        Tables { directory: &self.directory, key: self.contents.key }
+    }
+
+    /// If this fails, the journal is written anew.
+    pub fn reopen_journal(&mut self) {
+        let file = self.directory.open(JOURNAL).ok().flatten();
+        self.journal = file.and_then(|file| Journal::reopen(&self.directory, &file).ok());
+        self.watch(JOURNAL);
     }
 
     /// Gives each table the entries that its file has, or else a new file.
     pub fn restore_tables(&mut self, needed: Vec<NeededTable>) -> anyhow::Result<()> {
         let mut absent = Vec::new();
         for needed in needed {
-            match self.tables().take_up(&needed)? {
-                Some(entries) if needed.lists_connections() => self.restored_connections += entries,
-                Some(_) => {}
-                None => absent.push(needed),
+            match self.tables().take_up(&needed) {
+                Ok(Some(entries)) => {
+                    self.restored_connections += if needed.lists_connections() { entries } else { 0 };
+                    self.guard(&needed.name, needed.table);
+                    self.watch(&table_file(&needed.name));
+                }
+                Ok(None) => absent.push(needed),
+                // State that nobody has asked for must not keep a balancer from starting.
+                Err(error) if self.directory.home.is_some() => {
+                    tracing::warn!("the flows in {} choose their backends again: {error:#}", needed.name);
+                    self.directory.remove(&table_file(&needed.name))?;
+                    absent.push(needed);
+                }
+                Err(error) => return Err(error),
             }
         }
         // Last, so that they don't take the room that a table with flows needs to grow.
@@ -67,90 +93,193 @@ impl Books {
         Ok(())
     }
 
-    fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
-        let Err(error) = self.tables().create(name, table) else { return true };
-        tracing::error!(
-            "the flows in {name} will not survive a restart: {} cannot take the table's {} MiB: \
-             {error}; {}, and restart",
-            self.directory.path.display(),
-            tables::mebibytes(table),
-            self.directory.remedy()
-        );
-        self.unsaved.insert(name.into());
-        false
+    fn guard(&mut self, name: &str, table: &dyn Recover) {
+        self.guards.insert(name.into(), Guard::of_table(table, self.directory.page as usize));
     }
 
-    fn rewrite(&mut self, whole: &Saved) {
-        let mut outcome = Journal::create(&self.directory, self.key, whole);
-        if outcome.is_err() {
-            // It lacks a change, so it would give the entries wrong backends. Its room may do.
-            self.journal = None;
-            if let Err(error) = self.directory.remove(JOURNAL) {
-                let path = self.directory.path_of(JOURNAL);
-                tracing::error!("remove {} before the next start: {error}", path.display());
-            }
-            outcome = Journal::create(&self.directory, self.key, whole);
+    fn watch(&mut self, file: &str) {
+        self.stamps.extend(self.directory.stamp(file).map(|stamp| (file.into(), stamp)));
+        if self.lost.remove(file) {
+            tracing::info!("{} is written again", self.directory.path_of(file).display());
         }
+    }
+
+    fn notice_losses(&mut self) {
+        for (file, known) in std::mem::take(&mut self.stamps) {
+            let fate = match self.directory.stamp(&file) {
+                Some(found) if found == known => {
+                    self.stamps.insert(file, known);
+                    continue;
+                }
+                Some(_) => "was truncated or overwritten, and flows that it had may choose again",
+                None => "was removed",
+            };
+            let path = self.directory.path_of(&file);
+            tracing::warn!("{} {fate}; leave the state directory to the balancer", path.display());
+            self.journal.take_if(|_| file == JOURNAL);
+            self.lost.insert(file);
+        }
+    }
+
+    fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
+        self.guard(name, table);
+        let outcome = self.tables().create(name, table);
+        self.note_table(name, table, outcome)
+    }
+
+    /// Gives a table that is in use a new file.
+    fn rewrite_table(&mut self, name: &str, table: &dyn Recover) {
+        let (guard, bytes) = (&self.guards[name], bytes_of(table) as u64);
+        let rewrite = || {
+            guard.move_table(table, &self.tables().blank(name, table)?)?;
+            self.directory.commit(&table_file(name))
+        };
+        let outcome = if !self.unsaved.contains(name) {
+            // The lost file keeps its room for as long as the table is in it.
+            rewrite().or_else(|_| {
+                let refuge = sys::nameless_file()?;
+                allocate_memory(&refuge, bytes)?;
+                guard.move_table(table, &refuge).and_then(|()| rewrite())
+            })
+        } else if self.directory.may_take(bytes) {
+            rewrite()
+        } else {
+            return;
+        };
+        self.note_table(name, table, outcome);
+    }
+
+    fn note_table(&mut self, name: &str, table: &dyn Recover, outcome: io::Result<()>) -> bool {
         match &outcome {
-            Ok(_) if self.unsaved.remove(CONFIGURATION) => {
+            Ok(()) => {
+                self.watch(&table_file(name));
+                if self.unsaved.remove(name) {
+                    tracing::info!("the flows in {name} are saved again");
+                }
+            }
+            Err(error) if self.unsaved.insert(name.into()) => tracing::error!(
+                "the flows in {name} will not survive a restart: {} cannot take the table's {} MiB: \
+                 {error}; {}",
+                self.directory.path.display(),
+                tables::mebibytes(table),
+                self.directory.remedy()
+            ),
+            Err(_) => {}
+        }
+        outcome.is_ok()
+    }
+
+    /// Writes the header and the journal where they are wanting. A journal that lacks changes stays
+    /// until its successor is whole: it is still true of the backends that it has.
+    fn rewrite_configuration(&mut self, whole: &dyn Fn() -> Saved) {
+        let mut rewrite = || {
+            self.directory.hold()?;
+            if self.lost.contains(HEADER) {
+                let file_digest = FileDigest::NONE;
+                self.header = Header::create(&self.directory, Contents { file_digest, ..self.contents })?;
+                self.watch(HEADER);
+            }
+            if self.journal.is_none() {
+                self.journal = Some(Journal::create(&self.directory, self.contents.key, &whole())?);
+                self.watch(JOURNAL);
+            }
+            io::Result::Ok(())
+        };
+        match rewrite() {
+            Ok(()) if self.unsaved.remove(CONFIGURATION) => {
                 tracing::info!("the configuration is saved again");
             }
             Err(error) if self.unsaved.insert(CONFIGURATION.into()) => tracing::error!(
-                "no flow will survive a restart: {} cannot take the configuration: {error}; {}",
+                "a restart would lose the latest changes: {} cannot take the configuration: {error}; {}",
                 self.directory.path.display(),
                 self.directory.remedy()
             ),
             _ => {}
         }
-        self.journal = outcome.ok();
+        self.note_file();
     }
 
-    fn is_failing(&self) -> bool {
-        self.unsaved.contains(CONFIGURATION)
+    /// The file counts as applied only once the journal has what it changed.
+    fn note_file(&mut self) {
+        if self.journal.is_some() {
+            self.header.note_file(self.contents.file_digest);
+        }
+    }
+
+    fn status(&self) -> StateStatus {
+        StateStatus {
+            directory: self.directory.path.display().to_string(),
+            restored_connections: self.restored_connections,
+            unsaved: self.unsaved.iter().cloned().collect(),
+        }
     }
 }
 
 #[derive(Clone)]
-pub struct Keeper(pub(super) Arc<Mutex<Books>>);
+pub struct Keeper {
+    books: Arc<Mutex<Books>>,
+    /// A copy, so that nobody who asks waits for a file to be written.
+    status: Arc<Mutex<StateStatus>>,
+}
 
 impl Keeper {
+    pub(super) fn new(books: Books) -> Self {
+        Self { status: Arc::new(Mutex::new(books.status())), books: Arc::new(Mutex::new(books)) }
+    }
+
+    fn with_books<T>(&self, work: impl FnOnce(&mut Books) -> T) -> T {
+        let mut books = self.books.lock();
+        let outcome = work(&mut books);
+        *self.status.lock() = books.status();
+        outcome
+    }
+
     /// Notes that the configuration file has been applied.
     pub fn note_file(&self, digest: FileDigest) {
-        self.0.lock().header.note_file(digest);
+        let mut books = self.books.lock();
+        books.contents.file_digest = digest;
+        books.note_file();
     }
 
     pub fn status(&self) -> StateStatus {
-        let books = self.0.lock();
-        StateStatus {
-            directory: books.directory.path.display().to_string(),
-            restored_connections: books.restored_connections,
-            unsaved: books.unsaved.iter().cloned().collect(),
-        }
+        self.status.lock().clone()
     }
 }
 
 impl Store for Keeper {
     fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
-        self.0.lock().take_table(name, table)
+        self.with_books(|books| books.take_table(name, table))
     }
 
     fn save(&mut self, change: &Saved, whole: &dyn Fn() -> Saved) {
-        let mut books = self.0.lock();
-        if !books.is_failing() && !books.journal.as_mut().is_some_and(|it| it.append(change)) {
-            books.rewrite(&whole());
-        }
+        self.with_books(|books| {
+            books.journal.take_if(|journal| !journal.append(change));
+            if books.journal.is_none() && !books.unsaved.contains(CONFIGURATION) {
+                books.rewrite_configuration(whole);
+            }
+        });
     }
 
-    fn tick(&mut self, now: Time, whole: &dyn Fn() -> Saved) {
-        let mut books = self.0.lock();
-        if now < books.next_reading {
-            return;
-        }
-        books.next_reading = now + INTERVAL;
-        let reading = Reading { since_boot: sys::millis_since_boot(), engine: now.as_millis() };
-        books.header.note_time(reading);
-        if books.is_failing() {
-            books.rewrite(&whole());
-        }
+    fn tend(&mut self, now: Time, tables: &[(String, &dyn Recover)], whole: &dyn Fn() -> Saved) {
+        self.with_books(|books| {
+            books.notice_losses();
+            let reading = Reading { since_boot: sys::millis_since_boot(), engine: now.as_millis() };
+            books.contents.last_reading = reading;
+            books.header.note_time(reading);
+            books.rewrite_configuration(whole);
+            for (name, table) in tables {
+                if books.unsaved.contains(name) || books.lost.contains(&table_file(name)) {
+                    books.rewrite_table(name, *table);
+                }
+            }
+        });
+    }
+
+    fn is_current(&self) -> bool {
+        self.books.lock().journal.is_some()
+    }
+
+    fn has_own_memory(&self) -> bool {
+        self.books.lock().directory.is_hugetlbfs
     }
 }

@@ -1,4 +1,4 @@
-//! `--state-dir`: the connection tables and the configuration, in memory that outlasts the process.
+//! The state directory: the connection tables and the configuration, in memory that outlasts the process.
 //!
 //! The process may be killed at any instant, so a file gets its name only when it is whole, and
 //! afterwards changes by single words.
@@ -6,13 +6,14 @@
 mod directory;
 mod format;
 mod header;
+mod home;
 mod journal;
 mod keeper;
+mod mapping;
 mod sys;
 mod tables;
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -20,15 +21,20 @@ use directory::Directory;
 use format::{HEADER, JOURNAL};
 pub use header::FileDigest;
 use header::{Contents, Header, Unusable};
+use home::Home;
 use journal::Journal;
 use keeper::Books;
 pub use keeper::Keeper;
-use parking_lot::Mutex;
 use sidelane_api::config::Config;
 use sidelane_engine::{Balancer, Saved, Time};
 
 /// Longer than any timeout, and short enough that no entry's time has wrapped round.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(6 * 24 * 60 * 60);
+
+/// A process that was killed a moment ago has the lock until the kernel has torn it down.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// Longer, since the holder has given up the socket, and so is known to be on its way out.
+const HOME_PATIENCE: Duration = Duration::from_secs(5);
 
 pub enum OpenError {
     /// The directory is of the wrong kind.
@@ -59,7 +65,30 @@ pub struct Restored {
 
 impl State {
     pub fn open(path: &Path) -> Result<Self, OpenError> {
-        let directory = Directory::lock(path)?;
+        Self::read(Directory::lock(path, LOCK_PATIENCE)?)
+    }
+
+    /// The default directory of the balancer that has this socket, unless it can't be used.
+    pub fn open_default(socket: &Path) -> Option<Self> {
+        let open = || {
+            let home = Home::of(socket).and_then(|home| home.make().map(|()| home));
+            let home = home.context("cannot make a state directory in /dev/shm")?;
+            let mut directory = Directory::lock(&home.path, HOME_PATIENCE)?;
+            home.remove_abandoned();
+            directory.home = Some(home);
+            Self::read(directory)
+        };
+        let cause = match open() {
+            Ok(state) => return Some(state),
+            Err(OpenError::Unsuitable(_)) => anyhow!("/dev/shm is not a tmpfs"),
+            Err(OpenError::Failed(error)) => error,
+        };
+        tracing::warn!("no flow will survive a restart: {cause:#}; or give --state-dir or --no-state");
+        None
+    }
+
+    fn read(directory: Directory) -> Result<Self, OpenError> {
+        let path = directory.path.clone();
         let cannot = |directory: &Directory| {
             format!("cannot write in {}; {}", path.display(), directory.remedy())
         };
@@ -94,16 +123,16 @@ impl State {
 
     /// What the earlier process's clock would read now.
     pub fn now(&self) -> Time {
-        Time::from_millis(self.contents.last_reading.engine) + self.absence()
-    }
-
-    fn absence(&self) -> Duration {
-        Duration::from_millis(sys::millis_since_boot() - self.contents.last_reading.since_boot)
+        Time::from_millis(self.contents.last_reading.engine) + absence(self.contents)
     }
 
     /// Gives a new balancer the earlier one's configuration and flows, and keeps its own from here on.
     pub fn restore(mut self, balancer: &mut Balancer, file: &Config) -> Result<Restored> {
-        let (now, absence) = (self.now(), self.absence());
+        let (now, absence) = (self.now(), absence(self.contents));
+        let is_same_file = FileDigest::of(file) == self.contents.file_digest;
+        // Another file on the same socket may be meant for another job.
+        let file_is_news = !is_same_file && (!file.networks.is_empty() || self.directory.home.is_some());
+        let is_migrated = is_same_file && self.saved.as_mut().is_some_and(|it| it.complete_from(file));
         let has_configuration = match self.saved.take().map(|saved| balancer.restore(saved, now)) {
             Some(Err(error)) => {
                 let cause = format!("has a configuration that this release refuses ({error})");
@@ -122,7 +151,10 @@ impl State {
             }
         }
 
-        let mut books = Books::new(directory, contents.key, header);
+        let mut books = Books::new(directory, contents, header);
+        if has_configuration && !is_migrated {
+            books.reopen_journal();
+        }
         books.restore_tables(needed)?;
         if has_configuration {
             tracing::info!(
@@ -132,12 +164,15 @@ impl State {
                 books.directory.path.display()
             );
         }
-        let keeper = Keeper(Arc::new(Mutex::new(books)));
+        let keeper = Keeper::new(books);
         balancer.keep_in(Box::new(keeper.clone()));
-        let file_is_news =
-            !file.networks.is_empty() && FileDigest::of(file) != contents.file_digest;
         Ok(Restored { keeper, outranks_file: has_configuration && !file_is_news })
     }
+}
+
+/// How long no balancer has run.
+fn absence(contents: Contents) -> Duration {
+    Duration::from_millis(sys::millis_since_boot() - contents.last_reading.since_boot)
 }
 
 /// `None` if there is none to be believed. Then no table is left either.

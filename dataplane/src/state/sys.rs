@@ -5,13 +5,15 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapRaw};
+
+use super::mapping::Guard;
 
 pub enum FileSystem {
     Tmpfs { page: u64 },
@@ -35,6 +37,34 @@ pub fn file_system(path: &Path) -> io::Result<FileSystem> {
         libc::HUGETLBFS_MAGIC => FileSystem::Hugetlbfs { page },
         _ => FileSystem::Other,
     })
+}
+
+fn statistics(file: &File) -> io::Result<libc::statfs> {
+    // SAFETY: the answer is plain data, and the call writes only within it.
+    unsafe {
+        let mut found: libc::statfs = std::mem::zeroed();
+        if libc::fstatfs(file.as_raw_fd(), &mut found) < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(found)
+    }
+}
+
+/// On the file's file system. `None` if that has no size of its own.
+pub fn free_bytes(file: &File) -> Option<u64> {
+    let found = statistics(file).ok().filter(|found| found.f_blocks > 0)?;
+    Some(found.f_bavail.saturating_mul(found.f_bsize as u64))
+}
+
+/// A file in memory that is on no file system.
+pub fn nameless_file() -> io::Result<File> {
+    // SAFETY: the name is a C string, and nobody else has the new descriptor.
+    unsafe {
+        match libc::memfd_create(c"sidelane".as_ptr(), libc::MFD_CLOEXEC) {
+            ..0 => Err(io::Error::last_os_error()),
+            descriptor => Ok(File::from_raw_fd(descriptor)),
+        }
+    }
 }
 
 /// Backs the start of a file with pages, and lengthens it if need be.
@@ -65,28 +95,42 @@ pub fn millis_since_boot() -> u64 {
 }
 
 /// The only way to write a file on hugetlbfs. The file must have all of its pages.
-pub struct Writer(MmapRaw);
+pub struct Writer {
+    _guard: Guard,
+    map: MmapRaw,
+    page: usize,
+}
 
 impl Writer {
     pub fn new(file: &File) -> io::Result<Self> {
-        MmapRaw::map_raw(file).map(Self)
+        let (map, page) = (MmapRaw::map_raw(file)?, statistics(file)?.f_bsize as usize);
+        // SAFETY: the guard goes before the mapping, of which nothing is read.
+        Ok(Self { _guard: unsafe { Guard::new(map.as_ptr(), map.len(), page) }, map, page })
+    }
+
+    pub fn page(&self) -> usize {
+        self.page
+    }
+
+    pub fn populate(&self) {
+        let _ = self.map.advise(Advice::PopulateWrite);
     }
 
     pub fn capacity(&self) -> usize {
-        self.0.len()
+        self.map.len()
     }
 
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
-        assert!(offset <= self.0.len() && bytes.len() <= self.0.len() - offset);
+        assert!(offset <= self.map.len() && bytes.len() <= self.map.len() - offset);
         // SAFETY: the range is within the mapping, to which nothing has a reference.
-        unsafe { self.0.as_mut_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
+        unsafe { self.map.as_mut_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
     }
 
     /// Writes a word all at once and after all earlier writes, however the process ends.
     pub fn commit(&mut self, offset: usize, word: u64) {
-        assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len());
+        assert!(offset.is_multiple_of(8) && offset + 8 <= self.map.len());
         // SAFETY: the word is aligned and within the mapping, which only this value reaches.
-        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
             .store(word.to_le(), Release);
     }
 }

@@ -34,13 +34,18 @@ impl Tables<'_> {
     }
 
     fn draft(self, name: &str, table: &dyn Recover) -> io::Result<()> {
+        table.move_into(self.blank(name, table)?.as_fd())
+    }
+
+    /// A draft that has the table's layout and no entries.
+    pub fn blank(self, name: &str, table: &dyn Recover) -> io::Result<File> {
         let Layout { key_words, value_words, words, fingerprint } = table.layout();
         let file = self.directory.draft(8 * words + TRAILER)?;
         let mut writer = Writer::new(&file)?;
         let name = self.key.checksum(name.as_bytes()).into();
         let trailer = self.key.seal(&[name, key_words, value_words, words, fingerprint]);
         writer.write(writer.capacity() - trailer.len(), &trailer);
-        table.move_into(file.as_fd())
+        Ok(file)
     }
 
     /// Gives the table the entries that its file has, and tells how many. `None` if there is no file

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use sidelane_api::config::{self, BackendState, HashInput, Protocol, Topology};
 use xxhash_rust::xxh3::Xxh3;
@@ -17,6 +17,9 @@ use crate::snapshot::{
     Backend, Frontend, Members, Network, NextHop, Places, Pool, Service, Target,
 };
 
+/// By a digest of their members.
+type Maglevs = HashMap<u128, Weak<Maglev>>;
+
 pub struct Compiler {
     pub registry: Registry,
     pub hash_seed: u64,
@@ -24,8 +27,9 @@ pub struct Compiler {
     pub topology: Topology,
     /// One copy of the labels of each place that has clients.
     client_places: HashSet<Arc<Topology>>,
-    /// By a digest of their members.
-    maglevs: HashMap<u128, Weak<Maglev>>,
+    maglevs: Arc<Mutex<Maglevs>>,
+    /// In a rehearsal: the sizes of the tables that would have been built.
+    rehearsed: Option<HashMap<u128, usize>>,
     pub maglevs_built: usize,
     /// By service: the backends that fail its health check.
     pub down: HashMap<String, BTreeSet<String>>,
@@ -42,11 +46,57 @@ impl Compiler {
             topology: Topology::new(),
             client_places: HashSet::new(),
             maglevs,
+            rehearsed: None,
             maglevs_built: 0,
             down: HashMap::new(),
             groups,
             last_scope: 0,
         }
+    }
+
+    /// A compiler that has all that gives out ids. Until it is back, this one can only compile
+    /// services again as they are.
+    pub fn lend(&mut self) -> Self {
+        Self {
+            registry: std::mem::replace(&mut self.registry, Registry::new()),
+            client_places: std::mem::take(&mut self.client_places),
+            groups: std::mem::take(&mut self.groups),
+            last_scope: self.last_scope,
+            ..self.likeness()
+        }
+    }
+
+    pub fn take_back(&mut self, lent: Self) {
+        (self.registry, self.client_places) = (lent.registry, lent.client_places);
+        (self.groups, self.last_scope) = (lent.groups, lent.last_scope);
+    }
+
+    /// A compiler that only counts the Maglev tables that this one would build.
+    pub fn rehearsal(&self) -> Self {
+        Self { rehearsed: Some(HashMap::new()), ..self.likeness() }
+    }
+
+    pub fn rehearsed_bytes(&self) -> usize {
+        self.rehearsed.iter().flat_map(HashMap::values).sum()
+    }
+
+    fn likeness(&self) -> Self {
+        let down = self.down.iter().filter(|(_, down)| !down.is_empty());
+        Self {
+            topology: self.topology.clone(),
+            maglevs: self.maglevs.clone(),
+            down: down.map(|(service, down)| (service.clone(), down.clone())).collect(),
+            ..Self::new(self.hash_seed)
+        }
+    }
+
+    pub fn down_of(&self, service: &str) -> Option<&BTreeSet<String>> {
+        self.down.get(service).filter(|down| !down.is_empty())
+    }
+
+    /// Never held while a table is built.
+    fn maglevs(&self) -> MutexGuard<'_, Maglevs> {
+        self.maglevs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn service(
@@ -80,10 +130,8 @@ impl Compiler {
 
     /// Retires the ids that `old` has and `new` lacks.
     pub fn retire(&mut self, old: &Service, new: Option<&Service>, generation: u64) {
-        let frontends = new.map_or(&[][..], |new| &new.frontends);
-        for frontend in
-            old.frontends.iter().filter(|old| frontends.iter().all(|new| new.id != old.id))
-        {
+        let kept: HashSet<_> = new.iter().flat_map(|new| &new.frontends).map(|it| it.id).collect();
+        for frontend in old.frontends.iter().filter(|old| !kept.contains(&old.id)) {
             self.registry.frontends.retire(frontend.id, generation);
         }
         let is_kept = |old: &Backend| {
@@ -99,13 +147,13 @@ impl Compiler {
 
     /// Forgets the Maglev tables and the clients' places that no snapshot has any more.
     pub fn prune(&mut self) {
-        self.maglevs.retain(|_, maglev| maglev.strong_count() > 0);
+        self.maglevs().retain(|_, maglev| maglev.strong_count() > 0);
         self.client_places.retain(|place| Arc::strong_count(place) > 1);
     }
 
-    pub fn shared_copy(&mut self, place: Topology) -> Arc<Topology> {
-        self.client_places.get(&place).cloned().unwrap_or_else(|| {
-            let place = Arc::new(place);
+    pub fn shared_copy(&mut self, place: &Topology) -> Arc<Topology> {
+        self.client_places.get(place).cloned().unwrap_or_else(|| {
+            let place = Arc::new(place.clone());
             self.client_places.insert(place.clone());
             place
         })
@@ -121,8 +169,8 @@ impl Compiler {
             self.last_scope
         };
         match (&config.association_group, old) {
+            (group, Some(old)) if *group == old.config.association_group => old.scope,
             (Some(group), _) => *self.groups.entry(group.clone()).or_insert_with(fresh),
-            (None, Some(old)) if old.config.association_group.is_none() => old.scope,
             (None, _) => fresh(),
         }
     }
@@ -135,21 +183,19 @@ impl Compiler {
         places: &[Places],
         old: Option<&Service>,
     ) -> Vec<Frontend> {
-        let protocols = Protocol::ALL
-            .iter()
-            .filter(|&&protocol| config.ports.iter().any(|port| port.protocol == protocol));
+        let protocols = protocols(config);
+        let known = old.into_iter().flat_map(|old| &old.frontends);
+        let known = known.filter(|old| old.network == network.id);
+        let mut ids: HashMap<_, _> = known.map(|old| ((old.vip, old.protocol), old.id)).collect();
+        let inherited = self.registry.inherited(&config.name).into_iter().flat_map(|it| &it.frontends);
+        ids.extend(inherited.map(|&(vip, protocol, id)| ((vip, protocol), id)));
         let pairs = config
             .vips
             .iter()
-            .flat_map(|&vip| protocols.clone().map(move |&protocol| (vip, protocol)));
+            .flat_map(|&vip| protocols.iter().map(move |&protocol| (vip, protocol)));
         let frontend = |(vip, protocol)| {
-            let mut before = old.into_iter().flat_map(|old| &old.frontends);
-            let before = before
-                .find(|old| (old.network, old.vip, old.protocol) == (network.id, vip, protocol));
-            let id = before.map_or_else(
-                || self.registry.new_frontend(&config.name, vip, protocol),
-                |old| old.id,
-            );
+            let id = ids.get(&(vip, protocol)).copied();
+            let id = id.unwrap_or_else(|| self.registry.new_frontend());
             let (mode, gue_port, lifetime) =
                 (config.mode, config.gue_port(), Lifetime::new(config, protocol));
             Frontend {
@@ -181,14 +227,14 @@ impl Compiler {
         });
         let is_down = |it: &config::Backend| down.is_some_and(|down| down.contains(&it.identity()));
         let any_ready = weighted().any(|it| it.state == BackendState::Ready && !is_down(it));
+        let has_vip = [0, 1].map(|wanted| config.vips.iter().any(|&vip| family(vip) == wanted));
         let mut named: Vec<_> =
             config.backends.iter().map(config::Backend::identity).zip(0..).collect();
         named.sort();
         let backend = |(name, position): (String, usize)| {
             let backend = &config.backends[position];
-            let has_vip = |wanted| config.vips.iter().any(|&vip| family(vip) == wanted);
             let targets = [0, 1]
-                .map(|family| has_vip(family).then(|| target(backend, family, network)).flatten());
+                .map(|family| has_vip[family].then(|| target(backend, family, network)).flatten());
             // Translated flows can't follow a backend to another address, so that is a new one.
             let has_moved = |old: &Backend| {
                 let mut pairs =
@@ -246,14 +292,25 @@ impl Compiler {
             digest.update(name.as_bytes());
             digest.update(&weight.to_le_bytes());
         }
-        let known = self.maglevs.entry(digest.digest128()).or_default();
-        known.upgrade().unwrap_or_else(|| {
-            let maglev = Arc::new(Maglev::build(self.hash_seed, members));
-            *known = Arc::downgrade(&maglev);
-            self.maglevs_built += 1;
-            maglev
-        })
+        let digest = digest.digest128();
+        if let Some(known) = self.maglevs().get(&digest).and_then(Weak::upgrade) {
+            return known;
+        }
+        if let Some(rehearsed) = &mut self.rehearsed {
+            rehearsed.insert(digest, Maglev::bytes_for(members.len()));
+            return Arc::new(Maglev::Single);
+        }
+        let maglev = Arc::new(Maglev::build(self.hash_seed, members));
+        self.maglevs().insert(digest, Arc::downgrade(&maglev));
+        self.maglevs_built += 1;
+        maglev
     }
+}
+
+/// Those that a service has ports of.
+pub fn protocols(config: &config::Service) -> Vec<Protocol> {
+    let is_used = |protocol: &Protocol| config.ports.iter().any(|port| port.protocol == *protocol);
+    Protocol::ALL.iter().copied().filter(is_used).collect()
 }
 
 /// Where a backend's flows of one family go. Validation has left an address of the other family,

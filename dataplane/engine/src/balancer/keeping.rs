@@ -2,21 +2,18 @@
 
 use std::os::fd::BorrowedFd;
 
-use sidelane_api::config;
-use sidelane_api::messages::ServiceChanges;
 use sidelane_api::validate;
 
-use super::publish::{check_each, refuse};
+use super::draft::refuse;
 use super::registry::{Inheritance, Registry};
 use super::saved::{Saved, SavedNetwork, SavedService};
 use super::{Balancer, Error, sweeper};
 use crate::Time;
 use crate::records::Kind;
-use crate::snapshot::Tables;
 use crate::steer::Context;
 use crate::table::{Finding, Keying, Layout, Meta, Recover, Recovered, RecoveryError};
 
-/// Nothing here can fail. A store that has missed a change must see to it that nobody believes it.
+/// Nothing here can fail, and only a [`super::Draft`] calls it, so it may take its time.
 pub trait Store: Send {
     /// Offers a table that is about to get its first entry. Returns whether it was moved to a file.
     fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool;
@@ -24,8 +21,15 @@ pub trait Store: Send {
     /// Comes before any worker can see the change.
     fn save(&mut self, change: &Saved, whole: &dyn Fn() -> Saved);
 
-    /// Comes with every turn of housekeeping.
-    fn tick(&mut self, now: Time, whole: &dyn Fn() -> Saved);
+    /// Comes every second or so, with the tables in use by name. Workers go on writing to them.
+    fn tend(&mut self, now: Time, tables: &[(String, &dyn Recover)], whole: &dyn Fn() -> Saved);
+
+    /// Whether it has every change. While it doesn't, no id is used again, so that what it has
+    /// stays true of the entries that it can name.
+    fn is_current(&self) -> bool;
+
+    /// Whether its tables are on huge pages that were set aside.
+    fn has_own_memory(&self) -> bool;
 }
 
 /// A table that the restored services need.
@@ -63,7 +67,7 @@ impl NeededTable<'_> {
 }
 
 /// `None` for records that are too short-lived to be worth keeping.
-fn keying(kind: Kind) -> Option<Keying> {
+pub(super) fn keying(kind: Kind) -> Option<Keying> {
     match kind {
         Kind::Fragments(_) => None,
         Kind::Flows(_) | Kind::Nat(_) | Kind::Paths(_) | Kind::Affinity(_) => {
@@ -81,10 +85,10 @@ impl Balancer {
     ///
     /// Every other id is free. So before the next change, each of [`Self::needed_tables`] must be
     /// recovered, which removes the entries that have such ids, and all other tables discarded.
-    pub fn restore(&mut self, saved: Saved, now: Time) -> Result<(), Error> {
+    pub fn restore(&mut self, mut saved: Saved, now: Time) -> Result<(), Error> {
         let (mut networks, mut services) = (Vec::new(), Vec::new());
         let mut inheritance = Inheritance::default();
-        for SavedNetwork { id, config } in saved.networks.unwrap_or_default() {
+        for SavedNetwork { id, config } in saved.take_networks() {
             inheritance.networks.insert(config.name.clone(), id);
             networks.push(config);
         }
@@ -93,16 +97,15 @@ impl Balancer {
             services.push(config);
         }
         let mut problems = validate::networks(&networks);
-        problems.extend(check_each(&networks, &services, "services"));
+        problems.extend(validate::services("services", &networks, &services));
         problems.extend(validate::conflicts(&networks, services.iter()));
         refuse(problems)?;
         self.compiler.registry = Registry::inheriting(inheritance).ok_or_else(|| {
             Error::invalid("", "an id is out of range or given twice", "start afresh")
         })?;
         self.compiler.last_scope = saved.last_scope;
-        let changes = ServiceChanges { put: services, delete: Vec::new() };
-        let clients = self.take_clients(&mut networks);
-        let outcome = self.publish(Some(networks), clients, changes, now);
+        let drains = saved.drains.unwrap_or_default();
+        let outcome = self.at_once(now, |draft| draft.restore(networks, services, drains));
         self.compiler.registry.inheritance = None;
         outcome.map(drop)
     }
@@ -117,46 +120,5 @@ impl Balancer {
     /// Has every later change, and every table that one needs, go to `store`.
     pub fn keep_in(&mut self, store: Box<dyn Store>) {
         self.store = Some(store);
-    }
-
-    /// Whether a table that has just come into use is in a file, or is about to be.
-    pub(super) fn keep_table(&mut self, kind: Kind) -> bool {
-        let table = self.shared.records.table(kind);
-        keying(kind).is_some()
-            && (self.compiler.registry.inheritance.is_some()
-                || self.store.as_mut().is_some_and(|store| store.take_table(&kind.name(), table)))
-    }
-
-    /// Saves what `next`, which is about to be published, has that the current snapshot lacks.
-    pub(super) fn save(&mut self, next: &Tables, has_new_networks: bool, services: Vec<String>) {
-        let Some(mut store) = self.store.take() else { return };
-        let change = self.saved(has_new_networks.then_some(next), services.into_iter());
-        store.save(&change, &|| self.saved(Some(next), self.services.keys().cloned()));
-        self.store = Some(store);
-    }
-
-    pub(super) fn tick_store(&mut self, now: Time) {
-        let Some(mut store) = self.store.take() else { return };
-        store.tick(now, &|| self.saved(Some(self.tables()), self.services.keys().cloned()));
-        self.store = Some(store);
-    }
-
-    fn saved(&self, networks: Option<&Tables>, services: impl Iterator<Item = String>) -> Saved {
-        let with_ids = |tables: &Tables| {
-            let with_id = |config: &config::Network| {
-                let id = tables.networks.named(&config.name)?.id.0.into();
-                Some(SavedNetwork { id, config: config.clone() })
-            };
-            self.networks.iter().filter_map(with_id).collect()
-        };
-        let service = |name| {
-            let service = self.services.get(&name).map(|service| SavedService::new(service));
-            (name, service)
-        };
-        Saved {
-            networks: networks.map(with_ids),
-            services: services.map(service).collect(),
-            last_scope: self.compiler.last_scope,
-        }
     }
 }

@@ -1,13 +1,15 @@
 //! The publishing side: it applies configurations, does the housekeeping and reports.
 
 mod announcer;
-mod clients;
 mod compile;
+mod draft;
+mod drains;
 mod explain;
 mod fill;
 mod flush;
 mod frames;
 mod health;
+mod in_force;
 mod keeping;
 mod places;
 mod publish;
@@ -20,7 +22,7 @@ mod story;
 mod sweeper;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -28,10 +30,14 @@ use std::time::Duration;
 
 pub(crate) use announcer::Announcer;
 use compile::Compiler;
+pub use draft::{Draft, Room};
+pub use drains::{Author, Drains};
 pub use flush::Flush;
 pub use health::HealthNews;
 use health::Monitor;
+pub use in_force::InForce;
 pub use keeping::{NeededTable, Store};
+use publish::Succession;
 pub use report::Cursor;
 use resolver::Resolver;
 pub use saved::Saved;
@@ -92,8 +98,15 @@ pub struct Balancer {
     attachment: Attachment,
     shared: Arc<Shared>,
     publisher: Publisher<Tables>,
-    networks: Vec<config::Network>,
-    services: BTreeMap<String, Arc<Service>>,
+    networks: Arc<[config::Network]>,
+    services: Arc<BTreeMap<String, Arc<Service>>>,
+    drains: Drains,
+    /// The services that were compiled with other verdicts of their health check than the latest.
+    outdated: BTreeSet<String>,
+    /// The changes of backends that the resolver has yet to hear of.
+    unattached: VecDeque<Succession>,
+    /// No entry names an id that was retired up to this generation.
+    swept: u64,
     compiler: Compiler,
     resolver: Resolver,
     announcer: Announcer,
@@ -145,8 +158,12 @@ impl Balancer {
             attachment,
             shared: Arc::new(Shared { records, neighbors, outlet: Outlet::default() }),
             publisher: Publisher::new(Tables::default()),
-            networks: Vec::new(),
-            services: BTreeMap::new(),
+            networks: Arc::default(),
+            services: Arc::default(),
+            drains: Drains::default(),
+            outdated: BTreeSet::new(),
+            unattached: VecDeque::new(),
+            swept: 0,
             compiler: Compiler::new(hash_seed),
             resolver: Resolver::new(is_live),
             announcer: Announcer::default(),
@@ -185,6 +202,11 @@ impl Balancer {
         counters
     }
 
+    /// Says where the balancer stands. It holds for the services that are applied afterwards.
+    pub fn stand_at(&mut self, topology: config::Topology) {
+        self.compiler.topology = topology;
+    }
+
     /// Without their clients.
     pub fn networks(&self) -> &[config::Network] {
         &self.networks
@@ -204,9 +226,10 @@ impl Balancer {
     pub fn tick(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
         if self.is_live() {
             self.check_health(now, send);
+            self.renew_outdated(now);
         }
         self.publisher.reclaim();
-        self.tick_store(now);
+        self.settle(now);
         let cx = Context::new(self.publisher.current(), &self.shared, &self.counters[0], now);
         let send = &mut |port, frame: &[u8]| {
             cx.counters.generated.add(1);
@@ -220,7 +243,7 @@ impl Balancer {
             .first()
             .map_or(cx.tables.generation, |tables| tables.generation);
         if let Some(generation) = self.sweeper.tick(&cx, oldest) {
-            self.compiler.registry.release(generation);
+            self.swept = generation;
             self.compiler.prune();
         }
     }

@@ -1,89 +1,100 @@
-//! Turns a change into the next snapshot. Everything that can fail comes before anything changes.
+//! Makes the next snapshot of what has been compiled. Housekeeping waits meanwhile, so all that is
+//! slow is done before, in a draft, or afterwards in slices.
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use sidelane_api::config::{self, Mac, Protocol};
-use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
-use sidelane_api::validate::{self, Problem};
+use sidelane_api::config;
+use sidelane_api::messages::Applied;
 
-use super::{Attachment, Balancer, Error};
-use crate::address::family;
-use crate::records::Kind;
-use crate::snapshot::{Index, Network, NetworkId, Networks, Service, Tables, set_by_id};
+use super::draft::Change;
+use super::resolver::Resolver;
+use super::{Balancer, Draft};
+use crate::snapshot::{Index, Networks, Service, Tables, set_by_id};
 use crate::{DropReason, Time};
 
-/// The source of frames in replay, for networks that name no MAC.
-const REPLAY_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
+/// A slice ends with the service that reaches one of these.
+const BACKENDS_A_SLICE: usize = 4096;
+const MAGLEVS_A_SLICE: usize = 16;
+
+/// A service as it was and as it is.
+pub type Succession = (Option<Arc<Service>>, Option<Arc<Service>>);
 
 impl Balancer {
-    /// Replaces all networks and services, or changes nothing.
-    pub fn replace(
-        &mut self,
-        mut networks: Vec<config::Network>,
-        mut services: Vec<config::Service>,
-        now: Time,
-    ) -> Result<Applied, Error> {
-        let mut problems = validate::networks(&networks);
-        match &self.attachment {
-            Attachment::Ports(ports) => {
-                let names: Vec<_> = ports.iter().map(|port| port.name.as_str()).collect();
-                problems.extend(validate::attachments(&names, &networks));
+    /// Puts the draft's change in force, if it has one. Then call [`Self::settle`].
+    pub fn commit(&mut self, draft: Draft, now: Time) -> Applied {
+        let Draft { base, kinds, compiler, store, drains, drains_kept, change, .. } = draft;
+        // Health checks may have changed the index, and the verdicts, while it was compiled.
+        let is_index_current = Arc::ptr_eq(&base.tables.index, &self.tables().index);
+        let new_index = change.as_ref().map(|change| change.tables.index.clone());
+        let new_index = new_index.filter(|index| !Arc::ptr_eq(index, &base.tables.index));
+        for name in change.iter().flat_map(|change| &change.put).map(|it| &it.config.name) {
+            if compiler.down_of(name) != self.compiler.down_of(name) {
+                self.outdated.insert(name.clone());
             }
-            Attachment::Replay { untagged: Some(name) }
-                if networks.iter().all(|network| &network.name != name) =>
-            {
-                let cause = format_args!("there is no network `{name}`");
-                problems.push(Problem::new("--network", cause, "name one of the configuration's"));
+        }
+        drop(base);
+        self.compiler.take_back(compiler);
+        (self.sweeper.kinds, self.store, self.drains) = (kinds, store, drains);
+        let mut applied = Applied { drains_kept, ..Applied::default() };
+        if let Some(Change { networks, tables, put, delete, services_changed, tables_built }) = change
+        {
+            // What is left over names ids that this change may take away.
+            while !self.settle(now) {}
+            let mut next = Tables { clients: tables.clients, ..self.successor(now) };
+            let has_new_networks = networks.is_some();
+            if let Some(configs) = networks {
+                self.set_networks(&mut next, configs, Arc::unwrap_or_clone(tables.networks), now);
             }
-            Attachment::Replay { .. } => {}
+            let mut fronts_changed = has_new_networks || !delete.is_empty();
+            delete.iter().for_each(|name| self.remove(&mut next, name));
+            for service in put {
+                fronts_changed |= self.install(&mut next, service, has_new_networks);
+            }
+            if fronts_changed {
+                self.reindex(&mut next, new_index.filter(|_| is_index_current), now);
+            }
+            self.publish(next, now);
+            (applied.services_changed, applied.tables_built) = (services_changed, tables_built);
         }
-        problems.extend(check_each(&networks, &services, "services"));
-        problems.extend(validate::conflicts(&networks, services.iter()));
-        refuse(problems)?;
-
-        let kept: BTreeSet<_> = services.iter().map(|service| &service.name).collect();
-        let delete = self.services.keys().filter(|name| !kept.contains(name)).cloned().collect();
-        let clients = self.take_clients(&mut networks);
-        let networks = Some(networks).filter(|networks| *networks != self.networks);
-        if networks.is_none() {
-            services.retain(|service| self.is_news(service));
-        }
-        self.publish(networks, clients, ServiceChanges { put: services, delete }, now)
+        Applied { generation: self.generation(), ..applied }
     }
 
-    /// Adds, replaces and removes single services, or changes nothing.
-    pub fn change(&mut self, mut changes: ServiceChanges, now: Time) -> Result<Applied, Error> {
-        let mut problems = check_each(&self.networks, &changes.put, "put");
-        // Changes of backends, which are most, can't make services conflict.
-        let same_front = |new: &config::Service| {
-            self.services.get(&new.name).is_some_and(|old| validate::same_front(&old.config, new))
-        };
-        let put: BTreeSet<_> = changes.put.iter().map(|service| service.name.clone()).collect();
-        if put.len() < changes.put.len() || !changes.put.iter().all(same_front) {
-            let touched: BTreeSet<_> = put.iter().chain(&changes.delete).collect();
-            let untouched: Vec<_> =
-                self.service_configs().filter(|service| !touched.contains(&service.name)).collect();
-            let conflicts =
-                validate::conflicts(&self.networks, untouched.iter().copied().chain(&changes.put));
-            problems.extend(
-                conflicts.into_iter().map(|problem| in_terms_of_put(problem, untouched.len())),
-            );
-        }
-        refuse(problems)?;
-
-        changes.put.retain(|service| self.is_news(service));
-        changes.delete.retain(|name| self.services.contains_key(name) && !put.contains(name));
-        self.publish(None, Vec::new(), changes, now)
+    /// Gives a slice of the changed backends their next hops, and returns whether all have them.
+    /// Until then their packets take the slower way through the table of neighbours.
+    pub fn settle(&mut self, now: Time) -> bool {
+        let current = self.publisher.current().get();
+        attach_slice(&mut self.unattached, &mut self.resolver, current, now);
+        self.unattached.is_empty()
     }
 
-    /// Compiles services again, because something besides their configuration has changed.
-    pub(super) fn republish(&mut self, names: &[String], now: Time) {
-        let put = names.iter().map(|name| self.services[name].config.clone()).collect();
-        let before = self.tables().generation;
-        // It can fail only for want of spare ids, and the next change then makes up for it.
-        let _ = self.publish(None, Vec::new(), ServiceChanges { put, delete: Vec::new() }, now);
-        self.republished += self.tables().generation - before;
+    /// Has services compiled again, because something besides their configuration has changed.
+    pub(super) fn republish(&mut self, names: Vec<String>) {
+        self.outdated.extend(names);
+    }
+
+    /// Does a slice of that. It takes no new ids, so it needn't wait for a draft.
+    pub(super) fn renew_outdated(&mut self, now: Time) {
+        if self.outdated.is_empty() {
+            return;
+        }
+        let (mut next, mut fronts_changed) = (self.successor(now), false);
+        let (mut backends, enough) = (0, self.compiler.maglevs_built + MAGLEVS_A_SLICE);
+        while backends < BACKENDS_A_SLICE
+            && self.compiler.maglevs_built < enough
+            && let Some(name) = self.outdated.pop_first()
+        {
+            let Some(old) = self.services.get(&name).cloned() else { continue };
+            let network = &next.networks[old.network];
+            let service = self.compiler.service(old.config.clone(), network, Some(&old));
+            backends += service.backends.len();
+            fronts_changed |= self.install(&mut next, Arc::new(service), false);
+        }
+        if fronts_changed {
+            self.reindex(&mut next, None, now);
+        }
+        self.publish(next, now);
+        self.republished += 1;
     }
 
     /// Counts the changes to the configuration, by which an agent notices those of others.
@@ -91,92 +102,81 @@ impl Balancer {
         self.tables().generation - self.republished
     }
 
-    fn is_news(&self, service: &config::Service) -> bool {
-        self.services.get(&service.name).is_none_or(|old| old.config != *service)
+    fn successor(&self, now: Time) -> Tables {
+        let current = self.tables();
+        Tables { generation: current.generation + 1, changed: now.second(), ..current.clone() }
     }
 
-    /// With new networks, every service must be among the changes.
-    pub(super) fn publish(
-        &mut self,
-        networks: Option<Vec<config::Network>>,
-        clients: Vec<ClientChanges>,
-        changes: ServiceChanges,
-        now: Time,
-    ) -> Result<Applied, Error> {
-        if networks.is_none()
-            && clients.is_empty()
-            && changes.put.is_empty()
-            && changes.delete.is_empty()
-        {
-            return Ok(Applied { generation: self.generation(), ..Applied::default() });
-        }
-        self.check_ids(networks.as_deref().unwrap_or_default(), &changes.put)?;
-
-        let mut next = Tables {
-            generation: self.tables().generation + 1,
-            changed: now.second(),
-            ..self.tables().clone()
-        };
-        let has_new_networks = networks.is_some();
-        let mut fronts_changed = has_new_networks;
-        if let Some(networks) = networks {
-            let compiled = self.compile_networks(&networks, next.generation);
-            next.networks = Arc::new(self.with_nat_sources(compiled));
-            self.resolver.set_networks(&next.networks, &self.shared.neighbors, now);
-            let old = &self.publisher.current().get().networks;
-            self.resolver.restart(&next.networks, now, |new| {
-                old.get(new.id).is_some_and(|old| old.link_differs(new))
-            });
-            self.networks = networks;
-        }
-        let put = changes.put.iter().map(|service| &service.name);
-        let touched = put.chain(&changes.delete).cloned().collect();
-        self.place_clients(&mut next, clients);
-        let (built_before, mut services_changed) = (self.compiler.maglevs_built, 0);
-        for name in &changes.delete {
-            let Some(old) = self.services.remove(name) else { continue };
-            self.remove_backends(&mut next, &old, None);
-            self.compiler.retire(&old, None, next.generation);
-            next.services[old.id as usize] = None;
-            (fronts_changed, services_changed) = (true, services_changed + 1);
-        }
-        for config in changes.put {
-            services_changed += usize::from(self.is_news(&config));
-            let old = self.services.remove(&config.name);
-            let network = config
-                .network_in(&self.networks)
-                .and_then(|network| next.networks.named(&network.name));
-            let service = Arc::new(self.compiler.service(
-                config,
-                network.expect("it was validated"),
-                old.as_deref(),
-            ));
-            fronts_changed |= old.as_ref().is_none_or(|old| !old.has_front_of(&service));
-            // Unless backends come, go or move, workers keep the arrays that are in their caches.
-            if has_new_networks || old.as_ref().is_none_or(|old| !old.has_backends_of(&service)) {
-                let departed = old.as_ref().map_or([0, 0], |old| self.departed(old, &service));
-                set_by_id(&mut self.departed_traffic, service.id, departed);
-                old.iter().for_each(|old| self.remove_backends(&mut next, old, Some(&service)));
-                self.add_backends(&mut next, &service, now);
-            }
-            old.inspect(|old| self.compiler.retire(old, Some(&service), next.generation));
-            self.install(&mut next, service);
-        }
-        if fronts_changed {
-            self.reindex(&mut next, now);
-        }
-
-        let tables_built = self.compiler.maglevs_built - built_before;
-        self.save(&next, has_new_networks, touched);
+    fn publish(&mut self, next: Tables, now: Time) {
+        attach_slice(&mut self.unattached, &mut self.resolver, &next, now);
         self.publisher.publish(next);
-        let applied = Applied { generation: self.generation(), services_changed, tables_built };
         self.publisher.reclaim();
-        Ok(applied)
     }
 
-    fn reindex(&mut self, next: &mut Tables, now: Time) {
-        next.index =
-            Arc::new(Index::new(&next.networks, self.services.values().map(|service| &**service)));
+    fn set_networks(
+        &mut self,
+        next: &mut Tables,
+        configs: Arc<[config::Network]>,
+        networks: Networks,
+        now: Time,
+    ) {
+        let old = self.tables().networks.clone();
+        for gone in old.iter().filter(|old| networks.get(old.id).is_none()) {
+            self.compiler.registry.networks.retire(gone.id.0.into(), next.generation);
+        }
+        for id in networks.iter().map(|new| new.id).filter(|&id| old.get(id).is_none()) {
+            let inherited = DropReason::ALL.iter().map(|&it| self.raw_drops(id, it)).collect();
+            set_by_id(&mut self.inherited_drops, id.0.into(), inherited);
+        }
+        next.networks = Arc::new(self.with_nat_sources(networks));
+        self.resolver.set_networks(&next.networks, &self.shared.neighbors, now);
+        self.resolver.restart(&next.networks, now, |new| {
+            old.get(new.id).is_some_and(|old| old.link_differs(new))
+        });
+        self.networks = configs;
+    }
+
+    fn remove(&mut self, next: &mut Tables, name: &str) {
+        let Some(old) = Arc::make_mut(&mut self.services).remove(name) else { return };
+        self.compiler.retire(&old, None, next.generation);
+        next.services[old.id as usize] = None;
+        self.swap_backends(next, (Some(old), None));
+    }
+
+    /// Returns whether flows find or treat the service otherwise than before.
+    fn install(&mut self, next: &mut Tables, service: Arc<Service>, has_new_networks: bool) -> bool {
+        let name = service.config.name.clone();
+        let old = Arc::make_mut(&mut self.services).insert(name, service.clone());
+        set_by_id(&mut next.services, service.id, Some(service.clone()));
+        old.iter().for_each(|old| self.compiler.retire(old, Some(&service), next.generation));
+        let has_new_front = old.as_ref().is_none_or(|old| !old.has_front_of(&service));
+        // Unless backends come, go or move, workers keep the arrays that are in their caches.
+        if has_new_networks || old.as_ref().is_none_or(|old| !old.has_backends_of(&service)) {
+            let departed = old.as_ref().map_or([0, 0], |old| self.departed(old, &service));
+            set_by_id(&mut self.departed_traffic, service.id, departed);
+            self.swap_backends(next, (old, Some(service)));
+        }
+        has_new_front
+    }
+
+    fn swap_backends(&mut self, next: &mut Tables, (old, new): Succession) {
+        let backends = Arc::make_mut(&mut next.backends);
+        old.iter().flat_map(|old| &old.backends).for_each(|backend| backends.remove(backend));
+        if let Some(new) = &new {
+            for (position, backend) in new.backends.iter().enumerate() {
+                if self.tables().backends.place(backend.id).is_none() {
+                    let inherited = self.raw_traffic(backend.id);
+                    set_by_id(&mut self.inherited_traffic, backend.id, inherited);
+                }
+                backends.insert(new.id, position, backend);
+            }
+        }
+        self.unattached.push_back((old, new));
+    }
+
+    fn reindex(&mut self, next: &mut Tables, built: Option<Arc<Index>>, now: Time) {
+        let services = self.services.values().map(|service| &**service);
+        next.index = built.unwrap_or_else(|| Arc::new(Index::new(&next.networks, services)));
         let is_alone = self.shared.neighbors.exchange.is_alone();
         next.claims = Arc::new(next.claims.succeed(&next.networks, &next.index, is_alone));
         if self.is_live() {
@@ -187,160 +187,20 @@ impl Balancer {
             });
         }
     }
-
-    /// Assumes that nothing in the change can keep its id.
-    fn check_ids(
-        &self,
-        networks: &[config::Network],
-        services: &[config::Service],
-    ) -> Result<(), Error> {
-        let registry = &self.compiler.registry;
-        let frontends = |service: &config::Service| {
-            service.vips.len() * service.ports.len().min(Protocol::ALL.len())
-        };
-        let needs = [
-            ("networks", networks.len(), &registry.networks),
-            ("services", services.len(), &registry.services),
-            (
-                "VIPs, counted for each protocol,",
-                services.iter().map(frontends).sum(),
-                &registry.frontends,
-            ),
-            (
-                "backends",
-                services.iter().map(|service| service.backends.len()).sum(),
-                &registry.backends,
-            ),
-        ];
-        match needs.into_iter().find(|(_, needed, ids)| *needed > ids.available()) {
-            Some((what, needed, ids)) => Err(Error::invalid(
-                "",
-                format_args!(
-                    "{needed} {what} are more than the {} for which there is room",
-                    ids.available()
-                ),
-                "spread the services over more balancers, or if many were just removed, try again in a minute",
-            )),
-            None => Ok(()),
-        }
-    }
-
-    fn compile_networks(&mut self, configs: &[config::Network], generation: u64) -> Networks {
-        let old = self.tables().networks.clone();
-        for gone in old.iter().filter(|old| configs.iter().all(|new| new.name != old.config.name)) {
-            self.compiler.registry.networks.retire(gone.id.0.into(), generation);
-        }
-        let mut networks = Networks::default();
-        for config in configs {
-            let id = old
-                .named(&config.name)
-                .map_or_else(|| self.new_network_id(&config.name), |old| old.id);
-            match &self.attachment {
-                Attachment::Ports(ports) => {
-                    let port = ports
-                        .iter()
-                        .position(|port| Some(&port.name) == config.port.as_ref())
-                        .unwrap_or(0);
-                    let network = Network::new(
-                        id,
-                        config,
-                        port,
-                        config.mac.unwrap_or(ports[port].mac),
-                        false,
-                    );
-                    networks.add(network, [config.vlan.unwrap_or(0)].into_iter());
-                }
-                Attachment::Replay { untagged } => {
-                    // Of networks that only their ports tell apart, a capture can reach the named one.
-                    let is_named = untagged.as_ref() == Some(&config.name);
-                    let is_alone =
-                        configs.iter().filter(|other| other.vlan == config.vlan).count() == 1;
-                    let tagged = config.vlan.filter(|_| is_named || is_alone);
-                    let takes_untagged =
-                        is_named || (untagged.is_none() && config.vlan.is_none() && is_alone);
-                    let network =
-                        Network::new(id, config, 0, config.mac.unwrap_or(REPLAY_MAC), true);
-                    networks.add(network, tagged.into_iter().chain(takes_untagged.then_some(0)));
-                }
-            }
-        }
-        networks
-    }
-
-    fn new_network_id(&mut self, name: &str) -> NetworkId {
-        let id = NetworkId(self.compiler.registry.new_network(name) as u16);
-        let inherited = DropReason::ALL.iter().map(|&reason| self.raw_drops(id, reason)).collect();
-        set_by_id(&mut self.inherited_drops, id.0.into(), inherited);
-        id
-    }
-
-    fn remove_backends(&mut self, next: &mut Tables, old: &Service, successor: Option<&Service>) {
-        self.resolver.detach(old, successor);
-        let backends = Arc::make_mut(&mut next.backends);
-        old.backends.iter().for_each(|backend| backends.remove(backend));
-    }
-
-    fn add_backends(&mut self, next: &mut Tables, service: &Service, now: Time) {
-        let backends = Arc::make_mut(&mut next.backends);
-        for (position, backend) in service.backends.iter().enumerate() {
-            if self.tables().backends.place(backend.id).is_none() {
-                let inherited = self.raw_traffic(backend.id);
-                set_by_id(&mut self.inherited_traffic, backend.id, inherited);
-            }
-            backends.insert(service.id, position, backend);
-        }
-        self.resolver.attach(service, next, now);
-    }
-
-    fn install(&mut self, next: &mut Tables, service: Arc<Service>) {
-        for frontend in &service.frontends {
-            self.activate(Kind::Fragments(family(frontend.vip)));
-            if service.config.affinity.is_some() {
-                self.activate(Kind::Affinity(family(frontend.vip)));
-            }
-            if service.config.tracking() {
-                for kind in Kind::tracking(family(frontend.vip), frontend.protocol, frontend.mode) {
-                    self.activate(kind);
-                }
-            }
-        }
-        set_by_id(&mut next.services, service.id, Some(service.clone()));
-        self.services.insert(service.config.name.clone(), service);
-    }
-
-    /// A table costs memory and sweeping only once a service needs it.
-    fn activate(&mut self, kind: Kind) {
-        if !self.sweeper.kinds.contains(&kind) {
-            self.sweeper.kinds.push(kind);
-            if !self.keep_table(kind) && kind.is_hot() && self.is_live() {
-                self.shared.records.table(kind).populate();
-            }
-        }
-    }
 }
 
-pub(super) fn check_each(
-    networks: &[config::Network],
-    services: &[config::Service],
-    key: &str,
-) -> Vec<Problem> {
-    let check = |(index, service)| {
-        validate::service(networks, service)
-            .into_iter()
-            .map(move |problem| problem.under(format_args!("{key}[{index}]")))
-    };
-    services.iter().enumerate().flat_map(check).collect()
-}
-
-/// Rewrites the key of a conflict that was found in a list of `untouched` services and the new ones.
-fn in_terms_of_put(problem: Problem, untouched: usize) -> Problem {
-    let parts = problem.key.strip_prefix("services[").and_then(|rest| rest.split_once(']'));
-    let key = parts.and_then(|(index, rest)| {
-        Some(format!("put[{}]{rest}", index.parse::<usize>().ok()?.checked_sub(untouched)?))
-    });
-    Problem { key: key.unwrap_or_else(|| "put".into()), ..problem }
-}
-
-pub(super) fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
-    if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems)) }
+fn attach_slice(
+    unattached: &mut VecDeque<Succession>,
+    resolver: &mut Resolver,
+    tables: &Tables,
+    now: Time,
+) {
+    let mut backends = 0;
+    while backends < BACKENDS_A_SLICE
+        && let Some((old, new)) = unattached.pop_front()
+    {
+        old.iter().for_each(|old| resolver.detach(old, new.as_deref()));
+        new.iter().for_each(|new| resolver.attach(new, tables, now));
+        backends += old.iter().chain(&new).map(|service| service.backends.len()).sum::<usize>();
+    }
 }

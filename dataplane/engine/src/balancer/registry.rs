@@ -1,9 +1,6 @@
 //! The small ids by which entries name networks, services, frontends and backends.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::net::IpAddr;
-
-use sidelane_api::config::Protocol;
 
 use super::saved::ServiceIds;
 use crate::snapshot::NetworkId;
@@ -116,10 +113,8 @@ impl Registry {
         self.inherited(name).map(|ids| ids.service).unwrap_or_else(|| self.services.take())
     }
 
-    pub fn new_frontend(&mut self, service: &str, vip: IpAddr, protocol: Protocol) -> u32 {
-        let mut inherited = self.inherited(service).into_iter().flat_map(|ids| &ids.frontends);
-        let id = inherited.find(|it| (it.0, it.1) == (vip, protocol)).map(|&(.., id)| id);
-        id.unwrap_or_else(|| self.frontends.take())
+    pub fn new_frontend(&mut self) -> u32 {
+        self.frontends.take()
     }
 
     pub fn new_backend(&mut self, service: &str, name: &str) -> u32 {

@@ -43,7 +43,7 @@ impl Maglev {
         if members.len() == 1 {
             return Self::Single;
         }
-        let size = SIZES[SIZES.partition_point(|&(most, _)| most < members.len())].1;
+        let size = size_for(members.len());
         let walk = |&(name, weight): &(&str, u16)| {
             let hash = xxh3_128_with_seed(name.as_bytes(), seed);
             let next = (hash as u64 % u64::from(size)) as u32;
@@ -76,6 +76,15 @@ impl Maglev {
         }
     }
 
+    /// What the table of so many members would take.
+    pub fn bytes_for(members: usize) -> usize {
+        match members {
+            ..2 => 0,
+            2..256 => size_for(members) as usize,
+            _ => 2 * size_for(members) as usize,
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         match self {
             Self::Single => 0,
@@ -83,6 +92,10 @@ impl Maglev {
             Self::Wide(slots) => size_of_val(&**slots),
         }
     }
+}
+
+fn size_for(members: usize) -> u32 {
+    SIZES[SIZES.partition_point(|&(most, _)| most < members)].1
 }
 
 #[inline(always)]

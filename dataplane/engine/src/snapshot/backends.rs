@@ -78,7 +78,8 @@ impl Backends {
     /// A backend that is down gets no copy of its next hop. That sends its packets off the path of
     /// hits, which needs no test of its own, to where each flow stays or leaves.
     pub fn set_hop(&self, family: usize, backend: u32, mac: Option<Mac>) {
-        let mac = mac.filter(|_| !self.is_down(backend)).unwrap_or_default();
+        let mac = mac.filter(|_| self.place(backend).is_some() && !self.is_down(backend));
+        let mac = mac.unwrap_or_default();
         self.hops[family][backend as usize].0.store(MacWord::from(mac).0, Relaxed);
     }
 

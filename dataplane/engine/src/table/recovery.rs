@@ -59,6 +59,9 @@ pub struct Recovered {
 pub trait Recover {
     fn layout(&self) -> Layout;
 
+    /// Its first word, on the boundary of a huge page. The last huge page is its own too.
+    fn start(&self) -> *const u8;
+
     /// Has the table, which must be empty, show and change the start of this file from now on.
     fn move_into(&self, file: BorrowedFd) -> io::Result<()>;
 
@@ -91,6 +94,10 @@ impl<K: Words, V: Words> Recover for Table<K, V> {
             words: self.words().len() as u64,
             fingerprint: self.hash(1, &key),
         }
+    }
+
+    fn start(&self) -> *const u8 {
+        self.words().as_ptr().cast()
     }
 
     fn move_into(&self, file: BorrowedFd) -> io::Result<()> {

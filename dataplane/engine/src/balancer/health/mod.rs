@@ -159,9 +159,7 @@ impl Balancer {
                 changed.push(name);
             }
         }
-        if !changed.is_empty() {
-            self.republish(&changed, now);
-        }
+        self.republish(changed);
     }
 
     /// Takes what health checks have found since the last call.
