@@ -76,7 +76,8 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
             sleep(PAUSE).await;
         }
         let (report, phase) = watch::channel(Phase::AwaitingClient(Instant::now()));
-        let server = Server { router: router.clone(), limits, bodies: bodies.clone(), phase: report };
+        let server =
+            Server { router: router.clone(), limits, bodies: bodies.clone(), phase: report };
         connections.push(Connection { phase, task: tokio::spawn(server.converse(stream)) });
         // Its request is read before a crowd behind it can make it the idlest.
         tokio::task::yield_now().await;

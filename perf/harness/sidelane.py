@@ -30,7 +30,8 @@ class Sidelane(MemifSubject):
         }
         config, self.api = self.directory / "config.json", self.directory / "api"
         config.write_text(json.dumps(settings | tables))
-        self.start([bench.binaries / "sidelane", "run", "--config", config, "--socket", self.api])
+        flags = ["--config", config, "--socket", self.api, "--no-state"]
+        self.start([bench.binaries / "sidelane", "run", *flags])
 
     def configure(self) -> None:
         self.await_socket(self.api)

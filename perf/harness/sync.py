@@ -68,6 +68,7 @@ def start_peer(bench: Bench, stack: ExitStack, case: Case) -> Json:
     config = directory / "config.json"
     config.write_text(json.dumps(settings | case.tables()))
     run = [bench.binaries / "sidelane", "run", "--config", config, "--socket", directory / "api"]
+    run.append("--no-state")
     log = stack.enter_context((directory / "log").open("w"))
     stack.enter_context(started(["taskset", "-c", bench.generator_cpu, *run], stderr=log))
     return {"sync": {"listen": ours, "peers": [theirs], "secret_file": str(secret)}}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rig.balancer import remove_state
 from rig.campus import Campus
 from rig.lab import Lab
 from rig.site import Site
@@ -44,3 +45,4 @@ def socket_path():
     """Short enough for a Unix socket, which pytest's own directories may not be."""
     with tempfile.TemporaryDirectory(prefix="sidelane-") as directory:
         yield Path(directory, "port.sock")
+        remove_state(Path(directory, "port.sock"))

@@ -117,14 +117,28 @@ def set_boot(directory, boot_id):
     overwrite(header, 24, sealed([*key, *divmod(boot_id, 2**64)]))
 
 
-def backdate(directory, seconds=0):
-    """Makes it state of this boot, whose balancer stopped so long ago."""
+def backdate(directory, seconds=0, on_machine=0):
+    """Makes it state of this boot, whose balancer stopped so long ago.
+
+    `seconds` are on the entries' clock, and `on_machine` on the machine's.
+    """
     set_boot(directory, uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).int)
     header = directory / "sidelane.header"
     content = header.read_bytes()
     engine = max(struct.unpack_from("<Q", content, offset)[0] for offset in (80, 104))
-    now = int(time.clock_gettime(time.CLOCK_BOOTTIME) * 1000)
+    now = int((time.clock_gettime(time.CLOCK_BOOTTIME) - on_machine) * 1000)
     overwrite(header, 72, 2 * sealed([now, engine + seconds * 1000], content[24:48]))
+
+
+def rewrite_journal(directory, edit):
+    journal, key = (
+        directory / "sidelane.journal",
+        (directory / "sidelane.header").read_bytes()[24:48],
+    )
+    content = journal.read_bytes()
+    lines = content[8 : 8 + struct.unpack_from("<I", content)[0]].splitlines()
+    text = "".join(json.dumps(edit(json.loads(line))) + "\n" for line in lines).encode()
+    overwrite(journal, 0, struct.pack("<II", len(text), zlib.crc32(key + text)) + text)
 
 
 def record(archive):

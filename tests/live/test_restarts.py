@@ -122,5 +122,5 @@ def test_no_flow_moves_however_often_and_whenever_the_balancer_is_killed(site, s
         assert all(greeting(flow).server != "blue" for flow in flows)
         assert all(it.echo(b"alive") == b"alive" for it in connections if it.server != "blue")
 
-    with start(arguments=()):
+    with start(arguments=["--no-state"]):
         assert {flow: greeting(flow) for flow in kept} != kept, "the test can't fail"

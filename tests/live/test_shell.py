@@ -213,7 +213,7 @@ def test_the_prompt_completes_remembers_and_helps(site):
 
 def test_run_takes_dpdks_flags_and_gives_a_prompt(site, socket_path):
     flags = ["-l", f"{CPUS[0]},{CPUS[1]}", "-n", "4", "--no-huge", "--no-pci"]
-    flags += ["--vdev", "net_af_packet0,iface=eth0", "--socket", socket_path]
+    flags += ["--vdev", "net_af_packet0,iface=eth0", "--socket", socket_path, "--no-state"]
     with site.machine.entered(), Terminal(lines=60) as terminal:
         for ending in ("quit", "a signal"):
             terminal.run([binary("sidelane"), "run", *flags, "--", "-i"])

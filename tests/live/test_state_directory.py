@@ -1,6 +1,7 @@
 """What a balancer makes of the state directory that it finds, and of the file system under it."""
 
 import json
+import os
 import shutil
 import struct
 import subprocess
@@ -13,6 +14,8 @@ import pytest
 
 from live.stored_state import Bench, backdate, config, overwrite, sealed, services, set_boot
 from rig import ROOT, huge_pages, wait_for
+from rig.balancer import Balancer
+from rig.peers import Load, load_config, load_service, memif
 
 CONNECTIONS = 48
 FLOWS = "sidelane.ipv4_flows.table"
@@ -272,7 +275,7 @@ def test_a_full_file_system_never_stops_forwarding_and_loses_nothing(bench, orig
             large = services(range(1))[0] | {"name": "large", "vips": ["192.0.2.99"]}
             balancer.put_service(large | {"backends": many})
             assert state(balancer)["unsaved"] == ["configuration"]
-            assert not (directory / "sidelane.journal").exists()
+            assert (directory / "sidelane.journal").exists()
             filler.unlink()
             wait_for(lambda: not state(balancer)["unsaved"], "the configuration to be saved")
         with bench.start(config(), directory) as balancer:
@@ -286,3 +289,88 @@ def test_a_full_file_system_never_stops_forwarding_and_loses_nothing(bench, orig
         assert "ipv4_flows" in state(it)["unsaved"]
         assert "will not survive a restart" in it.log
         assert bench.exchange(expected[0][0])
+
+
+def test_a_restart_on_a_full_file_system_keeps_the_journal(bench, original, expected):
+    with mounted("tmpfs", "size=2m") as directory:
+        shutil.copytree(original[0], directory, dirs_exist_ok=True)
+        backdate(directory)
+        (directory / "filler").write_bytes(bytes(shutil.disk_usage(directory).free))
+        with bench.start(config(), directory) as balancer:
+            balancer.put_service(services(range(11))[0])
+            assert state(balancer)["unsaved"] == []
+            many = [{"name": f"{n:0900}", "mac": "02:00:00:00:00:09"} for n in range(500)]
+            large = {"name": "large", "vips": ["192.0.2.99"], "backends": many}
+            balancer.put_service(services(range(1))[0] | large)
+            assert state(balancer)["unsaved"] == ["configuration"]
+            assert "a restart would lose the latest changes" in balancer.log
+        with bench.start(config(), directory) as balancer:
+            assert backends(balancer) == 11
+            assert bench.strays(expected) == 0
+
+
+def wait_until_written(balancer, files):
+    for file in files:
+        balancer.wait_for_log(f"{file} is written again")
+    wait_for(lambda: not state(balancer)["unsaved"], "everything to be saved")
+
+
+def test_a_directory_that_is_removed_is_written_again_whole(bench, copy, expected):
+    with bench.start(config(), copy) as balancer:
+        files = [file for file in copy.iterdir() if file.name != "sidelane.lock"]
+        shutil.rmtree(copy.rename(copy.with_name("gone")))
+        wait_until_written(balancer, files)
+        assert f"{copy / FLOWS} was removed" in balancer.log
+        with bench.start(config(), copy, wait=False) as second:
+            assert second.wait() == 1
+    with bench.start(config(), copy) as balancer:
+        assert state(balancer)["restored_connections"] == CONNECTIONS
+        assert bench.strays(expected) == 0
+
+
+@pytest.mark.parametrize(("kind", "options"), [("tmpfs", "size=2m"), ("hugetlbfs", "pagesize=2M")])
+def test_truncated_files_end_nothing_and_are_written_again(bench, kind, options):
+    if kind == "hugetlbfs":
+        huge_pages.reserve()
+    with mounted(kind, options) as directory:
+        with bench.start(config(), directory) as balancer:
+            expected = bench.open_flows(balancer)
+            files = [directory / it for it in ("sidelane.header", "sidelane.journal", FLOWS)]
+            for file in files:
+                os.truncate(file, 0)
+            balancer.put_service(services(range(10))[0] | {"idle_timeout": "1h"})
+            # The flows of that table choose again.
+            expected = [(frame, bench.exchange(frame)) for frame, _ in expected]
+            wait_until_written(balancer, files)
+            assert "was truncated" in balancer.log
+            balancer.call("PATCH", "services", {"put": services(range(20))})
+        with bench.start(config(), directory) as balancer:
+            assert "damaged" not in balancer.log
+            assert backends(balancer) == 20
+            assert bench.strays(expected) == 0
+
+
+def test_a_removed_table_is_written_again_where_there_is_room_for_only_one(bench):
+    with mounted("tmpfs", "size=2m") as directory, bench.start(config(), directory) as balancer:
+        expected = bench.open_flows(balancer)
+        (directory / "filler").write_bytes(bytes(shutil.disk_usage(directory).free))
+        (directory / FLOWS).unlink()
+        wait_until_written(balancer, [directory / FLOWS])
+        with bench.machine.entered():
+            balancer.restart()
+        assert bench.strays(expected) == 0
+
+
+def test_a_table_that_is_written_again_under_load_loses_no_flow(socket_path):
+    settings = load_config(memif(socket_path, "client"))
+    with Load(socket_path, "--flows", "4096") as load, Balancer(settings) as balancer:
+        load.wait_for_log("measuring")
+        table = Path(state(balancer)["directory"], FLOWS)
+        # Now only its entry keeps a flow on its backend.
+        balancer.put_service(load_service(range(32)))
+        for round in range(1, 3):
+            table.unlink()
+            balancer.wait_for_log(f"{table} is written again", round)
+            balancer.wait_for_traffic(20_000)
+        report = load.finish()
+    assert (report["bad"], report["moved"]) == (0, 0), report

@@ -1,11 +1,13 @@
 """`sidelane check`: what is read alike, and what is refused with which words."""
 
 import json
+import subprocess
 
 import pytest
 import yaml
 
 from offline.scene import sidelane
+from rig import binary
 
 CLEAN = """\
 version: 1
@@ -73,8 +75,7 @@ ALIKE = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 big-endian without a mark": CLEAN.encode("utf-16-be"),
-    "utf-32": CLEAN.encode("utf-32"),
+    "utf-16 big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "a latin-1 comment": "# für später\n".encode("latin-1") + CLEAN.encode(),
     "no-break spaces": CLEAN.replace("  ", "\xa0\xa0"),
     "document markers": f"---\n{CLEAN}...\n---\n",
@@ -161,6 +162,7 @@ REFUSED = [
         "no port 81",
     ),
     (edited("10.1.0.12", "'fd00::12'"), 25, "services[0].backends[1].addresses", "`b` has no IPv4"),
+    (edited("name: b", f"name: {'b' * 4097}"), 24, "services[0].backends[1].name", "at most 4096"),
     (edited("name: b", "name: a"), 24, "services[0].backends[1].name", "two backends"),
     (edited("[10.1.0.2/24]", "[]"), 16, "services[0].mode", "`nat_addresses`"),
     (edited("full-nat", "gre", "10.1.0.12", "'fd00::12'"), 16, "services[0].mode", "IPv6 address"),
@@ -262,6 +264,32 @@ def test_all_contradictions_are_reported_at_once():
     text = edited("100\n", "0\n", "15m", "0s", "name: b", "name: a")
     verdict = json.loads(sidelane("check", "--json", "-", stdin=text, status=2).stdout)
     assert [problem["line"] for problem in verdict["problems"]] == [8, 18, 24]
+
+
+@pytest.mark.parametrize("encoding", ["utf-32", "utf-32-be", "utf-16-le", "utf-16-be"])
+def test_an_encoding_that_is_not_read_is_named(encoding):
+    message = sidelane("check", "-", stdin=CLEAN.encode(encoding), status=2).stderr
+    assert "UTF-32, or UTF-16 without a byte order mark" in message and "as UTF-8" in message
+
+
+@pytest.mark.parametrize("length", [4000, 100_000])
+def test_a_mistake_that_aliases_repeat_takes_little_memory_and_few_words(length):
+    text = f"networks: [{{name: n}}]\nservices: [{{name: {'s' * length}, vips: 192.0.2.10, "
+    text += "ports: {protocol: tcp, port: 80}, backends: [&b {addresses: 10.1.0.3}"
+    text += ",*b" * 60_000 + "]}]"
+    command = ["prlimit", f"--as={1 << 30}", binary("sidelane"), "check", "--json", "-"]
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr[:200]
+    assert len(json.loads(done.stdout)["problems"]) == (101 if length == 4000 else 1)
+    assert len(done.stdout + done.stderr) < 200_000
+
+
+def test_control_characters_are_escaped_in_problems():
+    text = with_key('network: "\\e[2J\\nwan\\u202e"')
+    [problem] = json.loads(sidelane("check", "--json", "-", stdin=text, status=2).stdout)[
+        "problems"
+    ]
+    assert problem["cause"] == r"there is no network `\u{1b}[2J\nwan\u{202e}`"
 
 
 @pytest.mark.parametrize(

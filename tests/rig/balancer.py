@@ -2,10 +2,12 @@
 
 import http.client
 import json
+import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,17 @@ from . import PATIENCE, binary, wait_for
 from .process import Command, Process
 
 Config = dict[str, Any]
+
+
+def remove_state(socket_path: Path) -> None:
+    """Frees the default state directories of the balancers that have had this socket."""
+    for parent in Path("/dev/shm").glob("sidelane-[0-9]*"):
+        # Those of other tests come and go meanwhile.
+        with suppress(OSError):
+            for directory in list(parent.iterdir()):
+                with suppress(OSError):
+                    if (directory / "socket").readlink() == socket_path.resolve():
+                        shutil.rmtree(directory)
 
 
 class Balancer(Process):
@@ -25,10 +38,18 @@ class Balancer(Process):
         self.socket = Path(self._directory.name, "sidelane.sock")
         self.file.write_text(json.dumps(config, indent=1))
         run: Command = [binary("sidelane"), "run", "--config", self.file, "--socket", self.socket]
-        super().__init__([*wrapper, *run, *arguments])
+        self._line = [*wrapper, *run, *arguments]
+        super().__init__(self._line)
+
+    def restart(self) -> None:
+        """Kills it, and runs the same command in the calling thread's network namespace."""
+        self.kill()
+        super().__init__(self._line)
+        self.wait_until_ready()
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+        remove_state(self.socket)
         self._directory.cleanup()
 
     def wait_until_ready(self) -> None:

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::config::{Network, Service};
+use crate::config::{Config, Network, Service};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Difference {
@@ -26,6 +26,13 @@ impl fmt::Display for Difference {
             Self { key, old, new } => write!(f, "~ {key}: {old} -> {new}"),
         }
     }
+}
+
+/// Whether both mean the same, in whatever order.
+pub fn is_none(old: &Config, new: &Config) -> bool {
+    let mut found = Vec::new();
+    compare("", &json!(old), &json!(new), &mut found);
+    found.is_empty()
 }
 
 pub fn of_networks(old: &[Network], new: &[Network]) -> Vec<Difference> {

@@ -27,8 +27,8 @@ mod wire;
 mod worker;
 
 pub use balancer::{
-    Attachment, Author, Balancer, Cursor, Draft, Drains, Error, Flush, HealthNews, InForce, NeededTable, PortInfo, Room, Saved, Settings,
-    Store,
+    Attachment, Author, Balancer, Cursor, Draft, Drains, Error, Flush, HealthNews, InForce,
+    NeededTable, PortInfo, Room, Saved, Settings, Store,
 };
 pub use drop_reason::DropReason;
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};

@@ -51,7 +51,9 @@ impl Report for Preview {
 fn describe_drains(kept: usize, out: &mut dyn Write) -> io::Result<()> {
     match kept {
         0 => Ok(()),
-        _ => writeln!(out, "{} kept; `undrain backend` in the shell lifts one", count(kept, "drain")),
+        _ => {
+            writeln!(out, "{} kept; `undrain backend` in the shell lifts one", count(kept, "drain"))
+        }
     }
 }
 

@@ -60,7 +60,10 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         for (name, content) in [
             ("meminfo", "MemFree: 1 kB\nMemAvailable:   1048576 kB\n".into()),
-            ("self/limits", format!("Max data size unlimited\nMax address space {}", mebibytes(500))),
+            (
+                "self/limits",
+                format!("Max data size unlimited\nMax address space {}", mebibytes(500)),
+            ),
             ("self/status", "VmSize:\t  102400 kB\n".into()),
             ("open/memory.max", "max".into()),
             ("two/memory.max", mebibytes(300)),
@@ -74,7 +77,9 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content).unwrap();
         }
-        for (cgroups, free) in [(["open", "open"], 992), (["open", "two"], 118), (["one", "two"], 4)] {
+        for (cgroups, free) in
+            [(["open", "open"], 992), (["open", "two"], 118), (["one", "two"], 4)]
+        {
             let room = room_under(root.path(), &cgroups.map(|name| root.path().join(name)));
             assert_eq!((room.memory >> 20, room.address_space >> 20), (free, 368));
         }

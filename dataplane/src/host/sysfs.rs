@@ -27,8 +27,7 @@ pub fn cgroups(root: &Path, controller: &str) -> Vec<PathBuf> {
         let [_, _, _, top, place, .., kind, _, options] = fields[..] else { continue };
         let own = memberships.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let version_1 =
-                kind == "cgroup" && names_it(options) && names_it(controllers);
+            let version_1 = kind == "cgroup" && names_it(options) && names_it(controllers);
             (version_1 || kind == "cgroup2" && controllers.is_empty()).then_some(Path::new(path))
         });
         if let Some(own) = own.and_then(|own| own.strip_prefix(top).ok()) {

@@ -30,7 +30,8 @@ impl Dataplane {
     /// Replaces the networks and services, all or nothing.
     pub fn apply(&self, config: Config, author: Author) -> Result<Applied, Error> {
         self.check_settings(&config, Omitted::Keeps)?;
-        self.replace(config, author, memory::room()).inspect(|_| self.departs_from_file.store(true, Relaxed))
+        self.replace(config, author, memory::room())
+            .inspect(|_| self.departs_from_file.store(true, Relaxed))
     }
 
     /// What [`Self::apply`] would change.
@@ -40,7 +41,8 @@ impl Dataplane {
             let drains_kept = draft.preview(&config.networks, &mut config.services, author)?;
             let mut differences = self.other_peers(config.sync.as_ref());
             differences.extend(difference::of_networks(&draft.base.networks(), &config.networks));
-            differences.extend(difference::of_services(draft.base.services(), config.services.iter()));
+            differences
+                .extend(difference::of_services(draft.base.services(), config.services.iter()));
             Ok(Preview { differences, drains_kept })
         };
         Ok(self.with_draft(preview)?.0)
@@ -78,7 +80,12 @@ impl Dataplane {
         if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems)) }
     }
 
-    pub(super) fn replace(&self, config: Config, author: Author, room: Room) -> Result<Applied, Error> {
+    pub(super) fn replace(
+        &self,
+        config: Config,
+        author: Author,
+        room: Room,
+    ) -> Result<Applied, Error> {
         let ((), applied) = self.with_draft(|draft| {
             draft.room = room;
             draft.replace(config.networks, config.services, author)?;

@@ -50,7 +50,10 @@ impl Compiler {
 impl Jobs {
     /// Nobody waits for the thread's end: the state is whole wherever a change is cut off.
     pub fn spawn(self, dataplane: Weak<Dataplane>) -> io::Result<()> {
-        thread::Builder::new().name("compiler".into()).spawn(move || self.serve(&dataplane)).map(drop)
+        thread::Builder::new()
+            .name("compiler".into())
+            .spawn(move || self.serve(&dataplane))
+            .map(drop)
     }
 
     fn serve(self, dataplane: &Weak<Dataplane>) {

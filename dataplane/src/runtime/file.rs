@@ -26,7 +26,9 @@ impl Dataplane {
         if restored_outranks_file {
             let differs = !file.networks.is_empty()
                 && (!difference::of_networks(&restored.networks, &file.networks).is_empty()
-                    || difference::of_services(restored.services.iter(), file.services.iter()).next().is_some());
+                    || difference::of_services(restored.services.iter(), file.services.iter())
+                        .next()
+                        .is_some());
             let fits = self.check_settings(&restored, Omitted::Keeps);
             match fits.and_then(|()| self.replace(restored, Author::Operator, Room::UNLIMITED)) {
                 Ok(_) => {
@@ -85,7 +87,12 @@ impl Dataplane {
     }
 
     /// Also notes what the file has, so that the next start can tell whether it has changed.
-    fn apply_from_file(&self, file: Config, omitted: Omitted, room: Room) -> Result<Applied, Error> {
+    fn apply_from_file(
+        &self,
+        file: Config,
+        omitted: Omitted,
+        room: Room,
+    ) -> Result<Applied, Error> {
         self.check_settings(&file, omitted)?;
         let note = self.keeper.as_ref().map(|keeper| (keeper, FileDigest::of(&file)));
         let before = self.balancer.lock().in_force();

@@ -58,7 +58,8 @@ impl Socket {
 
     pub async fn serve(&self, dataplane: Arc<Dataplane>) -> Result<()> {
         let listener = tokio::net::UnixListener::from_std(self.listener.try_clone()?)?;
-        http::serve(async || Ok(listener.accept().await?.0), routes::router(dataplane), LIMITS).await
+        http::serve(async || Ok(listener.accept().await?.0), routes::router(dataplane), LIMITS)
+            .await
     }
 }
 

@@ -77,7 +77,9 @@ impl Directory {
                 Err(error) if error.kind() != ErrorKind::WouldBlock => {
                     Err(anyhow!(error).context(unusable()))?;
                 }
-                Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+                Err(_) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
                 Err(_) => Err(anyhow!(
                     "another balancer is using the state directory {shown}; stop it, or give each \
                      its own --state-dir"
@@ -168,7 +170,11 @@ impl Directory {
     pub fn reserve(&self, file: &File, bytes: u64) -> io::Result<()> {
         let bytes = bytes.next_multiple_of(self.page);
         let allocate = || {
-            if self.is_hugetlbfs { sys::allocate(file, bytes) } else { allocate_memory(file, bytes) }
+            if self.is_hugetlbfs {
+                sys::allocate(file, bytes)
+            } else {
+                allocate_memory(file, bytes)
+            }
         };
         allocate().or_else(|error| {
             fs::remove_dir_all(self.path_of(DAMAGED)).map_err(|_| error)?;

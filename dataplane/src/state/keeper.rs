@@ -72,14 +72,18 @@ impl Books {
         for needed in needed {
             match self.tables().take_up(&needed) {
                 Ok(Some(entries)) => {
-                    self.restored_connections += if needed.lists_connections() { entries } else { 0 };
+                    self.restored_connections +=
+                        if needed.lists_connections() { entries } else { 0 };
                     self.guard(&needed.name, needed.table);
                     self.watch(&table_file(&needed.name));
                 }
                 Ok(None) => absent.push(needed),
                 // State that nobody has asked for must not keep a balancer from starting.
                 Err(error) if self.directory.home.is_some() => {
-                    tracing::warn!("the flows in {} choose their backends again: {error:#}", needed.name);
+                    tracing::warn!(
+                        "the flows in {} choose their backends again: {error:#}",
+                        needed.name
+                    );
                     self.directory.remove(&table_file(&needed.name))?;
                     absent.push(needed);
                 }
@@ -176,7 +180,8 @@ impl Books {
             self.directory.hold()?;
             if self.lost.contains(HEADER) {
                 let file_digest = FileDigest::NONE;
-                self.header = Header::create(&self.directory, Contents { file_digest, ..self.contents })?;
+                self.header =
+                    Header::create(&self.directory, Contents { file_digest, ..self.contents })?;
                 self.watch(HEADER);
             }
             if self.journal.is_none() {

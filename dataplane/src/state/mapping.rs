@@ -55,7 +55,8 @@ impl Guard {
     /// The bytes must stay mapped for as long as anything touches them, and may turn to zeros.
     pub unsafe fn new(start: *const u8, bytes: usize, page: usize) -> Self {
         EARLIER_HANDLERS.get_or_init(|| SIGNALS.map(install));
-        let claim = |slot: &&Slot| slot.start.compare_exchange(0, start.addr(), SeqCst, SeqCst).is_ok();
+        let claim =
+            |slot: &&Slot| slot.start.compare_exchange(0, start.addr(), SeqCst, SeqCst).is_ok();
         let guard = Self(SLOTS.iter().find(claim).expect("there is a slot for each file"));
         guard.cover(bytes, page);
         guard

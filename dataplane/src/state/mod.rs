@@ -83,7 +83,9 @@ impl State {
             Err(OpenError::Unsuitable(_)) => anyhow!("/dev/shm is not a tmpfs"),
             Err(OpenError::Failed(error)) => error,
         };
-        tracing::warn!("no flow will survive a restart: {cause:#}; or give --state-dir or --no-state");
+        tracing::warn!(
+            "no flow will survive a restart: {cause:#}; or give --state-dir or --no-state"
+        );
         None
     }
 
@@ -131,8 +133,10 @@ impl State {
         let (now, absence) = (self.now(), absence(self.contents));
         let is_same_file = FileDigest::of(file) == self.contents.file_digest;
         // Another file on the same socket may be meant for another job.
-        let file_is_news = !is_same_file && (!file.networks.is_empty() || self.directory.home.is_some());
-        let is_migrated = is_same_file && self.saved.as_mut().is_some_and(|it| it.complete_from(file));
+        let file_is_news =
+            !is_same_file && (!file.networks.is_empty() || self.directory.home.is_some());
+        let is_migrated =
+            is_same_file && self.saved.as_mut().is_some_and(|it| it.complete_from(file));
         let has_configuration = match self.saved.take().map(|saved| balancer.restore(saved, now)) {
             Some(Err(error)) => {
                 let cause = format!("has a configuration that this release refuses ({error})");

@@ -5,6 +5,7 @@
 
 mod error;
 mod lenient;
+mod rewrite;
 mod scalars;
 mod size;
 mod source;

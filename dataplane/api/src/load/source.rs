@@ -4,9 +4,15 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{Error, MAX_BYTES, read};
+use serde_json::json;
+
+use super::{Error, MAX_BYTES, read, rewrite};
 use crate::config::Config;
+use crate::difference;
 use crate::validate::{self, Problem};
+
+/// Of a rewrite: one for the change, and more for the aliases that it has reached.
+const MOST_STEPS: usize = 5;
 
 pub struct Source {
     name: String,
@@ -47,6 +53,33 @@ impl Source {
             sync.secret_file = directory.join(&sync.secret_file);
         }
         Ok(config)
+    }
+
+    /// The content with `config` in the place of its own, and all else that a person wrote.
+    pub fn rewritten(&self, config: &Config) -> Result<Vec<u8>, Error> {
+        let refusal = |cause| {
+            let remedy = "save to a new file, and carry the changes over by hand";
+            Error::of_whole(&self.name, Problem::new("", cause, remedy))
+        };
+        let (mut content, mut current) = (self.content.clone(), self.config()?);
+        for _ in 0..MOST_STEPS {
+            if difference::is_none(&current, config) {
+                return Ok(content);
+            }
+            let text = str::from_utf8(&content).map_err(|_| refusal("only UTF-8 can be edited"))?;
+            let (mark, text) =
+                text.split_at(text.len() - text.trim_start_matches('\u{feff}').len());
+            let Some(text) = rewrite::step(text, &json!(current), &json!(config)) else { break };
+            let (name, directory) = (self.name.clone(), self.directory.clone());
+            let edited = Self { name, content: format!("{mark}{text}").into(), directory };
+            let Ok(next) = edited.config() else { break };
+            (content, current) = (edited.content, next);
+        }
+        Err(refusal("the changes can't be made without losing its anchors or its layout"))
+    }
+
+    pub fn content(&self) -> &[u8] {
+        &self.content
     }
 
     /// Gives their lines to the problems that a machine or a balancer has with [`Self::config`].

@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use granit_parser::{Event, Marker, Options, Parser, ScalarStyle, StrInput};
 
-use super::error::{Located, Place, quoted};
 use super::MAX_DEPTH;
+use super::error::{Located, Place, quoted};
 use super::size::{Excess, Size};
 use crate::validate::Problem;
 

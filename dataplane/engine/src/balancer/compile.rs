@@ -187,7 +187,8 @@ impl Compiler {
         let known = old.into_iter().flat_map(|old| &old.frontends);
         let known = known.filter(|old| old.network == network.id);
         let mut ids: HashMap<_, _> = known.map(|old| ((old.vip, old.protocol), old.id)).collect();
-        let inherited = self.registry.inherited(&config.name).into_iter().flat_map(|it| &it.frontends);
+        let inherited =
+            self.registry.inherited(&config.name).into_iter().flat_map(|it| &it.frontends);
         ids.extend(inherited.map(|&(vip, protocol, id)| ((vip, protocol), id)));
         let pairs = config
             .vips

@@ -52,8 +52,9 @@ pub(super) fn clients_of<'a>(network: &str, tables: &'a Tables) -> Option<&'a Cl
 
 pub(super) fn with_clients(network: &config::Network, tables: &Tables) -> config::Network {
     let known = clients_of(&network.name, tables).into_iter().flat_map(Clients::iter);
-    let mut clients: Vec<_> =
-        known.map(|(prefix, topology)| ClientPlace { prefix, topology: topology.clone() }).collect();
+    let mut clients: Vec<_> = known
+        .map(|(prefix, topology)| ClientPlace { prefix, topology: topology.clone() })
+        .collect();
     clients.sort_unstable_by_key(|client| client.prefix);
     config::Network { clients, ..network.clone() }
 }

@@ -37,7 +37,8 @@ impl Balancer {
         self.compiler.take_back(compiler);
         (self.sweeper.kinds, self.store, self.drains) = (kinds, store, drains);
         let mut applied = Applied { drains_kept, ..Applied::default() };
-        if let Some(Change { networks, tables, put, delete, services_changed, tables_built }) = change
+        if let Some(Change { networks, tables, put, delete, services_changed, tables_built }) =
+            change
         {
             // What is left over names ids that this change may take away.
             while !self.settle(now) {}
@@ -144,7 +145,12 @@ impl Balancer {
     }
 
     /// Returns whether flows find or treat the service otherwise than before.
-    fn install(&mut self, next: &mut Tables, service: Arc<Service>, has_new_networks: bool) -> bool {
+    fn install(
+        &mut self,
+        next: &mut Tables,
+        service: Arc<Service>,
+        has_new_networks: bool,
+    ) -> bool {
         let name = service.config.name.clone();
         let old = Arc::make_mut(&mut self.services).insert(name, service.clone());
         set_by_id(&mut next.services, service.id, Some(service.clone()));

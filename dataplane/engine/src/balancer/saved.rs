@@ -77,7 +77,9 @@ impl Saved {
         for SavedNetwork { config, .. } in &mut networks {
             let by_prefix = |client: config::ClientPlace| (client.prefix.trunc(), client);
             let mut clients: BTreeMap<_, _> = config.clients.drain(..).map(by_prefix).collect();
-            for ClientChanges { put, delete, .. } in changes.remove(&config.name).unwrap_or_default() {
+            for ClientChanges { put, delete, .. } in
+                changes.remove(&config.name).unwrap_or_default()
+            {
                 delete.iter().for_each(|prefix| _ = clients.remove(&prefix.trunc()));
                 clients.extend(put.into_iter().map(by_prefix));
             }

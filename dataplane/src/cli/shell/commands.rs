@@ -3,7 +3,7 @@
 use sidelane_api::messages::CounterSet::{Forwarding, Ports, Xstats};
 
 use super::grammar::Command;
-use super::{Session, edit, testpmd};
+use super::{Session, edit, save, testpmd};
 
 macro_rules! commands {
     ($($pattern:literal: $help:literal => $run:expr,)*) => {
@@ -45,7 +45,7 @@ commands! {
         => |s, a| edit::set_state(s, a, "draining"),
     "undrain backend SERVICE BACKEND": "it gets new flows again" => |s, a| edit::set_state(s, a, "ready"),
     "remove backend SERVICE BACKEND": "its flows choose again" => edit::remove_backend,
-    "save FILE": "writes the configuration in force" => edit::save,
+    "save FILE": "writes the configuration in force; comments stay" => save::save,
 
     "load FILE": "runs the commands in a file" => |s, a| s.load(a[0].as_ref()),
     "help [WORD]...": "the commands that start with these words" => |_, a| super::help(a),

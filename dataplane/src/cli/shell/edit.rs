@@ -4,8 +4,6 @@
 //! key works here as it does in the file, with the same errors.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -69,7 +67,7 @@ fn port(text: &str) -> Result<Value, Failure> {
 }
 
 impl Session {
-    fn config(&self) -> Result<Config, Failure> {
+    pub(super) fn config(&self) -> Result<Config, Failure> {
         self.remote.wait(self.remote.client.config())
     }
 
@@ -165,25 +163,4 @@ pub fn remove_backend(session: &mut Session, words: &[String]) -> Outcome {
     let (mut service, position) = session.backend(&words[0], &words[1])?;
     service.backends.remove(position);
     session.put(&service)
-}
-
-/// A file that is there already is replaced only by a whole one.
-pub fn save(session: &mut Session, words: &[String]) -> Outcome {
-    let config = session.config()?;
-    let write = || {
-        let path = Path::new(&words[0]);
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let existing = path.metadata().ok();
-        if existing.as_ref().is_some_and(|found| !found.is_file()) {
-            return Err(std::io::Error::other("it is not a regular file"));
-        }
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        Format { json: true }.write(&config, &mut draft)?;
-        draft.flush()?;
-        existing.map_or(Ok(()), |found| draft.as_file().set_permissions(found.permissions()))?;
-        draft.persist(&path).map(drop).map_err(|failure| failure.error)
-    };
-    write().map_err(|error| {
-        anyhow::anyhow!("cannot write {}: {error}; choose another path", words[0]).into()
-    })
 }

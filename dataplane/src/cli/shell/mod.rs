@@ -4,6 +4,7 @@ mod commands;
 mod edit;
 mod grammar;
 mod prompt;
+mod save;
 mod testpmd;
 
 use std::collections::HashMap;

@@ -88,7 +88,9 @@ impl Draft {
         let keeps_front = |new: &Arc<Service>| {
             self.base.services.get(&new.config.name).is_some_and(|old| old.has_front_of(new))
         };
-        change.networks.is_some() || !change.delete.is_empty() || !change.put.iter().all(keeps_front)
+        change.networks.is_some()
+            || !change.delete.is_empty()
+            || !change.put.iter().all(keeps_front)
     }
 
     /// In the order of their names.
@@ -108,9 +110,10 @@ impl Draft {
         let old = &self.base.tables.networks;
         let mut networks = Networks::default();
         for config in configs {
-            let id = old
-                .named(&config.name)
-                .map_or_else(|| NetworkId(self.compiler.registry.new_network(&config.name) as u16), |old| old.id);
+            let id = old.named(&config.name).map_or_else(
+                || NetworkId(self.compiler.registry.new_network(&config.name) as u16),
+                |old| old.id,
+            );
             match &self.attachment {
                 Attachment::Ports(ports) => {
                     let port = ports

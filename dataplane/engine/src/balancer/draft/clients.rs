@@ -14,7 +14,8 @@ impl Draft {
     /// Takes the clients out of networks that are to replace the present ones.
     pub(super) fn take_clients(&self, networks: &mut [config::Network]) -> Vec<ClientChanges> {
         let changes = |network: &mut config::Network| {
-            let known = clients_of(&network.name, &self.base.tables).into_iter().flat_map(Clients::iter);
+            let known =
+                clients_of(&network.name, &self.base.tables).into_iter().flat_map(Clients::iter);
             self.news_in(ClientChanges {
                 network: network.name.clone(),
                 put: std::mem::take(&mut network.clients),

@@ -181,7 +181,11 @@ impl Draft {
         self.build(Request { networks: Some(networks), clients, put, delete: Vec::new(), drains })
     }
 
-    fn check(&self, networks: &[config::Network], services: &[config::Service]) -> Result<(), Error> {
+    fn check(
+        &self,
+        networks: &[config::Network],
+        services: &[config::Service],
+    ) -> Result<(), Error> {
         let mut problems = validate::networks(networks);
         match &self.attachment {
             Attachment::Ports(ports) => {

@@ -102,7 +102,8 @@ impl Draft {
     fn maglev_bytes(&self, services: &[config::Service]) -> usize {
         let mut rehearsal = self.compiler.rehearsal();
         // The tables don't depend on it.
-        let network = Network::new(NetworkId(1), &config::Network::default(), 0, Mac::default(), false);
+        let network =
+            Network::new(NetworkId(1), &config::Network::default(), 0, Mac::default(), false);
         for service in services {
             rehearsal.service(service.clone(), &network, None);
         }

@@ -17,10 +17,12 @@ impl Draft {
     pub fn tend_store(&mut self, now: Time) {
         let Some(mut store) = self.store.take() else { return };
         let kept = self.kinds.iter().filter(|&&kind| keying(kind).is_some());
-        let tables: Vec<_> =
-            kept.map(|&kind| (kind.name(), self.shared.records.table(kind) as &dyn Recover)).collect();
+        let tables: Vec<_> = kept
+            .map(|&kind| (kind.name(), self.shared.records.table(kind) as &dyn Recover))
+            .collect();
         let services = || self.base.services.values().map(|service| &**service);
-        store.tend(now, &tables, &|| self.whole(&self.base.networks, &self.base.tables, services()));
+        store
+            .tend(now, &tables, &|| self.whole(&self.base.networks, &self.base.tables, services()));
         self.store = Some(store);
     }
 
@@ -32,7 +34,12 @@ impl Draft {
                 || self.store.as_mut().is_some_and(|store| store.take_table(&kind.name(), table)))
     }
 
-    pub(super) fn save(&mut self, change: &Change, clients: Vec<ClientChanges>, has_new_drains: bool) {
+    pub(super) fn save(
+        &mut self,
+        change: &Change,
+        clients: Vec<ClientChanges>,
+        has_new_drains: bool,
+    ) {
         let Some(mut store) = self.store.take() else { return };
         let deleted = change.delete.iter().map(|name| (name.clone(), None));
         let saved = Saved {

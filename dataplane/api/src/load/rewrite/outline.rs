@@ -1,0 +1,93 @@
+//! Where in a document's text each value stands.
+
+use std::ops::Range;
+
+use granit_parser::{Event, Options, Parser, Span, StrInput, StructureStyle};
+
+pub struct Part {
+    /// In bytes.
+    pub span: Range<usize>,
+    pub shape: Shape,
+    /// Whether it is laid out by lines and indentation, without brackets.
+    pub is_block: bool,
+}
+
+pub enum Shape {
+    /// A scalar or an alias.
+    Leaf,
+    List(Vec<Part>),
+    Map(Vec<Entry>),
+}
+
+pub struct Entry {
+    pub key: String,
+    /// From the key's start to the value's end.
+    pub span: Range<usize>,
+    pub value: Part,
+}
+
+/// The text must have been loaded already, which bounds its depth.
+pub fn parse(text: &str) -> Option<Part> {
+    let mut options = Options::default();
+    options.set_emit_comments(false);
+    let mut reader = Reader { text, parser: Parser::new_from_str_with_options(text, options) };
+    loop {
+        let (event, span) = reader.next()?;
+        if matches!(event, Event::MappingStart { .. }) {
+            return reader.part(&event, span);
+        }
+    }
+}
+
+struct Reader<'a> {
+    text: &'a str,
+    parser: Parser<'a, StrInput<'a>>,
+}
+
+impl<'a> Reader<'a> {
+    fn next(&mut self) -> Option<(Event<'a>, Span)> {
+        self.parser.next_event()?.ok()
+    }
+
+    fn part(&mut self, event: &Event, span: Span) -> Option<Part> {
+        let Range { start, end } = span.byte_range()?;
+        let (is_map, style) = match event {
+            Event::SequenceStart { style, .. } => (false, style),
+            Event::MappingStart { style, .. } => (true, style),
+            _ => {
+                let end = start + self.text[start..end].trim_end().len();
+                return Some(Part { span: start..end, shape: Shape::Leaf, is_block: false });
+            }
+        };
+        let is_block = matches!(style, StructureStyle::Block);
+        let (mut items, mut entries, mut end) = (Vec::new(), Vec::new(), end);
+        loop {
+            let (event, span) = self.next()?;
+            if matches!(event, Event::SequenceEnd { .. } | Event::MappingEnd { .. }) {
+                let end = if is_block { end } else { span.byte_range()?.start + 1 };
+                let shape = if is_map { Shape::Map(entries) } else { Shape::List(items) };
+                return Some(Part { span: start..end, shape, is_block });
+            }
+            let part = self.part(&event, span)?;
+            if is_map {
+                let entry = self.entry(event.scalar()?.0, part.span)?;
+                end = entry.span.end;
+                entries.push(entry);
+            } else {
+                end = part.span.end;
+                items.push(part);
+            }
+        }
+    }
+
+    fn entry(&mut self, key: &str, place: Range<usize>) -> Option<Entry> {
+        let (event, span) = self.next()?;
+        let mut value = self.part(&event, span)?;
+        let after_colon = place.end + self.text[place.end..].find(':')? + 1;
+        // An absent value has no place of its own.
+        if value.span.is_empty() || value.span.end <= after_colon {
+            value.span = after_colon..after_colon;
+        }
+        Some(Entry { key: key.into(), span: place.start..value.span.end, value })
+    }
+}
