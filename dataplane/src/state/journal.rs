@@ -16,7 +16,7 @@ use super::sys::Writer;
 const TEXT: usize = 8;
 /// The least room for changes. There is as much again as the first line takes, so writing that anew
 /// at most doubles their cost.
-const ROOM: usize = 256 << 10;
+const ROOM: usize = 128 << 10;
 
 pub struct Journal {
     writer: Writer,
