@@ -13,6 +13,7 @@ const FUNCTIONS: &[&str] = &[
     "rte_eth_dev_(adjust_nb_rx_tx_desc|close|configure|get_port_by_name|info_get|socket_id|start|stop)",
     "rte_eth_dev_(callback_register|reset|set_mtu)",
     "rte_eth_dev_(default_mac_addr_set|mac_addr_add|mac_addr_remove|set_mc_addr_list|vlan_filter)",
+    "rte_eth_add_rx_callback",
     "rte_eth_[rt]x_queue_setup",
     "rte_eth_xstats_get(_names)?",
     "rte_get_tsc_hz",

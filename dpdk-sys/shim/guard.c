@@ -12,6 +12,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/filter.h>
 #include <linux/if_packet.h>
 #include <stdlib.h>
 #include <string.h>
@@ -179,11 +180,17 @@ void *rte_zmalloc(const char *type, size_t size, unsigned int align)
 	return memory;
 }
 
-/* af_packet has the kernel reassemble IPv4 fragments, into frames too long to be sent on. */
+/* af_packet only sends: dataplane/src/dpdk/intake.rs receives in its place. */
 int setsockopt(int fd, int level, int name, const void *value, socklen_t length)
 {
+	static struct sock_filter nothing = BPF_STMT(BPF_RET, 0);
+	const struct sock_fprog deaf = {.len = 1, .filter = &nothing};
 	uint32_t fanout;
 
+	if (level == SOL_PACKET && name == PACKET_TX_RING &&
+	    ORIGINAL(setsockopt)(fd, SOL_SOCKET, SO_ATTACH_FILTER, &deaf, sizeof(deaf)) < 0)
+		return -1;
+	/* The kernel would reassemble IPv4 fragments before it runs the filter. */
 	if (level == SOL_PACKET && name == PACKET_FANOUT && length == sizeof(fanout)) {
 		memcpy(&fanout, value, sizeof(fanout));
 		fanout &= ~((uint32_t)PACKET_FANOUT_FLAG_DEFRAG << 16);

@@ -97,7 +97,7 @@ need_programs() { # PACKAGE...
 }
 
 need_lab_tools() {
-    need_packages python3 iproute2 ethtool
+    need_packages python3 iproute2
 }
 
 need_python_tools() {

@@ -23,8 +23,6 @@ for network in ${networks//,/ }; do
   plugin=$(jq -r .type "$attachment")
   result=$(CNI_IFNAME=$interface "$CNI_PATH/$plugin" <"$attachment")
   [ "$CNI_COMMAND" = ADD ] || continue
-  # A veth leaves checksums unfinished, and the balancer's packet socket passes them on like that.
-  [ "$plugin" != bridge ] || nsenter --net="$CNI_NETNS" ethtool -K $interface tx off >&2
   [[ $network == */* ]] || network=$namespace/$network
   status=$(jq -c --argjson so_far "$status" --arg name "$network" '. as $result | $so_far + [
     .interfaces[] | select(.sandbox)

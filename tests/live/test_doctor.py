@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 from rig import PATIENCE, binary
@@ -23,17 +24,20 @@ def failures(findings):
     return {it["check"]: it for it in findings if it["level"] == "failure"}
 
 
-def test_offloads_are_named_with_their_remedies(site):
-    site.machine.run("ethtool", "-K", "eth0", "gro", "on")
-    status, findings = doctor(site.machine, site.config())
-    assert status == 0
-    assert [
-        (it["level"], it["port"], it["remedy"]) for it in findings if it["check"] == "offloads"
-    ] == [
-        ("warning", "uplink", "run `ethtool -K IFACE tx off` on each client and backend"),
-        ("warning", "uplink", "run `ethtool -K eth0 gro off lro off`"),
+def test_offloads_are_warned_of_only_where_they_lose_traffic(site):
+    site.machine.ip("link add sibling link eth0 up type macvlan mode bridge")
+
+    def offloads(device):
+        findings = doctor(site.machine, site.config(device))[1]
+        return [(it["level"], it.get("remedy")) for it in findings if it["check"] == "offloads"]
+
+    assert offloads("net_af_xdp0,iface=eth0") == [("ok", None)]
+    assert offloads("net_af_xdp0,iface=sibling") == [
+        ("warning", "write `device: sibling` for AF_PACKET")
     ]
-    assert "remedy: run `ethtool -K eth0" in site.machine.run(binary("sidelane"), "doctor", "eth0")
+    kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+    old = ("warning", "use Linux 6.2 or later, if they do")
+    assert offloads("eth0") == [("ok", None) if kernel >= [6, 2] else old]
 
 
 def test_every_fault_is_found_in_one_go(site):

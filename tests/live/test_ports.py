@@ -106,8 +106,6 @@ def test_the_log_says_why_a_memif_server_refuses(lab, socket_path):
 
 
 def test_af_xdp_carries_traffic(site):
-    # A veth passes frames to XDP only in the way that they would come off a wire.
-    site.lab.switch.run("ethtool", "-K", site.lab.cable(site.machine), "tx", "off")
     balancer = site.machine.start_balancer(site.config("net_af_xdp0,iface=eth0"))
     assert carries_traffic(site)
     assert balancer.port()["driver"] == "net_af_xdp"

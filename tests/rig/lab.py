@@ -48,6 +48,8 @@ class Host:
         self.name = name
         self.cleanup = cleanup
         self.interfaces: list[str] = []
+        # By interface: the switch, and the name there of the cable's other end.
+        self.far_ends: dict[str, tuple[Host, str]] = {}
         with _returning():
             _check(libc.unshare(CLONE_NEWNET))
             self._descriptor = os.open(OWN_NAMESPACE, os.O_RDONLY)
@@ -161,12 +163,11 @@ class Lab(ExitStack):
         inner = f"eth{len(host.interfaces)}"
         host.interfaces.append(inner)
         outer = self.cable(host, inner)
+        host.far_ends[inner] = (self.switch, outer)
         self.switch.ip(
             f"link add {outer} mtu {mtu} type veth peer {inner} mtu {mtu} netns {host.path}",
             f"link set {outer} master {segment} up",
         )
-        # A veth leaves checksums unfinished, and a packet socket passes them on like that.
-        host.run("ethtool", "-K", inner, "tx", "off")
         if not addresses:
             host.sysctl(f"ipv6/conf/{inner}/disable_ipv6", 1)
         host.add_addresses(inner, addresses)

@@ -1,8 +1,8 @@
 //! Prepares a kernel interface in a balancer's pod for the dataplane.
 //!
-//! What another pod of the node sends over a macvlan or a veth arrives with its checksums unfinished
-//! and its segments uncut, and a macvlan's offloads can't be turned off. So frames are relayed
-//! through a veth pair that offloads nothing, which makes the kernel do that work:
+//! What another pod of the node sends over a macvlan or a veth arrives with its segments uncut, and
+//! Linux before 6.2 withholds such UDP from the dataplane. So frames are relayed through a veth pair
+//! that offloads nothing, which makes the kernel cut them:
 //!
 //! ```text
 //! net1 <── tc mirred ──> sl-k-N ══ veth ══ sl-d-N <──> dataplane

@@ -33,4 +33,5 @@ pub use balancer::{
 pub use drop_reason::DropReason;
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
 pub use time::Time;
+pub use wire::offload;
 pub use worker::{BURST, Fate, Note, Vectors, Worker};

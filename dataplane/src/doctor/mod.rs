@@ -18,6 +18,7 @@ use crate::host::binding::ENABLE_IOMMU;
 use crate::host::cores::{self, Cores};
 use crate::host::links::Links;
 use crate::host::pci::PciDevice;
+use crate::host::sys::Interface;
 use crate::host::{offloads, privileges, sysfs};
 use crate::ports::{self, Kind, Plan, is_on};
 
@@ -97,17 +98,34 @@ impl<'a> Case<'a> {
         findings
     }
 
+    fn offloads(&self, plan: &Plan, name: &str, interface: &Interface) -> Finding {
+        // A relay has the kernel finish every frame, and so has a veth with an XDP program.
+        let driver = offloads::software_link(interface).filter(|_| plan.relayed_from.is_none());
+        match (plan.device.kind, driver) {
+            (Kind::AfXdp, Some(driver)) if driver != "veth" => Finding::warning(
+                "offloads",
+                format!("{name} is a {driver}, where AF_XDP loses this machine's large segments"),
+                format!("write `device: {name}` for AF_PACKET"),
+            ),
+            (Kind::AfPacket, Some(_)) if offloads::withholds_udp_segments(self.root) => {
+                Finding::warning(
+                    "offloads",
+                    format!(
+                        "this kernel drops UDP that programs on this machine send to {name} in \
+                         batches (UDP_SEGMENT), as some QUIC stacks do"
+                    ),
+                    "use Linux 6.2 or later, if they do",
+                )
+            }
+            _ => Finding::ok("offloads", format!("{name} works with any offloads")),
+        }
+    }
+
     fn port(&self, plan: &Plan) -> Vec<Finding> {
         let mut findings = Vec::new();
         let card = plan.device.card(self.root);
         if let Some((name, interface)) = plan.device.interface().zip(plan.interface.as_ref()) {
-            let hazards = offloads::hazards(name, interface).into_iter();
-            // A relay has the kernel finish every frame.
-            let hazards = hazards.filter(|_| plan.relayed_from.is_none());
-            findings.extend(hazards.map(|it| Finding::warning("offloads", it.cause, it.remedy)));
-            if findings.is_empty() {
-                findings.push(Finding::ok("offloads", format!("{name} passes frames as they are")));
-            }
+            findings.push(self.offloads(plan, name, interface));
             if !privileges::may_configure_interfaces(self.root) {
                 let message = format!("DPDK must set the flags of {name}, and may not");
                 findings.push(Finding::failure("permissions", message, "grant CAP_NET_ADMIN"));

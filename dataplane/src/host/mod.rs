@@ -10,6 +10,7 @@ pub mod memory;
 pub mod netlink;
 pub mod numa;
 pub mod offloads;
+pub mod packet_socket;
 pub mod pci;
 pub mod privileges;
 pub mod random;

@@ -5,7 +5,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+pub(super) fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
@@ -40,10 +40,27 @@ pub fn owner_only<T>(create: impl FnOnce() -> T) -> T {
     created
 }
 
+/// A packet socket for no protocol, which receives nothing until it is bound.
+pub(super) fn packet_socket() -> io::Result<OwnedFd> {
+    let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(check(libc::socket(libc::AF_PACKET, kind, 0))?) })
+}
+
+pub(super) fn set_option<T>(
+    socket: &OwnedFd,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: T,
+) -> io::Result<()> {
+    let (value, length) = ((&raw const value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel is told the value's size, and only reads it.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, length) }).map(drop)
+}
+
 /// A kernel network interface. The modes set through this end when it is dropped.
 pub struct Interface {
     name: [libc::c_char; libc::IFNAMSIZ],
-    /// A packet socket for no protocol, which receives nothing.
     socket: OwnedFd,
 }
 
@@ -54,11 +71,7 @@ impl Interface {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));
         }
         padded.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as libc::c_char);
-        let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        let socket =
-            unsafe { OwnedFd::from_raw_fd(check(libc::socket(libc::AF_PACKET, kind, 0))?) };
-        Ok(Self { name: padded, socket })
+        Ok(Self { name: padded, socket: packet_socket()? })
     }
 
     fn ask(&self, question: libc::Ioctl) -> io::Result<libc::ifreq> {
@@ -68,6 +81,11 @@ impl Interface {
             check(libc::ioctl(self.socket.as_raw_fd(), question, &mut request))?;
             Ok(request)
         }
+    }
+
+    pub fn index(&self) -> io::Result<i32> {
+        // SAFETY: this ioctl fills this member.
+        Ok(unsafe { self.ask(libc::SIOCGIFINDEX)?.ifr_ifru.ifru_ifindex })
     }
 
     pub fn mtu(&self) -> io::Result<u32> {
@@ -104,22 +122,13 @@ impl Interface {
     }
 
     fn join(&self, mode: libc::c_int) -> io::Result<()> {
-        // SAFETY: the ioctl fills the member that is read, and the kernel is told the request's size.
-        unsafe {
-            let request = libc::packet_mreq {
-                mr_ifindex: self.ask(libc::SIOCGIFINDEX)?.ifr_ifru.ifru_ifindex,
-                mr_type: mode as libc::c_ushort,
-                ..std::mem::zeroed()
-            };
-            check(libc::setsockopt(
-                self.socket.as_raw_fd(),
-                libc::SOL_PACKET,
-                libc::PACKET_ADD_MEMBERSHIP,
-                (&raw const request).cast(),
-                size_of_val(&request) as libc::socklen_t,
-            ))
-            .map(drop)
-        }
+        let request = libc::packet_mreq {
+            mr_ifindex: self.index()?,
+            mr_type: mode as libc::c_ushort,
+            mr_alen: 0,
+            mr_address: [0; 8],
+        };
+        set_option(&self.socket, libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, request)
     }
 }
 

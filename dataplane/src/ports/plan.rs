@@ -65,7 +65,7 @@ impl Plan {
         let software_rss = port.software_rss;
         let pool = PoolSize {
             buffers: count_buffers(&device, queues, workers, software_rss),
-            // af_packet copies a whole ring slot without looking at the buffer's size.
+            // af_packet refuses buffers that are smaller than its ring's slots.
             frame: frame.max(device.number("framesz").unwrap_or(0).min(frame_size(LARGEST_MTU))),
         };
         let setup = Setup {

@@ -7,14 +7,16 @@ use anyhow::{Context, Result};
 use sidelane_api::config::Mac;
 
 use super::card::Card;
-use super::device::Kind;
+use super::device::{Device, Kind};
 use super::plan::Plan;
 use super::virtio_user::VirtioUser;
 use super::{Filters, RssPolicy};
-use crate::dpdk::{Counters, Eal, Ethdev, Gate, Link, Memif, Mempool, Probed, Spreads, Wiring};
+use crate::dpdk::{
+    Counters, Eal, Ethdev, Gate, Intake, IntakeSetup, Link, Memif, Mempool, Probed, Spreads, Wiring,
+};
 use crate::host::pci::PciDevice;
-use crate::host::socket_file;
 use crate::host::sys::Interface;
+use crate::host::{offloads, socket_file};
 
 /// What is known of a port from the start.
 pub struct Facts {
@@ -42,6 +44,8 @@ pub struct Port {
     name: String,
     kind: Kind,
     driver: Driver,
+    /// Receives in the place of AF_PACKET's driver.
+    intake: Option<Intake>,
     interface: Option<Interface>,
     relayed_from: Option<Interface>,
     link: Arc<Link>,
@@ -87,12 +91,19 @@ impl Port {
                 }
             }
         };
+        let intake = match (&driver, &interface) {
+            (Driver::Plain(ethdev), Some(interface)) => {
+                take_offloads(ethdev, &device, interface, mtu, pool.frame)?
+            }
+            _ => None,
+        };
         let Wiring { pool, link, .. } = wiring;
         let is_kernel_interface = interface.is_some();
         let port = Self {
             name: name.clone(),
             kind,
             driver,
+            intake,
             interface,
             relayed_from,
             link: link.clone(),
@@ -184,13 +195,18 @@ impl Port {
         if let Driver::VirtioUser(port) = &self.driver {
             now = now.merge(port.earlier, u64::saturating_add);
         }
+        if let Some(intake) = &self.intake {
+            now = now.merge(intake.counters(), u64::saturating_add);
+        }
         // memif reports zeros while it is disconnected.
         self.counters = self.counters.merge(now, u64::max);
         self.counters
     }
 
     pub fn xstats(&self) -> Vec<(String, u64)> {
-        self.with_device(Ethdev::xstats).unwrap_or_default()
+        let mut xstats = self.with_device(Ethdev::xstats).unwrap_or_default();
+        self.intake.iter().for_each(|intake| intake.amend(&mut xstats));
+        xstats
     }
 
     /// Neighbour solicitations go to a multicast group for each address, and VIPs come and go.
@@ -242,6 +258,31 @@ impl Port {
             _ => Ok(()),
         }
     }
+}
+
+/// Has a kernel interface's unfinished checksums and large segments finished as they come in.
+fn take_offloads(
+    ethdev: &Ethdev,
+    device: &Device,
+    interface: &Interface,
+    mtu: u16,
+    room: u16,
+) -> Result<Option<Intake>> {
+    if device.kind == Kind::AfXdp {
+        if offloads::software_link(interface).is_some() {
+            ethdev.recognize_unfinished_checksums()?;
+        }
+        return Ok(None);
+    }
+    let setup = IntakeSetup {
+        interface: interface.index()?,
+        mtu,
+        room,
+        buffer_bytes: usize::from(device.number("framecnt").unwrap_or(u16::MAX))
+            * usize::from(room),
+        bypasses_qdisc: device.number("qdisc_bypass") != Some(0),
+    };
+    Intake::attach(ethdev, setup).map(Some)
 }
 
 fn probe_remedy(kind: Kind) -> &'static str {

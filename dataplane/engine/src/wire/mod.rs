@@ -7,6 +7,7 @@ pub mod ethernet;
 pub mod icmp;
 pub mod ip;
 pub mod ndp;
+pub mod offload;
 pub mod probe;
 pub mod sctp;
 pub mod split;

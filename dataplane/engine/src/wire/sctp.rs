@@ -9,7 +9,7 @@ use crate::lifetime::Signal;
 
 pub const HEADER: usize = 12;
 pub const TAG: usize = 4;
-const CHECKSUM: usize = 8;
+pub const CHECKSUM: usize = 8;
 const INITIATE_TAG: usize = HEADER + 4;
 /// Where the parameters of an INIT or INIT ACK start.
 const PARAMETERS: usize = HEADER + 20;
@@ -25,6 +25,7 @@ const SHUTDOWN: u8 = 7;
 const SHUTDOWN_ACK: u8 = 8;
 const COOKIE_ECHO: u8 = 10;
 const SHUTDOWN_COMPLETE: u8 = 14;
+const AUTH: u8 = 15;
 const I_DATA: u8 = 64;
 const ASCONF_ACK: u8 = 0x80;
 const ASCONF: u8 = 0xc1;
@@ -118,6 +119,21 @@ fn items(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
+/// The length of the first packet that can be made of these chunks: at most `most`, unless its
+/// first chunk is longer or AUTH, which covers all that follows it in its packet, keeps it together.
+pub fn first_bundle(chunks: &[u8], most: usize) -> usize {
+    let (mut length, mut is_authenticated) = (0, false);
+    for chunk in items(chunks) {
+        let end = length + chunk.len().next_multiple_of(4);
+        if length > 0 && if is_authenticated { chunk[0] == AUTH } else { end > most } {
+            return length;
+        }
+        is_authenticated |= chunk[0] == AUTH;
+        length = end;
+    }
+    chunks.len()
+}
+
 fn parameters(init: &[u8]) -> impl Iterator<Item = &[u8]> {
     let chunk = items(&init[HEADER..]).next().unwrap_or_default();
     items(chunk.get(PARAMETERS - HEADER..).unwrap_or_default())
@@ -172,7 +188,7 @@ pub fn relist(init: &[u8], addresses: &[IpAddr], out: &mut Vec<u8>) {
     put(packet, CHECKSUM, (checksum(packet) ^ error).to_le_bytes());
 }
 
-fn checksum(packet: &[u8]) -> u32 {
+pub fn checksum(packet: &[u8]) -> u32 {
     let parts = [&packet[..CHECKSUM], &[0; 4], &packet[HEADER..]];
     parts.into_iter().fold(0, crc32c::crc32c_append)
 }

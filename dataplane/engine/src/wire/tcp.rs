@@ -17,7 +17,9 @@ pub const CHECKSUM: usize = 16;
 const FIN: u8 = 0x01;
 const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
+const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
+const CWR: u8 = 0x80;
 
 /// Whether the segment neither opens nor closes its connection.
 #[inline(always)]
@@ -37,6 +39,17 @@ pub fn signal(header: &[u8]) -> Signal {
         flags if flags & SYN != 0 => Signal::Open,
         _ => Signal::Progress,
     }
+}
+
+/// With its options.
+pub fn header_length(segment: &[u8]) -> Option<usize> {
+    Some(usize::from(segment.get(DATA_OFFSET)? >> 4) * 4).filter(|&length| length >= HEADER)
+}
+
+/// Makes a large segment's header that of the piece `offset` bytes into its data.
+pub fn make_piece(header: &mut [u8], offset: usize, is_last: bool) {
+    put(header, SEQUENCE, be32(header, SEQUENCE).wrapping_add(offset as u32).to_be_bytes());
+    header[FLAGS] &= !(if offset > 0 { CWR } else { 0 } | if is_last { 0 } else { FIN | PSH });
 }
 
 /// The reset that a closed port sends for a segment of `length` bytes, unless that is a reset.

@@ -1,0 +1,260 @@
+//! Receives from a kernel interface, with the kernel's word on what it has left undone.
+//!
+//! A receive ring would save a system call for each batch, but the kernel stops filling one for good
+//! after a large segment that it can't describe.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr::null_mut;
+
+use libc::{SOL_PACKET, SOL_SOCKET, sock_filter};
+use sidelane_engine::offload::{Partial, Unfinished};
+
+use super::sys::{check, packet_socket, set_option};
+
+const BATCH: usize = 32;
+/// `struct virtio_net_hdr`, which precedes a frame.
+const NOTES: usize = 10;
+const NEEDS_CHECKSUM: u8 = 1;
+const MACS: usize = 12;
+const TAG: usize = 4;
+/// Holds the longest IP datagram. It is no multiple of a page, so that frames spread over the cache.
+const SLOT: usize = (1 << 16) + 192;
+
+/// The kernel can't describe SCTP's large segments, and drops them from a socket that asks it to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    Sctp,
+    Rest,
+}
+
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub interface: i32,
+    pub traffic: Traffic,
+    pub queues: u16,
+    pub buffer_bytes: usize,
+    /// Whether to take what this machine sends, too.
+    pub outgoing: bool,
+}
+
+pub struct PacketSocket {
+    socket: OwnedFd,
+    traffic: Traffic,
+}
+
+impl PacketSocket {
+    /// One for each queue, among which the kernel spreads the flows.
+    pub fn open(wish: Wish) -> io::Result<Vec<Self>> {
+        let mut sockets = Vec::new();
+        let mut group = None;
+        for _ in 0..wish.queues {
+            let socket = Self::bind(wish)?;
+            if wish.queues > 1 {
+                group = Some(socket.join(group)?);
+            }
+            sockets.push(socket);
+        }
+        // Only now, or each would have got its own copy of a frame.
+        sockets.iter().try_for_each(|socket| socket.filter(&mut program(wish)))?;
+        Ok(sockets)
+    }
+
+    fn bind(wish: Wish) -> io::Result<Self> {
+        let this = Self { socket: packet_socket()?, traffic: wish.traffic };
+        this.filter(&mut [statement(libc::BPF_RET, 0)])?;
+        let socket = &this.socket;
+        set_option(socket, SOL_PACKET, libc::PACKET_AUXDATA, 1)?;
+        set_option(socket, SOL_PACKET, libc::PACKET_VNET_HDR, i32::from(this.has_notes()))?;
+        let bytes = i32::try_from(wish.buffer_bytes).unwrap_or(i32::MAX);
+        // A user namespace is held to net.core.rmem_max.
+        set_option(socket, SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)
+            .or_else(|_| set_option(socket, SOL_SOCKET, libc::SO_RCVBUF, bytes))?;
+        // SAFETY: the address is plain data, and the kernel is told its size.
+        unsafe {
+            let address = libc::sockaddr_ll {
+                sll_family: libc::AF_PACKET as u16,
+                sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+                sll_ifindex: wish.interface,
+                ..std::mem::zeroed()
+            };
+            let length = size_of_val(&address) as libc::socklen_t;
+            check(libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length))?;
+        }
+        Ok(this)
+    }
+
+    fn has_notes(&self) -> bool {
+        self.traffic == Traffic::Rest
+    }
+
+    /// Joins a group or founds one, and gives its id.
+    fn join(&self, group: Option<u16>) -> io::Result<u16> {
+        let founding = if group.is_none() { libc::PACKET_FANOUT_FLAG_UNIQUEID } else { 0 };
+        let mode = libc::PACKET_FANOUT_HASH | libc::PACKET_FANOUT_FLAG_ROLLOVER | founding;
+        let value = mode << 16 | u32::from(group.unwrap_or(0));
+        set_option(&self.socket, SOL_PACKET, libc::PACKET_FANOUT, value)?;
+        self.words(libc::PACKET_FANOUT).map(|[value]| value as u16)
+    }
+
+    fn filter(&self, program: &mut [sock_filter]) -> io::Result<()> {
+        let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+        set_option(&self.socket, SOL_SOCKET, libc::SO_ATTACH_FILTER, program)
+    }
+
+    fn words<const N: usize>(&self, option: libc::c_int) -> io::Result<[u32; N]> {
+        let mut words = [0; N];
+        let mut length = size_of_val(&words) as libc::socklen_t;
+        let (socket, target) = (self.socket.as_raw_fd(), words.as_mut_ptr().cast());
+        // SAFETY: the kernel is told the array's size.
+        check(unsafe { libc::getsockopt(socket, SOL_PACKET, option, target, &mut length) })?;
+        Ok(words)
+    }
+
+    /// The frames that found its buffer full since the last call.
+    pub fn take_missed(&self) -> u64 {
+        self.words(libc::PACKET_STATISTICS).map_or(0, |[_, missed]| missed.into())
+    }
+}
+
+fn statement(code: u32, k: u32) -> sock_filter {
+    sock_filter { code: code as u16, jt: 0, jf: 0, k }
+}
+
+/// The classic BPF that passes the wish's traffic. It sees frames without their VLAN tag.
+fn program(wish: Wish) -> [sock_filter; 14] {
+    use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_LEN, BPF_RET};
+    let (sctp, rest, nothing) = (11, 12, 13);
+    let load = |size, at| statement(BPF_LD | size | BPF_ABS, at);
+    let jump = |from: u8, test, value, yes: u8, no: u8| sock_filter {
+        jt: yes - from - 1,
+        jf: no - from - 1,
+        ..statement(BPF_JMP | test, value)
+    };
+    let pass = |traffic| statement(BPF_RET, if wish.traffic == traffic { u32::MAX } else { 0 });
+    [
+        load(BPF_B, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE).cast_unsigned()),
+        jump(1, BPF_JEQ, libc::PACKET_OUTGOING.into(), if wish.outgoing { 2 } else { nothing }, 2),
+        statement(BPF_LD | BPF_LEN, 0),
+        jump(3, BPF_JGE, 24, 4, rest),
+        load(BPF_H, 12),
+        jump(5, BPF_JEQ, libc::ETH_P_IP as u32, 6, 8),
+        // IPv4's protocol.
+        load(BPF_B, 23),
+        jump(7, BPF_JEQ, libc::IPPROTO_SCTP as u32, sctp, rest),
+        jump(8, BPF_JEQ, libc::ETH_P_IPV6 as u32, 9, rest),
+        // IPv6's next header.
+        load(BPF_B, 20),
+        jump(10, BPF_JEQ, libc::IPPROTO_SCTP as u32, sctp, rest),
+        pass(Traffic::Sctp),
+        pass(Traffic::Rest),
+        statement(BPF_RET, 0),
+    ]
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Control {
+    header: libc::cmsghdr,
+    data: libc::tpacket_auxdata,
+}
+
+/// The frames of one system call. The messages point into the other fields' allocations.
+pub struct Batch {
+    bytes: Vec<u8>,
+    controls: Vec<Control>,
+    vectors: Vec<libc::iovec>,
+    messages: Vec<libc::mmsghdr>,
+    has_notes: bool,
+    unread: Range<usize>,
+}
+
+// SAFETY: its pointers lead only to what it owns.
+unsafe impl Send for Batch {}
+
+/// A frame of a batch.
+pub struct Arrival {
+    bytes: Range<usize>,
+    pub unfinished: Unfinished,
+}
+
+impl Batch {
+    pub fn new() -> Self {
+        // SAFETY: all three are plain data.
+        let (control, vector, message) = unsafe { std::mem::zeroed() };
+        Self {
+            bytes: vec![0; BATCH * SLOT],
+            controls: vec![control; BATCH],
+            vectors: vec![vector; BATCH],
+            messages: vec![message; BATCH],
+            has_notes: false,
+            unread: 0..0,
+        }
+    }
+
+    /// Replaces the frames by those that wait at the socket, and tells whether more may. The error
+    /// `InvalidInput` stands for a frame that the kernel could not describe.
+    pub fn refill(&mut self, socket: &PacketSocket) -> io::Result<bool> {
+        (self.has_notes, self.unread) = (socket.has_notes(), 0..0);
+        let skipped = if self.has_notes { 0 } else { NOTES };
+        let (bytes, controls) = (self.bytes.as_mut_ptr(), self.controls.as_mut_ptr());
+        let parts = self.messages.iter_mut().zip(&mut self.vectors);
+        for (index, (message, vector)) in parts.enumerate() {
+            vector.iov_base = bytes.wrapping_add(index * SLOT + skipped).cast();
+            vector.iov_len = SLOT - skipped;
+            let header = &mut message.msg_hdr;
+            (header.msg_iov, header.msg_iovlen) = (vector, 1);
+            header.msg_control = controls.wrapping_add(index).cast();
+            header.msg_controllen = size_of::<Control>();
+        }
+        let (socket, messages) = (socket.socket.as_raw_fd(), self.messages.as_mut_ptr());
+        // SAFETY: each message points to a slot and a control of its own, and has their sizes.
+        let count = check(unsafe {
+            libc::recvmmsg(socket, messages, BATCH as u32, libc::MSG_DONTWAIT, null_mut())
+        })?;
+        self.unread = 0..count as usize;
+        Ok(count as usize == BATCH)
+    }
+
+    /// The next frame, with its VLAN tag back in place.
+    pub fn pop(&mut self) -> Option<Arrival> {
+        let index = self.unread.next()?;
+        let (slot, extra) = (index * SLOT, self.controls[index].data);
+        let received = self.messages[index].msg_len as usize;
+        let mut bytes = slot + NOTES..slot + received + if self.has_notes { 0 } else { NOTES };
+        let [flags, kind, _, _, s0, s1, c0, c1, f0, f1] =
+            *self.bytes[slot..].first_chunk::<NOTES>()?;
+        if extra.tp_status & libc::TP_STATUS_VLAN_VALID != 0 {
+            let kind = match extra.tp_status & libc::TP_STATUS_VLAN_TPID_VALID {
+                0 => libc::ETH_P_8021Q as u16,
+                _ => extra.tp_vlan_tpid,
+            };
+            self.bytes.copy_within(bytes.start..bytes.start + MACS, bytes.start - TAG);
+            bytes.start -= TAG;
+            let tag = [kind, extra.tp_vlan_tci].map(u16::to_be_bytes);
+            self.bytes[bytes.start + MACS..][..TAG].copy_from_slice(tag.as_flattened());
+        }
+        let unfinished = if self.has_notes {
+            let word = |first, second| usize::from(u16::from_ne_bytes([first, second]));
+            let start = word(c0, c1) + (slot + NOTES - bytes.start);
+            let checksum = Partial { start, field: word(f0, f1) };
+            Unfinished {
+                checksum: (flags & NEEDS_CHECKSUM != 0).then_some(checksum),
+                segment: (kind != 0).then(|| word(s0, s1)),
+            }
+        } else {
+            let is_partial = extra.tp_status & libc::TP_STATUS_CSUMNOTREADY != 0;
+            let checksum = is_partial.then(|| Partial::of(&self.bytes[bytes.clone()])).flatten();
+            Unfinished { checksum, segment: None }
+        };
+        Some(Arrival { bytes, unfinished })
+    }
+
+    /// Valid until the next refill.
+    pub fn frame(&self, arrival: &Arrival) -> &[u8] {
+        &self.bytes[arrival.bytes.clone()]
+    }
+}
