@@ -17,7 +17,7 @@ use sidelane_engine::offload::{Partial, Pieces};
 
 use super::log::{checked, errno_if};
 use super::{Counters, Ethdev, Mbuf, Mempool};
-use crate::host::packet_socket::{Arrival, Batch, PacketSocket, Traffic, Wish};
+use crate::host::packet_socket::{Arrival, Batch, PacketSocket, Wish};
 
 #[derive(Clone, Copy)]
 pub struct IntakeSetup {
@@ -34,7 +34,7 @@ pub struct IntakeSetup {
 
 /// What a queue's worker and the port's thread share.
 struct Tap {
-    sockets: [PacketSocket; 2],
+    sockets: Vec<PacketSocket>,
     packets: AtomicU64,
     bytes: AtomicU64,
     errors: AtomicU64,
@@ -51,15 +51,12 @@ impl Intake {
     /// Has the device's queues receive through it for as long as the process lasts.
     pub fn attach(ethdev: &Ethdev, setup: IntakeSetup) -> Result<Self> {
         let IntakeSetup { interface, buffer_bytes, bypasses_qdisc: outgoing, .. } = setup;
-        let open = |traffic| {
-            let wish = Wish { interface, traffic, queues: ethdev.queues, buffer_bytes, outgoing };
-            PacketSocket::open(wish).context("cannot receive from the interface")
-        };
+        let wish = Wish { interface, queues: ethdev.queues, buffer_bytes, outgoing };
+        let queues = PacketSocket::open(wish).context("cannot receive from the interface")?;
         let mut taps = Vec::new();
-        let pairs = open(Traffic::Rest)?.into_iter().zip(open(Traffic::Sctp)?);
-        for (queue, sockets) in (0..).zip(pairs) {
+        for (queue, sockets) in (0..).zip(queues) {
             let [packets, bytes, errors, no_buffers] = Default::default();
-            let tap = Tap { sockets: sockets.into(), packets, bytes, errors, no_buffers };
+            let tap = Tap { sockets, packets, bytes, errors, no_buffers };
             let tap = Arc::new(CachePadded::new(tap));
             taps.push(tap.clone());
             let (pool, batch) = (ethdev.wiring.pool, Batch::new());
@@ -115,7 +112,7 @@ struct Reader {
     setup: IntakeSetup,
     pool: Mempool,
     batch: Batch,
-    /// The socket to read next. They take turns, so that a flood on one can't starve the other.
+    /// The socket to read next. They take turns, so that a flood on one can't starve the others.
     turn: usize,
     /// A large segment may fill more than one burst.
     current: Option<(Arrival, Pieces)>,
@@ -124,7 +121,9 @@ struct Reader {
 impl Reader {
     /// Gives `deliver` up to `most` packets.
     fn receive(&mut self, most: usize, mut deliver: impl FnMut(Mbuf)) {
-        let (mut packets, mut bytes, mut may_have_more) = (0, 0, [true; 2]);
+        let (mut packets, mut bytes, sockets) = (0, 0, self.tap.sockets.len());
+        // A bit for each socket that may have more.
+        let mut undrained = (1_u8 << sockets) - 1;
         // Frames that give no packet count too, so that a flood of them can't keep the worker here.
         let mut lost = 0;
         while packets + lost < most {
@@ -146,20 +145,21 @@ impl Reader {
                     self.tap.errors.fetch_add(1, Relaxed);
                     lost += 1;
                 }
-            } else if may_have_more == [false; 2] {
+            } else if undrained == 0 {
                 break;
             } else {
-                self.turn ^= 1;
-                may_have_more[self.turn] = may_have_more[self.turn]
-                    && match self.batch.refill(&self.tap.sockets[self.turn]) {
-                        Ok(is_full) => is_full,
-                        Err(error) if error.kind() == ErrorKind::InvalidInput => {
-                            self.tap.errors.fetch_add(1, Relaxed);
-                            lost += 1;
-                            true
-                        }
-                        Err(_) => false,
-                    };
+                self.turn = (self.turn + 1) % sockets;
+                if undrained & 1 << self.turn == 0 {
+                    continue;
+                }
+                match self.batch.refill(&self.tap.sockets[self.turn]) {
+                    Ok(true) => {}
+                    Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                        self.tap.errors.fetch_add(1, Relaxed);
+                        lost += 1;
+                    }
+                    _ => undrained &= !(1 << self.turn),
+                }
             }
         }
         if packets > 0 {

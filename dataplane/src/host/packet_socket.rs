@@ -15,6 +15,7 @@ use sidelane_engine::offload::{Partial, Unfinished};
 
 use super::sys::{check, packet_socket, set_option};
 
+const HEARTBEAT: u32 = libc::ETH_P_802_EX1 as u32;
 const BATCH: usize = 32;
 /// `struct virtio_net_hdr`, which precedes a frame.
 const NOTES: usize = 10;
@@ -24,17 +25,19 @@ const TAG: usize = 4;
 /// Holds the longest IP datagram. It is no multiple of a page, so that frames spread over the cache.
 const SLOT: usize = (1 << 16) + 192;
 
-/// The kernel can't describe SCTP's large segments, and drops them from a socket that asks it to.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Traffic {
+enum Traffic {
+    /// The kernel can't describe its large segments, and drops them from a socket that asks it to.
     Sctp,
+    /// With several queues they go to the first, as on a card. Its worker sends them too, so a
+    /// replica that has stopped hearing them falls silent as well.
+    Heartbeats,
     Rest,
 }
 
 #[derive(Clone, Copy)]
 pub struct Wish {
     pub interface: i32,
-    pub traffic: Traffic,
     pub queues: u16,
     pub buffer_bytes: usize,
     /// Whether to take what this machine sends, too.
@@ -47,24 +50,35 @@ pub struct PacketSocket {
 }
 
 impl PacketSocket {
-    /// One for each queue, among which the kernel spreads the flows.
-    pub fn open(wish: Wish) -> io::Result<Vec<Self>> {
+    /// Each queue's sockets.
+    pub fn open(wish: Wish) -> io::Result<Vec<Vec<Self>>> {
+        let rest = Self::group(wish, Traffic::Rest, wish.queues)?;
+        let sctp = Self::group(wish, Traffic::Sctp, wish.queues)?;
+        let mut queues: Vec<_> = rest.into_iter().zip(sctp).map(|(a, b)| vec![a, b]).collect();
+        if wish.queues > 1 {
+            queues[0].extend(Self::group(wish, Traffic::Heartbeats, 1)?);
+        }
+        Ok(queues)
+    }
+
+    /// Sockets among which the kernel spreads the flows.
+    fn group(wish: Wish, traffic: Traffic, count: u16) -> io::Result<Vec<Self>> {
         let mut sockets = Vec::new();
         let mut group = None;
-        for _ in 0..wish.queues {
-            let socket = Self::bind(wish)?;
-            if wish.queues > 1 {
+        for _ in 0..count {
+            let socket = Self::bind(wish, traffic)?;
+            if count > 1 {
                 group = Some(socket.join(group)?);
             }
             sockets.push(socket);
         }
         // Only now, or each would have got its own copy of a frame.
-        sockets.iter().try_for_each(|socket| socket.filter(&mut program(wish)))?;
+        sockets.iter().try_for_each(|socket| socket.filter(&mut program(wish, traffic)))?;
         Ok(sockets)
     }
 
-    fn bind(wish: Wish) -> io::Result<Self> {
-        let this = Self { socket: packet_socket()?, traffic: wish.traffic };
+    fn bind(wish: Wish, traffic: Traffic) -> io::Result<Self> {
+        let this = Self { socket: packet_socket()?, traffic };
         this.filter(&mut [statement(libc::BPF_RET, 0)])?;
         let socket = &this.socket;
         set_option(socket, SOL_PACKET, libc::PACKET_AUXDATA, 1)?;
@@ -124,17 +138,17 @@ fn statement(code: u32, k: u32) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: 0, k }
 }
 
-/// The classic BPF that passes the wish's traffic. It sees frames without their VLAN tag.
-fn program(wish: Wish) -> [sock_filter; 14] {
+/// The classic BPF that passes this traffic. It sees frames without their VLAN tag.
+fn program(wish: Wish, traffic: Traffic) -> [sock_filter; 16] {
     use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_LEN, BPF_RET};
-    let (sctp, rest, nothing) = (11, 12, 13);
+    let (sctp, heartbeats, rest, nothing) = (12, 13, 14, 15);
     let load = |size, at| statement(BPF_LD | size | BPF_ABS, at);
     let jump = |from: u8, test, value, yes: u8, no: u8| sock_filter {
         jt: yes - from - 1,
         jf: no - from - 1,
         ..statement(BPF_JMP | test, value)
     };
-    let pass = |traffic| statement(BPF_RET, if wish.traffic == traffic { u32::MAX } else { 0 });
+    let pass = |kind| statement(BPF_RET, if kind == traffic { u32::MAX } else { 0 });
     [
         load(BPF_B, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE).cast_unsigned()),
         jump(1, BPF_JEQ, libc::PACKET_OUTGOING.into(), if wish.outgoing { 2 } else { nothing }, 2),
@@ -145,11 +159,13 @@ fn program(wish: Wish) -> [sock_filter; 14] {
         // IPv4's protocol.
         load(BPF_B, 23),
         jump(7, BPF_JEQ, libc::IPPROTO_SCTP as u32, sctp, rest),
-        jump(8, BPF_JEQ, libc::ETH_P_IPV6 as u32, 9, rest),
+        jump(8, BPF_JEQ, libc::ETH_P_IPV6 as u32, 9, 11),
         // IPv6's next header.
         load(BPF_B, 20),
         jump(10, BPF_JEQ, libc::IPPROTO_SCTP as u32, sctp, rest),
+        jump(11, BPF_JEQ, HEARTBEAT, if wish.queues > 1 { heartbeats } else { rest }, rest),
         pass(Traffic::Sctp),
+        pass(Traffic::Heartbeats),
         pass(Traffic::Rest),
         statement(BPF_RET, 0),
     ]
