@@ -6,6 +6,7 @@ mod health;
 mod locality;
 mod networks;
 mod problem;
+mod reach;
 mod service;
 
 use std::collections::HashSet;
@@ -41,6 +42,9 @@ pub fn config(config: &Config) -> Vec<Problem> {
     }
     problems.extend(services("services", &config.networks, &config.services));
     problems.extend(conflicts(&config.networks, config.services.iter()));
+    let mut unreached = Findings::default();
+    reach::backends(config, &mut unreached);
+    problems.extend(unreached.0);
     problems
 }
 
