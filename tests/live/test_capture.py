@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rig import PATIENCE, binary, echo, wait_for
 from rig.echo import Udp
+from rig.lab import family
 from rig.peers import Load, load_config, memif
 from rig.terminal import Terminal
 
@@ -107,6 +108,29 @@ def test_a_filter_follows_packets_through_rewriting(site, tmp_path):
         ("out", nat_vip, clients[0]),
     ]
     assert pick(read(files[2]), "side", "source", "destination") == [request]
+
+
+def test_a_filter_on_the_client_shows_the_replies_that_were_dropped(site, tmp_path):
+    far, backend = ["198.51.100.7", "2001:db8:c::7"], site.addresses(13)
+    site.client.add_addresses("eth0", far)
+    echo.serve(site.servers["blue"], backend)
+    nat = site.service("blue", mode="full-nat")
+    balancer = site.machine.start_balancer(site.config(services=[nat]))
+    wanted = "udp and (host {} or host {})".format(*far)
+    captures = [
+        start(site.machine, balancer, "-w", tmp_path / "all", "-c", "6", wanted),
+        start(site.machine, balancer, "-w", tmp_path / "drops", "-c", "2", "--drops", wanted),
+    ]
+    for client, vip in zip(far, site.vips, strict=True):
+        # With the backend resolved, no packet is held and so shown twice.
+        Udp(site.client, vip).ask()
+        sender = site.client.socket(family(vip), socket.SOCK_DGRAM)
+        sender.bind((client, 0))
+        sender.sendto(b"from afar", (vip, echo.PORT))
+    assert [capture.wait() for capture in captures] == [0, 0]
+    for name in ("all", "drops"):
+        dropped = [it for it in read(tmp_path / name) if it["verdict"] == "dropped as no_route"]
+        assert sorted(pick(dropped, "side", "source")) == [("in", address) for address in backend]
 
 
 def test_every_verdict_is_told_and_drops_can_be_had_alone(site, tmp_path):

@@ -86,3 +86,6 @@ def test_a_drop_has_the_reason_that_is_counted(scene, change):
 def test_replies_without_a_route_are_foreseen():
     answer = told(config(network(routes=[]), mode="full-nat"), flow("tcp", 4))
     assert answer["steps"][-1].endswith("no route to 198.18.0.1, so they are dropped as no_route")
+    assert (answer["verdict"], answer["drop_reason"]) == ("dropped", "no_route")
+    assert "add one to the network's `routes`" in answer["reason"]
+    assert told(config(network(routes=[])), flow("tcp", 4))["verdict"] == "forwarded"

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use sidelane_engine::Time;
+
 use super::session::{Moment, Session};
 use super::{Captures, MOST_CAPTURES};
 use crate::dpdk::{Clock, Mbuf};
@@ -93,6 +95,7 @@ impl Observer {
     pub fn take_notes(&mut self, engine: &mut Engine, out: &[Mbuf]) {
         if self.is_on() && !engine.trace().notes().is_empty() {
             self.moment.generation = engine.generation();
+            engine.translate_drops(Time::from_millis(self.millis));
             self.each(|session, moment| session.noted(moment, engine.trace().notes(), out));
             engine.trace().clear();
         }

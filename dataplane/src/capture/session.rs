@@ -150,6 +150,12 @@ impl Session {
         self.filter.filter(packet.head())
     }
 
+    /// Whether a dropped reply would have matched as it left.
+    fn matches_translated(&self, moment: &mut Moment, note: &Note<Mbuf>) -> bool {
+        moment.budget -= i64::from(!note.translated.is_empty());
+        !note.translated.is_empty() && self.filter.filter(&note.translated)
+    }
+
     /// Keeps the burst's matching packets as they came.
     pub fn received(&mut self, moment: &mut Moment, port: usize, burst: &[Mbuf]) {
         self.stage.clear();
@@ -184,17 +190,28 @@ impl Session {
 
     pub fn noted(&mut self, moment: &mut Moment, notes: &[Note<Mbuf>], out: &[Mbuf]) {
         let mut indexes = 0..self.examined;
-        for Note { port, is_of_burst, fate, sent, dropped } in notes {
+        for note @ Note { port, is_of_burst, fate, sent, dropped, .. } in notes {
             let (port, fate, sent) = (*port, *fate, &out[sent.clone()]);
             if *is_of_burst && !self.drops_only {
                 if let Some(index) = indexes.next() {
-                    self.of_burst(moment, port, index, fate, sent);
+                    let is_staged = self.staged.front().is_some_and(|it| it.index == index);
+                    match dropped {
+                        Some(packet) if !is_staged && self.matches_translated(moment, note) => {
+                            let record = self.next_record(moment, port, Some(fate));
+                            self.copy(moment, Record { side: Side::In, ..record }, packet);
+                        }
+                        _ => self.of_burst(moment, port, index, fate, sent),
+                    }
                 }
             } else if let Some(packet) = dropped.as_ref().filter(|_| self.wants(port)) {
                 let is_unsent = fate == Fate::Dropped(DropReason::TxFull);
                 let side = if is_unsent { Side::Out } else { Side::In };
                 let record = Record { side, ..self.next_record(moment, port, Some(fate)) };
-                self.offer(moment, record, packet);
+                if moment.budget > 0 && self.matches_translated(moment, note) {
+                    self.copy(moment, record, packet);
+                } else {
+                    self.offer(moment, record, packet);
+                }
             } else if self.wants_all_of(port) {
                 let record =
                     Record { was_held: true, ..self.next_record(moment, port, Some(fate)) };

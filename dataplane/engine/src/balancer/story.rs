@@ -90,6 +90,13 @@ impl<'a, A: Address> Story<'a, A> {
             let text =
                 format_args!("there is no route to {client}, so they are dropped as {reason}");
             self.say("replies", text);
+            if self.told.verdict == Verdict::Forwarded {
+                (self.told.verdict, self.told.drop_reason) =
+                    (Verdict::Dropped, Some(reason.into()));
+                self.told.reason = format!(
+                    "dropped: replies have no route to {client}; add one to the network's `routes`"
+                );
+            }
         }
     }
 

@@ -1,10 +1,21 @@
 //! What became of each packet, noted for a capture. The burst path knows nothing of it: a burst
 //! that leaves no notes was forwarded whole, in place.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
-use super::BURST;
-use crate::DropReason;
+use arrayvec::ArrayVec;
+
+use super::{BURST, Worker, general};
+use crate::DropReason::{self, HoldFull, NoRoute, TtlExpired, Unresolved, Untranslatable};
+use crate::address::Address;
+use crate::snapshot::NetworkId;
+use crate::steer::{Context, nat};
+use crate::wire::ethernet;
+use crate::wire::ip::Datagram;
+use crate::wire::translate::{self, Passage};
+use crate::wire::transport::Flow;
+use crate::{Packet, Time};
 
 /// A burst, what it pushes out of the stores, and every packet that was held.
 const NOTES: usize = 8 * BURST;
@@ -25,7 +36,12 @@ pub struct Note<P> {
     /// Where the frames that it gave rise to are, among those to be sent.
     pub sent: Range<usize>,
     pub dropped: Option<P>,
+    /// For a dropped reply under NAT, after [`Worker::translate_drops`]: how its frame would have
+    /// begun on its way to the client.
+    pub translated: Headers,
 }
+
+pub type Headers = ArrayVec<u8, 128>;
 
 pub struct Trace<P> {
     /// While it is on, dropped packets stay allocated until their notes are taken.
@@ -55,7 +71,14 @@ impl<P> Trace<P> {
         sent: Range<usize>,
     ) {
         if self.is_on {
-            self.push(Note { port, is_of_burst, fate, sent, dropped: None });
+            self.push(Note {
+                port,
+                is_of_burst,
+                fate,
+                sent,
+                dropped: None,
+                translated: Headers::new(),
+            });
         }
     }
 
@@ -69,7 +92,14 @@ impl<P> Trace<P> {
     ) {
         if self.is_on {
             let (fate, dropped) = (Fate::Dropped(reason), Some(packet));
-            self.push(Note { port, is_of_burst, fate, sent: 0..0, dropped });
+            self.push(Note {
+                port,
+                is_of_burst,
+                fate,
+                sent: 0..0,
+                dropped,
+                translated: Headers::new(),
+            });
         }
     }
 
@@ -84,4 +114,40 @@ impl<P> Trace<P> {
             self.notes.push(note);
         }
     }
+}
+
+impl<P: Packet> Worker<P> {
+    /// Fills in the notes' `translated`. As it came, a reply may name neither client nor VIP.
+    #[cold]
+    pub fn translate_drops(&mut self, now: Time) {
+        let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
+        for note in &mut self.trace.notes {
+            if let Fate::Dropped(NoRoute | Unresolved | HoldFull | TtlExpired | Untranslatable) =
+                note.fate
+                && let Some(frame) = note.dropped.as_ref().map(Packet::head)
+                && let Ok((network, link)) = general::admit(&cx, note.port, frame)
+            {
+                let translated = match link.ethertype {
+                    ethernet::IPV4 => as_reply::<Ipv4Addr>(&cx, network.id, frame, link.length()),
+                    _ => as_reply::<Ipv6Addr>(&cx, network.id, frame, link.length()),
+                };
+                note.translated = translated.unwrap_or_default();
+            }
+        }
+    }
+}
+
+fn as_reply<A: Address>(
+    cx: &Context,
+    network: NetworkId,
+    frame: &[u8],
+    start: usize,
+) -> Option<Headers> {
+    let mut headers = Headers::new();
+    headers.extend(frame.iter().copied().take(headers.capacity()));
+    let datagram = Datagram::<A>::parse(&headers, start).ok()?;
+    let course = nat::existing_reply(cx, network, &Flow::of(&datagram, &headers)?).ok()??;
+    let (payload, length) = (datagram.payload - start, datagram.end - datagram.payload);
+    translate::flow(&mut headers[start..], payload, &course.translation?, Passage::Quoted, length);
+    Some(headers)
 }
