@@ -153,7 +153,8 @@ def test_dnat_replies_that_are_routed_by_port_cross_a_narrow_path(campus, use):
     use("dnat")
     for vip in addresses(VIP):
         assert Tcp(campus.visitor, vip).echo(BULK) == BULK
-    assert Udp(campus.visitor, address(4, VIP)).exchange(BULK[:1400])[1] == BULK[:1400]
+        for size in (1400, 5000):
+            assert Udp(campus.visitor, vip).exchange(BULK[:size])[1] == BULK[:size]
 
 
 @both_families

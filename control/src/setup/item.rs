@@ -38,7 +38,8 @@ pub enum Item {
         to: IpNet,
         via: Option<IpAddr>,
         interface: String,
-        /// Whether routers may fragment what takes it, in place of path MTU discovery.
+        /// Whether what takes it is fragmented, in place of path MTU discovery: IPv4 by routers,
+        /// and IPv6 here, to the size that every path carries.
         fragments: bool,
     },
     Rule {

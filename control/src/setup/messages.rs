@@ -31,6 +31,7 @@ const RULE_PRIORITY: u32 = 20_000;
 const FIB_RULE_FIND_SADDR: u32 = 0x1_0000;
 /// As in `ip route ... mtu lock`, which clears the don't-fragment flag.
 const LOCK_MTU: u32 = 1 << 2;
+const IPV6_MINIMUM_MTU: u32 = 1280;
 
 pub fn family(ipv6: bool) -> AddressFamily {
     if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet }
@@ -100,7 +101,11 @@ pub fn route(
         RouteAttribute::Oif(index),
     ];
     if fragments {
-        message.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Lock(LOCK_MTU)]));
+        let metric = match to {
+            IpNet::V4(_) => RouteMetric::Lock(LOCK_MTU),
+            IpNet::V6(_) => RouteMetric::Mtu(IPV6_MINIMUM_MTU),
+        };
+        message.attributes.push(RouteAttribute::Metrics(vec![metric]));
     }
     match via {
         Some(via) => {

@@ -133,15 +133,18 @@ fn return_through_balancer(
 ) -> Vec<Item> {
     let via = Some(duty.vip);
     // Linux stores a path's MTU by a lookup without ports, which misses these tables.
-    let fragments = duty.vip.is_ipv4();
-    let (all, mut items) = table(duty, &[Route { to: everywhere(duty.vip), via }], fragments);
+    // Only TCP and SCTP over IPv6 store it with their own route.
+    let default = [Route { to: everywhere(duty.vip), via }];
+    let (all, mut items) = table(duty, &default, duty.vip.is_ipv4());
+    let (all_udp, udp_routes) = table(duty, &default, true);
     // An unbound UDP socket is routed before it has a source. Only destinations on this network
     // are taken from it, so that it can still answer on the primary one.
     let known: Vec<_> =
         reply_routes(duty, interface).iter().map(|it| Route { to: it.to, via }).collect();
-    let (network, network_routes) = table(duty, &known, fragments);
+    let (network, network_routes) = table(duty, &known, true);
     if ports.iter().any(|(protocol, _)| *protocol == Protocol::Udp) {
         items.extend(network_routes);
+        items.extend(udp_routes.into_iter().filter(|_| all_udp != all));
     }
     for &address in own {
         for &(protocol, port) in ports {
@@ -151,9 +154,11 @@ fn return_through_balancer(
                 port: Some(port),
                 table,
             };
-            items.push(rule(Source::Address(address), all));
             if protocol == Protocol::Udp {
+                items.push(rule(Source::Address(address), all_udp));
                 items.push(rule(Source::Unbound(address), network));
+            } else {
+                items.push(rule(Source::Address(address), all));
             }
         }
     }
