@@ -1,7 +1,8 @@
 """dnat and full-nat. Results are compared, byte for byte, with packets that scapy builds anew."""
 
 import pytest
-from scapy.layers.inet import UDP
+from scapy.layers.inet import UDP, IPOption_Router_Alert
+from scapy.layers.inet6 import IPv6ExtHdrDestOpt
 
 from offline.packets import FAMILIES, PORT, flow, flows
 from offline.scene import (
@@ -184,3 +185,40 @@ def test_replies_alone_keep_a_translation_alive_and_silence_ends_it(scene, mode)
     outcome = play.play()
     expected = [bytes(each.reversed().data(ttl=63)) for each in clients]
     assert ([sent.data for sent in outcome.after(*kept)], outcome.after(*late)) == (expected, [])
+
+
+def in_subnet(number, host):
+    return {4: f"10.{number}.0.{host}", 6: f"fd00:{number}::{host}"}
+
+
+@pytest.mark.parametrize(
+    ("where", "subnet"), [(1, 1), (2, 2), (3, 2)], ids=["first", "second", "beyond_the_second"]
+)
+@pytest.mark.parametrize("options", [False, True], ids=["burst_path", "general_path"])
+def test_the_source_is_in_the_subnet_of_the_backend_or_its_gateway(scene, where, subnet, options):
+    length = {4: 24, 6: 64}
+    lan = network(
+        addresses=[f"{in_subnet(n, 2)[f]}/{length[f]}" for n in (1, 2) for f in FAMILIES],
+        nat_addresses=[in_subnet(n, 200)[f] for n in (1, 2, 9) for f in FAMILIES],
+    )
+    far = [{"to": f"{in_subnet(3, 0)[f]}/{length[f]}", "via": in_subnet(2, 1)[f]} for f in FAMILIES]
+    lan["routes"] += far
+    pool = [{"addresses": [*in_subnet(where, 11).values()], "mac": backend_mac(0)}]
+    play = scene(config(lan, mode="full-nat", backends=pool))
+    clients = flows(9)
+    steps = play.send_all(with_options(it.first()) if options else it.first() for it in clients)
+    outcome = play.play()
+    # An address outside the link's subnets is routed to the balancer, and serves every backend.
+    places = [in_subnet(subnet, 2), in_subnet(subnet, 200), in_subnet(9, 200)]
+    assert {
+        (it.protocol, outcome.one(step).ip.src) for it, step in zip(clients, steps, strict=True)
+    } == {(it.protocol, place[it.family]) for it in clients for place in places}
+
+
+def with_options(packet):
+    header = packet.copy()
+    header.remove_payload()
+    if packet.version == 6:
+        return header / IPv6ExtHdrDestOpt() / packet.payload
+    header.options = [IPOption_Router_Alert()]
+    return header / packet.payload

@@ -177,3 +177,50 @@ def test_a_distant_backend_is_reached_by_the_longest_route(scene, family):
     outcome = play.play()
     assert asked_for(outcome) == [STRANGER[family]]
     assert (outcome.one(answer).backend, outcome.one(answer).ip.dst) == (9, far)
+
+
+def advertisement(mac=None, to=OWN[6], **flags):
+    message = ICMPv6ND_NA(tgt=backend_address(0, 6), R=0, **flags)
+    packet = ip(backend_address(0, 6), to, ttl=255) / message
+    return packet / ICMPv6NDOptDstLLAddr(lladdr=mac) if mac else packet
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        (advertisement(S=1, O=1), 0),
+        (advertisement(S=0, O=0), 0),
+        (advertisement(backend_mac(5), S=1, O=0), 0),
+        (advertisement(backend_mac(5), S=0, O=0), 0),
+        (advertisement(backend_mac(5), to="ff02::1", S=1, O=1), 0),
+        (advertisement(backend_mac(5), S=1, O=1), 5),
+        (advertisement(backend_mac(5), S=0, O=1), 5),
+    ],
+    ids=["no_mac", "nothing", "no_override", "no_flags", "invalid", "override", "unsolicited"],
+)
+def test_only_an_advertisement_that_overrides_replaces_a_mac(scene, later, expected):
+    """RFC 4861, sections 7.1.2 and 7.2.5. The frames' own source is no answer."""
+    play = scene(unresolved())
+    play.send(flow("udp", 6).data())
+    nameless = play.send(advertisement(S=1, O=1), source=backend_mac(7))
+    first = play.send(advertisement(backend_mac(0), S=1, O=0), source=backend_mac(7))
+    play.send(later, source=backend_mac(7))
+    step = play.send(flow("udp", 6).data())
+    outcome = play.play()
+    assert outcome.after(nameless) == []
+    assert outcome.backends([first, step]) == [0, expected]
+
+
+def test_any_arp_message_updates_a_known_sender_and_adds_no_other(scene):
+    """RFC 826."""
+    play = scene(unresolved(mode="full-nat"))
+    known = backend_address(0, 4)
+    play.send(flow("udp", 4).data())
+    play.send(is_at(known, backend_mac(0)))
+    play.send(ARP(hwsrc=backend_mac(5), psrc=known, pdst=STRANGER[4]))
+    play.send(is_at(STRANGER[4], backend_mac(6), solicited=False))
+    step = play.send(flow("udp", 4).but(source=STRANGER[4]).data())
+    sent = play.play().one(step)
+    assert sent.backend == 5
+    play.send(flow("udp", 4).seen_in(sent.ip).reversed().data())
+    assert asked_for(play.play()) == [known, STRANGER[4]]

@@ -5,7 +5,7 @@ from scapy.layers.inet import ICMP, IP, UDP, defragment
 from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6ExtHdrFragment
 
 from offline.packets import FAMILIES, IP_HEADER, flow, flows, icmp_error, ip, parse_ip, unwrap
-from offline.scene import GATEWAY_MAC, OWN, TUNNELS, backend_address, config
+from offline.scene import GATEWAY_MAC, OWN, TUNNELS, backend_address, config, ports, service
 
 each_tunnel = pytest.mark.parametrize("mode", TUNNELS)
 each_outer = pytest.mark.parametrize("outer", FAMILIES)
@@ -140,3 +140,70 @@ def test_a_narrow_link_inside_the_tunnel_is_reported_to_the_client(scene, mode, 
     told = [s.ip for s in play.play().after(error, again) if s.backend is None]
     assert {(each.dst, each[ICMP].code) for each in told} == {(client.source, 4)}
     assert all(1200 <= each[ICMP].nexthopmtu <= 1260 for each in told)
+
+
+def narrow(about, mtu, quote):
+    error = icmp_error(about, quote=quote)
+    setattr(error.payload, "nexthopmtu" if about.version == 4 else "mtu", mtu)
+    return error
+
+
+def told_mtu(sent):
+    return sent.ip[ICMP].nexthopmtu if sent.ip.version == 4 else sent.ip[ICMPv6PacketTooBig].mtu
+
+
+@each_tunnel
+@each_outer
+def test_a_paths_mtu_is_remembered_for_ten_minutes_and_for_that_backend_alone(scene, mode, outer):
+    """RFC 2003, section 5: the error may quote too little to name the client."""
+    configuration = tunnel(mode, outer)
+    wide = service(name="wide", mode=mode, ports=ports(81))
+    configuration["services"].append(
+        wide | {"backends": [{"addresses": backend_address(1, outer)}]}
+    )
+    clients = flows()
+    play = scene(configuration)
+    first = play.send(clients[0].of_length(1440, df=True))
+    wrapped = play.play().one(first)
+    left = 1400 - (len(wrapped.data) - 1440)
+    play.open(clients)
+    # A later error can't widen the path.
+    play.send_all(narrow(wrapped.ip, mtu, IP_HEADER[outer] + 8) for mtu in (1420, 1400, 1410))
+    play.wait(590)
+    refused = play.send_all(each.of_length(left + 4, df=True) for each in clients)
+    fitting = play.send_all(each.of_length(left, df=True) for each in clients)
+    elsewhere = play.send_all(each.but(port=81).of_length(1440, df=True) for each in clients)
+    fragmented = play.send(flow("udp", 4).of_length(1440))
+    play.wait(20)
+    later = play.send_all(each.of_length(1440, df=True) for each in clients)
+    outcome = play.play()
+    assert [told_mtu(outcome.one(step)) for step in refused] == [left] * 6
+    assert [len(outcome.one(step).data) for step in fitting] == [1400] * 6
+    assert [len(sent.data) <= 1400 for sent in outcome.after(fragmented)] == [True] * 2
+    assert outcome.backends(elsewhere + later) == [1] * 6 + [0] * 6
+    assert outcome.dropped == {"path_mtu": 3}
+
+
+@each_tunnel
+@each_outer
+def test_the_least_ipv6_packet_crosses_a_narrow_path_in_fragments(scene, mode, outer):
+    """RFC 2473, section 7.1."""
+    packet = flow("udp", 6).of_length(1280)
+    play = scene(tunnel(mode, outer))
+    first = play.send(packet)
+    play.send(narrow(play.play().one(first).ip, 1280, 500))
+    again = play.send(packet)
+    sent = play.play().after(again)
+    assert [(each.backend, len(each.data) <= 1280) for each in sent] == [(0, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("outer", "given", "taken"), [(4, 0, 1006), (4, 68, 552), (4, 1490, 1500), (6, 1279, 1500)]
+)
+def test_an_mtu_that_cannot_be_true_is_not_believed(scene, outer, given, taken):
+    client = flow("tcp", 4)
+    play = scene(tunnel("ipip", outer))
+    first = play.send(client.of_length(1400, df=True))
+    play.send(narrow(play.play().one(first).ip, given, IP_HEADER[outer] + 8))
+    step = play.send(client.of_length(1500, df=True))
+    assert told_mtu(play.play().one(step)) == taken - IP_HEADER[outer]

@@ -43,6 +43,7 @@ drop_reasons! {
     UnsupportedProtocol = "unsupported_protocol": "The packet is not TCP, UDP, SCTP or ICMP.",
     UnsupportedIcmp = "unsupported_icmp": "An ICMP message that is not a whole error, or a whole ping from one host.",
     UnrelatedIcmp = "unrelated_icmp": "An ICMP error that quotes no flow of a service.",
+    PathMtu = "path_mtu": "An ICMP error that gives the MTU of a tunnel's path, which was read.",
     NoBackend = "no_backend": "The service has no backend for a new flow, and no refusal was sent.",
     NoConnection = "no_connection": "A packet to a NAT address belongs to no connection.",
     TableFull = "table_full": "A NAT flow found no room in the connection table.",

@@ -13,6 +13,7 @@ pub mod maglev;
 mod neighbors;
 pub mod ownership;
 mod packet;
+mod path_mtus;
 pub mod rcu;
 mod records;
 mod rendezvous;

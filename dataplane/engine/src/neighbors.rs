@@ -7,6 +7,7 @@ use crossbeam_queue::ArrayQueue;
 use sidelane_api::config::Mac;
 
 use crate::ownership::Exchange;
+use crate::path_mtus::PathMtus;
 use crate::records::AnyTagged;
 use crate::snapshot::NetworkId;
 use crate::sync::AtomicU64;
@@ -29,15 +30,34 @@ pub struct Neighbor {
 pub enum Event {
     /// A packet waits for this neighbour.
     Wanted(Neighbor),
-    /// ARP or NDP gave a neighbour's MAC. `asked` if it was asking for one of our addresses.
-    Heard { neighbor: Neighbor, mac: Mac, asked: bool },
+    Heard(Neighbor, Claim),
+}
+
+/// What an ARP or NDP message says of a neighbour.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    pub mac: Option<Mac>,
+    /// Whether it replaces a MAC that is known.
+    pub overrides: bool,
+    /// Whether it shows the neighbour to be reachable.
+    pub confirms: bool,
+    /// Whether the neighbour was asking for one of our addresses.
+    pub asks_us: bool,
 }
 
 /// What may answer a health probe.
 pub enum Echo {
     Probe(Answer),
-    /// An ARP reply or a neighbour advertisement.
+    /// An ARP reply or a solicited neighbour advertisement.
     Neighbor(Neighbor),
+}
+
+/// What an entry of the table says of its neighbour.
+#[derive(Clone, Copy)]
+enum Fact {
+    Mac,
+    /// Its MAC is being asked for.
+    Sought,
 }
 
 pub struct Neighbors {
@@ -48,36 +68,55 @@ pub struct Neighbors {
     pub echoes: ArrayQueue<Echo>,
     /// For the neighbours that are replicas or routers.
     pub exchange: Exchange,
+    /// For the far ends of tunnels.
+    pub path_mtus: PathMtus,
 }
 
 impl Neighbors {
     pub fn new(secret: [u64; 3]) -> io::Result<Self> {
         let macs = Table::new(4 * MOST_CLIENTS, secret)?;
         let (events, echoes) = (ArrayQueue::new(QUEUE), ArrayQueue::new(QUEUE));
-        Ok(Self { macs, changes: AtomicU64::new(0), events, echoes, exchange: Exchange::default() })
+        let (exchange, path_mtus) = (Exchange::default(), PathMtus::new(secret)?);
+        Ok(Self { macs, changes: AtomicU64::new(0), events, echoes, exchange, path_mtus })
     }
 
     #[inline(always)]
-    fn place(&self, neighbor: Neighbor) -> Place<'_, AnyTagged, u64> {
+    fn place(&self, neighbor: Neighbor, fact: Fact) -> Place<'_, AnyTagged, u64> {
         self.macs.place(
             ANY_OWNER,
-            AnyTagged { address: neighbor.address, tag: neighbor.network.with(0) },
+            AnyTagged { address: neighbor.address, tag: neighbor.network.with(fact as u8) },
         )
     }
 
     #[inline(always)]
     pub fn mac(&self, neighbor: Neighbor) -> Option<MacWord> {
-        self.place(neighbor).find().map(|entry| MacWord(entry.value))
+        self.place(neighbor, Fact::Mac).find().map(|entry| MacWord(entry.value))
+    }
+
+    fn write(&self, neighbor: Neighbor, fact: Fact, value: Option<u64>) {
+        let place = self.place(neighbor, fact);
+        match value {
+            // The word means nothing here, but an entry must have an owner other than 0.
+            Some(value) => place.put(Meta::new(1, 0, State::Confirmed, 0), value, &()),
+            None => place.find().is_some_and(|entry| entry.remove()),
+        };
     }
 
     pub fn set(&self, neighbor: Neighbor, mac: Option<Mac>) {
-        let place = self.place(neighbor);
-        match mac {
-            // The word means nothing here, but an entry must have an owner other than 0.
-            Some(mac) => place.put(Meta::new(1, 0, State::Confirmed, 0), MacWord::from(mac).0, &()),
-            None => place.find().is_some_and(|entry| entry.remove()),
-        };
+        self.write(neighbor, Fact::Mac, mac.map(|mac| MacWord::from(mac).0));
+        self.write(neighbor, Fact::Sought, None);
         self.changes.fetch_add(1, Release);
+    }
+
+    /// Has what is heard of an unresolved neighbour go before what strangers say, until `set`.
+    pub fn seek(&self, neighbor: Neighbor) {
+        self.write(neighbor, Fact::Sought, Some(0));
+    }
+
+    /// Strangers get only half of a queue, so that a flood of them can't push out what is needed.
+    fn admits<T>(&self, queue: &ArrayQueue<T>, neighbor: Neighbor) -> bool {
+        let has = |fact| self.place(neighbor, fact).find().is_some();
+        queue.len() < QUEUE / 2 || has(Fact::Mac) || has(Fact::Sought)
     }
 
     /// Goes up whenever a MAC changes.
@@ -87,11 +126,15 @@ impl Neighbors {
 
     /// An event that finds the queue full is lost, as a frame could have been.
     pub fn report(&self, event: Event) {
-        let _ = self.events.push(event);
+        if !matches!(event, Event::Heard(neighbor, _) if !self.admits(&self.events, neighbor)) {
+            let _ = self.events.push(event);
+        }
     }
 
     /// An echo that finds the queue full is lost, and its probe times out.
     pub fn echo(&self, echo: Echo) {
-        let _ = self.echoes.push(echo);
+        if !matches!(echo, Echo::Neighbor(neighbor) if !self.admits(&self.echoes, neighbor)) {
+            let _ = self.echoes.push(echo);
+        }
     }
 }

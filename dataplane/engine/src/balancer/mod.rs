@@ -11,10 +11,12 @@ mod frames;
 mod health;
 mod in_force;
 mod keeping;
+mod narrow_paths;
 mod places;
 mod publish;
 mod registry;
 mod report;
+mod residents;
 mod resolver;
 mod saved;
 mod sharing;
@@ -37,6 +39,7 @@ pub use health::HealthNews;
 use health::Monitor;
 pub use in_force::InForce;
 pub use keeping::{NeededTable, Store};
+use narrow_paths::NarrowPaths;
 use publish::Succession;
 pub use report::Cursor;
 use resolver::Resolver;
@@ -109,6 +112,7 @@ pub struct Balancer {
     swept: u64,
     compiler: Compiler,
     resolver: Resolver,
+    narrow_paths: NarrowPaths,
     announcer: Announcer,
     nat_sources: NatSources,
     sweeper: Sweeper,
@@ -166,6 +170,7 @@ impl Balancer {
             swept: 0,
             compiler: Compiler::new(hash_seed),
             resolver: Resolver::new(is_live),
+            narrow_paths: NarrowPaths::default(),
             announcer: Announcer::default(),
             nat_sources: NatSources::new(),
             // A capture's days can pass in moments.
@@ -237,6 +242,7 @@ impl Balancer {
         };
         self.announcer.tick(cx.tables, now, send);
         self.resolver.tick(&cx, send);
+        self.narrow_paths.tick(&cx);
         let oldest = self
             .publisher
             .retired()

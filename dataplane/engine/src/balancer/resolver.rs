@@ -7,8 +7,9 @@ use std::time::Duration;
 use sidelane_api::config::Mac;
 use sidelane_api::messages::NeighborRow;
 
+use super::residents::{Residents, Standing};
 use crate::Time;
-use crate::neighbors::{Event, MOST_CLIENTS, Neighbor, Neighbors};
+use crate::neighbors::{Claim, Event, Neighbor, Neighbors};
 use crate::snapshot::{Network, Networks, NextHop, Service, Tables};
 use crate::steer::Context;
 use crate::wire::{Frame, arp, ndp};
@@ -16,7 +17,7 @@ use crate::wire::{Frame, arp, ndp};
 const REFRESH: Duration = Duration::from_secs(10);
 /// The wait after a solicitation. It doubles `PATIENCE` times.
 const RETRY: Duration = Duration::from_millis(250);
-/// The unanswered solicitations after which a client is forgotten.
+/// The unanswered solicitations after which a client is forgotten, and any MAC may be replaced.
 const PATIENCE: u32 = 4;
 /// Keeps a start with many backends from overrunning the transmit rings.
 const SOLICITATIONS_A_TICK: usize = 128;
@@ -26,8 +27,6 @@ struct Entry {
     mac: Option<Mac>,
     is_static: bool,
     is_gateway: bool,
-    /// Whether replies under NAT need it.
-    is_client: bool,
     /// The backends behind it, each with the family of its flows.
     users: BTreeSet<(u32, usize)>,
     unanswered: u32,
@@ -46,13 +45,18 @@ pub struct Resolver {
     is_eager: bool,
     entries: BTreeMap<Neighbor, Entry>,
     timers: BTreeSet<(Time, Neighbor)>,
-    /// How many entries have `is_client`.
-    clients: usize,
+    /// The entries that are there for replies under NAT.
+    clients: Residents,
 }
 
 impl Resolver {
     pub fn new(is_eager: bool) -> Self {
-        Self { is_eager, entries: BTreeMap::new(), timers: BTreeSet::new(), clients: 0 }
+        Self {
+            is_eager,
+            entries: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            clients: Residents::default(),
+        }
     }
 
     fn schedule(&mut self, neighbor: Neighbor, due: Option<Time>) {
@@ -155,16 +159,19 @@ impl Resolver {
         let events = &cx.neighbors.events;
         for event in std::iter::from_fn(|| events.pop()).take(events.capacity()) {
             match event {
-                Event::Wanted(neighbor) => self.want(neighbor, cx.now),
-                Event::Heard { neighbor, mac, asked } => {
+                Event::Wanted(neighbor) => self.want(cx, neighbor),
+                Event::Heard(neighbor, claim) => {
                     // Under NAT, a host that asks for our address is about to need replies.
-                    if asked
+                    if claim.asks_us
+                        && !self.entries.contains_key(&neighbor)
                         && cx.tables.networks.get(neighbor.network).is_some()
                         && cx.tables.index.nat(neighbor.network).any
+                        && self.clients.has_room_for_volunteer()
                     {
-                        self.add_client(neighbor);
+                        self.entries.insert(neighbor, Entry::default());
+                        self.clients.set(neighbor, Standing::Volunteer);
                     }
-                    self.learn(cx, neighbor, mac);
+                    self.hear(cx, neighbor, claim);
                 }
             }
         }
@@ -177,44 +184,65 @@ impl Resolver {
         }
     }
 
-    fn add_client(&mut self, neighbor: Neighbor) {
-        if self.clients < MOST_CLIENTS
-            && self
-                .entries
-                .get(&neighbor)
-                .is_none_or(|entry| !entry.is_configured() && !entry.is_client)
-        {
-            self.entries.entry(neighbor).or_default().is_client = true;
-            self.clients += 1;
+    fn forget(&mut self, cx: &Context, neighbor: Neighbor) {
+        self.clients.remove(neighbor);
+        self.schedule(neighbor, None);
+        self.entries.remove(&neighbor);
+        cx.neighbors.set(neighbor, None);
+    }
+
+    fn want(&mut self, cx: &Context, neighbor: Neighbor) {
+        let entry = self.entries.entry(neighbor).or_default();
+        if !entry.is_configured() && !self.clients.contains(neighbor) {
+            let standing = if entry.mac.is_some() { Standing::Resolved } else { Standing::Sought };
+            match self.clients.next_to_give_way() {
+                Some(old) if self.entries[&old].is_configured() => self.clients.remove(old),
+                Some(old) => self.forget(cx, old),
+                None => {}
+            }
+            self.clients.set(neighbor, standing);
+        }
+        if let Some(entry) = self.entries.get_mut(&neighbor).filter(|entry| entry.mac.is_none()) {
+            if entry.due.is_none() {
+                entry.unanswered = 0;
+            }
+            self.ask_soon(neighbor, cx.now);
         }
     }
 
-    fn want(&mut self, neighbor: Neighbor, now: Time) {
-        self.add_client(neighbor);
-        let Some(entry) = self.entries.get_mut(&neighbor).filter(|entry| entry.mac.is_none())
-        else {
-            return;
-        };
+    fn ask_soon(&mut self, neighbor: Neighbor, now: Time) {
+        let Some(entry) = self.entries.get(&neighbor) else { return };
         let soonest = entry.last_asked.map_or(now, |asked| now.max(asked + RETRY));
-        if entry.due.is_none() {
-            entry.unanswered = 0;
-        }
         if entry.due.is_none_or(|due| soonest < due) {
             self.schedule(neighbor, Some(soonest));
         }
     }
 
-    fn learn(&mut self, cx: &Context, neighbor: Neighbor, mac: Mac) {
+    /// RFC 826's merging, and section 7.2.5 of RFC 4861.
+    fn hear(&mut self, cx: &Context, neighbor: Neighbor, claim: Claim) {
         let Some(entry) = self.entries.get_mut(&neighbor).filter(|entry| !entry.is_static) else {
             return;
         };
-        entry.unanswered = 0;
-        if entry.mac.replace(mac) != Some(mac) {
+        let Some(mac) = claim.mac.or(entry.mac) else { return };
+        if entry.mac == Some(mac) {
+            if !claim.confirms {
+                return;
+            }
+        } else if entry.mac.is_none() || claim.overrides || entry.unanswered >= PATIENCE {
+            entry.mac = Some(mac);
             entry.users.iter().for_each(|&(backend, family)| {
                 cx.tables.backends.set_hop(family, backend, Some(mac))
             });
             cx.neighbors.set(neighbor, Some(mac));
+            self.clients.resolve(neighbor);
+        } else {
+            // The known MAC stays for as long as it answers.
+            if self.is_eager && entry.unanswered == 0 {
+                self.ask_soon(neighbor, cx.now);
+            }
+            return;
         }
+        entry.unanswered = 0;
         self.schedule(neighbor, self.is_eager.then(|| cx.now + REFRESH));
     }
 
@@ -224,12 +252,13 @@ impl Resolver {
             return;
         };
         let is_patient = entry.unanswered < PATIENCE;
-        let is_needed = entry.is_configured() || (entry.is_client && is_patient);
+        let is_needed = entry.is_configured() || (self.clients.contains(neighbor) && is_patient);
         let Some(network) = cx.tables.networks.get(neighbor.network).filter(|_| is_needed) else {
-            self.clients -= usize::from(entry.is_client);
-            self.entries.remove(&neighbor);
-            return cx.neighbors.set(neighbor, None);
+            return self.forget(cx, neighbor);
         };
+        if entry.mac.is_none() {
+            cx.neighbors.seek(neighbor);
+        }
         if !self.is_eager && !is_patient {
             return;
         }
@@ -259,7 +288,7 @@ impl Resolver {
         };
         self.entries
             .iter()
-            .filter(|(_, entry)| entry.is_configured() || entry.is_client)
+            .filter(|(neighbor, entry)| entry.is_configured() || self.clients.contains(**neighbor))
             .filter_map(row)
             .collect()
     }

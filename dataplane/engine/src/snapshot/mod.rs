@@ -17,7 +17,7 @@ pub use claims::Claims;
 pub use clients::Clients;
 pub use index::{Index, Role};
 pub use listeners::{Lane, Listener, Listeners, Listening, Scoped};
-pub use network::{Network, NetworkId, Networks};
+pub use network::{Addressing, Network, NetworkId, Networks};
 pub use places::{Locals, Picker, Places};
 pub use pool::{Members, Pool};
 pub use service::{Backend, Frontend, NextHop, Service, Target};

@@ -49,7 +49,9 @@ pub struct Network {
 pub struct Addressing<A> {
     /// The source of tunnels.
     pub source: Option<A>,
-    pub nat_sources: Vec<A>,
+    nat_sources: Vec<A>,
+    /// The subnets that have other NAT sources than those, longest prefix first.
+    subnet_sources: Vec<(Route<A>, Vec<A>)>,
     /// Longest prefix first.
     routes: Vec<Route<A>>,
 }
@@ -60,6 +62,14 @@ struct Route<A> {
     mask: [u64; 2],
     length: u8,
     via: Option<A>,
+}
+
+impl<A: Address> Route<A> {
+    #[inline(always)]
+    fn contains(&self, address: A) -> bool {
+        let [low, high] = address.to_words();
+        [low & self.mask[0], high & self.mask[1]] == self.prefix
+    }
 }
 
 impl<A: Address> Addressing<A> {
@@ -94,13 +104,57 @@ impl<A: Address> Addressing<A> {
         let mut routes: Vec<_> =
             on_link.chain(config.routes.iter().copied()).filter_map(route).collect();
         routes.sort_by_key(|route| Reverse(route.length));
-        Self { source: of_this_family(&[&global, &local]).first().copied(), nat_sources, routes }
+        let own = of_this_family(&[&global, &local]);
+        let subnet_sources = Self::by_subnet(&routes, &nat_sources, &own);
+        Self { source: own.first().copied(), nat_sources, subnet_sources, routes }
+    }
+
+    /// A neighbour may have no route to another of the link's subnets, so it gets sources from its
+    /// own. Those that are in no subnet are routed to the balancer, and serve all.
+    fn by_subnet(routes: &[Route<A>], sources: &[A], own: &[A]) -> Vec<(Route<A>, Vec<A>)> {
+        let subnets = || routes.iter().filter(|route| route.via.is_none() && route.length > 0);
+        let is_routed = |&source: &A| !subnets().any(|subnet| subnet.contains(source));
+        let routed: Vec<A> = sources.iter().copied().filter(is_routed).collect();
+        let choose = |subnet: &Route<A>| {
+            let within =
+                |all: &[A]| Vec::from_iter(all.iter().copied().filter(|&it| subnet.contains(it)));
+            let (usual, own) = (within(sources), within(own));
+            let chosen = match (usual.is_empty(), own.is_empty()) {
+                (true, true) => return None,
+                (true, false) if routed.is_empty() => own,
+                _ => [usual, routed.clone()].concat(),
+            };
+            Some((subnet.clone(), chosen))
+        };
+        let chosen: Vec<_> = subnets().filter_map(choose).collect();
+        let has_all = |chosen: &[A]| {
+            chosen.len() == sources.len() && chosen.iter().all(|it| sources.contains(it))
+        };
+        if chosen.iter().all(|(_, chosen)| has_all(chosen)) { Vec::new() } else { chosen }
+    }
+
+    /// The addresses from which a backend may see a flow come under NAT.
+    #[inline(always)]
+    pub fn nat_sources(&self, backend: A) -> &[A] {
+        if self.subnet_sources.is_empty() { &self.nat_sources } else { self.sources_near(backend) }
+    }
+
+    /// Those of the backend's subnet, or else of its gateway's.
+    #[inline(never)]
+    fn sources_near(&self, backend: A) -> &[A] {
+        let of = |address| self.subnet_sources.iter().find(|(subnet, _)| subnet.contains(address));
+        let found = of(backend).or_else(|| of(self.next_hop(backend)?));
+        found.map_or(&self.nat_sources, |(_, sources)| sources)
+    }
+
+    #[inline(always)]
+    pub fn has_nat_sources(&self) -> bool {
+        !self.nat_sources.is_empty()
     }
 
     #[inline(always)]
     fn route(&self, destination: A) -> Option<&Route<A>> {
-        let [low, high] = destination.to_words();
-        self.routes.iter().find(|route| [low & route.mask[0], high & route.mask[1]] == route.prefix)
+        self.routes.iter().find(|route| route.contains(destination))
     }
 
     /// The neighbour through which `destination` is reached.
@@ -155,17 +209,13 @@ impl Network {
 
     /// How many NAT sources there are for flows to `destination`.
     pub fn nat_sources(&self, destination: IpAddr) -> usize {
-        if destination.is_ipv4() { self.v4.nat_sources.len() } else { self.v6.nat_sources.len() }
+        with_family!(destination, |destination| self.of().nat_sources(destination).len())
     }
 
     /// The NAT source that `choice` picks for flows to `destination`.
     pub fn nat_source(&self, destination: IpAddr, choice: usize) -> Option<IpAddr> {
         let at = choice.checked_rem(self.nat_sources(destination))?;
-        Some(if destination.is_ipv4() {
-            self.v4.nat_sources[at].into()
-        } else {
-            self.v6.nat_sources[at].into()
-        })
+        Some(with_family!(destination, |destination| self.of().nat_sources(destination)[at].into()))
     }
 
     /// Uses only the NAT addresses that this replica has `owned`, or with `None` all of them.

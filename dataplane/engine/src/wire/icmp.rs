@@ -32,6 +32,10 @@ const V6_NO_PORT: u8 = 4;
 
 /// The longest datagram that every IPv4 host accepts.
 const V4_LONGEST_ERROR: usize = 576;
+/// As in Linux, so that a forged error can't have packets cut into crumbs.
+const V4_LEAST_PATH_MTU: usize = 552;
+/// Guesses for a router that names no MTU (RFC 1191, section 7).
+const V4_PLATEAUS: [usize; 6] = [8166, 4352, 2002, 1492, 1006, V4_LEAST_PATH_MTU];
 
 pub fn echo_request<A: Address>() -> u8 {
     if A::V4 { V4_ECHO_REQUEST } else { V6_ECHO_REQUEST }
@@ -68,6 +72,19 @@ impl Kind {
             _ => Self::Other,
         }
     }
+}
+
+/// What to take for a path's MTU from an error that gives `mtu` and quotes `offender`, if anything.
+pub fn path_mtu<A: Address>(mtu: usize, offender: &Datagram<A>) -> Option<u16> {
+    let length = offender.end - offender.start;
+    let mtu = match mtu {
+        0 if A::V4 => V4_PLATEAUS.into_iter().find(|&plateau| plateau < length)?,
+        _ if A::V4 => mtu.max(V4_LEAST_PATH_MTU),
+        // RFC 8201, section 4.
+        ..ip::V6_MINIMUM_MTU => return None,
+        _ => mtu,
+    };
+    mtu.try_into().ok().filter(|_| mtu < length)
 }
 
 /// An error that the balancer sends.

@@ -5,12 +5,13 @@ use std::net::Ipv6Addr;
 use sidelane_api::config::Mac;
 
 use super::ip::{self, Datagram};
-use super::{Frame, array, ethernet, icmp};
+use super::{Frame, array, ethernet, icmp, put};
 use crate::DropReason::{self, Malformed};
 use crate::address::Address;
 
 pub const SOLICITATION: u8 = 135;
 pub const ADVERTISEMENT: u8 = 136;
+const FLAGS: usize = 4;
 const TARGET: usize = 8;
 const OPTIONS: usize = 24;
 /// Proves that no router has forwarded the message.
@@ -23,12 +24,17 @@ const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
 
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+/// The prefix of the groups to which solicitations go.
+const SOLICITED_NODES: [u8; 13] = [0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff];
 
 pub struct Message {
     pub is_solicitation: bool,
     pub target: Ipv6Addr,
     /// The source's MAC in a solicitation, the target's in an advertisement.
     pub mac: Option<Mac>,
+    /// The flags of an advertisement.
+    pub is_solicited: bool,
+    pub overrides: bool,
 }
 
 impl Message {
@@ -52,7 +58,20 @@ impl Message {
                 mac = Some(Mac(array(option, 2)));
             }
         }
-        Ok(Self { is_solicitation, target: Ipv6Addr::read(&message[TARGET..]), mac })
+        let (target, flags) = (Ipv6Addr::read(&message[TARGET..]), message[FLAGS]);
+        let (is_solicited, overrides) = (flags & SOLICITED != 0, flags & OVERRIDE != 0);
+        // Sections 7.1.1 and 7.1.2.
+        let is_valid = match is_solicitation {
+            true if datagram.source.is_unspecified() => {
+                mac.is_none() && datagram.destination.octets().starts_with(&SOLICITED_NODES)
+            }
+            true => true,
+            false => !(is_solicited && datagram.destination.is_multicast()),
+        };
+        if !is_valid || target.is_multicast() {
+            return Err(Malformed);
+        }
+        Ok(Self { is_solicitation, target, mac, is_solicited, overrides })
     }
 }
 
@@ -63,9 +82,9 @@ pub fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
 
 /// Asks for `target`: by multicast if the link's destination is the broadcast address.
 pub fn solicitation(link: ethernet::Header, source: Ipv6Addr, target: Ipv6Addr) -> Frame {
-    let [.., a, b, c] = target.octets();
-    let group = Ipv6Addr::from([0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c]);
-    let destination = if link.destination == Mac::BROADCAST { group } else { target };
+    let mut group = target.octets();
+    put(&mut group, 0, SOLICITED_NODES);
+    let destination = if link.destination == Mac::BROADCAST { group.into() } else { target };
     frame(link, source, destination, [SOLICITATION, 0, SOURCE_MAC_OPTION], target)
 }
 

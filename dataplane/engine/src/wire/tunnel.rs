@@ -124,6 +124,11 @@ impl<O: Address> Tunnel<O> {
     }
 }
 
+/// Whether `outer` may be a packet of one of our tunnels, or a fragment of one.
+pub fn is_tunnel<O: Address>(outer: &Datagram<O>) -> bool {
+    matches!(outer.protocol, ip::IPIP | ip::IPV6 | ip::GRE | ip::UDP)
+}
+
 /// Where the inner datagram would start, if `outer` is a packet of one of our tunnels.
 pub fn inner_start<O: Address>(outer: &Datagram<O>) -> Option<usize> {
     match outer.protocol {

@@ -8,7 +8,7 @@ use super::general::{Job, Sent, Verdict};
 use super::limits::Answer;
 use crate::DropReason::{self, NeighborMessage, NoBackend, NoBuffer, RateLimited};
 use crate::address::{Address, is_unicast};
-use crate::neighbors::{Echo, Event, Neighbor};
+use crate::neighbors::{Claim, Echo, Event, Neighbor};
 use crate::wire::ip::{self, Datagram, Layout};
 use crate::wire::sctp::{self, Kind, Summary};
 use crate::wire::transport::Flow;
@@ -46,7 +46,9 @@ impl<L: Pool> Job<'_, L> {
         let message = arp::Message::parse(&self.packet.head()[self.link.length()..])?;
         let asks_us =
             message.is_request && message.sender != message.target && self.claims(message.target);
-        self.heard(message.sender.into(), message.sender_mac, asks_us);
+        let claim =
+            Claim { mac: Some(message.sender_mac), overrides: true, confirms: true, asks_us };
+        self.heard(message.sender.into(), claim);
         if !message.is_request {
             self.echo(message.sender.into());
         }
@@ -70,16 +72,15 @@ impl<L: Pool> Job<'_, L> {
         let message = ndp::Message::parse(&datagram, self.packet.head())?;
         let role = self.role(message.target);
         let asks_us = message.is_solicitation && self.claims(message.target);
-        match message.mac {
-            Some(mac) if message.is_solicitation => {
-                self.heard(datagram.source.into(), mac, asks_us)
-            }
-            // The answer to a unicast solicitation needn't repeat the MAC.
-            mac if !message.is_solicitation => {
-                self.heard(message.target.into(), mac.unwrap_or(self.link.source), false);
+        let ndp::Message { mac, overrides, is_solicited: confirms, .. } = message;
+        if message.is_solicitation {
+            let claim = Claim { mac, overrides: true, confirms: false, asks_us };
+            self.heard(datagram.source.into(), claim);
+        } else {
+            self.heard(message.target.into(), Claim { mac, overrides, confirms, asks_us });
+            if confirms {
                 self.echo(message.target.into());
             }
-            _ => {}
         }
         if !asks_us {
             return Err(NeighborMessage.into());
@@ -88,10 +89,11 @@ impl<L: Pool> Job<'_, L> {
         self.answer(&ndp::advertisement(self.reply_link(), message.target, asker, role.is_own))
     }
 
-    fn heard(&self, address: IpAddr, mac: Mac, asked: bool) {
-        if is_unicast(address) && mac.is_unicast() && mac != self.network.mac.mac() {
+    fn heard(&self, address: IpAddr, claim: Claim) {
+        let is_anothers = |mac: Mac| mac.is_unicast() && mac != self.network.mac.mac();
+        if is_unicast(address) && claim.mac.map_or(claim.confirms, is_anothers) {
             let neighbor = Neighbor { network: self.network.id, address };
-            self.cx.neighbors.report(Event::Heard { neighbor, mac, asked });
+            self.cx.neighbors.report(Event::Heard(neighbor, claim));
         }
     }
 

@@ -7,9 +7,10 @@ use sidelane_api::config::Protocol;
 use super::general::{Job, Verdict, client_hop};
 use super::limits::Answer;
 use crate::DropReason::{
-    TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
+    PathMtu, TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
 };
 use crate::address::Address;
+use crate::neighbors::Neighbor;
 use crate::steer::{self, Course, Stop, nat};
 use crate::wire::icmp::{self, Kind};
 use crate::wire::ip::{self, Datagram};
@@ -46,9 +47,15 @@ impl<'a, L: Pool> Job<'a, L> {
             .map(|flow| self.steer_error(&flow, quoted.payload_in(self.bytes_of(error))))
             .transpose()?;
         let Some((flow, course)) = flow.zip(course.flatten()) else {
-            return mtu
-                .and_then(|mtu| self.relay_from_tunnel(error, &quoted, mtu))
-                .unwrap_or(Err(unrelated));
+            let is_ours = tunnel::is_tunnel(&quoted) && self.role(quoted.source).is_own;
+            let mtu = mtu.filter(|_| is_ours).and_then(|mtu| icmp::path_mtu(mtu, &quoted));
+            let mtu = mtu.ok_or(unrelated)?;
+            let far_end = Neighbor { network: self.network.id, address: quoted.destination.into() };
+            // One that finds no room is made up for by the next packet's error.
+            let _ = self.cx.neighbors.path_mtus.reports.push((far_end, mtu));
+            return self
+                .relay_from_tunnel(error, &quoted, mtu.into())
+                .unwrap_or(Err(PathMtu.into()));
         };
 
         let hop = self.next_hop(&course)?;
@@ -99,7 +106,7 @@ impl<'a, L: Pool> Job<'a, L> {
         outer: &Datagram<O>,
         mtu: usize,
     ) -> Option<Verdict> {
-        let start = tunnel::inner_start(outer).filter(|_| self.role(outer.source).is_own)?;
+        let start = tunnel::inner_start(outer)?;
         let mtu = mtu.checked_sub(start - outer.start)?;
         match self.bytes_of(error).get(start)? >> 4 {
             4 => self.tell_client(

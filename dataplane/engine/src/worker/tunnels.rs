@@ -46,8 +46,9 @@ impl<L: Pool> Job<'_, L> {
         entropy: u32,
     ) -> Verdict {
         let (link, length) = (datagram.start, datagram.end - datagram.start);
-        let (link_mtu, own) = (self.network.mtu, self.network.mac);
-        let mtu = link_mtu - tunnel.overhead();
+        let path_mtu = self.cx.neighbors.path_mtus.get(self.network, tunnel.destination.into());
+        let own = self.network.mac;
+        let mtu = path_mtu - tunnel.overhead();
         let may_split = match A::V4 {
             true => be16(self.packet.head(), link + ip::V4_FLAGS) & ip::DONT_FRAGMENT == 0,
             // An IPv6 sender never has to go below this size (RFC 2473, section 7.1).
@@ -82,7 +83,7 @@ impl<L: Pool> Job<'_, L> {
         } else {
             wrap(self.packet, length)?;
             let outer = Datagram::<O>::parse(self.packet.head(), link)?;
-            split(&*self.packet, &outer, link_mtu, id, self.pool).try_for_each(|piece| emit(piece?))
+            split(&*self.packet, &outer, path_mtu, id, self.pool).try_for_each(|piece| emit(piece?))
         };
         outcome.inspect_err(|_| self.out.truncate(before))?;
         // The last piece stands for the packet.

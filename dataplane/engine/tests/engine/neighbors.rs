@@ -1,6 +1,6 @@
 //! Resolving and announcing addresses on a port.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use sidelane_api::config::{Mac, Mode, Network, Protocol, Service};
 
@@ -139,4 +139,88 @@ fn an_address_is_announced_when_it_is_new_and_when_the_link_returns() {
         rig.apply(vec![]);
         assert_eq!(announcements(&mut rig, vip), [0; 0]);
     }
+}
+
+fn on_link(number: u32) -> IpAddr {
+    Ipv6Addr::from_bits(0xfd00 << 112 | 1 << 32 | u128::from(number)).into()
+}
+
+fn question_from(number: u32) -> Vec<u8> {
+    let own = Family::V6.own();
+    Discovery::Question { about: own, from: on_link(number) }.frame(NEW_MAC, own)
+}
+
+/// The backend's reply to a new client on the link.
+fn reply_to(rig: &mut Rig, client: IpAddr) -> Vec<u8> {
+    let request = Message::new(Protocol::Udp, (client, 4000).into(), Family::V6.vip(0));
+    let seen = rig.forward(&request);
+    Message::new(Protocol::Udp, seen.to, seen.from).frame()
+}
+
+fn is_served(rig: &mut Rig, client: IpAddr) -> bool {
+    let (mac, reply) = (backend_mac(77), reply_to(rig, client));
+    rig.send(&reply);
+    let was_asked = !questions(rig, client, 1000).is_empty();
+    rig.send(&Discovery::Claim { address: client }.frame(mac, Family::V6.own()));
+    was_asked && next_hops(&rig.tick()).contains(&mac)
+}
+
+#[test]
+fn strangers_who_ask_for_us_leave_room_for_a_client() {
+    let mut rig = Rig::live(100, vec![service(0, Mode::FullNat, 0..1)]);
+    for first in (0..70_000).step_by(2000) {
+        rig.send_all((first..first + 2000).map(question_from));
+        rig.tick();
+    }
+    assert!(rig.balancer.neighbors().len() < 5000);
+    assert!(is_served(&mut rig, on_link(1 << 20)));
+}
+
+#[test]
+fn clients_who_never_answer_leave_room_for_one_who_does() {
+    let mut rig = Rig::replay(1_000_000, vec![service(0, Mode::FullNat, 0..1)]);
+    let early = on_link(1 << 21);
+    assert!(is_served(&mut rig, early));
+    for first in (0..70_000).step_by(2000) {
+        // One protocol's NAT ports would not suffice.
+        let request = |number: u32| {
+            let protocol = [Protocol::Udp, Protocol::Tcp][number as usize % 2];
+            Message::new(protocol, (on_link(number), 4000).into(), Family::V6.vip(0)).frame()
+        };
+        let seen = rig.send_all((first..first + 2000).map(request));
+        let seen = seen.iter().map(|frame| Message::parse(frame));
+        rig.send_all(seen.map(|it| Message::new(it.protocol, it.to, it.from).frame()));
+        rig.tick();
+    }
+    assert!((65_536..65_600).contains(&rig.balancer.neighbors().len()));
+    let late = on_link(1 << 20);
+    let reply = reply_to(&mut rig, late);
+    rig.send(&reply);
+    rig.tick();
+    assert_eq!(state(&rig, late).unwrap(), "unresolved");
+    assert_eq!(state(&rig, early).unwrap(), "reachable");
+}
+
+#[test]
+fn an_answer_is_heard_through_a_flood_of_strangers() {
+    let mut rig = Rig::live(100, vec![unresolved()]);
+    rig.run(100);
+    rig.send_all((0..10_000).map(question_from));
+    answer(&mut rig, Family::V6, backend_mac(0));
+    assert_eq!(next_hop(&mut rig, Family::V6), backend_mac(0));
+}
+
+#[test]
+fn a_mac_that_does_not_override_is_taken_once_the_known_one_is_silent() {
+    let (family, mut rig) = (Family::V6, resolved(Family::V6));
+    let mut proxy = Discovery::Claim { address: family.backend(0) }.frame(NEW_MAC, family.own());
+    // Clears Override, and moves the bit to a reserved field so that the checksum holds.
+    (proxy[58], proxy[60]) = (0x40, 0x20);
+    rig.send(&proxy);
+    assert_eq!(questions(&mut rig, family.backend(0), 500).first().map(|it| it.1), Some(false));
+    assert_eq!(next_hop(&mut rig, family), backend_mac(0));
+    rig.run(3000);
+    rig.send(&proxy);
+    rig.tick();
+    assert_eq!(next_hop(&mut rig, family), NEW_MAC);
 }

@@ -5,7 +5,7 @@ use sidelane_api::config::Mode;
 use crate::DropReason::NoBackend;
 use crate::address::Address;
 use crate::records::Tagged;
-use crate::snapshot::{Frontend, Listener, Scoped, Service};
+use crate::snapshot::{Addressing, Frontend, Listener, Scoped, Service};
 use crate::steer::{Context, Stop};
 use crate::wire::transport::{Flow, Ports};
 
@@ -23,7 +23,7 @@ pub struct Entrance<'a, A> {
     /// Of the backends that have none of their own.
     target_port: u16,
     /// The network's addresses for NAT. Without any, the VIP is the source.
-    own: &'a [A],
+    own: &'a Addressing<A>,
     /// Present if a service may be listening on a source.
     listeners: Option<Scoped<'a>>,
 }
@@ -32,8 +32,9 @@ impl<'a, A: Address> Entrance<'a, A> {
     #[inline(always)]
     pub fn new(cx: &Context<'a>, frontend: &'a Frontend, flow: &Flow<A>) -> Self {
         let (service, port) = (cx.tables.service(frontend.service), flow.ports.destination());
-        let own = &cx.tables.networks[frontend.network].of::<A>().nat_sources;
-        let may_listen = own.is_empty() || cx.tables.index.nat(frontend.network).has_vip_as_source;
+        let own = cx.tables.networks[frontend.network].of::<A>();
+        let may_listen =
+            !own.has_nat_sources() || cx.tables.index.nat(frontend.network).has_vip_as_source;
         Self {
             frontend,
             service,
@@ -68,10 +69,11 @@ impl<'a, A: Address> Entrance<'a, A> {
         let is_client = keeps_source(self.frontend.mode, flow.source, address);
         let addresses = if is_client {
             std::slice::from_ref(&flow.source)
-        } else if self.own.is_empty() {
-            std::slice::from_ref(&flow.destination)
         } else {
-            self.own
+            match self.own.nat_sources(address) {
+                [] => std::slice::from_ref(&flow.destination),
+                own => own,
+            }
         };
         let listeners = self.listeners.as_ref();
         Ok(Sources { addresses, is_client, backend: address, target_port, listeners })

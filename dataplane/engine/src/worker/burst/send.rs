@@ -39,6 +39,7 @@ pub struct Sender<'a, A> {
     hops: Hops<'a>,
     addresses: &'a [MaybeAddress<A>],
     tunnel_source: MaybeAddress<A>,
+    /// That of the narrowest tunnel. The general path knows each one's.
     mtu: usize,
     traffic: Traffic<'a>,
     second: u64,
@@ -63,7 +64,7 @@ impl<'a, A: Address> Sender<'a, A> {
             hops: cx.tables.backends.hops(A::FAMILY),
             addresses: cx.tables.backends.addresses(),
             tunnel_source: shape.network.of::<A>().source.into(),
-            mtu: shape.network.mtu,
+            mtu: cx.neighbors.path_mtus.narrowest(shape.network),
             traffic: cx.counters.traffic(),
             second: cx.second,
             link: shape.link,
