@@ -187,6 +187,7 @@ def access_port(lab, untagged, tagged, vlan):
     """Joins two segments as a switch would, since the kernel may have no VLAN devices."""
     host = lab.host("access", segment=untagged)
     lab.connect(host, segment=tagged)
+    host.receive_as_from_a_wire()
     plain, trunk = ends = [host.tap(interface) for interface in host.interfaces]
     trunk.setsockopt(SOL_PACKET, PACKET_AUXDATA, 1)
 

@@ -109,6 +109,11 @@ class Host:
         made.bind((interface, ether_type))
         return made
 
+    def receive_as_from_a_wire(self, interface: str = "eth0") -> None:
+        """For a relay of frames, which would pass on unfinished what the kernel leaves undone."""
+        switch, far_end = self.far_ends[interface]
+        switch.run("ethtool", "-K", far_end, "tx", "off")
+
     def socket(self, domain: int, kind: int, protocol: int = 0) -> socket.socket:
         with self.entered():
             made = self.cleanup.enter_context(socket.socket(domain, kind, protocol))

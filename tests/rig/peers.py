@@ -14,9 +14,7 @@ from .process import Process
 
 def patch_panel(host: Host, device: str, queues: int = 1) -> Process:
     """Has dpdk-testpmd carry frames between the host's eth0 and the vdev `device`."""
-    # It stands for a wire, but would pass on unfinished what the kernel leaves to a card.
-    switch, far_end = host.far_ends["eth0"]
-    switch.run("ethtool", "-K", far_end, "tx", "off")
+    host.receive_as_from_a_wire()
     cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     eal = (
         f"--lcores=0@({cpus}),1@({cpus}) --no-huge --no-shconf --no-pci --no-telemetry -m 128 "
