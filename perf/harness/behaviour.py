@@ -34,10 +34,8 @@ def flood(bench: Bench) -> Round:
             service["backends"] = [old | {"state": "draining"} for old in service["backends"]]
             service["backends"] += [backend(number, case.mode) for number in successors]
             sidelane.put_service(service)
-            # The few flows that never found room move now. They were not confirmed.
-            before = sidelane.untracked()
-            strays = sidelane.step(case, order="once", check="all")["moved"]
-            bench.expect(strays <= sidelane.untracked() - before, "flood: a change moved flows")
+            moved = sidelane.step(case, order="once", check="all")["moved"]
+            bench.expect(not moved, "flood: a change moved flows")
             new = sidelane.step(case, order="once", first=case.flows, flows=10 * MILLION)
             after = sidelane.step(case, order="once", check="all")
     bench.expect(new["backends"].keys() == case.destinations(successors), "flood: wrong backends")
@@ -45,7 +43,7 @@ def flood(bench: Bench) -> Round:
     figures = {
         "mpps": new["mpps"],
         "new_flows": new["sent"],
-        "confirmed": case.flows - strays,
+        "confirmed": case.flows,
         "lost_or_moved": case.flows - after["compared"] + after["moved"],
     }
     return {"flood": figures}

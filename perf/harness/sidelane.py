@@ -11,15 +11,11 @@ from .bench import Bench, Json, require_huge_pages
 from .case import Case
 from .memif import MemifSubject
 
-# NAT drops the packets of a flow that finds no room. Up to this share they count as untracked.
-REFUSALS = 1e-5
-
 
 class Sidelane(MemifSubject):
     def __init__(self, bench: Bench, stack: ExitStack, tables: Json, connections: int) -> None:
         super().__init__(bench, stack, "sidelane")
         self.dropped = 0
-        self.refused = 0
         require_huge_pages(128)
         settings = {
             "cores": [bench.worker_cpu],
@@ -81,10 +77,6 @@ class Sidelane(MemifSubject):
         if dropped:
             with self.request("GET", "/v1/drops") as response:
                 outcome["drops"] = {row["reason"]: row["packets"] for row in json.load(response)}
-            is_rare = dropped <= 1 + outcome["sent"] * REFUSALS
-            if outcome["drops"].keys() == {"table_full"} and is_rare:
-                self.refused += dropped
-                outcome |= {"lost": outcome["lost"] - dropped, "drops": None}
         return outcome
 
     def busy_seconds(self) -> float:
@@ -92,7 +84,7 @@ class Sidelane(MemifSubject):
 
     def untracked(self) -> int:
         totals = self.status()["totals"]
-        return int(totals["untracked"] + totals["evicted"]) + self.refused
+        return int(totals["untracked"] + totals["evicted"])
 
     def confirm_flows(self, case: Case) -> None:
         """A flow is confirmed when it is seen again in a later second."""

@@ -4,6 +4,7 @@ use std::io;
 
 use crate::DropReason;
 use crate::cache::prefetch;
+use crate::conntrack::Changes;
 use crate::snapshot::NetworkId;
 use crate::sync::{AtomicU64, Ordering::Relaxed};
 use crate::table::{Memory, Meta};
@@ -44,6 +45,7 @@ pub struct Counters {
     pub generated: Counter,
     pub untracked: Counter,
     pub evicted: Counter,
+    pub room: Changes,
     /// By network, then by reason.
     drops: Memory,
     /// Packets and bytes by backend.
@@ -61,6 +63,7 @@ impl Counters {
             generated: Counter::default(),
             untracked: Counter::default(),
             evicted: Counter::default(),
+            room: Changes::default(),
             drops: Memory::zeroed(NetworkId::LIMIT as usize * DropReason::ALL.len())?,
             traffic: Memory::zeroed(2 * Meta::BACKENDS as usize)?,
         })

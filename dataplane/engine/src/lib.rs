@@ -6,9 +6,9 @@
 mod address;
 mod balancer;
 pub mod cache;
+mod conntrack;
 mod counters;
 mod drop_reason;
-mod lifetime;
 pub mod maglev;
 mod neighbors;
 pub mod ownership;

@@ -10,14 +10,13 @@ use sidelane_api::config::{Mode, Protocol};
 
 use crate::address::{Address, of_family};
 use crate::snapshot::NetworkId;
-use crate::table::{Meta, Recover, Table, Words};
+use crate::table::{Keying, Meta, Recover, Table, Words};
 use crate::wire::transport::{Flow, Ports};
 
 /// Datagrams whose fragments can be under way at once, in each family.
 const DATAGRAMS: usize = 1 << 16;
 
-/// At its capacity a table has no room for one key in 2,000. NAT can't forward such a flow by hash,
-/// so its tables are larger, which leaves one in 60,000.
+/// NAT's buckets take several cache lines, so fewer keys must be beyond their first.
 fn for_nat(capacity: usize) -> usize {
     capacity + capacity / 2
 }
@@ -272,6 +271,16 @@ impl Kind {
         }
     }
 
+    /// Whether the table has one entry for each connection, or for each path of one.
+    pub fn lists_connections(self) -> bool {
+        matches!(self, Self::Flows(_) | Self::Nat(_) | Self::Paths(_))
+    }
+
+    pub fn keying(self) -> Keying {
+        let has_owner = self.lists_connections() || matches!(self, Self::Affinity(_));
+        if has_owner { Keying::WithOwner } else { Keying::Whole }
+    }
+
     /// Whether the table is worth backing with memory at once, because the burst path reads it.
     /// Those of SCTP's legs are too large for that, and associations are mostly few.
     pub fn is_hot(self) -> bool {
@@ -301,7 +310,10 @@ pub trait AnyTable: Recover {
     fn capacity(&self) -> usize;
     fn bytes(&self) -> usize;
     fn populate(&self);
-    fn sweep(&self, buckets: Range<usize>, is_dead: &dyn Fn(Meta) -> bool);
+    fn sweep(&self, buckets: Range<usize>, is_dead: &dyn Fn(Meta) -> bool, removed: &dyn Fn(Meta));
+    fn inspect(&self, buckets: Range<usize>, each: &dyn Fn(Meta));
+    fn renew_marks(&self, buckets: Range<usize>, keying: Keying);
+    fn age_marks(&self) -> bool;
 }
 
 impl<K: Words, V: Words> AnyTable for Table<K, V> {
@@ -321,7 +333,19 @@ impl<K: Words, V: Words> AnyTable for Table<K, V> {
         self.populate();
     }
 
-    fn sweep(&self, buckets: Range<usize>, is_dead: &dyn Fn(Meta) -> bool) {
-        self.sweep(buckets, is_dead);
+    fn sweep(&self, buckets: Range<usize>, is_dead: &dyn Fn(Meta) -> bool, removed: &dyn Fn(Meta)) {
+        self.sweep(buckets, is_dead, removed);
+    }
+
+    fn inspect(&self, buckets: Range<usize>, each: &dyn Fn(Meta)) {
+        self.entries(buckets).for_each(|(_, meta, _)| each(meta));
+    }
+
+    fn renew_marks(&self, buckets: Range<usize>, keying: Keying) {
+        self.renew_marks(buckets, keying);
+    }
+
+    fn age_marks(&self) -> bool {
+        self.age_marks()
     }
 }

@@ -107,7 +107,7 @@ fn racing_inserts_converge_while_a_sweep_frees_an_earlier_slot() {
         let table = table();
         add(&table, LOOKALIKE, 9, State::Closed);
         let sweep_and_track = |table: &Flows| {
-            table.sweep(0..1, is_closed);
+            table.sweep(0..1, is_closed, drop);
             track(table, 2)
         };
         assert_converged(&table, race(&table, |table| track(table, 1), sweep_and_track));
@@ -151,6 +151,31 @@ fn racing_inserts_converge_when_they_evict() {
 }
 
 #[test]
+fn an_insert_that_spills_converges_with_one_that_finds_room() {
+    model(1, || {
+        // Two windows, and keys that all start in one of them.
+        let table = Arc::new(Flows::new(15, [1, 2, 3]).unwrap());
+        let home = |key| ((table.place(OWNER, key).hash() >> 32) * 6) >> 32;
+        let neighbours = (100..).map(|word| (word, 0)).filter(|&key| home(key) == home(KEY));
+        for (key, state) in
+            neighbours.zip([State::Closed].into_iter().chain([State::Confirmed; 11]))
+        {
+            assert!(add(&table, key, 9, state));
+        }
+        let spill = |table: &Flows| match table.place(OWNER, KEY).insert(
+            meta(1, State::New),
+            value(1),
+            &(),
+        ) {
+            Insertion::Done => Some(1),
+            Insertion::Exists(entry) => Some(entry.meta.backend()),
+            Insertion::Contended | Insertion::Full => None,
+        };
+        assert_converged(&table, race(&table, spill, |table| track(table, 2)));
+    });
+}
+
+#[test]
 fn an_insert_does_not_evict_its_own_key() {
     model(1, || {
         let table = table();
@@ -177,7 +202,7 @@ fn exactly_one_of_two_flows_gets_a_port() {
             matches!(outcome, Insertion::Done).then_some(backend)
         };
         let sweep_and_claim = |table: &Flows| {
-            table.sweep(0..1, is_closed);
+            table.sweep(0..1, is_closed, drop);
             claim(table, 2)
         };
         let (first, second) = race(&table, move |table| claim(table, 1), sweep_and_claim);
@@ -224,7 +249,7 @@ fn a_reader_never_takes_a_reused_slot_for_its_own() {
             let table = table();
             add(&table, KEY, 1, State::Closed);
             let reuse = |table: &Flows| {
-                table.sweep(0..1, is_closed);
+                table.sweep(0..1, is_closed, drop);
                 table.place(OWNER, LOOKALIKE).insert(meta(1, State::Closed), value(2), &());
             };
             let (seen, ()) = race(&table, read, reuse);
@@ -241,7 +266,7 @@ fn a_sweep_spares_an_entry_that_was_just_revived() {
         let revive = |table: &Flows| {
             table.place(OWNER, KEY).find().is_some_and(|entry| entry.update(meta(1, State::New)))
         };
-        let (revived, ()) = race(&table, revive, |table| table.sweep(0..1, is_closed));
+        let (revived, ()) = race(&table, revive, |table| table.sweep(0..1, is_closed, drop));
         assert_eq!(backends_of_key(&table).len(), usize::from(revived));
     });
 }

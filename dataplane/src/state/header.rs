@@ -10,7 +10,7 @@ use super::format::{self, Damage, HEADER, Key};
 use super::sys::{self, Writer};
 use crate::host::random;
 
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"sidelane");
 /// For the parts that are read before the key is known.
 const NO_KEY: Key = Key([0; 3]);
@@ -48,6 +48,7 @@ impl FileDigest {
 
 #[derive(Clone, Copy)]
 pub struct Contents {
+    pub version: u64,
     pub key: Key,
     pub last_reading: Reading,
     pub file_digest: FileDigest,
@@ -68,6 +69,7 @@ impl From<Damage> for Unusable {
 impl Contents {
     pub fn fresh() -> Self {
         Self {
+            version: VERSION,
             key: Key(std::array::from_fn(|_| random::word())),
             last_reading: Reading { since_boot: sys::millis_since_boot(), engine: 0 },
             file_digest: FileDigest::NONE,
@@ -75,11 +77,11 @@ impl Contents {
     }
 
     pub fn read(file: &File) -> Result<Self, Unusable> {
-        match NO_KEY.unseal(file, PREAMBLE as u64)? {
-            [MAGIC, VERSION] => {}
+        let version = match NO_KEY.unseal(file, PREAMBLE as u64)? {
+            [MAGIC, version @ 1..=VERSION] => version,
             [MAGIC, version] if version > VERSION => return Err(Unusable::Newer(version)),
             _ => return Err(Damage::new("it is not a header").into()),
-        }
+        };
         let [key @ .., boot_high, boot_low] = NO_KEY.unseal::<5>(file, IDENTITY as u64)?;
         let key = Key(key);
         let readings = READINGS.iter().filter_map(|&offset| key.unseal(file, offset as u64).ok());
@@ -92,7 +94,7 @@ impl Contents {
             return Err(Unusable::OtherBoot);
         }
         let [file_digest] = format::read_words(file, FILE_DIGEST as u64)?;
-        Ok(Self { key, last_reading, file_digest: FileDigest(file_digest) })
+        Ok(Self { version, key, last_reading, file_digest: FileDigest(file_digest) })
     }
 }
 
@@ -104,7 +106,7 @@ pub struct Header {
 
 impl Header {
     pub fn create(directory: &Directory, contents: Contents) -> io::Result<Self> {
-        let Contents { key, last_reading, file_digest } = contents;
+        let Contents { key, last_reading, file_digest, .. } = contents;
         let writer = Writer::new(&directory.draft(LENGTH)?)?;
         let mut header = Self { writer, key, readings: 0 };
         header.writer.write(PREAMBLE, &NO_KEY.seal(&[MAGIC, VERSION]));
@@ -120,6 +122,11 @@ impl Header {
         // The first reading must not go over the only one that is whole.
         let readings = contents.key.unseal::<2>(file, READINGS[0] as u64).is_ok().into();
         Ok(Self { writer: Writer::new(file)?, key: contents.key, readings })
+    }
+
+    /// Says that every table is of this release's format. The number and its checksum are one store.
+    pub fn note_migrated(&mut self) {
+        self.writer.write(PREAMBLE + 8, &NO_KEY.seal(&[MAGIC, VERSION])[8..]);
     }
 
     pub fn note_time(&mut self, Reading { since_boot, engine }: Reading) {

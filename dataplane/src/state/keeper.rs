@@ -24,7 +24,7 @@ const CONFIGURATION: &str = "configuration";
 pub(super) struct Books {
     pub directory: Directory,
     contents: Contents,
-    header: Header,
+    pub header: Header,
     /// `None` while the file lacks a change.
     journal: Option<Journal>,
     /// By table.
@@ -108,14 +108,19 @@ impl Books {
         }
     }
 
-    fn notice_losses(&mut self) {
+    /// Returns whether the contents of a file have changed.
+    fn notice_losses(&mut self) -> bool {
+        let mut has_changed = false;
         for (file, known) in std::mem::take(&mut self.stamps) {
             let fate = match self.directory.stamp(&file) {
                 Some(found) if found == known => {
                     self.stamps.insert(file, known);
                     continue;
                 }
-                Some(_) => "was truncated or overwritten, and flows that it had may choose again",
+                Some(_) => {
+                    has_changed = true;
+                    "was truncated or overwritten, and flows that it had may choose again"
+                }
                 None => "was removed",
             };
             let path = self.directory.path_of(&file);
@@ -123,6 +128,7 @@ impl Books {
             self.journal.take_if(|_| file == JOURNAL);
             self.lost.insert(file);
         }
+        has_changed
     }
 
     fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
@@ -265,9 +271,14 @@ impl Store for Keeper {
         });
     }
 
-    fn tend(&mut self, now: Time, tables: &[(String, &dyn Recover)], whole: &dyn Fn() -> Saved) {
+    fn tend(
+        &mut self,
+        now: Time,
+        tables: &[(String, &dyn Recover)],
+        whole: &dyn Fn() -> Saved,
+    ) -> bool {
         self.with_books(|books| {
-            books.notice_losses();
+            let has_changed = books.notice_losses();
             let reading = Reading { since_boot: sys::millis_since_boot(), engine: now.as_millis() };
             books.contents.last_reading = reading;
             books.header.note_time(reading);
@@ -277,7 +288,8 @@ impl Store for Keeper {
                     books.rewrite_table(name, *table);
                 }
             }
-        });
+            has_changed
+        })
     }
 
     fn is_current(&self) -> bool {

@@ -146,7 +146,8 @@ impl State {
             restored => restored.is_some(),
         };
         let Self { directory, header, contents, .. } = self;
-        let needed: Vec<_> = balancer.needed_tables(now).collect();
+        let mut needed: Vec<_> = balancer.needed_tables(now).collect();
+        needed.iter_mut().for_each(|table| table.is_of_format_1 = contents.version == 1);
         for name in directory.names()?.into_iter().filter(|name| format::is_table(name)) {
             // Nothing would sweep such a table before the ids in it are used again.
             let is_needed = needed.iter().any(|needed| format::table_file(&needed.name) == name);
@@ -160,6 +161,8 @@ impl State {
             books.reopen_journal();
         }
         books.restore_tables(needed)?;
+        books.header.note_migrated();
+        balancer.recount();
         if has_configuration {
             tracing::info!(
                 services = balancer.service_configs().count(),

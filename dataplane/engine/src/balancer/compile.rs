@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::places::attracts;
 use super::registry::Registry;
 use crate::address::family;
-use crate::lifetime::Lifetime;
+use crate::conntrack::Lifetime;
 use crate::maglev::Maglev;
 use crate::snapshot::{
     Backend, Frontend, Members, Network, NextHop, Places, Pool, Service, Target,
@@ -184,6 +184,9 @@ impl Compiler {
         old: Option<&Service>,
     ) -> Vec<Frontend> {
         let protocols = protocols(config);
+        // Entries that a service has had no use for must not come back when it changes again.
+        let tracking = |config: &config::Service| (config.tracking(), config.mode.is_nat());
+        let old = old.filter(|old| tracking(&old.config) == tracking(config));
         let known = old.into_iter().flat_map(|old| &old.frontends);
         let known = known.filter(|old| old.network == network.id);
         let mut ids: HashMap<_, _> = known.map(|old| ((old.vip, old.protocol), old.id)).collect();

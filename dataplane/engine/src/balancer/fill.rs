@@ -1,4 +1,4 @@
-//! How full the tables are. Workers keep no count, which would cost every new flow a write.
+//! How full the tables are, by a sample of their live entries.
 
 use std::cell::Cell;
 
@@ -25,9 +25,8 @@ impl Balancer {
                 let slice = read..all.min(read + STEP);
                 read = slice.end;
                 // Removing is left to the sweeper, so that asking changes nothing.
-                table.sweep(slice, &|meta| {
+                table.inspect(slice, &|meta| {
                     live.set(live.get() + u64::from(!sweeper::is_dead(&cx, kind, meta)));
-                    false
                 });
             }
             TableRow {

@@ -13,7 +13,7 @@ use crate::Time;
 use crate::address::{Address, with_family};
 use crate::records::Kind;
 use crate::steer::{self, Context, affinity, flow, nat, sctp};
-use crate::table::{Keying, Place, Table, Words};
+use crate::table::{Entry, Meta, Place, Table, Words};
 use crate::wire::transport::{Flow, Ports};
 
 /// The buckets that one call reads.
@@ -41,6 +41,7 @@ impl Balancer {
                 let done = with_family!(row.client.ip(), |client| forget(&cx, row, client, flush));
                 flush.connections += u64::from(done.is_some());
             }
+            cx.enter_changes();
             return true;
         }
         let kinds = &self.sweeper.kinds;
@@ -51,36 +52,34 @@ impl Balancer {
         let slice = flush.bucket..end.min(flush.bucket + SLICE);
         (flush.table, flush.bucket) =
             if slice.end < end { (flush.table, slice.end) } else { (flush.table + 1, 0) };
-        let purge = Purge { slice, associations: &flush.associations };
+        let purge = Purge { cx: &cx, kind, slice, associations: &flush.associations };
         match kind {
-            Kind::Paths(0) => {
-                purge.of(&records.of::<Ipv4Addr>().paths, Keying::WithOwner, |_, it| it.id)
-            }
-            Kind::Paths(_) => {
-                purge.of(&records.of::<Ipv6Addr>().paths, Keying::WithOwner, |_, it| it.id)
-            }
-            Kind::Tags => purge.of(&records.tags, Keying::Whole, |_, claim| claim.association.id),
-            Kind::Addresses => {
-                purge.of(&records.addresses, Keying::Whole, |_, claim| claim.association.id)
-            }
-            Kind::Legs => purge.of(&records.legs, Keying::Whole, |(id, _), _| id),
-            Kind::LegReplies => purge.of(&records.leg_replies, Keying::Whole, |_, (_, id)| id),
+            Kind::Paths(0) => purge.of(&records.of::<Ipv4Addr>().paths, |_, it| it.id),
+            Kind::Paths(_) => purge.of(&records.of::<Ipv6Addr>().paths, |_, it| it.id),
+            Kind::Tags => purge.of(&records.tags, |_, claim| claim.association.id),
+            Kind::Addresses => purge.of(&records.addresses, |_, claim| claim.association.id),
+            Kind::Legs => purge.of(&records.legs, |(id, _), _| id),
+            Kind::LegReplies => purge.of(&records.leg_replies, |_, (_, id)| id),
             _ => {}
         }
+        cx.enter_changes();
         true
     }
 }
 
 struct Purge<'a> {
+    cx: &'a Context<'a>,
+    kind: Kind,
     slice: Range<usize>,
     associations: &'a HashSet<u64>,
 }
 
 impl Purge<'_> {
-    fn of<K: Words, V: Words>(self, table: &Table<K, V>, keying: Keying, id: fn(K, V) -> u64) {
+    fn of<K: Words, V: Words>(self, table: &Table<K, V>, id: fn(K, V) -> u64) {
         for (key, meta, value) in table.entries(self.slice) {
             if self.associations.contains(&id(key, value)) {
-                remove(table.place(keying.owner(meta), key));
+                let removed = remove(table.place(self.kind.keying().owner(meta), key));
+                self.cx.count(removed.filter(|_| self.kind.lists_connections()), None);
             }
         }
     }
@@ -105,14 +104,14 @@ fn forget<A: Address>(
     if row.protocol == Protocol::Sctp {
         flush.associations.insert(sctp::place(cx, frontend.id, &flow).find()?.value.id);
     } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation {
-        remove(nat::place(cx, frontend.id, &flow));
+        cx.count(remove(nat::place(cx, frontend.id, &flow)), None);
         remove(nat::reply_place(cx, network, &translated));
     } else {
-        remove(flow::place(cx, frontend.id, &flow));
+        cx.count(remove(flow::place(cx, frontend.id, &flow)), None);
     }
     Some(())
 }
 
-fn remove<K: Words, V: Words>(place: Place<K, V>) {
-    while place.find().is_some_and(|entry| !entry.remove()) {}
+fn remove<K: Words, V: Words>(place: Place<K, V>) -> Option<Meta> {
+    std::iter::from_fn(|| place.find()).find(Entry::remove).map(|entry| entry.meta)
 }

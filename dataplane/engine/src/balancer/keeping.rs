@@ -11,7 +11,7 @@ use super::{Balancer, Error, sweeper};
 use crate::Time;
 use crate::records::Kind;
 use crate::steer::Context;
-use crate::table::{Finding, Keying, Layout, Meta, Recover, Recovered, RecoveryError};
+use crate::table::{Finding, Layout, Meta, Recover, Recovered, RecoveryError};
 
 /// Nothing here can fail, and only a [`super::Draft`] calls it, so it may take its time.
 pub trait Store: Send {
@@ -22,7 +22,13 @@ pub trait Store: Send {
     fn save(&mut self, change: &Saved, whole: &dyn Fn() -> Saved);
 
     /// Comes every second or so, with the tables in use by name. Workers go on writing to them.
-    fn tend(&mut self, now: Time, tables: &[(String, &dyn Recover)], whole: &dyn Fn() -> Saved);
+    /// Returns whether somebody else may have changed their entries.
+    fn tend(
+        &mut self,
+        now: Time,
+        tables: &[(String, &dyn Recover)],
+        whole: &dyn Fn() -> Saved,
+    ) -> bool;
 
     /// Whether it has every change. While it doesn't, no id is used again, so that what it has
     /// stays true of the entries that it can name.
@@ -37,19 +43,21 @@ pub struct NeededTable<'a> {
     pub name: String,
     pub table: &'a dyn Recover,
     kind: Kind,
-    keying: Keying,
+    /// Its file is of format 1.
+    pub is_of_format_1: bool,
     cx: Context<'a>,
 }
 
 impl NeededTable<'_> {
     /// See [`Recover::recover`].
     pub fn recover(&self, file: BorrowedFd, layout: Layout) -> Result<Recovered, RecoveryError> {
-        self.table.recover(file, layout, self.keying, &|meta| self.judge(meta))
+        let migrate = if self.is_of_format_1 { Meta::of_format_1 } else { std::convert::identity };
+        self.table.recover(file, layout, self.kind.keying(), migrate, &|meta| self.judge(meta))
     }
 
     /// Whether it has one entry for each connection.
     pub fn lists_connections(&self) -> bool {
-        matches!(self.kind, Kind::Flows(_) | Kind::Nat(_) | Kind::Paths(_))
+        self.kind.lists_connections()
     }
 
     fn judge(&self, meta: Meta) -> Finding {
@@ -66,17 +74,9 @@ impl NeededTable<'_> {
     }
 }
 
-/// `None` for records that are too short-lived to be worth keeping.
-pub(super) fn keying(kind: Kind) -> Option<Keying> {
-    match kind {
-        Kind::Fragments(_) => None,
-        Kind::Flows(_) | Kind::Nat(_) | Kind::Paths(_) | Kind::Affinity(_) => {
-            Some(Keying::WithOwner)
-        }
-        Kind::NatReplies(_) | Kind::Tags | Kind::Addresses | Kind::Legs | Kind::LegReplies => {
-            Some(Keying::Whole)
-        }
-    }
+/// Fragments are too short-lived to be worth it.
+pub(super) fn is_kept(kind: Kind) -> bool {
+    !matches!(kind, Kind::Fragments(_))
 }
 
 impl Balancer {
@@ -111,10 +111,16 @@ impl Balancer {
     }
 
     pub fn needed_tables(&self, now: Time) -> impl Iterator<Item = NeededTable<'_>> {
-        self.sweeper.kinds.iter().filter_map(move |&kind| {
-            let (keying, table) = (keying(kind)?, self.shared.records.table(kind));
-            Some(NeededTable { name: kind.name(), table, kind, keying, cx: self.context(now) })
+        self.sweeper.kinds.iter().filter(|&&kind| is_kept(kind)).map(move |&kind| {
+            let (table, cx) = (self.shared.records.table(kind), self.context(now));
+            NeededTable { name: kind.name(), table, kind, is_of_format_1: false, cx }
         })
+    }
+
+    /// Counts the connections again, after tables were filled behind the engine's back. Returns
+    /// whether that has changed the count.
+    pub fn recount(&self) -> bool {
+        self.shared.recount(&self.sweeper.kinds)
     }
 
     /// Has every later change, and every table that one needs, go to `store`.

@@ -28,7 +28,6 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::time::Duration;
 
 pub(crate) use announcer::Announcer;
 use compile::Compiler;
@@ -49,6 +48,7 @@ use sidelane_api::validate::Problem;
 use sweeper::Sweeper;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::conntrack::Occupancy;
 use crate::counters::Counters;
 use crate::neighbors::Neighbors;
 use crate::ownership::NatSources;
@@ -151,16 +151,17 @@ impl Balancer {
                 Records::new(connections as usize, secret)?,
                 Neighbors::new(secret)?,
                 Counters::new()?,
+                Occupancy::new(connections)?,
             ))
         };
-        let (records, neighbors, counters) = reserve().map_err(|error: std::io::Error| {
+        let (records, neighbors, counters, room) = reserve().map_err(|error: std::io::Error| {
             Error::Memory(format!(
                 "cannot reserve tables for {connections} connections: {error}; lower `connections`"
             ))
         })?;
         Ok(Self {
             attachment,
-            shared: Arc::new(Shared { records, neighbors, outlet: Outlet::default() }),
+            shared: Arc::new(Shared { records, room, neighbors, outlet: Outlet::default() }),
             publisher: Publisher::new(Tables::default()),
             networks: Arc::default(),
             services: Arc::default(),
@@ -173,8 +174,7 @@ impl Balancer {
             narrow_paths: NarrowPaths::default(),
             announcer: Announcer::default(),
             nat_sources: NatSources::new(),
-            // A capture's days can pass in moments.
-            sweeper: Sweeper::new(Duration::from_secs(if is_live { 20 } else { 6 * 60 * 60 })),
+            sweeper: Sweeper::new(is_live),
             health: Monitor::new(derive(seed, u64::MAX)),
             republished: 0,
             counted_bytes: Cell::new(None),

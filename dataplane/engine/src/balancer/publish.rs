@@ -10,6 +10,7 @@ use sidelane_api::messages::Applied;
 use super::draft::Change;
 use super::resolver::Resolver;
 use super::{Balancer, Draft};
+use crate::conntrack::Lifetime;
 use crate::snapshot::{Index, Networks, Service, Tables, set_by_id};
 use crate::{DropReason, Time};
 
@@ -108,7 +109,10 @@ impl Balancer {
         Tables { generation: current.generation + 1, changed: now.second(), ..current.clone() }
     }
 
-    fn publish(&mut self, next: Tables, now: Time) {
+    fn publish(&mut self, mut next: Tables, now: Time) {
+        if next.outdates_translations_of(self.tables()) {
+            next.translations_settle = next.changed + u64::from(Lifetime::STALE);
+        }
         attach_slice(&mut self.unattached, &mut self.resolver, &next, now);
         self.publisher.publish(next);
         self.publisher.reclaim();
@@ -151,6 +155,7 @@ impl Balancer {
         service: Arc<Service>,
         has_new_networks: bool,
     ) -> bool {
+        service.frontends.iter().for_each(|frontend| self.shared.room.enrol(frontend));
         let name = service.config.name.clone();
         let old = Arc::make_mut(&mut self.services).insert(name, service.clone());
         set_by_id(&mut next.services, service.id, Some(service.clone()));

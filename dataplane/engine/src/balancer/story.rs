@@ -9,7 +9,7 @@ use sidelane_api::messages::{Explanation, Step, Verdict};
 use super::Balancer;
 use crate::DropReason;
 use crate::address::Address;
-use crate::lifetime::Signal;
+use crate::conntrack::Signal;
 use crate::snapshot::{Backend, Frontend, Network, NextHop, Service};
 use crate::steer::choice::{self, Choice, Finding};
 use crate::steer::{self, Context, Course, Stop, nat, sctp};
@@ -110,8 +110,11 @@ impl<'a, A: Address> Story<'a, A> {
         let course = steer::existing(cx, frontend, &flow, None).ok().flatten();
         let (text, course) = match (self.meta(frontend), course) {
             (Some(meta), Some(course)) => {
-                let (state, idle, name) =
-                    (meta.state().name(), meta.age(cx.second), self.name_of(course.backend));
+                let (state, idle, name) = (
+                    frontend.lifetime.name_of(meta.state()),
+                    meta.age(cx.second),
+                    self.name_of(course.backend),
+                );
                 let found = format!("{state}, for {name}, last noted {idle}s ago");
                 if cx.leaves(frontend, course.backend, Signal::Datagram) {
                     (format!("{found}; it fails its health check, so the flow chooses again"), None)

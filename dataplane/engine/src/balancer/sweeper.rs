@@ -1,54 +1,112 @@
-//! Clears dead entries, a slice at a time. Lookups check entries themselves, so the sweep is only
-//! what makes ids safe to reuse and keeps stamps from wrapping.
+//! Clears dead entries, a slice at a time. Lookups check entries themselves, so the sweep is what
+//! makes ids safe to reuse, gives room back to its service, and keeps stamps from wrapping.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::Time;
+use crate::conntrack::LONGEST_TIMEOUT;
 use crate::records::Kind;
-use crate::steer::{Context, affinity, fragment};
+use crate::steer::{Context, affinity, association, fragment};
 use crate::table::Meta;
 
+const PERIOD: Duration = Duration::from_secs(20);
+/// While a table is so full that dead entries may keep others from opening.
+const HURRIED_PERIOD: Duration = Duration::from_secs(2);
+/// While a replay's tables are nearly empty. A capture's days can pass in moments.
+const LEISURELY_PERIOD: Duration = Duration::from_secs(6 * 60 * 60);
 /// A sweep that has fallen behind catches up in slices of this many buckets, or in this many slices
 /// if the tables are large.
 const SLICE: usize = 1024;
 
 pub struct Sweeper {
-    period: Duration,
+    is_live: bool,
     /// The tables that any service has needed so far.
     pub kinds: Vec<Kind>,
+    /// Those that had spilled keys when the last round ended.
+    spilled: Vec<Kind>,
     /// When this round started, and the oldest generation that was in use then.
     round: Option<(Time, u64)>,
     /// The buckets that this round has done, counted through all tables.
     done: usize,
+    ticked: Option<Time>,
 }
 
 impl Sweeper {
-    pub fn new(period: Duration) -> Self {
-        Self { period, kinds: Vec::new(), round: None, done: 0 }
+    pub fn new(is_live: bool) -> Self {
+        let (kinds, spilled) = Default::default();
+        Self { is_live, kinds, spilled, round: None, done: 0, ticked: None }
+    }
+
+    fn period(&self, cx: &Context) -> Duration {
+        let (tables, capacity) = (cx.room.totals(), cx.room.capacity());
+        match self.is_live {
+            true if tables.iter().any(|it| it.open > capacity - capacity / 16) => HURRIED_PERIOD,
+            false if tables.iter().all(|it| it.flows() < capacity / 16) => LEISURELY_PERIOD,
+            _ => PERIOD,
+        }
     }
 
     /// Sweeps what is due. At the end of a round it returns a generation: no entry names an id
     /// that was retired up to then.
     pub fn tick(&mut self, cx: &Context, oldest_generation: u64) -> Option<u64> {
+        let period = self.period(cx);
+        let gap = cx.now.since(self.ticked.replace(cx.now).unwrap_or(cx.now));
+        if gap >= if self.is_live { LEISURELY_PERIOD } else { period } {
+            self.sweep_after(cx, gap);
+        }
+
         let (started, generation) = *self.round.get_or_insert((cx.now, oldest_generation));
-        let (elapsed, period) = (u128::from(cx.now.millis_since(started)), self.period.as_millis());
+        let (elapsed, period) = (u128::from(cx.now.millis_since(started)), period.as_millis());
         let total: usize = self.kinds.iter().map(|&kind| cx.records.table(kind).buckets()).sum();
         let due = (total as u128 * elapsed.min(period) / period) as usize;
         let slice = self.done..due.clamp(self.done, self.done + SLICE.max(total / SLICE));
         self.done = slice.end;
 
         let mut first = 0;
-        for &kind in &self.kinds {
+        for &kind in self.kinds.iter().filter(|_| !slice.is_empty()) {
             let table = cx.records.table(kind);
             let within = |bucket: usize| bucket.saturating_sub(first).min(table.buckets());
-            table.sweep(within(slice.start)..within(slice.end), &|meta| is_dead(cx, kind, meta));
+            let buckets = within(slice.start)..within(slice.end);
+            sweep(cx, kind, buckets.clone(), |meta| is_dead(cx, kind, meta));
+            if self.spilled.contains(&kind) {
+                table.renew_marks(buckets, kind.keying());
+            }
             first += table.buckets();
         }
         (self.done == total && elapsed >= period).then(|| {
+            self.spilled.clone_from(&self.kinds);
+            self.spilled.retain(|&kind| cx.records.table(kind).age_marks());
             (self.round, self.done) = (None, 0);
             generation
         })
     }
+
+    /// Sweeps everything at once, since the clock has leapt. After a leap beyond every timeout the
+    /// stamps may have wrapped, and say nothing.
+    fn sweep_after(&self, cx: &Context, gap: Duration) {
+        let are_all_dead = gap.as_secs() > LONGEST_TIMEOUT.into();
+        // Fragments hold nobody's room.
+        let can_wait =
+            |kind: &Kind| matches!(kind, Kind::Fragments(_)) && gap < 4 * LEISURELY_PERIOD;
+        for &kind in self.kinds.iter().filter(|kind| !can_wait(kind)) {
+            let buckets = 0..cx.records.table(kind).buckets();
+            sweep(cx, kind, buckets, |meta| are_all_dead || is_dead(cx, kind, meta));
+        }
+    }
+}
+
+fn sweep(cx: &Context, kind: Kind, buckets: Range<usize>, is_dead: impl Fn(Meta) -> bool) {
+    match kind {
+        Kind::Paths(0) => association::update_paths::<Ipv4Addr>(cx, buckets.clone()),
+        Kind::Paths(_) => association::update_paths::<Ipv6Addr>(cx, buckets.clone()),
+        Kind::Addresses => association::update_addresses(cx, buckets.clone()),
+        _ => {}
+    }
+    let removed = |meta| cx.count(kind.lists_connections().then_some(meta), None);
+    cx.records.table(kind).sweep(buckets, &is_dead, &removed);
+    cx.enter_changes();
 }
 
 pub fn is_dead(cx: &Context, kind: Kind, meta: Meta) -> bool {

@@ -12,7 +12,6 @@ use super::names::digest_services;
 use super::round::{Pace, Round, Step};
 use super::wire::{Body, Record, Summary};
 use crate::Time;
-use crate::table::State;
 
 /// A lap takes this long, or longer to keep to the two rates.
 const SHORTEST_LAP: Duration = Duration::from_secs(1);
@@ -63,7 +62,7 @@ impl Audit {
             Step::Slice(slice) => desk.survey(slice, |desk, sighting, record| {
                 if self.is_stranded(desk, sighting, &record) {
                     desk.remove(sighting);
-                } else if record.state != State::Closed {
+                } else if !record.state.is_closing() {
                     self.flows = self.flows.wrapping_add(sighting.subject.digest(&record.body));
                     self.records += 1;
                 }

@@ -29,7 +29,7 @@ pub enum Ruling {
 /// Each record comes with the name of its backend.
 pub fn rule(own: (&Record, &str), note: Note, other: (&Record, &str)) -> Ruling {
     let ((own, own_backend), (other, other_backend)) = (own, other);
-    let [own_is_open, other_is_open] = [own, other].map(|record| record.state != State::Closed);
+    let [own_is_open, other_is_open] = [own, other].map(|record| !record.state.is_closing());
     if (own.body, own_backend, own_is_open) == (other.body, other_backend, other_is_open) {
         return Ruling::Agree;
     }
@@ -61,6 +61,17 @@ pub fn rule(own: (&Record, &str), note: Note, other: (&Record, &str)) -> Ruling 
     }
 }
 
+/// The state of a flow on which two records agree.
+pub fn merged_state(own: &Record, other: &Record) -> State {
+    use State::{ClientFinished, Closed, ServerFinished};
+    match (own.state, other.state) {
+        // Each direction has gone through another replica.
+        (ClientFinished, ServerFinished) | (ServerFinished, ClientFinished) => Closed,
+        (state, later) if state.is_closing() && other.version > own.version => later,
+        (state, other) => state.further(other),
+    }
+}
+
 fn nat_source(body: &Body) -> Option<&Source> {
     if let Body::Nat { source, .. } | Body::Leg { source, .. } = body { Some(source) } else { None }
 }
@@ -76,10 +87,10 @@ enum Vigour {
 
 fn vigour(record: &Record) -> Vigour {
     match record.state {
-        State::Closed => Vigour::Closed,
+        state if state.has_ended() => Vigour::Closed,
         _ if record.age > BUSY_SECONDS => Vigour::Idle,
-        State::New => Vigour::Starting,
-        State::Established | State::Confirmed => Vigour::Running,
+        State::Confirmed | State::Adopted => Vigour::Running,
+        _ => Vigour::Starting,
     }
 }
 

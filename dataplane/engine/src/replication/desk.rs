@@ -132,7 +132,7 @@ impl<'a> Desk<'a> {
             let (ledger, table) = (self.books.position(kind), kinds::table(self.cx.records, kind));
             // A worker may have a newer snapshot, which is the first to need this table.
             self.books.ledgers[ledger].activate(table.count());
-            self.search((ledger, table.reach(hash)));
+            table.reach(hash).into_iter().for_each(|slots| self.search((ledger, slots)));
         }
         true
     }
@@ -183,7 +183,7 @@ impl<'a> Desk<'a> {
         let (meta, cells) = kinds::table(self.cx.records, kind).read(slot)?;
         let (subject, timeout) = kinds::subject(&self.cx, kind, meta)?;
         let (before, mut note) = self.books.ledgers[ledger].get(slot);
-        let was_reopened = before.state() == State::Closed && meta.state() != State::Closed;
+        let was_reopened = before.state().is_closing() && !meta.state().is_closing();
         if !before.is_same_entry(meta) || was_reopened {
             let version = self.books.clock.after(note.version, meta.age(second), self.cx.now);
             note = Note { version, ..Note::default() };
@@ -217,17 +217,26 @@ impl<'a> Desk<'a> {
         let books = &mut *self.books;
         let protocol = subject.frontend.map(|frontend| frontend.protocol);
         let is_young = books.clock.read(self.cx.now) < note.version + YOUTH_MS;
+        let sees_answers = subject.frontend.is_some_and(|frontend| frontend.lifetime.sees_answers);
+        let may_have_ended =
+            meta.state() == State::Reset || meta.state().is_closing() && !sees_answers;
+        let silence = u64::from(meta.age(self.cx.second)) * 1000;
+        let has_lasted = books.clock.read(self.cx.now) > note.version + silence + 2 * YOUTH_MS;
         match meta.state() {
             _ if REPORTED.contains(&kind) => Due::Now,
             State::Closed => Due::No,
-            State::New if protocol == Some(Protocol::Tcp) && !books.is_hurried => Due::No,
+            // Most such connections have ended. One that hasn't goes on sending.
+            _ if may_have_ended && !has_lasted => Due::No,
+            State::New | State::Opening if protocol == Some(Protocol::Tcp) && !books.is_hurried => {
+                Due::No
+            }
             _ if is_young && protocol.is_some() && !books.is_hurried => Due::Later,
-            State::New if books.allowance == 0 => Due::Later,
-            State::New => {
+            State::New | State::Opening if books.allowance == 0 => Due::Later,
+            State::New | State::Opening => {
                 books.allowance -= 1;
                 Due::Now
             }
-            State::Established | State::Confirmed => Due::Now,
+            _ => Due::Now,
         }
     }
 
@@ -251,7 +260,10 @@ impl<'a> Desk<'a> {
     }
 
     pub fn remove(&self, sighting: &Sighting) {
-        let table = kinds::table(self.cx.records, self.books.ledgers[sighting.ledger].kind);
-        table.remove(sighting.slot, sighting.meta);
+        let kind = self.books.ledgers[sighting.ledger].kind;
+        if kinds::table(self.cx.records, kind).remove(sighting.slot, sighting.meta) {
+            self.cx.count(kind.lists_connections().then_some(sighting.meta), None);
+            self.cx.enter_changes();
+        }
     }
 }

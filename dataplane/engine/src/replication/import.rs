@@ -1,14 +1,14 @@
 //! Writing peers' records into the connection table, beside the workers.
 
-use super::conflict::{Ruling, rule};
+use super::conflict::{Ruling, merged_state, rule};
 use super::desk::{Desk, Sighting};
 use super::kinds::{self, Entry};
 use super::ledger::Note;
 use super::names::Subject;
 use super::wire::{Batch, Body, Origin, Record};
 use super::{Fault, clock};
-use crate::records::Kind;
 use crate::steer::Stop;
+use crate::steer::admission::Newcomer;
 use crate::steer::affinity::Forgetting;
 use crate::table::{Eviction, Meta, State, Written};
 
@@ -84,12 +84,14 @@ impl<'a> Desk<'a> {
         };
 
         let (own_backend, backend) = (&own.subject.backend.name, &subject.backend.name);
-        let both_are_open = own_record.state != State::Closed && record.state != State::Closed;
+        let both_are_open = !own_record.state.is_closing() && !record.state.is_closing();
         self.books.conflicts += u64::from(both_are_open && own_backend != backend);
         match rule((&own_record, own_backend), own.note, (record, backend)) {
             Ruling::Keep => Ok(()),
             Ruling::Take => self.write(subject, record, &entry, Some(own.meta), meta, copy),
-            Ruling::Agree => self.agree(&own, record, &entry, copy),
+            Ruling::Agree => {
+                self.agree(&own, record, merged_state(&own_record, record), &entry, copy)
+            }
             Ruling::Insist => {
                 self.insist(&mut own, record);
                 Ok(())
@@ -108,6 +110,7 @@ impl<'a> Desk<'a> {
         &mut self,
         own: &Sighting<'a>,
         record: &Record,
+        state: State,
         entry: &Entry,
         copy: Note,
     ) -> Result<(), Raced> {
@@ -115,14 +118,13 @@ impl<'a> Desk<'a> {
         // A record that comes back in a snapshot seems younger by its time on the way.
         let is_echo = own.note.is_told && record.version == own.note.version;
         if is_echo
-            && record.state <= own.meta.state()
+            && state == own.meta.state()
             && own.meta.age(second) <= record.age.saturating_add(TRANSIT_SECONDS)
         {
             return Ok(());
         }
         let age = record.age.min(own.meta.age(second));
-        let meta =
-            own.meta.restamped(record.state.max(own.meta.state()), second.wrapping_sub(age.into()));
+        let meta = own.meta.restamped(state, second.wrapping_sub(age.into()));
         let knew_later = own.note.is_told && own.note.age(second) < record.age;
         let note = Note {
             version: record.version.max(own.note.version),
@@ -173,11 +175,11 @@ impl<'a> Desk<'a> {
         note: Note,
     ) -> Result<(), Raced> {
         if let Some(reply) = kinds::reply_entry(self.cx.records, subject, &record.body)
-            && !self.reserve(&reply, record, meta)?
+            && !self.reserve(subject, &reply, record, meta)?
         {
             return Ok(());
         }
-        if let Some((slot, meta)) = self.put(entry, old, meta)? {
+        if let Some((slot, meta)) = self.put(subject, entry, old, meta)? {
             let ledger = self.books.position(entry.kind);
             self.books.ledgers[ledger].set(slot, meta, note);
         }
@@ -187,16 +189,26 @@ impl<'a> Desk<'a> {
     /// The slot and its word, or `None` if the table has no room.
     fn put(
         &mut self,
+        subject: &Subject,
         entry: &Entry,
         old: Option<Meta>,
         meta: Meta,
     ) -> Result<Option<(usize, Meta)>, Raced> {
-        let eviction: &dyn Eviction = match entry.kind {
-            Kind::Affinity(_) => &Forgetting(&self.cx),
-            _ => &self.cx,
+        let (cx, is_connection) = (&self.cx, entry.kind.lists_connections());
+        let eviction: &dyn Eviction = match subject.frontend {
+            Some(frontend) if is_connection => &Newcomer::connection(cx, frontend),
+            Some(frontend) => &Newcomer::record(cx, frontend),
+            None => &Forgetting(cx),
+        };
+        let replaced = |before| {
+            if is_connection {
+                cx.count(before, Some(meta));
+            }
         };
         let table = kinds::table(self.cx.records, entry.kind);
-        match table.write(entry.owner, old, (meta, &entry.cells), eviction) {
+        let written = table.write(entry.owner, old, (meta, &entry.cells), eviction, &replaced);
+        cx.enter_changes();
+        match written {
             Written::At(slot, meta) => Ok(Some((slot, meta))),
             Written::Raced => Err(Raced),
             Written::Full => {
@@ -208,7 +220,13 @@ impl<'a> Desk<'a> {
 
     /// Takes a NAT port for a peer's flow. Replicas that were cut off from each other may have given
     /// it to two flows, of which the later keeps it.
-    fn reserve(&mut self, reply: &Entry, record: &Record, meta: Meta) -> Result<bool, Raced> {
+    fn reserve(
+        &mut self,
+        subject: &Subject,
+        reply: &Entry,
+        record: &Record,
+        meta: Meta,
+    ) -> Result<bool, Raced> {
         let records = self.cx.records;
         let replies = kinds::table(records, reply.kind);
         let held = replies.locate(reply.owner, &reply.cells).and_then(|slot| replies.read(slot));
@@ -220,7 +238,8 @@ impl<'a> Desk<'a> {
             && (rival.cells, rival.meta.backend()) == (twin.cells, holder.backend())
             && let Some(rival_record) = self.record(&rival)
         {
-            let claim = |of: &Record| (of.state != State::Closed, of.version, of.body);
+            let claim =
+                |of: &Record| (of.state.is_open(), !of.state.has_ended(), of.version, of.body);
             if claim(&rival_record) > claim(record) {
                 if !rival.note.is_told {
                     self.tell(&mut rival);
@@ -229,6 +248,6 @@ impl<'a> Desk<'a> {
             }
             self.remove(&rival);
         }
-        Ok(self.put(reply, held.map(|(holder, _)| holder), meta)?.is_some())
+        Ok(self.put(subject, reply, held.map(|(holder, _)| holder), meta)?.is_some())
     }
 }

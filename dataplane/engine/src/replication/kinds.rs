@@ -7,7 +7,7 @@ use sidelane_api::config::Protocol::Sctp;
 use super::names::Subject;
 use super::wire::{Body, Source, join_ports, split_ports};
 use crate::address::{Address, family};
-use crate::lifetime::whole_seconds;
+use crate::conntrack::whole_seconds;
 use crate::records::{AnyTagged, Claim, Kind, Records, Tagged, reply_key};
 use crate::steer::{Context, affinity, sctp, sctp_nat};
 use crate::table::{ANY_OWNER, Cells, Meta, Slots, Table, Words};

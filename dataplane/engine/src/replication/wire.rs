@@ -7,7 +7,7 @@
 
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Fault;
 use crate::records::{AnyTagged, Association};
@@ -75,7 +75,7 @@ pub struct Origin {
 pub struct Record {
     /// A position among the batch's origins.
     pub origin: u32,
-    #[serde(with = "StateOnWire")]
+    #[serde(serialize_with = "RoughState::write", deserialize_with = "RoughState::read")]
     pub state: State,
     /// Seconds since the flow's last packet.
     pub age: u32,
@@ -84,13 +84,56 @@ pub struct Record {
     pub body: Body,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "State")]
-enum StateOnWire {
+/// A state as a record has it. A batch whose records this doesn't do justice to ends with the
+/// [`State`] of each.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum RoughState {
     Closed,
     New,
     Established,
     Confirmed,
+}
+
+impl RoughState {
+    fn of(state: State) -> Self {
+        match state {
+            _ if state.is_closing() => Self::Closed,
+            _ if state.is_unproven() => Self::New,
+            _ => Self::Confirmed,
+        }
+    }
+
+    fn state(self) -> State {
+        match self {
+            // One FIN is enough for this, so the connection may be alive.
+            Self::Closed => State::Reset,
+            Self::New => State::New,
+            Self::Established | Self::Confirmed => State::Confirmed,
+        }
+    }
+
+    fn write<S: Serializer>(state: &State, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::of(*state).serialize(serializer)
+    }
+
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<State, D::Error> {
+        Self::deserialize(deserializer).map(Self::state)
+    }
+}
+
+impl Batch {
+    fn exact_states(&self) -> Option<Vec<u8>> {
+        let states = self.records.iter().map(|record| record.state);
+        let are_needed = states.clone().any(|state| RoughState::of(state).state() != state);
+        are_needed.then(|| states.map(|state| state as u8).collect())
+    }
+
+    fn take_exact_states(&mut self, rest: &[u8]) {
+        let states = postcard::from_bytes::<&[u8]>(rest).unwrap_or_default();
+        for (record, &number) in self.records.iter_mut().zip(states) {
+            record.state = State::ALL.get(usize::from(number)).copied().unwrap_or(record.state);
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -182,6 +225,11 @@ impl From<Tags> for Association {
 impl Message {
     pub fn frame(&self) -> Vec<u8> {
         let mut frame = postcard::to_extend(self, vec![0; LENGTH]).expect("a vector can grow");
+        if let Self::Records(batch) = self
+            && let Some(states) = batch.exact_states()
+        {
+            frame = postcard::to_extend(&states, frame).expect("a vector can grow");
+        }
         let length = (frame.len() - LENGTH) as u32;
         frame[..LENGTH].copy_from_slice(&length.to_le_bytes());
         frame
@@ -210,7 +258,12 @@ impl Decoder {
             let Some(frame) = rest.get(..length) else { break };
             self.taken += LENGTH + length;
             if postcard::from_bytes::<u32>(frame).or(Err(Fault::Garbled))? < KNOWN {
-                return postcard::from_bytes(frame).map(Some).or(Err(Fault::Garbled));
+                let (mut message, rest) =
+                    postcard::take_from_bytes(frame).or(Err(Fault::Garbled))?;
+                if let Message::Records(batch) = &mut message {
+                    batch.take_exact_states(rest);
+                }
+                return Ok(Some(message));
             }
         }
         Ok(None)
@@ -279,6 +332,22 @@ mod tests {
         for (message, bytes) in samples() {
             assert_eq!(hex(&message), bytes.replace(' ', ""), "{message:?}");
         }
+    }
+
+    #[test]
+    fn every_state_arrives_and_one_that_version_1_lacks_has_a_near_one() {
+        let body = Body::Affinity { client: [10, 0, 0, 9].into() };
+        let record = |state| Record { origin: 0, state, age: 0, version: 0, body };
+        let batch = |states: [State; 8]| {
+            Message::Records(Batch { origins: Vec::new(), records: states.map(record).into() })
+        };
+        let (frame, mut decoder) = (batch(State::ALL).frame(), Decoder::default());
+        decoder.push(&frame);
+        assert_eq!(decoder.pop().unwrap(), Some(batch(State::ALL)));
+
+        use State::{Confirmed, New, Reset};
+        let rough = [Reset, New, New, Confirmed, Reset, Reset, Reset, Confirmed];
+        assert_eq!(postcard::from_bytes(&frame[LENGTH..]), Ok(batch(rough)));
     }
 
     #[test]

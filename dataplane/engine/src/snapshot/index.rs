@@ -8,6 +8,7 @@ use sidelane_api::config::{Announce, IpNet, Mode, Protocol};
 use super::{Frontend, Listener, Listeners, Listening, NetworkId, Networks, Service, set_by_id};
 use crate::DropReason;
 use crate::address::{Address, is_unicast, with_family};
+use crate::conntrack::Sharers;
 use crate::wire::transport::Flow;
 
 /// What one of the balancer's addresses is for.
@@ -53,6 +54,7 @@ pub struct Index {
     frontends: Vec<Option<Frontend>>,
     listeners: Listeners,
     pub roles: FxHashMap<(NetworkId, IpAddr), Role>,
+    pub sharers: Sharers,
     nat: Vec<NatUse>,
     /// The SCTP services of each scope.
     scopes: FxHashMap<u32, Vec<u32>>,
@@ -84,8 +86,12 @@ impl Index {
 
         let (mut frontends, mut listeners) = (Vec::new(), Vec::new());
         let mut scopes = FxHashMap::<_, Vec<_>>::default();
+        let mut sharers = Sharers::default();
         for service in services {
             listeners.extend(Protocol::ALL.iter().filter_map(|&it| listening(service, it)));
+            if service.config.tracking() {
+                sharers.add(&service.frontends);
+            }
             for frontend in &service.frontends {
                 set_by_id(&mut frontends, frontend.id, Some(*frontend));
                 let role = roles.entry((service.network, frontend.vip)).or_default();
@@ -107,7 +113,7 @@ impl Index {
                 nat.sctp.extend(has_sctp.then_some(service.id));
             }
         }
-        Self { frontends, listeners: Listeners::new(&listeners), roles, nat, scopes }
+        Self { frontends, listeners: Listeners::new(&listeners), roles, sharers, nat, scopes }
     }
 
     /// The frontend with this id, unless it is gone or newer than the snapshot.

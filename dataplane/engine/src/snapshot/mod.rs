@@ -10,6 +10,7 @@ mod places;
 mod pool;
 mod service;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use backends::{Backends, Hops};
@@ -27,6 +28,9 @@ pub struct Tables {
     pub generation: u64,
     /// The second in which the change that made it was begun.
     pub changed: u64,
+    /// Until this second, a translation that was stamped before the last change to any may pass for
+    /// fresh though it is out of date.
+    pub translations_settle: u64,
     pub networks: Arc<Networks>,
     pub index: Arc<Index>,
     pub claims: Arc<Claims>,
@@ -46,6 +50,20 @@ impl Tables {
 
     pub fn clients(&self, network: NetworkId) -> Option<&Clients> {
         self.clients.get(network.index())?.as_deref()
+    }
+
+    /// Whether a translation that was made by the earlier tables may be wrong by these.
+    pub fn outdates_translations_of(&self, earlier: &Self) -> bool {
+        let lacks_address = |(&(network, address), role): (&(NetworkId, IpAddr), &Role)| {
+            role.is_own && !self.index.role(network, address).is_own
+        };
+        let differ = |pair: (&Option<Arc<Service>>, &Option<Arc<Service>>)| match pair {
+            (Some(new), Some(old)) => !Arc::ptr_eq(new, old) && new.outdates_translations_of(old),
+            _ => false,
+        };
+        self.services.iter().zip(&earlier.services).any(differ)
+            || !Arc::ptr_eq(&self.networks, &earlier.networks)
+                && earlier.index.roles.iter().any(lacks_address)
     }
 
     /// The backend with this id, unless it is gone or newer than the snapshot.

@@ -6,7 +6,7 @@ use sidelane_api::config::{self, HashInput, Mac, Mode, Protocol};
 
 use super::{NetworkId, Places, Pool};
 use crate::address::Address;
-use crate::lifetime::Lifetime;
+use crate::conntrack::Lifetime;
 use crate::maglev::flow_hash;
 use crate::wire::transport::Flow;
 
@@ -122,6 +122,20 @@ impl Service {
         let place = |backend: &Backend| (backend.id, backend.targets, backend.is_down);
         self.network == other.network
             && self.backends.iter().map(place).eq(other.backends.iter().map(place))
+    }
+
+    /// Whether a backend that both have would see a translated flow differently.
+    pub fn outdates_translations_of(&self, old: &Self) -> bool {
+        let has_other_ports = |backend: &Backend| {
+            old.backend_named(&backend.name).is_some_and(|before| {
+                old.config.backends[before.position].target_ports
+                    != self.config.backends[backend.position].target_ports
+            })
+        };
+        self.config.mode.is_nat()
+            && (self.config.ports != old.config.ports
+                || (self.has_own_ports || old.has_own_ports)
+                    && self.backends.iter().any(has_other_ports))
     }
 
     /// Whether flows find and treat both services alike, whatever their backends.

@@ -4,7 +4,7 @@
 
 use super::{Context, Stop};
 use crate::address::Address;
-use crate::lifetime::whole_seconds;
+use crate::conntrack::whole_seconds;
 use crate::records::Tagged;
 use crate::table::{Eviction, Meta, Place, State};
 

@@ -11,13 +11,10 @@ use sidelane_api::config::{Locality, LocalityPolicy, Protocol, UnknownClient};
 use super::{Context, Stop, affinity};
 use crate::DropReason::NoBackend;
 use crate::address::Address;
-use crate::lifetime::{Signal, may_reopen};
+use crate::conntrack::{Signal, may_reopen};
 use crate::snapshot::{Frontend, Locals, Service, Tables};
 use crate::table::Meta;
 use crate::wire::transport::Flow;
-
-/// For this long after a change was begun, a worker may still have the older snapshot.
-const SETTLING_SECONDS: u64 = 10;
 
 /// What one rule of a service's `locality` makes of a client.
 #[derive(Clone, Copy)]
@@ -143,9 +140,8 @@ pub fn moves<A: Address>(
 #[cold]
 #[inline(never)]
 pub fn must_come_home(cx: &Context, frontend: &Frontend, client: IpAddr, meta: Meta) -> bool {
-    let seen = cx.second.saturating_sub(meta.age(cx.second).into());
     frontend.protocol == Protocol::Udp
-        && seen <= cx.tables.changed + SETTLING_SECONDS
+        && cx.may_predate_snapshot(meta)
         && is_astray(cx, frontend, client, meta.backend())
 }
 

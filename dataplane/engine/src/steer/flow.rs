@@ -1,8 +1,9 @@
 //! TCP and UDP flows that aren't translated.
 
+use super::admission::Newcomer;
 use super::{Context, Stop};
 use crate::address::Address;
-use crate::lifetime::Signal;
+use crate::conntrack::{Side, Signal};
 use crate::records::Tagged;
 use crate::snapshot::Frontend;
 use crate::table::{Insertion, Meta, Place};
@@ -32,20 +33,23 @@ impl<'a, A: Address> Opening<'a, A> {
         signal: Signal,
         backend: u32,
     ) -> Self {
-        let meta = Meta::new(frontend, backend, signal.first_state(), cx.second);
+        let meta = Meta::new(frontend, backend, signal.first_state(false), cx.second);
         Self { place: place(cx, frontend, flow), meta }
     }
 
     /// Makes the entry and returns its backend. If anything is in the way, it leaves the flow to
     /// [`track`].
     #[inline(always)]
-    pub fn open(&self) -> Option<u32> {
+    pub fn open(&self, cx: &Context) -> Option<u32> {
         let claim = self.place.vacancy()?.claim()?;
         if !claim.is_alone() {
             claim.withdraw();
             return None;
         }
-        claim.commit(self.meta, ()).then_some(self.meta.backend())
+        claim.commit(self.meta, ()).then(|| {
+            cx.count(None, Some(self.meta));
+            self.meta.backend()
+        })
     }
 }
 
@@ -63,9 +67,13 @@ pub fn track<A: Address>(
             Some(entry) => entry,
             None => {
                 let backend = cx.choose(frontend, flow)?;
-                match place.insert(cx.stamp(frontend, backend, signal.first_state()), (), cx) {
+                let meta = cx.first(frontend, backend, signal);
+                match place.insert(meta, (), &Newcomer::connection(cx, frontend)) {
                     Insertion::Exists(entry) => entry,
-                    Insertion::Done => return Ok(backend),
+                    Insertion::Done => {
+                        cx.count(None, Some(meta));
+                        return Ok(backend);
+                    }
                     Insertion::Full | Insertion::Contended => {
                         cx.counters.untracked.add(1);
                         return Ok(backend);
@@ -74,12 +82,12 @@ pub fn track<A: Address>(
             }
         };
         let meta = if cx.stays(frontend, flow, entry.meta, signal)? {
-            frontend.lifetime.advance(entry.meta, signal, cx.second)
+            cx.advance(frontend, entry.meta, Side::Client, signal)
         } else {
-            let backend = cx.choose(frontend, flow).inspect_err(|_| _ = entry.remove())?;
-            cx.stamp(frontend, backend, signal.first_state())
+            let backend = cx.choose(frontend, flow).inspect_err(|_| _ = cx.remove(&entry))?;
+            cx.first(frontend, backend, signal)
         };
-        if entry.update(meta) {
+        if cx.update(&entry, meta) {
             return Ok(meta.backend());
         }
     }

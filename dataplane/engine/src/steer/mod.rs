@@ -1,6 +1,8 @@
 //! Decides where a flow goes and keeps the records of that. Nothing here touches a packet.
 
+pub mod admission;
 pub mod affinity;
+pub mod association;
 pub mod choice;
 pub mod flow;
 pub mod fragment;
@@ -14,23 +16,41 @@ use std::net::IpAddr;
 use sidelane_api::config::Protocol;
 
 use crate::address::Address;
+use crate::conntrack::{Changes, Occupancy, Signal, may_reopen};
 use crate::counters::Counters;
-use crate::lifetime::{Signal, may_reopen};
 use crate::neighbors::{Neighbor, Neighbors};
 use crate::rcu::Snapshot;
-use crate::records::{Records, Tagged};
+use crate::records::{Kind, Records, Tagged};
 use crate::replication::Outlet;
 use crate::snapshot::{Frontend, NetworkId, NextHop, Tables};
-use crate::table::{Eviction, Meta, State};
+use crate::table::{Meta, State};
 use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
 use crate::{DropReason, Time};
 
+/// For this long after a change was begun, a worker may still have the older snapshot.
+const SETTLING_SECONDS: u64 = 10;
+
 /// What outlasts snapshots.
 pub struct Shared {
     pub records: Records,
+    pub room: Occupancy,
     pub neighbors: Neighbors,
     pub outlet: Outlet,
+}
+
+impl Shared {
+    /// Makes the accounts of room anew from these tables. Returns whether that has changed them.
+    pub fn recount(&self, kinds: &[Kind]) -> bool {
+        let (before, changes) = (self.room.totals(), Changes::default());
+        self.room.clear();
+        for &kind in kinds.iter().filter(|kind| kind.lists_connections()) {
+            let table = self.records.table(kind);
+            table.inspect(0..table.buckets(), &|meta| self.room.count(&changes, meta, 1));
+        }
+        self.room.enter(&changes);
+        self.room.totals() != before
+    }
 }
 
 /// Why a packet can't be sent now.
@@ -80,6 +100,7 @@ pub struct Context<'a> {
     snapshot: Snapshot<'a, Tables>,
     pub tables: &'a Tables,
     pub records: &'a Records,
+    pub room: &'a Occupancy,
     pub neighbors: &'a Neighbors,
     pub outlet: &'a Outlet,
     pub counters: &'a Counters,
@@ -95,8 +116,9 @@ impl<'a> Context<'a> {
         counters: &'a Counters,
         now: Time,
     ) -> Self {
-        let (tables, Shared { records, neighbors, outlet }) = (snapshot.get(), shared);
-        Self { snapshot, tables, records, neighbors, outlet, counters, now, second: now.second() }
+        let (tables, Shared { records, room, neighbors, outlet }) = (snapshot.get(), shared);
+        let second = now.second();
+        Self { snapshot, tables, records, room, neighbors, outlet, counters, now, second }
     }
 
     /// The entry's frontend, if that and its backend still exist and it hasn't expired.
@@ -179,49 +201,17 @@ impl<'a> Context<'a> {
         Meta::new(frontend.id, backend, state, self.second)
     }
 
+    /// The entry of a flow whose first packet this is.
     #[inline(always)]
-    fn standing(&self, meta: Meta) -> Standing {
-        let frontend = match self.live(meta) {
-            Ok(Some(frontend)) => frontend,
-            Ok(None) => return Standing::Dead,
-            Err(_) => return Standing::Active,
-        };
-        match (meta.state(), frontend.lifetime.is_expendable(meta, self.second)) {
-            (State::Closed, true) => Standing::Closed,
-            (State::New, true) => Standing::Unconfirmed,
-            (State::Closed | State::New, false) => Standing::Young,
-            (State::Established, true) => Standing::IdleSinceHandshake,
-            (State::Confirmed, true) => Standing::LongIdle,
-            (_, false) => Standing::Active,
-        }
+    pub fn first(&self, frontend: &Frontend, backend: u32, signal: Signal) -> Meta {
+        self.stamp(frontend, backend, signal.first_state(frontend.lifetime.sees_answers))
     }
-}
 
-/// The order in which entries give way. A young one doesn't yet, but it soon will, so it shields
-/// the idle connections beside it: a flood breaks none of them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
-    Dead,
-    Closed,
-    Unconfirmed,
-    Young,
-    IdleSinceHandshake,
-    LongIdle,
-    Active,
-}
-
-impl Eviction for Context<'_> {
+    /// Whether the entry may have been stamped last under another snapshot.
     #[inline(always)]
-    fn worth(&self, meta: Meta) -> u32 {
-        self.standing(meta) as u32
-    }
-
-    fn evicts(&self, meta: Meta) -> bool {
-        !matches!(self.standing(meta), Standing::Young | Standing::Active)
-    }
-
-    fn evicted(&self, meta: Meta) {
-        self.counters.evicted.add((self.standing(meta) != Standing::Dead).into());
+    pub fn may_predate_snapshot(&self, meta: Meta) -> bool {
+        let seen = self.second.saturating_sub(meta.age(self.second).into());
+        seen <= self.tables.changed + SETTLING_SECONDS
     }
 }
 

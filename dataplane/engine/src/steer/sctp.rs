@@ -5,26 +5,21 @@
 
 use std::net::IpAddr;
 
+use super::admission::Newcomer;
+use super::association::{self, Fate};
 use super::{Context, Stop};
 use crate::DropReason::{AmbiguousAssociation, BackendNotOnNetwork, UnknownAssociation};
 use crate::address::Address;
-use crate::lifetime::Signal;
+use crate::conntrack::{Side, Signal, may_reopen};
 use crate::records::Kind::{Addresses, Tags};
 use crate::records::{self, AnyTagged, Association, Claim, Tagged};
 use crate::snapshot::{Frontend, Service};
-use crate::table::{ANY_OWNER, Meta, Place, State, Words};
+use crate::table::{ANY_OWNER, Insertion, Meta, Place, State, Words};
 use crate::wire::sctp::{Kind, Summary};
 use crate::wire::transport::Flow;
 
 /// The addresses of an INIT that are remembered.
 pub const MOST_ADDRESSES: usize = 16;
-
-/// Whose tag a packet carries.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Side {
-    Client,
-    Server,
-}
 
 impl Side {
     fn tag_in(self, association: &Association) -> u32 {
@@ -43,6 +38,15 @@ impl Member {
     fn with_server_tag(self, server_tag: u32) -> Self {
         Self { association: Association { server_tag, ..self.association }, ..self }
     }
+}
+
+/// A client's packet, steered.
+pub struct Steered {
+    pub member: Member,
+    /// Its path's entry.
+    pub meta: Meta,
+    /// It is an INIT, and not a stray one on a running association.
+    pub opens: bool,
 }
 
 /// A path's entry, if it has a live one.
@@ -88,21 +92,19 @@ impl<'a, A: Address> Path<'a, A> {
         summary: Summary,
         listed: &[IpAddr],
         may_wait: bool,
-    ) -> Result<(Member, Meta), Stop> {
-        let path = self.read(&self.place())?;
-        let side = if summary.kind == (Kind::Close { reflected: true }) {
-            Side::Client
-        } else {
-            Side::Server
-        };
-        let (mut member, state) = match summary.kind {
-            Kind::Init(tag) => (self.open(path, tag, listed)?, State::New),
+    ) -> Result<Steered, Stop> {
+        let path = self.known()?;
+        // Whose tag the packet carries.
+        let is_reflected = matches!(summary.kind, Kind::Close { reflected: true, .. });
+        let side = if is_reflected { Side::Client } else { Side::Server };
+        let mut member = match summary.kind {
+            Kind::Init(tag) => self.open(path, tag, listed)?,
             _ => match self.follow(path, side, summary)? {
-                Some(member) => (member, State::Established),
+                Some(member) => member,
                 None if may_wait && !self.has_lost_backend(side, summary.tag) => {
                     return Err(Stop::Peers);
                 }
-                None => (self.guess(side, summary)?, State::New),
+                None => self.guess(side, summary)?,
             },
         };
         let expected = side.tag_in(&member.association);
@@ -110,27 +112,77 @@ impl<'a, A: Address> Path<'a, A> {
         if let (Kind::InitAck(tag), true) = (summary.kind, is_genuine) {
             member.association.client_tag = tag;
         }
-        let signal = match summary.signal() {
-            // Without the tag, nobody can close an association, here no more than at its ends.
-            Signal::Close if !is_genuine => Signal::Datagram,
-            signal => signal,
-        };
 
-        let meta = match path {
-            Some((meta, known))
-                if meta.backend() == member.backend && known.id == member.association.id =>
-            {
-                self.frontend.lifetime.advance(meta, signal, self.cx.second)
-            }
-            _ if signal == Signal::Close => {
-                self.cx.stamp(self.frontend, member.backend, State::Closed)
-            }
-            _ => self.cx.stamp(self.frontend, member.backend, state),
+        let (signal, is_init) = (summary.signal(), matches!(summary.kind, Kind::Init(_)));
+        let is_its = |meta: Meta, known: Association| {
+            let has_its_tag = [0, member.association.client_tag].contains(&known.client_tag);
+            (meta.backend(), known.id) == (member.backend, member.association.id)
+                && (has_its_tag || is_init || meta.state().is_running())
         };
-        if path != Some((meta, member.association)) {
+        let before = match path {
+            Some((meta, known)) if is_its(meta, known) => Some(meta),
+            _ if is_init => None,
+            _ => self.inherited(member),
+        };
+        let meta = match before {
+            // Without the tag, nobody can close an association, here no more than at its ends.
+            Some(meta) if signal.closes() && !is_genuine => meta,
+            Some(meta) => self.cx.advance(self.frontend, meta, Side::Client, signal),
+            None => self.cx.first(self.frontend, member.backend, signal),
+        };
+        let stored =
+            self.place().find().map(|entry| (entry.meta.with_version_of(meta), entry.value));
+        if stored != Some((meta, member.association)) {
             self.record(member, meta)?;
         }
-        Ok((member, meta))
+        let is_stray = |meta: Meta| meta.state().is_running() && !may_reopen(meta, self.cx.second);
+        let crosses_backends_init = path
+            .is_some_and(|(meta, known)| meta.state() == State::Opening && known.client_tag == 0);
+        Ok(Steered {
+            member,
+            meta,
+            opens: is_init && !before.is_some_and(is_stray) && !crosses_backends_init,
+        })
+    }
+
+    /// The path's entry, as the end of its association on any path has left it.
+    pub fn known(&self) -> Result<Known, Stop> {
+        Ok(self.read(&self.place())?.and_then(|(meta, association)| {
+            let (fate, second) = (self.fate(&association), self.cx.second);
+            let meta = match fate {
+                // It has come back to life on another path.
+                Fate::Known(tag)
+                    if meta.state().is_closing()
+                        && tag.state().is_running()
+                        && tag.age(second) < meta.age(second) =>
+                {
+                    meta.with_state(tag.state())
+                }
+                _ => association::follow_end(self.cx, self.frontend, meta, &fate)?,
+            };
+            Some((meta, association))
+        }))
+    }
+
+    fn fate(&self, association: &Association) -> Fate {
+        association::fate(self.cx, self.service.scope, self.flow.ports.0, association)
+    }
+
+    /// The state in which a further path of an association starts.
+    fn inherited(&self, member: Member) -> Option<Meta> {
+        let (Fate::Known(tag) | Fate::Shared(tag)) = self.fate(&member.association) else {
+            return None;
+        };
+        let state = match tag.state() {
+            state if state.is_running() && !self.cx.readmits(self.frontend) => State::Opening,
+            // A stray INIT has cast doubt on it, and this shows that it goes on.
+            State::Adopted if member.association.client_tag != 0 => State::Confirmed,
+            state if state.is_closing() => {
+                return Some(tag.with_owner(self.frontend.id).with_backend(member.backend));
+            }
+            state => state,
+        };
+        Some(self.cx.stamp(self.frontend, member.backend, state))
     }
 
     /// Records an association that a backend opens with this tag.
@@ -139,13 +191,13 @@ impl<'a, A: Address> Path<'a, A> {
             backend,
             association: Association { client_tag: 0, server_tag, id: self.id() },
         };
-        let meta = self.cx.stamp(self.frontend, backend, State::New);
+        let meta = self.cx.stamp(self.frontend, backend, State::Opening);
         self.record(member, meta).map(|()| (member, meta))
     }
 
     /// The association of the path, or else the one to whose client a packet with this tag went.
     pub fn find(&self, client_tag: Option<u32>) -> Result<Option<Member>, Stop> {
-        let path = self.read(&self.place())?;
+        let path = self.known()?;
         match client_tag {
             Some(tag) => self.follow(path, Side::Client, Summary { tag, kind: Kind::Other }),
             None => {
@@ -154,56 +206,133 @@ impl<'a, A: Address> Path<'a, A> {
         }
     }
 
-    /// Notes that the backend has ended the association.
-    pub fn close(&self) {
-        let place = self.place();
-        if let Some(entry) = place.find() {
-            let closed = self.frontend.lifetime.advance(entry.meta, Signal::Close, self.cx.second);
-            self.cx.outlet.watch(Self::PATHS, &place, || entry.update(closed));
-        }
+    /// Notes that this backend is ending the association with this id, by a packet with this summary.
+    /// Returns the path's entry, unless the client has gone on to another association.
+    pub fn close(&self, backend: u32, id: u64, summary: Summary) -> Result<Option<Meta>, Stop> {
+        let known = match self.known()? {
+            Some((meta, association)) => {
+                Some((meta, Member { backend: meta.backend(), association }))
+            }
+            None => self.find(Some(summary.tag))?.and_then(|it| Some((self.inherited(it)?, it))),
+        };
+        let is_its = |(_, it): &(Meta, Member)| (it.backend, it.association.id) == (backend, id);
+        let Some((meta, member)) = known.filter(is_its) else { return Ok(None) };
+        let meta = self.cx.advance(self.frontend, meta, Side::Server, summary.signal());
+        self.record(member, meta).map(|()| Some(meta))
     }
 
     fn open(&self, path: Known, client_tag: u32, listed: &[IpAddr]) -> Result<Member, Stop> {
         let previous =
             if path.is_some() { path } else { self.opened_elsewhere(client_tag, listed)? };
         let fresh = Association { client_tag, server_tag: 0, id: self.id() };
+        let is_repeat = |meta: Meta, known: Association| {
+            known.client_tag == client_tag && !meta.state().is_closing()
+        };
+        // Another tag is another association, and if the old one goes on, its tag still leads to its
+        // backend. Under NAT the two would need the same ports.
+        let as_init_finds = |meta: Meta, known: Association| {
+            let is_other = ![0, client_tag].contains(&known.client_tag);
+            if is_other && !self.frontend.mode.is_nat() {
+                meta.with_state(State::Closed)
+            } else {
+                meta
+            }
+        };
         let member = match previous {
             Some((meta, known))
-                if self.cx.stays(self.frontend, &self.flow, meta, Signal::Open)? =>
+                if self.cx.stays(
+                    self.frontend,
+                    &self.flow,
+                    as_init_finds(meta, known),
+                    Signal::Open,
+                )? =>
             {
-                let is_repeat = known.client_tag == client_tag && meta.state() != State::Closed;
-                Member {
-                    backend: meta.backend(),
-                    association: if is_repeat { known } else { fresh },
-                }
+                let association = if is_repeat(meta, known) { known } else { fresh };
+                Member { backend: meta.backend(), association }
             }
-            _ => Member { backend: self.cx.choose(self.frontend, &self.flow)?, association: fresh },
+            _ => {
+                let backend = self.cx.choose(self.frontend, &self.flow)?;
+                let left = previous.map(|(meta, _)| meta.backend());
+                self.agree(Member { backend, association: fresh }, left, listed)?
+            }
         };
+        if let Some((_, known)) = path.filter(|(_, known)| known.client_tag != client_tag) {
+            self.doubt(&known);
+        }
 
-        let meta = self.cx.stamp(self.frontend, member.backend, State::Established);
+        let meta = self.cx.stamp(self.frontend, member.backend, State::Opening);
         let claim = Claim { association: member.association, contested: false };
-        for &address in listed {
+        let source = self.flow.source.into();
+        for address in listed.iter().copied().filter(|&address| address != source).chain([source]) {
             let place = self.address_place(address);
-            match self.read(&place)? {
-                Some((meta, other))
-                    if other.association.id != claim.association.id
-                        && self.is_open(&other.association)? =>
-                {
+            match self.holder_of(address)? {
+                Some((meta, other)) if address != source && self.is_rival(&other, member)? => {
                     self.put(Addresses, &place, meta, Claim { contested: true, ..other })
                 }
                 _ => self.put(Addresses, &place, meta, claim),
             };
         }
-        self.put(Addresses, &self.address_place(self.flow.source.into()), meta, claim);
         Ok(member)
+    }
+
+    /// Workers that get an association's INIT at the same time, on one path or on two, agree on its
+    /// backend: that of whoever writes the record of its lowest address first. `left` is a backend
+    /// that the association has had and is leaving.
+    fn agree(&self, own: Member, left: Option<u32>, listed: &[IpAddr]) -> Result<Member, Stop> {
+        let source = self.flow.source.into();
+        let addresses = || listed.iter().copied().chain([source]);
+        let lowest = addresses().min().unwrap_or(source);
+        let place = self.address_place(lowest);
+        let meta = self.cx.stamp(self.frontend, own.backend, State::Opening);
+        let claim = Claim { association: own.association, contested: false };
+        let insert = || place.insert(meta, claim, &Newcomer::record(self.cx, self.frontend));
+        self.cx.outlet.watch(Addresses, &place, || {
+            loop {
+                let entry = match place.find().map_or_else(insert, Insertion::Exists) {
+                    Insertion::Exists(entry) => entry,
+                    Insertion::Contended => continue,
+                    Insertion::Done | Insertion::Full => return Ok(own),
+                };
+                let (other, is_live) = (entry.value, self.cx.live(entry.meta)?.is_some());
+                let is_its = other.association.client_tag == own.association.client_tag
+                    && addresses().any(|address| self.id_from(address) == other.association.id);
+                let is_recent =
+                    entry.meta.state() == State::Opening && !may_reopen(entry.meta, self.cx.second);
+                let backend = self.cx.tables.counterpart(entry.meta.backend(), self.service);
+                match backend {
+                    Some(backend) if is_live && is_its && is_recent && Some(backend) != left => {
+                        return Ok(Member { backend, association: other.association });
+                    }
+                    _ if !is_its && lowest != source && self.is_rival(&other, own)? => {
+                        return Ok(own);
+                    }
+                    _ if entry.replace(meta, claim) => return Ok(own),
+                    _ => {}
+                }
+            }
+        })
+    }
+
+    /// Has an association that a new INIT seems to replace end soon, unless it shows that it goes on.
+    fn doubt(&self, old: &Association) {
+        for side in [Side::Client, Side::Server] {
+            let place = self.tag_place(side, side.tag_in(old));
+            let is_its = |claim: &Claim| !claim.contested && claim.association.id == old.id;
+            if let Some(entry) = place.find()
+                && is_its(&entry.value)
+                && entry.meta.state() == State::Confirmed
+            {
+                let doubted = entry.meta.restamped(State::Adopted, self.cx.second);
+                self.cx.outlet.watch(Tags, &place, || entry.update(doubted));
+            }
+        }
     }
 
     /// The association that an INIT on a new path repeats or restarts: one that listed this
     /// address, and has the same tag or another address in common.
     fn opened_elsewhere(&self, client_tag: u32, listed: &[IpAddr]) -> Result<Known, Stop> {
         let source = self.flow.source.into();
-        let Some((_, claim @ Claim { association, contested: false })) =
-            self.read(&self.address_place(source))?
+        let Some((_, claim @ Claim { association, contested: false })) = self.holder_of(source)?
         else {
             return Ok(None);
         };
@@ -252,7 +381,7 @@ impl<'a, A: Address> Path<'a, A> {
         }
         match holder {
             Some((meta, claim)) if !claim.contested => self.member(meta, claim).map(Some),
-            Some(_) => match self.read(&self.address_place(self.flow.source.into()))? {
+            Some(_) => match self.holder_of(self.flow.source.into())? {
                 Some((meta, claim)) if !claim.contested => {
                     self.member(meta, claim).map(learn).map(Some)
                 }
@@ -260,8 +389,22 @@ impl<'a, A: Address> Path<'a, A> {
             },
             None if kind == Kind::CookieEcho => Ok(own.map(learn)),
             None if own.is_some() => Ok(own),
-            None => self.opening_by_address(),
+            None => self
+                .opening_by_address()?
+                .map_or_else(|| self.opened_from_here(), |it| Ok(Some(it))),
         }
+    }
+
+    /// The association that was opened on this path, and has used only others since. One that is
+    /// adopted here would have the same id, and take its translation.
+    fn opened_from_here(&self) -> Result<Option<Member>, Stop> {
+        let holder = self.holder_of(self.flow.source.into())?;
+        let Some((_, Claim { association, .. })) = holder else { return Ok(None) };
+        let current = self.read(&self.tag_place(Side::Client, association.client_tag))?;
+        let is_its = |(meta, claim): &(Meta, Claim)| {
+            meta.state().is_running() && claim.association.id == self.id()
+        };
+        current.filter(is_its).map(|(meta, claim)| self.member(meta, claim)).transpose()
     }
 
     /// Adopts an association in mid-stream, by hash.
@@ -286,7 +429,7 @@ impl<'a, A: Address> Path<'a, A> {
 
     /// The association that listed this address and has not yet shown its server's tag.
     fn opening_by_address(&self) -> Result<Option<Member>, Stop> {
-        let Some((meta, claim)) = self.read(&self.address_place(self.flow.source.into()))? else {
+        let Some((meta, claim)) = self.holder_of(self.flow.source.into())? else {
             return Ok(None);
         };
         match self.read(&self.tag_place(Side::Client, claim.association.client_tag))? {
@@ -297,15 +440,26 @@ impl<'a, A: Address> Path<'a, A> {
         }
     }
 
-    fn is_open(&self, association: &Association) -> Result<bool, Stop> {
-        let holder = self.read(&self.tag_place(Side::Client, association.client_tag))?;
-        Ok(holder.is_some_and(|(meta, _)| meta.state() != State::Closed))
+    /// Whether the claim is that of another association, which is open.
+    fn is_rival(&self, claim: &Claim, of: Member) -> Result<bool, Stop> {
+        let holder = self.read(&self.tag_place(Side::Client, claim.association.client_tag))?;
+        Ok(claim.association.id != of.association.id
+            && holder.is_some_and(|(meta, _)| !meta.state().is_closing()))
+    }
+
+    /// The record of an address that an association has listed, while that lasts.
+    fn holder_of(&self, address: IpAddr) -> Result<Option<(Meta, Claim)>, Stop> {
+        let Some(entry) = self.address_place(address).find() else { return Ok(None) };
+        let fate = self.fate(&entry.value.association);
+        let Some(meta) = association::follow(self.cx, self.frontend, entry.meta, &fate) else {
+            return Ok(None);
+        };
+        Ok(self.cx.live(meta)?.map(|_| (meta, entry.value)))
     }
 
     fn record(&self, Member { backend, association }: Member, meta: Meta) -> Result<(), Stop> {
         // Under NAT the association's leg decides: without one the packet is dropped.
-        if !self.put(Self::PATHS, &self.place(), meta, association) && !self.frontend.mode.is_nat()
-        {
+        if !self.put_path(meta, association) && !self.frontend.mode.is_nat() {
             self.cx.counters.untracked.add(1);
         }
         // The tag of an adopted association may be another's by chance, so it takes `multihoming`
@@ -317,20 +471,29 @@ impl<'a, A: Address> Path<'a, A> {
             [Side::Client, Side::Server].into_iter().filter(|side| side.tag_in(&association) != 0)
         {
             let place = self.tag_place(side, side.tag_in(&association));
-            let (mut claim, mut state) = (Claim { association, contested: false }, meta.state());
+            let mut claim = Claim { association, contested: false };
+            // An INIT proves nothing, even on a path that is in use.
+            let is_unanswered = association.server_tag == 0 && meta.state().is_running();
+            let mut state = if is_unanswered { State::Opening } else { meta.state() };
             if let Some((old_meta, old)) =
-                self.read(&place)?.filter(|(meta, _)| meta.state() != State::Closed)
+                self.read(&place)?.filter(|(meta, _)| !meta.state().is_closing())
             {
                 if old.contested || old.association.id != association.id {
                     claim = Claim { contested: true, ..old };
                 } else if association.server_tag == 0 {
                     claim = old;
                 }
-                if claim.contested || state != State::Closed {
-                    state = state.max(old_meta.state());
+                if claim.contested || !state.is_closing() {
+                    state = state.further(old_meta.state());
                 }
             }
-            self.put(Tags, &place, self.cx.stamp(self.frontend, backend, state), claim);
+            // A closing path's stamp is when it began to close.
+            let stamp = if state.is_closing() {
+                meta
+            } else {
+                self.cx.stamp(self.frontend, backend, state)
+            };
+            self.put(Tags, &place, stamp, claim);
         }
         Ok(())
     }
@@ -354,11 +517,23 @@ impl<'a, A: Address> Path<'a, A> {
         meta: Meta,
         value: V,
     ) -> bool {
-        self.cx.outlet.watch(kind, place, || place.put(meta, value, self.cx))
+        let newcomer = Newcomer::record(self.cx, self.frontend);
+        self.cx.outlet.watch(kind, place, || place.put(meta, value, &newcomer))
+    }
+
+    fn put_path(&self, meta: Meta, association: Association) -> bool {
+        let (place, newcomer) = (self.place(), Newcomer::connection(self.cx, self.frontend));
+        let replaced =
+            self.cx.outlet.watch(Self::PATHS, &place, || place.swap(meta, association, &newcomer));
+        replaced.map(|before| self.cx.count(before, Some(meta))).is_some()
     }
 
     fn id(&self) -> u64 {
-        let source = self.flow.source.into();
+        self.id_from(self.flow.source.into())
+    }
+
+    /// The id of an association that is opened from this address.
+    fn id_from(&self, source: IpAddr) -> u64 {
         let shared = self.cx.outlet.association_id(self.service, source, self.flow.ports);
         shared.unwrap_or_else(|| self.address_place(source).hash())
     }

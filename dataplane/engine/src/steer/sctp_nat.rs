@@ -9,15 +9,18 @@ use std::net::IpAddr;
 use arrayvec::ArrayVec;
 use sidelane_api::config::Protocol::Sctp;
 
-use super::nat::{claim, keeps_source, reply_course};
-use super::ports::PortSearch;
+use super::admission::Newcomer;
+use super::nat::{claim, is_outdated, keeps_source, reply_course};
+use super::ports::{Demand, Need, PortSearch};
 use super::sctp::{MOST_ADDRESSES, Path};
 use super::{Context, Course, Stop};
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
 use crate::address::{Address, family};
+use crate::conntrack::Lifetime;
 use crate::records::{AnyTagged, Kind, Tagged, reply_key};
 use crate::snapshot::{Frontend, NetworkId, Service};
-use crate::table::{ANY_OWNER, Meta, Place, State};
+use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place};
+use crate::wire::sctp::Summary;
 use crate::wire::transport::{Flow, Ports};
 
 pub type Addresses = ArrayVec<IpAddr, MOST_ADDRESSES>;
@@ -26,6 +29,8 @@ type ReplyPlace<'a> = Place<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)>;
 
 /// The ports in a leg's entry for replies before the client has used that leg.
 const NO_PATH: u32 = 0;
+/// At setting up an association's legs. Each but the last is lost to another worker.
+const ATTEMPTS: usize = 4;
 
 /// The key of an association's leg, with the ports as the client has them.
 pub fn leg_key(association: u64, network: NetworkId, family: usize, ports: u32) -> (u64, u64) {
@@ -139,11 +144,14 @@ impl<'a> Legs<'a> {
     /// What the backend sees on a leg, if the association has it.
     fn source(&self, leg: &Leg) -> Result<Option<AnyTagged>, Stop> {
         let Some(entry) = self.place(leg).find() else { return Ok(None) };
-        let backend = self
-            .cx
-            .tables
-            .counterpart(entry.meta.backend(), self.cx.tables.service(leg.frontend.service));
-        Ok(self.cx.live(entry.meta)?.filter(|_| backend == Some(leg.backend)).map(|_| entry.value))
+        Ok(self.is_in_use(leg, entry.meta)?.then_some(entry.value))
+    }
+
+    /// Whether a leg's record is live, and leads to the association's backend.
+    fn is_in_use(&self, leg: &Leg, meta: Meta) -> Result<bool, Stop> {
+        let service = self.cx.tables.service(leg.frontend.service);
+        let backend = self.cx.tables.counterpart(meta.backend(), service);
+        Ok(self.cx.live(meta)?.is_some() && backend == Some(leg.backend))
     }
 
     /// The course of packets on this path, if its leg exists.
@@ -165,31 +173,121 @@ impl<'a> Legs<'a> {
         path: Meta,
         listed: Option<&[IpAddr]>,
     ) -> Result<Course<'a, A>, Stop> {
-        let source = match self.source(&self.own)? {
-            Some(source) if listed.is_none() => source,
-            _ => self.bind(search, path, listed)?,
+        // The association's leg gets no worse by a stray packet on a silent path, or by a path that
+        // found no room to be confirmed.
+        let path = match self.own_place().find().map(|leg| leg.meta) {
+            Some(leg) if leg.state().is_running() && self.is_in_use(&self.own, leg)? => {
+                let (state, age) = (path.state(), path.age(self.cx.second));
+                match state.is_running() && age > leg.age(self.cx.second) + Lifetime::STALE {
+                    true => leg,
+                    false if state.is_unproven() && listed.is_none() => {
+                        path.with_state(leg.state())
+                    }
+                    false => path,
+                }
+            }
+            _ => path,
         };
-        self.activate(source, path)?;
+        let known = self.source(&self.own)?.filter(|_| listed.is_none());
+        let source = match known {
+            Some(source) if self.activate(source, path)? => source,
+            _ => {
+                // Another worker may set up the legs first, or the port may have been given away.
+                let bound = (0..ATTEMPTS).find_map(|_| {
+                    let activate = |source| Ok(self.activate(source, path)?.then_some(source));
+                    self.bind(search, path, listed)
+                        .and_then(|source| source.map_or(Ok(None), activate))
+                        .transpose()
+                });
+                bound.ok_or(NatPortsExhausted)??
+            }
+        };
+        self.follow(path);
         self.course_from(source)
     }
 
-    fn activate(&self, source: AnyTagged, path: Meta) -> Result<(), Stop> {
-        if !self.reserve(&self.own, source, path)? {
-            // The port was evicted and given away. The next packet gets another.
-            self.place(&self.own).find().inspect(|entry| _ = entry.remove());
-            return Err(NatPortsExhausted.into());
+    /// Ends the translation if it is out of date, for an INIT to get a new one.
+    pub fn end_if_outdated(&self) -> Result<(), Stop> {
+        for leg in self.all() {
+            if let Some(source) = self.source(&leg)?
+                && is_outdated(self.cx, leg.frontend, leg.backend, self.client, source)
+            {
+                self.end();
+            }
         }
-        self.record(&self.own, source, path)
+        Ok(())
     }
 
-    fn record(&self, leg: &Leg, source: AnyTagged, path: Meta) -> Result<(), Stop> {
-        let place = self.place(leg);
-        if self.cx.outlet.watch(Kind::Legs, &place, || place.put(leg.stamp(path), source, self.cx))
-        {
-            Ok(())
-        } else {
-            Err(TableFull.into())
+    /// Removes all legs, and frees their ports.
+    fn end(&self) {
+        for leg in self.all() {
+            if let Some(entry) = self.place(&leg).find().filter(Entry::remove) {
+                self.release(&leg, entry.value);
+            }
         }
+    }
+
+    fn release(&self, leg: &Leg, source: AnyTagged) {
+        let entry = self.reply_place(leg, source).find().filter(|entry| entry.value.1 == self.id);
+        entry.inspect(|entry| _ = entry.remove());
+    }
+
+    /// Gives all legs and their ports the state and stamp of a path. Those that the client doesn't
+    /// use so last as long as the association, and no longer.
+    pub fn follow(&self, path: Meta) {
+        let like_path = |meta: Meta| {
+            let (own, state) = (meta.state(), path.state());
+            let is_behind = own != state
+                && (state.is_closing() || own.is_closing() || own.further(state) == state);
+            let is_stale = meta.age(self.cx.second) > self.own.frontend.lifetime.timeout(own) / 4;
+            if is_behind || is_stale {
+                path.with_owner(meta.owner()).with_backend(meta.backend())
+            } else {
+                meta
+            }
+        };
+        for leg in self.all() {
+            let place = self.place(&leg);
+            let is_in_use = |entry: &Entry<_, _>| self.is_in_use(&leg, entry.meta) == Ok(true);
+            let Some(entry) = place.find().filter(is_in_use) else { continue };
+            self.cx.outlet.watch(Kind::Legs, &place, || entry.update(like_path(entry.meta)));
+            let place = self.reply_place(&leg, entry.value);
+            if let Some(entry) = place.find().filter(|entry| entry.value.1 == self.id) {
+                self.cx
+                    .outlet
+                    .watch(Kind::LegReplies, &place, || entry.update(like_path(entry.meta)));
+            }
+        }
+    }
+
+    /// Has replies take this path. False if the port has been given away, which ends all legs.
+    fn activate(&self, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
+        if !self.reserve(&self.own, source, path, None)? {
+            self.end();
+            return Ok(false);
+        }
+        let (place, newcomer) = (self.own_place(), Newcomer::record(self.cx, self.own.frontend));
+        let put = || place.put(self.own.stamp(path), source, &newcomer);
+        if self.cx.outlet.watch(Kind::Legs, &place, put) { Ok(true) } else { Err(TableFull.into()) }
+    }
+
+    /// Writes a leg that was missing. False if another worker has meanwhile.
+    fn add(&self, leg: &Leg, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
+        let (place, meta) = (self.place(leg), leg.stamp(path));
+        let insert = || place.insert(meta, source, &Newcomer::record(self.cx, leg.frontend));
+        self.cx.outlet.watch(Kind::Legs, &place, || {
+            loop {
+                match place.find().map_or_else(insert, Insertion::Exists) {
+                    Insertion::Done => return Ok(true),
+                    Insertion::Full => return Err(TableFull.into()),
+                    Insertion::Exists(entry) if self.is_in_use(leg, entry.meta)? => {
+                        return Ok(entry.value == source);
+                    }
+                    Insertion::Exists(entry) if entry.replace(meta, source) => return Ok(true),
+                    Insertion::Exists(_) | Insertion::Contended => {}
+                }
+            }
+        })
     }
 
     /// Whether a service would get the replies to this source.
@@ -200,7 +298,13 @@ impl<'a> Legs<'a> {
     }
 
     /// Takes the ports on a leg for the association's replies. Only the own leg has a path for them.
-    fn reserve(&self, leg: &Leg, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
+    fn reserve(
+        &self,
+        leg: &Leg,
+        source: AnyTagged,
+        path: Meta,
+        demand: Option<Demand>,
+    ) -> Result<bool, Stop> {
         if self.has_listener(leg, source) {
             return Ok(false);
         }
@@ -210,19 +314,20 @@ impl<'a> Legs<'a> {
         } else {
             AnyTagged { tag: NO_PATH, ..self.client }
         };
-        let (meta, value) = (leg.stamp(path), (client, self.id));
+        let new = (leg.stamp(path), (client, self.id));
         self.cx.outlet.watch(Kind::LegReplies, &place, || {
-            claim(self.cx, &place, meta, value, |entry| entry.value.1 == self.id)
+            claim(self.cx, leg.frontend, &place, new, demand, |entry| entry.value.1 == self.id)
         })
     }
 
-    /// Sets up the missing legs, with one port that is free on all of them.
+    /// Sets up the missing legs, with one port that is free on all of them. `None` if another worker
+    /// was first.
     fn bind(
         &self,
         search: &mut PortSearch,
         path: Meta,
         listed: Option<&[IpAddr]>,
-    ) -> Result<AnyTagged, Stop> {
+    ) -> Result<Option<AnyTagged>, Stop> {
         let (mut wanted, mut ports) = (ArrayVec::<Leg, MOST_ADDRESSES>::new(), None);
         for leg in std::iter::once(self.own).chain(self.all()) {
             match self.source(&leg)? {
@@ -232,43 +337,53 @@ impl<'a> Legs<'a> {
                 None => {}
             }
         }
+        // Workers that race for the legs meet at the first.
+        wanted.sort_unstable_by_key(|leg| (leg.frontend.network, family(leg.destination)));
         let listed = listed.unwrap_or_default();
-        let attempt = |choice: usize, tag: u32| {
-            let mut sources = wanted.iter().filter_map(|leg| {
+        let attempt = |choice: usize, tag: u32, demand: Demand| {
+            let sources = wanted.iter().filter_map(|leg| {
                 Some((leg, AnyTagged { address: self.peer(leg, choice, listed)?, tag }))
             });
             for (leg, source) in sources.clone() {
-                if !self.reserve(leg, source, path)? {
+                if !self.reserve(leg, source, path, Some(demand))? {
                     return Ok(None);
                 }
             }
-            // The client may take a while to try its other paths.
-            let patient = self.cx.stamp(self.own.frontend, self.own.backend, State::Established);
-            sources.try_for_each(|(leg, source)| self.record(leg, source, patient))?;
-            self.source(&self.own)
+            for (leg, source) in sources {
+                if !self.add(leg, source, path)? {
+                    return Ok(Some(None));
+                }
+            }
+            self.source(&self.own).map(Some)
         };
 
         let choice = self.id as usize;
-        if let Some(ports) = ports
-            && let Some(source) = attempt(choice, ports)?
+        if let Some(ports) = ports {
+            match attempt(choice, ports, Demand::Urgent)? {
+                Some(source) => return Ok(source),
+                // All legs need the same port. An INIT can start again with another.
+                None if path.state().is_unproven() => {
+                    self.end();
+                    return Ok(None);
+                }
+                None => {}
+            }
+        }
+        let (service, backend) = self.cx.tables.backend(self.own.backend).ok_or(NoBackend)?;
+        let (own, port) = (Ports(self.client.tag).source(), Ports(self.client.tag).destination());
+        let to_target = |from| Ports::new(from, service.target_port(backend, Sctp, port)).0;
+        if self.is_transparent()
+            && let Some(source) = attempt(choice, to_target(own), Demand::Low)?
         {
             return Ok(source);
         }
-        let (service, backend) = self.cx.tables.backend(self.own.backend).ok_or(NoBackend)?;
-        let client_ports = Ports(self.client.tag);
-        let to_target = |port| {
-            Ports::new(port, service.target_port(backend, Sctp, client_ports.destination())).0
+        let sources = match self.is_transparent() {
+            true => 1,
+            false => self.cx.tables.networks[service.network].nat_sources(self.own.destination),
         };
-        if !self.is_transparent() {
-            let sources =
-                self.cx.tables.networks[service.network].nat_sources(self.own.destination);
-            return search
-                .find(backend.id, sources, |choice, port| attempt(choice, to_target(port)));
-        }
-        match attempt(choice, to_target(client_ports.source()))? {
-            Some(source) => Ok(source),
-            None => search.find(backend.id, 1, |choice, port| attempt(choice, to_target(port))),
-        }
+        let (frontend, second) = (self.own.frontend.id, self.cx.second);
+        let need = Need { frontend, backend: backend.id, port, second };
+        search.find(need, sources, |choice, port, demand| attempt(choice, to_target(port), demand))
     }
 
     fn is_transparent(&self) -> bool {
@@ -340,19 +455,27 @@ pub fn from_backend<'a, A: Address>(
     cx: &Context<'a>,
     network: NetworkId,
     flow: &Flow<A>,
-    closes: bool,
 ) -> Result<Option<(Course<'a, A>, u64)>, Stop> {
-    let place = place_of_reply(cx, network, flow);
-    let Some(entry) = place.find() else { return Ok(None) };
+    let Some(entry) = place_of_reply(cx, network, flow).find() else { return Ok(None) };
     let (client, id) = entry.value;
     let client = client.narrow().filter(|client| client.tag != NO_PATH);
     let Some((frontend, client)) = cx.live(entry.meta)?.zip(client) else { return Ok(None) };
-    if closes {
-        let closed = cx.stamp(frontend, entry.meta.backend(), State::Closed);
-        cx.outlet.watch(Kind::LegReplies, &place, || entry.update(closed));
-        Path::new(cx, frontend, client.flow_to(frontend.vip(), Sctp)).close();
-    }
     Ok(Some((reply_course(frontend, entry.meta.backend(), client), id)))
+}
+
+/// Notes that the backend is ending the association with this id, by a packet that takes `course`.
+pub fn close<A: Address>(
+    cx: &Context,
+    course: &Course<A>,
+    id: u64,
+    summary: Summary,
+) -> Result<(), Stop> {
+    let Some(flow) = course.translation.map(Flow::reversed) else { return Ok(()) };
+    if let Some(meta) = Path::new(cx, course.frontend, flow).close(course.backend, id, summary)? {
+        Legs::new(cx, course.frontend, course.backend, id, Tagged::source_of(&flow).into())?
+            .follow(meta);
+    }
+    Ok(())
 }
 
 /// Sets up the association of an INIT that a backend sends from its target port, so that the peer
@@ -371,13 +494,15 @@ pub fn open_from_backend<A: Address>(
     let client =
         Tagged { address: flow.destination, tag: Ports::new(flow.ports.destination(), port).0 };
     let path = Path::new(cx, frontend, client.flow_to(frontend.vip(), Sctp));
-    if path.find(None)?.is_some_and(|member| member.backend != backend) {
+    if path.known()?.is_some_and(|(meta, _)| meta.backend() != backend && !meta.state().has_ended())
+    {
         // Another backend has an association with this peer from the same VIP and port.
         return Err(NatPortsExhausted.into());
     }
     let (member, meta) = path.open_from_backend(backend, tag)?;
-    Legs::new(cx, frontend, backend, member.association.id, client.into())?
-        .activate(Tagged::source_of(&flow.reversed()).into(), meta)
+    let legs = Legs::new(cx, frontend, backend, member.association.id, client.into())?;
+    let has_port = legs.activate(Tagged::source_of(&flow.reversed()).into(), meta)?;
+    has_port.then_some(()).ok_or(NatPortsExhausted.into())
 }
 
 /// The frontend, backend and service port for which `flow`'s source is the target.

@@ -2,7 +2,8 @@
 
 use super::probe::Probe;
 use super::slot::{Slot, WAYS};
-use super::{Meta, Words};
+use super::spill::Marks;
+use super::{Meta, Place, Words};
 use crate::sync::write_before_loads;
 
 /// A slot that was chosen for a key.
@@ -14,9 +15,10 @@ pub struct Vacancy<'a, K, V> {
 
 impl<'a, K: Words, V: Words> Vacancy<'a, K, V> {
     #[inline(always)]
-    pub(super) fn new(probe: Probe<'a, K, V>, hash: u64, index: usize, before: Meta) -> Self {
+    pub(super) fn new(place: &Place<'a, K, V>, index: usize, before: Meta) -> Self {
+        let (probe, hash, marks) = (place.probe, place.hash, &place.table.marks);
         let (slot, word) = (probe.slot(index), before.claimed(hash));
-        Self { before, wanted: Claim { probe, slot, index, word } }
+        Self { before, wanted: Claim { probe, slot, index, word, hash, marks } }
     }
 
     pub(super) fn index(&self) -> usize {
@@ -37,6 +39,8 @@ pub struct Claim<'a, K, V> {
     slot: Slot<'a, K, V>,
     index: usize,
     pub(super) word: Meta,
+    hash: u64,
+    marks: &'a Marks,
 }
 
 impl<K: Words, V: Words> Claim<'_, K, V> {
@@ -51,6 +55,7 @@ impl<K: Words, V: Words> Claim<'_, K, V> {
         let hints = |bucket| probe.hints(bucket) << (bucket * WAYS);
         // Our own slot may still have the key from an earlier entry.
         (claims | hints(0) | hints(1) | hints(2)) & !(1 << self.index) == 0
+            && !self.marks.has(self.hash)
     }
 
     /// Makes the entry, unless a rival has overruled the claim.

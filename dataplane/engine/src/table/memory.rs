@@ -135,10 +135,20 @@ impl<L: Length> Spans<L> {
 
     #[inline(always)]
     pub fn pick(&self, hash: u64) -> Span<'_, L> {
-        let index = (((hash >> 32) * u64::from(self.count)) >> 32) as usize;
+        let index = pick(hash, self.count);
         // SAFETY: `index` is 0 or below `count`, and the memory reaches to the last span's end.
         Span(unsafe { NonNull::from(self.memory.words()).cast().add(index * L::STEP) }, PhantomData)
     }
+
+    pub fn at(&self, index: usize) -> Span<'_, L> {
+        Span(NonNull::from(&self.memory.words()[index * L::STEP..][..L::WORDS]).cast(), PhantomData)
+    }
+}
+
+/// The span that a hash picks among so many.
+#[inline(always)]
+pub fn pick(hash: u64, count: u32) -> usize {
+    (((hash >> 32) * u64::from(count)) >> 32) as usize
 }
 
 /// A reference to `L::WORDS` words. An array would do, but its length can't depend on a type.
@@ -148,7 +158,7 @@ pub struct Span<'a, L>(NonNull<AtomicU64>, PhantomData<(&'a AtomicU64, L)>);
 impl<'a, L: Length> Span<'a, L> {
     #[inline(always)]
     pub fn words(&self) -> &'a [AtomicU64] {
-        // SAFETY: `pick` took the pointer from memory that has this many words behind it and
+        // SAFETY: `Spans` took the pointer from memory that has this many words behind it and
         // lives for 'a.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr(), L::WORDS) }
     }

@@ -1,7 +1,7 @@
 //! The word that guards a slot and says whose entry is in it.
 //!
 //! ```text
-//! 63      44 43     40 39   38 37    20 19      0
+//! 63      44 43     41 40   38 37    20 19      0
 //! |  seen   | version | state | owner  | backend |
 //! ```
 //!
@@ -10,25 +10,46 @@
 
 const OWNER_SHIFT: u32 = 20;
 const STATE_SHIFT: u32 = 38;
-const VERSION_SHIFT: u32 = 40;
+const VERSION_SHIFT: u32 = 41;
 const SEEN_SHIFT: u32 = 44;
 
 const BACKEND: u64 = (1 << OWNER_SHIFT) - 1;
 const OWNER: u64 = (1 << STATE_SHIFT) - (1 << OWNER_SHIFT);
-const STATE: u64 = 3 << STATE_SHIFT;
-const VERSION: u64 = 15 << VERSION_SHIFT;
+const STATE: u64 = 7 << STATE_SHIFT;
+const VERSION: u64 = 7 << VERSION_SHIFT;
+/// All that tells `Confirmed` from `Adopted`. In format 1 it was the lowest bit of the version.
+const THIRD_STATE_BIT: u64 = 4 << STATE_SHIFT;
 
 const CLAIMED: u64 = 1 << STATE_SHIFT;
 const OVERRULED: u64 = 2 << STATE_SHIFT;
 
-/// How far along a flow is, in the order in which flows give way to new ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// How far along a flow is. `conntrack` has the rules. The numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
+    /// Both ends have finished, or what ended was never known to be open.
     Closed,
+    /// Nothing shows yet that it has two ends.
     New,
-    /// Past its handshake, or answered, but not yet seen in a later second.
-    Established,
+    /// Its handshake lacks only the client's last step.
+    Opening,
+    /// Past its handshake. For UDP, answered or repeated.
     Confirmed,
+    /// By a RST or ABORT, which may have been a stray one.
+    Reset,
+    /// Half-closed by the client.
+    ClientFinished,
+    /// Half-closed by the backend.
+    ServerFinished,
+    /// It goes on, though no handshake or answer was seen.
+    Adopted,
+}
+
+impl State {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 8] = {
+        use State::*;
+        [Closed, New, Opening, Confirmed, Reset, ClientFinished, ServerFinished, Adopted]
+    };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,8 +72,8 @@ impl Meta {
 
     pub(crate) const OWNER_SHIFT: u32 = OWNER_SHIFT;
     pub(crate) const SEEN_BITS: u32 = 64 - SEEN_SHIFT;
-    /// The bits that [`Self::is_like`] looks at.
-    pub(crate) const COMPARED: u64 = !(BACKEND | VERSION);
+    /// The bits that [`Self::is_like`] looks at. To it, `Adopted` is like `Confirmed`.
+    pub(crate) const COMPARED: u64 = !(BACKEND | VERSION | THIRD_STATE_BIT);
 
     /// An entry's state and time, as bits.
     #[inline(always)]
@@ -91,9 +112,29 @@ impl Meta {
         match (self.0 & STATE) >> STATE_SHIFT {
             0 => State::Closed,
             1 => State::New,
-            2 => State::Established,
-            _ => State::Confirmed,
+            2 => State::Opening,
+            3 => State::Confirmed,
+            4 => State::Reset,
+            5 => State::ClientFinished,
+            6 => State::ServerFinished,
+            _ => State::Adopted,
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_state(self, state: State) -> Self {
+        Self(self.0 & !STATE | (state as u64) << STATE_SHIFT)
+    }
+
+    /// What an entry of a state directory of format 1 means. Doing it twice changes nothing, so a
+    /// migration may be cut short.
+    pub(crate) fn of_format_1(self) -> Self {
+        self.with_state(match self.0 >> STATE_SHIFT & 3 {
+            // One FIN was enough for this, so the connection may be alive.
+            0 => State::Reset,
+            1 => State::New,
+            _ => State::Confirmed,
+        })
     }
 
     /// Seconds since the entry was seen. The stamp wraps after 12 days, long after any timeout.
@@ -150,7 +191,7 @@ impl Meta {
     }
 
     #[inline(always)]
-    pub(super) fn with_version_of(self, slot: Self) -> Self {
+    pub(crate) fn with_version_of(self, slot: Self) -> Self {
         Self(self.0 & !VERSION | slot.0 & VERSION)
     }
 }

@@ -1,9 +1,10 @@
 //! A fixed-size hash table with exact keys that any number of threads share without locks.
 //!
 //! A key lives in one of the 12 slots of three consecutive buckets, and at the table's capacity 97%
-//! of keys are in the first. Entries never move. To insert, a thread claims a slot and then looks
-//! through the other eleven: of two threads that insert one key, at least one sees the other, and
-//! either takes its entry or overrules its claim. No thread ever waits for another.
+//! of keys are in the first. One in 2,000 finds all taken, and spills into a further window. Entries
+//! never move. To insert, a thread claims a slot and then looks through the key's other slots: of two
+//! threads that insert one key, at least one sees the other, and either takes its entry or overrules
+//! its claim. No thread ever waits for another.
 
 mod claim;
 mod memory;
@@ -14,6 +15,7 @@ mod recovery;
 mod row;
 mod slot;
 mod slots;
+mod spill;
 mod words;
 
 use std::io;
@@ -29,6 +31,7 @@ pub use recovery::{Finding, Keying, Layout, Recover, Recovered, RecoveryError};
 use slot::Slot;
 pub(crate) use slot::{LINE, WAYS};
 pub(crate) use slots::{Cells, Slots, Written};
+use spill::Marks;
 pub use words::Words;
 
 use crate::sync::AtomicU64;
@@ -40,6 +43,7 @@ pub struct Table<K, V> {
     /// One for each bucket that can be a key's first.
     homes: Spans<(K, V)>,
     secret: [u64; 3],
+    marks: Marks,
 }
 
 impl<K: Words, V: Words> Table<K, V> {
@@ -49,8 +53,9 @@ impl<K: Words, V: Words> Table<K, V> {
     /// A table for `capacity` entries, which fill four ninths of its slots. Whoever knows the
     /// `secret` can make keys collide.
     pub fn new(capacity: usize, secret: [u64; 3]) -> io::Result<Self> {
-        let buckets = (capacity * 9 / (4 * WAYS)).max(REACH);
-        Ok(Self { homes: Spans::zeroed(buckets - REACH + 1)?, secret: secret.map(|word| word | 1) })
+        let homes = (capacity * 9 / (4 * WAYS)).max(REACH) - REACH + 1;
+        let secret = secret.map(|word| word | 1);
+        Ok(Self { homes: Spans::zeroed(homes)?, secret, marks: Marks::new(homes)? })
     }
 
     pub fn buckets(&self) -> usize {
@@ -99,7 +104,35 @@ impl<K: Words, V: Words> Table<K, V> {
     #[inline(always)]
     pub fn place(&self, owner: u32, key: K) -> Place<'_, K, V> {
         let hash = self.hash(owner, &key);
-        Place { probe: Probe { buckets: self.homes.pick(hash), key }, hash, owner }
+        Place { probe: Probe { buckets: self.homes.pick(hash), key }, hash, owner, table: self }
+    }
+
+    /// The first buckets of all the windows that a key with this hash has.
+    fn windows(&self, hash: u64) -> impl Iterator<Item = usize> + Clone {
+        spill::windows(memory::pick(hash, self.homes()), self.homes() as usize)
+    }
+
+    /// Those of them in which it may be now.
+    fn windows_in_use(&self, hash: u64) -> impl Iterator<Item = usize> + Clone {
+        self.windows(hash).take(self.marks.windows(hash))
+    }
+
+    /// Marks the spilled keys in some of the buckets again.
+    pub fn renew_marks(&self, buckets: Range<usize>, keying: Keying) {
+        for bucket in buckets {
+            for (key, meta, _) in self.entries(bucket..bucket + 1) {
+                let hash = self.hash(keying.owner(meta), &key);
+                let window =
+                    self.windows(hash).position(|first| bucket.wrapping_sub(first) < REACH);
+                self.marks.set(hash, window.unwrap_or(0));
+            }
+        }
+    }
+
+    /// Clears the marks that weren't set or renewed since the last call. If any remain, which it
+    /// returns, those of all buckets must be renewed before the next.
+    pub fn age_marks(&self) -> bool {
+        self.marks.age()
     }
 
     fn slots(&self, buckets: Range<usize>) -> impl Iterator<Item = Slot<'_, K, V>> {
@@ -120,12 +153,17 @@ impl<K: Words, V: Words> Table<K, V> {
         })
     }
 
-    /// Removes the dead entries in some of the buckets.
-    pub fn sweep(&self, buckets: Range<usize>, is_dead: impl Fn(Meta) -> bool) {
+    /// Removes the dead entries in some of the buckets, and reports each.
+    pub fn sweep(
+        &self,
+        buckets: Range<usize>,
+        is_dead: impl Fn(Meta) -> bool,
+        removed: impl Fn(Meta),
+    ) {
         for slot in self.slots(buckets) {
             let meta = slot.meta();
-            if meta.is_entry() && is_dead(meta) {
-                slot.exchange(meta, meta.emptied());
+            if meta.is_entry() && is_dead(meta) && slot.exchange(meta, meta.emptied()) {
+                removed(meta);
             }
         }
     }

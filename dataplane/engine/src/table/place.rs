@@ -4,7 +4,7 @@ use super::claim::Vacancy;
 use super::meta::Test;
 use super::probe::{Probe, REACH};
 use super::slot::{Slot, WAYS};
-use super::{ANY_OWNER, Meta, Words};
+use super::{ANY_OWNER, Meta, Table, Words};
 
 const SLOTS: usize = REACH * WAYS;
 /// Threads that keep overruling each other give up after this many attempts.
@@ -23,6 +23,11 @@ pub trait Eviction {
 
     /// Reports that it did.
     fn evicted(&self, _: Meta) {}
+
+    /// Whether a new entry tries its further windows when nothing in its first gives way.
+    fn spills(&self, _: Meta) -> bool {
+        false
+    }
 }
 
 /// Nothing gives way.
@@ -34,6 +39,10 @@ impl Eviction for () {
     fn evicts(&self, _: Meta) -> bool {
         false
     }
+
+    fn spills(&self, _: Meta) -> bool {
+        true
+    }
 }
 
 pub enum Insertion<'a, K, V> {
@@ -44,12 +53,13 @@ pub enum Insertion<'a, K, V> {
     Full,
 }
 
-/// A key and the buckets in which it may be.
+/// A key and one of its windows, which is the first for all callers.
 #[derive(Clone, Copy)]
 pub struct Place<'a, K, V> {
     pub(super) probe: Probe<'a, K, V>,
     pub(super) hash: u64,
     pub(super) owner: u32,
+    pub(super) table: &'a Table<K, V>,
 }
 
 impl<'a, K: Words, V: Words> Place<'a, K, V> {
@@ -72,8 +82,30 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
         self.probe.slot(index)
     }
 
+    /// The same key in the window that starts at this bucket.
+    fn at(self, bucket: usize) -> Self {
+        Self { probe: Probe { buckets: self.table.homes.at(bucket), ..self.probe }, ..self }
+    }
+
     #[inline(always)]
     pub fn find(&self) -> Option<Entry<'a, K, V>> {
+        match self.find_in_window() {
+            None if self.table.marks.has(self.hash) => self.find_spilled(),
+            found => found,
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_spilled(self) -> Option<Entry<'a, K, V>> {
+        self.table
+            .windows_in_use(self.hash)
+            .skip(1)
+            .find_map(|bucket| self.at(bucket).find_in_window())
+    }
+
+    #[inline(always)]
+    fn find_in_window(&self) -> Option<Entry<'a, K, V>> {
         for bucket in 0..REACH {
             let mut ways = self.probe.hints(bucket);
             while ways != 0 {
@@ -115,10 +147,23 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     /// Inserts the key or overwrites its entry. Returns false if there is no room.
     pub fn put(&self, meta: Meta, value: V, eviction: &impl Eviction) -> bool {
-        (0..ATTEMPTS).any(|_| match self.find() {
-            Some(entry) => entry.replace(meta, value),
-            None => matches!(self.insert(meta, value, eviction), Insertion::Done),
-        })
+        self.swap(meta, value, eviction).is_some()
+    }
+
+    /// Likewise, and returns the meta word that it overwrote, if any.
+    pub fn swap(&self, meta: Meta, value: V, eviction: &impl Eviction) -> Option<Option<Meta>> {
+        for _ in 0..ATTEMPTS {
+            match self.find().map_or_else(|| self.insert(meta, value, eviction), Insertion::Exists)
+            {
+                Insertion::Exists(entry) if entry.replace(meta, value) => {
+                    return Some(Some(entry.meta));
+                }
+                Insertion::Exists(_) | Insertion::Contended => {}
+                Insertion::Done => return Some(None),
+                Insertion::Full => break,
+            }
+        }
+        None
     }
 
     /// The first empty slot.
@@ -130,7 +175,7 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
             slots => slots,
         };
         let index = Some(slots.trailing_zeros() as usize).filter(|&index| index < SLOTS)?;
-        Some(Vacancy::new(self.probe, self.hash, index, self.slot(index).meta().emptied()))
+        Some(Vacancy::new(self, index, self.slot(index).meta().emptied()))
     }
 
     #[inline(always)]
@@ -143,8 +188,31 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
     ) -> Insertion<'a, K, V> {
         match self.vacancy().or_else(|| self.victim(eviction)) {
             Some(vacancy) => self.take(vacancy, meta, value, eviction, polite),
-            None => self.find().map_or(Insertion::Full, Insertion::Exists),
+            None => self.spill(meta, value, eviction, polite),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn spill(
+        self,
+        meta: Meta,
+        value: V,
+        eviction: &impl Eviction,
+        polite: bool,
+    ) -> Insertion<'a, K, V> {
+        let further = self.table.windows(self.hash).skip(1).take_while(|_| eviction.spills(meta));
+        for (number, window) in (1..).zip(further.map(|bucket| self.at(bucket))) {
+            if let Some(vacancy) = window.vacancy().or_else(|| window.victim(eviction)) {
+                // Before the claim, so that a rival in another window looks here. And after it,
+                // since marks may have aged while this thread was stalled.
+                self.table.marks.set(self.hash, number);
+                let outcome = window.take(vacancy, meta, value, eviction, polite);
+                self.table.marks.set(self.hash, number);
+                return outcome;
+            }
+        }
+        self.find().map_or(Insertion::Full, Insertion::Exists)
     }
 
     #[inline(always)]
@@ -182,21 +250,27 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
         let least =
             slots.filter(|(_, meta)| meta.is_entry()).min_by_key(|&(_, meta)| eviction.worth(meta));
         let (index, meta) = least.filter(|&(_, meta)| eviction.evicts(meta))?;
-        Some(Vacancy::new(self.probe, self.hash, index, meta))
+        Some(Vacancy::new(self, index, meta))
     }
 
     /// Settles with the other slots, which may hold this key. `None` lets the claim go ahead.
     /// It takes a copy, so that its caller's place can stay in registers.
     #[cold]
     fn yield_to(self, mine: usize, claim: Meta, polite: bool) -> Option<Insertion<'a, K, V>> {
-        for index in (0..SLOTS).filter(|&index| index != mine) {
-            loop {
-                match self.entry_in(index) {
-                    Ok(entry) => return Some(Insertion::Exists(entry)),
-                    Err(other) if !other.says(claim) => break,
-                    Err(_) if polite && index < mine => return Some(Insertion::Contended),
-                    Err(rival) if self.slot(index).exchange(rival, rival.overruled()) => break,
-                    Err(_) => {}
+        let mine = self.slot(mine).address();
+        for window in self.table.windows_in_use(self.hash).map(|bucket| self.at(bucket)) {
+            for index in (0..SLOTS).filter(|&index| window.slot(index).address() != mine) {
+                let slot = window.slot(index);
+                loop {
+                    match window.entry_in(index) {
+                        Ok(entry) => return Some(Insertion::Exists(entry)),
+                        Err(other) if !other.says(claim) => break,
+                        Err(_) if polite && slot.address() < mine => {
+                            return Some(Insertion::Contended);
+                        }
+                        Err(rival) if slot.exchange(rival, rival.overruled()) => break,
+                        Err(_) => {}
+                    }
                 }
             }
         }

@@ -3,10 +3,10 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use super::memory::Memory;
+use super::memory::{Memory, pick};
 use super::probe::REACH;
 use super::slot::{Slot, WAYS};
-use super::{ANY_OWNER, Insertion, Meta, State, Table, Words};
+use super::{ANY_OWNER, Insertion, Meta, State, Table, Words, spill};
 
 /// All that decides where in its memory a table has an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,13 +65,14 @@ pub trait Recover {
     /// Has the table, which must be empty, show and change the start of this file from now on.
     fn move_into(&self, file: BorrowedFd) -> io::Result<()>;
 
-    /// Checks an earlier table, and clears its half-written slots and dead entries. It can be
-    /// interrupted and done again.
+    /// Checks an earlier table, migrates its entries, and clears its half-written slots and dead
+    /// entries. It can be interrupted and done again.
     fn recover(
         &self,
         file: BorrowedFd,
         layout: Layout,
         keying: Keying,
+        migrate: fn(Meta) -> Meta,
         judge: &dyn Fn(Meta) -> Finding,
     ) -> Result<Recovered, RecoveryError>;
 
@@ -109,6 +110,7 @@ impl<K: Words, V: Words> Recover for Table<K, V> {
         file: BorrowedFd,
         layout: Layout,
         keying: Keying,
+        migrate: fn(Meta) -> Meta,
         judge: &dyn Fn(Meta) -> Finding,
     ) -> Result<Recovered, RecoveryError> {
         let (own, buckets) = (self.layout(), layout.words as usize / Self::BUCKET);
@@ -119,7 +121,7 @@ impl<K: Words, V: Words> Recover for Table<K, V> {
         }
         let memory = Memory::zeroed(layout.words as usize)?;
         memory.move_into(file)?;
-        let homes = (buckets - REACH + 1) as u64;
+        let homes = buckets - REACH + 1;
         let mut entries = 0;
         for (bucket, slot) in slots::<K, V>(&memory) {
             let meta = slot.meta();
@@ -128,13 +130,18 @@ impl<K: Words, V: Words> Recover for Table<K, V> {
             }
             // Entries have no checksum, but a key that has changed is no longer where it hashes to.
             if meta.is_entry() && layout.fingerprint == own.fingerprint {
-                let home = ((self.hash(keying.owner(meta), &slot.key()) >> 32) * homes) >> 32;
-                if bucket.wrapping_sub(home as usize) >= REACH {
-                    return Err(RecoveryError::Damaged("an entry is out of its place"));
+                let hash = self.hash(keying.owner(meta), &slot.key());
+                let mut windows = spill::windows(pick(hash, homes as u32), homes);
+                match windows.position(|first| bucket.wrapping_sub(first) < REACH) {
+                    None => return Err(RecoveryError::Damaged("an entry is out of its place")),
+                    Some(window) => self.marks.set(hash, window),
                 }
             }
-            match if meta.is_entry() { judge(meta) } else { Finding::Dead } {
-                Finding::Live => entries += 1,
+            match if meta.is_entry() { judge(migrate(meta)) } else { Finding::Dead } {
+                Finding::Live => {
+                    slot.exchange(meta, migrate(meta));
+                    entries += 1;
+                }
                 Finding::Dead => _ = slot.exchange(meta, meta.emptied()),
                 Finding::Impossible => {
                     return Err(RecoveryError::Damaged("an entry has another service's backend"));
@@ -147,10 +154,17 @@ impl<K: Words, V: Words> Recover for Table<K, V> {
     fn carry_over(&self, earlier: &Recovered) -> usize {
         let mut lost = 0;
         // What is most worth keeping gets the room first.
-        for state in [State::Confirmed, State::Established, State::New, State::Closed] {
+        use State::*;
+        let order: [&[_]; 4] = [
+            &[Confirmed, Adopted],
+            &[ClientFinished, ServerFinished],
+            &[Opening, New],
+            &[Reset, Closed],
+        ];
+        for states in order {
             for (_, slot) in slots::<K, V>(&earlier.memory) {
                 let meta = slot.meta();
-                if meta.is_entry() && meta.state() == state {
+                if meta.is_entry() && states.contains(&meta.state()) {
                     let place = self.place(earlier.keying.owner(meta), slot.key());
                     lost += usize::from(matches!(
                         place.insert(meta, slot.value(), &()),

@@ -41,6 +41,11 @@ impl<'a, K: Words, V: Words> Slot<'a, K, V> {
         Meta(self.bucket[self.way].load(SeqCst))
     }
 
+    /// Tells slots apart, and puts them in order.
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(&self.bucket[self.way]).addr()
+    }
+
     /// The key's first word, which may be stale.
     #[inline(always)]
     pub fn hint(&self) -> u64 {

@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
+
 use super::probe::REACH;
 use super::slot::{Slot, WAYS};
+use super::spill::WINDOWS;
 use super::{Eviction, Insertion, Meta, Table, Words};
 
 /// An entry's key and then its value.
@@ -21,7 +24,7 @@ pub trait Slots {
     fn count(&self) -> usize;
 
     /// Where a key with this hash may be.
-    fn reach(&self, hash: u64) -> Range<usize>;
+    fn reach(&self, hash: u64) -> ArrayVec<Range<usize>, WINDOWS>;
 
     /// Visits the entries whose meta word is not what `known` has for their slot, or else all.
     fn visit(&self, slots: Range<usize>, known: Option<&[u64]>, found: &mut Vec<usize>);
@@ -31,17 +34,19 @@ pub trait Slots {
     /// The slot of the key in `cells`.
     fn locate(&self, owner: u32, cells: &Cells) -> Option<usize>;
 
-    /// Inserts an entry, or replaces it if it is still `old`.
+    /// Inserts an entry, or replaces it if it is still `old`. `replaced` hears that it did, and
+    /// what was there.
     fn write(
         &self,
         owner: u32,
         old: Option<Meta>,
         new: (Meta, &Cells),
         eviction: &dyn Eviction,
+        replaced: &dyn Fn(Option<Meta>),
     ) -> Written;
 
-    /// Removes the entry if it is still `old`.
-    fn remove(&self, slot: usize, old: Meta);
+    /// Removes the entry if it is still `old`, and says whether it was.
+    fn remove(&self, slot: usize, old: Meta) -> bool;
 }
 
 impl<K: Words, V: Words> Table<K, V> {
@@ -65,10 +70,8 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
         self.buckets() * WAYS
     }
 
-    fn reach(&self, hash: u64) -> Range<usize> {
-        let bytes = self.homes.pick(hash).words().as_ptr().addr() - self.words().as_ptr().addr();
-        let home = bytes / size_of::<u64>() / Self::BUCKET;
-        home * WAYS..(home + REACH) * WAYS
+    fn reach(&self, hash: u64) -> ArrayVec<Range<usize>, WINDOWS> {
+        self.windows_in_use(hash).map(|bucket| bucket * WAYS..(bucket + REACH) * WAYS).collect()
     }
 
     fn visit(&self, slots: Range<usize>, known: Option<&[u64]>, found: &mut Vec<usize>) {
@@ -97,7 +100,7 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
 
     fn locate(&self, owner: u32, cells: &Cells) -> Option<usize> {
         let (key, _) = self.entry_of(cells);
-        self.reach(self.hash(owner, &key)).find(|&slot| {
+        self.reach(self.hash(owner, &key)).into_iter().flatten().find(|&slot| {
             let (slot, meta) = (self.numbered(slot), self.numbered(slot).meta());
             let is_owned = owner == super::ANY_OWNER || owner == meta.owner();
             meta.is_entry() && is_owned && slot.has_key(&key)
@@ -110,16 +113,21 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
         old: Option<Meta>,
         (meta, cells): (Meta, &Cells),
         eviction: &dyn Eviction,
+        replaced: &dyn Fn(Option<Meta>),
     ) -> Written {
         let (key, value) = self.entry_of(cells);
         let place = self.place(owner, key);
-        let is_done = match place.find() {
+        let found = place.find();
+        let is_done = match &found {
             Some(entry) => Some(entry.meta) == old && entry.replace(meta, value),
             None => match place.insert(meta, value, &eviction) {
                 Insertion::Full => return Written::Full,
                 outcome => matches!(outcome, Insertion::Done),
             },
         };
+        if is_done {
+            replaced(found.map(|entry| entry.meta));
+        }
         let slot = is_done.then(|| self.locate(owner, cells)).flatten();
         match slot.and_then(|slot| Some((slot, self.read(slot)?))) {
             Some((slot, (now, written))) if written == *cells => {
@@ -129,8 +137,8 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
         }
     }
 
-    fn remove(&self, slot: usize, old: Meta) {
-        self.numbered(slot).exchange(old, old.emptied());
+    fn remove(&self, slot: usize, old: Meta) -> bool {
+        self.numbered(slot).exchange(old, old.emptied())
     }
 }
 
@@ -145,6 +153,10 @@ impl Eviction for &dyn Eviction {
 
     fn evicted(&self, meta: Meta) {
         (**self).evicted(meta);
+    }
+
+    fn spills(&self, meta: Meta) -> bool {
+        (**self).spills(meta)
     }
 }
 

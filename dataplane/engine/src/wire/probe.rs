@@ -41,7 +41,9 @@ impl Answer {
             Protocol::Tcp => tcp::answer_to_syn(header)?,
             Protocol::Sctp => match sctp::Summary::of(header) {
                 sctp::Summary { tag, kind: sctp::Kind::InitAck(_) } => (tag, true),
-                sctp::Summary { tag, kind: sctp::Kind::Close { reflected: false } } => (tag, false),
+                sctp::Summary { tag, kind: sctp::Kind::Close { reflected: false, .. } } => {
+                    (tag, false)
+                }
                 _ => return None,
             },
             Protocol::Udp => return None,

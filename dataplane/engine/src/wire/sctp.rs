@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use super::transport::{Flow, Ports};
 use super::{Frame, array, be16, be32, ethernet, ip, put};
 use crate::address::{Address, with_family};
-use crate::lifetime::Signal;
+use crate::conntrack::Signal;
 
 pub const HEADER: usize = 12;
 pub const TAG: usize = 4;
@@ -49,6 +49,7 @@ pub enum Kind {
     /// `reflected` if the packet has the sender's tag instead of the receiver's.
     Close {
         reflected: bool,
+        signal: Signal,
     },
     /// It may name addresses that can't be rewritten: ASCONF (RFC 5061), which is authenticated,
     /// or an INIT that is cut short or bundled.
@@ -81,9 +82,11 @@ impl Summary {
                 ASCONF | INIT | INIT_ACK => return Kind::Opaque,
                 COOKIE_ECHO => return Kind::CookieEcho,
                 ABORT | SHUTDOWN_COMPLETE => {
-                    return Kind::Close { reflected: chunk[1] & T_BIT != 0 };
+                    let signal = if chunk[0] == ABORT { Signal::Reset } else { Signal::Close };
+                    return Kind::Close { reflected: chunk[1] & T_BIT != 0, signal };
                 }
-                SHUTDOWN | SHUTDOWN_ACK => return Kind::Close { reflected: false },
+                SHUTDOWN => return Kind::Close { reflected: false, signal: Signal::Finish },
+                SHUTDOWN_ACK => return Kind::Close { reflected: false, signal: Signal::Close },
                 HEARTBEAT | HEARTBEAT_ACK => kind = Kind::Probe,
                 // Control chunks come first.
                 DATA | I_DATA => break,
@@ -96,7 +99,7 @@ impl Summary {
     pub fn signal(&self) -> Signal {
         match self.kind {
             Kind::Init(_) | Kind::InitAck(_) => Signal::Open,
-            Kind::Close { .. } => Signal::Close,
+            Kind::Close { signal, .. } => signal,
             _ => Signal::Progress,
         }
     }

@@ -4,7 +4,7 @@ use super::checksum::Sum;
 use super::transport::{Flow, Ports};
 use super::{Frame, be32, ethernet, ip, put};
 use crate::address::Address;
-use crate::lifetime::Signal;
+use crate::conntrack::Signal;
 
 pub const HEADER: usize = 20;
 const SEQUENCE: usize = 4;
@@ -35,9 +35,10 @@ pub fn is_reset(header: &[u8]) -> bool {
 #[inline(always)]
 pub fn signal(header: &[u8]) -> Signal {
     match header[FLAGS] {
-        flags if flags & (FIN | RST) != 0 => Signal::Close,
+        flags if flags & (FIN | SYN | RST) == 0 => Signal::Progress,
+        flags if flags & RST != 0 => Signal::Reset,
         flags if flags & SYN != 0 => Signal::Open,
-        _ => Signal::Progress,
+        _ => Signal::Finish,
     }
 }
 

@@ -6,7 +6,7 @@ use sidelane_api::config::Protocol;
 
 use super::{array, ip};
 use crate::address::Address;
-use crate::lifetime::Signal;
+use crate::conntrack::Signal;
 
 pub const UDP_HEADER: usize = 8;
 pub const UDP_CHECKSUM: usize = 6;

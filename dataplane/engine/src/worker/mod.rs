@@ -121,6 +121,7 @@ impl<P: Packet> Worker<P> {
     ) {
         let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
         let left = burst::forward(&cx, &mut self.scratch, port, packets);
+        cx.enter_changes();
         let forwarded = packets.len() - left.count(packets.len());
         self.counters.received.add(packets.len() as u64);
         self.counters.forwarded.add(forwarded as u64);
@@ -143,6 +144,7 @@ impl<P: Packet> Worker<P> {
             }
         }
         self.spare = burst;
+        self.shared.room.enter(&self.counters.room);
     }
 
     /// Adds to `packets` the held ones that can now be sent on `port`, and drops those that have
@@ -178,6 +180,7 @@ impl<P: Packet> Worker<P> {
                 _ => true,
             });
             self.wake_fragments(turn);
+            self.shared.room.enter(&self.counters.room);
         }
     }
 

@@ -9,12 +9,11 @@ use crate::DropReason::{
     Untranslatable,
 };
 use crate::address::Address;
-use crate::lifetime::Signal;
 use crate::packet::pieces_from;
 use crate::records::Tagged;
 use crate::snapshot::Frontend;
 use crate::steer::fragment::Trail;
-use crate::steer::sctp::{MOST_ADDRESSES, Path};
+use crate::steer::sctp::{self as sctp_path, MOST_ADDRESSES, Path};
 use crate::steer::sctp_nat::{self, Addresses, Legs};
 use crate::steer::{Course, Stop, flow, nat};
 use crate::wire::icmp;
@@ -113,7 +112,7 @@ impl<'a, L: Pool> Job<'a, L> {
         } else if flow.protocol == Protocol::Sctp {
             let summary = Summary::of(header);
             let listed = listed(summary, header);
-            let (member, meta) = Path::new(cx, frontend, *flow).steer(
+            let sctp_path::Steered { member, meta, opens } = Path::new(cx, frontend, *flow).steer(
                 summary,
                 listed.as_deref().unwrap_or_default(),
                 self.may_wait_for_peers(),
@@ -126,6 +125,9 @@ impl<'a, L: Pool> Job<'a, L> {
                     member.association.id,
                     Tagged::source_of(flow).into(),
                 )?;
+                if opens {
+                    legs.end_if_outdated()?;
+                }
                 let offered = listed.as_deref().filter(|_| matches!(summary.kind, Kind::Init(_)));
                 let course = legs.steer(&mut self.scratch.ports, meta, offered)?;
                 return Ok((course, listed.map(|_| legs.peers())));
@@ -181,10 +183,12 @@ impl<'a, L: Pool> Job<'a, L> {
         {
             sctp_nat::open_from_backend(cx, network, flow, tag)?;
         }
-        let closes = summary.signal() == Signal::Close;
-        let Some((course, id)) = sctp_nat::from_backend(cx, network, flow, closes)? else {
+        let Some((course, id)) = sctp_nat::from_backend(cx, network, flow)? else {
             return Ok(None);
         };
+        if summary.signal().closes() {
+            sctp_nat::close(cx, &course, id, summary)?;
+        }
         let vips = |(listed, reply): (Addresses, Flow<A>)| {
             let client = Tagged::source_of(&reply.reversed()).into();
             Legs::new(cx, course.frontend, course.backend, id, client)

@@ -145,6 +145,17 @@ fn events(rng: &mut Rng, kinds: &[Kind], last_steps: &mut HashMap<FlowId, Step>)
         let flow = (*rng.choice(&chosen).unwrap(), rng.u32(..CLIENTS));
         // Nothing can follow a SYN, or reopen a flow, before the other end has answered.
         let earlier = events.iter().any(|event| event.flow == flow);
+        // Within a burst, packets may count in another order than they leave in. That shows only in
+        // TCP's two directions under NAT, and in data behind an ABORT.
+        let Kind { protocol, mode, .. } = kinds[flow.0];
+        let is_last = |event: &Event| match protocol {
+            Protocol::Tcp => mode.is_nat() && event.is_reply,
+            Protocol::Sctp => event.step == Step::Close,
+            Protocol::Udp => false,
+        };
+        if events.iter().any(|event| event.flow == flow && is_last(event)) {
+            continue;
+        }
         let step = match last_steps.get(&flow) {
             None => Step::Open,
             Some(Step::Close) if !earlier && kinds[flow.0].protocol == Protocol::Tcp => Step::Open,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use sidelane_engine::table::{Insertion, Meta, State, Table};
+use sidelane_engine::table::{Insertion, Keying, Meta, State, Table};
 
 fn secret(rng: &mut Rng) -> [u64; 3] {
     [(); 3].map(|()| rng.u64(..))
@@ -28,8 +28,17 @@ fn it_behaves_like_a_map() {
                 assert_eq!(Some(describe(meta, value)), known);
             }
             let written = match (rng.u8(..100), place.find()) {
+                (99, _) => {
+                    table.renew_marks(0..table.buckets(), Keying::WithOwner);
+                    table.age_marks();
+                    None
+                }
                 (0, _) => {
-                    table.sweep(0..table.buckets(), |other| other.backend() == meta.backend());
+                    table.sweep(
+                        0..table.buckets(),
+                        |other| other.backend() == meta.backend(),
+                        drop,
+                    );
                     map.retain(|_, (backend, _)| *backend != meta.backend());
                     None
                 }
@@ -63,7 +72,7 @@ fn it_behaves_like_a_map() {
 }
 
 #[test]
-fn at_capacity_it_tracks_nearly_every_flow_in_36_bytes() {
+fn at_capacity_it_tracks_every_flow_in_36_bytes() {
     const FLOWS: u32 = 50_000;
     // An IPv4 flow's key has the address and the ports as they are on the wire.
     fn key(address: u32, port: u32) -> u64 {
@@ -89,7 +98,7 @@ fn at_capacity_it_tracks_nearly_every_flow_in_36_bytes() {
                 !matches!(table.place(owner, key).insert(meta, (), &()), Insertion::Done)
             };
             let refused = (0..FLOWS).filter(is_refused).count();
-            assert!(refused < FLOWS as usize / 1000, "{name}, seed {seed}: {refused} refused");
+            assert_eq!(refused, 0, "{name}, seed {seed}");
             assert!(table.bytes() <= 36 * FLOWS as usize);
         }
     }

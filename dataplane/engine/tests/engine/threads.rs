@@ -1,9 +1,11 @@
 //! Two workers on real threads, while a third thread swaps snapshots.
 
 use std::collections::HashSet;
+use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
+use etherparse::IpNumber;
 use sidelane_api::config::{Mode, Protocol};
 use sidelane_engine::{Time, Worker};
 
@@ -58,14 +60,9 @@ fn two_workers_agree_on_every_flow_and_nat_port() {
         let mut rig = Rig::replay(20_000, vec![service(0, mode, 0..1)]);
         let (now, started) = (rig.now, AtomicUsize::new(0));
 
-        // An association is opened on one path, and so by one worker. Both still compete for ports.
-        let all = frames.len();
-        let shares =
-            if protocol == Protocol::Sctp { [0..all / 2, all / 2..all] } else { [0..all, 0..all] };
-
         let outputs = thread::scope(|scope| {
-            let threads = shares.clone().map(|share| {
-                let (worker, frames, started) = (rig.balancer.worker(), &frames[share], &started);
+            let threads = [(); 2].map(|()| {
+                let (worker, frames, started) = (rig.balancer.worker(), &frames, &started);
                 scope.spawn(move || work(worker, now, frames, started))
             });
             // Each snapshot has a new backend and sends all new flows there.
@@ -82,8 +79,7 @@ fn two_workers_agree_on_every_flow_and_nat_port() {
 
         let settled = rig.send_all(frames);
         assert_eq!(settled.len(), FLOWS as usize, "{kind:?}: {:?}", rig.balancer.drops());
-        for (sent, share) in outputs.iter().zip(shares) {
-            let settled = &settled[share];
+        for sent in &outputs {
             assert_eq!(sent.len(), 2 * settled.len(), "{kind:?}: {:?}", rig.balancer.drops());
             for (sent, settled) in sent.iter().zip(settled.iter().cycle()).filter(|(a, b)| a != b) {
                 assert_eq!(Message::parse(sent), Message::parse(settled), "{kind:?}");
@@ -102,5 +98,44 @@ fn two_workers_agree_on_every_flow_and_nat_port() {
         }
         rig.tick();
         assert_eq!((rig.totals().untracked, rig.balancer.status().retired_snapshots), (0, 0));
+    }
+}
+
+/// An INIT from one of the client's two addresses, which lists both.
+fn init_from(addresses: [Ipv4Addr; 2], path: usize, number: u16) -> Vec<u8> {
+    let listed = addresses.map(|address| [&[0, 5, 0, 8][..], &address.octets()].concat()).concat();
+    let tag = (0x1_0000 + u32::from(number)).to_be_bytes();
+    let ports = [10_000 + number, PORT].map(u16::to_be_bytes);
+    let packet = [ports.as_flattened(), &[0; 8], &[1, 0, 0, 36], &tag, &[1; 12], &listed].concat();
+    let (from, to) = (addresses[path].into(), Family::V4.vip(0).ip());
+    Link::INBOUND.carry(&datagram(from, to, 64, IpNumber::SCTP, &packet))
+}
+
+#[test]
+fn an_association_that_opens_on_two_paths_at_once_gets_one_backend_and_one_port() {
+    let addresses = [Ipv4Addr::new(10, 2, 0, 1), Ipv4Addr::new(10, 3, 0, 1)];
+    for mode in [Mode::Dsr, Mode::FullNat] {
+        // By the hash, the two addresses would mostly get different backends.
+        let mut rig = Rig::replay(20_000, vec![service(0, mode, 0..16)]);
+        let (now, started) = (rig.now, AtomicUsize::new(0));
+        let [first, second] = thread::scope(|scope| {
+            let threads = [0, 1].map(|path| {
+                let frames: Vec<_> =
+                    (0..FLOWS as u16).map(|it| init_from(addresses, path, it)).collect();
+                let (worker, started) = (rig.balancer.worker(), &started);
+                scope.spawn(move || work(worker, now, &frames, started))
+            });
+            threads.map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(
+            [first.len(), second.len()],
+            [2 * FLOWS as usize; 2],
+            "{:?}",
+            rig.balancer.drops()
+        );
+        let backend_and_port = |frame: &Vec<u8>| (frame[5], [frame[34], frame[35]]);
+        let split =
+            first.iter().zip(&second).filter(|(a, b)| backend_and_port(a) != backend_and_port(b));
+        assert_eq!(split.count(), 0, "{mode}");
     }
 }

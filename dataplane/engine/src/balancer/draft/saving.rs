@@ -6,7 +6,7 @@ use sidelane_api::messages::ClientChanges;
 use super::{Change, Draft};
 use crate::Time;
 use crate::balancer::in_force::with_clients;
-use crate::balancer::keeping::keying;
+use crate::balancer::keeping::is_kept;
 use crate::balancer::saved::{Saved, SavedNetwork, SavedService};
 use crate::records::Kind;
 use crate::snapshot::{Service, Tables};
@@ -16,20 +16,22 @@ impl Draft {
     /// Has the store look after its files. Call it every second or so.
     pub fn tend_store(&mut self, now: Time) {
         let Some(mut store) = self.store.take() else { return };
-        let kept = self.kinds.iter().filter(|&&kind| keying(kind).is_some());
+        let kept = self.kinds.iter().filter(|&&kind| is_kept(kind));
         let tables: Vec<_> = kept
             .map(|&kind| (kind.name(), self.shared.records.table(kind) as &dyn Recover))
             .collect();
         let services = || self.base.services.values().map(|service| &**service);
-        store
-            .tend(now, &tables, &|| self.whole(&self.base.networks, &self.base.tables, services()));
+        let whole = || self.whole(&self.base.networks, &self.base.tables, services());
+        if store.tend(now, &tables, &whole) {
+            self.shared.recount(&self.kinds);
+        }
         self.store = Some(store);
     }
 
     /// Whether a table that has just come into use is in a file, or is about to be.
     pub(super) fn keep_table(&mut self, kind: Kind) -> bool {
         let table = self.shared.records.table(kind);
-        keying(kind).is_some()
+        is_kept(kind)
             && (self.compiler.registry.inheritance.is_some()
                 || self.store.as_mut().is_some_and(|store| store.take_table(&kind.name(), table)))
     }

@@ -8,6 +8,7 @@ use sidelane_api::messages::ConnectionRow;
 
 use crate::address::Address;
 use crate::records::{Kind, Tagged};
+use crate::steer::sctp::Path;
 use crate::steer::{self, Context};
 use crate::table::{Meta, Table, Words};
 use crate::{Balancer, Time};
@@ -63,6 +64,10 @@ fn connections<A: Address, V: Words>(
             .filter(|current| suits_mode && current.id == frontend.id)?;
         let course = steer::existing(cx, frontend, &flow, None).ok()??;
         let (service, backend) = cx.tables.backend(course.backend)?;
+        let meta = match frontend.protocol {
+            Protocol::Sctp => Path::new(cx, frontend, flow).known().ok()??.0,
+            _ => meta,
+        };
         Some(ConnectionRow {
             network: cx.tables.networks[frontend.network].config.name.clone(),
             service: service.config.name.clone(),
@@ -70,7 +75,7 @@ fn connections<A: Address, V: Words>(
             client: flow.sender(),
             vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
             backend: backend.name.clone(),
-            state: meta.state().name().into(),
+            state: frontend.lifetime.name_of(meta.state()).into(),
             idle_seconds: meta.age(cx.second),
             nat_source: course.translation.map(|to| to.sender()),
         })

@@ -5,17 +5,20 @@
 //! The reply's entry is also what reserves the port.
 
 mod opening;
+mod outdated;
 mod sources;
 
 pub use opening::{Intent, Outlook};
+pub use outdated::is_outdated;
 use sidelane_api::config::{Mode, Protocol};
 pub use sources::{Entrance, keeps_source};
 
-use super::ports::PortSearch;
+use super::admission::Newcomer;
+use super::ports::{Demand, Need, PortSearch};
 use super::{Context, Course, Stop, choice, sctp_nat};
 use crate::DropReason::{NoBackend, TableFull};
 use crate::address::Address;
-use crate::lifetime::Signal;
+use crate::conntrack::{Side, Signal, may_reopen};
 use crate::records::{FullKey, Tagged, reply_key};
 use crate::snapshot::{Frontend, NetworkId};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place, Words};
@@ -86,42 +89,91 @@ pub fn from_client<'a, A: Address>(
     flow: &Flow<A>,
     signal: Signal,
 ) -> Result<Course<'a, A>, Stop> {
-    let place = place(cx, frontend.id, flow);
+    let (place, client) = (place(cx, frontend.id, flow), Tagged::source_of(flow));
     loop {
         let entry = place.find();
         let meta = match &entry {
             Some(entry) if cx.stays(frontend, flow, entry.meta, signal)? => {
-                let meta = frontend.lifetime.advance(entry.meta, signal, cx.second);
-                if meta == entry.meta || reserve(cx, frontend, flow, meta, entry.value)? {
-                    entry.update(meta);
+                let decides = signal == Signal::Datagram
+                    || signal == Signal::Open
+                        && (!entry.meta.state().is_running() || may_reopen(entry.meta, cx.second));
+                if !must_translate_anew(cx, frontend, client, entry, decides)
+                    && let Some(meta) = keep_up(cx, frontend, flow, entry, signal)?
+                {
                     return course(cx, frontend, meta, entry.value);
                 }
-                // Its port was evicted and given away. The flow keeps at least its backend.
-                meta
+                // It needs another source, and keeps its backend. To that, TCP's is a new connection.
+                match (signal, entry.meta.state()) {
+                    (Signal::Datagram, state) => cx.stamp(frontend, entry.meta.backend(), state),
+                    _ => cx.first(frontend, entry.meta.backend(), signal),
+                }
             }
-            _ => cx.stamp(frontend, cx.choose(frontend, flow)?, signal.first_state()),
+            _ => cx.first(frontend, cx.choose(frontend, flow)?, signal),
         };
         let source = allocate(cx, search, frontend, flow, meta)?;
-        let course = course(cx, frontend, meta, source)?;
         // If another worker wins the race for the entry, the port reserved here just expires.
         match entry {
-            Some(entry) if entry.replace(meta, source) => return Ok(course),
+            Some(entry) if cx.replace(&entry, meta, source) => {
+                if (entry.meta.backend(), entry.value) != (meta.backend(), source) {
+                    release(cx, frontend, client, entry.meta.backend(), entry.value);
+                }
+                return course(cx, frontend, meta, source);
+            }
             Some(_) => {}
-            None => match place.insert(meta, source, cx) {
-                Insertion::Done => return Ok(course),
+            None => match place.insert(meta, source, &Newcomer::connection(cx, frontend)) {
+                Insertion::Done => {
+                    cx.count(None, Some(meta));
+                    return course(cx, frontend, meta, source);
+                }
                 Insertion::Exists(_) | Insertion::Contended => {}
                 Insertion::Full => {
-                    let reservation = course
-                        .translation
-                        .and_then(|to| reply_place(cx, frontend.network, &to).find());
-                    if let Some(reservation) = reservation {
-                        reservation.remove();
-                    }
+                    release(cx, frontend, client, meta.backend(), source);
                     return Err(TableFull.into());
                 }
             },
         }
     }
+}
+
+/// Whether a packet that `decides` its flow's translation finds that out of date.
+#[inline(always)]
+fn must_translate_anew<A: Address>(
+    cx: &Context,
+    frontend: &Frontend,
+    client: Tagged<A>,
+    entry: &Entry<Tagged<A>, Tagged<A>>,
+    decides: bool,
+) -> bool {
+    // A datagram's entry was checked when it was last stamped, unless it is a peer's.
+    let is_suspect = || {
+        frontend.protocol != Protocol::Udp
+            || cx.may_predate_snapshot(entry.meta)
+            || cx.outlet.has_peers()
+    };
+    decides
+        && is_suspect()
+        && is_outdated(cx, frontend, entry.meta.backend(), client.into(), entry.value.into())
+}
+
+/// Has both entries follow a client's packet. `None` if the flow has lost its port.
+#[inline(always)]
+fn keep_up<A: Address>(
+    cx: &Context,
+    frontend: &Frontend,
+    flow: &Flow<A>,
+    entry: &Entry<Tagged<A>, Tagged<A>>,
+    signal: Signal,
+) -> Result<Option<Meta>, Stop> {
+    let mut meta = cx.advance(frontend, entry.meta, Side::Client, signal);
+    if signal == Signal::Datagram && cx.second < cx.tables.translations_settle {
+        meta = cx.stamp(frontend, meta.backend(), meta.state());
+    }
+    let holds_port = meta.says(entry.meta) && !Demand::Urgent.takes_port_of(meta, cx.second)
+        || reserve(cx, frontend, flow, meta, entry.value, None)?;
+    if holds_port {
+        cx.update(entry, meta);
+    }
+    Ok(holds_port.then_some(meta))
 }
 
 fn allocate<A: Address>(
@@ -133,17 +185,19 @@ fn allocate<A: Address>(
 ) -> Result<Tagged<A>, Stop> {
     let entrance = Entrance::new(cx, frontend, flow);
     let sources = entrance.sources(cx, flow, meta.backend())?;
-    let claim = |number, port| -> Result<_, Stop> {
+    let claim = |number, port, demand| -> Result<_, Stop> {
         let Some(source) = sources.offer(number, port) else { return Ok(None) };
-        Ok(reserve(cx, frontend, flow, meta, source)?.then_some(source))
+        Ok(reserve(cx, frontend, flow, meta, source, Some(demand))?.then_some(source))
     };
     // The client's own port is free unless it has used it towards this backend at another VIP.
     if sources.is_client
-        && let Some(source) = claim(0, flow.ports.source())?
+        && let Some(source) = claim(0, flow.ports.source(), Demand::Low)?
     {
         return Ok(source);
     }
-    search.find(meta.backend(), sources.addresses.len(), claim)
+    let (backend, port) = (meta.backend(), flow.ports.destination());
+    let need = Need { frontend: frontend.id, backend, port, second: cx.second };
+    search.find(need, sources.addresses.len(), claim)
 }
 
 /// Makes or keeps up the entry for the replies to `source`, unless another flow has it.
@@ -153,33 +207,53 @@ fn reserve<A: Address>(
     flow: &Flow<A>,
     meta: Meta,
     source: Tagged<A>,
+    demand: Option<Demand>,
 ) -> Result<bool, Stop> {
     let destination = cx.tables.backends.address(meta.backend()).ok_or(NoBackend)?;
     let place = reply_place(cx, frontend.network, &source.flow_to(destination, flow.protocol));
     let client = Tagged::source_of(flow);
-    claim(cx, &place, meta, client, |entry| {
+    claim(cx, frontend, &place, (meta, client), demand, |entry| {
         entry.meta.owner() == frontend.id && entry.value == client
     })
 }
 
-/// Writes an entry, unless there is a live one that isn't ours.
+/// Frees a port that the client's flow has no more use for.
+fn release<A: Address>(
+    cx: &Context,
+    frontend: &Frontend,
+    client: Tagged<A>,
+    backend: u32,
+    source: Tagged<A>,
+) {
+    let Some(destination) = cx.tables.backends.address(backend) else { return };
+    let place = reply_place(cx, frontend.network, &source.flow_to(destination, frontend.protocol));
+    let is_its = |entry: &Entry<_, _>| {
+        (entry.meta.owner(), entry.meta.backend(), entry.value) == (frontend.id, backend, client)
+    };
+    place.find().filter(is_its).inspect(|entry| _ = entry.remove());
+}
+
+/// Writes the entry that holds a port, unless another flow has it and doesn't give way.
 #[inline(always)]
 pub fn claim<K: Words, V: Words + PartialEq>(
     cx: &Context,
+    frontend: &Frontend,
     place: &Place<K, V>,
-    meta: Meta,
-    value: V,
+    (meta, value): (Meta, V),
+    demand: Option<Demand>,
     is_ours: impl Fn(&Entry<K, V>) -> bool,
 ) -> Result<bool, Stop> {
+    let insert = || place.insert(meta, value, &Newcomer::record(cx, frontend));
     loop {
-        let entry =
-            match place.find().map_or_else(|| place.insert(meta, value, cx), Insertion::Exists) {
-                Insertion::Exists(entry) => entry,
-                Insertion::Done => return Ok(true),
-                Insertion::Contended => return Ok(false),
-                Insertion::Full => return Err(TableFull.into()),
-            };
-        if !is_ours(&entry) && cx.live(entry.meta)?.is_some() {
+        let entry = match place.find().map_or_else(insert, Insertion::Exists) {
+            Insertion::Exists(entry) => entry,
+            Insertion::Done => return Ok(true),
+            Insertion::Contended if demand.is_none() => continue,
+            Insertion::Contended => return Ok(false),
+            Insertion::Full => return Err(TableFull.into()),
+        };
+        let gives_way = demand.is_some_and(|demand| demand.takes_port_of(entry.meta, cx.second));
+        if !is_ours(&entry) && !gives_way && cx.live(entry.meta)?.is_some() {
             return Ok(false);
         }
         if entry.replace(meta, value) {
@@ -196,9 +270,7 @@ pub fn existing_reply<'a, A: Address>(
 ) -> Result<Option<Course<'a, A>>, Stop> {
     match flow.protocol {
         _ if !cx.tables.index.nat(network).any => Ok(None),
-        Protocol::Sctp => {
-            Ok(sctp_nat::from_backend(cx, network, flow, false)?.map(|(course, _)| course))
-        }
+        Protocol::Sctp => Ok(sctp_nat::from_backend(cx, network, flow)?.map(|(course, _)| course)),
         _ => from_backend(cx, network, flow, None),
     }
 }
@@ -222,10 +294,11 @@ pub fn from_backend<'a, A: Address>(
     let client = entry.value.address.into();
     if let Some(signal) = signal
         && !(frontend.is_particular && choice::must_come_home(cx, frontend, client, twin.meta))
+        && !must_translate_anew(cx, frontend, entry.value, &twin, signal == Signal::Datagram)
     {
-        let meta = frontend.lifetime.advance(twin.meta, signal, cx.second);
-        entry.update(meta);
-        twin.update(meta);
+        // The port first: it may have been taken since it was read.
+        let meta = cx.advance(frontend, twin.meta, Side::Server, signal);
+        _ = entry.update(meta) && cx.update(&twin, meta);
     }
     Ok(Some(reply_course(frontend, entry.meta.backend(), entry.value)))
 }

@@ -2,7 +2,7 @@
 
 use super::{Entrance, course, place, reply_place};
 use crate::address::Address;
-use crate::lifetime::Signal;
+use crate::conntrack::Signal;
 use crate::records::{FullKey, Tagged};
 use crate::snapshot::Frontend;
 use crate::steer::Context;
@@ -51,7 +51,7 @@ impl<'a, A: Address> Intent<'a, A> {
             sources.offer(number, port)?
         };
         let translation = source.flow_to(sources.backend, flow.protocol);
-        let meta = Some(cx.stamp(frontend, backend, signal.first_state()));
+        let meta = Some(cx.stamp(frontend, backend, signal.first_state(true)));
         Some(Self { frontend, client, translation, meta })
     }
 }
@@ -76,7 +76,7 @@ impl<'a, A: Address> Outlook<'a, A> {
     /// Makes both entries of a new flow, and returns its backend and the source that it sees. If
     /// anything is in the way, it leaves the flow to [`super::from_client`].
     #[inline(always)]
-    pub fn open(&self) -> Option<(u32, Tagged<A>)> {
+    pub fn open(&self, cx: &Context) -> Option<(u32, Tagged<A>)> {
         let (meta, client, source) = (self.meta?, self.own.key(), self.reply.key().0);
         let (reply, own) = (self.reply.vacancy()?, self.own.vacancy()?);
         let reply = reply.claim()?;
@@ -94,6 +94,7 @@ impl<'a, A: Address> Outlook<'a, A> {
             return None;
         }
         if own.commit(meta, source) {
+            cx.count(None, Some(meta));
             return Some((meta.backend(), source));
         }
         // Another worker that opens this flow from the client's own port relies on the same entry.

@@ -55,8 +55,8 @@ fn search<A: Address, H: ByClient<A>, P: Packet>(
     let Scratch { ports, ids, findings, .. } = scratch;
     let listeners = cx.tables.index.listeners().of(shape.network.id, shape.protocol);
     let lane = H::LANE.expect("clients' packets have a lane");
-    let search = Search { shape, lane, listeners, table: H::table(cx), second: cx.second };
-    let sender = Sender::new(cx, ports, ids, shape);
+    let sender = Sender::new(cx, ports, ids, shape, H::LANE);
+    let search = Search { shape, lane, listeners, table: H::table(cx), second: sender.second };
     search.run(
         vectors,
         packets,

@@ -138,8 +138,13 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         unsettled: &mut [Unsettled<'p, P>],
     ) {
         if !unsettled.is_empty() {
-            let mut sender =
-                Sender::new(self.cx, &mut self.scratch.ports, &mut self.scratch.ids, shape);
+            let mut sender = Sender::new(
+                self.cx,
+                &mut self.scratch.ports,
+                &mut self.scratch.ids,
+                shape,
+                H::LANE,
+            );
             self.left |= settle::<A, H, P>(&mut sender, unsettled, self.first);
         }
         if !self.waiting.is_empty() {
@@ -184,7 +189,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         stage::<A, H, P>(self.cx, shape, &mut self.waiting, &mut staged);
 
         let mut sender =
-            Sender::new(self.cx, &mut self.scratch.ports, &mut self.scratch.ids, shape);
+            Sender::new(self.cx, &mut self.scratch.ports, &mut self.scratch.ids, shape, H::LANE);
         if sender.has_many_backends() {
             staged.iter().skip(BUCKETS_AHEAD).for_each(|(_, probe)| probe.prefetch());
             staged

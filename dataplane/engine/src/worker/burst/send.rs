@@ -6,9 +6,9 @@ use sidelane_api::config::{Mode, Protocol};
 use super::shape::{Link, Shape};
 use crate::Packet;
 use crate::address::{Address, MaybeAddress};
+use crate::conntrack::Signal;
 use crate::counters::Traffic;
-use crate::lifetime::Signal;
-use crate::snapshot::{Frontend, Hops, Listener, Pool};
+use crate::snapshot::{Frontend, Hops, Lane, Listener, Pool};
 use crate::steer::Context;
 use crate::steer::ports::PortSearch;
 use crate::table::Meta;
@@ -42,7 +42,8 @@ pub struct Sender<'a, A> {
     /// That of the narrowest tunnel. The general path knows each one's.
     mtu: usize,
     traffic: Traffic<'a>,
-    second: u64,
+    /// At which a hit has to be fresh.
+    pub second: u64,
     link: Link,
     pub protocol: Protocol,
 }
@@ -54,7 +55,12 @@ impl<'a, A: Address> Sender<'a, A> {
         ports: &'a mut PortSearch,
         ids: &'a mut Ids,
         shape: &'a Shape<'a, A>,
+        lane: Option<Lane>,
     ) -> Self {
+        // For a while after translations have changed, entries are judged as if it were later. Those
+        // from before then miss, and their next datagram is translated anew.
+        let may_be_outdated = lane == Some(Lane::Nat) && shape.protocol == Protocol::Udp;
+        let earliest = if may_be_outdated { cx.tables.translations_settle } else { 0 };
         Self {
             cx,
             ports,
@@ -66,7 +72,7 @@ impl<'a, A: Address> Sender<'a, A> {
             tunnel_source: shape.network.of::<A>().source.into(),
             mtu: cx.neighbors.path_mtus.narrowest(shape.network),
             traffic: cx.counters.traffic(),
-            second: cx.second,
+            second: cx.second.max(earliest),
             link: shape.link,
             protocol: shape.protocol,
         }

@@ -16,7 +16,7 @@ fn pair(connections: u64, service: Service) -> Cluster {
 }
 
 fn open(cluster: &mut Cluster, node: usize, message: &Message) -> Message {
-    cluster.nodes[node].rig.forward(&message.with(Step::Open));
+    cluster.nodes[node].rig.begin(message);
     cluster.nodes[node].rig.forward(message)
 }
 
@@ -33,7 +33,7 @@ fn a_survivor_treats_every_kind_of_flow_as_the_dead_replica_did() {
     let mut before = Vec::new();
     for (kind, message) in &flows {
         let rig = &mut cluster.nodes[0].rig;
-        rig.send(&message.with(Step::Open).frame());
+        rig.begin(message);
         let sent = rig.send(&message.frame());
         let translated = kind.mode.is_nat().then(|| Message::parse(&sent[0]));
         let reply = translated.as_ref().map(|translated| rig.forward(&translated.reply()));

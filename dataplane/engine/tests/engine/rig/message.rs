@@ -15,7 +15,10 @@ use super::{BALANCER_MAC, ROUTER_MAC};
 pub enum Step {
     Open,
     Data,
+    /// FIN or ABORT.
     Close,
+    /// TCP's RST.
+    Reset,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,7 +138,7 @@ impl Message {
     fn tcp_header(&self) -> Vec<u8> {
         let mut header = TcpHeader::new(self.from.port(), self.to.port(), self.tag, 4096);
         (header.syn, header.fin) = (self.step == Step::Open, self.step == Step::Close);
-        header.ack = !header.syn;
+        (header.ack, header.rst) = (!header.syn, self.step == Step::Reset);
         header.checksum = match (self.from.ip(), self.to.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 header.calc_checksum_ipv4_raw(from.octets(), to.octets(), &self.payload)
@@ -165,7 +168,7 @@ impl Message {
         let (tag, chunk) = match self.step {
             Step::Open => ([0; 4], [&[SCTP_INIT, 0, 0, 20][..], &tag, &[1; 12]].concat()),
             Step::Data => (tag, chunk(SCTP_DATA)),
-            Step::Close => (tag, chunk(SCTP_ABORT)),
+            Step::Close | Step::Reset => (tag, chunk(SCTP_ABORT)),
         };
         let ports = [self.from.port(), self.to.port()].map(u16::to_be_bytes);
         [ports.as_flattened(), &tag, &[0; 4], &chunk].concat()
@@ -187,6 +190,7 @@ impl Message {
                 let step = match (header.syn, header.fin) {
                     (true, _) => Step::Open,
                     (_, true) => Step::Close,
+                    _ if header.rst => Step::Reset,
                     _ => Step::Data,
                 };
                 (Protocol::Tcp, step, header.sequence_number, payload)

@@ -97,6 +97,18 @@ impl Rig {
         Message::parse(&sent[0])
     }
 
+    /// Sends the packet that opens a message's flow, and under NAT the SYN ACK, so that the message
+    /// completes the handshake.
+    pub fn begin(&mut self, message: &Message) {
+        let sent = self.send(&message.with(Step::Open).frame());
+        let (_, datagram) = Link::parse(&sent[0]);
+        let packet = etherparse::IpSlice::from_slice(datagram).unwrap();
+        let is_tcp = packet.payload().ip_number == etherparse::IpNumber::TCP;
+        if is_tcp && packet.destination_addr() != message.to.ip() {
+            self.forward(&Message::parse(&sent[0]).reply().with(Step::Open));
+        }
+    }
+
     /// Does the housekeeping, and returns what that and then the idle worker send.
     pub fn tick(&mut self) -> Vec<Vec<u8>> {
         let mut sent = Vec::new();

@@ -211,7 +211,7 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
         staged: &mut Staged<impl Packet>,
         opening: &Self::Outlook<'_>,
     ) -> Option<()> {
-        Self::send(sender, staged, opening.open()?, ())
+        Self::send(sender, staged, opening.open(sender.cx)?, ())
     }
 
     #[inline(always)]

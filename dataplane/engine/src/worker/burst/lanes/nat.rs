@@ -9,7 +9,7 @@ use crate::records::{FullKey, Tagged};
 use crate::snapshot::{Frontend, Lane, Listener};
 use crate::steer::Context;
 use crate::steer::nat::{self, Entrance, Intent, Outlook};
-use crate::table::{Probe, Table};
+use crate::table::{Probe, State, Table};
 use crate::wire::transport::Flow;
 
 /// TCP and UDP from clients under NAT.
@@ -130,7 +130,7 @@ impl<A: Address> Handler<A> for Nat {
         staged: &mut Staged<impl Packet>,
         outlook: &Outlook<A>,
     ) -> Option<()> {
-        let (backend, source) = outlook.open()?;
+        let (backend, source) = outlook.open(sender.cx)?;
         Self::send(sender, staged, backend, source)
     }
 
@@ -168,7 +168,8 @@ impl<A: Address> Handler<A> for NatReply {
         staged: &mut Staged<impl Packet>,
         probe: &Self::Probe<'_>,
     ) -> Option<()> {
-        let (meta, client) = probe.peek()?;
+        // An answer is what confirms an adopted connection.
+        let (meta, client) = probe.peek().filter(|(meta, _)| meta.state() == State::Confirmed)?;
         let frontend = sender.cx.tables.index.frontend(meta.owner())?;
         let backend = sender.hit(staged, Listener::new(frontend, true), meta)?;
         sender.cx.tables.backends.place(backend)?;

@@ -192,7 +192,7 @@ impl<A: Address> Handler<A> for SctpReply {
     ) -> Option<()> {
         plain_tag(sender, staged)?;
         let (network, flow) = (sender.shape.network.id, sender.flow(staged));
-        let (course, _) = sctp_nat::from_backend(sender.cx, network, &flow, false).ok()??;
+        let (course, _) = sctp_nat::from_backend(sender.cx, network, &flow).ok()??;
         sender.reply(staged, &course.translation?)
     }
 }

@@ -1,0 +1,9 @@
+//! Connection tracking: the states of TCP, UDP and SCTP, and how services share the tables' room.
+
+mod lifetime;
+mod occupancy;
+mod states;
+
+pub use lifetime::{LONGEST_TIMEOUT, Lifetime, whole_seconds};
+pub use occupancy::{Changes, Occupancy, Sharers, Usage};
+pub use states::{Side, Signal, may_reopen};
