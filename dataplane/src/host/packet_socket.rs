@@ -22,7 +22,8 @@ const NOTES: usize = 10;
 const NEEDS_CHECKSUM: u8 = 1;
 const MACS: usize = 12;
 const TAG: usize = 4;
-/// Holds the longest IP datagram. It is no multiple of a page, so that frames spread over the cache.
+/// Holds room for a tag, the notes and the longest frame. It is no multiple of a page, so that frames
+/// spread over the cache.
 const SLOT: usize = (1 << 16) + 192;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -182,7 +183,7 @@ struct Control {
 pub struct Batch {
     bytes: Vec<u8>,
     controls: Vec<Control>,
-    vectors: Vec<libc::iovec>,
+    _vectors: Vec<libc::iovec>,
     messages: Vec<libc::mmsghdr>,
     has_notes: bool,
     unread: Range<usize>,
@@ -200,32 +201,25 @@ pub struct Arrival {
 impl Batch {
     pub fn new() -> Self {
         // SAFETY: all three are plain data.
-        let (control, vector, message) = unsafe { std::mem::zeroed() };
-        Self {
-            bytes: vec![0; BATCH * SLOT],
-            controls: vec![control; BATCH],
-            vectors: vec![vector; BATCH],
-            messages: vec![message; BATCH],
-            has_notes: false,
-            unread: 0..0,
+        let (control, vector, message): (Control, _, _) = unsafe { std::mem::zeroed() };
+        let (mut bytes, mut controls) = (vec![0_u8; BATCH * SLOT], vec![control; BATCH]);
+        let mut vectors: Vec<libc::iovec> = vec![vector; BATCH];
+        let mut messages: Vec<libc::mmsghdr> = vec![message; BATCH];
+        for (index, (message, vector)) in messages.iter_mut().zip(&mut vectors).enumerate() {
+            vector.iov_base = bytes.as_mut_ptr().wrapping_add(index * SLOT + TAG).cast();
+            vector.iov_len = SLOT - TAG;
+            let header = &mut message.msg_hdr;
+            (header.msg_iov, header.msg_iovlen) = (vector, 1);
+            header.msg_control = controls.as_mut_ptr().wrapping_add(index).cast();
+            header.msg_controllen = size_of::<Control>();
         }
+        Self { bytes, controls, _vectors: vectors, messages, has_notes: false, unread: 0..0 }
     }
 
     /// Replaces the frames by those that wait at the socket, and tells whether more may. The error
     /// `InvalidInput` stands for a frame that the kernel could not describe.
     pub fn refill(&mut self, socket: &PacketSocket) -> io::Result<bool> {
         (self.has_notes, self.unread) = (socket.has_notes(), 0..0);
-        let skipped = if self.has_notes { 0 } else { NOTES };
-        let (bytes, controls) = (self.bytes.as_mut_ptr(), self.controls.as_mut_ptr());
-        let parts = self.messages.iter_mut().zip(&mut self.vectors);
-        for (index, (message, vector)) in parts.enumerate() {
-            vector.iov_base = bytes.wrapping_add(index * SLOT + skipped).cast();
-            vector.iov_len = SLOT - skipped;
-            let header = &mut message.msg_hdr;
-            (header.msg_iov, header.msg_iovlen) = (vector, 1);
-            header.msg_control = controls.wrapping_add(index).cast();
-            header.msg_controllen = size_of::<Control>();
-        }
         let (socket, messages) = (socket.socket.as_raw_fd(), self.messages.as_mut_ptr());
         // SAFETY: each message points to a slot and a control of its own, and has their sizes.
         let count = check(unsafe {
@@ -238,9 +232,11 @@ impl Batch {
     /// The next frame, with its VLAN tag back in place.
     pub fn pop(&mut self) -> Option<Arrival> {
         let index = self.unread.next()?;
-        let (slot, extra) = (index * SLOT, self.controls[index].data);
-        let received = self.messages[index].msg_len as usize;
-        let mut bytes = slot + NOTES..slot + received + if self.has_notes { 0 } else { NOTES };
+        let (slot, extra) = (index * SLOT + TAG, self.controls[index].data);
+        let message = &mut self.messages[index];
+        message.msg_hdr.msg_controllen = size_of::<Control>();
+        let untagged = if self.has_notes { slot + NOTES } else { slot };
+        let mut bytes = untagged..slot + message.msg_len as usize;
         let [flags, kind, _, _, s0, s1, c0, c1, f0, f1] =
             *self.bytes[slot..].first_chunk::<NOTES>()?;
         if extra.tp_status & libc::TP_STATUS_VLAN_VALID != 0 {
@@ -255,7 +251,7 @@ impl Batch {
         }
         let unfinished = if self.has_notes {
             let word = |first, second| usize::from(u16::from_ne_bytes([first, second]));
-            let start = word(c0, c1) + (slot + NOTES - bytes.start);
+            let start = word(c0, c1) + (untagged - bytes.start);
             let checksum = Partial { start, field: word(f0, f1) };
             Unfinished {
                 checksum: (flags & NEEDS_CHECKSUM != 0).then_some(checksum),
