@@ -10,6 +10,10 @@ from rig.lab import Lab
 from rig.site import Site
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def root():
     assert os.geteuid() == 0, "the live tests need root; `scripts/test --quick` runs the others"
