@@ -54,9 +54,8 @@ impl Options {
         let listener = tokio::net::TcpListener::from_std(address.listen()?)?;
         let scrape =
             move || async move { ([(header::CONTENT_TYPE, CONTENT_TYPE)], sheet(role).text()) };
-        tokio::spawn(
-            axum::serve(listener, Router::new().route("/metrics", get(scrape))).into_future(),
-        );
+        let router = Router::new().route("/metrics", get(scrape));
+        tokio::spawn(sidelane_telemetry::http::serve_metrics(listener, router));
         Ok(())
     }
 }

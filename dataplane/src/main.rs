@@ -6,7 +6,6 @@ mod cli;
 mod doctor;
 mod dpdk;
 mod host;
-mod http;
 mod monitor;
 mod pktgen;
 mod ports;

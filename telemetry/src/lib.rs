@@ -1,7 +1,8 @@
-//! The logs and metrics that both of sidelane's programs have.
+//! The logs, metrics and HTTP server that both of sidelane's programs have.
 
 mod address;
 mod escape;
+pub mod http;
 pub mod logs;
 pub mod metrics;
 

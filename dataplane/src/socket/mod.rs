@@ -15,16 +15,17 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use axum::response::IntoResponse;
 use sidelane_api::load;
+use sidelane_telemetry::http::{self, Limits};
 
 use self::refusal::Refusal;
 pub use self::routes::aside;
-use crate::host::{socket_file, sys};
-use crate::http::{self, Limits};
+use crate::host::{memory, socket_file, sys};
 use crate::runtime::Dataplane;
 
 const LIMITS: Limits = Limits {
     connections: 128,
     body: load::MAX_BYTES,
+    free_memory: || memory::room().heap(),
     refuse: |status, error| Refusal::new(status, error).into_response(),
 };
 
@@ -58,8 +59,7 @@ impl Socket {
 
     pub async fn serve(&self, dataplane: Arc<Dataplane>) -> Result<()> {
         let listener = tokio::net::UnixListener::from_std(self.listener.try_clone()?)?;
-        http::serve(async || Ok(listener.accept().await?.0), routes::router(dataplane), LIMITS)
-            .await
+        http::serve(|| listener.accept(), routes::router(dataplane), LIMITS).await
     }
 }
 

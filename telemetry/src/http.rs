@@ -1,5 +1,5 @@
 //! Serves HTTP within bounds of time, size and number, so that no client can keep others out or
-//! take the balancer's memory.
+//! take the process's memory.
 
 use std::convert::Infallible;
 use std::io;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::http::{Request, StatusCode};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -17,11 +17,10 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
-
-use crate::host::memory;
 
 /// For a client to take the last answer and send a whole request.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -38,6 +37,7 @@ const PAUSE: Duration = Duration::from_millis(10);
 pub struct Limits {
     pub connections: usize,
     pub body: usize,
+    pub free_memory: fn() -> u64,
     /// Makes the answer to a request that is past them.
     pub refuse: fn(StatusCode, String) -> Response,
 }
@@ -56,8 +56,19 @@ struct Connection {
     task: JoinHandle<()>,
 }
 
-pub async fn serve<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
-    accept: impl AsyncFn() -> io::Result<S>,
+/// For `--metrics`, which anybody may reach, and which takes no bodies.
+pub async fn serve_metrics(listener: TcpListener, router: Router) {
+    let refuse = |status, error| (status, error).into_response();
+    let limits = Limits { connections: 64, body: 0, free_memory: || 0, refuse };
+    serve(|| listener.accept(), router, limits).await
+}
+
+pub async fn serve<
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    A,
+    F: Future<Output = io::Result<(S, A)>>,
+>(
+    accept: impl Fn() -> F,
     router: Router,
     limits: Limits,
 ) -> ! {
@@ -66,7 +77,7 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
     loop {
         let accepted = accept().await;
         connections.retain(|connection| !connection.task.is_finished());
-        let Ok(stream) = accepted else {
+        let Ok((stream, _)) = accepted else {
             // Most likely the process has no descriptor left.
             close_idlest(&mut connections);
             sleep(PAUSE).await;
@@ -168,7 +179,7 @@ impl Server {
                 return Err((StatusCode::SERVICE_UNAVAILABLE, error.into()));
             };
             body.permits.push(permit);
-            if capacity as u64 > memory::room().heap()
+            if capacity as u64 > (self.limits.free_memory)()
                 || body.bytes.try_reserve_exact(capacity - body.bytes.len()).is_err()
             {
                 let error = "there is no memory for the body; give the balancer more, or make the \
