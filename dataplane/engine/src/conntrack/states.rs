@@ -15,8 +15,10 @@ const SILENT_SECONDS: u32 = 15;
 const RETRY_SECONDS: u32 = 2;
 /// A handshake has this long before its SYN or INIT, sent again, may go elsewhere.
 const HANDSHAKE_SECONDS: u32 = 3;
-/// What was under way when a connection ended has arrived after this long.
-const STRAGGLER_SECONDS: u32 = 2;
+/// What was under way when a connection closed has arrived after this long, even if it was sent again.
+const STRAGGLER_SECONDS: u32 = 10;
+/// By this much an association's paths may differ in their delays.
+const SKEW_SECONDS: u32 = 2;
 /// An adopted connection is confirmed at this refresh of its stamp, after some 20 s of traffic. The
 /// stamp counts them in its remainder, as an entry has no other bits to spare.
 const LAPS: u64 = 4;
@@ -153,7 +155,7 @@ impl Lifetime {
             (Closed, Progress, _) if age >= STRAGGLER_SECONDS => New,
             (New, Progress, Client) if age > 0 => Adopted,
             // An ABORT has the association's tag, so this may rather have taken a slower path.
-            (Reset, Progress, _) if self.protocol == Protocol::Sctp && age < STRAGGLER_SECONDS => {
+            (Reset, Progress, _) if self.protocol == Protocol::Sctp && age < SKEW_SECONDS => {
                 Adopted
             }
             (Opening | Reset, Progress, _) | (Adopted, Progress, Server) => Confirmed,

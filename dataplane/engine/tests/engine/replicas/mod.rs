@@ -2,5 +2,6 @@
 
 mod cluster;
 mod flows;
+mod released;
 mod sctp;
 mod simulation;
