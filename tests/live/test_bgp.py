@@ -6,11 +6,14 @@ from contextlib import suppress
 from select import select
 
 import pytest
+from scapy.layers.inet import UDP
+from scapy.layers.l2 import Ether
 
 from rig import binary, wait_for
 from rig.addressing import addresses, prefixes
 from rig.echo import Tcp, Udp, are_alive, serve
 from rig.flat import only_local
+from rig.health import check
 from rig.peers import memif, patch_panel
 from rig.routed import REPLICA_ASN, ROUTER_ASN, VIPS, Routed
 from rig.threads import frozen
@@ -25,6 +28,14 @@ def routed(lab):
 
 def states(replica):
     return {row["state"] for row in replica.balancer.get("bgp")}
+
+
+def wait_for_owners(replica, state, reason=""):
+    def is_so(row):
+        is_owner = bool(row["owners"]) == (state == "announced")
+        return row["state"] == state and is_owner and reason in (row["reason"] or "")
+
+    wait_for(lambda: all(map(is_so, replica.balancer.get("owners"))), f"{state} {reason}")
 
 
 def test_vips_are_announced_by_all_replicas_that_can_serve_them(routed):
@@ -82,12 +93,14 @@ def test_vips_are_announced_by_all_replicas_that_can_serve_them(routed):
     second.bird.kill()
     wait_for(lambda: "start `sidelane bird" in str(second.balancer.get("bgp")), "the remedy")
     assert states(second) == {"down"}
+    wait_for_owners(second, "withdrawn", "no BGP session carries it")
     routed.wait_for_routes([])
     second.start_bird()
     expect([second])
 
 
 def test_it_is_ready_only_with_a_session_in_each_family(routed):
+    routed.add_backend()
     replica = routed.add_replica()
     config = replica.config(routed.service())
     replica.balancer = replica.host.start_balancer(config, arguments=["--metrics", ":9464"])
@@ -99,11 +112,70 @@ def test_it_is_ready_only_with_a_session_in_each_family(routed):
     routed.birdc("disable bgp2")
     replica.start_bird()
     wait_for(lambda: "no BGP session with fd00:1::1" in readiness(), "IPv4 alone to be up")
+
+    def owners():
+        return [row["state"] for row in replica.balancer.get("owners")]
+
+    wait_for(lambda: owners() == ["announced", "withdrawn"], "the IPv4 VIP alone to be announced")
     routed.birdc("enable bgp2")
     wait_for(lambda: readiness() == "ok\n", "readiness")
     replica.balancer.popen.terminate()
     wait_for(lambda: "it is stopping" in readiness(), "it to turn traffic away")
     assert replica.balancer.wait() == 0
+
+
+def test_a_vip_is_withdrawn_while_fewer_backends_than_min_ready_pass(routed):
+    backends = [routed.add_backend() for _ in range(2)]
+    replica = routed.add_replica()
+
+    def service(**more):
+        return routed.service(health_check=check("tcp", **more))
+
+    def plug(backend, is_in):
+        master = "master inside" if is_in else "nomaster"
+        routed.lab.switch.ip(f"link set {routed.lab.cable(backend)} {master}")
+
+    def expect(is_announced, failing):
+        def count():
+            return sum(
+                row["health"]["state"] == "failing" for row in replica.balancer.get("backends")
+            )
+
+        wait_for(lambda: count() == failing, f"{failing} backends to fail")
+        routed.wait_for_routes([replica] if is_announced else [])
+        wait_for_owners(replica, *(["announced"] if is_announced else ["withdrawn", "`min_ready`"]))
+
+    replica.start(replica.config(service()))
+    expect(True, failing=0)
+    plug(backends[0], False)
+    expect(True, failing=1)
+    replica.balancer.put_service(service(min_ready=2))
+    expect(False, failing=1)
+    replica.balancer.put_service(service())
+    expect(True, failing=1)
+    plug(backends[1], False)
+    expect(False, failing=2)
+    replica.balancer.put_service(service(min_ready=0))
+    expect(True, failing=2)
+    replica.balancer.put_service(service())
+    expect(False, failing=2)
+    plug(backends[0], True)
+    expect(True, failing=1)
+
+
+def test_bfd_comes_from_the_ports_that_rfc_5881_demands(routed):
+    routed.add_backend()
+    replica = routed.add_replica()
+    replica.host.run("sysctl", "net.ipv4.ip_local_port_range=20000 40000")
+    replica.start(replica.config(routed.service()))
+    # The router's kernel would drop a packet with a wrong checksum.
+    wait_for(lambda: routed.birdc("show bfd sessions").count(" Up ") == 2, "both BFD sessions")
+    tap, ports = routed.router.tap(), {own: [] for own in replica.addresses}
+    while any(len(seen) < 2 for seen in ports.values()):
+        frame = Ether(tap.recv(2000))
+        if UDP in frame and frame[UDP].dport == 3784 and frame.payload.src in ports:
+            ports[frame.payload.src].append(frame[UDP].sport)
+    assert all(len(set(seen)) == 1 and seen[0] >= 49152 for seen in ports.values()), ports
 
 
 def test_only_replicas_with_a_local_backend_announce(routed):

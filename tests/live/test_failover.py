@@ -38,16 +38,9 @@ def answerers(flat, addresses, fence):
     return {address: heard[address] for address in addresses}
 
 
-def pin(flat):
-    """Has the client's kernel keep what it was last told, as a router does for hours."""
-    for family in ("ipv4", "ipv6"):
-        flat.client.sysctl(f"{family}/neigh/eth0/base_reachable_time_ms", 3_600_000)
-        flat.client.sysctl(f"{family}/neigh/eth0/delay_first_probe_time", 3600)
-
-
 def test_vips_are_spread_and_follow_every_kind_of_failure(lab):
     flat = Flat(lab, replicas=4, pairs=6)
-    pin(flat)
+    flat.pin_cache()
     *replicas, unrelated = flat.replicas
     first, second, third = replicas
     cores = sorted(os.sched_getaffinity(0))[:2]
@@ -68,10 +61,14 @@ def test_vips_are_spread_and_follow_every_kind_of_failure(lab):
     connections = [Tcp(flat.client, vip) for vip in flat.vips]
 
     def expect(present):
-        owners = flat.settle(present, flat.vips)
         macs = {replica.mac for replica in present}
-        assert all(owners[vip] == mac for vip, mac in usual.items() if mac in macs)
-        flat.wait_for_cache(owners)
+        kept = {vip: mac for vip, mac in usual.items() if mac in macs}
+
+        def is_as_usual():
+            owners = flat.settle(present, flat.vips)
+            return kept.items() <= owners.items() <= flat.cache().items()
+
+        wait_for(is_as_usual, "each to have its usual VIPs, and the client to know")
         assert are_alive(connections)
 
     lab.switch.ip(f"link set {lab.cable(first.host)} down")
@@ -106,7 +103,7 @@ def chatter(flows):
 
 def test_a_rolling_change_and_restart_lose_no_packet(lab):
     flat = Flat(lab, replicas=2, pairs=4)
-    pin(flat)
+    flat.pin_cache()
     old, new = flat.vips[:4], flat.vips[4:]
     for replica in flat.replicas:
         replica.start(flat.service(vips=old))
@@ -135,7 +132,7 @@ def test_a_rolling_change_and_restart_lose_no_packet(lab):
 
 def test_nat_addresses_have_one_owner_who_alone_allocates(lab):
     flat = Flat(lab, replicas=2, pairs=4)
-    pin(flat)
+    flat.pin_cache()
     sources = [address for host in (50, 51, 52) for address in flat.addresses(host)]
     for replica in flat.replicas:
         replica.start(flat.service(mode="full-nat"), network={"nat_addresses": sources})
@@ -178,7 +175,7 @@ def test_nat_addresses_have_one_owner_who_alone_allocates(lab):
 
 def test_a_vip_goes_to_a_replica_with_a_local_backend(lab):
     flat = Flat(lab, replicas=2, pairs=4)
-    pin(flat)
+    flat.pin_cache()
     for replica, node in zip(flat.replicas, "ab", strict=True):
         replica.start(only_local(flat.service(), "a"), topology={"node": node})
     for nodes, owner, server in [("ac", 0, "red"), ("cb", 1, "green")]:
@@ -207,25 +204,16 @@ def test_thousands_of_vips_on_a_vlan_are_shared_and_taken_over(lab):
     flat.settle([survivor], vips)
 
 
-def start_with_sync(flat, replica, secret, service, **more):
-    """Flow sync has a segment of its own."""
-    if "eth1" not in replica.host.interfaces:
-        flat.lab.connect(replica.host, f"10.9.0.{2 + replica.number}/24", segment="sync")
-    peers = [f"10.9.0.{2 + other.number}" for other in flat.replicas if other is not replica]
-    sync = {"listen": "0.0.0.0:7946", "peers": peers, "secret_file": str(secret)}
-    return replica.start(service, sync=sync, **more)
-
-
 def test_nat_connections_outlast_a_crash_and_a_rolling_restart(lab, tmp_path):
     flat = Flat(lab, replicas=2, pairs=4)
-    pin(flat)
+    flat.pin_cache()
     sources = [address for host in (50, 51) for address in flat.addresses(host)]
     secret = tmp_path / "secret"
     secret.write_text("the secret of both replicas")
 
     def start(replica):
         network = {"nat_addresses": sources}
-        start_with_sync(flat, replica, secret, flat.service(mode="full-nat"), network=network)
+        replica.start_with_sync(secret, flat.service(mode="full-nat"), network=network)
 
     def connect():
         flat.settle(flat.replicas, flat.vips + sources)
@@ -255,11 +243,11 @@ def test_nat_connections_outlast_a_crash_and_a_rolling_restart(lab, tmp_path):
 
 def test_a_balancer_with_another_secret_takes_nothing_away(lab, tmp_path):
     flat = Flat(lab, replicas=2, pairs=4)
-    pin(flat)
+    flat.pin_cache()
     for replica in flat.replicas:
         secret = tmp_path / replica.host.name
         secret.write_text(f"the secret of {replica.host.name}")
-        start_with_sync(flat, replica, secret, flat.service())
+        replica.start_with_sync(secret, flat.service())
     first, second = flat.replicas
     for replica in flat.replicas:
         replica.balancer.wait_for_log("not the same sync secret")

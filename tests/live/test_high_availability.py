@@ -22,6 +22,8 @@ from rig.routed import VIPS, Routed
 EACH = 1000
 # So many more of each are opened during the partition.
 MORE = 100
+# The associations whose paths are looked at.
+SPLIT = 60
 BACKENDS = [f"b{number}" for number in range(16)]
 SO_RCVBUFFORCE = 33
 
@@ -36,6 +38,19 @@ def site():
             site.add_replica()
         site.guest, site.annex = annex.build(lab, len(BACKENDS))
         yield site
+
+
+def signalling(backends):
+    return {
+        "name": "signalling",
+        "vips": VIPS,
+        "ports": [{"protocol": "sctp", "port": annex.PORT}],
+        "multihoming": True,
+        "backends": [
+            {"name": name, "addresses": addresses(annex.FIRST_BACKEND + BACKENDS.index(name))}
+            for name in backends
+        ],
+    }
 
 
 class Story:
@@ -68,17 +83,7 @@ class Story:
 
     def services(self):
         ports = [{"protocol": protocol, "port": PORT} for protocol in ("tcp", "udp")]
-        signalling = {
-            "name": "signalling",
-            "vips": VIPS,
-            "ports": [{"protocol": "sctp", "port": annex.PORT}],
-            "multihoming": True,
-            "backends": [
-                {"name": name, "addresses": addresses(annex.FIRST_BACKEND + BACKENDS.index(name))}
-                for name in self.backends
-            ],
-        }
-        return [self.site.service(*self.backends, ports=ports), signalling]
+        return [self.site.service(*self.backends, ports=ports), signalling(self.backends)]
 
     def start(self, replica):
         networks = [replica.network(bfd_interval="1s")]
@@ -95,7 +100,9 @@ class Story:
     def fill_to(self, each):
         self.each = each
         for crowd in self.crowds.values():
-            crowd.fill_to(each)
+            # In parts, since the guest has only so long to answer each call.
+            for count in range(MORE, each + 1, MORE):
+                crowd.fill_to(count)
         # Only a datagram in a later second makes a flow outlast a slow guest's next minute.
         later = time.monotonic() + 1
         wait_for(lambda: time.monotonic() > later, "the next second")
@@ -162,24 +169,68 @@ def replicas_by_association(tap):
     return [set(each.values()) for each in paths.values() if len(each) == 2]
 
 
+def wait_for_paths(site, count):
+    wait_for(lambda: site.annex.working_paths() == 2 * count, "both paths of all to work")
+
+
+def open_with_split_paths(site, crowd, least):
+    """At least so many associations must have their two paths through different replicas."""
+    with site.router.tap() as tap:
+        tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 24)
+        crowd.fill_to(SPLIT)
+        wait_for_paths(site, SPLIT)
+        tap.setblocking(False)
+        assert sum(len(macs) == 2 for macs in replicas_by_association(tap)) >= least
+
+
 def test_no_connection_to_a_surviving_backend_breaks(site, tmp_path):
     with Story(site, sync=sync(site.replicas, tmp_path)) as story:
-
-        def wait_for_paths(count):
-            wait_for(lambda: site.annex.working_paths() == 2 * count, "both paths of all to work")
-
-        with site.router.tap() as tap:
-            tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 24)
-            story.crowds["sctp"].fill_to(60)
-            wait_for_paths(60)
-            tap.setblocking(False)
-            # Two thirds, by chance.
-            assert sum(len(macs) == 2 for macs in replicas_by_association(tap)) >= 20
+        # Two thirds, by chance.
+        open_with_split_paths(site, story.crowds["sctp"], least=20)
         story.begin()
-        wait_for_paths(EACH)
+        wait_for_paths(site, EACH)
         story.change_backends_and_kill()
         story.go_on()
-        wait_for_paths(EACH + MORE)
+        wait_for_paths(site, EACH + MORE)
+
+
+def test_associations_under_nat_have_their_paths_through_two_replicas(site, tmp_path):
+    replicas, crowd = site.replicas[:2], site.annex.crowd()
+    sources = [*addresses(50), *addresses(51)]
+    service = signalling(BACKENDS[:4]) | {"mode": "full-nat"}
+    service["ports"][0]["target_port"] = annex.TARGET_PORT
+
+    def start(replica):
+        networks = [replica.network(bfd_interval="1s", nat_addresses=sources)]
+        replica.start(replica.config(service, networks=networks, sync=sync(replicas, tmp_path)))
+
+    def expect(present):
+        site.wait_for_routes(present)
+        share = len(sources) // len(present)
+        wait_for(lambda: all(len(each.balancer.held()) == share for each in present), "the sources")
+        assert crowd.roll_call() == []
+
+    try:
+        for replica in replicas:
+            start(replica)
+        expect(replicas)
+        # Half, by chance.
+        open_with_split_paths(site, crowd, least=10)
+        assert crowd.roll_call() == []
+        # Two paths, two tags, two addresses, and two legs with their ways back.
+        wait_for_agreement(replicas, 10 * SPLIT)
+        replicas[0].balancer.kill()
+        expect(replicas[1:])
+        start(replicas[0])
+        expect(replicas)
+        assert replicas[1].balancer.stop() == 0
+        expect(replicas[:1])
+        wait_for_paths(site, SPLIT)
+    finally:
+        crowd.keep_only([])
+        for replica in replicas:
+            replica.balancer.kill()
+        site.wait_for_routes([])
 
 
 def test_without_sync_the_same_run_breaks_connections(site):

@@ -8,7 +8,16 @@ import pytest
 
 from rig import wait_for
 from rig.echo import Tcp, Udp, are_alive
-from rig.replicas import PORT, partitioned, row, sync, wait_for_agreement, wait_for_state
+from rig.replicas import (
+    LACKS_FLOWS,
+    PORT,
+    partitioned,
+    paused,
+    row,
+    sync,
+    wait_for_agreement,
+    wait_for_state,
+)
 from rig.routed import VIPS, Routed
 
 ETH_P_IP = 0x0800
@@ -33,7 +42,9 @@ class Pair:
         network = replica.network(**{"announce": "none", **(network or {})})
         del network["bgp"]
         service = self.service(replica, **more)
-        return replica.config(service, networks=[network], sync=self.sync | (sync or {}))
+        return replica.config(
+            service, networks=[network], sync=self.sync | (sync or {}), connections=1500
+        )
 
     def start(self, replica, **more):
         replica.balancer = replica.host.start_balancer(self.config(replica, **more))
@@ -110,27 +121,71 @@ def test_translated_flows_survive_with_their_nat_address(pair):
     assert [flow.exchange()[0] for flow in flows] == greetings
 
 
-def test_a_joining_replica_attracts_nothing_until_it_has_the_flows(pair):
+def test_a_replica_that_joins_or_was_paused_announces_nothing_until_it_has_the_flows(pair):
     first, second = pair.replicas
     pair.start(first)
     pair.route_to(first)
     # A snapshot is sent a slice of the table at a time, and each has to fill a long packet.
     flows, _ = pair.open_flows(250)
+    # A flow that is seen in one second only would be forgotten after a minute.
+    wait_for_agreement([first], len(flows))
+    assert servers(flows) == {"b0"}
 
     def states():
         return {(each["state"], each.get("reason")) for each in second.balancer.get("owners")}
 
+    def expect_sessions_without_routes():
+        def sessions():
+            return {(each["state"], each["routes"]) for each in second.balancer.get("bgp")}
+
+        wait_for(lambda: sessions() == {("established", 0)}, "sessions that announce nothing")
+        assert states() == {("withdrawn", LACKS_FLOWS)}
+        assert not is_routed()
+
+    def is_routed():
+        return any(own in pair.site.birdc("show route") for own in second.addresses)
+
+    def expect_routes():
+        wait_for(lambda: states() == {("announced", None)}, "the VIPs to be announced")
+        wait_for(is_routed, "the routes")
+
     # The handshake and the greetings get through, and the snapshot doesn't.
     with partitioned(second, longer_than=1000):
-        second.balancer = second.host.start_balancer(
-            second.config(pair.service(second), sync=pair.sync)
-        )
+        second.start(second.config(pair.service(second), sync=pair.sync))
         wait_for_state(second, first, "loading")
-        assert states() == {("withdrawn", "it has not loaded its peers' flows yet")}
-    wait_for(lambda: states() == {("announced", None)}, "the VIPs to be announced")
+        expect_sessions_without_routes()
+    expect_routes()
+
+    with partitioned(second, longer_than=1000):
+        with paused(second):
+            wait_for(lambda: not is_routed(), "the router to notice")
+        expect_sessions_without_routes()
+    expect_routes()
+
     first.balancer.kill()
     pair.route_to(second)
     assert servers(flows) == {"b0"}
+
+
+def test_flows_that_a_replica_has_lost_come_back_and_flushed_ones_do_not(pair):
+    first, second = pair.start_both()
+    connections = [Tcp(pair.client, vip) for vip in VIPS for _ in range(5)]
+    wait_for_agreement(pair.replicas, len(connections))
+
+    def counts():
+        return [len(replica.balancer.get("connections")) for replica in pair.replicas]
+
+    # The copies go with their service, and nothing would tell of the idle connections again.
+    second.balancer.call("DELETE", "services/echo")
+    second.balancer.put_service(pair.service(second))
+    wait_for(lambda: counts() == [len(connections)] * 2, "the copies to come back")
+    assert first.balancer.get("status")["sync"]["repairs"] > 0
+    pair.route_to(second)
+    assert are_alive(connections)
+
+    wait_for_agreement(pair.replicas, len(connections))
+    assert second.balancer.command("flush", "--vip", VIPS[0]).returncode == 0
+    wait_for(lambda: counts() == [len(connections) // 2] * 2, "both to forget them")
 
 
 def test_forwarding_goes_on_beside_a_frozen_or_unreachable_peer_which_then_catches_up(pair):

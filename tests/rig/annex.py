@@ -13,6 +13,8 @@ from .lab import Host, Lab
 from .routed import VIPS
 
 PORT = 38412
+# On the backends' own addresses, for NAT.
+TARGET_PORT = 38413
 CLIENT = 20
 FIRST_BACKEND = 151
 SEGMENTS = ("outside", "inside")
@@ -40,6 +42,7 @@ class Annex(Lab):
             host = self._host(f"b{number}", FIRST_BACKEND + number, network=1)
             host.accept_vips(VIPS)
             sctp.serve(host, VIPS, PORT)
+            sctp.serve(host, addresses(FIRST_BACKEND + number), TARGET_PORT)
 
     def _host(self, name: str, number: int, network: int) -> Host:
         """With fewer processes than `host` starts, since each is slow here."""
@@ -55,6 +58,8 @@ class Annex(Lab):
         )
         sctp.hurry(host)
         host.sysctl("sctp/hb_interval", 30_000)
+        # With its short timers, a client would give up opening after 8 s.
+        host.sysctl("sctp/max_init_retransmits", 100)
         # Linux would keep the client's private address out of an association with a public VIP.
         host.sysctl("sctp/addr_scope_policy", 0)
         return host

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from . import echo, wait_for
 from .balancer import Balancer, Config
 from .lab import Lab
+from .process import Command
 from .site import SERVERS, Site
 
 
@@ -16,18 +18,29 @@ class Replica:
 
     balancer: Balancer
 
-    def __init__(self, site: Site, number: int) -> None:
+    def __init__(self, site: "Flat", number: int) -> None:
         self.site = site
         self.number = number
         self.host = site.lab.host(f"replica{number}", segment=site.segment)
         self.mac = f"02:00:00:00:aa:{number:02x}"
+        self.sync_address = f"10.9.0.{2 + number}"
         self.host.ip(f"link set eth0 address {self.mac}")
 
-    def start(self, *services: Config, network: Config | None = None, **more: Any) -> Balancer:
+    def start(
+        self, *services: Config, network: Config | None = None, arguments: Command = (), **more: Any
+    ) -> Balancer:
         own = {"addresses": self.site.prefixes(2 + self.number), **(network or {})}
         config = self.site.config(networks=[self.site.network(**own)], services=services, **more)
-        self.balancer = self.host.start_balancer(config)
+        self.balancer = self.host.start_balancer(config, arguments=arguments)
         return self.balancer
+
+    def start_with_sync(self, secret: Path, *services: Config, **more: Any) -> Balancer:
+        """Flow sync has a segment of its own."""
+        peers = [other.sync_address for other in self.site.replicas if other is not self]
+        sync = {"listen": "0.0.0.0:7946", "peers": peers, "secret_file": str(secret)}
+        if "eth1" not in self.host.interfaces:
+            self.site.lab.connect(self.host, f"{self.sync_address}/24", segment="sync")
+        return self.start(*services, sync=sync, **more)
 
     def held(self) -> set[str]:
         return self.balancer.held()
@@ -44,6 +57,12 @@ class Flat(Site):
             server.accept_vips(more)
             echo.serve(server, [*more, *self.addresses(11 + SERVERS.index(name))])
         self.replicas = [Replica(self, number) for number in range(replicas)]
+
+    def pin_cache(self) -> None:
+        """Has the client's kernel keep what it was last told, as a router does for hours."""
+        for family in ("ipv4", "ipv6"):
+            self.client.sysctl(f"{family}/neigh/eth0/base_reachable_time_ms", 3_600_000)
+            self.client.sysctl(f"{family}/neigh/eth0/delay_first_probe_time", 3600)
 
     def cache(self) -> dict[str, str]:
         """The client's neighbours and their MACs."""

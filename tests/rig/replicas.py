@@ -1,5 +1,6 @@
 """Flow sync between the replicas of the routed lab."""
 
+import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from .balancer import Config
 from .routed import Replica
 
 PORT = 7946
+LACKS_FLOWS = "it has not loaded its peers' flows yet"
 
 
 def sync(
@@ -57,12 +59,20 @@ def _showing_peers(replicas: Sequence[Replica]) -> Iterator[None]:
 
 
 @contextmanager
-def partitioned(replica: Replica, longer_than: int = 0) -> Iterator[None]:
-    """Its packets to and from the other replicas vanish."""
-    drop = f"eth1 meta length > {longer_than} drop"
+def paused(replica: Replica) -> Iterator[None]:
+    replica.balancer.popen.send_signal(signal.SIGSTOP)
+    yield
+    replica.balancer.popen.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def partitioned(replica: Replica, longer_than: int = 0, resets: bool = False) -> Iterator[None]:
+    """Its packets to and from the other replicas vanish. With `resets`, their connections end."""
+    match = f"eth1 meta length > {longer_than}"
+    verdict = "meta l4proto tcp reject with tcp reset" if resets else "drop"
     rules = f"""table inet partition {{
-        chain input {{ type filter hook input priority 0; iifname {drop}; }}
-        chain output {{ type filter hook postrouting priority 0; oifname {drop}; }}
+        chain input {{ type filter hook input priority 0; iifname {match} {verdict}; }}
+        chain output {{ type filter hook postrouting priority 0; oifname {match} drop; }}
     }}
     """
     replica.host.run("nft", "-f", "-", stdin=rules)

@@ -358,7 +358,7 @@ pub struct Digests {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SyncStatus {
-    /// Whether it has the flows of the peers that it found at start, and may attract traffic.
+    /// Whether it has the flows of its peers, since it started or was last away.
     pub loaded: bool,
     pub digests: Digests,
     /// Records that name a service or backend which this replica doesn't have.
@@ -367,6 +367,9 @@ pub struct SyncStatus {
     pub refused: u64,
     /// Flows that this replica and a peer had on different backends.
     pub conflicts: u64,
+    /// Snapshots that it sent because a peer's digest of flows stayed different.
+    #[serde(default)]
+    pub repairs: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

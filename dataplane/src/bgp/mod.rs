@@ -15,7 +15,7 @@ pub use bird::Files;
 use bird::{Bird, DOWN, Session};
 use parking_lot::{Condvar, Mutex};
 use sidelane_api::config::{BgpPeer, Network};
-use sidelane_api::messages::BgpRow;
+use sidelane_api::messages::{BgpRow, OwnerRow};
 use sidelane_engine::ownership::{LONGEST_FRAME, Speaker};
 use tap::{Plan, Tap};
 
@@ -36,6 +36,8 @@ pub struct Shared {
     /// By network.
     taps: Mutex<BTreeMap<String, Tap>>,
     rows: Mutex<Vec<BgpRow>>,
+    /// What BIRD was running when `rows` were made.
+    running: Mutex<Arc<Vec<Speaker>>>,
 }
 
 #[derive(Default)]
@@ -77,6 +79,24 @@ impl Shared {
 
     pub fn rows(&self) -> Vec<BgpRow> {
         self.rows.lock().clone()
+    }
+
+    /// Corrects the rows of VIPs that are to be announced, but that no session carries.
+    pub fn mark_unannounced(&self, owners: &mut [OwnerRow]) {
+        let (speakers, sessions) = (self.running.lock().clone(), self.rows());
+        for row in owners.iter_mut().filter(|row| row.state == "announced") {
+            let speaker = speakers.iter().find(|speaker| speaker.network.name == row.network);
+            let carries = |session: &BgpRow| {
+                session.network == row.network
+                    && session.is_established()
+                    && speaker.is_some_and(|it| script::announces(it, session.peer, row.address))
+            };
+            if !sessions.iter().any(carries) {
+                row.state = "withdrawn".into();
+                row.reason = Some("no BGP session carries it; see `sidelane show bgp`".into());
+                row.owners.clear();
+            }
+        }
     }
 
     pub fn is_announcing(&self) -> bool {
@@ -167,6 +187,7 @@ fn reconcile(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> 
     }
     log_changes(&shared.rows(), &rows);
     *shared.rows.lock() = rows;
+    *shared.running.lock() = speakers.clone();
     sessions.is_ok() || bird.is_safe()
 }
 
@@ -182,7 +203,11 @@ fn row(speaker: &Speaker, peer: &BgpPeer, tap: &str, session: Session) -> BgpRow
         detail: session.detail,
     };
     if row.is_established() {
-        row.routes = script::routes_for(speaker, peer.address).count();
+        row.routes = speaker
+            .routes
+            .iter()
+            .filter(|&&route| script::announces(speaker, peer.address, route))
+            .count();
     }
     row
 }

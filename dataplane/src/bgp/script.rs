@@ -101,10 +101,10 @@ pub fn session_name(tap: &str, peer: IpAddr) -> String {
     format!("{tap}_{}", peer.to_string().replace(['.', ':'], "_"))
 }
 
-/// What the session with `peer` announces.
-pub fn routes_for(speaker: &Speaker, peer: IpAddr) -> impl Iterator<Item = &IpAddr> {
-    let bgp = speaker.network.bgp.as_ref();
-    speaker.routes.iter().filter(move |it| bgp.is_some_and(|bgp| carries(bgp, peer, it.is_ipv4())))
+/// Whether the session with `peer` has a route to `address` to announce.
+pub fn announces(speaker: &Speaker, peer: IpAddr, address: IpAddr) -> bool {
+    speaker.routes.contains(&address)
+        && speaker.network.bgp.as_ref().is_some_and(|bgp| carries(bgp, peer, address.is_ipv4()))
 }
 
 /// A session carries its own family, and the other too if no peer is of that.

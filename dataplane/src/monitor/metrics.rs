@@ -196,6 +196,7 @@ fn sync(sheet: &mut Sheet, status: &SyncStatus, mut peers: Vec<PeerRow>) {
         gauges "sidelane_sync_waiting_records" "Peers' records that name what isn't here": row.waiting,
         counters "sidelane_sync_refused_records" "Peers' records that found no room": row.refused,
         counters "sidelane_sync_conflicts" "Flows that replicas had on different backends": row.conflicts,
+        counters "sidelane_sync_repairs" "Snapshots sent because a peer's digest stayed different": row.repairs,
     });
     peers.retain(|peer| peer.state != "self");
     families!(sheet, peers, |row| [("peer", row.address.clone())], {

@@ -61,17 +61,17 @@ impl Presence {
     }
 
     pub fn owners(&self) -> Vec<OwnerRow> {
-        self.claimant.lock().rows()
+        let mut rows = self.claimant.lock().rows();
+        self.bgp.mark_unannounced(&mut rows);
+        rows
     }
 }
 
 impl Dataplane {
-    /// Why it wants no traffic, apart from its links.
+    /// Why it wants no traffic, apart from its links and its peers' flows.
     pub(super) fn obstacle(&self) -> Option<&'static str> {
         if self.presence.is_leaving.load(Relaxed) {
             Some("it is stopping")
-        } else if self.sync.as_ref().is_some_and(|sync| !sync.is_loaded()) {
-            Some("it has not loaded its peers' flows yet")
         } else {
             self.presence.is_stuck.load(Relaxed).then_some("a worker is stuck")
         }

@@ -1,5 +1,7 @@
 //! Whether this balancer could take over from another. A rolling update waits for that.
 
+use sidelane_engine::ownership::LACKS_FLOWS;
+
 use super::Dataplane;
 use crate::ports::is_on;
 
@@ -11,6 +13,9 @@ impl Dataplane {
             reasons.push("forwarding has been stopped; `start` it in the shell".into());
         }
         reasons.extend(self.obstacle().map(Into::into));
+        if self.sync.as_ref().is_some_and(|sync| !sync.is_loaded()) {
+            reasons.push(LACKS_FLOWS.into());
+        }
         let balancer = self.balancer.lock();
         for port in &self.ports.facts {
             if port.link.queues() == 0 {

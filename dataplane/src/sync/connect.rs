@@ -37,7 +37,12 @@ pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 }
 
 async fn in_time<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    let late = |_| io::Error::other(format!("no answer within {} s", PATIENCE.as_secs()));
+    let late = |_| {
+        io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("no answer within {} s", PATIENCE.as_secs()),
+        )
+    };
     tokio::time::timeout(PATIENCE, work).await.map_err(late)?
 }
 
@@ -107,14 +112,18 @@ async fn resolve(peer: String, default_port: u16) -> (String, Result<Vec<SocketA
 async fn dial(hub: Arc<Hub>, address: SocketAddr) {
     let mut complaint = String::new();
     loop {
-        let ending = call(&hub, address, || complaint.clear()).await;
+        let (was_taken, ending) = match in_time(TcpStream::connect(address)).await {
+            Ok(stream) => (true, call(&hub, address, stream, || complaint.clear()).await),
+            Err(error) => (false, error.into()),
+        };
         let (outcome, pause) = if let Ending::Fault(Fault::Itself) = ending {
             (Dial::Itself, RESOLVE_AGAIN)
         } else {
             if std::mem::replace(&mut complaint, ending.to_string()) != complaint {
                 tracing::warn!("peer {address} is down: {complaint}");
             }
-            (Dial::Down(complaint.clone()), REDIAL)
+            let outcome = if was_taken && !ending.is_refusal() { Dial::Cut } else { Dial::Down };
+            (outcome(complaint.clone()), REDIAL)
         };
         let is_itself = outcome == Dial::Itself;
         hub.roster.lock().dials.insert(address, outcome);
@@ -132,10 +141,9 @@ async fn dial(hub: Arc<Hub>, address: SocketAddr) {
     }
 }
 
-/// Makes one connection and runs it to its end. `on_up` is called once it has lasted a moment.
-async fn call(hub: &Hub, address: SocketAddr, on_up: impl FnOnce()) -> Ending {
+/// Runs one connection to its end. `on_up` is called once it has lasted a moment.
+async fn call(hub: &Hub, address: SocketAddr, stream: TcpStream, on_up: impl FnOnce()) -> Ending {
     let connected = async {
-        let stream = in_time(TcpStream::connect(address)).await?;
         stream.set_nodelay(true)?;
         in_time(hub.tls.connect(stream)).await
     };

@@ -22,6 +22,18 @@ pub enum Ending {
     Io(io::Error),
 }
 
+impl Ending {
+    /// Whether the other end is no peer of ours, so that calling again is unlikely to help.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Closed | Self::Fault(Fault::Silent | Fault::Slow) => false,
+            Self::Fault(_) => true,
+            // That is the kind of what TLS objects to.
+            Self::Io(error) => error.kind() == io::ErrorKind::Other,
+        }
+    }
+}
+
 impl From<io::Error> for Ending {
     fn from(error: io::Error) -> Self {
         if error.kind() == io::ErrorKind::UnexpectedEof { Self::Closed } else { Self::Io(error) }

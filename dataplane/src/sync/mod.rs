@@ -19,7 +19,7 @@ use roster::Roster;
 use sidelane_api::config::FlowSync;
 use sidelane_api::messages::{PeerRow, SyncStatus};
 use sidelane_api::validate::Problem;
-use sidelane_engine::replication::{Replica, Settings};
+use sidelane_engine::replication::{Progress, Replica, Settings};
 use sidelane_engine::{Balancer, Time};
 use tls::Tls;
 use tokio::sync::Notify;
@@ -115,18 +115,28 @@ impl Hub {
 }
 
 async fn tick(hub: Arc<Hub>) {
+    let mut before = Progress::Loading;
     loop {
-        let (pause, is_loaded) = {
+        let (pause, progress) = {
             let roster = hub.roster.lock();
             hub.with_replica(|replica, now| {
-                if !replica.is_loaded() {
+                if replica.progress() != Progress::Current {
                     replica.set_search(roster.search());
                 }
-                (replica.tick(now), replica.is_loaded())
+                (replica.tick(now), replica.progress())
             })
         };
-        if is_loaded && !hub.is_loaded.swap(true, Relaxed) {
-            tracing::info!("has the flows of the peers that could be reached");
+        hub.is_loaded.store(progress >= Progress::Overdue, Relaxed);
+        match (std::mem::replace(&mut before, progress), progress) {
+            (before, now) if before == now => {}
+            (_, Progress::Current) => {
+                tracing::info!("has the flows of the peers that could be reached")
+            }
+            (_, Progress::Overdue) => tracing::warn!(
+                "still lacks a peer's flows, and waits no longer; see `sidelane show peers`"
+            ),
+            (Progress::Loading, _) => {}
+            _ => tracing::info!("has been away; fetching the peers' flows again"),
         }
         if pause.is_zero() {
             tokio::task::yield_now().await;
@@ -140,7 +150,7 @@ async fn tick(hub: Arc<Hub>) {
 pub struct FlowSyncer(Arc<Hub>);
 
 impl FlowSyncer {
-    /// Whether the peers' flows are in, so that traffic may be attracted. It stays so.
+    /// Whether the peers' flows are in, since the start or the last absence.
     pub fn is_loaded(&self) -> bool {
         self.0.is_loaded.load(Relaxed)
     }

@@ -13,6 +13,8 @@ pub enum Dial {
     Connecting,
     Open(Link),
     Down(String),
+    /// It took the call, and the connection broke or stalled. So it may well be alive.
+    Cut(String),
     Itself,
 }
 
@@ -43,6 +45,8 @@ impl Roster {
             || self.dials.values().any(|dial| *dial == Dial::Connecting)
         {
             Search::Connecting
+        } else if self.dials.values().any(|dial| matches!(dial, Dial::Cut(_))) {
+            Search::Interrupted
         } else {
             Search::Done
         }
@@ -64,7 +68,7 @@ impl Roster {
                     row
                 }
                 Dial::Connecting | Dial::Open(_) => bare("connecting", None),
-                Dial::Down(error) => bare("down", Some(error)),
+                Dial::Down(error) | Dial::Cut(error) => bare("down", Some(error)),
                 Dial::Itself => continue,
             };
             rows.push(PeerRow { address: address.to_string(), ..row });

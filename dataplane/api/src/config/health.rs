@@ -26,6 +26,9 @@ pub struct HealthCheck {
     /// The failures in a row after which a backend fails.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fall: Option<u8>,
+    /// With fewer backends that pass, BGP withdraws the service's VIPs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_ready: Option<u32>,
 }
 
 impl HealthCheck {
@@ -47,6 +50,10 @@ impl HealthCheck {
 
     pub fn fall(&self) -> u8 {
         self.fall.unwrap_or(3)
+    }
+
+    pub fn min_ready(&self) -> u32 {
+        self.min_ready.unwrap_or(1)
     }
 
     /// The protocol of the probes, if they go to a port.

@@ -78,8 +78,8 @@ impl Purge<'_> {
     fn of<K: Words, V: Words>(self, table: &Table<K, V>, id: fn(K, V) -> u64) {
         for (key, meta, value) in table.entries(self.slice) {
             if self.associations.contains(&id(key, value)) {
-                let removed = remove(table.place(self.kind.keying().owner(meta), key));
-                self.cx.count(removed.filter(|_| self.kind.lists_connections()), None);
+                let place = table.place(self.kind.keying().owner(meta), key);
+                remove_everywhere(self.cx, self.kind, table, place);
             }
         }
     }
@@ -100,18 +100,39 @@ fn forget<A: Address>(
     let network = cx.tables.networks.named(&row.network)?.id;
     let frontend = cx.tables.index.frontend_of(network, &flow)?;
     // The client's affinity would lead the flow straight back to its backend.
-    remove(affinity::place(cx, frontend.service, source));
+    let own = cx.records.of::<A>();
+    remove_everywhere(
+        cx,
+        Kind::Affinity(A::FAMILY),
+        &own.affinity,
+        affinity::place(cx, frontend.service, source),
+    );
     if row.protocol == Protocol::Sctp {
         flush.associations.insert(sctp::place(cx, frontend.id, &flow).find()?.value.id);
     } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation {
-        cx.count(remove(nat::place(cx, frontend.id, &flow)), None);
+        remove_everywhere(cx, Kind::Nat(A::FAMILY), &own.nat, nat::place(cx, frontend.id, &flow));
         remove(nat::reply_place(cx, network, &translated));
     } else {
-        cx.count(remove(flow::place(cx, frontend.id, &flow)), None);
+        let place = flow::place(cx, frontend.id, &flow);
+        remove_everywhere(cx, Kind::Flows(A::FAMILY), &own.flows, place);
     }
     Some(())
 }
 
-fn remove<K: Words, V: Words>(place: Place<K, V>) -> Option<Meta> {
-    std::iter::from_fn(|| place.find()).find(Entry::remove).map(|entry| entry.meta)
+/// Here, and with flow sync on the other replicas.
+fn remove_everywhere<K: Words, V: Words>(
+    cx: &Context,
+    kind: Kind,
+    table: &Table<K, V>,
+    place: Place<K, V>,
+) {
+    let key = place.key();
+    if let Some((meta, value)) = remove(place) {
+        cx.count(kind.lists_connections().then_some(meta), None);
+        cx.outlet.note_flushed(kind, meta, table.to_cells(key, value));
+    }
+}
+
+fn remove<K: Words, V: Words>(place: Place<K, V>) -> Option<(Meta, V)> {
+    std::iter::from_fn(|| place.find()).find(Entry::remove).map(|entry| (entry.meta, entry.value))
 }

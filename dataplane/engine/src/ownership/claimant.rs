@@ -6,13 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
 use sidelane_api::config::{self, Announce, Mac};
 use sidelane_api::messages::OwnerRow;
 
+use super::attendance::Attendance;
 use super::election::{Action, Condition, Election};
 use super::exchange::LONGEST_FRAME;
 use super::heartbeat::{Heartbeat, Key, Sender, Unreadable};
@@ -22,17 +23,19 @@ use super::{Diverted, rows};
 use crate::Time;
 use crate::balancer::Announcer;
 use crate::rcu::Reader;
+use crate::replication::{ELECTION_BITS, PAUSE, Progress, Rivals};
 use crate::snapshot::{Claims, Network, NetworkId, Networks, Tables};
 use crate::steer::Shared;
 use crate::wire::ethernet;
 
 /// Reading a snapshot takes a moment for each service, so changes to many are read less often.
 const SERVICES_A_MILLISECOND: usize = 20;
+pub const LACKS_FLOWS: &str = "it has not loaded its peers' flows yet";
 
 pub struct Identity {
     /// Shown to people, on the other replicas.
     pub name: String,
-    /// Random, and new for each process.
+    /// Random, and new for each process. Flow sync's id takes its place, if there is one.
     pub incarnation: u64,
     /// With one, flows are taken to be copied to the peers.
     pub key: Option<Key>,
@@ -104,6 +107,10 @@ pub(super) struct Member {
     pub routed: BTreeMap<IpAddr, Option<&'static str>>,
     /// Why it wants no traffic here.
     pub obstacle: Option<&'static str>,
+    /// Why it announces no VIP by BGP.
+    pub routing_obstacle: Option<&'static str>,
+    pub is_behind: bool,
+    attendance: Attendance,
     /// What [`Fitness::links`] last said of its port.
     link: Option<u64>,
 }
@@ -111,7 +118,8 @@ pub(super) struct Member {
 impl Member {
     /// What BGP announces. NAT addresses on the link are found by ARP.
     pub fn routes(&self, network: &Network) -> impl Iterator<Item = IpAddr> {
-        let vips = self.routed.iter().filter(|(_, why_not)| why_not.or(self.obstacle).is_none());
+        let vips =
+            self.routed.iter().filter(|(_, why_not)| why_not.or(self.routing_obstacle).is_none());
         let is_on_link =
             |address| network.config.addresses.iter().any(|own| own.contains(&address));
         let sources = self
@@ -135,6 +143,7 @@ struct State {
     networks: Arc<Networks>,
     claims: Arc<Claims>,
     generation: Option<u64>,
+    unhealthy: Arc<BTreeSet<String>>,
     next_reading: Time,
     members: BTreeMap<NetworkId, Member>,
     /// How many elections it has begun. Each has an incarnation of its own.
@@ -149,12 +158,14 @@ struct State {
 impl Claimant {
     pub(crate) fn new(reader: Reader<Tables>, shared: Arc<Shared>, identity: Identity) -> Self {
         shared.neighbors.exchange.is_alone.store(identity.key.is_none(), Relaxed);
+        *shared.outlet.currency.rivals() = Rivals::Unknown;
         let state = State {
             shared,
             identity,
             networks: Arc::default(),
             claims: Arc::default(),
             generation: None,
+            unhealthy: Arc::default(),
             next_reading: Time::default(),
             members: BTreeMap::new(),
             elections: 0,
@@ -192,7 +203,12 @@ impl Claimant {
             .announcer
             .tick(tables, now, &mut |port, frame| effect(Effect::Announce { port, frame }));
         let has_peers = state.members.values().any(|member| member.election.has_peers());
-        exchange.is_alone.store(!has_peers && fitness.obstacle.is_none(), Relaxed);
+        let progress = state.report_rivals(now);
+        let is_welcome = fitness.obstacle.is_none() && progress == Progress::Current;
+        exchange.is_alone.store(!has_peers && is_welcome, Relaxed);
+        let has_sync = state.identity.key.is_some();
+        let expiry = if has_sync && has_peers { (now + PAUSE).as_millis() } else { u64::MAX };
+        exchange.claims_expire.store(expiry, Release);
         self.reader.park();
         std::mem::take(&mut state.has_news)
     }
@@ -252,11 +268,13 @@ impl State {
     /// Takes in a new snapshot.
     fn follow(&mut self, tables: &Tables, now: Time, effect: &mut dyn FnMut(Effect)) {
         let has_same_addresses = Arc::ptr_eq(&self.claims, &tables.claims);
-        if has_same_addresses
-            && (self.generation == Some(tables.generation) || now < self.next_reading)
-        {
+        let unhealthy = self.shared.neighbors.exchange.unhealthy();
+        let is_same =
+            self.generation == Some(tables.generation) && Arc::ptr_eq(&self.unhealthy, &unhealthy);
+        if has_same_addresses && (is_same || now < self.next_reading) {
             return;
         }
+        self.unhealthy = unhealthy;
         let pause = tables.services.len() / SERVICES_A_MILLISECOND;
         self.next_reading = now + Duration::from_millis(pause as u64);
         (self.generation, self.has_news) = (Some(tables.generation), true);
@@ -275,17 +293,31 @@ impl State {
                 }
             });
         }
-        for (id, offers) in offers(tables) {
+        for (id, offers) in offers(tables, &self.unhealthy) {
             let member = self.members.entry(id).or_insert_with(|| {
                 self.elections += 1;
                 let network = &tables.networks[id];
-                let incarnation = self.identity.incarnation.wrapping_add(self.elections);
+                let incarnation =
+                    self.shared.outlet.currency.id().unwrap_or(self.identity.incarnation)
+                        ^ self.elections & ELECTION_BITS;
                 let own = Sender { mac: network.mac.mac(), incarnation };
                 let page =
                     Heartbeat::bids_within(network.mtu.min(LONGEST_FRAME - ethernet::TAGGED));
                 let election = Election::new(own, self.identity.name.clone(), page);
-                Member { election, routed: BTreeMap::new(), obstacle: None, link: None }
+                Member {
+                    election,
+                    routed: BTreeMap::new(),
+                    obstacle: None,
+                    routing_obstacle: None,
+                    is_behind: false,
+                    attendance: Attendance::default(),
+                    link: None,
+                }
             });
+            let was_announced = |vip| member.routed.get(vip) == Some(&None);
+            if offers.routed.iter().any(|(vip, why_not)| why_not.is_some() && was_announced(vip)) {
+                self.shared.outlet.currency.hurry();
+            }
             member.routed = offers.routed;
             member.election.offer(&offers.elected, now);
             if !keeps_quiet(&tables.networks[id], &self.identity) {
@@ -296,20 +328,56 @@ impl State {
     }
 
     fn assess(&mut self, fitness: &Fitness, now: Time) {
+        let currency = &self.shared.outlet.currency;
         for (&id, member) in &mut self.members {
-            let link = fitness.links[self.networks[id].port];
-            let (condition, obstacle) = match (link, fitness.obstacle) {
+            let network = &self.networks[id];
+            let link = fitness.links[network.port];
+            let is_fit = link.is_some() && fitness.obstacle.is_none();
+            if let Some(absence) =
+                member.attendance.mark(is_fit, network.config.bgp.as_ref(), currency, now)
+            {
+                member.election.come_back(absence, now);
+            }
+            let progress = member.attendance.progress(currency);
+            let loading = (progress == Progress::Loading).then_some(LACKS_FLOWS);
+            let (condition, obstacle) = match (link, fitness.obstacle.or(loading)) {
                 (None, _) => (Condition::LinkDown, Some("the link is down")),
                 (_, Some(obstacle)) => (Condition::Yielding, Some(obstacle)),
                 (_, None) => (Condition::Able, None),
             };
             member.election.set_condition(condition, now);
-            self.has_news |= std::mem::replace(&mut member.obstacle, obstacle) != obstacle;
+            if !is_fit && member.obstacle.is_none() {
+                currency.hurry();
+            }
+            (member.obstacle, member.is_behind) = (obstacle, progress != Progress::Current);
+            member.election.set_behind(member.is_behind);
+            let routing =
+                obstacle.or((!member.attendance.may_announce(currency)).then_some(LACKS_FLOWS));
+            self.has_news |= std::mem::replace(&mut member.routing_obstacle, routing) != routing;
             // The link may have been down too briefly to be seen so.
             if std::mem::replace(&mut member.link, link) != link {
                 member.election.announce_again();
             }
         }
+    }
+
+    /// While flow sync is catching up, tells it which peers it must hear from.
+    fn report_rivals(&self, now: Time) -> Progress {
+        let currency = &self.shared.outlet.currency;
+        let each = self.members.values().map(|member| member.attendance.progress(currency));
+        let progress = each.fold(currency.progress(currency.latest()), Progress::min);
+        if progress != Progress::Current && self.generation > Some(0) {
+            let heard = self.members.values().map(|member| member.election.current_rivals(now));
+            let rivals = heard.collect::<Option<Vec<_>>>().map(|heard| {
+                heard
+                    .into_iter()
+                    .flatten()
+                    .map(|rival| rival.incarnation & !ELECTION_BITS)
+                    .collect()
+            });
+            *currency.rivals() = rivals.map_or(Rivals::Unknown, Rivals::Heard);
+        }
+        progress
     }
 
     fn hear(&mut self, diverted: &Diverted, now: Time, effect: &mut dyn FnMut(Effect)) {
@@ -367,6 +435,9 @@ impl State {
                 for (&address, seat) in member.election.seats() {
                     self.claims.set(id, address, seat.tenure.answers());
                 }
+            }
+            if !given_up.is_empty() {
+                self.shared.outlet.currency.hurry();
             }
             if !taken.is_empty() || !given_up.is_empty() {
                 effect(Effect::Moved { network: name, taken: &taken, given_up: &given_up });

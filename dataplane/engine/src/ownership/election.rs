@@ -8,6 +8,8 @@
 //!    may both answer for a moment, but an address is never left to one that doesn't take it.
 //! 3. Announce it again whenever another's bid for it changes, since that one may have announced it.
 //!
+//! A replica that lacks some of its peers' flows bids nothing where a better one is heard.
+//!
 //! Nothing is acknowledged: whatever is lost is said again.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +20,7 @@ use sidelane_api::config::Mac;
 
 use super::heartbeat::{Bid, Heartbeat, Sender};
 use super::pager::Pager;
-use super::roster::{Departure, Roster};
+use super::roster::{Departure, Roster, SILENCE};
 use crate::Time;
 use crate::address::family;
 
@@ -30,6 +32,8 @@ pub const REFRESH: Duration = Duration::from_secs(30);
 /// The rank of the one NAT address of each family that a replica wants most. Without it, the hash
 /// would often leave a replica with none.
 const FAVOURITE: u8 = 2;
+/// The highest rank of a VIP that has no merit.
+const MERITLESS: u8 = 2;
 
 /// An address that this replica is configured to serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +106,8 @@ pub struct Seat {
     is_listening: bool,
     /// Neighbours may have been told another MAC.
     is_disturbed: bool,
+    /// It held the address before a brief absence, and nobody is known to have taken it.
+    is_incumbent: bool,
 }
 
 impl Seat {
@@ -115,12 +121,28 @@ impl Seat {
         self.rivals.iter().any(|(_, bid)| bid.rank > 0)
     }
 
+    /// For a replica that is behind and would bid `rank`: whether a rival has more of the
+    /// address's flows, and can serve them.
+    fn has_better_rival(&self, rank: u8) -> bool {
+        let least = if rank > MERITLESS { MERITLESS + 1 } else { 1 };
+        self.rivals.iter().any(|(_, rival)| {
+            rival.rank >= least
+                && match (rival.holds, rival.is_behind) {
+                    (true, false) => true,
+                    (true, true) => !self.bid.holds,
+                    (false, false) => !self.bid.holds && !self.is_incumbent,
+                    (false, true) => false,
+                }
+        })
+    }
+
     /// Sets or withdraws a rival's bid, and tells whether that changed it.
     fn set_rival(&mut self, sender: Sender, bid: Option<Bid>) -> bool {
         let at = self.rivals.iter().position(|&(rival, _)| rival == sender);
         let before = at.map(|at| self.rivals.swap_remove(at).1);
         self.rivals.extend(bid.map(|bid| (sender, bid)));
         self.is_disturbed |= before != bid;
+        self.is_incumbent &= !bid.is_some_and(|bid| bid.holds);
         before != bid
     }
 }
@@ -128,6 +150,9 @@ impl Seat {
 pub struct Election {
     own: Sender,
     condition: Condition,
+    is_behind: bool,
+    /// Until when it is too early to say which replicas there are.
+    listens_until: Option<Time>,
     seats: BTreeMap<IpAddr, Seat>,
     nat_sources: Vec<IpAddr>,
     /// By family: whether it has a NAT address to itself.
@@ -146,6 +171,8 @@ impl Election {
         Self {
             own,
             condition: Condition::Able,
+            is_behind: false,
+            listens_until: None,
             seats: BTreeMap::new(),
             nat_sources: Vec::new(),
             translates: [false; 2],
@@ -194,7 +221,9 @@ impl Election {
                 listens_until: now + LISTENING,
                 is_listening: true,
                 is_disturbed: false,
+                is_incumbent: false,
             };
+            self.listens_until.get_or_insert(seat.listens_until);
             self.wakeups.insert((seat.listens_until, address));
             self.seats.insert(address, seat);
             self.unsettled.insert(address);
@@ -219,6 +248,36 @@ impl Election {
                 self.wakeups.insert((seat.listens_until, address));
             }
         }
+    }
+
+    /// Says whether this replica lacks some of its peers' flows.
+    pub fn set_behind(&mut self, is_behind: bool) {
+        if std::mem::replace(&mut self.is_behind, is_behind) != is_behind {
+            self.unsettled.extend(self.seats.keys());
+        }
+    }
+
+    /// After an absence, others may hold its addresses, and would let go if it still claimed to.
+    /// So it holds nothing, and listens.
+    pub fn come_back(&mut self, absence: Duration, now: Time) {
+        self.listens_until = Some(now + LISTENING);
+        for (&address, seat) in &mut self.seats {
+            let held = std::mem::take(&mut seat.bid.holds);
+            seat.is_incumbent = (held || seat.is_incumbent) && absence < 2 * SILENCE;
+            seat.listens_until = now + LISTENING;
+            self.wakeups.insert((seat.listens_until, address));
+            self.unsettled.insert(address);
+            self.pager.changed(address);
+        }
+    }
+
+    /// The replicas that are heard and have all flows, or `None` if it is too early to say.
+    pub fn current_rivals(&self, now: Time) -> Option<impl Iterator<Item = Sender>> {
+        let bids = self.seats.values().flat_map(|seat| &seat.rivals);
+        let current = bids.filter(|(_, bid)| bid.rank > 0 && !bid.is_behind);
+        self.listens_until
+            .is_none_or(|until| until <= now)
+            .then_some(current.map(|&(rival, _)| rival))
     }
 
     /// From now on it announces what it holds every [`REFRESH`].
@@ -346,7 +405,8 @@ impl Election {
             Purpose::FullNatVip if !is_tied && !self.translates[family(address)] => 2 * merit + 1,
             _ => 2 * merit + 2,
         };
-        let mut bid = Bid { rank, is_tied, ..seat.bid };
+        let rank = if self.is_behind && seat.has_better_rival(rank) { 0 } else { rank };
+        let mut bid = Bid { rank, is_tied, is_behind: self.is_behind, ..seat.bid };
         let own = bid.strength(self.own, address);
         let mut stronger =
             seat.rivals.iter().filter(|(rival, it)| it.strength(*rival, address) > own);
@@ -356,16 +416,20 @@ impl Election {
         } else {
             rank > 0 && !seat.is_listening && stronger.next().is_none()
         };
+        seat.is_incumbent &= seat.is_listening;
         let takes = bid.holds && !seat.bid.holds;
         bid.term = bid.term.wrapping_add(takes.into());
         if std::mem::replace(&mut seat.bid, bid) != bid {
             self.pager.changed(address);
         }
 
+        // One that was deaf for a while has lost its rivals, which may well be there.
+        let is_alone =
+            seat.rivals.is_empty() && (!self.is_behind || self.roster.has_never_had_peers());
         let to = match bid.holds {
             true if seat.rivals.iter().any(|(_, rival)| rival.holds) => Tenure::Contested,
             true => Tenure::Sole,
-            false if rank > 0 && seat.rivals.is_empty() => Tenure::Provisional,
+            false if rank > 0 && is_alone => Tenure::Provisional,
             false => Tenure::None,
         };
         let from = std::mem::replace(&mut seat.tenure, to);

@@ -1,11 +1,14 @@
-//! What workers and the [`Claimant`](super::Claimant) pass to each other.
+//! What workers, health checks and the [`Claimant`](super::Claimant) pass to each other.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 use arrayvec::ArrayVec;
 use crossbeam_queue::ArrayQueue;
 
+use crate::Time;
 use crate::snapshot::NetworkId;
 
 /// Of heartbeats, and of what goes to and from the kernel: 1,500 bytes under a VLAN tag.
@@ -25,11 +28,29 @@ pub struct Exchange {
     pub(super) is_alone: AtomicBool,
     /// The frames that the replica has sent.
     pub(super) generated: AtomicU64,
+    /// Until when the claims hold, in milliseconds. Workers wake from a pause before the claimant.
+    pub(super) claims_expire: AtomicU64,
+    /// The services of which fewer backends than `min_ready` pass. Workers never take this lock.
+    unhealthy: Mutex<Arc<BTreeSet<String>>>,
 }
 
 impl Exchange {
     pub fn is_alone(&self) -> bool {
         self.is_alone.load(Relaxed)
+    }
+
+    pub fn claims_hold(&self, now: Time) -> bool {
+        now.as_millis() < self.claims_expire.load(Acquire)
+    }
+
+    pub(super) fn unhealthy(&self) -> Arc<BTreeSet<String>> {
+        self.unhealthy.lock().expect("nothing panics under the lock").clone()
+    }
+
+    pub fn set_unhealthy(&self, services: BTreeSet<String>) {
+        if *self.unhealthy() != services {
+            *self.unhealthy.lock().expect("nothing panics under the lock") = services.into();
+        }
     }
 
     pub fn generated(&self) -> u64 {
@@ -44,6 +65,8 @@ impl Default for Exchange {
             routing: ArrayQueue::new(128),
             is_alone: AtomicBool::new(true),
             generated: AtomicU64::new(0),
+            claims_expire: AtomicU64::new(u64::MAX),
+            unhealthy: Mutex::default(),
         }
     }
 }

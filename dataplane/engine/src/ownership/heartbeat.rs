@@ -15,6 +15,7 @@ const SIGNED: u8 = 1;
 /// The flags of a bid.
 const HOLDS: u8 = 1;
 const TIED: u8 = 2;
+const BEHIND: u8 = 4;
 
 /// The magic, version, flags, MAC, incarnation and sequence number.
 const HEADER: usize = 4 + 1 + 1 + 6 + 8 + 8;
@@ -46,6 +47,8 @@ pub struct Bid {
     /// Tied addresses all have one score, and so one winner.
     pub is_tied: bool,
     pub holds: bool,
+    /// The sender lacks some of its peers' flows.
+    pub is_behind: bool,
     /// Counts the times that it took the address, so that a brief spell can't go unnoticed.
     pub term: u8,
 }
@@ -120,7 +123,9 @@ impl Heartbeat {
         out.extend((self.bids.len() as u16).to_be_bytes());
         for &(address, bid) in &self.bids {
             write_address(address, out);
-            let flags = (u8::from(bid.holds) * HOLDS) | (u8::from(bid.is_tied) * TIED);
+            let flags = (u8::from(bid.holds) * HOLDS)
+                | (u8::from(bid.is_tied) * TIED)
+                | (u8::from(bid.is_behind) * BEHIND);
             out.extend([bid.rank, flags, bid.term]);
         }
         if let Some(Key(key)) = key {
@@ -171,7 +176,8 @@ impl Reader<'_> {
 
     fn bid(&mut self) -> Option<(IpAddr, Bid)> {
         let (address, [rank, flags, term]) = (self.address()?, self.array()?);
-        Some((address, Bid { rank, is_tied: flags & TIED != 0, holds: flags & HOLDS != 0, term }))
+        let [is_tied, holds, is_behind] = [TIED, HOLDS, BEHIND].map(|flag| flags & flag != 0);
+        Some((address, Bid { rank, is_tied, holds, is_behind, term }))
     }
 
     fn heartbeat(&mut self) -> Option<Heartbeat> {
@@ -203,7 +209,7 @@ mod tests {
             sequence: 9,
             name: "lb".into(),
             range: [192, 0, 2, 0].into()..=address,
-            bids: vec![(address, Bid { rank: 6, is_tied: false, holds: true, term: 3 })],
+            bids: vec![(address, Bid { rank: 6, holds: true, term: 3, ..Bid::default() })],
         }
     }
 

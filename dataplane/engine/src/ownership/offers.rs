@@ -1,6 +1,6 @@
 //! Reads from a snapshot which addresses this replica has to offer, and how well it serves them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use sidelane_api::config::{Announce, Mode};
@@ -26,17 +26,21 @@ pub struct Offers {
 struct Users {
     with_backends: bool,
     without_backends: bool,
+    healthy: bool,
     dnat: bool,
     full_nat: bool,
 }
 
-pub fn offers(tables: &Tables) -> BTreeMap<NetworkId, Offers> {
+/// `unhealthy` are the services of which fewer backends than `min_ready` pass.
+pub fn offers(tables: &Tables, unhealthy: &BTreeSet<String>) -> BTreeMap<NetworkId, Offers> {
     let mut vips = BTreeMap::<_, Users>::new();
     for service in tables.services.iter().flatten() {
         for &vip in service.config.vips.iter().filter(|&&vip| is_unicast(vip)) {
             let users = vips.entry((service.network, vip)).or_default();
             users.with_backends |= !service.backends.is_empty();
             users.without_backends |= service.backends.is_empty();
+            users.healthy |=
+                !service.backends.is_empty() && !unhealthy.contains(&service.config.name);
             users.dnat |= service.config.mode == Mode::Dnat;
             users.full_nat |= service.config.mode == Mode::FullNat;
         }
@@ -64,7 +68,8 @@ pub fn offers(tables: &Tables) -> BTreeMap<NetworkId, Offers> {
         } else if tables.networks[network].config.announce == Announce::Bgp
             && !tables.networks[network].has_address(vip)
         {
-            offers.routed.insert(vip, obstacle);
+            let sickness = "fewer backends than `min_ready` pass the health check";
+            offers.routed.insert(vip, obstacle.or((!users.healthy).then_some(sickness)));
         }
     }
     for network in tables.networks.iter() {

@@ -10,13 +10,16 @@ use sidelane_api::config::Protocol;
 use crate::address::Address;
 use crate::neighbors::{Event, Neighbor, Neighbors};
 use crate::snapshot::Network;
+use crate::wire::checksum::Sum;
 use crate::wire::ip::Datagram;
-use crate::wire::transport::Flow;
-use crate::wire::{ethernet, tcp};
+use crate::wire::transport::{Flow, Ports};
+use crate::wire::{ethernet, tcp, translate};
 
 const BGP: u16 = 179;
 /// Over one hop (RFC 5881), and over several (RFC 5883).
 const BFD: [u16; 2] = [3784, 4784];
+/// BFD's source ports, 49152 to 65535 (RFC 5881 section 4), are those with these bits set.
+const BFD_SOURCE: u16 = 0xc000;
 
 /// What becomes of the kernel's TCP resets.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,9 +63,10 @@ pub fn outward(
     resets: Resets,
 ) -> Option<Vec<u8>> {
     let link = ethernet::Header::parse(frame).ok()?;
+    let frame = &mut frame.to_vec();
     let peer = match link.ethertype {
-        ethernet::IPV4 => peer::<Ipv4Addr>(network, frame, link.length(), resets),
-        ethernet::IPV6 => peer::<Ipv6Addr>(network, frame, link.length(), resets),
+        ethernet::IPV4 => admit::<Ipv4Addr>(network, frame, link.length(), resets),
+        ethernet::IPV6 => admit::<Ipv6Addr>(network, frame, link.length(), resets),
         _ => None,
     };
     let neighbor = Neighbor { network: network.id, address: network.next_hop(peer?)? };
@@ -74,16 +78,23 @@ pub fn outward(
     Some([&header.frame(), &frame[link.length()..]].concat())
 }
 
-fn peer<A: Address>(
+/// The peer to which the frame may go. BIRD sends BFD from any port that the kernel gives it, which
+/// some routers refuse. Nothing answers to that port, so it is changed here.
+fn admit<A: Address>(
     network: &Network,
-    frame: &[u8],
+    frame: &mut [u8],
     start: usize,
     resets: Resets,
 ) -> Option<IpAddr> {
     let datagram = Datagram::<A>::parse(frame, start).ok()?;
-    let is_reset = Flow::of(&datagram, frame)?.protocol == Protocol::Tcp
-        && tcp::is_reset(datagram.payload_in(frame));
+    let Flow { protocol, ports, .. } = Flow::of(&datagram, frame)?;
+    let is_reset = protocol == Protocol::Tcp && tcp::is_reset(datagram.payload_in(frame));
     let passes = is_routing(network, &datagram, frame, datagram.destination, datagram.source)
         && !(is_reset && resets == Resets::Drop);
+    if passes && protocol == Protocol::Udp {
+        let ports = Ports::new(ports.source() | BFD_SOURCE, ports.destination());
+        let length = datagram.payload_in(frame).len();
+        translate::ports(&mut frame[datagram.payload..], protocol, ports, Sum::default(), length);
+    }
     passes.then(|| datagram.destination.into())
 }

@@ -9,7 +9,7 @@ use super::pager::INTERVAL;
 use crate::Time;
 
 /// Five heartbeats in a row may be lost, and a take-over still has time to spare within a second.
-const SILENCE: Duration = Duration::from_millis(600);
+pub const SILENCE: Duration = Duration::from_millis(600);
 const MOST_PEERS: usize = 128;
 const MOST_STRANGERS: usize = 16;
 
@@ -87,6 +87,10 @@ impl Roster {
         let silent = self.strangers.extract_if(.., |(_, heard)| *heard + SILENCE <= now);
         departures.extend(silent.map(|_| Departure::Stranger));
         departures
+    }
+
+    pub fn has_never_had_peers(&self) -> bool {
+        self.peers.is_empty()
     }
 
     pub fn has_live_peers(&self) -> bool {

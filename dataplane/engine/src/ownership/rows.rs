@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use sidelane_api::messages::{OwnerRow, ReplicaName};
 
-use super::claimant::Member;
+use super::claimant::{LACKS_FLOWS, Member};
 use super::election::{Purpose, Seat, Tenure};
 use crate::snapshot::Network;
 
@@ -21,19 +21,21 @@ pub fn of(network: &Network, member: &Member, own_name: &str) -> Vec<OwnerRow> {
     };
     let elected = |(&address, seat): (&IpAddr, &Seat)| {
         let role = if seat.offer.purpose == Purpose::NatSource { "nat" } else { "vip" };
+        let defers = member.is_behind && !seat.tenure.answers();
+        let obstacle = member.obstacle.or(defers.then_some(LACKS_FLOWS));
         let state = match seat.tenure {
             Tenure::Sole | Tenure::Contested => "owner",
-            _ if member.obstacle.is_some() => "withdrawn",
+            _ if obstacle.is_some() => "withdrawn",
             _ if seat.is_listening() => "listening",
             _ => "standby",
         };
-        let mut row = row(address, role, state, member.obstacle);
+        let mut row = row(address, role, state, obstacle);
         let rivals = seat.rivals.iter().map(|&(rival, bid)| {
             let name = ReplicaName { name: member.election.name_of(rival).into(), mac: rival.mac };
             (name, bid.holds, bid.rank > 0)
         });
         let mut all: Vec<_> = rivals.collect();
-        all.push((own.clone(), seat.tenure.holds(), member.obstacle.is_none()));
+        all.push((own.clone(), seat.tenure.holds(), obstacle.is_none()));
         all.sort_by_key(|(replica, ..)| replica.mac);
         for (replica, holds, is_able) in all {
             if holds {
@@ -44,9 +46,10 @@ pub fn of(network: &Network, member: &Member, own_name: &str) -> Vec<OwnerRow> {
         }
         row
     };
-    let routed = |(&vip, why_not): (&IpAddr, &Option<&str>)| match member.obstacle.or(*why_not) {
-        None => OwnerRow { owners: vec![own.clone()], ..row(vip, "vip", "announced", None) },
-        reason => row(vip, "vip", "withdrawn", reason),
-    };
+    let routed =
+        |(&vip, why_not): (&IpAddr, &Option<&str>)| match member.routing_obstacle.or(*why_not) {
+            None => OwnerRow { owners: vec![own.clone()], ..row(vip, "vip", "announced", None) },
+            reason => row(vip, "vip", "withdrawn", reason),
+        };
     member.routed.iter().map(routed).chain(member.election.seats().iter().map(elected)).collect()
 }

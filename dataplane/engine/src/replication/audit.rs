@@ -26,6 +26,8 @@ pub struct Audit {
     round: Round,
     /// Of the last whole lap.
     pub summary: Summary,
+    /// A lap has ended since this was last cleared.
+    pub is_fresh: bool,
     /// This lap's digest and count so far.
     flows: u64,
     records: u64,
@@ -39,7 +41,16 @@ pub struct Audit {
 impl Audit {
     pub fn new(now: Time) -> Self {
         let (round, summary, addresses) = Default::default();
-        Self { round, summary, flows: 0, records: 0, generation: 0, addresses, started: now }
+        Self {
+            round,
+            summary,
+            is_fresh: false,
+            flows: 0,
+            records: 0,
+            generation: 0,
+            addresses,
+            started: now,
+        }
     }
 
     pub fn hear(&mut self, summary: &Summary, now: Time) {
@@ -78,6 +89,7 @@ impl Audit {
 
     fn finish(&mut self, desk: &mut Desk) {
         let (tables, now) = (desk.cx.tables, desk.cx.now);
+        self.is_fresh = true;
         self.summary.flows = std::mem::take(&mut self.flows);
         self.summary.records = std::mem::take(&mut self.records);
         if std::mem::replace(&mut self.generation, tables.generation) != tables.generation {

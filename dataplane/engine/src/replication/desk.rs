@@ -9,7 +9,7 @@ use super::ledger::{Ledger, Note};
 use super::names::{Directory, Parcel, Subject};
 use super::round::Slice;
 use super::waiting::Waiting;
-use super::wire::Record;
+use super::wire::{FLUSHED, Record};
 use crate::address::family;
 use crate::records::Kind;
 use crate::steer::Context;
@@ -40,6 +40,9 @@ pub struct Books {
     pub waiting: Waiting,
     /// Traffic is about to move, so young flows are told too.
     pub is_hurried: bool,
+    /// This replica has been away. What it decides before it has heard from its peers, as for the
+    /// packets that were queued meanwhile, is kept back and gives way.
+    pub is_uninformed: bool,
     /// How many more unconfirmed flows may be told for now. A flood consists of them.
     pub allowance: u64,
     /// Entries with a shorter timeout than this can't wait for an audit to refresh them.
@@ -63,6 +66,7 @@ impl Books {
             generation: 0,
             waiting: Waiting::default(),
             is_hurried: false,
+            is_uninformed: false,
             allowance: 0,
             brief_seconds: u32::MAX,
             refused: 0,
@@ -133,6 +137,22 @@ impl<'a> Desk<'a> {
             // A worker may have a newer snapshot, which is the first to need this table.
             self.books.ledgers[ledger].activate(table.count());
             table.reach(hash).into_iter().for_each(|slots| self.search((ledger, slots)));
+        }
+        true
+    }
+
+    /// Tells of entries that an operator has flushed. Returns whether there are more.
+    pub fn tell_flushed(&mut self) -> bool {
+        for _ in 0..HINTS {
+            let Some((kind, meta, cells)) = self.cx.outlet.next_flushed() else { return false };
+            if let Some((subject, _)) = kinds::subject(&self.cx, kind, meta)
+                && let Some(body) = kinds::body(self.cx.records, kind, &subject, &cells)
+            {
+                let version = self.books.clock.read(self.cx.now);
+                let record =
+                    Record { origin: 0, state: State::Closed, age: FLUSHED, version, body };
+                self.news.add(&subject, record);
+            }
         }
         true
     }
@@ -223,6 +243,7 @@ impl<'a> Desk<'a> {
         let silence = u64::from(meta.age(self.cx.second)) * 1000;
         let has_lasted = books.clock.read(self.cx.now) > note.version + silence + 2 * YOUTH_MS;
         match meta.state() {
+            _ if books.is_uninformed => Due::Later,
             _ if REPORTED.contains(&kind) => Due::Now,
             State::Closed => Due::No,
             // Most such connections have ended. One that hasn't goes on sending.

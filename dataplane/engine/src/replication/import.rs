@@ -5,7 +5,7 @@ use super::desk::{Desk, Sighting};
 use super::kinds::{self, Entry};
 use super::ledger::Note;
 use super::names::Subject;
-use super::wire::{Batch, Body, Origin, Record};
+use super::wire::{Batch, Body, FLUSHED, Origin, Record};
 use super::{Fault, clock};
 use crate::steer::Stop;
 use crate::steer::admission::Newcomer;
@@ -54,9 +54,26 @@ impl<'a> Desk<'a> {
         let is_of_group = matches!(record.body, Body::Tag { .. } | Body::Address { .. });
         let in_group = || self.books.directory.find_in_group(self.cx.tables, origin);
         match subject.or_else(|| is_of_group.then(in_group)?) {
+            Some(subject) if record.age == FLUSHED => _ = self.forget(&subject, &record),
             Some(subject) => _ = (0..ATTEMPTS).any(|_| self.merge(&subject, &record).is_ok()),
             None => self.books.waiting.push(origin, record, self.cx.now),
         }
+    }
+
+    /// Removes the copy of an entry that was flushed, unless its flow has chosen again since.
+    fn forget(&mut self, subject: &Subject<'a>, record: &Record) -> Option<()> {
+        let records = self.cx.records;
+        let entry = kinds::entry(records, subject, &record.body)?;
+        let (ledger, table) = (self.books.position(entry.kind), kinds::table(records, entry.kind));
+        self.books.ledgers[ledger].activate(table.count());
+        let own = self.look(ledger, table.locate(entry.owner, &entry.cells)?)?;
+        let is_copy = own.cells == entry.cells && own.subject.backend.name == subject.backend.name;
+        is_copy.then(|| self.remove(&own))?;
+        let reply = kinds::reply_entry(records, subject, &record.body)?;
+        let replies = kinds::table(records, reply.kind);
+        let slot = replies.locate(reply.owner, &reply.cells)?;
+        let (meta, cells) = replies.read(slot)?;
+        (cells == reply.cells).then(|| _ = replies.remove(slot, meta))
     }
 
     fn merge(&mut self, subject: &Subject<'a>, record: &Record) -> Result<(), Raced> {
@@ -88,6 +105,9 @@ impl<'a> Desk<'a> {
         self.books.conflicts += u64::from(both_are_open && own_backend != backend);
         match rule((&own_record, own_backend), own.note, (record, backend)) {
             Ruling::Keep => Ok(()),
+            Ruling::Insist if both_are_open && self.is_tentative(&own) => {
+                self.write(subject, record, &entry, Some(own.meta), meta, copy)
+            }
             Ruling::Take => self.write(subject, record, &entry, Some(own.meta), meta, copy),
             Ruling::Agree => {
                 self.agree(&own, record, merged_state(&own_record, record), &entry, copy)
@@ -98,6 +118,10 @@ impl<'a> Desk<'a> {
             }
             Ruling::Contest => self.contest(&own, own_record, record),
         }
+    }
+
+    fn is_tentative(&self, own: &Sighting) -> bool {
+        self.books.is_uninformed && !own.note.is_told
     }
 
     fn insist(&mut self, own: &mut Sighting, against: &Record) {
@@ -240,7 +264,8 @@ impl<'a> Desk<'a> {
         {
             let claim =
                 |of: &Record| (of.state.is_open(), !of.state.has_ended(), of.version, of.body);
-            if claim(&rival_record) > claim(record) {
+            let gives_way = self.is_tentative(&rival) && !record.state.has_ended();
+            if claim(&rival_record) > claim(record) && !gives_way {
                 if !rival.note.is_told {
                     self.tell(&mut rival);
                 }

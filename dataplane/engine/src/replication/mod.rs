@@ -7,17 +7,21 @@
 //!
 //! From the wire inwards: `wire` has the messages, `session` one connection, and `steps` what is
 //! done and when. `desk` finds what to tell, and `import` applies what is told, by the rules of
-//! `conflict`. `names` and `kinds` translate between the table's entries and records.
+//! `conflict`. `names` and `kinds` translate between the table's entries and records. `catch_up`
+//! knows whether this replica has its peers' flows, and `repair` whether a peer lacks some of ours.
 
 mod audit;
+mod catch_up;
 mod clock;
 mod conflict;
+mod currency;
 mod desk;
 mod import;
 mod kinds;
 mod ledger;
 mod names;
 mod outlet;
+mod repair;
 mod round;
 mod session;
 mod steps;
@@ -28,6 +32,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clock::Clock;
+pub use currency::Progress;
+pub(crate) use currency::{Currency, ELECTION_BITS, PAUSE, Request, Rivals};
 use desk::{Books, Desk};
 pub(crate) use outlet::Outlet;
 use session::Session;
@@ -85,6 +91,8 @@ pub enum Search {
     /// Nobody has said who they are.
     Unlisted,
     Connecting,
+    /// Each has been tried, and one took the call but was cut off.
+    Interrupted,
     /// Each has been tried.
     Done,
 }
@@ -106,9 +114,10 @@ impl Replica {
         settings: Settings,
         now: Time,
     ) -> Self {
+        let settings = Settings { id: settings.id & !ELECTION_BITS, ..settings };
         shared.outlet.open(settings.key);
         let books = Books::new(Clock::new(settings.unix_millis, now));
-        let protocol = Protocol::new(settings, now);
+        let protocol = Protocol::new(settings, shared.outlet.currency.start(settings.id), now);
         Self { reader, shared, counters, books, protocol, links: 0 }
     }
 
@@ -166,12 +175,17 @@ impl Replica {
     }
 
     pub fn set_search(&mut self, search: Search) {
-        self.protocol.search = search;
+        self.protocol.catch_up.search = search;
     }
 
-    /// Whether the snapshots of the peers that could be reached are in. It stays so.
+    /// How far it has come with the peers' flows, since it started or was last away.
+    pub fn progress(&self) -> Progress {
+        let currency = &self.shared.outlet.currency;
+        currency.progress(currency.latest())
+    }
+
     pub fn is_loaded(&self) -> bool {
-        self.protocol.is_loaded
+        self.progress() >= Progress::Overdue
     }
 
     /// Starts to send all flows however young, and from now on sends new ones without delay.
@@ -191,6 +205,7 @@ impl Replica {
             waiting: self.books.waiting.count() as u64,
             refused: self.books.refused,
             conflicts: self.books.conflicts,
+            repairs: self.protocol.repairs,
         }
     }
 
@@ -198,8 +213,8 @@ impl Replica {
     pub fn peer(&self, link: Link, now: Time) -> Option<(u64, PeerRow)> {
         let peer = self.protocol.sessions.get(&link)?.peer?;
         let sessions = || self.protocol.sessions.values().filter(|each| each.peer == Some(peer));
-        let is_synced = sessions().any(|each| each.is_source && !each.is_loading)
-            && sessions().any(|each| each.is_subscribed && each.snapshot.is_none());
+        let is_synced = sessions().any(Session::has_loaded)
+            && sessions().any(|each| each.is_subscribed && !each.owes_snapshot());
         let state = if is_synced { "synced" } else { "loading" };
         let mut row = PeerRow { state: state.into(), ..PeerRow::default() };
         sessions().for_each(|session| session.report(&mut row, now));

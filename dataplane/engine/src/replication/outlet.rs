@@ -1,18 +1,20 @@
 //! All that workers have to do with replication, which is only for SCTP: they point out what they
 //! have changed, and hold a packet of an unknown association while a peer may still tell of it.
+//! The claimant and `flush` reach replication through here too.
 
 use std::net::IpAddr;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam_queue::ArrayQueue;
+use crossbeam_queue::{ArrayQueue, SegQueue};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::Currency;
 use crate::address::{Address, with_family};
 use crate::records::Kind;
 use crate::snapshot::Service;
-use crate::table::{Meta, Place, Words};
+use crate::table::{Cells, Meta, Place, Words};
 use crate::wire::transport::Ports;
 
 /// A hint that finds no room only delays its entry until the next audit.
@@ -22,6 +24,7 @@ const HINTS: usize = 1 << 14;
 pub struct Outlet {
     on: OnceLock<On>,
     has_peers: AtomicBool,
+    pub currency: Currency,
 }
 
 /// What exists only once flow sync is turned on.
@@ -30,15 +33,25 @@ struct On {
     key: u64,
     /// Tables and hashes of keys.
     hints: ArrayQueue<(Kind, u64)>,
+    flushed: SegQueue<(Kind, Meta, Cells)>,
 }
 
 impl Outlet {
     pub(super) fn open(&self, key: u64) {
-        self.on.get_or_init(|| On { key, hints: ArrayQueue::new(HINTS) });
+        self.on.get_or_init(|| On { key, hints: ArrayQueue::new(HINTS), flushed: SegQueue::new() });
     }
 
     pub(super) fn next_hint(&self) -> Option<(Kind, u64)> {
         self.on.get()?.hints.pop()
+    }
+
+    /// Has the peers forget an entry that an operator has flushed, or they would bring it back.
+    pub fn note_flushed(&self, kind: Kind, meta: Meta, cells: Cells) {
+        self.on.get().inspect(|on| on.flushed.push((kind, meta, cells)));
+    }
+
+    pub(super) fn next_flushed(&self) -> Option<(Kind, Meta, Cells)> {
+        self.on.get()?.flushed.pop()
     }
 
     pub(super) fn set_has_peers(&self, has_peers: bool) {

@@ -7,6 +7,7 @@ use sidelane_api::messages::{Digests, PeerRow};
 
 use super::Fault;
 use super::names::Frame;
+use super::repair::Repair;
 use super::round::Lap;
 use super::wire::{Decoder, Message, Summary};
 use crate::Time;
@@ -21,6 +22,8 @@ pub struct Snapshot {
     pub lap: Lap,
     /// Records were left out after the lap had begun.
     pub again: bool,
+    /// The peer is known to need it, and is told of its end. A repair is only a precaution.
+    pub is_owed: bool,
 }
 
 /// Each has its own room in the queue, so that neither can starve the other.
@@ -41,9 +44,11 @@ pub struct Session {
     pub is_subscribed: bool,
     /// And we for its own.
     pub is_source: bool,
-    pub is_loading: bool,
+    /// While its snapshot is awaited, the heartbeat that went before our request.
+    loading: Option<u64>,
     /// The one that is being sent.
     pub snapshot: Option<Snapshot>,
+    pub repair: Repair,
     queue: VecDeque<(Lane, Vec<u8>)>,
     /// By lane.
     queued_bytes: [usize; 2],
@@ -102,10 +107,32 @@ impl Session {
     }
 
     pub fn start_snapshot(&mut self) {
-        match &mut self.snapshot {
-            Some(snapshot) => snapshot.again = true,
-            None => self.snapshot = Some(Snapshot::default()),
-        }
+        let snapshot = self.snapshot.take().filter(|snapshot| snapshot.is_owed);
+        let again = snapshot.is_some();
+        self.snapshot = Some(Snapshot { again, is_owed: true, ..snapshot.unwrap_or_default() });
+    }
+
+    pub fn owes_snapshot(&self) -> bool {
+        self.snapshot.as_ref().is_some_and(|snapshot| snapshot.is_owed)
+    }
+
+    /// Asks for a snapshot, and for all changes from now on.
+    pub fn subscribe(&mut self, summary: &Summary, now: Time) {
+        (self.is_source, self.loading) = (true, Some(self.beat(summary, now)));
+        self.say(&Message::Want);
+    }
+
+    /// The end of an earlier snapshot comes before the answer to the heartbeat, and doesn't count.
+    pub fn note_loaded(&mut self) {
+        self.loading = self.loading.filter(|&serial| self.acknowledged() < serial);
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.loading.is_some()
+    }
+
+    pub fn has_loaded(&self) -> bool {
+        self.is_source && !self.is_loading()
     }
 
     pub fn is_beat_due(&self, now: Time) -> bool {

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::audit::Audit;
+use super::catch_up::CatchUp;
+use super::currency::{Progress, Request};
 use super::desk::Desk;
 use super::kinds::REPORTED;
 use super::names::Parcel;
 use super::round::{Lap, Pace, Round, Step};
 use super::session::{Lane, Session, Snapshot};
 use super::wire::{Message, VERSION};
-use super::{Fault, Link, Search, Settings};
+use super::{Fault, Link, Settings};
 use crate::Time;
 
 /// Of the search of the tables for changes.
@@ -26,9 +28,6 @@ const HURRY: Duration = Duration::from_secs(5);
 /// A peer may have told only some of us of its last flows, so after its loss we tell each other.
 /// That can wait until its traffic has found its new way.
 const AFTER_LOSS: Duration = Duration::from_secs(1);
-/// How long a configured replica waits to be told its peers, and for their snapshots.
-const LISTING: Duration = Duration::from_secs(2);
-const LOADING: Duration = Duration::from_secs(120);
 
 pub enum Handover {
     NotAsked,
@@ -42,10 +41,9 @@ pub struct Protocol {
     pub settings: Settings,
     pub sessions: BTreeMap<Link, Session>,
     pub audit: Audit,
-    pub search: Search,
-    /// Since when the balancer has had a configuration.
-    configured: Option<Time>,
-    pub is_loaded: bool,
+    pub catch_up: CatchUp,
+    /// The snapshots that were sent because a peer's digest stayed different.
+    pub repairs: u64,
     pub handover: Handover,
     round: Round,
     hurried_until: Time,
@@ -55,14 +53,13 @@ pub struct Protocol {
 }
 
 impl Protocol {
-    pub fn new(settings: Settings, now: Time) -> Self {
+    pub fn new(settings: Settings, start: Request, now: Time) -> Self {
         Self {
             settings,
             sessions: BTreeMap::new(),
             audit: Audit::new(now),
-            search: Search::Unlisted,
-            configured: None,
-            is_loaded: false,
+            catch_up: CatchUp::new(start),
+            repairs: 0,
             handover: Handover::NotAsked,
             round: Round::default(),
             hurried_until: now,
@@ -72,12 +69,15 @@ impl Protocol {
     }
 
     pub fn close(&mut self, link: Link, now: Time) {
-        if self.sessions.remove(&link).is_some_and(|session| session.is_source) {
+        let Some(session) = self.sessions.remove(&link) else { return };
+        self.catch_up.note_closed(&session, now);
+        if session.is_source {
             self.resend.get_or_insert(now + AFTER_LOSS);
         }
     }
 
     pub fn receive(&mut self, link: Link, bytes: &[u8], desk: &mut Desk) -> Result<(), Fault> {
+        self.follow_request(desk);
         let (session, now) = (self.sessions.get_mut(&link).ok_or(Fault::Silent)?, desk.cx.now);
         session.heard = now;
         session.decoder.push(bytes);
@@ -102,7 +102,7 @@ impl Protocol {
                     session.received += batch.records.len() as u64;
                     desk.import(batch)?;
                 }
-                (Message::Loaded, _) => session.is_loading = false,
+                (Message::Loaded, _) => session.note_loaded(),
                 (Message::Heartbeat { serial, summary }, _) => {
                     self.audit.hear(&summary, now);
                     session.summary = Some(summary);
@@ -127,25 +127,37 @@ impl Protocol {
         let elapsed = now.millis_since(std::mem::replace(&mut self.ticked, now));
         desk.books.allowance =
             (desk.books.allowance + elapsed * UNCONFIRMED_A_MS).min(MOST_ALLOWANCE);
+        if desk.cx.outlet.currency.take_hurry() {
+            self.hurried_until = now + HURRY;
+        }
         desk.books.is_hurried =
             now < self.hurried_until || !matches!(self.handover, Handover::NotAsked);
+        self.follow_request(desk);
         if desk.cx.tables.generation > 0 {
-            self.configured.get_or_insert(now);
+            self.subscribe(std::mem::take(&mut desk.books.needs_snapshot), now);
+            let currency = &desk.cx.outlet.currency;
+            self.catch_up.judge(&self.sessions, &currency.rivals(), now);
+            currency.report(self.catch_up.request(), self.catch_up.progress);
         }
-        self.subscribe(std::mem::take(&mut desk.books.needs_snapshot));
-        desk.cx.outlet.set_has_peers(self.sessions.values().any(|session| session.is_source));
-        self.is_loaded = self.is_loaded || self.has_all_snapshots(now);
+        let expects_peers = self.catch_up.progress < Progress::Overdue;
+        desk.cx.outlet.set_has_peers(
+            expects_peers || self.sessions.values().any(|session| session.is_source),
+        );
         if self.resend.take_if(|due| *due <= now).is_some() {
             let subscribed = self.sessions.values_mut().filter(|session| session.is_subscribed);
             subscribed.for_each(Session::start_snapshot);
         }
 
         let half = self.settings.queue / 2;
-        let mut is_behind =
-            (0..SLICES).all(|_| self.make_room(desk, half) && self.search_step(desk));
+        // A snapshot finds news too, and doesn't wait for room. After others, it would cause gaps.
+        let mut is_behind = self.send_snapshots(desk);
+        is_behind |= self.make_room(desk, half) && desk.tell_flushed();
+        is_behind |= (0..SLICES).all(|_| self.make_room(desk, half) && self.search_step(desk));
         is_behind |= (0..SLICES).all(|_| self.make_room(desk, half) && self.audit.step(desk));
         is_behind |= (0..SLICES).all(|_| self.make_room(desk, half) && self.handover_step(desk));
-        is_behind |= self.send_snapshots(desk);
+        if std::mem::take(&mut self.audit.is_fresh) {
+            self.compare_digests();
+        }
         // SCTP's news has room beyond the rest, and comes last so as not to take theirs.
         is_behind |= self.make_room(desk, half + half / 2) && desk.follow_hints();
         self.broadcast(desk);
@@ -155,32 +167,35 @@ impl Protocol {
         is_behind
     }
 
+    /// The claimant asks for the peers' flows when this replica has been away.
+    fn follow_request(&mut self, desk: &mut Desk) {
+        desk.books.needs_snapshot |=
+            self.catch_up.follow(desk.cx.outlet.currency.latest(), desk.cx.now);
+        desk.books.is_uninformed =
+            self.catch_up.is_uninformed(desk.cx.now) && matches!(self.handover, Handover::NotAsked);
+    }
+
     /// Asks each peer for its records on one connection. Two replicas that both dial have two.
-    fn subscribe(&mut self, needs_snapshot: bool) {
-        if self.configured.is_none() {
-            return;
-        }
+    fn subscribe(&mut self, needs_snapshot: bool, now: Time) {
         let sources = self.sessions.values().filter(|session| session.is_source);
         let mut asked: Vec<_> = sources.map(|session| session.peer).collect();
         for session in self.sessions.values_mut().filter(|session| session.peer.is_some()) {
             if !asked.contains(&session.peer) || (session.is_source && needs_snapshot) {
                 asked.push(session.peer);
-                (session.is_source, session.is_loading) = (true, true);
-                session.say(&Message::Want);
+                session.subscribe(&self.audit.summary, now);
             }
         }
     }
 
-    fn has_all_snapshots(&self, now: Time) -> bool {
-        let Some(waited) = self.configured.map(|since| now.since(since)) else {
-            return false;
-        };
-        let has_tried_all = match self.search {
-            Search::Unlisted => waited >= LISTING,
-            search => search == Search::Done,
-        };
-        let is_in = |session: &Session| session.peer.is_some() && !session.is_loading;
-        (has_tried_all && self.sessions.values().all(is_in)) || waited >= LOADING
+    fn compare_digests(&mut self) {
+        let is_idle = |each: &&mut Session| each.is_subscribed && each.snapshot.is_none();
+        for session in self.sessions.values_mut().filter(is_idle) {
+            let Some(summary) = &session.summary else { continue };
+            if session.repair.is_due(self.audit.summary.flows.wrapping_sub(summary.flows)) {
+                session.snapshot = Some(Snapshot::default());
+                self.repairs += 1;
+            }
+        }
     }
 
     /// Queues the news so far, and tells whether more would fit. Changes are looked for only as fast
@@ -209,7 +224,7 @@ impl Protocol {
                 // A gap or a new peer may have a snapshot under way, which has to end first.
                 None => {
                     self.broadcast(desk);
-                    if self.sessions.values().all(|session| session.snapshot.is_none()) {
+                    if !self.sessions.values().any(Session::owes_snapshot) {
                         let subscribed =
                             self.sessions.iter_mut().filter(|each| each.1.is_subscribed);
                         let beats = subscribed.map(|(&link, each)| {
@@ -239,7 +254,7 @@ impl Protocol {
         for session in self.sessions.values_mut().filter(|session| session.snapshot.is_some()) {
             is_behind |= (0..SLICES)
                 .all(|_| session.queued(Lane::Snapshot) <= room && send_slice(session, desk));
-            if desk.books.is_hurried {
+            if desk.books.is_hurried && session.owes_snapshot() {
                 self.hurried_until = desk.cx.now + HURRY;
             }
         }
@@ -256,10 +271,11 @@ fn send_slice(session: &mut Session, desk: &mut Desk) -> bool {
             desk.survey(slice, |_, sighting, record| parcel.add(&sighting.subject, record));
             parcel.take().iter().for_each(|frame| session.send(Lane::Snapshot, frame));
         }
-        None if snapshot.again => *snapshot = Snapshot::default(),
+        None if snapshot.again => (snapshot.lap, snapshot.again) = Default::default(),
         None => {
-            session.snapshot = None;
-            session.say(&Message::Loaded);
+            if session.snapshot.take().is_some_and(|snapshot| snapshot.is_owed) {
+                session.say(&Message::Loaded);
+            }
         }
     }
     session.snapshot.is_some()

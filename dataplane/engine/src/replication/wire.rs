@@ -17,6 +17,8 @@ use crate::wire::transport::Ports;
 pub const VERSION: u32 = 1;
 /// The kinds of [`Message`] that this release knows.
 const KNOWN: u32 = 6;
+/// The age of a record that tells of a flush. A reader that doesn't know it takes it for expired.
+pub const FLUSHED: u32 = u32::MAX;
 const LENGTH: usize = 4;
 const LONGEST: usize = 64 << 20;
 

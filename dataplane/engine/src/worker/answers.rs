@@ -38,8 +38,11 @@ impl<L: Pool> Job<'_, L> {
 
     /// Whether this replica is the one that answers ARP and NDP for the address.
     fn claims<A: Address>(&self, address: A) -> bool {
+        let (claims, network) = (&self.cx.tables.claims, self.network.id);
         self.role(address).is_claimed
-            && self.cx.tables.claims.allows(self.network.id, address.into())
+            && (self.cx.neighbors.exchange.claims_hold(self.cx.now)
+                || !claims.is_shared(network, address.into()))
+            && claims.allows(network, address.into())
     }
 
     pub fn arp(&mut self) -> Verdict {

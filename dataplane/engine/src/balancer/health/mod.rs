@@ -57,6 +57,7 @@ impl Monitor {
         cx: &Context,
         send: &mut dyn FnMut(usize, &[u8]),
     ) -> Vec<(String, BTreeSet<String>)> {
+        let mut has_news = self.generation != cx.tables.generation;
         self.follow(cx.tables, cx.now);
         let mut outcomes = self.prober.collect(cx, send);
         for _ in 0..PROBES_A_TICK {
@@ -77,9 +78,14 @@ impl Monitor {
         let mut judged = Vec::new();
         for roster in self.rosters.values_mut() {
             if roster.review.take_if(|due| *due <= cx.now).is_some() {
-                judge(roster, &mut self.news);
+                has_news |= judge(roster, &mut self.news);
                 judged.push((roster.service.config.name.clone(), roster.down()));
             }
+        }
+        if has_news {
+            let unhealthy = self.rosters.values().filter(|roster| roster.is_unhealthy());
+            let names = unhealthy.map(|roster| roster.service.config.name.clone());
+            cx.neighbors.exchange.set_unhealthy(names.collect());
         }
         self.news.drain(..self.news.len().saturating_sub(MOST_NEWS));
         judged
@@ -117,11 +123,12 @@ fn find<'a>(
     (check.serial == key.serial).then_some((settings, check, review))
 }
 
-fn judge(roster: &mut Roster, news: &mut VecDeque<HealthNews>) {
+/// Returns whether any backend has failed or recovered.
+fn judge(roster: &mut Roster, news: &mut VecDeque<HealthNews>) -> bool {
     let failed_open = roster.fails_open;
     let changed = roster.judge();
     let name = || roster.service.config.name.clone();
-    news.extend(changed.into_iter().map(|position| {
+    news.extend(changed.iter().map(|&position| {
         let (service, backend) = (name(), roster.service.backends[position].name.clone());
         match &roster.members[position] {
             member if member.has_failed => HealthNews::Fails {
@@ -137,6 +144,7 @@ fn judge(roster: &mut Roster, news: &mut VecDeque<HealthNews>) {
         (true, false) => news.push_back(HealthNews::NoLongerFailsOpen { service: name() }),
         _ => {}
     }
+    !changed.is_empty()
 }
 
 impl Balancer {

@@ -155,6 +155,19 @@ impl Roster {
         self.members.iter_mut().flat_map(|member| member.checks.iter_mut().flatten())
     }
 
+    /// Whether fewer backends than `min_ready` pass. One counts until it has failed, as it takes
+    /// flows until then. One without a weight counts only if none has any.
+    pub fn is_unhealthy(&self) -> bool {
+        let config = &self.service.config;
+        let has_weight =
+            |backend: &Backend| config.weight_of(&config.backends[backend.position]) > 0;
+        let any_has_weight = self.service.backends.iter().any(has_weight);
+        let members = self.service.backends.iter().zip(&self.members);
+        let ready =
+            members.filter(|(backend, it)| has_weight(backend) == any_has_weight && !it.has_failed);
+        ready.count() < self.check.min_ready() as usize
+    }
+
     /// The names of the backends that are to get no new flows.
     pub fn down(&self) -> BTreeSet<String> {
         let members = self.service.backends.iter().zip(&self.members);

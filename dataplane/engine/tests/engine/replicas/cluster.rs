@@ -9,6 +9,9 @@ use sidelane_engine::replication::{Link, Replica, Search, Settings};
 
 use crate::rig::{Rig, network};
 
+/// The kind of message, which follows a frame's length.
+const RECORDS: u8 = 2;
+
 pub struct Node {
     pub rig: Rig,
     /// Absent while the process is down.
@@ -43,6 +46,10 @@ pub struct Cluster {
     connections: Vec<[End; 2]>,
     /// By pair: until when nothing passes. As with TCP, what was sent meanwhile comes late.
     cut_until: Vec<Vec<u64>>,
+    /// By node: until when it stands still.
+    paused_until: Vec<u64>,
+    /// Frames of records vanish, as if the receiver had lost them to any mishap.
+    pub loses_records: bool,
     pub random: fastrand::Rng,
     pub millis: u64,
     pub step_ms: u64,
@@ -58,6 +65,8 @@ impl Cluster {
         let nodes: Vec<_> = rigs.into_iter().map(|rig| Node { rig, replica: None }).collect();
         Self {
             cut_until: vec![vec![0; nodes.len()]; nodes.len()],
+            paused_until: vec![0; nodes.len()],
+            loses_records: false,
             nodes,
             connections: Vec::new(),
             random: fastrand::Rng::with_seed(0),
@@ -121,6 +130,23 @@ impl Cluster {
         }
     }
 
+    /// Ends the connections between two nodes at the first, and with them what was on its way.
+    pub fn reset_between(&mut self, node: usize, peer: usize) {
+        let joined =
+            self.connections.iter_mut().filter(|ends| ends.iter().any(|end| end.node == peer));
+        for end in joined.flatten().filter(|end| end.node == node) {
+            close(&mut self.nodes, end);
+        }
+    }
+
+    pub fn pause(&mut self, node: usize, millis: u64) {
+        self.paused_until[node] = self.millis + millis;
+    }
+
+    pub fn is_paused(&self, node: usize) -> bool {
+        self.millis < self.paused_until[node]
+    }
+
     pub fn cut(&mut self, a: usize, b: usize, millis: u64) {
         (self.cut_until[a][b], self.cut_until[b][a]) = (self.millis + millis, self.millis + millis);
     }
@@ -147,10 +173,11 @@ impl Cluster {
 
     pub fn step(&mut self) {
         self.millis += self.step_ms;
+        self.nodes.iter_mut().for_each(|node| node.rig.wait(self.step_ms));
         self.dial();
-        for Node { rig, replica } in &mut self.nodes {
-            rig.wait(self.step_ms);
-            if let Some(replica) = replica {
+        for (Node { rig, replica }, &paused_until) in self.nodes.iter_mut().zip(&self.paused_until)
+        {
+            if let Some(replica) = replica.as_mut().filter(|_| paused_until <= self.millis) {
                 replica.set_search(Search::Done);
                 while replica.tick(rig.now).is_zero() {}
             }
@@ -172,6 +199,8 @@ impl Cluster {
                     && self.nodes[from].replica.is_some()
                     && self.nodes[to].replica.is_some()
                     && !self.is_cut(from, to)
+                    && !self.is_paused(from)
+                    && !self.is_paused(to)
                 {
                     self.connections.push([from, to].map(|node| {
                         let now = self.nodes[node].rig.now;
@@ -186,9 +215,11 @@ impl Cluster {
     /// Moves bytes from one end of a connection to the other.
     fn carry(&mut self, index: usize, direction: usize) {
         let is_cut = self.is_cut(self.connections[index][0].node, self.connections[index][1].node);
+        let [sender_runs, receiver_runs] = [direction, 1 - direction]
+            .map(|end| !self.is_paused(self.connections[index][end].node));
         let [a, b] = &mut self.connections[index];
         let (from, to) = if direction == 0 { (a, b) } else { (b, a) };
-        if let Some(link) = from.link {
+        if let Some(link) = from.link.filter(|_| sender_runs) {
             let now = self.nodes[from.node].rig.now;
             let replica = self.nodes[from.node].replica();
             if replica.check(link, now).is_err() {
@@ -197,6 +228,9 @@ impl Cluster {
                 while to.incoming.len() < self.window
                     && let Some(mut bytes) = replica.transmit(link, now).unwrap()
                 {
+                    if self.loses_records && bytes[4] == RECORDS {
+                        continue;
+                    }
                     let arrival = self.millis + self.random.u64(..=self.longest_delay_ms);
                     let rest = (self.random.u8(..) < 32).then(|| bytes.split_off(bytes.len() / 2));
                     to.incoming.push_back((arrival, bytes));
@@ -204,7 +238,7 @@ impl Cluster {
                 }
             }
         }
-        let Some(link) = to.link.filter(|_| !is_cut) else { return };
+        let Some(link) = to.link.filter(|_| !is_cut && receiver_runs) else { return };
         let now = self.nodes[to.node].rig.now;
         while let Some((_, bytes)) = to.incoming.pop_front_if(|(at, _)| *at <= self.millis) {
             self.nodes[to.node].replica().receive(link, &bytes, now).unwrap();

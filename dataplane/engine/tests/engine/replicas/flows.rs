@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use sidelane_api::config::Protocol::{Tcp, Udp};
 use sidelane_api::config::{Mode, Service, Span};
-use sidelane_engine::replication::{Fault, Search};
+use sidelane_api::filter::ConnectionFilter;
+use sidelane_engine::Flush;
+use sidelane_engine::replication::{Fault, Progress, Search};
 
 use super::cluster::{Cluster, preferring};
 use crate::rig::*;
@@ -128,6 +130,73 @@ fn a_slow_peer_costs_a_bounded_queue_and_catches_up() {
     assert!(!cluster.agrees());
     cluster.run_until("the slow peer to catch up", |cluster| cluster.agrees());
     assert_eq!(cluster.open_flows(2), cluster.open_flows(0));
+}
+
+#[test]
+fn records_that_a_peer_has_lost_are_made_up_for_and_then_nothing_more_is_sent() {
+    let mut cluster = Cluster::settled(2000, vec![every_service(0..2); 3]);
+    cluster.step_ms = 100;
+    cluster.loses_records = true;
+    let tracked = kinds().into_iter().filter(|kind| usize::from(kind.vip) < Mode::ALL.len());
+    for (n, kind) in (0..).zip(tracked) {
+        // Only one gives out NAT ports, since all have the same address.
+        let rig = &mut cluster.nodes[if kind.mode.is_nat() { 0 } else { n as usize % 3 }].rig;
+        rig.begin(&kind.message(n));
+        rig.send(&kind.message(n).frame());
+    }
+    cluster.run(2500);
+    cluster.loses_records = false;
+    assert!(!cluster.agrees());
+    cluster.run_until("the repair", |cluster| cluster.agrees());
+    assert!((1..3).all(|node| cluster.open_flows(node) == cluster.open_flows(0)));
+
+    let repairs = |cluster: &mut Cluster| {
+        [0, 1, 2].map(|node| cluster.nodes[node].replica().status().repairs)
+    };
+    let before = repairs(&mut cluster);
+    cluster.run(20_000);
+    assert_eq!(repairs(&mut cluster), before);
+}
+
+#[test]
+fn a_flush_reaches_all_replicas_so_that_none_brings_the_flows_back() {
+    for (mode, protocol) in modes_and_protocols() {
+        let mut cluster = pair(100, service(0, mode, 0..2));
+        cluster.step_ms = 250;
+        let [flushed, kept] = [0, 1].map(|n| Kind::new(mode, Family::V4, protocol).message(n));
+        open(&mut cluster, 0, &flushed);
+        open(&mut cluster, 0, &kept);
+        cluster.run(3000);
+        let client = Some(flushed.from.to_string().parse().unwrap());
+        let (filter, mut flush) =
+            (ConnectionFilter { client, ..Default::default() }, Flush::default());
+        let rig = &cluster.nodes[1].rig;
+        while rig.balancer.flush(&mut flush, &filter, rig.now) {}
+        cluster.run(10_000);
+        assert!(cluster.agrees(), "{cluster}");
+        for node in 0..2 {
+            let clients: Vec<_> = cluster.open_flows(node).iter().map(|row| row.client).collect();
+            assert_eq!(clients, [kept.from], "{mode} {protocol}");
+        }
+    }
+}
+
+#[test]
+fn a_joiner_that_is_cut_off_waits_for_its_peer_to_come_back() {
+    let services = || vec![service(0, Mode::Dsr, 0..2)];
+    for (cut_ms, flows) in [(8000, 1), (60_000, 0)] {
+        let mut cluster = Cluster::new((0..2).map(|_| Rig::replay(100, Vec::new())));
+        cluster.start(0, services());
+        open(&mut cluster, 0, &Kind::new(Mode::Dsr, Family::V4, Tcp).message(0));
+        cluster.start(1, services());
+        cluster.run_until("the greeting", |cluster| cluster.row(1, 0).is_some());
+        cluster.reset_between(1, 0);
+        cluster.cut(1, 0, cut_ms);
+        cluster.run(7000);
+        assert_eq!(cluster.nodes[1].replica().progress(), Progress::Behind);
+        cluster.run_until("the end of the wait", |cluster| cluster.nodes[1].replica().is_loaded());
+        assert_eq!(count(&cluster, 1), flows);
+    }
 }
 
 #[test]

@@ -1,15 +1,16 @@
-//! Seeded schedules of traffic and faults. `SEED=n` runs one batch of them, from that seed on.
+//! Seeded schedules of traffic and faults. `SEED=n` runs one batch of them, from that seed on, and
+//! `SCHEDULES=n` runs more.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use sidelane_api::config::{Mode, Protocol, Service, Span};
 
 use super::cluster::{Cluster, preferring};
+use super::seeds::{self, Running};
 use crate::rig::{Family, Kind, Rig, Step, service};
 
 const SCHEDULES: u64 = 2000;
-/// Schedules that share their engines, which take longer to make than a schedule to run.
-const BATCH: u64 = 20;
 const NODES: usize = 3;
 const BACKENDS: u8 = 3;
 const STORM_MS: u64 = 4000;
@@ -250,20 +251,9 @@ impl Schedule<'_> {
     }
 }
 
-/// Names the seed if its schedule fails.
-struct Running(u64);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("schedule {} failed; SEED={} repeats it", self.0, self.0 / BATCH * BATCH);
-        }
-    }
-}
-
-fn run_batch(first: u64, coverage: &mut Coverage) {
+fn run_batch(seeds: Range<u64>, coverage: &mut Coverage) {
     let mut rigs: Vec<_> = (0..NODES).map(|_| Rig::replay(48, Vec::new())).collect();
-    for seed in first..first + BATCH {
+    for seed in seeds {
         let (_running, mut cluster) = (Running(seed), Cluster::new(rigs));
         let mut random = fastrand::Rng::with_seed(seed);
         cluster.step_ms = 125;
@@ -291,12 +281,9 @@ fn run_batch(first: u64, coverage: &mut Coverage) {
 #[test]
 fn no_flow_moves_and_the_tables_converge_whatever_happens() {
     let mut coverage = Coverage::default();
-    if let Ok(seed) = std::env::var("SEED") {
-        return run_batch(seed.parse().expect("SEED is a number"), &mut coverage);
-    }
-    (0..SCHEDULES).step_by(BATCH as usize).for_each(|first| run_batch(first, &mut coverage));
+    let is_whole = seeds::in_batches(SCHEDULES, |seeds| run_batch(seeds, &mut coverage));
     println!("{coverage:?}");
     let Coverage { crashes, gaps, conflicts, waited, checked } = coverage;
     let least = [crashes, gaps, conflicts, waited, checked].into_iter().min();
-    assert!(least > Some(SCHEDULES / 20), "{coverage:?}");
+    assert!(!is_whole || least > Some(SCHEDULES / 20), "{coverage:?}");
 }

@@ -1,0 +1,108 @@
+//! Decides when a replica that has started, or has been away, has its peers' flows.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::currency::{PAUSE, Progress, Request, Rivals};
+use super::session::Session;
+use super::{Link, Search};
+use crate::Time;
+
+/// How long a configured replica waits to be told its peers.
+const LISTING: Duration = Duration::from_secs(2);
+/// How long a peer that was cut off gets to come back, unless its heartbeats show that it lives.
+const REDIALLING: Duration = Duration::from_secs(10);
+/// How long a replica waits in all, before it calls itself ready.
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+/// After a pause, flow sync may run for this long before the claimant makes its request.
+const WAKING: Duration = Duration::from_millis(400);
+
+pub struct CatchUp {
+    request: Request,
+    pub progress: Progress,
+    pub search: Search,
+    /// When it began, or the first configuration came.
+    since: Option<Time>,
+    /// The peers whose flows may be missing because their connections ended, and when.
+    lost: BTreeMap<u64, Time>,
+    is_uninformed: bool,
+    /// When [`Self::follow`] was last called, and when last after a pause.
+    followed: Option<Time>,
+    woke: Option<Time>,
+}
+
+impl CatchUp {
+    pub fn new(request: Request) -> Self {
+        Self {
+            request,
+            progress: Progress::Loading,
+            search: Search::Unlisted,
+            since: None,
+            lost: BTreeMap::new(),
+            is_uninformed: false,
+            followed: None,
+            woke: None,
+        }
+    }
+
+    /// Takes up the latest request, and tells whether it is a new one.
+    pub fn follow(&mut self, request: Request, now: Time) -> bool {
+        if self.followed.replace(now).is_some_and(|before| now.since(before) >= PAUSE) {
+            self.woke = Some(now);
+        }
+        if std::mem::replace(&mut self.request, request) == request {
+            return false;
+        }
+        if self.progress >= Progress::Overdue {
+            self.lost.retain(|_, at| now.since(*at) < WAKING);
+            (self.progress, self.since) = (Progress::Behind, Some(now));
+        }
+        (self.is_uninformed, self.woke) = (true, None);
+        true
+    }
+
+    /// Whether it has been away, and its peers have yet to tell it what happened meanwhile.
+    pub fn is_uninformed(&self, now: Time) -> bool {
+        self.is_uninformed || self.woke.is_some_and(|woke| now.since(woke) < WAKING)
+    }
+
+    pub fn note_closed(&mut self, session: &Session, now: Time) {
+        self.lost.retain(|_, at| now.since(*at) < REDIALLING);
+        if self.progress == Progress::Current || !session.has_loaded() {
+            self.lost.extend(session.peer.map(|peer| (peer, now)));
+        }
+    }
+
+    /// Call it once the balancer has a configuration.
+    pub fn judge(&mut self, sessions: &BTreeMap<Link, Session>, rivals: &Rivals, now: Time) {
+        if self.progress == Progress::Current {
+            return;
+        }
+        let waited = now.since(*self.since.get_or_insert(now));
+        let loaded = sessions.values().filter(|session| session.has_loaded());
+        let loaded: BTreeSet<_> = loaded.filter_map(|session| session.peer).collect();
+        self.lost.retain(|peer, at| now.since(*at) < REDIALLING && !loaded.contains(peer));
+        let is_busy = sessions.values().any(|each| each.peer.is_none() || each.is_loading())
+            || match self.search {
+                Search::Unlisted => waited < LISTING,
+                Search::Connecting => true,
+                Search::Interrupted | Search::Done => false,
+            };
+        let lacks_a_peer = !self.lost.is_empty()
+            || (self.search == Search::Interrupted && waited < REDIALLING)
+            || !rivals.are_among(&loaded);
+        self.progress = match self.progress {
+            _ if !is_busy && !lacks_a_peer => Progress::Current,
+            _ if waited >= LONGEST_WAIT => Progress::Overdue,
+            Progress::Loading if is_busy => Progress::Loading,
+            _ => Progress::Behind,
+        };
+        // A peer that is neither heard nor connected must not keep news from the others.
+        let awaits_news = is_busy || loaded.is_empty() || !rivals.are_among(&loaded);
+        self.is_uninformed &= self.progress < Progress::Overdue && awaits_news;
+    }
+
+    pub fn request(&self) -> Request {
+        self.request
+    }
+}
