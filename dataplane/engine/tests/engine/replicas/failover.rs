@@ -275,7 +275,13 @@ impl Schedule<'_> {
 
     fn open(&mut self, port: u16, path: &Message) {
         let opening = Message { payload: Vec::new(), ..path.clone() };
-        let Some(_) = self.send(&opening.with(Step::Open)) else { return };
+        let Some((node, sent)) = self.send(&opening.with(Step::Open)) else { return };
+        // Under NAT, a connection is told only once its backend has answered.
+        if self.mode.is_nat() && path.protocol == Protocol::Tcp {
+            let mut answer = sent.reply().with(Step::Open);
+            answer.link.to = mac(node);
+            self.deliver(node, answer.frame());
+        }
         let (node, sent) = self.send(path).expect("the connection has just been opened");
         // A replica's own address can't fail over.
         if self.mode.is_nat() && !self.nat_addresses().contains(&sent.from.ip()) {
