@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use ipnet::IpNet;
-use sidelane_api::config::{Mode, Protocol, Route};
+use sidelane_api::config::{Mode, PortRange, Protocol, Route};
 use tracing::{info, warn};
 
 use crate::InvalidInput;
-use crate::model::{has_family, is_routable, joined};
-use crate::setup::{self, Duty, Failure, Journal, Role};
+use crate::model::{has_family, is_routable};
+use crate::setup::{self, Failure, HostedVip, Journal, LAST_ROUTED_PORT, Outcome};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The VIPs to take traffic for. Those of an earlier run that are not named are removed
+    /// The VIPs to take traffic for. Those of earlier runs stay as they are, unless named again
     #[arg(long, required_unless_present = "undo", value_name = "[INTERFACE=]ADDRESS")]
     #[arg(value_parser = vip, value_delimiter = ',', num_args = 1..)]
     vip: Vec<(Option<String>, IpAddr)>,
@@ -29,41 +29,66 @@ pub struct Options {
     /// A route for replies, beyond those that the interface has; repeatable
     #[arg(long, value_parser = route, value_name = "PREFIX[=GATEWAY]")]
     route: Vec<Route>,
-    /// For dnat: a port that the server listens on, such as tcp/8080; repeatable
-    #[arg(long, value_parser = port, value_delimiter = ',', value_name = "PROTOCOL/PORT")]
-    port: Vec<(Protocol, u16)>,
+    /// For dnat: ports that the server listens on, such as tcp/8080 or udp/5000-5999; repeatable
+    #[arg(long, value_parser = port, value_delimiter = ',', value_name = "PROTOCOL/PORTS")]
+    port: Vec<(Protocol, PortRange)>,
     /// Where to record the changes, for the next run
     #[arg(long, value_name = "DIR", default_value = "/run/sidelane/host")]
     state_dir: PathBuf,
-    /// Undoes the set-up
-    #[arg(long, conflicts_with_all = ["vip", "interface", "mode", "route", "port"])]
+    /// Undoes the set-up of the VIPs that are named, or else of all
+    #[arg(long, conflicts_with_all = ["mode", "route", "port"])]
     undo: bool,
 }
 
 pub fn run(options: Options) -> anyhow::Result<()> {
     check(&options).map_err(InvalidInput)?;
-    let duty = |(interface, vip): &(Option<String>, IpAddr)| Duty {
-        interface: interface.clone().or(options.interface.clone()).unwrap_or_default(),
-        vip: *vip,
-        role: Role::Backend {
-            mode: options.mode,
-            addresses: Vec::new(),
-            ports: options.port.clone(),
-        },
-        routes: options.route.as_slice().into(),
-    };
-    let duties: Vec<_> = options.vip.iter().map(duty).collect();
-    let mut journal = journal(&options.state_dir)?;
-    // A slip in the flags must not undo a set-up that works.
-    setup::rehearse(&duties)?.map_err(|failure: Failure| InvalidInput(failure.to_string()))?;
-    setup::converge(&duties, &mut journal)?.into_iter().collect::<Result<(), _>>()?;
+    let (mut journal, _turn) = journal(&options.state_dir)?;
+    let former = journal.vips();
+    let is_named = |vip| options.vip.is_empty() || options.vip.iter().any(|it| it.1 == vip);
+    let mut vips: Vec<_> = former.iter().filter(|it| !is_named(it.vip)).cloned().collect();
+    let kept = vips.len();
     if !options.undo {
-        info!("set up for {} in mode {}", joined(duties.iter().map(|duty| duty.vip)), options.mode);
+        vips.extend(options.vip.iter().map(|(interface, vip)| HostedVip {
+            vip: *vip,
+            interface: interface.clone().or(options.interface.clone()).unwrap_or_default(),
+            mode: options.mode,
+            routes: options.route.clone(),
+            ports: options.port.clone(),
+        }));
+    }
+    // A slip in the flags must not undo a set-up that works.
+    let duties: Vec<_> = vips[kept..].iter().map(HostedVip::duty).collect();
+    setup::rehearse(&duties)?.map_err(|failure: Failure| InvalidInput(failure.to_string()))?;
+    for (at, outcome) in set_up(&vips, &mut journal)?.into_iter().enumerate() {
+        match outcome {
+            Ok(()) => info!("set up for {} in mode {}", vips[at].vip, vips[at].mode),
+            Err(failure) if at < kept => {
+                warn!("{}, of an earlier run, is not set up: {failure}", vips[at].vip);
+            }
+            Err(failure) => {
+                set_up(&former, &mut journal)?;
+                return Err(failure.into());
+            }
+        }
+    }
+    if options.mode == Mode::Dnat && options.port.iter().any(|it| it.1.last > LAST_ROUTED_PORT) {
+        warn!("port 65535 is left out, since no routing rule can name it");
     }
     Ok(())
 }
 
+fn set_up(vips: &[HostedVip], journal: &mut Journal) -> anyhow::Result<Vec<Outcome>> {
+    journal.set_vips(vips);
+    setup::converge(&vips.iter().map(HostedVip::duty).collect::<Vec<_>>(), journal)
+}
+
 fn check(options: &Options) -> Result<(), String> {
+    if options.undo {
+        return match (&options.interface, options.vip.is_empty()) {
+            (Some(_), true) => Err("--undo goes by VIP; add --vip, or remove --interface".into()),
+            _ => Ok(()),
+        };
+    }
     if options.interface.is_none() && options.vip.iter().any(|(interface, _)| interface.is_none()) {
         return Err("name the interface on the balancer's network, as in --interface net1".into());
     }
@@ -79,7 +104,8 @@ fn check(options: &Options) -> Result<(), String> {
     }
 }
 
-fn journal(directory: &Path) -> anyhow::Result<Journal> {
+/// With the lock by which runs take turns, as those of several units at boot must.
+fn journal(directory: &Path) -> anyhow::Result<(Journal, Option<fs::File>)> {
     let inode =
         fs::metadata("/proc/thread-self/ns/net").context("cannot read /proc; mount it")?.ino();
     let path = match fs::create_dir_all(directory) {
@@ -91,8 +117,12 @@ fn journal(directory: &Path) -> anyhow::Result<Journal> {
             None
         }
     };
+    let lock = || fs::File::open(directory).and_then(|file| file.lock().map(|()| file));
+    let turn = path.is_some().then(lock).transpose().with_context(|| {
+        format!("cannot lock {} (name another --state-dir)", directory.display())
+    })?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    Journal::open(path, format!("{} {inode}", boot.trim()))
+    Ok((Journal::open(path, format!("{} {inode}", boot.trim()))?, turn))
 }
 
 fn vip(text: &str) -> Result<(Option<String>, IpAddr), &'static str> {
@@ -110,10 +140,12 @@ fn route(text: &str) -> Result<Route, &'static str> {
     via.is_none_or(|via| has_family([via], to.addr())).then_some(Route { to, via }).ok_or(FORM)
 }
 
-fn port(text: &str) -> Result<(Protocol, u16), String> {
-    const FORM: &str = "write it like tcp/8080, with a port from 1 to 65534";
-    let (protocol, number) = text.split_once('/').ok_or(FORM)?;
-    // Routing rules cannot name port 65535.
-    let number = number.parse().ok().filter(|number| (1..u16::MAX).contains(number));
-    Ok((protocol.parse()?, number.ok_or(FORM)?))
+fn port(text: &str) -> Result<(Protocol, PortRange), String> {
+    const FORM: &str = "write it like tcp/8080, udp/5000-5999 or udp/any";
+    let (protocol, ports) = text.split_once('/').ok_or(FORM)?;
+    let ports: PortRange = ports.parse()?;
+    if ports.first > LAST_ROUTED_PORT {
+        return Err("no routing rule can name port 65535; use another".into());
+    }
+    Ok((protocol.parse()?, ports))
 }

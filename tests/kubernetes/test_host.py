@@ -1,12 +1,16 @@
 """`sidelane-control host`, on plain namespaces."""
 
+import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from rig import binary, wait_for
 from rig.kubernetes.setup import set_up, snapshot
 from rig.lab import Lab
+
+REPLY = "route get 10.1.0.50 from 10.1.0.11 ipproto"
 
 
 @pytest.fixture
@@ -31,11 +35,74 @@ def test_a_set_up_can_be_repeated_changed_and_undone(host, tmp_path):
     assert "via 10.9.0.1" in host.ip("route get 198.51.100.7")
     set_up(host, tmp_path, *flags, "192.0.2.10,fd00:2::10")
     assert snapshot(host) == first
-    set_up(host, tmp_path, *flags, "192.0.2.11")
-    assert "192.0.2.10" not in snapshot(host)
+    set_up(host, tmp_path, "--interface", "eth0", "--vip", "192.0.2.10")
+    assert "via" not in host.ip("route get 198.51.100.7 from 192.0.2.10")
     set_up(host, tmp_path, "--undo")
     assert snapshot(host) == before
     assert not list(tmp_path.iterdir())
+
+
+def test_each_run_adds_its_vips_in_its_own_mode(host, tmp_path):
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.10", "--route=0.0.0.0/0=10.1.0.1")
+    first = snapshot(host)
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.11")
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.12", "--mode=dnat", "--port=tcp/8080")
+    assert "via 10.1.0.1" in host.ip("route get 198.51.100.7 from 192.0.2.10")
+    assert "via" not in host.ip("route get 198.51.100.7 from 192.0.2.11")
+    assert "via 192.0.2.12" in host.ip(f"{REPLY} tcp sport 8080")
+    set_up(host, tmp_path, "--undo", "--vip=192.0.2.11,192.0.2.12")
+    assert snapshot(host) == first
+
+
+def test_runs_at_the_same_time_lose_no_vip(host, tmp_path):
+    before, vips = snapshot(host), [f"192.0.2.{number}" for number in range(10, 18)]
+    command = [binary("sidelane-control"), "host", "--state-dir", tmp_path]
+    runs = [host.start(*command, f"--vip=eth0={vip}") for vip in vips]
+    assert [run.wait() for run in runs] == [0] * len(vips)
+    assert all(vip in host.ip("address show dev lo") for vip in vips)
+    set_up(host, tmp_path, "--undo")
+    assert snapshot(host) == before
+
+
+def test_a_vip_whose_interface_is_gone_does_not_stop_the_next(host, tmp_path):
+    set_up(host, tmp_path, "--vip=eth1=192.0.2.10")
+    host.ip("link delete eth1")
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.11")
+    assert "192.0.2.11" in host.ip("address show dev lo")
+
+
+@pytest.mark.parametrize(
+    ("mode", "flags", "question", "answer"),
+    [
+        ("dsr", [], "route get 198.51.100.7 from 192.0.2.10", "via 10.1.0.1"),
+        ("dnat", ["--port=tcp/8080,udp/53"], f"{REPLY} udp sport 53", "via 192.0.2.10"),
+    ],
+)
+def test_a_journal_of_version_1_keeps_its_vips(host, tmp_path, mode, flags, question, answer):
+    before = snapshot(host)
+    flags = [*flags, "--mode", mode, "--route=0.0.0.0/0=10.1.0.1"]
+    set_up(host, tmp_path, "--interface=eth0", "--vip=192.0.2.10,fd00:2::10", *flags)
+    # The kernel then has all that the stored journal lists, as 0.1.0 wrote it for those flags.
+    [journal] = tmp_path.iterdir()
+    stored = json.loads(Path(__file__).with_name(f"host-journal-1-{mode}.json").read_text())
+    namespace, first = json.loads(journal.read_text())["namespace"], snapshot(host)
+    journal.write_text(json.dumps({**stored, "namespace": namespace}))
+
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.11")
+    assert answer in host.ip(question)
+    set_up(host, tmp_path, "--undo", "--vip=192.0.2.11")
+    assert snapshot(host) == first
+    set_up(host, tmp_path, "--undo")
+    assert snapshot(host) == before
+
+
+def test_dnat_takes_ranges_of_ports(host, tmp_path):
+    ports = "--port=udp/5000-5999,tcp/65000-65535"
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.10", "--mode=dnat", ports)
+    for served in ("udp sport 5000", "udp sport 5999", "tcp sport 65534"):
+        assert "via 192.0.2.10" in host.ip(f"{REPLY} {served}")
+    for other in ("udp sport 4999", "udp sport 6000", "tcp sport 5000"):
+        assert "via" not in host.ip(f"{REPLY} {other}")
 
 
 def test_each_vip_of_a_multi_homed_backend_answers_on_its_own_network(host, tmp_path):
@@ -52,7 +119,7 @@ def test_each_vip_of_a_multi_homed_backend_answers_on_its_own_network(host, tmp_
 def test_dnat_routes_only_replies_through_the_balancer(host, tmp_path):
     flags = ["--mode", "dnat", "--port", "tcp/8080", "--interface", "eth0", "--vip", "192.0.2.10"]
     set_up(host, tmp_path, *flags)
-    question = "route get 10.1.0.50 from 10.1.0.11 ipproto tcp sport"
+    question = f"{REPLY} tcp sport"
     assert "via 192.0.2.10" in host.ip(f"{question} 8080")
     assert "via" not in host.ip(f"{question} 8081")
     assert "mtu lock" in host.ip(f"{question} 8080")
@@ -64,6 +131,8 @@ def test_dnat_routes_only_replies_through_the_balancer(host, tmp_path):
         ("--vip 192.0.2.10 --interface eth9", "there is no interface eth9"),
         ("--vip 127.0.0.1 --interface eth0", "cannot be a VIP"),
         ("--vip 192.0.2.10 --interface eth0 --mode dnat", "add --port"),
+        ("--vip eth0=192.0.2.10 --mode dnat --port udp/9-5", "a range like 5000-5999"),
+        ("--undo --interface eth0", "add --vip"),
         ("--vip 192.0.2.10 --interface eth0 --route ::/0=10.1.0.1", "prefix's family"),
     ],
 )

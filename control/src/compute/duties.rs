@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use sidelane_api::config::{Announce, Mode, Protocol, Route};
+use sidelane_api::config::{Announce, Mode, PortRange, Protocol, Route};
 
 use super::forwarding;
 use super::members::resolve;
@@ -33,7 +33,7 @@ struct Backend {
     pod: Name,
     attachment: Attachment,
     addresses: Vec<IpAddr>,
-    ports: Vec<(Protocol, u16)>,
+    ports: Vec<(Protocol, PortRange)>,
 }
 
 /// One VIP that a pod is to be a backend of.
@@ -66,7 +66,9 @@ pub fn offer(index: &Index, service: &Service) -> Option<Offer> {
             pod: pod.name.clone(),
             attachment: attachment.clone(),
             addresses: member.addresses.clone(),
-            ports: ports.filter_map(|(port, own)| Some((port.protocol, (*own)?))).collect(),
+            ports: ports
+                .filter_map(|(port, own)| Some((port.protocol, PortRange::single((*own)?))))
+                .collect(),
         })
     });
     Some(Offer {

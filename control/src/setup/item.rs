@@ -6,7 +6,7 @@ use std::{fmt, io};
 use ipnet::IpNet;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use sidelane_api::config::Protocol;
+use sidelane_api::config::{PortRange, Protocol};
 
 pub const MAIN_TABLE: u32 = 254;
 
@@ -45,7 +45,7 @@ pub enum Item {
     Rule {
         from: Source,
         protocol: Option<Protocol>,
-        port: Option<u16>,
+        port: Option<PortRange>,
         table: u32,
     },
     /// Makes `to` unreachable for SCTP from the address `from`.

@@ -18,8 +18,9 @@ use netlink_packet_route::rule::{
     RuleAction, RuleAttribute, RuleFlags, RuleMessage, RulePortRange,
 };
 use netlink_packet_route::{AddressFamily, IpProtocol, RouteNetlinkMessage as Message};
-use sidelane_api::config::{Protocol, Route};
+use sidelane_api::config::{PortRange, Protocol, Route};
 
+use super::LAST_ROUTED_PORT;
 use super::item::{MAIN_TABLE, Source, TunnelKind};
 use crate::model::is_routable;
 
@@ -120,7 +121,7 @@ pub fn route(
 pub fn rule(
     from: Source,
     protocol: Option<Protocol>,
-    port: Option<u16>,
+    port: Option<PortRange>,
     table: u32,
 ) -> RuleMessage {
     let mut message = RuleMessage::default();
@@ -150,9 +151,8 @@ pub fn rule(
         }));
     }
     if let Some(port) = port {
-        message
-            .attributes
-            .push(RuleAttribute::SourcePortRange(RulePortRange { start: port, end: port }));
+        let range = RulePortRange { start: port.first, end: port.last.min(LAST_ROUTED_PORT) };
+        message.attributes.push(RuleAttribute::SourcePortRange(range));
     }
     message
 }

@@ -1,5 +1,6 @@
 //! Sets up the calling thread's network namespace for its duties, and undoes what is left over.
 
+mod hosted;
 mod item;
 mod journal;
 mod kernel;
@@ -14,11 +15,15 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use ipnet::IpNet;
-use sidelane_api::config::{Mode, Protocol, Route};
+use sidelane_api::config::{Mode, PortRange, Protocol, Route};
 
+pub use self::hosted::HostedVip;
 use self::item::Item;
 pub use self::journal::Journal;
 use self::kernel::Kernel;
+
+/// Routing rules cannot name port 65535.
+pub const LAST_ROUTED_PORT: u16 = u16::MAX - 1;
 
 /// What one VIP asks of a namespace.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,7 +44,7 @@ pub enum Role {
         /// Where the balancer sends to. If empty, all of the interface's addresses.
         addresses: Vec<IpAddr>,
         /// The ports that it listens on.
-        ports: Vec<(Protocol, u16)>,
+        ports: Vec<(Protocol, PortRange)>,
     },
 }
 

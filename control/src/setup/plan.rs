@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use sidelane_api::config::{self, Mode, Protocol, Route};
+use sidelane_api::config::{self, Mode, PortRange, Protocol, Route};
 
 use super::item::{Item, MAIN_TABLE, Source, TunnelKind};
 use super::{Duty, Failure, Role};
@@ -129,7 +129,7 @@ fn return_through_balancer(
     duty: &Duty,
     interface: &Interface,
     own: &[IpAddr],
-    ports: &[(Protocol, u16)],
+    ports: &[(Protocol, PortRange)],
 ) -> Vec<Item> {
     let via = Some(duty.vip);
     // Linux stores a path's MTU by a lookup without ports, which misses these tables.

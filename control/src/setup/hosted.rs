@@ -1,0 +1,86 @@
+//! The VIPs that `host` has been told of. Its journal keeps them from one run to the next.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use sidelane_api::config::{Mode, PortRange, Protocol, Route};
+
+use super::item::{Item, Source, TunnelKind};
+use super::{Duty, Role};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostedVip {
+    pub vip: IpAddr,
+    pub interface: String,
+    pub mode: Mode,
+    pub routes: Vec<Route>,
+    pub ports: Vec<(Protocol, PortRange)>,
+}
+
+impl HostedVip {
+    pub fn duty(&self) -> Duty {
+        Duty {
+            interface: self.interface.clone(),
+            vip: self.vip,
+            role: Role::Backend {
+                mode: self.mode,
+                addresses: Vec::new(),
+                ports: self.ports.clone(),
+            },
+            routes: self.routes.as_slice().into(),
+        }
+    }
+}
+
+/// Works out the VIPs of a journal of version 1, which has only the items of one run, in one mode.
+pub fn recover(items: &[&Item]) -> Vec<HostedVip> {
+    let routes = items.iter().filter_map(|item| match item {
+        Item::Route { table, to, via, interface, .. } => {
+            Some((*table, interface, Route { to: *to, via: *via }))
+        }
+        _ => None,
+    });
+    let mut ports: Vec<_> = items
+        .iter()
+        .filter_map(|item| match item {
+            Item::Rule { protocol, port, .. } => protocol.zip(*port),
+            _ => None,
+        })
+        .collect();
+    ports.sort_unstable();
+    ports.dedup();
+    let mut found = Vec::<HostedVip>::new();
+    for item in items {
+        let Item::Rule { from: Source::Address(from), port, table, .. } = item else { continue };
+        let in_table = routes.clone().filter(|(its, ..)| its == table);
+        let Some((_, interface, first)) = in_table.clone().next() else { continue };
+        let (vip, mode, routes) = match (port, first.via) {
+            // Under dnat the VIP is the gateway of every route.
+            (Some(_), Some(vip)) => {
+                let others = routes.clone().filter(|it| it.0 != *table && it.2.via == Some(vip));
+                (vip, Mode::Dnat, others.map(|it| Route { via: None, ..it.2 }).collect())
+            }
+            _ => {
+                // The plan adds a default route on the link by itself.
+                let given = |route: &Route| route.via.is_some() || route.to.prefix_len() > 0;
+                (*from, direct_mode(items), in_table.map(|it| it.2).filter(given).collect())
+            }
+        };
+        if found.iter().all(|other| (other.vip, &other.interface) != (vip, interface)) {
+            let (interface, ports) = (interface.clone(), ports.clone());
+            found.push(HostedVip { vip, interface, mode, routes, ports });
+        }
+    }
+    found
+}
+
+fn direct_mode(items: &[&Item]) -> Mode {
+    // A GUE port comes after the tunnels that it goes with.
+    let mode = items.iter().rev().find_map(|item| match item {
+        Item::GuePort { .. } => Some(Mode::Gue),
+        Item::Tunnel { kind: TunnelKind::Gre, .. } => Some(Mode::Gre),
+        Item::Tunnel { .. } => Some(Mode::Ipip),
+        _ => None,
+    });
+    mode.unwrap_or(Mode::Dsr)
+}
