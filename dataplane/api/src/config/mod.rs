@@ -154,6 +154,9 @@ pub struct Service {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<String>,
     pub vips: Vec<IpAddr>,
+    /// Those of `vips` that BGP leaves out. They are served all the same.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unannounced: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
     #[serde(default)]
     pub mode: Mode,

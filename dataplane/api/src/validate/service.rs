@@ -55,6 +55,16 @@ fn vips(service: &Service, found: &mut Findings) {
     for (index, vip) in repeats(&service.vips) {
         found.add(format_args!("vips[{index}]"), format_args!("{vip} is listed twice"), "keep one");
     }
+    for (index, vip) in service.unannounced.iter().enumerate() {
+        if !service.vips.contains(vip) {
+            let cause = format_args!("{vip} is no VIP of service `{}`", service.name);
+            found.add(
+                format_args!("unannounced[{index}]"),
+                cause,
+                "add it to `vips`, or remove it",
+            );
+        }
+    }
 }
 
 fn ports(service: &Service, found: &mut Findings) {

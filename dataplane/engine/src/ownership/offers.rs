@@ -29,6 +29,7 @@ struct Users {
     healthy: bool,
     dnat: bool,
     full_nat: bool,
+    announced: bool,
 }
 
 /// `unhealthy` are the services of which fewer backends than `min_ready` pass.
@@ -43,6 +44,7 @@ pub fn offers(tables: &Tables, unhealthy: &BTreeSet<String>) -> BTreeMap<Network
                 !service.backends.is_empty() && !unhealthy.contains(&service.config.name);
             users.dnat |= service.config.mode == Mode::Dnat;
             users.full_nat |= service.config.mode == Mode::FullNat;
+            users.announced |= !service.config.unannounced.contains(&vip);
         }
     }
 
@@ -66,6 +68,7 @@ pub fn offers(tables: &Tables, unhealthy: &BTreeSet<String>) -> BTreeMap<Network
             let is_tied = tables.index.nat(network).dnat && (users.dnat || users.full_nat);
             offers.elected.insert(vip, Offer { purpose, merit, is_tied });
         } else if tables.networks[network].config.announce == Announce::Bgp
+            && users.announced
             && !tables.networks[network].has_address(vip)
         {
             let sickness = "fewer backends than `min_ready` pass the health check";
