@@ -14,10 +14,15 @@ spec:
     - name: v1alpha1
       served: true
       storage: true
+      subresources: {status: {}}
       additionalPrinterColumns:
         - {name: Attachments, type: string, jsonPath: .spec.attachments}
         - {name: VIP pools, type: string, jsonPath: .spec.vipPools}
         - {name: Announce, type: string, jsonPath: .spec.announce}
+        - {name: Used, type: string, jsonPath: .status.poolUsage}
+        - {name: Balancers, type: integer, jsonPath: .status.servingBalancers}
+        - {name: Served, type: string, jsonPath: '.status.conditions[?(@.type=="Served")].status'}
+        - {name: Valid, type: string, jsonPath: '.status.conditions[?(@.type=="Valid")].status'}
         - {name: VLAN, type: integer, jsonPath: .spec.vlan, priority: 1}
         - {name: Namespaces, type: string, jsonPath: .spec.namespaces, priority: 1}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
@@ -40,23 +45,59 @@ spec:
                     type: string
                     pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?/[a-z0-9]([-.a-z0-9]*[a-z0-9])?$'
                 vipPools:
-                  description: The prefixes that VIPs and external IPs come from.
+                  description: The prefixes, or ranges as FIRST-LAST, that VIPs and external IPs come from.
                   type: array
-                  items: {type: string, format: cidr}
+                  items: {type: string, anyOf: [{format: cidr}, {pattern: '^[0-9a-fA-F.:]+ ?- ?[0-9a-fA-F.:]+$'}]}
+                restrictedPools:
+                  description: More pools, or parts of vipPools, that are not for every Service.
+                  type: array
+                  items:
+                    type: object
+                    required: [addresses]
+                    properties:
+                      addresses:
+                        description: Prefixes or ranges.
+                        type: array
+                        minItems: 1
+                        items: {type: string, anyOf: [{format: cidr}, {pattern: '^[0-9a-fA-F.:]+ ?- ?[0-9a-fA-F.:]+$'}]}
+                      namespaces:
+                        description: Only these may have its addresses. By default, all that may use the network.
+                        type: array
+                        items: {type: string}
+                      onRequest:
+                        description: Only a Service that names an address gets it.
+                        type: boolean
                 podSubnets:
-                  description: If given, endpoints' addresses outside these prefixes are not believed.
+                  description: >-
+                    Endpoints' addresses outside these prefixes or ranges are not believed. By default,
+                    the attachments' IPAM ranges, else the balancers' subnets.
                   type: array
-                  items: {type: string, format: cidr}
+                  items: {type: string, anyOf: [{format: cidr}, {pattern: '^[0-9a-fA-F.:]+ ?- ?[0-9a-fA-F.:]+$'}]}
                 namespaces:
-                  description: The namespaces that may use the network. By default, the attachments' namespaces.
+                  description: The namespaces that may use the network. Without this and namespaceSelector, the attachments' namespaces.
                   type: array
                   items:
                     type: string
                     pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'
+                namespaceSelector:
+                  description: The namespaces with these labels may use the network too.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  properties:
+                    matchLabels: {type: object, additionalProperties: {type: string}}
+                    matchExpressions:
+                      type: array
+                      items:
+                        type: object
+                        required: [key, operator]
+                        properties:
+                          key: {type: string}
+                          operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                          values: {type: array, items: {type: string}}
                 natPools:
-                  description: Source addresses for full-nat. By default, each balancer's own address.
+                  description: Source addresses for full-nat, as prefixes or ranges. By default, a few from vipPools.
                   type: array
-                  items: {type: string, format: cidr}
+                  items: {type: string, anyOf: [{format: cidr}, {pattern: '^[0-9a-fA-F.:]+ ?- ?[0-9a-fA-F.:]+$'}]}
                 routes:
                   description: Routes for the balancer, and for the replies of backends that answer directly.
                   type: array
@@ -118,3 +159,56 @@ spec:
                   type: integer
                   minimum: 576
                   maximum: 9216
+            status:
+              type: object
+              properties:
+                conditions:
+                  description: Valid and Served.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string}
+                      reason: {type: string}
+                      message: {type: string}
+                      observedGeneration: {type: integer, format: int64}
+                      lastTransitionTime: {type: string, format: date-time}
+                servingBalancers: {type: integer}
+                balancers:
+                  description: Up to 32 of the balancers that report on it, those with errors first.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      name: {type: string}
+                      serving: {type: boolean}
+                      errors: {type: array, items: {type: string}}
+                pools:
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      addresses: {type: string}
+                      size: {type: integer, format: int64}
+                      used: {type: integer, format: int64}
+                poolUsage: {type: string}
+                restingAddresses:
+                  description: Freed VIPs, which are given again in this order once no other is left.
+                  type: array
+                  items: {type: string}
+                podSubnets:
+                  description: Where endpoints are believed.
+                  type: array
+                  items: {type: string}
+                podSubnetsFrom: {type: string, enum: [Spec, IPAM, Balancers]}
+                gateways: {type: array, items: {type: string}}
+                balancerAddresses: {type: array, items: {type: string}}
+                natAddresses:
+                  description: The sources for full-nat that are taken from vipPools.
+                  type: array
+                  items: {type: string}
+                uninstalled: {type: boolean}

@@ -17,6 +17,9 @@ mod metrics;
 mod model;
 mod node;
 mod setup;
+#[cfg(test)]
+mod testing;
+mod uninstall;
 mod whois;
 
 use std::io::Write;
@@ -66,6 +69,8 @@ enum Command {
     Explain(explain::Options),
     /// Prints the networks and services that an agent would push
     Render(agent::RenderOptions),
+    /// Stops the controller and the node role, and takes back what they have written
+    Uninstall(uninstall::Options),
     /// Prints the CustomResourceDefinitions
     Crds {
         /// Prints JSON instead of YAML
@@ -93,7 +98,7 @@ async fn main() -> ExitCode {
     logs::start(levels, arguments.log_format);
     let outcome = match arguments.command {
         Command::Controller(options) => controller::run(options).await,
-        Command::Agent(options) => until_stopped(agent::run(options), Ok(())).await,
+        Command::Agent(options) => agent::run(options).await,
         Command::Configure(options) => {
             let unfinished = anyhow!("stopped before the files were written; run it again");
             until_stopped(configure::run(options), Err(unfinished)).await
@@ -103,6 +108,10 @@ async fn main() -> ExitCode {
         Command::Whois(options) => whois::run(options).await,
         Command::Explain(options) => explain::run(options).await,
         Command::Render(options) => agent::render(options).await,
+        Command::Uninstall(options) => {
+            let unfinished = anyhow!("stopped before all was taken back; run it again");
+            until_stopped(uninstall::run(options), Err(unfinished)).await
+        }
         Command::Crds { json, without_multi_cluster } => crds(json, without_multi_cluster),
         Command::Completions { shell } => completions(shell),
         Command::Man { directory } => man(&directory),

@@ -13,9 +13,12 @@ use prometheus_client::registry::Registry;
 use sidelane_telemetry::Address;
 use sidelane_telemetry::metrics::{CONTENT_TYPE, Sheet};
 
+use crate::compute::network_status::NetworkStatus;
+use crate::model::family;
+
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
-/// No label has a name that a user chose, so the series don't grow with the cluster.
+/// No label has a name that a tenant chose, so the series don't grow with the cluster.
 pub struct Metrics {
     watch_events: Counters,
     watch_errors: Counters,
@@ -23,6 +26,8 @@ pub struct Metrics {
     pub leader: Gauge,
     pub queued_services: Gauge,
     pub plan_seconds: Histogram,
+    pub unserved_services: Gauge,
+    pub networks: NetworkGauges,
     pub dataplane_configured: Gauge,
     pub push_seconds: Histogram,
     pub push_errors: Counter,
@@ -31,6 +36,66 @@ pub struct Metrics {
 }
 
 type Counters = Family<[(&'static str, String); 1], Counter>;
+
+type Gauges<const LABELS: usize> = Family<[(&'static str, String); LABELS], Gauge>;
+
+/// The figures of each ServiceNetwork's status.
+#[derive(Default)]
+pub struct NetworkGauges {
+    balancers: Gauges<1>,
+    errors: Gauges<1>,
+    size: Gauges<2>,
+    used: Gauges<2>,
+}
+
+impl NetworkGauges {
+    /// `None` if the network is gone.
+    pub fn set(&self, network: &str, status: Option<&NetworkStatus>) {
+        fn set<const N: usize>(
+            all: &Gauges<N>,
+            labels: [(&'static str, String); N],
+            value: Option<i64>,
+        ) {
+            match value {
+                Some(value) => _ = all.get_or_create(&labels).set(value),
+                None => _ = all.remove(&labels),
+            }
+        }
+        let name = || ("network", network.to_owned());
+        set(&self.balancers, [name()], status.map(|it| it.serving_balancers as i64));
+        set(&self.errors, [name()], status.map(|it| it.errors as i64));
+        for wanted in ["IPv4", "IPv6"] {
+            let pools = status.iter().flat_map(|it| &it.pools);
+            let pools = pools.filter(|pool| family(pool.addresses.first()) == wanted);
+            let labels = || [name(), ("family", wanted.to_owned())];
+            set(&self.size, labels(), pools.clone().map(|it| it.size).reduce(i64::saturating_add));
+            set(&self.used, labels(), pools.map(|it| it.used).reduce(i64::saturating_add));
+        }
+    }
+
+    pub fn clear(&self) {
+        self.balancers.clear();
+        self.errors.clear();
+        self.size.clear();
+        self.used.clear();
+    }
+
+    fn register(&self, registry: &mut Registry) {
+        let Self { balancers, errors, size, used } = self;
+        registry.register("network_balancers", "The balancers that serve it", balancers.clone());
+        registry.register(
+            "network_errors",
+            "Its mistakes, and its balancers that fail",
+            errors.clone(),
+        );
+        registry.register("pool_addresses", "The addresses in its pools", size.clone());
+        registry.register(
+            "pool_used_addresses",
+            "Those that are VIPs or NAT sources",
+            used.clone(),
+        );
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Role {
@@ -71,6 +136,8 @@ impl Metrics {
             leader: Gauge::default(),
             queued_services: Gauge::default(),
             plan_seconds: seconds(),
+            unserved_services: Gauge::default(),
+            networks: NetworkGauges::default(),
             dataplane_configured: Gauge::default(),
             push_seconds: seconds(),
             push_errors: Counter::default(),
@@ -105,8 +172,12 @@ impl Metrics {
             watch_errors: "Lists and watches that failed",
             writes: "Writes to the API server",
         }
+        if matches!(role, Role::Controller) {
+            self.networks.register(registry);
+        }
         match role {
             Role::Controller => register! {
+                unserved_services: "Services that could be forwarded, and that no balancer serves",
                 leader: "Whether this replica holds the lease",
                 queued_services: "Services whose writes are waiting, under way or to be tried again",
                 plan_seconds: "The time to work out one Service's writes",

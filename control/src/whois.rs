@@ -106,10 +106,10 @@ fn claims_in<'a>(
 
 fn hint(network: Option<&ServiceNetwork>, address: IpAddr) -> &'static str {
     match network {
-        Some(network) if network.nat_pools.iter().any(|pool| pool.contains(&address)) => {
+        Some(network) if network.is_nat_source(address) => {
             "it is a balancer's NAT address, which `sidelane show connections` maps to the caller"
         }
-        Some(network) if network.offers(address) => "it is in the network's vipPools",
+        Some(network) if network.pools.contain(address) => "it is in the network's vipPools",
         Some(network) if !network.believes(address) => "it is outside the network's podSubnets",
         _ => "if it is a balancer's under full-nat, `sidelane show connections` gives the caller",
     }

@@ -116,3 +116,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The node role cannot set up some pods. See its log."
+      - alert: SidelaneServicesNotServed
+        expr: sidelane_control_unserved_services > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No balancer serves some Services. See `kubectl describe servicenetworks`."
+      - alert: SidelaneNetworkErrors
+        expr: sidelane_control_network_errors > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "ServiceNetwork {{ $labels.network }} has a mistake or a failing balancer. See its status."
+      - alert: SidelanePoolFilling
+        expr: sidelane_control_pool_used_addresses / sidelane_control_pool_addresses > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.family }} pools of {{ $labels.network }} are nearly used up. Add to its vipPools."

@@ -22,7 +22,11 @@ BATCH = 128
 def populate(cluster: Cluster, services: int, large_size: int) -> Api:
     """Makes `services` Services s0, s1... of 20 pods each, and the Service `large`."""
     api = cluster.api.within(NAMESPACE)
-    network = {"attachments": [f"{NAMESPACE}/lan"], "vipPools": ["172.16.0.0/16"]}
+    network = {
+        "attachments": [f"{NAMESPACE}/lan"],
+        "vipPools": ["172.16.0.0/16"],
+        "podSubnets": ["10.1.0.0/16"],
+    }
     kind = {"apiVersion": "sidelane.io/v1alpha1", "kind": "ServiceNetwork"}
     cluster.api.create("servicenetworks", {**kind, "metadata": {"name": "lan"}, "spec": network})
     sizes = {f"s{number}": SMALL_SIZE for number in range(services)} | {"large": large_size}

@@ -107,6 +107,9 @@ def wait_until_converged(api: Api, dataplane: Balancer, services: int, pods: int
 
     # A Service's slices are written before its VIP.
     wait_for(converged, "every VIP to reach the dataplane", 600)
+    # Those that were planned before the agent's first report have a Warning to take back.
+    warnings = "events?labelSelector=sidelane.io/owner&limit=1"
+    wait_for(lambda: converged() and not api.items(warnings), "every Warning to go", 600)
     published = sum(
         len(each["endpoints"])
         for each in api.items("endpointslices?labelSelector=sidelane.io/owner")

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from rig.balancer import Balancer
 from rig.echo import serve
 from rig.kubernetes import objects
 from rig.kubernetes.cluster import Cluster
@@ -59,6 +60,21 @@ def tenant(new_tenant):
 def cleanup():
     with ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def start_balancer(cluster, cleanup):
+    """Starts a dataplane whose port goes nowhere, and its agent for a tenant's network."""
+
+    def start(tenant, *flags):
+        dataplane = cleanup.enter_context(Balancer(objects.IDLE_DATAPLANE))
+        dataplane.wait_until_ready()
+        ours = [f"--network={tenant.name}", f"--socket={dataplane.socket}"]
+        agent = cluster.start_role("agent", *ours, *flags)
+        cleanup.callback(agent.stop)
+        return dataplane, agent
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """ServiceNetworks, and who gets which VIP."""
 
+import json
+
 import pytest
 
 from rig import wait_for
@@ -18,6 +20,7 @@ def on_port(number):
         {"attachments": []},
         {"attachments": ["no-namespace"]},
         {"vipPools": ["192.0.2.1"]},
+        {"restrictedPools": [{"onRequest": True}]},
         {"vlan": 4095},
         {"announce": "shout"},
         {"routes": [{"to": "0.0.0.0/0", "via": "fd00::1"}]},
@@ -148,3 +151,84 @@ def test_a_slip_in_an_annotation_costs_no_vip(tenant):
     tenant.api.annotate("services/web", network="lan", vips="192.0.3.16")
     tenant.expect_warning("web", "AddressNotGranted")
     assert tenant.vips("web") == vips
+
+
+def test_a_vip_is_no_pods_address_outlasts_a_slip_in_the_pools_and_rests(tenant):
+    def set_pools(*pools):
+        tenant.cluster.api.patch(f"servicenetworks/{tenant.name}", {"spec": {"vipPools": pools}})
+
+    def add(name):
+        tenant.service(name, LOAD_BALANCER)
+        return tenant.wait_for_vips(name)
+
+    tenant.network(vipPools=["10.1.0.10-10.1.0.13"])
+    tenant.ghost("any-0", "10.1.0.10")
+    tenant.service("any", {"clusterIP": "None"})
+    tenant.expect_addresses("any", "10.1.0.10")
+    assert [add("z"), add("y")] == [["10.1.0.11"], ["10.1.0.12"]]
+    set_pools("10.7.0.10-10.7.0.13")
+    tenant.expect_warning("y", "AddressNotGranted", "10.1.0.12", "keeps")
+    assert "10.1.0.12" in tenant.render()["y"]["vips"]
+    set_pools("10.1.0.10-10.1.0.13")
+    tenant.expect_condition("y")
+    assert [tenant.vips("z"), tenant.vips("y")] == [["10.1.0.11"], ["10.1.0.12"]]
+    tenant.api.delete("services/y")
+    wait_for(lambda: tenant.network_status().get("restingAddresses") == ["10.1.0.12"], "its rest")
+    assert [add("next"), add("last")] == [["10.1.0.13"], ["10.1.0.12"]]
+
+
+def test_pools_for_some_namespaces_or_on_request(tenant, new_tenant):
+    guest, lan = new_tenant(), f"{tenant.name}/lan"
+    pools = [
+        {"addresses": ["192.0.2.16-192.0.2.17"], "namespaces": [guest.name]},
+        {"addresses": ["192.0.2.18/31"], "onRequest": True},
+    ]
+    selector = {"matchLabels": {"guest-of": tenant.name}}
+    tenant.network(restrictedPools=pools, namespaces=[tenant.name], namespaceSelector=selector)
+    tenant.service("any", LOAD_BALANCER)
+    tenant.service("asks", LOAD_BALANCER, vips="192.0.2.19, 192.0.2.17")
+    assert tenant.wait_for_vips("any") == ["192.0.2.20"]
+    assert tenant.wait_for_vips("asks") == ["192.0.2.19"]
+    tenant.expect_warning("asks", "AddressNotGranted", "192.0.2.17")
+    guest.service("web", LOAD_BALANCER, network=lan)
+    guest.expect_warning("web", "NetworkNotGranted")
+    labels = {"metadata": {"labels": selector["matchLabels"]}}
+    tenant.cluster.api.patch(f"namespaces/{guest.name}", labels)
+    assert guest.wait_for_vips("web") == ["192.0.2.16"]
+    assert "192.0.2.16" in tenant.render()["web"]["vips"]
+
+
+def test_the_released_record_is_migrated_with_its_addresses_and_its_mode(tenant, controller):
+    sentence = f"ServiceNetwork {tenant.name} grants 192.0.2.21, 192.0.2.27"
+    common = {"status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"}
+    conditions = [
+        {**common, "type": "sidelane.io/Valid", "reason": "Valid", "message": "honoured"},
+        {
+            **common,
+            "type": "sidelane.io/AddressesGranted",
+            "reason": "FromPool",
+            "message": sentence,
+        },
+    ]
+    ingress = {"ingress": [{"ip": "192.0.2.27", "ipMode": "Proxy"}]}
+    named = {"ports": [{"port": 80, "targetPort": "http"}], "externalIPs": ["192.0.2.21"]}
+    ports = [{"name": "http", "containerPort": 80}]
+    controller.process.stop()
+    try:
+        tenant.network()
+        tenant.ghost("web-0", "10.1.0.11", containers=[{"name": "a", "image": "a", "ports": ports}])
+        tenant.service("rival", LOAD_BALANCER, vips="192.0.2.21")
+        tenant.service("web", {**LOAD_BALANCER, **named})
+        status = {"conditions": conditions, "loadBalancer": ingress}
+        tenant.api.patch("services/web/status", {"status": status})
+        before = tenant.render()["web"]
+    finally:
+        controller.process = controller.start_another()
+    assert (before["vips"][1:], before["mode"]) == (["192.0.2.21", "192.0.2.27"], "dsr")
+    record = wait_for(lambda: tenant.condition("web", "Record"), "the record")
+    grant = {"network": tenant.name, "addresses": ["192.0.2.21", "192.0.2.27"]}
+    assert json.loads(record["message"]) == {"version": 1, "grant": grant, "keptMode": "dsr"}
+    # Agents of the last release read this.
+    assert tenant.condition("web", "AddressesGranted")["message"] == sentence
+    tenant.expect_warning("rival", "AddressInUse")
+    assert tenant.render()["web"] == before

@@ -103,7 +103,11 @@ def test_dataplanes_that_are_killed_come_back_with_their_flows(release):
 
 
 def test_an_upgrade_to_the_unprivileged_balancer_breaks_no_connection(release):
+    network = release.cluster.api.get("servicenetworks/lan")
+    assert "natPools" not in network["spec"]
+    assert network["status"]["servingBalancers"] == 2
     busy, idle = release.connect(10), release.connect(10)
+    assert {each.greeting.address for each in busy[10:20]} <= set(network["status"]["natAddresses"])
     # A third of them would now hash elsewhere.
     release.add_servers(1)
     release.wait_until_served()
@@ -145,9 +149,18 @@ def test_uninstalling_leaves_nothing_stuck(release):
     wait_for(lambda: "bird" not in release.router.ip("route"), "the routes to go")
     for host, before in release.untouched.items():
         assert snapshot(host) == before
+    for pod in release.tenant.api.items("pods"):
+        conditions = {each["type"]: each for each in pod["status"]["conditions"]}
+        reason = conditions.get("sidelane.io/configured", {}).get("reason")
+        assert reason == ("Uninstalled" if pod["spec"].get("readinessGates") else None)
+        assert conditions["Ready"]["status"] == "True"
     for name in SERVICES:
+        status = release.tenant.api.get(f"services/{name}")["status"]
+        assert [(each["type"], each["status"]) for each in status["conditions"]] == [
+            ("sidelane.io/Record", "False")
+        ]
+        assert (status["loadBalancer"], release.tenant.slices(name)) == ({}, [])
         release.tenant.api.delete(f"services/{name}")
-        wait_for(lambda name=name: not release.tenant.slices(name), "its slices to go")
         assert not release.tenant.api.find(f"services/{name}")
 
 

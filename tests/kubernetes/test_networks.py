@@ -4,6 +4,7 @@ import pytest
 
 from rig import wait_for
 from rig.balancer import Balancer
+from rig.kubernetes.objects import IDLE_DATAPLANE
 
 
 class Pair:
@@ -12,12 +13,7 @@ class Pair:
     def __init__(self, cluster, new_tenant, cleanup):
         self.cluster, self.cleanup = cluster, cleanup
         self.older, self.younger = new_tenant(), new_tenant()
-        config = {
-            "connections": 1000,
-            "huge_pages": False,
-            "ports": [{"name": "uplink", "device": "net_null0,no-rx=1"}],
-        }
-        self.dataplane = cleanup.enter_context(Balancer(config))
+        self.dataplane = cleanup.enter_context(Balancer(IDLE_DATAPLANE))
         self.dataplane.wait_until_ready()
 
     def start_agent(self, *flags):

@@ -19,7 +19,11 @@ def twice(cluster, controller):
     tenant = Tenant(cluster, "twice")
     for name, number in (("red", 2), ("blue", 3)):
         cluster.add_link(name, number)
-        tenant.network(name, attachments=[f"twice/{name}"])
+        tenant.network(
+            name,
+            attachments=[f"twice/{name}"],
+            podSubnets=[f"10.{number}.0.0/24", f"fd00:{number}::/64"],
+        )
     tenant.api.create(
         "pods", objects.pod("both-0", "both", {"k8s.v1.cni.cncf.io/networks": "red,blue"})
     )

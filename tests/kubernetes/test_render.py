@@ -171,7 +171,7 @@ def test_hand_written_slices_give_the_backends(tenant):
         "primary": ("ready", {"80": 8080}),
         "10.1.0.12": ("draining", {"80": 8080}),
     }
-    tenant.expect_condition("db", "Ready")
+    wait_for(lambda: tenant.condition("db", "Ready").get("reason") == "NotServed", "the reason")
     assert tenant.slices("db") == []
 
 
@@ -183,10 +183,11 @@ def test_the_api_server_accepts_the_plain_manifests(cluster):
     assert "deployment.apps/sidelane-controller" in output and "service/sip" in output
 
 
-def test_one_pod_on_another_named_port_changes_only_a_default_mode(tenant):
-    def ghost(name, address, port):
+def test_one_pod_on_another_named_port_changes_no_mode(tenant):
+    def ghost(name, address, port, ready):
         ports = [{"name": "http", "containerPort": port}]
-        tenant.ghost(name, address, containers=[{"name": "main", "image": "none", "ports": ports}])
+        containers = [{"name": "main", "image": "none", "ports": ports}]
+        tenant.ghost(name, address, ready=ready, containers=containers)
 
     def modes():
         return {name: service["mode"] for name, service in tenant.render().items()}
@@ -195,7 +196,7 @@ def test_one_pod_on_another_named_port_changes_only_a_default_mode(tenant):
     named = {"ports": [{"port": 80, "targetPort": "http"}]}
     tenant.service("web", named)
     tenant.service("pinned", named, selector="app=web", mode="dsr")
-    ghost("web-0", "10.1.0.11", 80)
-    assert modes() == {"web": "dsr", "pinned": "dsr"}
-    ghost("web-1", "10.1.0.12", 8080)
-    assert modes() == {"web": "full-nat", "pinned": "dsr"}
+    for pod in (("web-0", "10.1.0.11", 80, True), ("web-1", "10.1.0.12", 8080, False)):
+        ghost(*pod)
+        assert modes() == {"web": "full-nat", "pinned": "dsr"}
+    tenant.expect_warning("pinned", "PortMismatch", "web-1")

@@ -143,6 +143,10 @@ def test_a_service_networks_bgp_settings_bring_routes_to_the_router(tenant, clea
 
     expect_routes("web", 2, 3)
     expect_routes("edge", 3)
+    # The tenant may have chosen it, so it is served and not announced.
+    cluster_ip = tenant.api.get("services/web")["spec"]["clusterIP"]
+    assert all(cluster_ip in str(each.dataplane.get("services")) for each in replicas)
+    assert routed.next_hops(cluster_ip) == set()
     assert reached(routed.client, vips["web"]) == {"b0", "b1"}
     assert reached(routed.client, vips["edge"]) == {"b1"}
     wait_for(lambda: routed.birdc("show bfd sessions").count(" Up ") == 2, "both BFD sessions")

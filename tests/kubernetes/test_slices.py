@@ -4,7 +4,7 @@ import json
 
 from rig import binary, wait_for
 from rig.kubernetes import objects
-from rig.kubernetes.cluster import Cluster
+from rig.kubernetes.cluster import SYSTEM, Cluster
 from rig.kubernetes.objects import NETWORK_STATUS, PROXY_NAME, network_status
 
 HEADLESS = {"clusterIP": "None"}
@@ -94,6 +94,11 @@ def test_conditions_follow_a_pods_life(tenant):
 
 
 def test_a_changed_pod_rewrites_one_slice_and_a_restart_writes_nothing(tenant, controller):
+    def reports():
+        leases = tenant.cluster.api.within(SYSTEM).items("leases?labelSelector=sidelane.io/report")
+        return {each["metadata"]["resourceVersion"] for each in leases}
+
+    earlier = reports()
     addresses = [f"10.1.0.{host}" for host in range(1, 121)]
     for number, address in enumerate(addresses):
         tenant.ghost(f"web-{number}", address)
@@ -102,6 +107,10 @@ def test_a_changed_pod_rewrites_one_slice_and_a_restart_writes_nothing(tenant, c
     tenant.expect_addresses("web", *addresses)
     tenant.expect_warning("web", "InvalidAnnotation")
     tenant.wait_for_vips("web")
+    # The end of another test's balancer would change that test's Services.
+    wait_for(lambda: not earlier & reports(), "each report to be renewed or to run out", 60)
+    tenant.service("early", HEADLESS)
+    tenant.expect_condition("early")
     before = versions(tenant, "web")
     assert len(before) == 2
 
@@ -124,14 +133,15 @@ def test_a_changed_pod_rewrites_one_slice_and_a_restart_writes_nothing(tenant, c
             and not any(f'verb="{verb}"' in line for verb in ("GET", "LIST", "WATCH"))
         )
 
-    at_rest, events = writes(), tenant.api.items("events")
+    path = "events?fieldSelector=involvedObject.name=web"
+    at_rest, events = writes(), tenant.api.items(path)
     controller.restart()
     controller.process.wait_for_log("caches are whole")
     # The queue is in order, so this comes after every Service has been looked at.
     tenant.service("marker", HEADLESS)
     tenant.expect_condition("marker")
     assert writes() == at_rest + 1
-    assert tenant.api.items("events") == events
+    assert tenant.api.items(path) == events
 
 
 def test_a_tampered_slice_is_restored(tenant):
@@ -243,7 +253,7 @@ def test_each_shape_of_network_status_is_read_or_skips_that_pod_alone(tenant):
     tenant.expect_warning("web", "InvalidNetworkStatus", "web-garbage", "10.1.0.300")
     tenant.expect_warning("web", "PodNotAttached", "web-nameless")
     assert tenant.events("web-broken", "InvalidNetworkStatus")
-    backends = tenant.render()["web"]["backends"]
+    backends = tenant.render(own="10.1.0.254/24")["web"]["backends"]
     assert len(backends) == 9
     assert backends["web-maconly"]["mac"] == "02:00:00:00:00:09"
     assert "mac" not in backends["web-zeromac"]

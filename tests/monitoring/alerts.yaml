@@ -236,3 +236,41 @@ tests:
           - exp_labels: {severity: critical, network: "a"}
             exp_annotations:
               summary: "No replica answers for some addresses on a. See `sidelane show owners`."
+  - interval: 1m
+    input_series:
+      - {series: 'sidelane_control_unserved_services{instance="a"}', values: 3x60}
+      - {series: 'sidelane_control_unserved_services{instance="b"}', values: 0x18 3 0x41}
+    alert_rule_test:
+      - {alertname: SidelaneServicesNotServed, eval_time: 0m, exp_alerts: []}
+      - alertname: SidelaneServicesNotServed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a"}
+            exp_annotations:
+              summary: "No balancer serves some Services. See `kubectl describe servicenetworks`."
+  - interval: 1m
+    input_series:
+      - {series: 'sidelane_control_network_errors{network="a"}', values: 1x60}
+      - {series: 'sidelane_control_network_errors{network="b"}', values: 0x15 1x44}
+    alert_rule_test:
+      - {alertname: SidelaneNetworkErrors, eval_time: 0m, exp_alerts: []}
+      - alertname: SidelaneNetworkErrors
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, network: "a"}
+            exp_annotations:
+              summary: "ServiceNetwork a has a mistake or a failing balancer. See its status."
+  - interval: 1m
+    input_series:
+      - {series: 'sidelane_control_pool_addresses{network="a",family="IPv4"}', values: 16x60}
+      - {series: 'sidelane_control_pool_used_addresses{network="a",family="IPv4"}', values: 15x60}
+      - {series: 'sidelane_control_pool_addresses{network="b",family="IPv4"}', values: 16x60}
+      - {series: 'sidelane_control_pool_used_addresses{network="b",family="IPv4"}', values: 14x60}
+    alert_rule_test:
+      - {alertname: SidelanePoolFilling, eval_time: 0m, exp_alerts: []}
+      - alertname: SidelanePoolFilling
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, network: "a", family: "IPv4"}
+            exp_annotations:
+              summary: "The IPv4 pools of a are nearly used up. Add to its vipPools."

@@ -6,29 +6,30 @@ mod links;
 mod peers;
 mod ports;
 mod pusher;
+mod reporter;
 mod table;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
 use sidelane_api::client::Client;
 use sidelane_api::config::Config;
 use sidelane_api::routes::DEFAULT_SOCKET;
+use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 use tracing::{info, warn};
 
-use self::links::LinkOptions;
+use self::links::{LinkOptions, Links};
 use self::peers::{PeerOptions, Replicas};
 use self::pusher::Pusher;
+use self::reporter::{Letter, Reporter};
 use self::table::Table;
 use crate::cluster::watch::{Scope, Watches};
-use crate::cluster::write::Write;
 use crate::index::Index;
 use crate::metrics::{self, METRICS, Role};
-use crate::model::{Name, Notice, Reason};
-use crate::{InvalidInput, cluster, print};
+use crate::{InvalidInput, cluster, print, until_stopped};
 
 /// A restarted dataplane forwards nothing until we notice it.
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -42,6 +43,10 @@ pub struct Options {
     /// The dataplane's socket
     #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = DEFAULT_SOCKET)]
     socket: PathBuf,
+    /// The controller's namespace, where it reads this balancer's report [default: the pod's own;
+    /// outside a pod, sidelane-system if it exists, else default]
+    #[arg(long, value_name = "NAMESPACE")]
+    lease_namespace: Option<String>,
     #[command(flatten)]
     metrics: metrics::Options,
 }
@@ -60,14 +65,37 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let replicas = Replicas::new(options.peers)?;
     let client = cluster::connect().await?;
     options.metrics.serve(Role::Agent)?;
-    let mut index = Index::default();
+    let mut reporter = Reporter::new(client.clone(), options.lease_namespace, &options.socket);
+    let pusher = Pusher::new(Client::for_agent(options.socket), replicas);
+    let (letters, to_report) = watch::channel(Letter::default());
+    let serving = serve(client, links, pusher, reporter.clone(), letters);
+    let work = async {
+        tokio::join!(serving, reporter.run(to_report));
+        Ok(())
+    };
+    let outcome = until_stopped(work, Ok(())).await;
+    reporter.withdraw().await;
+    outcome
+}
+
+fn index_for(links: &Links) -> Index {
+    Index::for_balancer(links.iter().map(|(name, link)| (name.as_str(), link.addresses.as_slice())))
+}
+
+async fn serve(
+    client: kube::Client,
+    links: Links,
+    mut pusher: Pusher,
+    reporter: Reporter,
+    letters: watch::Sender<Letter>,
+) {
+    let mut index = index_for(&links);
     let mut watches = Watches::start(&client, Scope::Agent);
     // A push from partial caches would take backends away from a running dataplane.
     watches.list(&mut index).await;
     info!("caches are whole");
     let mut table = Table::default();
-    let mut pusher = Pusher::new(Client::for_agent(options.socket), replicas);
-    let mut reporter = Reporter { client, absent: Vec::new(), reported: HashMap::new() };
+    let (mut absent, mut reported_health) = (Vec::new(), None);
     let mut checks = tokio::time::interval(CHECK_INTERVAL);
     checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -78,8 +106,24 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         pusher.push(&table, &difference).await;
         METRICS.networks_left_out.set(table.absent.len() as i64);
         METRICS.dataplane_configured.set(pusher.has_pushed().into());
-        reporter.report(&index, &table, difference.notices);
+        if absent != table.absent {
+            absent.clone_from(&table.absent);
+            absent.iter().for_each(|why| warn!("{why}"));
+        }
+        for (name, notice) in &difference.new_troubles {
+            warn!("{name}: {}", notice.message);
+        }
+        if difference.concerns_report {
+            reported_health = None;
+        }
         if table.ports.as_ref() == pusher.ports() {
+            let is_known = pusher.has_pushed() || pusher.health.failure.is_some();
+            if is_known && reported_health.as_ref() != Some(&pusher.health) {
+                reported_health = Some(pusher.health.clone());
+                let letter =
+                    (reporter::report(&table, &links, &pusher.health), reporter.own_pod(&index));
+                letters.send_if_modified(|last| std::mem::replace(last, letter) != *last);
+            }
             tokio::select! {
                 () = watches.follow(&mut index) => {}
                 _ = checks.tick() => pusher.check(&table).await,
@@ -93,7 +137,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 pub async fn render(options: RenderOptions) -> anyhow::Result<()> {
     let links = options.links.links()?;
-    let mut index = Index::default();
+    let mut index = index_for(&links);
     Watches::start(&cluster::connect().await?, Scope::Agent).try_list(&mut index).await?;
     let (mut table, dirty) = (Table::default(), index.take_dirty());
     let notices = table.update(&index, &links, None, dirty).notices;
@@ -110,46 +154,5 @@ pub async fn render(options: RenderOptions) -> anyhow::Result<()> {
         print(&serde_json::to_string_pretty(&config)?)
     } else {
         print(&serde_saphyr::to_string(&config)?)
-    }
-}
-
-/// Tells, once each, of the mistakes that only a balancer can know. The controller tells the rest.
-struct Reporter {
-    client: kube::Client,
-    absent: Vec<String>,
-    reported: HashMap<Name, Vec<Notice>>,
-}
-
-impl Reporter {
-    fn report(&mut self, index: &Index, table: &Table, notices: BTreeMap<Name, Vec<Notice>>) {
-        if self.absent != table.absent {
-            self.absent.clone_from(&table.absent);
-            self.absent.iter().for_each(|why| warn!("{why}"));
-        }
-        let mut events = Vec::new();
-        for (name, mut notices) in notices {
-            notices.retain(|notice| notice.reason == Reason::BalancerCannotServe);
-            let known = self.reported.remove(&name).unwrap_or_default();
-            let Some(service) = index.services.get(&name).filter(|_| !notices.is_empty()) else {
-                continue;
-            };
-            for notice in notices.iter().filter(|notice| !known.contains(notice)) {
-                warn!("{name}: {}", notice.message);
-                events.extend(Write::events(service, notice, "agent", Timestamp::now()));
-            }
-            self.reported.insert(name, notices);
-        }
-        if events.is_empty() {
-            return;
-        }
-        // Forwarding never waits for the API server.
-        let client = self.client.clone();
-        tokio::spawn(async move {
-            for event in events {
-                if let Err(error) = event.send(&client).await {
-                    warn!("cannot write an Event: {error}");
-                }
-            }
-        });
     }
 }

@@ -1,7 +1,7 @@
 //! Keeps the dataplane equal to the [`Table`].
 
 use std::collections::{BTreeSet, HashSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sidelane_api::client::{Client, Error};
 use sidelane_api::messages::{Applied, ClientChanges};
@@ -16,6 +16,36 @@ use crate::model::{Name, keys};
 /// The clients in one request, which keeps it well within the socket's limit.
 const MOST_CLIENTS: usize = 100_000;
 
+/// How often the ports' links are asked for.
+const LINK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Whether the dataplane forwards what it has been given.
+#[derive(Clone, Default, PartialEq)]
+pub struct Health {
+    /// Why it does not have the table.
+    pub failure: Option<String>,
+    pub stopped: bool,
+    /// Whether each port's link is up.
+    pub links: Vec<(String, bool)>,
+    pub shares_flows: bool,
+}
+
+impl Health {
+    /// Why nothing is forwarded on a port. `None` names the only one.
+    pub fn outage(&self, port: Option<&str>) -> Option<String> {
+        if let Some(failure) = &self.failure {
+            return Some(format!("its agent cannot configure the dataplane: {failure}"));
+        } else if self.stopped {
+            return Some(
+                "an operator has stopped its forwarding; give `start` in its shell".into(),
+            );
+        }
+        let (name, _) =
+            self.links.iter().find(|(name, up)| !up && port.is_none_or(|it| it == name))?;
+        Some(format!("the link of its port {name} is down; run `sidelane doctor` there"))
+    }
+}
+
 pub struct Pusher {
     dataplane: Client,
     pub replicas: Replicas,
@@ -23,7 +53,8 @@ pub struct Pusher {
     pushed: Option<Pushed>,
     ports: Option<Ports>,
     knows_its_node: bool,
-    complaint: String,
+    pub health: Health,
+    links_asked: Option<Instant>,
 }
 
 struct Pushed {
@@ -47,7 +78,8 @@ impl Pusher {
             pushed: None,
             ports: None,
             knows_its_node: false,
-            complaint: String::new(),
+            health: Health::default(),
+            links_asked: None,
         }
     }
 
@@ -117,11 +149,15 @@ impl Pusher {
         let current = |it: &Pushed| {
             it.instance == status.instance && it.generation == status.tables.generation
         };
+        (self.health.stopped, self.health.shares_flows) = (status.stopped, status.sync.is_some());
         if self.pushed.as_ref().is_some_and(current) {
+            if self.links_asked.is_none_or(|time| time.elapsed() >= LINK_INTERVAL) {
+                self.ask_for_ports().await?;
+            }
             return Ok(());
         }
         self.knows_its_node = status.topology.contains_key(keys::HOSTNAME);
-        self.ports = Some(Ports(self.dataplane.ports(None).await?));
+        self.ports = Some(self.ask_for_ports().await?);
         if self.ports != table.ports {
             return Ok(());
         }
@@ -129,7 +165,7 @@ impl Pusher {
         let (networks, more_clients) = table.networks_with_clients(MOST_CLIENTS);
         let applied = timed(self.dataplane.replace(networks, services)).await?;
         info!("pushed {} networks and {} services", table.networks.len(), table.services.len());
-        self.complaint.clear();
+        self.health.failure = None;
         self.pushed = Some(Pushed {
             instance: status.instance,
             generation: applied.generation,
@@ -138,13 +174,20 @@ impl Pusher {
         self.change_clients(&more_clients).await
     }
 
+    async fn ask_for_ports(&mut self) -> Result<Ports, Error> {
+        let ports = self.dataplane.ports(None).await?;
+        self.health.links = ports.iter().map(|port| (port.name.clone(), port.link_up)).collect();
+        self.links_asked = Some(Instant::now());
+        Ok(Ports(ports))
+    }
+
     fn fail(&mut self, error: &Error) {
         self.pushed = None;
         METRICS.push_errors.inc();
         let complaint = error.to_string();
-        if complaint != self.complaint {
+        if self.health.failure.as_ref() != Some(&complaint) {
             warn!("cannot configure the dataplane, and will keep trying: {complaint}");
-            self.complaint = complaint;
+            self.health.failure = Some(complaint);
         }
     }
 }

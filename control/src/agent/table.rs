@@ -23,10 +23,14 @@ pub struct Table {
     /// Why a ServiceNetwork that we should serve is not among `networks`.
     pub absent: Vec<String>,
     /// What to tell the Services of a network that is not served, or not in full, by the network's name.
-    refused: BTreeMap<String, Notice>,
+    pub refused: BTreeMap<String, Notice>,
+    /// What this balancer alone has against a Service, with the Service's network.
+    troubles: BTreeMap<Name, (String, Vec<Notice>)>,
     pub services: BTreeMap<Name, Service>,
     /// Valid by themselves, but in conflict with one of `services`.
     blocked: BTreeMap<Name, Service>,
+    /// Why each of those is.
+    conflicts: BTreeMap<Name, Notice>,
     clients: Clients,
     /// Whether the dataplane's own `topology` names its node.
     pub knows_its_node: bool,
@@ -39,6 +43,9 @@ pub struct Difference {
     pub clients: Vec<ClientChanges>,
     /// All that is wrong with each Service that was looked at.
     pub notices: BTreeMap<Name, Vec<Notice>>,
+    /// Those of the table's troubles that it did not have before.
+    pub new_troubles: Vec<(Name, Notice)>,
+    pub concerns_report: bool,
 }
 
 impl Table {
@@ -52,12 +59,15 @@ impl Table {
         let mut difference = Difference::default();
         if dirty.networks || self.networks.is_empty() {
             difference.networks = self.update_networks(index, links, ports);
+            difference.concerns_report = true;
         }
         let mut fronts_changed = false;
         for name in dirty.services {
             let mut notices = Vec::new();
             let new = self.compute(index, &name, &mut notices);
-            difference.notices.insert(name.clone(), status::digest(notices));
+            let notices = status::digest(notices);
+            self.note_troubles(index, &name, &notices, &mut difference);
+            difference.notices.insert(name.clone(), notices);
             self.blocked.remove(&name);
             let old = self.services.get(&name);
             if old == new.as_ref() {
@@ -87,6 +97,40 @@ impl Table {
             difference.clients = self.clients.update(index, &dirty.pods);
         }
         difference
+    }
+
+    /// What keeps this balancer from serving a Service in full, with the Service's network.
+    pub fn troubles(&self) -> impl Iterator<Item = (&Name, &str, &Notice)> {
+        let own = self.troubles.iter().flat_map(|(name, (network, notices))| {
+            notices.iter().map(move |notice| (name, network.as_str(), notice))
+        });
+        own.chain(self.blocked.iter().filter_map(|(name, service)| {
+            Some((name, service.network.as_deref()?, self.conflicts.get(name)?))
+        }))
+    }
+
+    fn note_troubles(
+        &mut self,
+        index: &Index,
+        name: &Name,
+        notices: &[Notice],
+        difference: &mut Difference,
+    ) {
+        let is_trouble = |it: &&Notice| {
+            it.reason == Reason::BalancerCannotServe
+                && !self.refused.values().any(|common| common == *it)
+        };
+        let new: Vec<_> = notices.iter().filter(is_trouble).cloned().collect();
+        let old = self.troubles.remove(name).map(|(_, old)| old).unwrap_or_default();
+        difference.concerns_report |=
+            !old.is_empty() || !new.is_empty() || self.blocked.contains_key(name);
+        let fresh = new.iter().filter(|notice| !old.contains(notice));
+        difference.new_troubles.extend(fresh.map(|notice| (name.clone(), notice.clone())));
+        let spec =
+            index.services.get(name).and_then(|it| it.spec.as_ref()).filter(|_| !new.is_empty());
+        if let Some(network) = spec.and_then(|spec| index.network_of(&spec.network)) {
+            self.troubles.insert(name.clone(), (network.name.clone(), new));
+        }
     }
 
     /// The networks with up to `most` clients between them, and the other clients in batches.
@@ -183,6 +227,7 @@ impl Table {
     /// Lets in the blocked Services that conflict with none. Those already in stay.
     fn admit(&mut self, index: &Index, difference: &mut Difference) {
         let mut waiting: Vec<_> = std::mem::take(&mut self.blocked).into_iter().collect();
+        let known = std::mem::take(&mut self.conflicts);
         waiting.sort_by_key(|(name, _)| index.services.get(name).map(|service| service.created));
         loop {
             let all = self.services.values().chain(waiting.iter().map(|(_, service)| service));
@@ -196,9 +241,14 @@ impl Table {
             };
             let (name, service) = waiting.remove(position);
             let notice = Notice::new(Reason::BalancerCannotServe, &problem.cause, &problem.remedy);
-            difference.notices.entry(name.clone()).or_default().push(notice);
+            if known.get(&name) != Some(&notice) {
+                difference.new_troubles.push((name.clone(), notice.clone()));
+            }
+            difference.notices.entry(name.clone()).or_default().push(notice.clone());
+            self.conflicts.insert(name.clone(), notice);
             self.blocked.insert(name, service);
         }
+        difference.concerns_report |= known != self.conflicts;
         difference.services.extend(waiting.iter().map(|(name, _)| name.clone()));
         self.services.extend(waiting);
     }

@@ -15,14 +15,33 @@ use tracing::{info, warn};
 use super::write::{Error, request};
 use crate::model::{Labels, Name};
 
-const ELECTION: &str = "sidelane-controller";
+pub const ELECTION: &str = "sidelane-controller";
 const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
+
+/// The namespace of the roles' Leases: as given, or else the pod's own. With it, where to go if it
+/// does not exist.
+pub fn home(given: Option<String>) -> (String, Option<&'static str>) {
+    match given.or_else(|| std::fs::read_to_string(OWN_NAMESPACE).ok()) {
+        Some(namespace) => (namespace.trim().into(), None),
+        None => ("sidelane-system".into(), Some("default")),
+    }
+}
+
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
+}
+
+pub fn path(namespace: &str) -> String {
+    format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")
+}
 
 pub struct Lease {
     client: kube::Client,
     namespace: String,
     name: String,
     labels: Labels,
+    /// Written at each renewal.
+    pub annotations: Labels,
     /// Where to go if `namespace` does not exist.
     fallback: Option<&'static str>,
     identity: String,
@@ -40,18 +59,21 @@ impl Lease {
         duration: Duration,
     ) -> Self {
         let (namespace, name) = (name.namespace.to_string(), name.name.to_string());
-        Self { client, namespace, name, labels, fallback: None, identity, duration, seen: None }
+        let (annotations, fallback, seen) = Default::default();
+        Self { client, namespace, name, labels, annotations, fallback, identity, duration, seen }
     }
 
     /// The lease of the controllers' election, by default in the pod's own namespace.
     pub fn election(client: kube::Client, namespace: Option<String>, duration: Duration) -> Self {
-        let namespace = namespace.or_else(|| std::fs::read_to_string(OWN_NAMESPACE).ok());
-        let fallback = namespace.is_none().then_some("default");
-        let name = Name::new(namespace.as_deref().map_or("sidelane-system", str::trim), ELECTION);
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let (namespace, fallback) = home(namespace);
+        let name = Name::new(&namespace, ELECTION);
         let started = Timestamp::now().as_nanosecond();
-        let identity = format!("{}-{}-{started:x}", host.trim(), std::process::id());
+        let identity = format!("{}-{}-{started:x}", host_name(), std::process::id());
         Self { fallback, ..Self::new(client, name, Labels::new(), identity, duration) }
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.namespace
     }
 
     /// Waits until we lead, and gives the time from which the lease counts.
@@ -132,11 +154,14 @@ impl Lease {
         }
         spec["renewTime"] = now.into();
         spec["leaseDurationSeconds"] = self.duration.as_secs().into();
+        if !self.annotations.is_empty() {
+            lease["metadata"]["annotations"] = json!(self.annotations);
+        }
         self.call(method, Some(&lease)).await.map(|_| true)
     }
 
     async fn call(&self, method: Method, body: Option<&Value>) -> Result<Value, Error> {
-        let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
+        let leases = path(&self.namespace);
         let path = if method == Method::POST { leases } else { format!("{leases}/{}", self.name) };
         request(&self.client, method, &path, "application/json", body).await
     }

@@ -1,11 +1,12 @@
-//! The few fields that we read of pods, nodes and ServiceNetworks.
+//! The few fields that we read of pods, nodes, namespaces, attachments and ServiceNetworks.
 //!
 //! Whole pods would take several times as long to parse, and every pod of the cluster passes here.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, Time};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 macro_rules! resource {
     ($type:ident, $group:literal, $version:literal, $plural:literal) => {
@@ -38,6 +39,8 @@ pub(crate) use resource;
 
 resource!(Pod, "", "v1", "pods");
 resource!(Node, "", "v1", "nodes");
+resource!(Namespace, "", "v1", "namespaces");
+resource!(AttachmentDefinition, "k8s.cni.cncf.io", "v1", "network-attachment-definitions");
 resource!(ServiceNetwork, "sidelane.io", "v1alpha1", "servicenetworks");
 
 /// Skips `managedFields`, the larger part of most objects.
@@ -49,6 +52,7 @@ fn lean<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Err
         namespace: Option<String>,
         uid: Option<String>,
         resource_version: Option<String>,
+        generation: Option<i64>,
         creation_timestamp: Option<Time>,
         deletion_timestamp: Option<Time>,
         labels: Option<BTreeMap<String, String>>,
@@ -60,6 +64,7 @@ fn lean<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Err
         namespace: lean.namespace,
         uid: lean.uid,
         resource_version: lean.resource_version,
+        generation: lean.generation,
         creation_timestamp: lean.creation_timestamp,
         deletion_timestamp: lean.deletion_timestamp,
         labels: lean.labels,
@@ -72,6 +77,20 @@ fn lean<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Err
 pub struct Node {
     #[serde(deserialize_with = "lean")]
     pub metadata: ObjectMeta,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Namespace {
+    #[serde(deserialize_with = "lean")]
+    pub metadata: ObjectMeta,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct AttachmentDefinition {
+    #[serde(deserialize_with = "lean")]
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub spec: Value,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -148,6 +167,8 @@ pub struct ServiceNetwork {
     pub metadata: ObjectMeta,
     #[serde(default)]
     pub spec: ServiceNetworkSpec,
+    #[serde(default)]
+    pub status: Value,
 }
 
 /// Addresses stay text here: one that does not parse must not fail the list of all networks.
@@ -156,14 +177,24 @@ pub struct ServiceNetwork {
 pub struct ServiceNetworkSpec {
     pub attachments: Vec<String>,
     pub vip_pools: Vec<String>,
+    pub restricted_pools: Vec<RestrictedPool>,
     pub pod_subnets: Vec<String>,
     pub namespaces: Option<Vec<String>>,
+    pub namespace_selector: Option<LabelSelector>,
     pub nat_pools: Vec<String>,
     pub routes: Vec<Route>,
     pub announce: Option<String>,
     pub bgp: Option<Bgp>,
     pub vlan: Option<u16>,
     pub mtu: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RestrictedPool {
+    pub addresses: Vec<String>,
+    pub namespaces: Option<Vec<String>>,
+    pub on_request: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

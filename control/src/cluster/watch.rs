@@ -5,7 +5,8 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{self as core, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Client, Resource};
@@ -24,13 +25,18 @@ pub const RENEWAL: Duration = Duration::from_secs(60);
 /// How many updates may wait, and so be applied in one go.
 pub const BACKLOG: usize = 1024;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// Between looks for a kind whose CRD is not installed.
+const ABSENT_KIND_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 /// Whose watches these are, which decides what they cover.
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
-    Controller,
+    /// With the namespace of the agents' Leases.
+    Controller(&'a str),
     Agent,
+    /// What a tenant may read of one namespace.
+    Tenant(&'a str),
     /// Only what tells whose an address is.
     Callers,
     Node(&'a str),
@@ -51,31 +57,62 @@ impl Watches {
         let access = "apply the roles in deploy/rbac.yaml";
         let feed = Feed { failures: Some(failures), ..Feed::new(client, &updates, access) };
         let all = everything;
-        let (pods, slices) = match scope {
-            Scope::Controller | Scope::Callers => (all(), all()),
-            // Agents read the pods themselves: slices cannot hold a MAC or a weight, and
-            // backends then follow the pods even while no controller runs.
-            Scope::Agent => (all(), all().labels(&format!("!{}", keys::OWNER))),
-            Scope::Node(node) => (all().fields(&format!("spec.nodeName={node}")), all()),
-        };
         let mut tasks = JoinSet::new();
-        // Headless Services work without the CRD.
-        let networks =
-            Feed { optional: matches!(scope, Scope::Controller | Scope::Callers), ..feed.clone() };
-        tasks.spawn(networks.run::<objects::ServiceNetwork, _>(all(), Update::Network));
-        if !matches!(scope, Scope::Callers) {
-            tasks.spawn(feed.clone().run::<Service, _>(all(), Update::Service));
+        // Headless Services work without our CRD and without Multus'.
+        let optional = Feed { optional: true, ..feed.clone() };
+        macro_rules! watch {
+            ($feed:ident, $object:ty, $config:expr, $update:ident) => {{
+                tasks.spawn($feed.clone().run::<$object, _>($config, Update::$update));
+            }};
         }
-        tasks.spawn(feed.clone().run::<objects::Pod, _>(pods, Update::Pod));
-        if matches!(scope, Scope::Controller | Scope::Agent) {
-            tasks.spawn(feed.clone().run::<EndpointSlice, _>(slices, Update::Slice));
+        match scope {
+            Scope::Controller(home) => {
+                watch!(optional, objects::ServiceNetwork, all(), Network);
+                watch!(optional, objects::AttachmentDefinition, all(), Ipam);
+                watch!(feed, objects::Pod, all(), Pod);
+                watch!(feed, EndpointSlice, all(), Slice);
+                watch!(feed, objects::Node, all(), Node);
+                watch!(feed, core::Event, all().labels(keys::OWNER), Warning);
+                // A tenant could forge a report in any other namespace.
+                let leases = Api::<Lease>::namespaced(client.clone(), home);
+                tasks.spawn(feed.clone().run_on(
+                    leases,
+                    all().labels(keys::REPORT),
+                    Update::Balancer,
+                ));
+            }
+            Scope::Agent => {
+                watch!(feed, objects::ServiceNetwork, all(), Network);
+                // Agents read the pods themselves: slices cannot hold a MAC or a weight, and
+                // backends then follow the pods even while no controller runs.
+                watch!(feed, objects::Pod, all(), Pod);
+                watch!(feed, EndpointSlice, all().labels(&format!("!{}", keys::OWNER)), Slice);
+                let copies = format!("{},{}", keys::OWNER, keys::SOURCE_CLUSTER);
+                watch!(feed, EndpointSlice, all().labels(&copies), Copy);
+                watch!(feed, objects::Node, all(), Node);
+            }
+            Scope::Tenant(namespace) => {
+                let access = "ask for the role `view` in that namespace";
+                let feed = || Feed { access, ..feed.clone() };
+                let services = Api::<Service>::namespaced(client.clone(), namespace);
+                tasks.spawn(feed().run_on(services, all(), Update::Service));
+                let pods = Api::<objects::Pod>::namespaced_with(client.clone(), namespace, &());
+                tasks.spawn(feed().run_on(pods, all(), Update::Pod));
+                let slices = Api::<EndpointSlice>::namespaced(client.clone(), namespace);
+                tasks.spawn(feed().run_on(slices, all(), Update::Slice));
+            }
+            Scope::Callers => {
+                watch!(optional, objects::ServiceNetwork, all(), Network);
+                watch!(feed, objects::Pod, all(), Pod);
+            }
+            Scope::Node(node) => {
+                watch!(feed, objects::ServiceNetwork, all(), Network);
+                watch!(feed, objects::Pod, all().fields(&format!("spec.nodeName={node}")), Pod);
+            }
         }
-        if matches!(scope, Scope::Agent) {
-            let copies = format!("{},{}", keys::OWNER, keys::SOURCE_CLUSTER);
-            tasks.spawn(feed.clone().run::<EndpointSlice, _>(all().labels(&copies), Update::Copy));
-        }
-        if matches!(scope, Scope::Controller | Scope::Agent) {
-            tasks.spawn(feed.run::<objects::Node, _>(all(), Update::Node));
+        if !matches!(scope, Scope::Callers | Scope::Tenant(_)) {
+            watch!(feed, Service, all(), Service);
+            watch!(feed, objects::Namespace, all(), Namespace);
         }
         Self { updates: update_queue, failures: failure_queue, unlisted: tasks.len(), tasks }
     }
@@ -168,7 +205,7 @@ impl<U> Feed<U> {
         // A list is handed over whole, so that nothing acts on a part of it.
         let mut listed = HashMap::new();
         let mut pause = FIRST_PAUSE;
-        let mut optional = self.optional;
+        let (mut optional, mut is_missing) = (self.optional, false);
         let (whose, prefix) = if self.on_broker { ("the broker's ", "broker_") } else { ("", "") };
         let plural = Object::plural(&());
         let [changes, errors] = METRICS.watch(&format!("{prefix}{plural}"));
@@ -190,13 +227,21 @@ impl<U> Feed<U> {
                 Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))
                     if optional && status.code == 404 =>
                 {
-                    Change::All(HashMap::new())
+                    if is_missing {
+                        tokio::time::sleep(ABSENT_KIND_PAUSE).await;
+                        continue;
+                    }
+                    is_missing = true;
+                    let _ = self.updates.send(wrap(Change::All(HashMap::new()))).await;
+                    continue;
                 }
                 Err(error) => {
                     errors.inc();
                     let failure = explain(&format!("{whose}{plural}"), self.access, &error);
                     warn!("{failure}");
-                    if let Some(failures) = &self.failures {
+                    if let (Some(failures), watcher::Error::InitialListFailed(_)) =
+                        (&self.failures, &error)
+                    {
                         let _ = failures.try_send(failure);
                     }
                     tokio::time::sleep(pause).await;

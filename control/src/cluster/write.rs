@@ -9,13 +9,11 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use crate::metrics::METRICS;
-use crate::model::service::Service;
-use crate::model::{Name, Notice, digest};
+use crate::model::Name;
 
 const PATIENCE: Duration = Duration::from_secs(15);
-/// Of an object's name in its Event's, which must leave room for an id within 253 characters.
-const LONGEST_STEM: usize = 200;
 const JSON: &str = "application/json";
+pub const MERGE: &str = "application/merge-patch+json";
 
 #[derive(Debug, PartialEq)]
 pub enum Write {
@@ -39,6 +37,13 @@ pub enum Write {
         condition: Value,
     },
     Event(Value),
+    DeleteEvent(Name),
+    /// Replaces the whole status of the ServiceNetwork of that name.
+    NetworkStatus(String, Value),
+    DeleteLease {
+        name: Name,
+        version: String,
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -53,27 +58,16 @@ pub enum Error {
 }
 
 impl Write {
-    /// The Events that tell of a notice: on the Service, and on the pod if it is about one.
-    pub fn events(service: &Service, notice: &Notice, role: &str, now: Timestamp) -> Vec<Self> {
-        let own = ("Service", &service.name, &service.uid);
-        let pod = notice.pod.as_ref().map(|(name, uid)| ("Pod", name, uid));
-        let event = |(kind, name, uid): (&str, &Name, &String)| {
-            // The same name on a retry, or from another replica, makes one Event of them.
-            let id = digest(&[uid, &service.version, &notice.message]);
-            let stem =
-                name.name.get(..LONGEST_STEM).unwrap_or(&name.name).trim_end_matches(['.', '-']);
-            Self::Event(json!({
-                "metadata": {"name": format!("{stem}.{id:016x}"), "namespace": &*name.namespace},
-                "involvedObject": {
-                    "apiVersion": "v1", "kind": kind, "uid": uid,
-                    "namespace": &*name.namespace, "name": &*name.name,
-                },
-                "type": "Warning", "reason": notice.reason.as_str(), "message": notice.message,
-                "source": {"component": format!("sidelane-{role}")},
-                "count": 1, "firstTimestamp": seconds(now), "lastTimestamp": seconds(now),
-            }))
-        };
-        std::iter::once(own).chain(pod).map(event).collect()
+    /// The Event that it creates (`true`) or deletes. Nothing waits for that, or fails with it.
+    pub fn event(&self) -> Option<(Name, bool)> {
+        match self {
+            Self::Event(event) => {
+                let field = |key| event["metadata"][key].as_str().unwrap_or_default();
+                Some((Name::new(field("namespace"), field("name")), true))
+            }
+            Self::DeleteEvent(name) => Some((name.clone(), false)),
+            _ => None,
+        }
     }
 
     pub async fn send(&self, client: &kube::Client) -> Result<(), Error> {
@@ -97,10 +91,23 @@ impl Write {
             Self::DeleteEndpoints(name) => {
                 return delete(client, &path("/api/v1", "endpoints", name), None).await;
             }
+            Self::DeleteEvent(name) => {
+                return delete(client, &path("/api/v1", "events", name), None).await;
+            }
+            Self::DeleteLease { name, version } => {
+                let path = path("/apis/coordination.k8s.io/v1", "leases", name);
+                return delete(client, &path, Some(version)).await;
+            }
+            Self::NetworkStatus(name, status) => (
+                Method::PATCH,
+                format!("/apis/sidelane.io/v1alpha1/servicenetworks/{name}/status"),
+                "application/json-patch+json",
+                json!([{"op": "add", "path": "/status", "value": status}]),
+            ),
             Self::ServiceStatus { name, version, status } => (
                 Method::PATCH,
                 path("/api/v1", "services", name) + "/status",
-                "application/merge-patch+json",
+                MERGE,
                 json!({"metadata": {"resourceVersion": version}, "status": status}),
             ),
             Self::PodCondition { name, uid, condition } => (

@@ -3,20 +3,25 @@
 //! The lasting record is each Service's [`Grant`]. The ledger is rebuilt from those, and adds the
 //! grants that are still being written, so that no address is given twice meanwhile.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use ipnet::IpNet;
+use serde::Deserialize;
 use sidelane_api::config::Protocol;
 
 use super::members::Access;
+use super::trust::uses_on;
 use crate::index::Index;
-use crate::model::grant::Grant;
-use crate::model::network::{ServiceNetwork, pool_addresses};
+use crate::index::addresses::{Key, Usage};
+use crate::model::network::ServiceNetwork;
+use crate::model::range::Range;
+use crate::model::record::Grant;
 use crate::model::service::{Service, Spec};
 use crate::model::settings::VipRequest;
 use crate::model::{Name, Notice, Reason, family, joined, protocol_name};
 
+/// How many of a network's freed addresses are remembered.
+const MOST_RESTING: usize = 256;
 /// How many addresses that are not offered a search passes over. It must end even in a vast IPv6
 /// pool that is wholly excluded.
 const MOST_SKIPPED: usize = 1 << 16;
@@ -26,10 +31,23 @@ type Place = (String, IpAddr);
 
 #[derive(Default)]
 pub struct Ledger {
-    holders: HashMap<Place, Vec<Holder>>,
+    holders: BTreeMap<Place, Vec<Holder>>,
     held: HashMap<Name, BTreeSet<Place>>,
-    /// Searches go on from a pool's latest address, so one just given up rests the longest.
-    latest: HashMap<(String, IpNet), IpAddr>,
+    /// Searches go on from a pool's latest address.
+    latest: HashMap<(String, Range), IpAddr>,
+    /// Each network's freed addresses, the earliest first. Clients may still send to them, so they
+    /// are given only when no other is left.
+    resting: HashMap<String, Vec<IpAddr>>,
+    /// The networks on which addresses have been given or freed.
+    changed: BTreeSet<String>,
+}
+
+/// A Service that wants addresses on a network.
+#[derive(Clone, Copy)]
+struct Applicant<'a> {
+    index: &'a Index,
+    service: &'a Service,
+    network: &'a ServiceNetwork,
 }
 
 #[derive(Clone, PartialEq)]
@@ -51,12 +69,16 @@ pub struct Allocation {
 impl Ledger {
     pub fn load(index: &Index) -> Self {
         let mut services: Vec<_> = index.services.iter().collect();
-        services.sort_by_key(|service| service.seniority());
+        services.sort_by_key(|service| (service.ingress.is_empty(), service.seniority()));
         let ours = || services.iter().filter_map(|it| Some((*it, it.spec.as_deref()?)));
         let mut ledger = Self::default();
+        for network in index.networks.iter() {
+            let resting = Vec::deserialize(&network.stored.status["restingAddresses"]);
+            ledger.resting.insert(network.name.clone(), resting.unwrap_or_default());
+        }
         for service in &services {
             let Some(grant) = service.grant() else { continue };
-            for address in grant.addresses {
+            for &address in &grant.addresses {
                 // If two Services' ports have come to clash, the younger is told when it is planned.
                 let _ = ledger.claim(service, &grant.network, address);
             }
@@ -66,49 +88,77 @@ impl Ledger {
             let any = |it: &_| matches!(it, &Some(VipRequest::Any(_)));
             let takes_any = spec.forwarding.as_ref().is_some_and(|it| any(&it.load_balancer));
             if !takes_any || !service.ingress.is_empty() {
-                ledger.allocate(service, spec, Access::of(index, service, spec));
+                ledger.allocate(index, service, spec);
             }
         }
         ledger
     }
 
     /// Decides a Service's addresses. Those that it had stay reserved until [`Self::release`].
-    pub fn allocate(&mut self, service: &Service, spec: &Spec, access: Access) -> Allocation {
-        let Some(settings) = &spec.forwarding else { return Allocation::default() };
+    pub fn allocate(&mut self, index: &Index, service: &Service, spec: &Spec) -> Allocation {
+        // A slip in a name, or a ServiceNetwork being recreated, costs no VIP.
+        let kept =
+            |ingress| Allocation { grant: service.grant().cloned(), ingress, notices: Vec::new() };
+        let Some(settings) = &spec.forwarding else {
+            return if spec.misspelt_proxy { kept(None) } else { Allocation::default() };
+        };
         let no_ingress = settings.load_balancer.as_ref().map(|_| Vec::new());
-        let network = match access {
+        let network = match Access::of(index, service, spec) {
             Access::Granted(network) => network,
-            Access::Denied => return Allocation { ingress: no_ingress, ..Allocation::default() },
-            // A slip in the network's name, or a ServiceNetwork being recreated, costs no VIP.
+            Access::Denied => return kept(no_ingress),
             Access::Unlisted => {
-                let ingress = no_ingress.map(|_| service.ingress_addresses().collect());
-                return Allocation { grant: service.grant(), ingress, notices: Vec::new() };
+                return kept(no_ingress.map(|_| service.ingress_addresses().collect()));
             }
         };
-        let mut notices = Vec::new();
-        let external = self.take_all(service, network, &settings.external_ips, &mut notices);
+        let (applicant, mut notices) = (Applicant { index, service, network }, Vec::new());
+        let external = self.take_all(applicant, &settings.external_ips, &mut notices);
         let held = self.held.get(&service.name).into_iter().flatten();
         let held = held.filter(|(name, _)| *name == network.name).map(|(_, address)| *address);
         let mut former: Vec<_> = service.ingress_addresses().collect();
         let shown = former.len();
         former.extend(held.filter(|address| !settings.external_ips.contains(address)));
         let ingress = settings.load_balancer.as_ref().map(|request| match request {
-            VipRequest::Any(families) => {
-                self.take_any(service, network, families, &former, &mut notices)
-            }
-            VipRequest::Exactly(asked) => {
-                match self.take_all(service, network, asked, &mut notices) {
-                    // A request that fails leaves the Service with what it had.
-                    taken if taken.is_empty() => {
-                        self.take_all(service, network, &former[..shown], &mut Vec::new())
-                    }
-                    taken => taken,
+            VipRequest::Any(families) => self.take_any(applicant, families, &former, &mut notices),
+            VipRequest::Exactly(asked) => match self.take_all(applicant, asked, &mut notices) {
+                // A request that fails leaves the Service with what it had.
+                taken if taken.is_empty() => {
+                    self.take_all(applicant, &former[..shown], &mut Vec::new())
                 }
-            }
+                taken => taken,
+            },
         });
         let addresses: BTreeSet<_> = ingress.iter().flatten().chain(&external).copied().collect();
+        notices.extend(addresses.iter().filter(|&&it| !applicant.is_offered(it)).map(|address| {
+            Notice::new(
+                Reason::AddressNotGranted,
+                format_args!(
+                    "ServiceNetwork {} no longer offers {address}, which the Service keeps",
+                    network.name
+                ),
+                "ask the administrator to correct its pools, or ask for another address",
+            )
+        }));
         let grant = Grant { network: network.name.clone(), addresses: Vec::from_iter(addresses) };
         Allocation { grant: Some(grant).filter(|it| !it.addresses.is_empty()), ingress, notices }
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.changed)
+    }
+
+    pub fn resting(&self, network: &str) -> &[IpAddr] {
+        self.resting.get(network).map_or(&[], Vec::as_slice)
+    }
+
+    /// How many of a pool's addresses are held.
+    pub fn count(&self, network: &str, pool: Range) -> usize {
+        self.holders.range((network.into(), pool.first())..=(network.into(), pool.last())).count()
+    }
+
+    /// Whether no Service, pod or endpoint has an address.
+    pub fn is_unused(&self, index: &Index, network: &ServiceNetwork, address: IpAddr) -> bool {
+        !self.holders.contains_key(&(network.name.clone(), address))
+            && uses_on(index, network, Key::Address(address)).next().is_none()
     }
 
     /// The terms on which a Service holds its addresses. They decide who may share those.
@@ -134,52 +184,66 @@ impl Ledger {
             holders.retain(|holder| holder.service != *service);
             if holders.is_empty() {
                 self.holders.remove(place);
+                let resting = self.resting.entry(place.0.clone()).or_default();
+                resting.push(place.1);
+                resting.drain(..resting.len().saturating_sub(MOST_RESTING));
+                self.changed.insert(place.0.clone());
             }
         }
         !freed.is_empty()
     }
 
+    fn holds(&self, Applicant { service, network, .. }: Applicant, address: IpAddr) -> bool {
+        let held = self.held.get(&service.name);
+        held.is_some_and(|held| held.contains(&(network.name.clone(), address)))
+    }
+
     fn take_all(
         &mut self,
-        service: &Service,
-        network: &ServiceNetwork,
+        applicant: Applicant,
         addresses: &[IpAddr],
         notices: &mut Vec<Notice>,
     ) -> Vec<IpAddr> {
-        let mut take =
-            |address| self.take(service, network, address).map_err(|it| notices.push(it));
+        let mut take = |address| self.take(applicant, address).map_err(|it| notices.push(it));
         addresses.iter().copied().filter(|&address| take(address).is_ok()).collect()
     }
 
     /// One address of each family, keeping `former` ones where it can.
     fn take_any(
         &mut self,
-        service: &Service,
-        network: &ServiceNetwork,
+        applicant: Applicant,
         families: &[String],
         former: &[IpAddr],
         notices: &mut Vec<Notice>,
     ) -> Vec<IpAddr> {
-        let pooled =
-            |name: &&str| network.vip_pools.iter().any(|pool| family(pool.addr()) == *name);
+        let pools = || applicant.network.pools.of(&applicant.service.name.namespace, false);
+        let pooled = |name: &&str| pools().any(|pool| family(pool.first()) == *name);
+        let held = former.iter().find(|&&it| self.holds(applicant, it));
+        let has =
+            |name: &&str| former.iter().any(|&it| family(it) == *name && self.holds(applicant, it));
         let mut families: Vec<&str> = families.iter().map(String::as_str).collect();
         // The cluster's families need not be those of a secondary network.
-        if !families.iter().any(pooled)
-            && let Some(pool) = network.vip_pools.first()
-        {
-            families = vec![family(pool.addr())];
+        match (held, pools().next()) {
+            (Some(&held), _) if !families.iter().any(has) => families = vec![family(held)],
+            (None, Some(pool)) if !families.iter().any(pooled) => {
+                families = vec![family(pool.first())]
+            }
+            _ => {}
         }
         let mut taken = Vec::new();
         for wanted in families {
             let mut former = former.iter().copied().filter(|&address| family(address) == wanted);
-            let kept = former.find(|&address| self.take(service, network, address).is_ok());
-            match kept.or_else(|| self.take_free(service, network, wanted)) {
+            let kept = former.find(|&address| self.take(applicant, address).is_ok());
+            match kept.or_else(|| self.take_free(applicant, wanted)) {
                 Some(address) => taken.push(address),
                 None => {
                     let state = if pooled(&wanted) { "has used up its" } else { "has no" };
+                    let name = &applicant.network.name;
                     notices.push(Notice::new(
                         Reason::PoolExhausted,
-                        format_args!("ServiceNetwork {} {state} {wanted} pool", network.name),
+                        format_args!(
+                            "ServiceNetwork {name} {state} {wanted} pool for this namespace"
+                        ),
                         "ask the administrator to add to its vipPools, or free or share a VIP",
                     ));
                 }
@@ -188,48 +252,34 @@ impl Ledger {
         taken
     }
 
-    fn take_free(
-        &mut self,
-        service: &Service,
-        network: &ServiceNetwork,
-        wanted: &str,
-    ) -> Option<IpAddr> {
-        let name = &network.name;
-        let mut pools = network.vip_pools.iter().filter(|pool| family(pool.addr()) == wanted);
-        let (pool, address) = pools.find_map(|&pool| {
-            let start = self.latest.get(&(name.clone(), pool)).copied().unwrap_or(pool.addr());
-            let before = pool_addresses(pool, pool.addr()).take_while(|&address| address < start);
+    fn take_free(&mut self, applicant: Applicant, wanted: &str) -> Option<IpAddr> {
+        let Applicant { index, service, network } = applicant;
+        let (name, namespace) = (&network.name, &service.name.namespace);
+        let pools = || network.pools.of(namespace, false).filter(|it| family(it.first()) == wanted);
+        let is_free = |&it: &IpAddr| {
+            network.offers(it, namespace, false) && self.is_unused(index, network, it)
+        };
+        let resting = self.resting(name);
+        let fresh = pools().find_map(|pool| {
+            let start = self.latest.get(&(name.clone(), pool)).copied().unwrap_or(pool.first());
+            let before = pool.hosts().take_while(|&address| address < start);
             let mut round =
-                pool_addresses(pool, start).chain(before).take(self.holders.len() + MOST_SKIPPED);
-            let free = |&it: &IpAddr| {
-                network.offers(it) && !self.holders.contains_key(&(name.clone(), it))
-            };
-            Some((pool, round.find(free)?))
-        })?;
-        self.latest.insert((name.clone(), pool), address);
+                pool.hosts_from(start).chain(before).take(self.holders.len() + MOST_SKIPPED);
+            Some((pool, round.find(|it| is_free(it) && !resting.contains(it))?))
+        });
+        let is_pooled = |it: &IpAddr| pools().any(|pool| pool.contains(*it) && pool.is_host(*it));
+        let rested = || resting.iter().copied().filter(is_pooled).find(is_free);
+        let address = fresh.map(|(_, address)| address).or_else(rested)?;
+        self.latest.extend(fresh.map(|(pool, address)| ((name.clone(), pool), address)));
         self.claim(service, name, address).ok().map(|()| address)
     }
 
-    fn take(
-        &mut self,
-        service: &Service,
-        network: &ServiceNetwork,
-        address: IpAddr,
-    ) -> Result<(), Notice> {
-        if network.offers(address) {
-            return self.claim(service, &network.name, address);
+    fn take(&mut self, applicant: Applicant, address: IpAddr) -> Result<(), Notice> {
+        // A Service keeps an address until it lets go, whatever becomes of the pools.
+        if !self.holds(applicant, address) {
+            applicant.may_have(address)?;
         }
-        Err(Notice::new(
-            Reason::AddressNotGranted,
-            format_args!(
-                "{address} is not among the VIPs that ServiceNetwork {} offers",
-                network.name
-            ),
-            format_args!(
-                "choose one from its vipPools [{}], or ask the administrator to add a pool",
-                joined(&network.vip_pools)
-            ),
-        ))
+        self.claim(applicant.service, &applicant.network.name, address)
     }
 
     fn claim(&mut self, service: &Service, network: &str, address: IpAddr) -> Result<(), Notice> {
@@ -248,10 +298,51 @@ impl Ledger {
             let cause = format_args!("{address} on ServiceNetwork {network} is in use by {holder}");
             return Err(Notice::new(Reason::AddressInUse, cause, remedy));
         }
+        if holders.is_empty() {
+            self.resting.entry(network.into()).or_default().retain(|&it| it != address);
+            self.changed.insert(network.into());
+        }
         holders.retain(|other| other.service != own.service);
         holders.push(own);
         self.held.entry(service.name.clone()).or_default().insert(place);
         Ok(())
+    }
+}
+
+impl Applicant<'_> {
+    fn is_offered(self, address: IpAddr) -> bool {
+        let asked = self.service.forwarding().is_some_and(|it| it.asks_for(address));
+        self.network.offers(address, &self.service.name.namespace, asked)
+    }
+
+    /// Whether the network allows it an address, whichever Services hold that.
+    fn may_have(self, address: IpAddr) -> Result<(), Notice> {
+        let Self { index, service, network } = self;
+        let name = &network.name;
+        let user = uses_on(index, network, Key::Address(address)).find_map(|it| match it.usage {
+            Usage::Pod { .. } => Some("a pod's address"),
+            Usage::ClusterIp { .. } if it.object != service.name => Some("a Service's cluster IP"),
+            _ => None,
+        });
+        if let Some(what) =
+            network.reserved_as(address).or(user).filter(|_| network.pools.contain(address))
+        {
+            let cause = format_args!("{address} on ServiceNetwork {name} is {what}");
+            return Err(Notice::new(Reason::AddressInUse, cause, "ask for another address"));
+        }
+        if self.is_offered(address) {
+            return Ok(());
+        }
+        Err(Notice::new(
+            Reason::AddressNotGranted,
+            format_args!(
+                "{address} is not among the VIPs that ServiceNetwork {name} offers this namespace"
+            ),
+            format_args!(
+                "choose one from its vipPools [{}], or ask the administrator to add a pool",
+                joined(network.pools.of(&service.name.namespace, true))
+            ),
+        ))
     }
 }
 

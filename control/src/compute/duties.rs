@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use sidelane_api::config::{Announce, Mode, PortRange, Protocol, Route};
 
-use super::forwarding;
 use super::members::resolve;
+use super::{forwarding, gate};
 use crate::index::Index;
 use crate::model::configured::Configured;
 use crate::model::network_status::Attachment;
@@ -85,6 +85,7 @@ pub fn offer(index: &Index, service: &Service) -> Option<Offer> {
 /// `offers` are those of the oldest Services first.
 pub fn assign(index: &Index, pod: &Pod, offers: &[&Offer]) -> Assignment {
     let mut assignment = Assignment::default();
+    assignment.refusals.extend(gate::waits(index, pod));
     // A pod on the host's network has the node's own namespace, which is not ours to change.
     if pod.host_network || pod.phase == Phase::Ended {
         return assignment;

@@ -7,6 +7,7 @@ use sidelane_api::config::Topology;
 
 use super::callers;
 use super::members::{Member, Resolved};
+use super::trust::{self, Claimant};
 use crate::index::Index;
 use crate::model::service::{Port, Spec};
 use crate::model::slice::{Origin, Slice};
@@ -40,8 +41,9 @@ pub fn add(resolved: &mut Resolved, index: &Index) {
         for endpoint in slice.endpoints() {
             let address = endpoint.addresses.first().and_then(|text| parse_address(text));
             let Some(address) = address.filter(|&address| is_routable(address)) else { continue };
-            let (_, notice) = resolved.believed(&owner, &[address]);
-            if let Some(notice) = notice {
+            let claimant = Claimant::Slice { namespace: &resolved.service.name.namespace };
+            let objection = |network| trust::objection(index, network, address, claimant, &owner);
+            if let Some(notice) = resolved.access.network().and_then(objection) {
                 resolved.notices.push(notice);
                 continue;
             }

@@ -4,13 +4,16 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{Mac, Mode, Topology};
 
+use super::trust::{self, Claimant};
 use super::{callers, hand_written};
 use crate::index::Index;
+use crate::index::addresses::Key;
 use crate::model::network::ServiceNetwork;
 use crate::model::network_status::Attachment;
 use crate::model::pod::{Phase, Pod};
+use crate::model::selector::Selector;
 use crate::model::service::{Port, Selection, Service, Spec, Target};
-use crate::model::{Notice, Reason, joined, keys, protocol_name};
+use crate::model::{Notice, Reason, keys, protocol_name};
 
 pub struct Resolved<'a> {
     pub service: &'a Service,
@@ -48,7 +51,9 @@ pub struct Member<'a> {
 impl<'a> Access<'a> {
     pub fn of(index: &'a Index, service: &Service, spec: &Spec) -> Self {
         match index.network_of(&spec.network) {
-            Some(network) if network.admits(&service.name.namespace) => Self::Granted(network),
+            Some(network) if index.admits(network, &service.name.namespace) => {
+                Self::Granted(network)
+            }
             Some(_) => Self::Denied,
             None => Self::Unlisted,
         }
@@ -64,6 +69,23 @@ impl<'a> Access<'a> {
 
 /// `None` if the Service is not ours.
 pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a>> {
+    resolve_among(index, service, |selector| index.select(&service.name.namespace, selector))
+}
+
+/// The same, as if this were the only pod that the Service selects.
+pub fn resolve_pod<'a>(
+    index: &'a Index,
+    service: &'a Service,
+    pod: &'a Pod,
+) -> Option<Resolved<'a>> {
+    resolve_among(index, service, |_| vec![pod])
+}
+
+fn resolve_among<'a>(
+    index: &'a Index,
+    service: &'a Service,
+    select: impl FnOnce(&Selector) -> Vec<&'a Pod>,
+) -> Option<Resolved<'a>> {
     let spec = service.spec.as_deref()?;
     let access = Access::of(index, service, spec);
     let notices = spec.notices.clone();
@@ -97,7 +119,7 @@ pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a
                 network.attachments.iter().filter(move |name| index.belongs_to(name, network))
             });
             let networks: Vec<_> = alike.chain([attachment]).collect();
-            let pods = index.select(namespace, selector);
+            let pods = select(selector);
             resolved.members.reserve(pods.len());
             for pod in pods {
                 resolved.add_pod(index, pod, |each| networks.contains(&&each.network));
@@ -116,45 +138,45 @@ impl<'a> Resolved<'a> {
             return Vec::new();
         };
         let grant = self.service.grant().filter(|grant| grant.network == network.name);
-        let granted = grant.into_iter().flat_map(|grant| grant.addresses);
-        let granted =
-            granted.filter(|vip| network.offers(*vip) && !settings.cluster_ips.contains(vip));
-        settings.cluster_ips.iter().copied().chain(granted).collect()
+        let granted = grant.into_iter().flat_map(|grant| &grant.addresses);
+        let granted = granted.filter(|vip| !settings.cluster_ips.contains(vip));
+        settings.cluster_ips.iter().chain(granted).copied().collect()
     }
 
-    /// The mode that was asked for, or else dsr unless a port has to be translated.
+    /// The mode that was asked for, or else dsr unless a port may have to be translated. Pods have
+    /// no say, since a change of mode breaks every connection.
     pub fn mode(&self) -> Mode {
         let asked = self.spec.forwarding.as_ref().and_then(|settings| settings.mode);
-        let is_translated = |(at, port): (usize, &Port)| match self.spec.shared_target(port) {
-            Some(target) => target != port.port,
-            None => self.members.iter().any(|it| it.ports[at].is_some_and(|own| own != port.port)),
+        let translates = || match self.spec.selection {
+            Selection::HandWritten => self.members.iter().any(|it| self.has_other_ports(it)),
+            _ => self.spec.ports.iter().any(|port| port.target != Target::Number(port.port)),
         };
-        let translates = || self.spec.ports.iter().enumerate().any(is_translated);
-        asked.unwrap_or_else(|| if translates() { Mode::FullNat } else { Mode::Dsr })
+        let default = || if translates() { Mode::FullNat } else { Mode::Dsr };
+        asked.or_else(|| self.kept_mode()).unwrap_or_else(default)
+    }
+
+    /// Release 0.1 gave named target ports dsr if all pods agreed. Such a Service stays in dsr.
+    pub fn kept_mode(&self) -> Option<Mode> {
+        let (spec, record) = (self.spec, &self.service.record);
+        let is_named = |port: &Port| matches!(port.target, Target::Named(_));
+        let applies = spec.selection != Selection::HandWritten
+            && spec.forwarding.as_ref().is_none_or(|settings| settings.mode.is_none())
+            && spec.ports.iter().any(is_named)
+            && spec.ports.iter().all(|it| is_named(it) || it.target == Target::Number(it.port));
+        let all_agree =
+            || !self.members.is_empty() && !self.members.iter().any(|it| self.has_other_ports(it));
+        let inherited = (applies && record.is_inherited && all_agree()).then_some(Mode::Dsr);
+        inherited.or(record.kept_mode.filter(|_| applies))
+    }
+
+    fn has_other_ports(&self, member: &Member) -> bool {
+        let mut ports = self.spec.ports.iter().zip(&member.ports);
+        ports.any(|(port, own)| own.is_some_and(|own| own != port.port))
     }
 
     /// Whether a slice lists a member as ready.
     pub fn is_ready(&self, member: &Member) -> bool {
         self.spec.publish_not_ready || member.serving && !member.terminating
-    }
-
-    /// Those of `addresses` that the network's `podSubnets` allow, and a notice if that is not all.
-    pub fn believed(&self, owner: &str, addresses: &[IpAddr]) -> (Vec<IpAddr>, Option<Notice>) {
-        let Some(network) = self.access.network() else { return (addresses.to_vec(), None) };
-        let (believed, outside): (Vec<IpAddr>, Vec<IpAddr>) =
-            addresses.iter().partition(|&&address| network.believes(address));
-        let notice = (!outside.is_empty()).then(|| {
-            Notice::new(
-                Reason::AddressNotBelieved,
-                format_args!(
-                    "{} of {owner} is outside the podSubnets of ServiceNetwork {}",
-                    joined(&outside),
-                    network.name
-                ),
-                "use an address within them, or ask the administrator to add its subnet",
-            )
-        });
-        (believed, notice)
     }
 
     fn add_pod(&mut self, index: &Index, pod: &'a Pod, on_network: impl Fn(&Attachment) -> bool) {
@@ -193,7 +215,7 @@ impl<'a> Resolved<'a> {
         }
         let first = self.members.len();
         for (position, attachment) in attachments.enumerate() {
-            let Some((addresses, mac)) = self.identify(pod, attachment) else { continue };
+            let Some((addresses, mac)) = self.identify(index, pod, attachment) else { continue };
             let siblings = &self.members[first..];
             if siblings.iter().any(|other| other.addresses == addresses && other.mac == mac) {
                 continue;
@@ -220,21 +242,43 @@ impl<'a> Resolved<'a> {
     /// The addresses and the MAC that an interface is reached by, if it has either.
     fn identify(
         &mut self,
+        index: &Index,
         pod: &Pod,
         attachment: &Attachment,
     ) -> Option<(Vec<IpAddr>, Option<Mac>)> {
         let name = &pod.name.name;
-        let declared = attachment.addresses.is_empty();
-        let (mut addresses, notice) = self.believed(name, pod.addresses_on(attachment));
-        // One annotation lists the addresses of all of a pod's networks.
-        if let Some(notice) = notice.filter(|_| !declared || addresses.is_empty()) {
-            self.tell(pod, notice);
-            if addresses.is_empty() {
+        let mut addresses = pod.addresses_on(attachment).to_vec();
+        let mut mac = attachment.mac.or(pod.settings.mac);
+        if let Some(network) = self.access.network() {
+            let (claimant, mut objections) = (Claimant::Pod(&pod.name), Vec::new());
+            // One annotation lists the addresses of all of a pod's networks.
+            if attachment.addresses.is_empty() && addresses.iter().any(|&it| network.believes(it)) {
+                addresses.retain(|&address| network.believes(address));
+            }
+            addresses.retain(|&address| {
+                let objection = trust::objection(index, network, address, claimant, name);
+                objection.map(|it| objections.push(it)).is_none()
+            });
+            let is_taken =
+                |it: &mut Mac| trust::taken_as(index, network, Key::Mac(*it), claimant).is_some();
+            // Under ipvlan a node's pods all have one MAC, and only dsr sends to it.
+            if let Some(mac) = mac.take_if(is_taken)
+                && (addresses.is_empty()
+                    || self.spec.forwarding.is_some() && self.mode() == Mode::Dsr)
+            {
+                objections.push(Notice::new(
+                    Reason::AddressNotBelieved,
+                    format_args!("{mac} of {name} is in use by a pod of another namespace"),
+                    "give the pod a MAC of its own",
+                ));
+            }
+            let is_refused = !objections.is_empty() && addresses.is_empty();
+            objections.into_iter().for_each(|notice| self.tell(pod, notice));
+            if is_refused {
                 return None;
             }
         }
         addresses.retain(|address| !pod.primary_addresses.contains(address));
-        let mac = attachment.mac.or(pod.settings.mac);
         if addresses.is_empty() && (mac.is_none() || self.spec.forwarding.is_none()) {
             self.tell(
                 pod,

@@ -1,22 +1,25 @@
-//! A Service's conditions, `status.loadBalancer` and Events.
+//! A Service's conditions and `status.loadBalancer`, and what its Events should say.
 
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::LoadBalancerIngress;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, Time};
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::json;
-use sidelane_api::config::BackendState;
+use sidelane_api::config::{BackendState, Mode};
 
 use super::allocation::Allocation;
-use super::forwarding;
+use super::coverage::Coverage;
 use super::members::Resolved;
+use super::{forwarding, slices};
 use crate::cluster::write::Write;
+use crate::index::Index;
 use crate::model::condition::Condition;
-use crate::model::grant::Grant;
-use crate::model::service::Service;
-use crate::model::{Notice, keys};
+use crate::model::record::{Grant, Record};
+use crate::model::service::{Selection, Service};
+use crate::model::{Notice, Reason, keys};
 
+/// Pods come after their Service, so their lack is no mistake until it has lasted this long.
+const GRACE: SignedDuration = SignedDuration::from_secs(10);
 /// A mistake in a Deployment of a thousand pods needs no thousand Events.
 const NOTICES_PER_REASON: usize = 8;
 /// With the limit on a notice's length, this keeps a message within the API's 32 KiB.
@@ -27,54 +30,106 @@ const NOTICES: usize = 30;
 pub struct Status {
     conditions: Vec<Condition>,
     ingress: Option<Vec<IpAddr>>,
+    /// Whether `status.loadBalancer` stays as it is, though it is not ours to fill.
+    keeps_ingress: bool,
+    /// Its own mistakes, and what the balancers have against it.
     notices: Vec<Notice>,
+    /// Why it has no endpoint that takes traffic.
+    lack: Option<Notice>,
 }
 
 impl Status {
-    pub fn of(resolved: &Resolved, allocation: Allocation, mut notices: Vec<Notice>) -> Self {
-        notices.extend(resolved.notices.iter().cloned().chain(allocation.notices));
-        let ready = readiness(resolved, &mut notices);
-        let notices = digest(notices);
-        let lines: Vec<_> = notices.iter().map(|notice| notice.message.as_str()).collect();
-        let valid = match notices.first() {
-            Some(gravest) => {
-                Condition::new(keys::VALID, false, gravest.reason.as_str(), lines.join("\n"))
+    pub fn of(
+        index: &Index,
+        resolved: &Resolved,
+        allocation: Allocation,
+        coverage: Option<&Coverage>,
+    ) -> Self {
+        let (name, forwards) = (&resolved.service.name, resolved.spec.forwarding.is_some());
+        let mut mistakes = resolved.notices.clone();
+        mistakes.extend(allocation.notices.into_iter().chain(slices::strangers(index, resolved)));
+        let forwarded = forwarding::ideal_service(resolved, &mut mistakes);
+        let mut notices = digest(mistakes);
+        let valid = validity(keys::VALID, &notices);
+
+        let coverage = coverage.filter(|_| forwarded.is_some());
+        let outage = coverage.and_then(|it| it.outage(name));
+        notices.extend(coverage.iter().flat_map(|it| it.notices(name)).chain(&outage).cloned());
+        let is_nat = forwarded.as_ref().is_some_and(|it| it.mode == Mode::FullNat);
+        notices.extend(coverage.filter(|_| is_nat).and_then(|it| it.common.lacks_nat.clone()));
+
+        let is_refused = forwards && forwarded.is_none();
+        let set_up =
+            forwarded.is_none_or(|it| it.backends.iter().any(|it| it.state == BackendState::Ready));
+        let lack = lack(index, resolved, set_up).filter(|_| !is_refused);
+        let unready =
+            |reason: &str, message: &str| Condition::new(keys::READY, false, reason, message);
+        // No message holds a count, or every change of a pod would rewrite the Service too.
+        let ready = match lack.as_ref().or(outage.as_ref()) {
+            _ if is_refused => {
+                unready("NotForwarded", "see the condition sidelane.io/Valid for the remedy")
             }
-            None => Condition::new(keys::VALID, true, "Valid", "every setting is honoured"),
+            Some(why) if why.reason == Reason::NoPodSelected => {
+                unready(Reason::NoReadyEndpoints.as_str(), &why.message)
+            }
+            Some(why) => unready(why.reason.as_str(), &why.message),
+            None => Condition::new(
+                keys::READY,
+                true,
+                "EndpointsReady",
+                "an endpoint on the network is ready",
+            ),
         };
+
         let mut conditions = vec![valid, ready];
-        let grant = allocation
-            .grant
-            .map(|it| Condition::new(keys::GRANTED, true, Grant::REASON, it.to_string()));
-        conditions.extend(grant);
-        Self { conditions, ingress: allocation.ingress, notices }
+        let sentence =
+            |it: &Grant| Condition::new(keys::GRANTED, true, Grant::REASON, it.to_string());
+        conditions.extend(allocation.grant.as_ref().map(sentence));
+        let keeps_ingress = allocation.grant.is_some() && !forwards;
+        if forwards || resolved.spec.misspelt_proxy {
+            let record = Record::new(allocation.grant, resolved.kept_mode());
+            conditions.push(Condition::new(keys::RECORD, true, "Recorded", record.to_json()));
+        }
+        Self {
+            conditions,
+            ingress: allocation.ingress,
+            keeps_ingress,
+            notices: digest(notices),
+            lack,
+        }
     }
 
-    /// Events for the notices that the Service's condition does not show yet.
-    pub fn events(&self, service: &Service, now: Timestamp) -> Vec<Write> {
-        let shown = service.condition(keys::VALID).map_or("", |valid| &valid.message);
-        let new = self.notices.iter().filter(|it| !shown.lines().any(|line| line == it.message));
-        new.flat_map(|notice| Write::events(service, notice, "controller", now)).collect()
+    /// What `uninstall` leaves: no claim, and the record, by which a later installation gives the
+    /// Service the same addresses and mode.
+    pub fn uninstalled(service: &Service) -> Self {
+        let Record { grant, kept_mode, .. } = service.record.clone();
+        let record =
+            (grant.is_some() || kept_mode.is_some()).then(|| Record::new(grant, kept_mode));
+        let kept =
+            record.map(|it| Condition::new(keys::RECORD, false, "Uninstalled", it.to_json()));
+        Self { conditions: Vec::from_iter(kept), ..Self::default() }
+    }
+
+    pub fn is_unserved(&self) -> bool {
+        self.notices.iter().any(|notice| notice.reason == Reason::NotServed)
+    }
+
+    /// What its Events should say now, and when that changes by itself.
+    pub fn warnings(&self, service: &Service, now: Timestamp) -> (Vec<Notice>, Option<Timestamp>) {
+        let unready = service.condition(keys::READY).filter(|it| it.status == "False");
+        let due = unready.and_then(|it| it.last_transition_time.0.checked_add(GRACE).ok());
+        let due = due.filter(|_| self.lack.is_some());
+        let lack = self.lack.iter().filter(|_| due.is_some_and(|due| due <= now));
+        let all = self.notices.iter().chain(&service.stray).chain(lack);
+        (all.cloned().collect(), due.filter(|&due| now < due))
     }
 
     /// `None` if the Service has this status already.
     pub fn patch(&self, service: &Service, now: Timestamp) -> Option<Write> {
-        let is_ours =
-            |it: &&meta::Condition| [keys::VALID, keys::READY, keys::GRANTED].contains(&&*it.type_);
-        let ours = self.conditions.iter().map(|new| {
-            let unchanged = service.condition(new.kind).filter(|old| old.status == new.status());
-            meta::Condition {
-                type_: new.kind.into(),
-                status: new.status().into(),
-                reason: new.reason.clone(),
-                message: new.message.clone(),
-                observed_generation: service.generation,
-                last_transition_time: unchanged
-                    .map_or(Time(now), |it| it.last_transition_time.clone()),
-            }
-        });
-        let others = service.conditions.iter().filter(|it| !is_ours(it)).cloned();
-        let conditions: Vec<_> = others.chain(ours).collect();
+        let ours =
+            self.conditions.iter().map(|it| it.over(&service.conditions, service.generation, now));
+        let others = service.conditions.iter().filter(|it| !keys::CONDITIONS.contains(&&*it.type_));
+        let conditions: Vec<_> = others.cloned().chain(ours).collect();
         let same_conditions = conditions.len() == service.conditions.len()
             && conditions.iter().all(|condition| service.conditions.contains(condition));
 
@@ -82,8 +137,9 @@ impl Status {
             Some(addresses) => addresses.iter().map(ingress).collect(),
             // It is not ours to fill, or no longer: take out only what we put there.
             None => {
-                let granted = service.grant().map(|grant| grant.addresses).unwrap_or_default();
-                let granted: Vec<_> = granted.iter().map(ingress).collect();
+                let grant = service.grant().filter(|_| !self.keeps_ingress);
+                let granted: Vec<_> =
+                    grant.iter().flat_map(|it| &it.addresses).map(ingress).collect();
                 service.ingress.iter().filter(|it| !granted.contains(it)).cloned().collect()
             }
         };
@@ -119,24 +175,33 @@ pub fn digest(mut notices: Vec<Notice>) -> Vec<Notice> {
         .collect()
 }
 
-/// No message holds a count, or every change of a pod would rewrite the Service too.
-fn readiness(resolved: &Resolved, notices: &mut Vec<Notice>) -> Condition {
-    let unready = |reason, message: &str| Condition::new(keys::READY, false, reason, message);
-    let any_ready = resolved.members.iter().any(|member| resolved.is_ready(member));
-    let mut set_up = any_ready;
-    if resolved.spec.forwarding.is_some() {
-        let Some(service) = forwarding::ideal_service(resolved, notices) else {
-            return unready("NotForwarded", "see the condition sidelane.io/Valid for the remedy");
-        };
-        set_up = service.backends.iter().any(|backend| backend.state == BackendState::Ready);
+/// `mistakes` are the gravest first.
+pub fn validity(kind: &'static str, mistakes: &[Notice]) -> Condition {
+    let lines: Vec<_> = mistakes.iter().map(|notice| notice.message.as_str()).collect();
+    match mistakes.first() {
+        Some(gravest) => Condition::new(kind, false, gravest.reason.as_str(), lines.join("\n")),
+        None => Condition::new(kind, true, "Valid", "every setting is honoured"),
     }
-    if !any_ready {
-        let message = "no endpoint on the network is ready; check the selector and the pods";
-        unready("NoReadyEndpoints", message)
-    } else if !set_up {
-        let message = "no ready pod is set up for the mode; check that the node role runs";
-        unready("AwaitingSetup", message)
-    } else {
-        Condition::new(keys::READY, true, "EndpointsReady", "an endpoint on the network is ready")
+}
+
+/// `set_up` is whether a backend takes new flows, where the Service is forwarded.
+fn lack(index: &Index, resolved: &Resolved, set_up: bool) -> Option<Notice> {
+    if resolved.members.iter().any(|member| resolved.is_ready(member)) {
+        let cause = "no ready pod is set up for the mode";
+        return (!set_up)
+            .then(|| Notice::new(Reason::AwaitingSetup, cause, "check that the node role runs"));
     }
+    let namespace = &resolved.service.name.namespace;
+    Some(match &resolved.spec.selection {
+        Selection::Pods(selector) if index.select(namespace, selector).is_empty() => Notice::new(
+            Reason::NoPodSelected,
+            format_args!("the selector {selector} matches no pod in namespace {namespace}"),
+            "correct it or the pods' labels, or start the pods",
+        ),
+        _ => Notice::new(
+            Reason::NoReadyEndpoints,
+            "no endpoint on the network is ready",
+            "check the selector and the pods",
+        ),
+    })
 }

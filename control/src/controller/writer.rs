@@ -73,7 +73,7 @@ impl Version {
                     .find(|it| it.origin == Origin::SelectedMirror);
                 Some(Self::of_slice(&mirror?.name(), index))
             }
-            Write::Event(_) | Write::PodCondition { .. } => None,
+            _ => None,
         }
     }
 
@@ -187,7 +187,7 @@ async fn carry_out(
                     Error::Other(_) => warn!("cannot write for {}: {error}", outcome.service),
                     _ => debug!("planning {} again: {error}", outcome.service),
                 }
-                outcome.failed |= !matches!(write, Write::Event(_));
+                outcome.failed |= write.event().is_none();
             }
         }
     }

@@ -27,6 +27,11 @@ pub const DANM_NETWORKS: [&str; 3] =
 pub const VALID: &str = "sidelane.io/Valid";
 pub const READY: &str = "sidelane.io/Ready";
 pub const GRANTED: &str = "sidelane.io/AddressesGranted";
+pub const RECORD: &str = "sidelane.io/Record";
+pub const CONDITIONS: [&str; 4] = [VALID, READY, GRANTED, RECORD];
+
+/// On an agent's Lease: a label that marks it, and the annotation that holds the report.
+pub const REPORT: &str = "sidelane.io/report";
 
 // On a pod.
 pub const NETWORK_STATUS: [&str; 2] =
@@ -57,3 +62,6 @@ pub const EXPORTED_NAME: &str = "multicluster.kubernetes.io/service-name";
 pub const SOURCE_CLUSTER: &str = "multicluster.kubernetes.io/source-cluster";
 pub const SOURCE_NAMESPACE: &str = "sidelane.io/source-namespace";
 pub const OFFER: &str = "sidelane.io/export";
+
+/// On a cluster's Lease in the broker.
+pub const INVENTORY: &str = "sidelane.io/inventory";

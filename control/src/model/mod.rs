@@ -3,20 +3,26 @@
 mod bgp;
 pub mod condition;
 pub mod configured;
-pub mod grant;
+pub mod event;
 pub mod import;
+pub mod ipam;
 pub mod keys;
 pub mod network;
 pub mod network_status;
 mod notice;
 pub mod placement;
 pub mod pod;
+pub mod pools;
+pub mod range;
+pub mod record;
 #[cfg(test)]
 mod reference;
+pub mod report;
 pub mod selector;
 pub mod service;
 pub mod settings;
 pub mod slice;
+pub mod survey;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -67,6 +73,13 @@ pub fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 /// A hash that is the same in every process and release, for names that we derive.
 pub fn digest(parts: &[&str]) -> u64 {
     parts.iter().fold(0, |seed, part| xxhash_rust::xxh3::xxh3_64_with_seed(part.as_bytes(), seed))
+}
+
+/// Whether `text` is a slip of the pen for `meant`.
+pub fn is_near_miss(text: &str, meant: &str) -> bool {
+    text != meant
+        && text.len().abs_diff(meant.len()) <= 3
+        && strsim::osa_distance(&text.to_lowercase(), meant) <= 2
 }
 
 pub fn family(address: IpAddr) -> &'static str {

@@ -4,21 +4,28 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
 use sidelane_api::config::{Announce, Bgp, Route};
 
-use super::{Name, Notice, Reason, bgp, has_family, is_routable};
+use super::pools::{Pools, RestrictedPool};
+use super::range::{Range, within};
+use super::selector::Selector;
+use super::survey::Survey;
+use super::{Labels, Name, Notice, Reason, bgp, has_family, is_routable};
 use crate::cluster::objects;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceNetwork {
     pub name: String,
     pub created: Option<Timestamp>,
     pub attachments: Vec<Name>,
-    pub vip_pools: Vec<IpNet>,
-    /// `None` believes every address.
-    pub pod_subnets: Option<Vec<IpNet>>,
+    pub pools: Pools,
+    /// `None` leaves them to the survey.
+    pub pod_subnets: Option<Vec<Range>>,
     pub namespaces: Vec<String>,
-    pub nat_pools: Vec<IpNet>,
+    pub namespace_selector: Option<Selector>,
+    pub nat_pools: Vec<Range>,
     pub routes: Vec<Route>,
     pub announce: Announce,
     pub bgp: Option<Bgp>,
@@ -26,40 +33,60 @@ pub struct ServiceNetwork {
     pub mtu: Option<u16>,
     /// What was left out of it. Each of its Services shows these.
     pub notices: Vec<Notice>,
+    pub survey: Survey,
+    pub stored: Stored,
+}
+
+/// What only the writer of its status needs. A change to it concerns no Service.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stored {
+    pub generation: Option<i64>,
+    pub status: Value,
 }
 
 impl ServiceNetwork {
-    pub fn admits(&self, namespace: &str) -> bool {
+    /// `labels` are the namespace's, if it is known.
+    pub fn admits(&self, namespace: &str, labels: Option<&Labels>) -> bool {
         self.namespaces.iter().any(|granted| granted == namespace)
+            || self.namespace_selector.as_ref().zip(labels).is_some_and(|(it, all)| it.matches(all))
+    }
+
+    /// Where endpoints may be. `None` while no balancer has told its subnets, and so none forwards:
+    /// each agent adds its own to its copy of the survey.
+    pub fn believed(&self) -> Option<&[Range]> {
+        let surveyed = self.survey.pod_subnets_from.map(|_| &self.survey.pod_subnets);
+        self.pod_subnets.as_ref().or(surveyed).map(Vec::as_slice)
     }
 
     pub fn believes(&self, address: IpAddr) -> bool {
-        let within = |subnets: &Vec<IpNet>| subnets.iter().any(|net| net.contains(&address));
-        self.pod_subnets.as_ref().is_none_or(within)
+        self.believed().is_none_or(|subnets| within(subnets, address))
     }
 
-    /// Whether a Service may have this address as a VIP.
-    pub fn offers(&self, address: IpAddr) -> bool {
+    pub fn is_nat_source(&self, address: IpAddr) -> bool {
+        within(&self.nat_pools, address) || self.survey.nat_addresses.contains(&address)
+    }
+
+    /// What an address is, if it is the network's own and so neither a VIP nor an endpoint.
+    pub fn reserved_as(&self, address: IpAddr) -> Option<&'static str> {
+        let mut routers = self.bgp.iter().flat_map(|bgp| &bgp.peers);
+        if self.routes.iter().any(|route| route.via == Some(address))
+            || routers.any(|peer| peer.address == address)
+            || self.survey.gateways.contains(&address)
+        {
+            Some("a gateway")
+        } else if self.survey.balancer_addresses.binary_search(&address).is_ok() {
+            Some("a balancer's address")
+        } else {
+            self.is_nat_source(address).then_some("a balancer's NAT address")
+        }
+    }
+
+    /// Whether a namespace may have this address as a VIP. `asked` is whether it names it.
+    pub fn offers(&self, address: IpAddr, namespace: &str, asked: bool) -> bool {
         is_routable(address)
-            && self.vip_pools.iter().any(|pool| pool.contains(&address))
-            && !self.nat_pools.iter().any(|pool| pool.contains(&address))
-            && !self.routes.iter().any(|route| route.via == Some(address))
+            && self.pools.offer(address, namespace, asked)
+            && self.reserved_as(address).is_none()
     }
-}
-
-/// A pool's addresses from `start` on, less those that are often a subnet's own or its broadcast
-/// address. A pool is part of a subnet whose size we do not know.
-pub fn pool_addresses(pool: IpNet, start: IpAddr) -> impl Iterator<Item = IpAddr> {
-    let range: ipnet::IpAddrRange = match (start, pool.broadcast()) {
-        (IpAddr::V4(start), IpAddr::V4(end)) => ipnet::Ipv4AddrRange::new(start, end).into(),
-        (IpAddr::V6(start), IpAddr::V6(end)) => ipnet::Ipv6AddrRange::new(start, end).into(),
-        _ => unreachable!("{start} is not of the family of {pool}"),
-    };
-    let single = pool.prefix_len() == pool.max_prefix_len();
-    range.filter(move |address| match address {
-        IpAddr::V4(address) => single || !matches!(address.octets()[3], 0 | 255),
-        IpAddr::V6(address) => single || address.to_bits() as u64 != 0,
-    })
 }
 
 impl From<objects::ServiceNetwork> for ServiceNetwork {
@@ -70,21 +97,25 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
             let cause = format_args!("{what} of ServiceNetwork {name} is left out");
             notices.push(Notice::new(Reason::InvalidNetwork, cause, remedy));
         };
-        let mut prefixes = |field: &str, list: &[String]| -> Vec<IpNet> {
-            let mut read = |text: &String| {
-                let prefix = text.parse::<IpNet>().ok().map(|prefix| prefix.trunc());
-                let usable =
-                    prefix.filter(|prefix| is_routable(prefix.addr()) || field == "podSubnets");
-                if usable.is_none() {
-                    left_out(format!("`{text}` in {field}"), "write a prefix like 192.0.2.0/28");
-                }
-                usable
+        let mut ranges = |field: &str, list: &[String]| -> Vec<Range> {
+            let read = |text: &String| {
+                let usable = text.parse::<Range>().and_then(|range| {
+                    let is_usable = is_routable(range.first()) || field == "podSubnets";
+                    is_usable.then_some(range).ok_or("use unicast addresses, like 192.0.2.0/28")
+                });
+                usable.map_err(|remedy| left_out(format!("`{text}` in {field}"), remedy)).ok()
             };
-            list.iter().filter_map(&mut read).collect()
+            list.iter().filter_map(read).collect()
         };
-        let vip_pools = prefixes("vipPools", &spec.vip_pools);
-        let nat_pools = prefixes("natPools", &spec.nat_pools);
-        let pod_subnets = prefixes("podSubnets", &spec.pod_subnets);
+        let open = ranges("vipPools", &spec.vip_pools);
+        let restricted = spec.restricted_pools.into_iter().map(|pool| RestrictedPool {
+            ranges: ranges("restrictedPools", &pool.addresses),
+            namespaces: pool.namespaces,
+            on_request: pool.on_request,
+        });
+        let pools = Pools { open, restricted: restricted.collect() };
+        let nat_pools = ranges("natPools", &spec.nat_pools);
+        let pod_subnets = ranges("podSubnets", &spec.pod_subnets);
         let mut routes = Vec::<Route>::new();
         for written in &spec.routes {
             match route(written) {
@@ -101,13 +132,17 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
         let (announce, bgp) = bgp::read(announce, spec.bgp, &mut left_out);
         let attachments: Vec<_> =
             spec.attachments.iter().map(|text| Name::parse(text, "default")).collect();
-        let homes = || attachments.iter().map(|each| each.namespace.to_string()).collect();
+        let homes = attachments.iter().filter(|_| spec.namespace_selector.is_none());
+        let homes = homes.map(|each| each.namespace.to_string()).collect();
+        let mut survey = Survey::deserialize(&object.status).unwrap_or_default();
+        survey.balancer_addresses.sort_unstable();
         Self {
             name,
             created: object.metadata.creation_timestamp.map(|time| time.0),
-            namespaces: spec.namespaces.unwrap_or_else(homes),
+            namespaces: spec.namespaces.unwrap_or(homes),
+            namespace_selector: spec.namespace_selector.and_then(Selector::from_object),
             attachments,
-            vip_pools,
+            pools,
             pod_subnets: (!spec.pod_subnets.is_empty()).then_some(pod_subnets),
             nat_pools,
             routes,
@@ -116,6 +151,8 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
             vlan: spec.vlan,
             mtu: spec.mtu,
             notices,
+            survey,
+            stored: Stored { generation: object.metadata.generation, status: object.status },
         }
     }
 }

@@ -45,6 +45,11 @@ reasons!(
     NotHonoured,
     NodePortsIgnored,
     MissingProxyName,
+    NatSourceMissing,
+    NotServed,
+    NoPodSelected,
+    NoReadyEndpoints,
+    AwaitingSetup,
 );
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,6 +63,12 @@ pub struct Notice {
 impl Notice {
     pub fn new(reason: Reason, cause: impl Display, remedy: impl Display) -> Self {
         Self { reason, message: format!("{}; {}", brief(cause), brief(remedy)), pod: None }
+    }
+
+    /// One that another role has worded.
+    pub fn relayed(reason: Reason, message: &str) -> Self {
+        let (cause, remedy) = message.split_once("; ").unwrap_or((message, "see the agent's log"));
+        Self::new(reason, cause, remedy)
     }
 
     pub fn about(self, pod: &Pod) -> Self {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use k8s_openapi::jiff::Timestamp;
 use sidelane_api::config::{Mac, Protocol};
 
 use super::configured::Configured;
@@ -13,6 +14,8 @@ use crate::cluster::objects;
 pub struct Pod {
     pub name: Name,
     pub uid: String,
+    pub created: Option<Timestamp>,
+    pub revision: Revision,
     pub labels: Labels,
     pub node: Option<String>,
     pub service_account: String,
@@ -30,6 +33,16 @@ pub struct Pod {
     pub configured: Option<Configured>,
     /// Whether its readiness waits for the condition `sidelane.io/configured`.
     pub gated: bool,
+}
+
+/// The resource version, which orders pods of one second. A new one alone is no change.
+#[derive(Clone, Copy, Debug)]
+pub struct Revision(pub u64);
+
+impl PartialEq for Revision {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,6 +92,11 @@ impl Pod {
         } else {
             &attachment.addresses
         }
+    }
+
+    /// Whether it has the readiness gate, and has not passed it.
+    pub fn is_at_the_gate(&self) -> bool {
+        self.gated && !self.configured.as_ref().is_some_and(Configured::holds)
     }
 
     pub fn setup_by(&self, attachment: &Attachment) -> SetupBy {
@@ -146,6 +164,10 @@ impl From<objects::Pod> for Pod {
         });
         Self {
             uid: metadata.uid.unwrap_or_default(),
+            created: metadata.creation_timestamp.map(|time| time.0),
+            revision: Revision(
+                metadata.resource_version.and_then(|it| it.parse().ok()).unwrap_or(0),
+            ),
             labels: metadata.labels.unwrap_or_default(),
             node: spec.node_name,
             service_account: spec.service_account_name.unwrap_or_else(|| "default".into()),

@@ -36,7 +36,7 @@ fn it_lists_every_annotation_and_no_other() {
 
 #[test]
 fn it_lists_every_condition_and_reason_and_no_other() {
-    assert_eq!(listed("Conditions", "Type"), set([keys::VALID, keys::READY, keys::GRANTED]));
+    assert_eq!(listed("Conditions", "Type"), set(keys::CONDITIONS));
     assert_eq!(listed("Conditions", "Reason"), set(Reason::ALL.iter().map(|it| it.as_str())));
 }
 

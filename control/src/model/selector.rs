@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+
 use super::Labels;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +22,23 @@ enum Test {
 impl Selector {
     pub fn from_labels(labels: Labels) -> Self {
         Self(labels.into_iter().map(|(key, value)| (key, Test::In(vec![value]))).collect())
+    }
+
+    /// `None` if an operator is not known.
+    pub fn from_object(object: LabelSelector) -> Option<Self> {
+        let mut selector = Self::from_labels(object.match_labels.unwrap_or_default());
+        for expression in object.match_expressions.unwrap_or_default() {
+            let values = expression.values.unwrap_or_default();
+            let test = match expression.operator.as_str() {
+                "In" => Test::In(values),
+                "NotIn" => Test::NotIn(values),
+                "Exists" => Test::Exists,
+                "DoesNotExist" => Test::Absent,
+                _ => return None,
+            };
+            selector.0.push((expression.key, test));
+        }
+        Some(selector)
     }
 
     /// Reads kubectl's syntax, `key: value` pairs, or a JSON map. The error is the cause.

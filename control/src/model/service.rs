@@ -8,10 +8,10 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use k8s_openapi::jiff::Timestamp;
 use sidelane_api::config::Protocol;
 
-use super::grant::Grant;
+use super::record::{Grant, Record};
 use super::selector::{Selector, is_word};
 use super::settings::{Settings, is_unknown};
-use super::{Labels, Name, Notice, Reason, keys, protocol};
+use super::{Labels, Name, Notice, Reason, is_near_miss, keys, protocol};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
@@ -23,6 +23,9 @@ pub struct Service {
     pub deleted: bool,
     pub conditions: Vec<Condition>,
     pub ingress: Vec<core::LoadBalancerIngress>,
+    pub record: Record,
+    /// Why it gets no VIP, though it has our class or proxy name and we take it for another's.
+    pub stray: Option<Notice>,
     /// Present if the Service is ours.
     pub spec: Option<Box<Spec>>,
 }
@@ -43,6 +46,8 @@ pub struct Spec {
     pub only_family: Option<String>,
     /// Present if forwarding is our job.
     pub forwarding: Option<Settings>,
+    /// Whether its proxy name is a slip for ours.
+    pub misspelt_proxy: bool,
     pub notices: Vec<Notice>,
 }
 
@@ -84,9 +89,12 @@ impl Service {
         self.conditions.iter().find(|condition| condition.type_ == kind)
     }
 
-    pub fn grant(&self) -> Option<Grant> {
-        let condition = self.condition(keys::GRANTED).filter(|it| it.reason == Grant::REASON)?;
-        Grant::parse(&condition.message)
+    pub fn grant(&self) -> Option<&Grant> {
+        self.record.grant.as_ref()
+    }
+
+    pub fn forwarding(&self) -> Option<&Settings> {
+        self.spec.as_ref()?.forwarding.as_ref()
     }
 
     pub fn ingress_addresses(&self) -> impl Iterator<Item = IpAddr> {
@@ -110,12 +118,10 @@ impl From<core::Service> for Service {
     fn from(core::Service { metadata, spec, status }: core::Service) -> Self {
         let name = Name::of(&metadata);
         let status = status.unwrap_or_default();
-        let spec = Spec::read(
-            &name,
-            metadata.labels.unwrap_or_default(),
-            &metadata.annotations.unwrap_or_default(),
-            &spec.unwrap_or_default(),
-        );
+        let (labels, written) = (metadata.labels.unwrap_or_default(), spec.unwrap_or_default());
+        let proxy = labels.get(keys::PROXY_NAME).cloned();
+        let spec = Spec::read(&name, labels, &metadata.annotations.unwrap_or_default(), &written);
+        let conditions = status.conditions.unwrap_or_default();
         Self {
             name,
             uid: metadata.uid.unwrap_or_default(),
@@ -123,11 +129,43 @@ impl From<core::Service> for Service {
             generation: metadata.generation,
             created: metadata.creation_timestamp.map(|time| time.0),
             deleted: metadata.deletion_timestamp.is_some(),
-            conditions: status.conditions.unwrap_or_default(),
+            record: Record::read(&conditions),
+            stray: stray(spec.as_ref(), proxy.as_deref(), has_our_class(&written)),
+            conditions,
             ingress: status.load_balancer.and_then(|status| status.ingress).unwrap_or_default(),
             spec: spec.map(Box::new),
         }
     }
+}
+
+fn has_our_class(spec: &core::ServiceSpec) -> bool {
+    spec.load_balancer_class.as_deref() == Some(keys::OUR_CLASS)
+}
+
+fn stray(spec: Option<&Spec>, proxy: Option<&str>, our_class: bool) -> Option<Notice> {
+    match (spec, proxy) {
+        (None, _) if our_class || proxy == Some(keys::OUR_PROXY) => Some(Notice::new(
+            Reason::UnknownNetwork,
+            "the Service has sidelane's class or proxy name but names no network, so nothing serves it",
+            format_args!("name the network in {}", keys::NETWORK),
+        )),
+        (Some(spec), Some(proxy))
+            if our_class && spec.forwarding.is_none() && !spec.misspelt_proxy =>
+        {
+            Some(other_proxy(proxy))
+        }
+        _ => None,
+    }
+}
+
+fn other_proxy(proxy: &str) -> Notice {
+    Notice::new(
+        Reason::MissingProxyName,
+        format_args!(
+            "the proxy name is `{proxy}`, so sidelane neither forwards it nor gives it a VIP"
+        ),
+        format_args!("set the label {} to {}", keys::PROXY_NAME, keys::OUR_PROXY),
+    )
 }
 
 impl Spec {
@@ -155,16 +193,16 @@ impl Spec {
         let mut forms = forms.into_iter().chain(keys::DANM_NETWORKS.map(|key| (key, Form::Danm)));
         let named = forms.find_map(|(key, form)| Some((key, form, annotations.get(key)?.as_str())));
         let proxy = labels.get(keys::PROXY_NAME).map(String::as_str);
+        let misspelt_proxy = proxy.filter(|proxy| is_near_miss(proxy, keys::OUR_PROXY));
         // kube-proxy leaves such a Service alone too, so nobody else would tell of the slip.
-        let misspelt = annotations
-            .keys()
-            .find(|key| is_unknown(key))
-            .filter(|_| proxy == Some(keys::OUR_PROXY));
+        let is_meant =
+            proxy == Some(keys::OUR_PROXY) || misspelt_proxy.is_some() || has_our_class(spec);
+        let misspelt = annotations.keys().find(|key| is_unknown(key)).filter(|_| is_meant);
         let (key, form, written) =
             named.or(misspelt.map(|key| (key.as_str(), Form::Sidelane, "")))?;
         let form = if labels.contains_key(keys::IMPORT) { Form::Import } else { form };
         let network = Name::parse(written, &name.namespace);
-        let mut notices = Vec::new();
+        let mut notices = Vec::from_iter(misspelt_proxy.map(other_proxy));
         let mut selection = match form {
             Form::Import => Selection::HandWritten,
             _ => selection(annotations, spec, &mut notices),
@@ -224,6 +262,7 @@ impl Spec {
             publish_not_ready: spec.publish_not_ready_addresses == Some(true),
             only_family: first_family.filter(|_| headless && single && !kubernetes_selects),
             forwarding: forwards.then_some(settings),
+            misspelt_proxy: misspelt_proxy.is_some(),
             labels,
             notices,
         })

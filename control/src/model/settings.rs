@@ -14,7 +14,7 @@ use sidelane_api::validate::Problem;
 use super::placement::Placement;
 use super::selector::{label_key, unquoted};
 use super::service::Form;
-use super::{Labels, Notice, Reason, import, items, keys};
+use super::{Labels, Notice, Reason, import, is_near_miss, items, keys};
 
 /// As in Kubernetes.
 const DEFAULT_AFFINITY: Duration = Duration::from_secs(3 * 60 * 60);
@@ -38,9 +38,17 @@ pub(super) const WORDS: &[&str] = &[
     "cluster-weights",
 ];
 
-/// Whether an annotation has our prefix, and no meaning on a Service.
+/// Whether an annotation has our prefix and no meaning on a Service, or nearly has our prefix.
 pub fn is_unknown(key: &str) -> bool {
-    key.strip_prefix(keys::PREFIX).is_some_and(|word| !WORDS.contains(&word))
+    key.strip_prefix(keys::PREFIX)
+        .map_or_else(|| meant_word(key).is_some(), |it| !WORDS.contains(&it))
+}
+
+/// The word of an annotation whose prefix is a slip for ours.
+fn meant_word(key: &str) -> Option<&str> {
+    let (prefix, word) = key.split_once('/')?;
+    let is_slip = prefix == keys::OUR_PROXY || is_near_miss(prefix, keys::OUR_MANAGER);
+    (is_slip && WORDS.contains(&word)).then_some(word)
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -92,6 +100,10 @@ impl Settings {
         for (key, text) in annotations {
             if let Some(word) = key.strip_prefix(keys::PREFIX) {
                 notices.extend(settings.annotation(key, word, unquoted(text), forwards).err());
+            } else if let Some(word) = meant_word(key) {
+                let cause = format_args!("the annotation {key} has no effect");
+                let remedy = format_args!("write {}{word}", keys::PREFIX);
+                notices.push(Notice::new(Reason::InvalidAnnotation, cause, remedy));
             }
         }
         if settings.imported {

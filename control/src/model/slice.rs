@@ -1,4 +1,4 @@
-//! An EndpointSlice, and a node.
+//! An EndpointSlice, and a node or a namespace.
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
@@ -77,13 +77,20 @@ impl From<EndpointSlice> for Slice {
     }
 }
 
+/// All that we keep of a node or a namespace.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Node {
+pub struct Labelled {
     pub labels: Labels,
 }
 
-impl From<objects::Node> for Node {
+impl From<objects::Node> for Labelled {
     fn from(object: objects::Node) -> Self {
+        Self { labels: object.metadata.labels.unwrap_or_default() }
+    }
+}
+
+impl From<objects::Namespace> for Labelled {
+    fn from(object: objects::Namespace) -> Self {
         Self { labels: object.metadata.labels.unwrap_or_default() }
     }
 }

@@ -187,8 +187,6 @@ metadata:
 spec:
   attachments:
   - default/lan
-  natPools:
-  - 10.1.0.240/30
   podSubnets:
   - 10.1.0.0/24
   vipPools:

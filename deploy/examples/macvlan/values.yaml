@@ -5,8 +5,6 @@ serviceNetworks:
     attachments: [default/lan]
     vipPools: [10.1.0.192/27]
     podSubnets: [10.1.0.0/24]
-    # These outlast any one replica, and so do the flows that full-nat makes from them.
-    natPools: [10.1.0.240/30]
 balancers:
   lan:
     networks: [{serviceNetwork: lan, attachment: default/lan}]

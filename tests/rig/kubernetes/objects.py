@@ -10,6 +10,11 @@ NETWORK_STATUS = "k8s.v1.cni.cncf.io/network-status"
 # A node without a kubelet. Whoever puts a pod on it writes that pod's status.
 GHOST = "ghost"
 LOAD_BALANCER = {"type": "LoadBalancer", "loadBalancerClass": "sidelane.io/lb"}
+IDLE_DATAPLANE = {
+    "connections": 1000,
+    "huge_pages": False,
+    "ports": [{"name": "uplink", "device": "net_null0,no-rx=1"}],
+}
 
 
 def service(name: str, spec: Object | None = None, **ours: str | None) -> Object:

@@ -86,7 +86,9 @@ class Release:
 
     def _create_pod(self, name: str, networks: str) -> None:
         notes = {"k8s.v1.cni.cncf.io/networks": networks}
-        self.tenant.api.create("pods", objects.pod(name, name.split("-")[0], notes))
+        gates = [{"conditionType": "sidelane.io/configured"}] if name == "echo-0" else []
+        pod = objects.pod(name, name.split("-")[0], notes, readinessGates=gates)
+        self.tenant.api.create("pods", pod)
 
     def _enter_pod(self, name: str) -> Host:
         host = self.cluster.enter_pod("default", name, self.cluster)

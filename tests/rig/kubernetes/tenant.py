@@ -7,7 +7,7 @@ from typing import Any
 from .. import PATIENCE, binary, wait_for
 from . import objects
 from .api import Object, annotations
-from .cluster import Cluster
+from .cluster import SYSTEM, Cluster
 
 
 class Tenant:
@@ -27,6 +27,23 @@ class Tenant:
             "spec": {"attachments": [f"{self.name}/lan"], "vipPools": ["192.0.2.16/28"], **spec},
         }
         self.cluster.api.create("servicenetworks", body)
+
+    def network_status(self) -> Any:
+        return self.cluster.api.get(f"servicenetworks/{self.name}").get("status", {})
+
+    def expect_network(self, kind: str, status: str) -> Object:
+        def found() -> Object | None:
+            conditions = self.network_status().get("conditions", ())
+            return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)
+
+        return wait_for(found, f"the network's {kind} to be {status}")
+
+    def add_viewer(self) -> str:
+        """An account that may read this namespace, and nothing else."""
+        self.cluster.api.within(SYSTEM).create("serviceaccounts", {"metadata": {"name": self.name}})
+        role = ["--clusterrole=view", f"--serviceaccount={SYSTEM}:{self.name}"]
+        self.cluster.kubectl("-n", self.name, "create", "rolebinding", "viewer", *role)
+        return self.name
 
     def service(self, name: str, spec: Object | None = None, **ours: str | None) -> Any:
         return self.api.create("services", objects.service(name, spec, **ours))
@@ -93,9 +110,11 @@ class Tenant:
     def run_render(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return self.run_control("render", *arguments)
 
-    def run_control(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        """Runs a command of sidelane-control with an agent's rights."""
-        environment = {"KUBECONFIG": str(self.cluster.kubeconfig("sidelane-agent"))}
+    def run_control(
+        self, *arguments: str, account: str = "sidelane-agent"
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a command of sidelane-control, by default with an agent's rights."""
+        environment = {"KUBECONFIG": str(self.cluster.kubeconfig(account))}
         with self.cluster.switch.entered():
             return subprocess.run(
                 [binary("sidelane-control"), *arguments],
@@ -105,9 +124,9 @@ class Tenant:
                 timeout=PATIENCE,
             )
 
-    def render(self) -> Object:
+    def render(self, own: str = "10.1.0.2/24") -> Object:
         """The dataplane's services by their Service's name, each with its backends by name."""
-        done = self.run_render("--json", "--network", self.name, "--address", "10.1.0.2/24")
+        done = self.run_render("--json", "--network", self.name, "--address", own)
         done.check_returncode()
         services = json.loads(done.stdout)["services"]
         for each in services:

@@ -8,11 +8,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use sidelane_api::config::{self, Announce, Backend, Mode};
-use sidelane_api::validate::{self, MAX_NAT_ADDRESSES};
+use sidelane_api::validate::{self, MAX_BACKENDS, MAX_NAT_ADDRESSES, Problem};
 
 use self::parts::Parts;
 use super::members::Resolved;
-use crate::model::network::{ServiceNetwork, pool_addresses};
+use crate::model::network::ServiceNetwork;
 use crate::model::{Notice, Reason, keys};
 
 /// How one balancer is joined to a ServiceNetwork.
@@ -27,9 +27,12 @@ pub struct Link {
 pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
     let mut nat_addresses = Vec::new();
     for ipv4 in [true, false] {
-        let pools = network.nat_pools.iter().filter(|pool| pool.addr().is_ipv4() == ipv4);
-        let addresses = pools.flat_map(|&pool| pool_addresses(pool, pool.addr()));
+        let pools = network.nat_pools.iter().filter(|pool| pool.first().is_ipv4() == ipv4);
+        let addresses = pools.flat_map(|pool| pool.hosts());
         nat_addresses.extend(addresses.take(MAX_NAT_ADDRESSES));
+    }
+    if network.nat_pools.is_empty() {
+        nat_addresses.extend(&network.survey.nat_addresses);
     }
     nat_addresses.sort_unstable();
     nat_addresses.dedup();
@@ -87,6 +90,7 @@ pub fn service(
         network: Some(network.name.clone()),
         groups: groups(&backends, settings.cluster_weights.as_ref()),
         backends,
+        unannounced: unannounced(resolved, &vips, notices),
         locality: settings.placement.rules(&vips, &settings.cluster_ips),
         vips,
         ports,
@@ -96,13 +100,79 @@ pub fn service(
     };
     health::fit(&mut service, network, notices);
     notices.extend(unplaced(&service));
-    let problems = validate::service(std::slice::from_ref(network), &service);
+    let validate = |service: &_| validate::service(std::slice::from_ref(network), service);
+    let mut problems = validate(&service);
+    if leave_out_refused(resolved, &mut service, &problems, notices) {
+        problems = validate(&service);
+    }
     notices.extend(problems.iter().map(|problem| {
         let key = problem.key.replace('_', "-");
         let cause = format_args!("{key} is refused, so nothing is forwarded: {}", problem.cause);
         Notice::new(Reason::InvalidAnnotation, cause, &problem.remedy)
     }));
     problems.is_empty().then_some(service)
+}
+
+/// The cluster IPs that BGP must not announce. A tenant can choose one, and routers would believe it.
+fn unannounced(resolved: &Resolved, vips: &[IpAddr], notices: &mut Vec<Notice>) -> Vec<IpAddr> {
+    let network = resolved.access.network().filter(|it| it.announce == Announce::Bgp);
+    let Some((network, settings)) = network.zip(resolved.spec.forwarding.as_ref()) else {
+        return Vec::new();
+    };
+    let mut hidden = settings.cluster_ips.clone();
+    hidden.retain(|&it| {
+        vips.contains(&it) && !network.offers(it, &resolved.service.name.namespace, true)
+    });
+    if hidden == settings.cluster_ips
+        && settings.load_balancer.is_none()
+        && settings.external_ips.is_empty()
+    {
+        notices.push(Notice::new(
+            Reason::NotHonoured,
+            format_args!(
+                "its cluster IP is not announced by BGP, since it is in no pool of {}",
+                network.name
+            ),
+            format_args!("use type LoadBalancer with loadBalancerClass {}", keys::OUR_CLASS),
+        ));
+    }
+    hidden
+}
+
+/// Takes out the backends that the dataplane would refuse, since no pod may cost a Service its
+/// others. Returns whether there were any.
+fn leave_out_refused(
+    resolved: &Resolved,
+    service: &mut config::Service,
+    problems: &[Problem],
+    notices: &mut Vec<Notice>,
+) -> bool {
+    let position = |key: &str| key.strip_prefix("backends[")?.split_once(']')?.0.parse().ok();
+    let refused: BTreeMap<usize, _> =
+        problems.iter().filter_map(|it| Some((position(&it.key)?, it))).collect();
+    if refused.is_empty() && service.backends.len() <= MAX_BACKENDS {
+        return false;
+    }
+    let pods: BTreeMap<_, _> =
+        resolved.members.iter().filter_map(|it| Some((&it.name, it.pod?.0))).collect();
+    for (at, backend) in std::mem::take(&mut service.backends).into_iter().enumerate() {
+        let name = backend.identity();
+        let (cause, remedy) = match refused.get(&at) {
+            Some(problem) => (problem.cause.as_str(), problem.remedy.as_str()),
+            None if service.backends.len() == MAX_BACKENDS => ("the Service is full", "split it"),
+            None => {
+                service.backends.push(backend);
+                continue;
+            }
+        };
+        let notice = Notice::new(
+            Reason::BackendLeftOut,
+            format_args!("{name} is left out: {cause}"),
+            remedy,
+        );
+        notices.push(pods.get(&name).map_or(notice.clone(), |pod| notice.about(pod)));
+    }
+    true
 }
 
 /// A group for each cluster that has backends, where clusters have weights.

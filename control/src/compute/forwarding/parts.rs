@@ -211,7 +211,11 @@ impl<'a> Builder<'a> {
     fn served(&mut self, offered: &[IpAddr], candidates: &[Candidate]) -> Vec<IpAddr> {
         let takers =
             |vip, among: &[&Candidate]| among.iter().filter(|it| it.vips.contains(&vip)).count();
-        let mut complete: Vec<_> = candidates.iter().collect();
+        // A pod that takes no traffic has no say while another does.
+        let is_ready = |it: &Candidate| it.backend.state == BackendState::Ready;
+        let any_ready = candidates.iter().any(is_ready);
+        let mut complete: Vec<_> =
+            candidates.iter().filter(|it| is_ready(it) || !any_ready).collect();
         let mut popular = offered.to_vec();
         popular.sort_by_cached_key(|&vip| std::cmp::Reverse(takers(vip, &complete)));
         let mut withheld = Vec::new();

@@ -1,15 +1,25 @@
 //! The watched objects, and which Services a change to one of them concerns.
 
+pub mod addresses;
+mod networks;
+mod store;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeSet, HashMap};
-use std::hash::Hash;
+use std::net::IpAddr;
 
-use ahash::RandomState;
-
+use self::addresses::{Key, Usage, Use, Uses};
+use self::networks::Amendments;
+use self::store::{Groups, Store};
+use crate::model::event::Warning;
+use crate::model::ipam::Ipam;
 use crate::model::network::ServiceNetwork;
 use crate::model::pod::Pod;
+use crate::model::report::Balancer;
 use crate::model::selector::Selector;
 use crate::model::service::{Selection, Service};
-use crate::model::slice::{Node, Slice};
+use crate::model::slice::{Labelled, Slice};
 use crate::model::{Name, digest, keys};
 
 pub enum Change<T> {
@@ -26,13 +36,23 @@ pub enum Update {
     Slice(Change<Slice>),
     /// An imported slice, for a role whose other watch leaves out all that are ours.
     Copy(Change<Slice>),
-    Node(Change<Node>),
+    Node(Change<Labelled>),
+    Namespace(Change<Labelled>),
+    Ipam(Change<Ipam>),
+    Balancer(Change<Balancer>),
+    Warning(Change<Warning>),
 }
 
 /// What has to be computed again.
 #[derive(Default)]
 pub struct Dirty {
     pub networks: bool,
+    /// Whether an attachment's IPAM or a balancer's report has changed.
+    pub surveys: bool,
+    /// The networks whose objects have changed, if only in their status.
+    pub statuses: BTreeSet<String>,
+    /// Those that pods or slices have begun or ceased to use.
+    pub addresses: Vec<IpAddr>,
     nodes: bool,
     pub services: BTreeSet<Name>,
     pub pods: BTreeSet<Name>,
@@ -45,7 +65,16 @@ pub struct Index {
     pub pods: Store<Pod>,
     pub slices: Store<Slice>,
     copies: Store<Slice>,
-    nodes: Store<Node>,
+    nodes: Store<Labelled>,
+    namespaces: Store<Labelled>,
+    pub ipams: Store<Ipam>,
+    pub balancers: Store<Balancer>,
+    warnings: Store<Warning>,
+    warnings_by_service: Groups<Name>,
+    uses: Uses,
+    /// Counts the updates since the first list of pods.
+    updates: u64,
+    amendments: Amendments,
     /// Pods under each of their labels and under their namespace. The keys are hashes; a
     /// collision only adds candidates.
     pods_by_label: Groups<u64>,
@@ -60,8 +89,10 @@ pub struct Index {
 impl Index {
     /// Returns whether the update was the first whole list of its kind of object.
     pub fn apply(&mut self, update: Update) -> bool {
+        self.updates += u64::from(self.pods.listed);
         match update {
-            Update::Network(change) => {
+            Update::Network(mut change) => {
+                self.amendments.amend(&mut change);
                 self.change(change, |it| &mut it.networks, Self::network_changed)
             }
             Update::Service(change) => {
@@ -71,12 +102,28 @@ impl Index {
             Update::Slice(change) => self.change(change, |it| &mut it.slices, Self::slice_changed),
             Update::Copy(change) => self.change(change, |it| &mut it.copies, Self::slice_changed),
             Update::Node(change) => self.change(change, |it| &mut it.nodes, Self::node_changed),
+            Update::Namespace(change) => {
+                self.change(change, |it| &mut it.namespaces, Self::namespace_changed)
+            }
+            Update::Ipam(change) => {
+                self.change(change, |it| &mut it.ipams, |it, _, _| it.dirty.surveys = true)
+            }
+            Update::Balancer(change) => {
+                self.change(change, |it| &mut it.balancers, Self::balancer_changed)
+            }
+            Update::Warning(change) => {
+                self.change(change, |it| &mut it.warnings, Self::warning_changed)
+            }
         }
     }
 
     /// Has the networks, and so every Service, computed again.
     pub fn touch_networks(&mut self) {
         self.dirty.networks = true;
+    }
+
+    pub fn touch_services(&mut self, names: impl IntoIterator<Item = Name>) {
+        self.dirty.services.extend(names);
     }
 
     pub fn take_dirty(&mut self) -> Dirty {
@@ -95,15 +142,14 @@ impl Index {
         dirty
     }
 
-    /// The ServiceNetwork that lists an attachment; of several, the oldest.
-    pub fn network_of(&self, attachment: &Name) -> Option<&ServiceNetwork> {
-        let listing = self.networks.iter().filter(|it| it.attachments.contains(attachment));
-        listing.min_by_key(|network| (network.created, &network.name))
+    pub fn uses(&self, key: Key) -> &[Use] {
+        self.uses.of(key)
     }
 
-    /// An attachment that an older ServiceNetwork lists too is that one's.
-    pub fn belongs_to(&self, attachment: &Name, network: &ServiceNetwork) -> bool {
-        self.network_of(attachment).is_some_and(|owner| owner.name == network.name)
+    /// The Warnings that a Service and its pods show on its account.
+    pub fn warnings_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &Warning)> {
+        let names = self.warnings_by_service.get(service);
+        names.filter_map(|name| Some((name, self.warnings.get(name)?)))
     }
 
     /// The pods that a selector picks, by name.
@@ -167,11 +213,43 @@ impl Index {
         }
     }
 
-    fn network_changed(&mut self, _: &Name, _: Option<ServiceNetwork>) {
-        self.dirty.networks = true;
+    fn warning_changed(&mut self, name: &Name, old: Option<Warning>) {
+        if let Some(Warning { service, .. }) = old {
+            self.warnings_by_service.remove(service.clone(), name);
+            self.dirty.services.insert(service);
+        }
+        if let Some(Warning { service, .. }) = self.warnings.get(name) {
+            self.warnings_by_service.insert(service.clone(), name);
+            self.dirty.services.insert(service.clone());
+        }
     }
 
-    fn node_changed(&mut self, name: &Name, _: Option<Node>) {
+    /// Marks the Services that have these as endpoints, other than by the pods of `except`.
+    fn touch_users(&mut self, keys: impl IntoIterator<Item = Key>, except: Option<&str>) {
+        let mut services = Vec::new();
+        for Use { object, usage, .. } in keys.into_iter().flat_map(|key| self.uses.of(key)) {
+            match usage {
+                Usage::Pod { .. } if except != Some(&object.namespace) => {
+                    services.extend(
+                        self.pods.get(object).into_iter().flat_map(|it| self.selecting(it)),
+                    );
+                    self.dirty.pods.insert(object.clone());
+                }
+                Usage::Endpoint { service } => services.push(service.clone()),
+                _ => {}
+            }
+        }
+        self.dirty.services.extend(services);
+    }
+
+    fn note_addresses(&mut self, keys: &[Key]) {
+        self.dirty.addresses.extend(keys.iter().filter_map(|key| match key {
+            Key::Address(address) => Some(*address),
+            Key::Mac(_) => None,
+        }));
+    }
+
+    fn node_changed(&mut self, name: &Name, _: Option<Labelled>) {
         let here: Vec<_> = self.pods_by_node.get(&digest(&[&name.name])).cloned().collect();
         let pods = here.iter().filter_map(|name| self.pods.get(name));
         let services: Vec<_> = pods.flat_map(|pod| self.selecting(pod)).collect();
@@ -180,7 +258,18 @@ impl Index {
         self.dirty.nodes = true;
     }
 
-    fn service_changed(&mut self, name: &Name, _: Option<Service>) {
+    fn service_changed(&mut self, name: &Name, old: Option<Service>) {
+        let new = self.services.get(name);
+        if old.as_ref().map(|it| &it.spec) != new.map(|it| &it.spec) {
+            let selectors = old.iter().chain(new).filter_map(Service::selector);
+            let pods = selectors.flat_map(|selector| self.select(&name.namespace, selector));
+            let gated: Vec<_> =
+                pods.filter(|it| it.is_at_the_gate()).map(|it| it.name.clone()).collect();
+            self.dirty.pods.extend(gated);
+        }
+        let [had, has] = [old.as_ref(), new].map(addresses::of_service);
+        let changed = self.uses.replace(name, had, has, Default::default());
+        self.touch_users(changed, None);
         if let Some(key) = self.label_of_service.remove(name) {
             self.services_by_label.remove(key, name);
         }
@@ -207,9 +296,17 @@ impl Index {
         new.into_iter().filter_map(node_key).for_each(|key| self.pods_by_node.insert(key, name));
         self.dirty.services.extend(services);
         self.dirty.pods.insert(name.clone());
+        let since = new.map(|pod| (self.updates, pod.created, pod.revision.0)).unwrap_or_default();
+        let [had, has] = [old.as_ref(), new].map(addresses::of_pod);
+        let changed = self.uses.replace(name, had, has, since);
+        self.note_addresses(&changed);
+        self.touch_users(changed, Some(&name.namespace));
     }
 
     fn slice_changed(&mut self, name: &Name, old: Option<Slice>) {
+        let [had, has] = [old.as_ref(), self.slice(name)].map(addresses::of_slice);
+        let changed = self.uses.replace(name, had, has, Default::default());
+        self.note_addresses(&changed);
         if let Some(service) = old.and_then(|old| old.service) {
             self.slices_by_service.remove(service.clone(), name);
             self.dirty.services.insert(service);
@@ -220,7 +317,8 @@ impl Index {
         }
     }
 
-    fn selecting(&self, pod: &Pod) -> Vec<Name> {
+    /// The Services whose selectors pick a pod.
+    pub fn selecting(&self, pod: &Pod) -> Vec<Name> {
         let picks = |name: &&Name| {
             let selector = self.services.get(name).and_then(Service::selector);
             selector.is_some_and(|selector| selector.matches(&pod.labels))
@@ -240,50 +338,4 @@ fn label_keys<'a>(
     labels: impl Iterator<Item = (&'a str, &'a str)>,
 ) -> impl Iterator<Item = u64> {
     labels.map(move |(key, value)| digest(&[namespace, key, value])).chain([digest(&[namespace])])
-}
-
-/// The objects of one kind.
-pub struct Store<T> {
-    objects: HashMap<Name, Box<T>, RandomState>,
-    listed: bool,
-}
-
-impl<T> Default for Store<T> {
-    fn default() -> Self {
-        Self { objects: HashMap::default(), listed: false }
-    }
-}
-
-impl<T> Store<T> {
-    pub fn get(&self, name: &Name) -> Option<&T> {
-        self.objects.get(name).map(Box::as_ref)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.objects.values().map(Box::as_ref)
-    }
-}
-
-/// Names under keys. They are kept in order, so that a change of one pod sorts no large Service.
-#[derive(Default)]
-struct Groups<Key>(HashMap<Key, BTreeSet<Name>, RandomState>);
-
-impl<Key: Eq + Hash> Groups<Key> {
-    fn insert(&mut self, key: Key, name: &Name) {
-        self.0.entry(key).or_default().insert(name.clone());
-    }
-
-    fn remove(&mut self, key: Key, name: &Name) {
-        if self.0.get_mut(&key).is_some_and(|names| names.remove(name) && names.is_empty()) {
-            self.0.remove(&key);
-        }
-    }
-
-    fn get(&self, key: &Key) -> std::iter::Flatten<std::option::IntoIter<&BTreeSet<Name>>> {
-        self.0.get(key).into_iter().flatten()
-    }
-
-    fn len(&self, key: &Key) -> usize {
-        self.0.get(key).map_or(0, BTreeSet::len)
-    }
 }

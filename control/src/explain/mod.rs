@@ -1,21 +1,26 @@
 //! `explain`: says what becomes of a Service and of each pod, by the functions that the controller
 //! and the agents run.
 
+mod tenant;
+
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 
 use anyhow::Context;
+use http::Method;
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use sidelane_api::config::{self, Backend, BackendState, Locality, Mode, Span};
 
 use crate::cluster::watch::{Scope, Watches};
+use crate::cluster::write::{Error, request};
 use crate::compute::forwarding;
 use crate::compute::members::{Access, Member, Resolved, resolve};
 use crate::index::Index;
 use crate::model::pod::{Phase, Pod};
 use crate::model::service::Selection;
-use crate::model::{Name, Notice, joined, keys};
+use crate::model::{Name, Notice, Reason, joined, keys};
 use crate::{InvalidInput, cluster, print};
 
 /// Of the pods that are on the network and not selected, this many are named.
@@ -42,6 +47,8 @@ struct Story {
     forwarding: Option<Forwarding>,
     /// What the Service gets, in a sentence.
     summary: String,
+    /// Why no balancer serves it, as the controller has it.
+    not_served: Option<String>,
     problems: Vec<String>,
     endpoints: Vec<Endpoint>,
     left_out: Vec<LeftOut>,
@@ -81,29 +88,58 @@ pub async fn run(Options { service, json }: Options) -> anyhow::Result<()> {
         return Err(InvalidInput(message).into());
     }
     let mut index = Index::default();
-    Watches::start(&client, Scope::Agent).try_list(&mut index).await?;
+    let is_tenant = !may_read_the_cluster(&client).await;
+    let scope = if is_tenant { Scope::Tenant(&name.namespace) } else { Scope::Agent };
+    Watches::start(&client, scope).try_list(&mut index).await?;
+    if is_tenant {
+        tenant::assume_network(&mut index, &name);
+    }
     let service = index.services.get(&name).with_context(|| {
         format!("there is no Service {name}; see `kubectl get services -n {}`", name.namespace)
     })?;
-    let resolved = resolve(&index, service).with_context(|| {
+    let mut resolved = resolve(&index, service).with_context(|| {
         format!("Service {name} is not sidelane's; give it the annotation {}", keys::NETWORK)
     })?;
-    let story = Story::of(&index, &resolved);
+    if is_tenant {
+        tenant::defer_to_controller(&index, &mut resolved);
+    }
+    let story = Story::of(&index, &resolved, is_tenant);
     print(&if json { serde_json::to_string_pretty(&story)? } else { story.to_string() })
 }
 
+async fn may_read_the_cluster(client: &kube::Client) -> bool {
+    let kinds = ["pods", "nodes", "namespaces"].map(|plural| format!("/api/v1/{plural}"));
+    for path in kinds.into_iter().chain(["/apis/sidelane.io/v1alpha1/servicenetworks".into()]) {
+        let path = format!("{path}?limit=1");
+        let answer = request::<IgnoredAny>(client, Method::GET, &path, "application/json", None);
+        if matches!(answer.await, Err(Error::Other(_))) {
+            return false;
+        }
+    }
+    true
+}
+
 impl Story {
-    fn of(index: &Index, resolved: &Resolved) -> Self {
+    fn of(index: &Index, resolved: &Resolved, is_tenant: bool) -> Self {
         let (name, spec, network) =
             (&resolved.service.name, resolved.spec, resolved.access.network());
         let mut notices = resolved.notices.clone();
         let forwarded = forwarding::ideal_service(resolved, &mut notices);
+        let forwarded = forwarded.filter(|_| !is_tenant || !tenant::is_refused(resolved.service));
+        // Without the network and the nodes, only the controller's word on the Service is sound.
+        notices.retain(|notice| !is_tenant || notice.pod.is_some());
+        let ready = resolved.service.condition(keys::READY);
+        let not_served = ready.filter(|it| it.reason == Reason::NotServed.as_str());
         let mut story = Self {
             service: name.to_string(),
             attachment: spec.network.to_string(),
-            service_network: network.map(|network| network.name.clone()),
+            service_network: network.map(|it| it.name.clone()).filter(|it| !it.is_empty()),
             selector: resolved.service.selector().map(ToString::to_string),
-            summary: summary(resolved, forwarded.as_ref()),
+            summary: match not_served {
+                Some(_) => "no balancer serves it".into(),
+                None => summary(resolved, forwarded.as_ref()),
+            },
+            not_served: not_served.map(|it| it.message.clone()),
             problems: problems(resolved, &notices),
             endpoints: Vec::new(),
             left_out: Vec::new(),
@@ -283,7 +319,10 @@ impl Display for Story {
             locality.iter().try_for_each(|rule| fact("locality", rule))?;
             affinity.iter().try_for_each(|timeout| fact("affinity", timeout))?;
         }
-        self.problems.iter().try_for_each(|problem| fact("problem", problem))?;
+        self.not_served
+            .iter()
+            .chain(&self.problems)
+            .try_for_each(|problem| fact("problem", problem))?;
 
         let endpoints = self.endpoints.iter().map(|it| {
             let on = it.node.as_deref().map(|node| format!(" on {node}")).unwrap_or_default();

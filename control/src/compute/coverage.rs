@@ -1,0 +1,99 @@
+//! What the balancers' reports, taken together, mean for one network's Services.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::survey::Families;
+use super::trust::NO_SUBNETS;
+use crate::index::Index;
+use crate::model::network::ServiceNetwork;
+use crate::model::{Name, Notice, Reason};
+
+#[derive(Default, PartialEq)]
+pub struct Coverage {
+    pub common: Common,
+    /// The Services that some balancer does not serve in full.
+    pub refused: BTreeMap<Name, Refused>,
+}
+
+/// What holds for all Services. It has no count and no balancer's name, so that a replica which
+/// comes or goes rewrites none of them.
+#[derive(Default, PartialEq)]
+pub struct Common {
+    /// Why no balancer serves the network.
+    pub outage: Option<Notice>,
+    pub misfits: BTreeSet<Notice>,
+    /// For the Services in `full-nat`.
+    pub lacks_nat: Option<Notice>,
+}
+
+#[derive(Default, PartialEq)]
+pub struct Refused {
+    by_all: bool,
+    notices: BTreeSet<Notice>,
+}
+
+impl Coverage {
+    /// `lacks_nat` are the families in which the network has too few NAT addresses.
+    pub fn of(index: &Index, network: &ServiceNetwork, lacks_nat: &Families) -> Self {
+        let name = &network.name;
+        let reports: Vec<_> = index.reports_on(name).map(|(_, report)| report).collect();
+        let relay = |message: &String| Notice::relayed(Reason::BalancerCannotServe, message);
+        let serving = reports.iter().filter(|it| it.serving).count();
+        let mut refused = BTreeMap::<Name, Refused>::new();
+        let mut refusers = BTreeMap::<Name, BTreeSet<usize>>::new();
+        for (at, report) in reports.iter().enumerate() {
+            for refusal in &report.refusals {
+                for service in refusal.services.iter().map(|text| Name::parse(text, "")) {
+                    let refusers = refusers.entry(service.clone()).or_default();
+                    refusers.extend((refusal.whole && report.serving).then_some(at));
+                    let entry = refused.entry(service).or_default();
+                    entry.by_all = refusers.len() == serving;
+                    entry.notices.insert(relay(&refusal.message));
+                }
+            }
+        }
+        let outage = (serving == 0).then(|| {
+            let trouble = reports.iter().filter_map(|it| it.outage.as_ref().or(it.misfit.as_ref()));
+            let cause = format!("no balancer serves ServiceNetwork {name}");
+            let start = "ask the administrator to start one for it";
+            match trouble.min() {
+                Some(trouble) => Notice::relayed(Reason::NotServed, &format!("{cause}: {trouble}")),
+                None if network.believed().is_some() => {
+                    Notice::new(Reason::NotServed, cause, start)
+                }
+                None => Notice::new(
+                    Reason::NotServed,
+                    cause,
+                    format_args!("{start}, and to {NO_SUBNETS}"),
+                ),
+            }
+        });
+        let lacks_nat = lacks_nat.first().map(|family| {
+            Notice::new(
+                Reason::NatSourceMissing,
+                format_args!(
+                    "full-nat connections end with their balancer's pod, since the vipPools of \
+                     ServiceNetwork {name} have too few free {family} addresses in the balancers' subnet"
+                ),
+                "ask the administrator to give it natPools that the backends can reach",
+            )
+        });
+        let misfits = reports.iter().filter_map(|it| it.misfit.as_ref()).map(relay).collect();
+        Self { common: Common { outage, misfits, lacks_nat }, refused }
+    }
+
+    /// What balancers have against a Service.
+    pub fn notices(&self, service: &Name) -> impl Iterator<Item = &Notice> {
+        let own = self.refused.get(service).into_iter().flat_map(|it| &it.notices);
+        self.common.misfits.iter().chain(own)
+    }
+
+    /// Why no balancer serves a Service, if none does.
+    pub fn outage(&self, service: &Name) -> Option<Notice> {
+        self.common.outage.clone().or_else(|| {
+            let why = self.refused.get(service).filter(|it| it.by_all)?.notices.first()?;
+            let message = format!("no balancer serves the Service: {}", why.message);
+            Some(Notice::relayed(Reason::NotServed, &message))
+        })
+    }
+}

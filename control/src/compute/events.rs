@@ -1,0 +1,76 @@
+//! Keeps a Warning for each of a Service's current mistakes, since `kubectl describe` shows Events
+//! and no conditions. One that has expired is written again, and one that is no longer true gives
+//! way to an Event that says so.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::cluster::write::{Write, seconds};
+use crate::index::Index;
+use crate::model::{Name, Notice, digest, keys};
+
+/// Of an object's name in its Event's, which must leave room for an id within 253 characters.
+const LONGEST_STEM: usize = 200;
+
+/// What shows an Event: a kind, a name and a UID.
+type Subject<'a> = (&'static str, &'a Name, &'a str);
+
+pub fn update(index: &Index, name: &Name, notices: &[Notice], now: Timestamp) -> Vec<Write> {
+    let own = index.services.get(name).map(|it| ("Service", name, it.uid.as_str()));
+    let mut wanted = BTreeMap::new();
+    for (own, notice) in own.into_iter().cycle().zip(notices) {
+        let pod = notice.pod.as_ref().map(|(name, uid)| ("Pod", name, uid.as_str()));
+        for subject in std::iter::once(own).chain(pod) {
+            let id = digest(&[own.2, subject.2, &notice.message]);
+            wanted.insert(event_name(subject, id), (subject, notice));
+        }
+    }
+    let mut writes = Vec::new();
+    for (stale, warning) in index.warnings_of(name) {
+        if wanted.remove(stale).is_some() {
+            continue;
+        }
+        if let Some(own) = own.filter(|(_, _, uid)| *uid == warning.subject) {
+            let cause = warning.message.split("; ").next().unwrap_or_default();
+            let rest = if notices.is_empty() { "; no mistake remains" } else { "" };
+            let name = event_name(own, digest(&[&warning.uid]));
+            let message = format!("no longer so: {cause}{rest}");
+            writes.push(Write::Event(event(&name, own, ["Normal", "Resolved", &message], now)));
+        }
+        writes.push(Write::DeleteEvent(stale.clone()));
+    }
+    writes.extend(wanted.into_iter().map(|(missing, (subject, notice))| {
+        let mut event =
+            event(&missing, subject, ["Warning", notice.reason.as_str(), &notice.message], now);
+        event["metadata"]["labels"] = json!({keys::OWNER: &*name.name});
+        Write::Event(event)
+    }));
+    writes
+}
+
+/// The same name on a retry, or from another leader, makes one Event of them.
+fn event_name((_, Name { namespace, name }, _): Subject, id: u64) -> Name {
+    let stem = name.get(..LONGEST_STEM).unwrap_or(name).trim_end_matches(['.', '-']);
+    Name::new(namespace, &format!("{stem}.{id:016x}"))
+}
+
+fn event(
+    name: &Name,
+    subject: Subject,
+    [severity, reason, message]: [&str; 3],
+    now: Timestamp,
+) -> Value {
+    let (kind, object, uid) = subject;
+    json!({
+        "metadata": {"name": &*name.name, "namespace": &*name.namespace},
+        "involvedObject": {
+            "apiVersion": "v1", "kind": kind, "uid": uid,
+            "namespace": &*object.namespace, "name": &*object.name,
+        },
+        "type": severity, "reason": reason, "message": message,
+        "source": {"component": "sidelane-controller"},
+        "count": 1, "firstTimestamp": seconds(now), "lastTimestamp": seconds(now),
+    })
+}

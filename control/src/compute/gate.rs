@@ -1,0 +1,29 @@
+//! Keeps a new pod at its readiness gate while a Service that selects it could not use it, so that
+//! a rollout of such pods stalls.
+
+use super::members::{Access, resolve_pod};
+use crate::index::Index;
+use crate::model::configured::Configured;
+use crate::model::pod::{Phase, Pod};
+
+/// A line of the pod's condition for each such Service. A pod that has passed the gate is not
+/// called back: a mistake in a new Service must not take the pods from an old one.
+pub fn waits(index: &Index, pod: &Pod) -> Vec<String> {
+    if !pod.is_at_the_gate() || pod.phase == Phase::Ended {
+        return Vec::new();
+    }
+    let wait = |name| {
+        let resolved = resolve_pod(index, index.services.get(&name)?, pod)?;
+        // No pod could join a Service that has no network.
+        let has_network = match resolved.access {
+            Access::Granted(_) => true,
+            Access::Unlisted => resolved.spec.forwarding.is_none(),
+            Access::Denied => false,
+        };
+        let why = resolved.notices.iter().rfind(|notice| notice.pod.is_some());
+        let why =
+            why.map_or("it is not on the network yet; wait for it to start", |it| &it.message);
+        (has_network && resolved.members.is_empty()).then(|| Configured::wait_line(&name.name, why))
+    };
+    index.selecting(pod).into_iter().filter_map(wait).collect()
+}

@@ -1,0 +1,7 @@
+//! The controller's and the agents' decisions, from objects to writes.
+
+mod endpoints;
+mod modes;
+mod nat;
+mod status;
+mod vips;

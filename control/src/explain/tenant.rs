@@ -1,0 +1,78 @@
+//! Stands in for what a tenant may not read, from what the controller has written in its namespace.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use crate::compute::members::Resolved;
+use crate::index::{Change, Index, Update};
+use crate::model::network::ServiceNetwork;
+use crate::model::service::Service;
+use crate::model::slice::Origin;
+use crate::model::{Name, Notice, Reason, keys, parse_address};
+
+/// The addresses in the slices that the controller keeps for a Service.
+fn published(index: &Index, service: &Name) -> HashSet<IpAddr> {
+    let slices = index.slices_of(service).into_iter().filter(|it| it.origin == Origin::Ours);
+    let endpoints = slices.flat_map(|slice| slice.endpoints());
+    endpoints.filter_map(|it| parse_address(it.addresses.first()?)).collect()
+}
+
+/// Gives the index a ServiceNetwork that admits the Service as far as the real one does. Its name
+/// is empty if the Service's status does not have it.
+pub fn assume_network(index: &mut Index, name: &Name) {
+    let Some(service) = index.services.get(name) else { return };
+    let verdict = service.condition(keys::VALID).map(|valid| valid.reason.as_str());
+    let Some(spec) =
+        service.spec.as_ref().filter(|_| verdict != Some(Reason::UnknownNetwork.as_str()))
+    else {
+        return;
+    };
+    let addresses = published(index, name);
+    let all = index.pods.iter().flat_map(|pod| pod.attachments());
+    let alike = all.filter(|it| it.addresses.iter().any(|address| addresses.contains(address)));
+    let attachments: HashSet<_> = alike.map(|it| &it.network).chain([&spec.network]).collect();
+    let is_admitted = verdict != Some(Reason::NetworkNotGranted.as_str());
+    let network = ServiceNetwork {
+        name: service.grant().map(|grant| grant.network.clone()).unwrap_or_default(),
+        attachments: attachments.into_iter().cloned().collect(),
+        namespaces: Vec::from_iter(is_admitted.then(|| name.namespace.to_string())),
+        ..ServiceNetwork::default()
+    };
+    index.apply(Update::Network(Change::One(Name::new("", &network.name), Some(network.into()))));
+}
+
+/// Takes out the members that the controller does not believe, and gives its reasons.
+pub fn defer_to_controller(index: &Index, resolved: &mut Resolved) {
+    let Some(valid) = resolved.service.condition(keys::VALID) else { return };
+    let (addresses, only_family) =
+        (published(index, &resolved.service.name), &resolved.spec.only_family);
+    for member in std::mem::take(&mut resolved.members) {
+        let said = |address: String| {
+            valid.message.lines().find(|it| it.starts_with(&format!("{address} of ")))
+        };
+        let mut names = member
+            .addresses
+            .iter()
+            .map(IpAddr::to_string)
+            .chain(member.mac.map(|it| it.to_string()));
+        let said = names.find_map(said);
+        let is_believed = match member.pod {
+            Some(_) if !member.addresses.is_empty() && only_family.is_none() => {
+                member.addresses.iter().any(|address| addresses.contains(address))
+            }
+            _ => said.is_none(),
+        };
+        if is_believed {
+            resolved.members.push(member);
+        } else if let Some((pod, _)) = member.pod {
+            let why =
+                said.unwrap_or("the controller has not published it; see the Service's Events");
+            resolved.notices.push(Notice::relayed(Reason::AddressNotBelieved, why).about(pod));
+        }
+    }
+}
+
+/// Whether the controller has found that no balancer could take the Service.
+pub fn is_refused(service: &Service) -> bool {
+    service.condition(keys::READY).is_some_and(|ready| ready.reason == "NotForwarded")
+}

@@ -1,0 +1,194 @@
+//! `uninstall`: stops the roles that write, and takes back what would otherwise stay and be false.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use futures_util::{StreamExt, stream};
+use http::Method;
+use k8s_openapi::jiff::Timestamp;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::cluster::queue::NAMES_AT_ONCE;
+use crate::cluster::watch::{Scope, Watches};
+use crate::cluster::write::{Error, MERGE, Write, delete, request, seconds};
+use crate::cluster::{self, lease};
+use crate::compute::network_status::{NetworkStatus, SERVED};
+use crate::compute::status::Status;
+use crate::index::Index;
+use crate::model::condition::Condition;
+use crate::model::configured::Configured;
+use crate::model::network::ServiceNetwork;
+use crate::model::slice::Origin;
+use crate::model::survey::Survey;
+use crate::model::{Name, keys};
+
+/// For each wait. A node that is down must not hold up the rest.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(250);
+/// The node role reports on backends. Clients' routes go in the same pass, and get this long.
+const FOR_CLIENTS: Duration = Duration::from_secs(3);
+/// Of writing, where objects change meanwhile.
+const ROUNDS: usize = 5;
+const JSON: &str = "application/json";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where sidelane is installed [default: the pod's own namespace, else sidelane-system]
+    #[arg(long, value_name = "NAME")]
+    namespace: Option<String>,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let (client, (home, _)) = (cluster::connect().await?, lease::home(options.namespace));
+    let workloads = format!("/apis/apps/v1/namespaces/{home}");
+    // First, so that nothing is stopped by somebody who lacks the rights to finish.
+    let (mut index, mut watches) = list(&client, &home).await?;
+    stop(&client, &format!("{workloads}/deployments/sidelane-controller")).await?;
+    let election = format!("{}/{}", lease::path(&home), lease::ELECTION);
+    delete(&client, &election, None).await.context("cannot delete the controller's Lease")?;
+
+    write(&client, &home, |index| index.networks.iter().filter_map(retire).collect()).await?;
+    let undone = async {
+        while index
+            .pods
+            .iter()
+            .any(|pod| pod.configured.as_ref().is_some_and(Configured::has_set_up))
+        {
+            watches.follow(&mut index).await;
+        }
+    };
+    if timeout(PATIENCE, undone).await.is_err() {
+        warn!("some pods are still set up; recreate them, or run `sidelane-control node --undo`");
+    }
+    drop((index, watches));
+    sleep(FOR_CLIENTS).await;
+    stop(&client, &format!("{workloads}/daemonsets/sidelane-node")).await?;
+
+    write(&client, &home, |index| leftovers(index, Timestamp::now())).await?;
+    clear_clusterset(&client).await.context("cannot clear the status of exports and imports")?;
+    info!("sidelane's status is gone; take its readiness gate out of your pods' templates");
+    Ok(())
+}
+
+async fn list(client: &kube::Client, home: &str) -> anyhow::Result<(Index, Watches)> {
+    let (mut index, mut watches) =
+        (Index::default(), Watches::start(client, Scope::Controller(home)));
+    watches.try_list(&mut index).await?;
+    Ok((index, watches))
+}
+
+/// Deletes a workload, and waits for its pods to end.
+async fn stop(client: &kube::Client, path: &str) -> anyhow::Result<()> {
+    let options = json!({"propagationPolicy": "Foreground"});
+    match request::<IgnoredAny>(client, Method::DELETE, path, JSON, Some(&options)).await {
+        Err(Error::NotFound) => return Ok(()),
+        deleted => deleted.context("cannot stop a role; run this as an administrator")?,
+    };
+    let exists = async || {
+        !matches!(
+            request::<IgnoredAny>(client, Method::GET, path, JSON, None).await,
+            Err(Error::NotFound)
+        )
+    };
+    let gone = async {
+        while exists().await {
+            sleep(POLL).await;
+        }
+    };
+    if timeout(PATIENCE, gone).await.is_err() {
+        warn!("some pods of {path} have not ended; check their nodes");
+    }
+    Ok(())
+}
+
+/// Plans from fresh lists until every write has gone through.
+async fn write(
+    client: &kube::Client,
+    home: &str,
+    plan: impl Fn(&Index) -> Vec<Write>,
+) -> anyhow::Result<()> {
+    let mut failures = Vec::new();
+    for _ in 0..ROUNDS {
+        let writes = plan(&list(client, home).await?.0);
+        let outcomes =
+            stream::iter(&writes).map(|it| it.send(client)).buffer_unordered(NAMES_AT_ONCE);
+        failures = outcomes.filter_map(async |outcome| outcome.err()).collect().await;
+        if failures.is_empty() {
+            break;
+        }
+    }
+    ensure!(
+        failures.is_empty(),
+        "{} writes failed, as: {}; run this again",
+        failures.len(),
+        failures[0]
+    );
+    Ok(())
+}
+
+/// The status on which the node role undoes its work, and agents stop forwarding. It keeps the NAT
+/// addresses for a later installation.
+fn retire(network: &ServiceNetwork) -> Option<Write> {
+    let served = Condition::new(SERVED, false, "Uninstalled", "sidelane is uninstalled");
+    let nat_addresses = network.survey.nat_addresses.clone();
+    let status = NetworkStatus {
+        conditions: vec![served.over(&[], network.stored.generation, Timestamp::now())],
+        survey: Survey { nat_addresses, uninstalled: true, ..Survey::default() },
+        ..NetworkStatus::default()
+    };
+    (!network.survey.uninstalled).then(|| Write::NetworkStatus(network.name.clone(), json!(status)))
+}
+
+fn leftovers(index: &Index, now: Timestamp) -> Vec<Write> {
+    let mut writes = Vec::new();
+    for service in index.services.iter() {
+        writes.extend(Status::uninstalled(service).patch(service, now));
+        writes.extend(
+            index.warnings_of(&service.name).map(|(name, _)| Write::DeleteEvent(name.clone())),
+        );
+    }
+    let slices =
+        index.slices.iter().filter(|it| matches!(it.origin, Origin::Ours | Origin::Imported));
+    writes.extend(
+        slices.map(|it| Write::DeleteSlice { name: it.name(), version: it.version().into() }),
+    );
+    for pod in index.pods.iter().filter(|pod| matches!(pod.configured, Some(Configured::Lines(_))))
+    {
+        // Without the condition, a gated pod would turn unready for its other Services too.
+        let now = seconds(now);
+        let condition =
+            if pod.gated { Configured::farewell(&now) } else { Configured::patch(None, &now) };
+        writes.push(Write::PodCondition {
+            name: pod.name.clone(),
+            uid: pod.uid.clone(),
+            condition,
+        });
+    }
+    writes
+}
+
+/// A controller that could not read exports and imports has not written them either.
+async fn clear_clusterset(client: &kube::Client) -> Result<(), Error> {
+    const API: &str = "/apis/multicluster.x-k8s.io/v1alpha1";
+    let path = format!("{API}/serviceimports?labelSelector={}", keys::OWNER);
+    let Ok(imports) = request::<Value>(client, Method::GET, &path, JSON, None).await else {
+        return Ok(());
+    };
+    // Each export of ours has its import here. Others may be another implementation's.
+    for import in imports["items"].as_array().into_iter().flatten() {
+        let field = |key| import["metadata"][key].as_str().unwrap_or_default();
+        let Name { namespace, name } = Name::new(field("namespace"), field("name"));
+        for plural in ["serviceexports", "serviceimports"] {
+            let path = format!("{API}/namespaces/{namespace}/{plural}/{name}/status");
+            let patch = json!({"status": null});
+            match request::<IgnoredAny>(client, Method::PATCH, &path, MERGE, Some(&patch)).await {
+                Ok(_) | Err(Error::NotFound) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok(())
+}
