@@ -259,7 +259,9 @@ impl Plan<'_> {
 /// that Service's conditions tell of the slip.
 fn settings(import: &ServiceImport) -> Option<Labels> {
     let all = || import.metadata.annotations.iter().flatten();
-    let is_read = |key: &str| key.starts_with(keys::PREFIX) || keys::METALLB_VIPS.contains(&key);
+    let is_read = |key: &str| {
+        key.starts_with(keys::PREFIX) || is_unknown(key) || keys::METALLB_VIPS.contains(&key)
+    };
     let read =
         all().filter(|(key, _)| is_read(key)).map(|(key, value)| (key.clone(), value.clone()));
     let asks = |key: &str| key == keys::NETWORK || is_unknown(key);

@@ -5,11 +5,14 @@
 
 mod export;
 mod import;
+mod inventory;
 mod merge;
 mod objects;
 mod offer;
 mod peers;
 mod sources;
+#[cfg(test)]
+mod tests;
 mod view;
 mod writer;
 
@@ -22,7 +25,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 use tracing::{info, warn};
@@ -109,7 +112,8 @@ pub async fn run(local: Client, member: Membership) {
         view.apply(updates.recv().await.expect("a sender is held"), Timestamp::now());
     }
     info!("exporting and importing as cluster {}", member.cluster);
-    tasks.spawn(renew(member.clone(), view.identity(), sender.clone()));
+    let (inventory, to_renew) = watch::channel(inventory::exported(&view));
+    tasks.spawn(renew(member.clone(), view.identity(), to_renew, sender.clone()));
     let mut broker_watches = watch_broker(&member, &sender);
     let (mut exporter, mut importer) = (Writer::new(member.broker.clone()), Writer::new(local));
     let mut batch = Vec::new();
@@ -131,7 +135,11 @@ pub async fn run(local: Client, member: Membership) {
             ended = tasks.join_next() => panic!("a watch has ended: {ended:?}"),
             ended = broker_watches.join_next() => panic!("a watch has ended: {ended:?}"),
         }
+        let has_renewed = batch.iter().any(|update| matches!(update, Update::Renewal(_)));
         batch.drain(..).for_each(|update| view.apply(update, Timestamp::now()));
+        if has_renewed {
+            inventory.send_replace(inventory::exported(&view));
+        }
         if view.peers.take_stuck() {
             info!("the broker's watches are silent; listing again");
             broker_watches = watch_broker(&member, &sender);
@@ -164,7 +172,12 @@ fn watch_broker(member: &Membership, updates: &mpsc::Sender<Update>) -> JoinSet<
 }
 
 /// Keeps this cluster's lease in the broker. `identity` tells apart two clusters with one id.
-async fn renew(member: Membership, identity: String, updates: mpsc::Sender<Update>) {
+async fn renew(
+    member: Membership,
+    identity: String,
+    inventory: watch::Receiver<String>,
+    updates: mpsc::Sender<Update>,
+) {
     let Membership { cluster, broker, namespace, term } = member;
     let labels = [keys::OWNER, keys::SOURCE_CLUSTER].map(|key| (key.into(), cluster.clone()));
     let name = Name::new(&namespace, &format!("sidelane-cluster-{cluster}"));
@@ -174,6 +187,7 @@ async fn renew(member: Membership, identity: String, updates: mpsc::Sender<Updat
     let mut last = None;
     loop {
         ticks.tick().await;
+        lease.annotations.insert(keys::INVENTORY.into(), inventory.borrow().clone());
         let outcome = match lease.claim().await {
             Ok(true) => Ok(()),
             Ok(false) => Err(format!(

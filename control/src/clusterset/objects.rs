@@ -189,6 +189,8 @@ pub struct Lease {
     /// By that cluster's clock.
     pub renewed: Timestamp,
     pub term: Option<Duration>,
+    /// The [`super::inventory`] of the slices that it means to have in the broker.
+    pub inventory: Option<String>,
 }
 
 impl From<coordination::Lease> for Lease {
@@ -199,6 +201,7 @@ impl From<coordination::Lease> for Lease {
             cluster: label(&metadata, keys::SOURCE_CLUSTER).unwrap_or_default().into(),
             renewed: spec.renew_time.map(|time| time.0).unwrap_or_default(),
             term: seconds.map(Duration::from_secs),
+            inventory: metadata.annotations.and_then(|mut all| all.remove(keys::INVENTORY)),
         }
     }
 }

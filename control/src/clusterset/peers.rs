@@ -54,6 +54,15 @@ impl Peers {
         self.known.get(cluster).unwrap_or(&self.stranger).life
     }
 
+    pub fn inventory(&self, cluster: &str) -> Option<&str> {
+        self.known.get(cluster)?.lease.inventory.as_deref()
+    }
+
+    /// After a break in the watch, the others may need as long as we did to reach the broker.
+    pub fn forgive_silence(&mut self) {
+        self.known.values_mut().for_each(|peer| peer.silence = Duration::ZERO);
+    }
+
     /// Every verdict, with the strangers' under an empty name.
     pub fn lives(&self) -> BTreeMap<String, Life> {
         let known = self.known.iter().map(|(cluster, peer)| (cluster.clone(), peer.life));
@@ -127,7 +136,7 @@ mod tests {
     }
 
     fn lease(cluster: &str, second: i64) -> Lease {
-        Lease { cluster: cluster.into(), renewed: at(second), term: Some(TERM) }
+        Lease { cluster: cluster.into(), renewed: at(second), term: Some(TERM), inventory: None }
     }
 
     fn tick(peers: &mut Peers, times: u32) {

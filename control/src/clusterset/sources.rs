@@ -1,6 +1,6 @@
 //! Which clusters export a name, and with which endpoints.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -62,8 +62,14 @@ pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
     let remote = copies.into_iter().filter_map(|(cluster, Copies { published, imported })| {
         let life = view.peers.life(cluster);
         let dropped = life == Life::Dead || life == Life::Unproven && imported.is_empty();
-        let in_doubt = !dropped && !view.trusts_absence(name, cluster);
-        let copies = if published.is_empty() && in_doubt { imported } else { published };
+        // A cluster publishes its slices again one by one, so each is judged by itself.
+        let ids: BTreeSet<_> = published.iter().map(|copy| part_id(copy)).collect();
+        let stands_in = |copy: &&Carrier| {
+            let id = part_id(copy);
+            !dropped && !ids.contains(&id) && !view.trusts_absence(cluster, &id)
+        };
+        let copies: Vec<_> =
+            published.iter().copied().chain(imported.into_iter().filter(stands_in)).collect();
         let first = copies.first()?;
         Some(Source {
             cluster,
@@ -128,10 +134,12 @@ pub fn own<'a>(view: &'a View, name: &Name) -> Option<Result<Source<'a>, Invalid
 
 impl<'a> Part<'a> {
     fn of_copy(copy: &'a Carrier) -> Self {
-        let name = copy.slice.name().name;
-        let id = name.rsplit('-').next().unwrap_or_default().into();
-        Self { id, slice: Some(&copy.slice.object) }
+        Self { id: part_id(copy), slice: Some(&copy.slice.object) }
     }
+}
+
+pub fn part_id(copy: &Carrier) -> String {
+    copy.slice.name().name.rsplit('-').next().unwrap_or_default().into()
 }
 
 impl Source<'_> {

@@ -6,8 +6,10 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 use tracing::{info, warn};
 
+use super::inventory;
 use super::objects::{Carrier, Lease, LocalService, Namespace, ServiceExport, ServiceImport};
 use super::peers::{Life, Peers};
+use super::sources::part_id;
 use crate::index::Change;
 use crate::model::import::{DNS_SUFFIX, VIP_SUFFIX};
 use crate::model::slice::Origin;
@@ -37,8 +39,10 @@ pub struct View {
     pub peers: Peers,
     /// `None` until the broker has been tried.
     pub renewal: Option<Result<(), String>>,
-    /// The names and clusters of the slices that we saw deleted while the broker was settling.
-    withdrawn: BTreeSet<(Name, String)>,
+    /// The clusters that have had all their slices in the broker since we last listed it.
+    complete: BTreeSet<String>,
+    /// The clusters and ids of the others' slices that we have seen deleted.
+    withdrawn: BTreeSet<(String, String)>,
     dirty: BTreeSet<Name>,
 }
 
@@ -54,6 +58,7 @@ impl View {
             slices: Shelf::new(service_of_slice),
             published: Shelf::new(service_of_published),
             renewal: None,
+            complete: BTreeSet::new(),
             withdrawn: BTreeSet::new(),
             dirty: BTreeSet::new(),
         }
@@ -78,11 +83,9 @@ impl View {
         self.namespaces.get(&Name::new("", name)).is_some_and(|namespace| !namespace.deleted)
     }
 
-    /// Whether the broker's lack of a cluster's export means that there is none.
-    pub fn trusts_absence(&self, name: &Name, cluster: &str) -> bool {
-        self.published.listed
-            && (!self.peers.is_settling()
-                || self.withdrawn.contains(&(name.clone(), cluster.into())))
+    /// Whether the broker's lack of one of a cluster's slices means that there is none.
+    pub fn trusts_absence(&self, cluster: &str, id: &str) -> bool {
+        self.complete.contains(cluster) || self.withdrawn.contains(&(cluster.into(), id.into()))
     }
 
     pub fn take_dirty(&mut self) -> BTreeSet<Name> {
@@ -126,14 +129,17 @@ impl View {
         match &change {
             Change::All(_) => {
                 self.peers.begin_settling();
+                self.complete.clear();
                 self.withdrawn.clear();
                 self.touch_all();
             }
-            Change::One(name, None) if self.peers.is_settling() => {
+            Change::One(name, None) => {
                 let withdrawn = self.published.get(name).and_then(|old| {
-                    let cluster = old.slice.label(keys::SOURCE_CLUSTER)?;
-                    Some((service_of_published(name, old)?, cluster.into()))
+                    Some((old.slice.label(keys::SOURCE_CLUSTER)?.to_owned(), part_id(old)))
                 });
+                let is_open =
+                    |(it, _): &(String, _)| *it != self.cluster && !self.complete.contains(it);
+                let withdrawn = withdrawn.filter(is_open);
                 self.withdrawn.extend(withdrawn);
             }
             Change::One(..) => {}
@@ -142,11 +148,14 @@ impl View {
     }
 
     fn hear(&mut self, change: Change<Lease>, now: Timestamp) {
-        let (before, was_settling) = (self.peers.lives(), self.peers.is_settling());
+        let (before, were_complete) = (self.peers.lives(), self.complete.len());
         match change {
             Change::One(_, Some(lease)) => self.peers.hear(*lease, true, now),
             Change::One(_, None) => {}
-            Change::All(all) => all.into_values().for_each(|it| self.peers.hear(it, false, now)),
+            Change::All(all) => {
+                self.peers.forgive_silence();
+                all.into_values().for_each(|it| self.peers.hear(it, false, now));
+            }
         }
         let after = self.peers.lives();
         for (cluster, &life) in after.iter().filter(|(cluster, _)| !cluster.is_empty()) {
@@ -156,7 +165,19 @@ impl View {
                 _ => {}
             }
         }
-        if before != after || was_settling != self.peers.is_settling() {
+        // A cluster of release 0.1 has no inventory, and gets only the time to settle.
+        if self.published.listed && !self.peers.is_settling() {
+            for cluster in after.keys() {
+                let adds_up = |it| it == inventory::published(self, cluster);
+                if !self.complete.contains(cluster)
+                    && self.peers.inventory(cluster).is_none_or(adds_up)
+                {
+                    self.complete.insert(cluster.clone());
+                    self.withdrawn.retain(|(its, _)| its != cluster);
+                }
+            }
+        }
+        if before != after || were_complete != self.complete.len() {
             self.touch_all();
         }
     }
@@ -205,7 +226,11 @@ impl<T: PartialEq> Shelf<T> {
         self.by_subject.get(subject).into_iter().flatten().map(|name| &self.objects[name])
     }
 
-    fn subjects(&self) -> impl Iterator<Item = Name> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.objects.values()
+    }
+
+    pub fn subjects(&self) -> impl Iterator<Item = Name> {
         self.by_subject.keys().cloned()
     }
 
