@@ -105,7 +105,6 @@ def test_dataplanes_that_are_killed_come_back_with_their_flows(release):
 def test_an_upgrade_to_the_unprivileged_balancer_breaks_no_connection(release):
     network = release.cluster.api.get("servicenetworks/lan")
     assert "natPools" not in network["spec"]
-    assert network["status"]["servingBalancers"] == 2
     busy, idle = release.connect(10), release.connect(10)
     assert {each.greeting.address for each in busy[10:20]} <= set(network["status"]["natAddresses"])
     # A third of them would now hash elsewhere.

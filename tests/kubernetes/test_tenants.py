@@ -3,7 +3,6 @@
 import json
 
 from rig import wait_for
-from rig.kubernetes import objects
 from rig.kubernetes.chart import accept_attachments
 from rig.kubernetes.objects import LOAD_BALANCER, network_status
 
@@ -52,8 +51,7 @@ def test_no_endpoint_is_a_vip_a_gateway_a_balancer_or_another_namespaces_pod(ten
         body = {"ports": [{"name": "http", "port": 80}], "endpoints": endpoints}
         tenant.api.create("endpointslices", {"metadata": metadata, "addressType": "IPv4", **body})
     tenant.ghost("thief-0", "10.1.0.11")
-    tenant.api.create("pods", objects.pod("thief-1", "thief", network_status(lan, mac=mac)))
-    tenant.set_status("thief-1", ready=True)
+    tenant.ghost("thief-1", notes=network_status(lan, mac=mac))
     tenant.service("thief")
 
     for service, words in (
