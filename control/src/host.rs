@@ -29,7 +29,8 @@ pub struct Options {
     /// A route for replies, beyond those that the interface has; repeatable
     #[arg(long, value_parser = route, value_name = "PREFIX[=GATEWAY]")]
     route: Vec<Route>,
-    /// For dnat: ports that the server listens on, such as tcp/8080 or udp/5000-5999; repeatable
+    /// Ports that the server listens on, such as tcp/8080 or udp/5000-5999: all of them for dnat,
+    /// and else those of UDP servers that do not bind the VIP; repeatable
     #[arg(long, value_parser = port, value_delimiter = ',', value_name = "PROTOCOL/PORTS")]
     port: Vec<(Protocol, PortRange)>,
     /// Where to record the changes, for the next run
@@ -61,7 +62,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     setup::rehearse(&duties)?.map_err(|failure: Failure| InvalidInput(failure.to_string()))?;
     for (at, outcome) in set_up(&vips, &mut journal)?.into_iter().enumerate() {
         match outcome {
-            Ok(()) => info!("set up for {} in mode {}", vips[at].vip, vips[at].mode),
+            Ok(None) => info!("set up for {} in mode {}", vips[at].vip, vips[at].mode),
+            Ok(Some(lack)) => warn!("set up for {}, but {lack}", vips[at].vip),
             Err(failure) if at < kept => {
                 warn!("{}, of an earlier run, is not set up: {failure}", vips[at].vip);
             }
@@ -99,8 +101,9 @@ fn check(options: &Options) -> Result<(), String> {
         (Mode::Dnat, true) => {
             Err("mode dnat routes replies by their port; add --port tcp/8080".into())
         }
-        (Mode::Dnat, false) | (_, true) => Ok(()),
-        (mode, false) => Err(format!("mode {mode} takes every port; remove --port")),
+        (Mode::Dnat, false) => Ok(()),
+        _ if options.port.iter().all(|(protocol, _)| *protocol == Protocol::Udp) => Ok(()),
+        (mode, _) => Err(format!("mode {mode} takes every port; keep --port only for UDP")),
     }
 }
 

@@ -16,6 +16,7 @@ mod index;
 mod metrics;
 mod model;
 mod node;
+mod probes;
 mod setup;
 #[cfg(test)]
 mod testing;

@@ -2,7 +2,6 @@
 
 use std::sync::LazyLock;
 
-use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 use prometheus_client::metrics::counter::Counter;
@@ -107,7 +106,7 @@ pub enum Role {
 #[derive(clap::Args)]
 #[group(id = "monitoring")]
 pub struct Options {
-    /// Where to serve /metrics over HTTP, as 127.0.0.1:9465 or :9465
+    /// Where to serve /metrics, /livez and /readyz over HTTP, as 127.0.0.1:9465 or :9465
     #[arg(long, value_name = "ADDR")]
     metrics: Option<Address>,
 }
@@ -119,7 +118,7 @@ impl Options {
         let listener = tokio::net::TcpListener::from_std(address.listen()?)?;
         let scrape =
             move || async move { ([(header::CONTENT_TYPE, CONTENT_TYPE)], sheet(role).text()) };
-        let router = Router::new().route("/metrics", get(scrape));
+        let router = crate::probes::routes().route("/metrics", get(scrape));
         tokio::spawn(sidelane_telemetry::http::serve_metrics(listener, router));
         Ok(())
     }

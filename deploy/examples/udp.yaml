@@ -1,6 +1,5 @@
-# A UDP server that listens on all addresses answers from the pod's own, unless it asks the kernel
-# which address was asked (IP_PKTINFO). Under DSR its clients would drop such answers, so it uses
-# a NAT mode. dnat keeps the client's address; full-nat needs no node role.
+# A UDP server may listen on all addresses or bind the VIP. Either way it sees the client's address,
+# and its answers go straight to the client, from the VIP.
 apiVersion: v1
 kind: Service
 metadata:
@@ -10,6 +9,5 @@ metadata:
   annotations:
     sidelane.io/network: lan
     sidelane.io/selector: app=sip
-    sidelane.io/mode: dnat
 spec:
   ports: [{name: sip, port: 5060, protocol: UDP}]

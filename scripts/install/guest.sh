@@ -6,7 +6,8 @@ source scripts/install/common.sh
 
 cache=$root/.cache/guest
 modules=(virtio_pci virtio_console virtio_net 9pnet_virtio 9p veth bridge 8021q sctp
-    ipip sit ip6_tunnel ip_gre ip6_gre fou fou6 igb vfio_pci vfio_iommu_type1)
+    ipip sit ip6_tunnel ip_gre ip6_gre fou fou6 igb vfio_pci vfio_iommu_type1 ipvlan
+    nf_tables nft_chain_nat nft_nat nft_ct nft_socket)
 
 # Beside a qemu-utils from backports, apt would remove that to install the release's own QEMU.
 install_qemu() {

@@ -82,16 +82,20 @@ def test_a_journal_of_version_1_keeps_its_vips(host, tmp_path, mode, flags, ques
     before = snapshot(host)
     flags = [*flags, "--mode", mode, "--route=0.0.0.0/0=10.1.0.1"]
     set_up(host, tmp_path, "--interface=eth0", "--vip=192.0.2.10,fd00:2::10", *flags)
-    # The kernel then has all that the stored journal lists, as 0.1.0 wrote it for those flags.
     [journal] = tmp_path.iterdir()
+    # 0.1.0 wrote this for the same flags. What it does not list is taken out of the kernel.
     stored = json.loads(Path(__file__).with_name(f"host-journal-1-{mode}.json").read_text())
-    namespace, first = json.loads(journal.read_text())["namespace"], snapshot(host)
-    journal.write_text(json.dumps({**stored, "namespace": namespace}))
+    written = json.loads(journal.read_text())
+    newer = [item for item in written["items"] if item not in stored["items"]]
+    journal.write_text(json.dumps({**written, "items": newer}))
+    set_up(host, tmp_path, "--undo")
+    journal.write_text(json.dumps({**stored, "namespace": written["namespace"]}))
 
     set_up(host, tmp_path, "--vip=eth0=192.0.2.11")
     assert answer in host.ip(question)
     set_up(host, tmp_path, "--undo", "--vip=192.0.2.11")
-    assert snapshot(host) == first
+    assert answer in host.ip(question)
+    assert "192.0.2.11" not in snapshot(host)
     set_up(host, tmp_path, "--undo")
     assert snapshot(host) == before
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from rig import sctp, wait_for
-from rig.addressing import address, addresses
+from rig.addressing import address, addresses, prefixes
 from rig.campus import (
     BALANCER,
     CLIENT,
@@ -25,10 +25,10 @@ from rig.campus import (
     network,
     service,
 )
-from rig.echo import PORT, Tcp, Udp
+from rig.echo import PORT, Tcp, Udp, serve
 from rig.guest import Guest
 from rig.health import check, expect, wait_for_probes
-from rig.kubernetes.setup import snapshot
+from rig.kubernetes.setup import set_up, snapshot
 from rig.lab import Host, Lab
 from rig.sctp import Sctp
 from rig.separation import check_separation
@@ -221,6 +221,41 @@ def test_undoing_a_set_up_removes_the_tunnels_far_ends(guest, campus):
     assert "port 6080 gue" in state()
     campus.prepare("full-nat", ["green"])
     assert state() == before
+
+
+def test_an_ipvlan_is_refused_the_mode_that_it_gets_no_traffic_in(guest, campus):
+    pod = guest.call(Host, "pod", campus)
+    campus.client.ip(f"link add net1 link eth0 netns {pod.path} type ipvlan mode l2")
+    pod.ip("address add 10.1.0.30/24 dev net1", "link set net1 up")
+    flags = ["/run/ipvlan", "--vip=net1=10.1.0.130"]
+    with pytest.raises(ChildProcessError, match=r"net1 is an ipvlan.*use mode full-nat"):
+        guest.call(set_up, pod, *flags)
+    guest.call(set_up, pod, *flags, "--mode=dnat", "--port=tcp/80")
+    pod.ip("link delete net1")
+
+
+@both_families
+def test_under_dnat_a_backends_own_address_takes_associations(guest, campus, use, version):
+    use("dnat", ["red"])
+    own = [address(version, CLIENT)]
+    for target, port in ((VIP, PORT), (SERVERS["red"], TARGET_PORT)):
+        association = guest.call(Sctp, campus.client, address(version, target), port, own)
+        assert association.echo(DATA) == DATA
+        association.close()
+
+
+def test_a_udp_server_on_all_addresses_answers_from_the_vip_through_a_tunnel(
+    guest, campus, balancer
+):
+    pod = campus.host("wildcard", *prefixes(31))
+    pod.sysctl("ipv6/bindv6only", 1)
+    guest.call(serve, pod, ["0.0.0.0", "::"])
+    flags = ["--interface=eth0", "--mode=ipip", f"--port=udp/{PORT}", "--vip", *addresses(VIP)]
+    guest.call(set_up, pod, "/run/wildcard", *flags)
+    backends = [{"addresses": address(4, 31)}]
+    balancer.put_service(service("ipip", network="lan", backends=backends))
+    for vip in addresses(VIP):
+        assert guest.call(Udp, campus.client, vip).ask() == "wildcard"
 
 
 def test_a_gue_port_that_a_program_has_is_refused(campus):

@@ -133,6 +133,7 @@ impl Watches {
 
     pub async fn list(&mut self, index: &mut Index) {
         while self.try_list(index).await.is_err() {}
+        crate::probes::set_ready();
     }
 
     /// Waits for a change, and applies it and all that are queued behind it. Cancel-safe.

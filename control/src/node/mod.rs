@@ -2,22 +2,25 @@
 
 mod cri;
 mod pods;
+mod queue;
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
 use self::pods::Pods;
-use crate::cluster;
+use self::queue::{Queue, Urgency};
 use crate::cluster::watch::{Scope, Watches};
 use crate::compute::duties::{self, Assignment, Offer};
 use crate::index::Index;
 use crate::metrics::{self, METRICS, Role};
 use crate::model::Name;
+use crate::{cluster, probes};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// The kernel drops routes without telling us, as when a link goes down and up.
@@ -55,44 +58,63 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     watches.list(&mut index).await;
     info!("caches are whole");
     let mut offers = HashMap::<Name, Offer>::new();
-    let mut failed = BTreeSet::new();
-    let (mut next_retry, mut next_audit) = (Instant::now(), Instant::now());
+    let mut by_age = Vec::new();
+    let (mut queue, mut jobs) = (Queue::default(), JoinSet::new());
+    let (mut failed, mut next_retry, mut next_audit) =
+        (BTreeSet::new(), Instant::now(), Instant::now());
+    // Most of the pods that are there at the start have been set up before.
+    let mut of_a_change = Urgency::Service;
     loop {
+        probes::beat(AUDIT);
         let dirty = index.take_dirty();
-        let mut due = dirty.pods;
-        let mut everyone = dirty.networks;
-        for name in dirty.services {
-            let new = index.services.get(&name).and_then(|service| duties::offer(&index, service));
-            everyone |= offers.remove(&name) != new;
-            offers.extend(new.map(|new| (name, new)));
+        dirty.pods.iter().for_each(|pod| queue.push(pod, of_a_change));
+        of_a_change = Urgency::Pod;
+        let mut everyone = dirty.networks.then_some(Urgency::Service);
+        for name in &dirty.services {
+            let new = index.services.get(name).and_then(|service| duties::offer(&index, service));
+            if offers.remove(name) != new {
+                everyone = Some(Urgency::Service);
+            }
+            offers.extend(new.map(|new| (name.clone(), new)));
+        }
+        if !dirty.services.is_empty() {
+            // Even a Service that offers nothing may be what keeps a pod at its readiness gate.
+            let gated = index.pods.iter().filter(|pod| pod.is_at_the_gate());
+            gated.for_each(|pod| queue.push(&pod.name, Urgency::Service));
+            by_age = offers.keys().cloned().collect();
+            by_age.sort_by_cached_key(|name| index.services.get(name).map(|it| it.seniority()));
         }
         let now = Instant::now();
         if next_retry <= now {
             next_retry = now + RETRY;
-            due.append(&mut failed);
+            failed.retain(|pod| index.pods.get(pod).is_some());
+            failed.iter().for_each(|pod| queue.push(pod, Urgency::Service));
         }
         if next_audit <= now {
             next_audit = now + AUDIT;
             pods.distrust(&index);
-            everyone = true;
+            everyone.get_or_insert(Urgency::Audit);
         }
-        if everyone {
-            due.extend(index.pods.iter().map(|pod| pod.name.clone()));
+        if let Some(urgency) = everyone {
+            index.pods.iter().for_each(|pod| queue.push(&pod.name, urgency));
         }
-        if !due.is_empty() {
-            let mut by_age: Vec<_> = offers.iter().collect();
-            by_age
-                .sort_by_cached_key(|(name, _)| index.services.get(name).map(|it| it.seniority()));
-            let by_age: Vec<_> = by_age.into_iter().map(|(_, offer)| offer).collect();
-            for pod in due.iter().filter_map(|name| index.pods.get(name)) {
-                if !pods.serve(pod, duties::assign(&index, pod, &by_age)).await {
-                    failed.insert(pod.name.clone());
-                }
-            }
+        while let Some(name) = queue.start() {
+            let Some(pod) = index.pods.get(&name) else {
+                queue.finish(&name);
+                continue;
+            };
+            let offers: Vec<_> = by_age.iter().map(|name| &offers[name]).collect();
+            jobs.spawn(pods.serve(pod, duties::assign(&index, pod, &offers)));
         }
         METRICS.failed_pods.set(failed.len() as i64);
         tokio::select! {
             () = watches.follow(&mut index) => {}
+            Some(served) = jobs.join_next() => {
+                let served = served?;
+                let name = served.name.clone();
+                queue.finish(&name);
+                if pods.finish(served) { failed.remove(&name) } else { failed.insert(name) };
+            }
             () = sleep_until(if failed.is_empty() { next_audit } else { next_retry }) => {}
         }
     }
@@ -101,7 +123,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 async fn undo(index: &Index, pods: &mut Pods) -> anyhow::Result<()> {
     let mut all = true;
     for pod in index.pods.iter() {
-        if !pods.serve(pod, Assignment::default()).await {
+        let served = pods.serve(pod, Assignment::default()).await;
+        if !pods.finish(served) {
             warn!("pod {} is not undone", pod.name);
             all = false;
         }

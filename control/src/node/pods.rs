@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tracing::{info, warn};
@@ -14,17 +15,31 @@ use super::cri::{Runtime, Sandbox};
 use crate::cluster::write::{Error, Write, seconds};
 use crate::compute::duties::Assignment;
 use crate::index::Index;
+use crate::model::Name;
 use crate::model::configured::Configured;
 use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::setup::{self, Duty, Failure, Journal, Outcome};
 
 pub struct Pods {
-    client: kube::Client,
-    runtime: Runtime,
-    state_dir: PathBuf,
+    node: Arc<Node>,
     /// By UID.
     done: HashMap<String, Done>,
     complaints: HashMap<String, String>,
+}
+
+/// What it takes to set up a pod. Several are set up at a time.
+struct Node {
+    client: kube::Client,
+    runtime: Runtime,
+    state_dir: PathBuf,
+}
+
+pub struct Served {
+    pub name: Name,
+    uid: String,
+    done: Option<Done>,
+    complaint: Option<String>,
+    try_again: bool,
 }
 
 struct Done {
@@ -32,6 +47,8 @@ struct Done {
     seen: (Vec<std::net::IpAddr>, Phase),
     assignment: Assignment,
     lines: BTreeSet<String>,
+    /// What is missing, though the pod can take traffic.
+    lack: Option<String>,
 }
 
 impl Pods {
@@ -39,7 +56,8 @@ impl Pods {
         fs::create_dir_all(&state_dir).with_context(|| {
             format!("cannot create {} (name a writable --state-dir)", state_dir.display())
         })?;
-        Ok(Self { client, runtime, state_dir, done: HashMap::new(), complaints: HashMap::new() })
+        let node = Arc::new(Node { client, runtime, state_dir });
+        Ok(Self { node, done: HashMap::new(), complaints: HashMap::new() })
     }
 
     /// Forgets what we believe of the pods, and the records of those that are gone.
@@ -47,7 +65,7 @@ impl Pods {
         let live: HashSet<_> = index.pods.iter().map(|pod| pod.uid.as_str()).collect();
         self.done.clear();
         self.complaints.retain(|uid, _| live.contains(uid.as_str()));
-        for entry in fs::read_dir(&self.state_dir).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(&self.node.state_dir).into_iter().flatten().flatten() {
             let name = entry.file_name();
             let uid = name.to_str().and_then(|it| it.strip_prefix("pod-")?.strip_suffix(".json"));
             if uid.is_some_and(|uid| !live.contains(uid)) {
@@ -56,36 +74,60 @@ impl Pods {
         }
     }
 
-    /// Returns whether all went well; if not, it should be tried again.
-    pub async fn serve(&mut self, pod: &Pod, assignment: Assignment) -> bool {
+    /// The result is for [`Self::finish`].
+    pub fn serve(
+        &mut self,
+        pod: &Pod,
+        assignment: Assignment,
+    ) -> impl Future<Output = Served> + use<> {
+        let (node, pod, done) = (self.node.clone(), pod.clone(), self.done.remove(&pod.uid));
+        async move { node.serve(&pod, assignment, done).await }
+    }
+
+    /// Returns whether all went well; if not, the pod should be tried again.
+    pub fn finish(&mut self, Served { name, uid, done, complaint, try_again }: Served) -> bool {
+        self.done.extend(done.map(|done| (uid.clone(), done)));
+        let former = self.complaints.remove(&uid);
+        if let Some(complaint) = complaint {
+            if former.as_ref() != Some(&complaint) {
+                warn!("pod {name}: {complaint}");
+            }
+            self.complaints.insert(uid, complaint);
+        }
+        !try_again
+    }
+}
+
+impl Node {
+    async fn serve(&self, pod: &Pod, assignment: Assignment, done: Option<Done>) -> Served {
+        let (name, uid) = (pod.name.clone(), pod.uid.clone());
         let seen = (pod.primary_addresses.clone(), pod.phase);
-        let done = self.done.remove(&pod.uid);
-        let (lines, mut complaint) = match done
+        let ((lines, mut failure), lack) = match done
             .filter(|it| it.seen == seen && it.assignment == assignment)
         {
-            Some(done) => (done.lines, None),
+            Some(done) => ((done.lines, None), done.lack),
             None => match self.set_up(pod, &assignment.duties).await {
-                Ok(Some(outcomes)) => describe(pod, &assignment, outcomes),
+                Ok(Some(outcomes)) => {
+                    let lack = outcomes.iter().flatten().flatten().next().map(Failure::to_string);
+                    (describe(pod, &assignment, outcomes), lack)
+                }
                 // Its sandbox is yet to start, or has stopped.
-                Ok(None) => return pod.terminating || assignment.duties.is_empty(),
-                Err(error) => (unconfirmed(pod, &assignment, &error), Some(format!("{error:#}"))),
+                Ok(None) => {
+                    let try_again = !pod.terminating && !assignment.duties.is_empty();
+                    return Served { name, uid, done: None, complaint: None, try_again };
+                }
+                Err(error) => {
+                    ((unconfirmed(pod, &assignment, &error), Some(format!("{error:#}"))), None)
+                }
             },
         };
-        let settled = complaint.is_none();
+        let settled = failure.is_none();
         if let Err(error @ Error::Other(_)) = self.report(pod, &lines).await {
-            complaint.get_or_insert(error.to_string());
+            failure.get_or_insert(error.to_string());
         }
-        if settled {
-            self.done.insert(pod.uid.clone(), Done { seen, assignment, lines });
-        }
-        let Some(complaint) = complaint else {
-            self.complaints.remove(&pod.uid);
-            return true;
-        };
-        if self.complaints.insert(pod.uid.clone(), complaint.clone()).as_ref() != Some(&complaint) {
-            warn!("pod {}: {complaint}", pod.name);
-        }
-        false
+        let (try_again, complaint) = (failure.is_some(), failure.or(lack.clone()));
+        let done = settled.then_some(Done { seen, assignment, lines, lack });
+        Served { name, uid, done, complaint, try_again }
     }
 
     async fn set_up(&self, pod: &Pod, duties: &[Duty]) -> anyhow::Result<Option<Vec<Outcome>>> {
@@ -96,17 +138,19 @@ impl Pods {
         let Some(Sandbox { id, namespace }) = self.runtime.sandbox(&pod.uid).await? else {
             return Ok(duties.is_empty().then(Vec::new));
         };
-        let work = || {
+        let duties = duties.to_vec();
+        let work = move || {
             let shown = namespace.display();
             let file = fs::File::open(&namespace)
                 .with_context(|| format!("cannot open {shown} (mount the node's directory)"))?;
             move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))
                 .with_context(|| format!("cannot enter {shown} (run privileged)"))?;
-            setup::converge(duties, &mut Journal::open(Some(journal), id)?)
+            setup::converge(&duties, &mut Journal::open(Some(journal), id)?)
         };
         // A thread of its own, which ends inside the pod's namespace and so takes nothing else there.
-        let joined = tokio::task::block_in_place(|| std::thread::scope(|it| it.spawn(work).join()));
-        joined.map_err(|_| anyhow!("the set-up panicked"))?.map(Some)
+        let (sender, outcomes) = tokio::sync::oneshot::channel();
+        std::thread::Builder::new().spawn(move || sender.send(work()))?;
+        outcomes.await.context("the set-up panicked")?.map(Some)
     }
 
     async fn report(&self, pod: &Pod, lines: &BTreeSet<String>) -> Result<(), Error> {

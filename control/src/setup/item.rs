@@ -8,6 +8,8 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use sidelane_api::config::{PortRange, Protocol};
 
+use super::filter::Filter;
+
 pub const MAIN_TABLE: u32 = 254;
 
 /// Items are added in this order and removed in the reverse. Journals store them.
@@ -24,10 +26,14 @@ pub enum Item {
         port: u16,
         ipv6: bool,
     },
+    /// An nftables table. It comes before the settings, some of which appear with its modules.
+    Filter {
+        filter: Filter,
+    },
     /// A setting under /proc/sys/net, raised to at least `value`.
     Sysctl {
         path: String,
-        value: u8,
+        value: u16,
     },
     Address {
         interface: String,
@@ -53,6 +59,17 @@ pub enum Item {
         from: IpAddr,
         to: IpNet,
     },
+    /// Takes the replies of flows that did not come through a balancer past the rules of `dnat`.
+    DirectRule {
+        from: IpAddr,
+        table: u32,
+    },
+    /// Gives a UDP server a route to the clients that the main table has none for.
+    LastResort {
+        ipv6: bool,
+        port: PortRange,
+        table: u32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -73,12 +90,25 @@ pub enum Source {
 }
 
 impl Item {
+    /// Whether a backend that lacks it still takes traffic, if not from every kind of client or
+    /// for every kind of server.
+    pub fn is_optional(&self) -> bool {
+        match self {
+            Self::Sysctl { path, .. } => path.starts_with("netfilter/"),
+            _ => matches!(self, Self::Filter { .. }),
+        }
+    }
+
     pub fn remedy(&self, error: &io::Error) -> &'static str {
         match (self, Errno::from_io_error(error)) {
             (Self::Sysctl { .. }, _) => {
                 "run privileged, or set it in the pod's securityContext.sysctls"
             }
             (_, Some(Errno::PERM)) => "run as root, with the capability NET_ADMIN",
+            (Self::Filter { .. }, _) => {
+                "use Linux 5.10 or later, with the modules nf_tables, nft_chain_nat, nft_nat, \
+                 nft_ct and nft_socket"
+            }
             (Self::Tunnel { .. }, _) => {
                 "load the kernel module (ipip, sit, ip6_tunnel, ip_gre or ip6_gre), or use another mode"
             }
@@ -98,13 +128,19 @@ impl fmt::Display for Item {
         match self {
             Self::Tunnel { name, local, .. } => write!(f, "the tunnel {name} to {local}"),
             Self::GuePort { port, .. } => write!(f, "GUE on UDP port {port}"),
+            Self::Filter { filter: Filter::Redirect { vip, .. } } => {
+                write!(f, "the redirect without which a UDP server has to bind {vip}")
+            }
+            Self::Filter { .. } => f.write_str("the rules by which served ports answer directly"),
+            Self::LastResort { port, .. } => write!(f, "a routing rule for UDP port {port}"),
             Self::Sysctl { path, value } => write!(f, "net/{path}={value}"),
             Self::Address { interface, address } => {
                 write!(f, "the address {address} on {interface}")
             }
             Self::Route { to, interface, .. } => write!(f, "a route to {to} on {interface}"),
             Self::Rule { from: Source::Address(from) | Source::Unbound(from), .. }
-            | Self::SctpBar { from, .. } => {
+            | Self::SctpBar { from, .. }
+            | Self::DirectRule { from, .. } => {
                 write!(f, "a routing rule for {from}")
             }
         }

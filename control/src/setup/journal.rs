@@ -18,7 +18,7 @@ pub struct Journal {
     path: Option<PathBuf>,
     namespace: String,
     /// Each item, with the value that it replaced.
-    items: BTreeMap<Item, Option<u8>>,
+    items: BTreeMap<Item, Option<u16>>,
     /// Only `host` has these.
     vips: Option<Vec<HostedVip>>,
     unsaved: bool,
@@ -28,7 +28,7 @@ pub struct Journal {
 struct Stored {
     version: u32,
     namespace: String,
-    items: Vec<(Item, Option<u8>)>,
+    items: Vec<(Item, Option<u16>)>,
     vips: Option<Vec<HostedVip>>,
 }
 
@@ -71,11 +71,11 @@ impl Journal {
         self.items.contains_key(item)
     }
 
-    pub(super) fn former(&self, item: &Item) -> Option<u8> {
+    pub(super) fn former(&self, item: &Item) -> Option<u16> {
         *self.items.get(item)?
     }
 
-    pub(super) fn record(&mut self, item: &Item, former: Option<u8>) {
+    pub(super) fn record(&mut self, item: &Item, former: Option<u16>) {
         self.items.insert(item.clone(), former);
         self.unsaved = true;
     }

@@ -6,14 +6,16 @@ use std::{fs, io};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::neighbour::NeighbourFlags;
 use rustix::io::Errno;
 
+use super::filter::Filter;
+use super::interface::Interface;
 use super::item::Item;
 use super::messages::{
-    address, family, link, read_address, read_route, route, rule, sctp_bar, tunnel,
+    address, direct_rule, family, last_resort, link, neighbor, route, rule, sctp_bar, tunnel,
 };
 use super::netlink::{self, FOU_CMD_ADD, FOU_CMD_DEL, FOU_CMD_GET, Netlink};
-use super::plan::Interface;
 
 pub struct Kernel {
     netlink: Netlink,
@@ -31,13 +33,15 @@ impl Kernel {
             Err(error) if is_any(&error, &[Errno::NODEV]) => return Ok(None),
             index => index?,
         };
-        let addresses =
-            self.netlink.request(Message::GetAddress(Default::default()), NLM_F_DUMP)?;
-        let routes = self.netlink.request(Message::GetRoute(Default::default()), NLM_F_DUMP)?;
-        Ok(Some(Interface {
-            addresses: addresses.iter().filter_map(|it| read_address(it, index)).collect(),
-            routes: routes.iter().filter_map(|it| read_route(it, index)).collect(),
-        }))
+        let mut state = self.netlink.request(Message::GetLink(link(name)), 0)?;
+        for question in [
+            Message::GetAddress(Default::default()),
+            Message::GetRoute(Default::default()),
+            Message::GetRule(Default::default()),
+        ] {
+            state.extend(self.netlink.request(question, NLM_F_DUMP)?);
+        }
+        Ok(Some(Interface::read(index, &state)))
     }
 
     /// Returns whether it was missing.
@@ -53,6 +57,7 @@ impl Kernel {
                 }
                 ask(FOU_CMD_ADD)
             }
+            Item::Filter { filter } => return self.add_filter(filter),
             Item::Tunnel { name, kind, local } => {
                 self.create(Message::NewLink(tunnel(name, *kind, *local)))
             }
@@ -68,6 +73,12 @@ impl Kernel {
                 self.create(Message::NewRule(rule(*from, *protocol, *port, *table)))
             }
             Item::SctpBar { from, to } => self.create(Message::NewRule(sctp_bar(*from, *to))),
+            Item::DirectRule { from, table } => {
+                self.create(Message::NewRule(direct_rule(*from, *table)))
+            }
+            Item::LastResort { ipv6, port, table } => {
+                self.create(Message::NewRule(last_resort(*ipv6, *port, *table)))
+            }
         };
         match added {
             Err(error) if is_any(&error, &[Errno::EXIST, Errno::ALREADY]) => Ok(false),
@@ -75,7 +86,7 @@ impl Kernel {
         }
     }
 
-    pub fn remove(&mut self, item: &Item, former: Option<u8>) -> io::Result<()> {
+    pub fn remove(&mut self, item: &Item, former: Option<u16>) -> io::Result<()> {
         const GONE: [Errno; 4] = [Errno::NODEV, Errno::NOENT, Errno::SRCH, Errno::ADDRNOTAVAIL];
         match self.remove_existing(item, former) {
             Err(error) if is_any(&error, &GONE) => Ok(()),
@@ -100,7 +111,7 @@ impl Kernel {
         }
     }
 
-    fn remove_existing(&mut self, item: &Item, former: Option<u8>) -> io::Result<()> {
+    fn remove_existing(&mut self, item: &Item, former: Option<u16>) -> io::Result<()> {
         let message = match item {
             // A value that somebody has changed since is theirs.
             Item::Sysctl { value, .. } if former_value(item) != Some(*value) => return Ok(()),
@@ -108,6 +119,7 @@ impl Kernel {
             Item::GuePort { port, ipv6 } => {
                 return netlink::gue_port(FOU_CMD_DEL, *port, family(*ipv6).into());
             }
+            Item::Filter { filter } => return filter.table().remove(),
             Item::Tunnel { name, .. } => {
                 self.indexes.remove(name);
                 Message::DelLink(link(name))
@@ -122,8 +134,28 @@ impl Kernel {
                 Message::DelRule(rule(*from, *protocol, *port, *table))
             }
             Item::SctpBar { from, to } => Message::DelRule(sctp_bar(*from, *to)),
+            Item::DirectRule { from, table } => Message::DelRule(direct_rule(*from, *table)),
+            Item::LastResort { ipv6, port, table } => {
+                Message::DelRule(last_resort(*ipv6, *port, *table))
+            }
         };
         self.netlink.request(message, 0).map(drop)
+    }
+
+    fn add_filter(&mut self, filter: &Filter) -> io::Result<bool> {
+        let added = filter.table().add()?;
+        if let (true, Filter::MarkDirect { interface, vips }) = (added, filter) {
+            let index = self.index(interface)?;
+            // Has the kernel ask for the VIPs again, so that the new table hears who answers.
+            // Failing that, it waits for the balancers' next announcements.
+            for &vip in vips {
+                let mut entry = neighbor(index, vip);
+                let _ = self.netlink.request(Message::DelNeighbour(entry.clone()), 0);
+                entry.header.flags = NeighbourFlags::Use;
+                let _ = self.netlink.request(Message::NewNeighbour(entry), NLM_F_CREATE);
+            }
+        }
+        Ok(added)
     }
 
     fn create(&mut self, message: Message) -> io::Result<()> {
@@ -145,11 +177,11 @@ fn is_any(error: &io::Error, numbers: &[Errno]) -> bool {
 }
 
 /// The value that an item would replace.
-pub fn former_value(item: &Item) -> Option<u8> {
+pub fn former_value(item: &Item) -> Option<u16> {
     let Item::Sysctl { path, .. } = item else { return None };
     fs::read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()
 }
 
-fn write_sysctl(path: &str, value: u8) -> io::Result<()> {
+fn write_sysctl(path: &str, value: u16) -> io::Result<()> {
     fs::write(format!("/proc/sys/net/{path}"), value.to_string())
 }

@@ -1,6 +1,6 @@
-//! The routing netlink messages that stand for items, and what is read of the kernel's. Pure.
+//! The routing netlink messages that stand for items. Pure.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 use netlink_packet_route::address::{
@@ -10,24 +10,26 @@ use netlink_packet_route::link::{
     InfoData, InfoGre, InfoGre6, InfoIpTunnel, InfoKind, LinkAttribute, LinkFlags, LinkInfo,
     LinkMessage,
 };
+use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
-    RouteType,
+    RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
 };
 use netlink_packet_route::rule::{
     RuleAction, RuleAttribute, RuleFlags, RuleMessage, RulePortRange,
 };
-use netlink_packet_route::{AddressFamily, IpProtocol, RouteNetlinkMessage as Message};
-use sidelane_api::config::{PortRange, Protocol, Route};
+use netlink_packet_route::{AddressFamily, IpProtocol};
+use sidelane_api::config::{PortRange, Protocol};
 
 use super::LAST_ROUTED_PORT;
-use super::item::{MAIN_TABLE, Source, TunnelKind};
-use crate::model::is_routable;
+use super::filter::DIRECT;
+use super::item::{Source, TunnelKind};
 
 /// Marks our routes and rules, as `proto 83`.
-const OURS: RouteProtocol = RouteProtocol::Other(83);
+pub const OURS: RouteProtocol = RouteProtocol::Other(83);
 /// Before the main table's rule, and those that CNI plugins put just ahead of it.
 const RULE_PRIORITY: u32 = 20_000;
+/// After the rules of the main and the default table.
+const LAST_PRIORITY: u32 = 40_000;
 /// Lets an IPv6 rule match by the source that its table would lead to.
 const FIB_RULE_FIND_SADDR: u32 = 0x1_0000;
 /// As in `ip route ... mtu lock`, which clears the don't-fragment flag.
@@ -150,10 +152,7 @@ pub fn rule(
             Protocol::Sctp => IpProtocol::Sctp,
         }));
     }
-    if let Some(port) = port {
-        let range = RulePortRange { start: port.first, end: port.last.min(LAST_ROUTED_PORT) };
-        message.attributes.push(RuleAttribute::SourcePortRange(range));
-    }
+    message.attributes.extend(port.map(source_ports));
     message
 }
 
@@ -174,43 +173,39 @@ pub fn sctp_bar(from: IpAddr, to: IpNet) -> RuleMessage {
     message
 }
 
-pub fn read_address(message: &Message, index: u32) -> Option<IpNet> {
-    let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
-        return None;
-    };
-    // With a peer, `Address` is the peer's and comes first.
-    let address = attributes.iter().rev().find_map(|attribute| match attribute {
-        AddressAttribute::Local(address) | AddressAttribute::Address(address) => Some(*address),
-        _ => None,
-    })?;
-    IpNet::new(address, header.prefix_len)
-        .ok()
-        .filter(|_| header.index == index && is_routable(address))
+pub fn direct_rule(from: IpAddr, table: u32) -> RuleMessage {
+    let mut message = rule(Source::Address(from), None, None, table);
+    message.attributes[0] = RuleAttribute::Priority(RULE_PRIORITY - 2);
+    message.attributes.extend([RuleAttribute::FwMark(DIRECT), RuleAttribute::FwMask(DIRECT)]);
+    message
 }
 
-pub fn read_route(message: &Message, index: u32) -> Option<Route> {
-    let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else { return None };
-    let wanted = u32::from(header.table) == MAIN_TABLE
-        && header.kind == RouteType::Unicast
-        && header.protocol != OURS
-        && attributes.contains(&RouteAttribute::Oif(index));
-    let ip = |address: &RouteAddress| match *address {
-        RouteAddress::Inet(address) => Some(IpAddr::from(address)),
-        RouteAddress::Inet6(address) => Some(address.into()),
-        _ => None,
-    };
-    let (mut to, mut via) = match header.address_family {
-        AddressFamily::Inet if wanted => (Ipv4Addr::UNSPECIFIED.into(), None),
-        AddressFamily::Inet6 if wanted => (Ipv6Addr::UNSPECIFIED.into(), None),
-        _ => return None,
-    };
-    for attribute in attributes {
-        match attribute {
-            RouteAttribute::Destination(address) => to = ip(address)?,
-            RouteAttribute::Gateway(address) => via = ip(address),
-            _ => {}
-        }
-    }
-    let to = IpNet::new(to, header.destination_prefix_length).ok()?;
-    (to.prefix_len() == 0 || is_routable(to.addr())).then_some(Route { to, via })
+pub fn last_resort(ipv6: bool, port: PortRange, table: u32) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    message.header.family = family(ipv6);
+    message.header.action = RuleAction::ToTable;
+    message.attributes = vec![
+        RuleAttribute::Priority(LAST_PRIORITY),
+        RuleAttribute::Table(table),
+        RuleAttribute::Protocol(OURS),
+        RuleAttribute::IpProtocol(IpProtocol::Udp),
+        source_ports(port),
+    ];
+    message
+}
+
+fn source_ports(ports: PortRange) -> RuleAttribute {
+    let (start, end) = (ports.first, ports.last.min(LAST_ROUTED_PORT));
+    RuleAttribute::SourcePortRange(RulePortRange { start, end })
+}
+
+pub fn neighbor(index: u32, address: IpAddr) -> NeighbourMessage {
+    let mut message = NeighbourMessage::default();
+    message.header.family = family(address.is_ipv6());
+    message.header.ifindex = index;
+    message.attributes.push(NeighbourAttribute::Destination(match address {
+        IpAddr::V4(address) => NeighbourAddress::Inet(address),
+        IpAddr::V6(address) => NeighbourAddress::Inet6(address),
+    }));
+    message
 }

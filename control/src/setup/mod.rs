@@ -1,11 +1,14 @@
 //! Sets up the calling thread's network namespace for its duties, and undoes what is left over.
 
+mod filter;
 mod hosted;
+mod interface;
 mod item;
 mod journal;
 mod kernel;
 mod messages;
 mod netlink;
+mod nftables;
 mod plan;
 pub mod relay;
 
@@ -54,11 +57,20 @@ pub enum Failure {
     NoInterface(String),
     #[error("{0} has no address for the balancer to send to; give it one of the VIP's family")]
     NoAddress(String),
+    #[error(
+        "{0} is an ipvlan, which gets no packets for a VIP; use mode full-nat or a tunnel, or a macvlan"
+    )]
+    Ipvlan(String),
+    #[error(
+        "{0} is an ipvlan of mode l3, which cannot send replies to the balancer; use mode full-nat"
+    )]
+    RoutedIpvlan(String),
     #[error("cannot add {item}: {cause}; {remedy}")]
     Refused { item: String, cause: String, remedy: &'static str },
 }
 
-pub type Outcome = Result<(), Failure>;
+/// A duty that is carried out may still lack something that only some servers or clients need.
+pub type Outcome = Result<Option<Failure>, Failure>;
 
 /// Makes the namespace fit `duties`, and gives the outcome of each.
 pub fn converge(duties: &[Duty], journal: &mut Journal) -> anyhow::Result<Vec<Outcome>> {
@@ -80,14 +92,20 @@ pub fn converge(duties: &[Duty], journal: &mut Journal) -> anyhow::Result<Vec<Ou
         failures = add(&mut kernel, journal, &wanted)?;
     }
     let outcome = |plan: &Result<Vec<Item>, Failure>| match plan {
-        Ok(items) => items.iter().find_map(|item| failures.get(item)).cloned().map_or(Ok(()), Err),
+        Ok(items) => {
+            let failed = |optional| {
+                let mut alike = items.iter().filter(|item| item.is_optional() == optional);
+                alike.find_map(|item| failures.get(item)).cloned()
+            };
+            failed(false).map_or_else(|| Ok(failed(true)), Err)
+        }
         Err(failure) => Err(failure.clone()),
     };
     Ok(plans.iter().map(outcome).collect())
 }
 
 /// Finds whether the namespace has what `duties` build on, and changes nothing.
-pub fn rehearse(duties: &[Duty]) -> anyhow::Result<Outcome> {
+pub fn rehearse(duties: &[Duty]) -> anyhow::Result<Result<(), Failure>> {
     let plans = plans(&mut Kernel::open()?, duties)?;
     Ok(plans.into_iter().try_for_each(|plan| plan.map(drop)))
 }
@@ -100,7 +118,7 @@ fn plans(kernel: &mut Kernel, duties: &[Duty]) -> anyhow::Result<Vec<Result<Vec<
             interfaces.insert(&duty.interface, interface);
         }
     }
-    let backends = duties.iter().filter(|duty| plan::answers_directly(duty));
+    let backends = duties.iter().filter(|duty| matches!(duty.role, Role::Backend { .. }));
     let backends: Vec<_> =
         backends.filter_map(|duty| Some((duty, interfaces[&duty.interface].as_ref()?))).collect();
     let plans = duties.iter().map(|duty| match &interfaces[&duty.interface] {

@@ -12,12 +12,16 @@ use netlink_packet_generic::ctrl::{GenlCtrl, GenlCtrlCmd};
 use netlink_packet_generic::{GenlFamily, GenlHeader, GenlMessage};
 use netlink_sys::{Socket, SocketAddr, protocols};
 
+/// A longer one may not fit a socket's usual buffer.
+const LARGE_BATCH: usize = 128 << 10;
+
 pub struct Netlink(Socket);
 
 impl Netlink {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
+        socket.set_cap_ack(true)?;
         socket.connect(&SocketAddr::new(0, 0))?;
         Ok(Self(socket))
     }
@@ -30,12 +34,27 @@ impl Netlink {
     where
         M: NetlinkSerializable + NetlinkDeserializable,
     {
-        let mut request =
-            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
-        request.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
-        request.finalize();
-        let mut bytes = vec![0; request.buffer_len()];
-        request.serialize(&mut bytes);
+        self.exchange([(message, NLM_F_ACK | flags)])
+    }
+
+    /// Sends the messages, each with its flags, at once. The first error or acknowledgement ends it.
+    pub fn exchange<M>(&mut self, batch: impl IntoIterator<Item = (M, u16)>) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        let mut bytes = Vec::new();
+        for (message, flags) in batch {
+            let payload = NetlinkPayload::InnerMessage(message);
+            let mut request = NetlinkMessage::new(NetlinkHeader::default(), payload);
+            request.header.flags = NLM_F_REQUEST | flags;
+            request.finalize();
+            let start = bytes.len();
+            bytes.resize(start + request.buffer_len(), 0);
+            request.serialize(&mut bytes[start..]);
+        }
+        if bytes.len() > LARGE_BATCH {
+            rustix::net::sockopt::set_socket_send_buffer_size_force(&self.0, bytes.len())?;
+        }
         self.0.send(&bytes, 0)?;
         let mut answers = Vec::new();
         loop {

@@ -1,43 +1,31 @@
 //! The items that a duty needs. Pure.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use sidelane_api::config::{self, Mode, PortRange, Protocol, Route};
 
+use super::filter::Filter;
+use super::interface::{Interface, Ipvlan};
 use super::item::{Item, MAIN_TABLE, Source, TunnelKind};
-use super::{Duty, Failure, Role};
+use super::{Duty, Failure, LAST_ROUTED_PORT, Role};
 use crate::model::{digest, has_family};
 
 /// Our routing tables are numbered 0x53000000 and up, far from those that people choose.
 const FIRST_TABLE: u32 = 0x5300_0000;
 
-/// What others have configured on an interface.
-pub struct Interface {
-    pub addresses: Vec<IpNet>,
-    /// Those of the main table.
-    pub routes: Vec<Route>,
-}
+/// As long as the balancer keeps a UDP flow, so that a server may speak first on it.
+const UDP_TIMEOUT_SECONDS: u16 = 300;
 
-impl Interface {
-    /// A network's gateway is of no use to a pod on another of its links.
-    fn can_use(&self, route: &Route) -> bool {
-        route.via.is_none_or(|via| {
-            matches!(via, IpAddr::V6(via) if via.is_unicast_link_local())
-                || !has_family(self.addresses.iter().map(IpNet::addr), via)
-                || self.addresses.iter().any(|own| own.contains(&via))
-        })
-    }
-}
-
-/// `backends` are all of the namespace's duties that [`answers_directly`].
+/// `backends` are all of the namespace's duties as a backend.
 pub fn items(
     duty: &Duty,
     interface: &Interface,
     backends: &[(&Duty, &Interface)],
 ) -> Result<Vec<Item>, Failure> {
     let (mode, addresses, ports) = match &duty.role {
-        Role::Client { announced } => return Ok(vec![client_route(duty, interface, *announced)]),
+        Role::Client { announced } => return Ok(client_routes(duty, interface, *announced)),
         Role::Backend { mode, addresses, ports } => (*mode, addresses, ports),
     };
     let mut own = addresses.clone();
@@ -45,35 +33,48 @@ pub fn items(
         own.extend(interface.addresses.iter().map(IpNet::addr));
     }
     own.retain(|&address| mode.is_tunnel() || has_family([address], duty.vip));
+    let direct_return = || direct_return(duty, interface, backends, ports);
     match mode {
         Mode::FullNat => Ok(Vec::new()),
-        Mode::Dsr => Ok(direct_return(duty, interface, backends)),
+        Mode::Dsr if interface.ipvlan.is_some() => Err(Failure::Ipvlan(duty.interface.clone())),
+        Mode::Dnat if interface.ipvlan == Some(Ipvlan::Routed) => {
+            Err(Failure::RoutedIpvlan(duty.interface.clone()))
+        }
+        Mode::Dsr => Ok(direct_return()),
         _ if own.is_empty() => Err(Failure::NoAddress(duty.interface.clone())),
-        Mode::Dnat => Ok(return_through_balancer(duty, interface, &own, ports)),
+        Mode::Dnat => {
+            let mut items = return_through_balancer(duty, interface, &own, ports);
+            items.extend(answer_directly(duty, interface, backends, &own, ports));
+            Ok(items)
+        }
         Mode::Ipip | Mode::Gre | Mode::Gue => {
             let far_ends = own.iter().flat_map(|&local| far_end(mode, local, duty.vip));
-            Ok(far_ends.chain(direct_return(duty, interface, backends)).collect())
+            Ok(far_ends.chain(direct_return()).collect())
         }
     }
 }
 
-fn client_route(duty: &Duty, interface: &Interface, announced: bool) -> Item {
+fn client_routes(duty: &Duty, interface: &Interface, announced: bool) -> Vec<Item> {
     let routes = if announced { Vec::new() } else { reply_routes(duty, interface) };
     let towards = routes.iter().filter(|route| route.to.contains(&duty.vip));
     let via = towards.max_by_key(|route| route.to.prefix_len()).and_then(|route| route.via);
-    Item::Route {
-        table: MAIN_TABLE,
+    let route = |&table| Item::Route {
+        table,
         to: duty.vip.into(),
         via,
         interface: duty.interface.clone(),
         fragments: false,
-    }
+    };
+    // The main table gives a socket its source, by which it may then be routed again.
+    let by_source = interface.source_tables.iter().filter(|it| it.ipv6 == duty.vip.is_ipv6());
+    [&MAIN_TABLE].into_iter().chain(by_source.map(|it| &it.table)).map(route).collect()
 }
 
 fn direct_return(
     duty: &Duty,
     interface: &Interface,
     backends: &[(&Duty, &Interface)],
+    ports: &[(Protocol, PortRange)],
 ) -> Vec<Item> {
     let mut routes = reply_routes(duty, interface);
     // Without this, replies to other clients would leave by the primary interface.
@@ -84,6 +85,7 @@ fn direct_return(
     let (usual, mut items) = table(duty, &routes, false);
     items.push(Item::Rule { from, protocol: None, port: None, table: usual });
     items.push(Item::Address { interface: "lo".into(), address: duty.vip });
+    items.extend(redirect_udp(duty, interface, ports, usual));
     if duty.vip.is_ipv4() {
         // SCTP stores a path's MTU by a lookup without a source, which misses our table.
         let (table, routes) = table(duty, &routes, true);
@@ -97,8 +99,53 @@ fn direct_return(
     items
 }
 
-pub fn answers_directly(duty: &Duty) -> bool {
-    matches!(duty.role, Role::Backend { mode, .. } if !mode.is_nat())
+/// `table` has the routes for replies from the VIP.
+fn redirect_udp(
+    duty: &Duty,
+    interface: &Interface,
+    ports: &[(Protocol, PortRange)],
+    table: u32,
+) -> Vec<Item> {
+    let (vip, ipv6) = (duty.vip, duty.vip.is_ipv6());
+    let udp = merged(ports).into_iter().filter(|(protocol, _)| *protocol == Protocol::Udp);
+    let ports: Vec<_> = udp.map(|(_, ports)| ports).collect();
+    let mut targets = interface.sources.clone();
+    targets.retain(|(_, source)| source.is_ipv6() == ipv6);
+    let mut items = Vec::new();
+    let own = interface.addresses.iter().map(IpNet::addr).find(|own| own.is_ipv6() == ipv6);
+    if let Some(own) = own.filter(|_| targets.iter().all(|(to, _)| to.prefix_len() > 0)) {
+        targets.push((everywhere(vip), own));
+        let routable = ports.iter().filter(|port| port.first <= LAST_ROUTED_PORT);
+        items.extend(routable.map(|&port| Item::LastResort { ipv6, port, table }));
+    }
+    if ports.is_empty() || targets.is_empty() {
+        return Vec::new();
+    }
+    if !ipv6 && targets.iter().any(|&(_, target)| Some(target) != own) {
+        // The way back to such a client is by another interface, until the reply has the VIP.
+        let path = format!("ipv4/conf/{}/rp_filter", duty.interface);
+        items.push(Item::Sysctl { path, value: 2 });
+    }
+    for setting in ["udp_timeout", "udp_timeout_stream"] {
+        let path = format!("netfilter/nf_conntrack_{setting}");
+        items.push(Item::Sysctl { path, value: UDP_TIMEOUT_SECONDS });
+    }
+    items.push(Item::Filter { filter: Filter::Redirect { vip, ports, targets } });
+    items
+}
+
+/// A Service has no ranges, but may list hundreds of ports in a row.
+fn merged(ports: &[(Protocol, PortRange)]) -> Vec<(Protocol, PortRange)> {
+    let mut ports = ports.to_vec();
+    ports.sort_unstable();
+    ports.dedup_by(|(protocol, next), (its, kept)| {
+        let joins = protocol == its && next.first <= kept.last.saturating_add(1);
+        if joins {
+            kept.last = kept.last.max(next.last);
+        }
+        joins
+    });
+    ports
 }
 
 /// Over IPv4, SCTP sends from the first bound address that has any route to the peer. Unless that
@@ -116,7 +163,10 @@ fn keep_paths_apart(
     };
     let own: Vec<_> = prefixes(duty, interface).collect();
     let others = backends.iter().filter(|(other, _)| {
-        other.interface != duty.interface && other.vip != duty.vip && other.vip.is_ipv4()
+        matches!(other.role, Role::Backend { mode, .. } if !mode.is_nat())
+            && other.interface != duty.interface
+            && other.vip != duty.vip
+            && other.vip.is_ipv4()
     });
     let theirs = others.flat_map(|(other, interface)| prefixes(other, interface));
     let apart = |to: &IpNet| !own.iter().any(|own| own.contains(to) || to.contains(own));
@@ -161,6 +211,31 @@ fn return_through_balancer(
                 items.push(rule(Source::Address(address), all));
             }
         }
+    }
+    items
+}
+
+/// Keeps the served ports of the backend's own addresses open to those who don't use the VIP.
+fn answer_directly(
+    duty: &Duty,
+    interface: &Interface,
+    backends: &[(&Duty, &Interface)],
+    own: &[IpAddr],
+    ports: &[(Protocol, PortRange)],
+) -> Vec<Item> {
+    let alike = backends.iter().filter(|(other, _)| {
+        matches!(other.role, Role::Backend { mode: Mode::Dnat, .. })
+            && other.interface == duty.interface
+            && has_family([other.vip], duty.vip)
+    });
+    let vips: BTreeSet<_> = alike.map(|(other, _)| other.vip).collect();
+    let filter =
+        Filter::MarkDirect { interface: duty.interface.clone(), vips: vips.into_iter().collect() };
+    let (table, mut items) = table(duty, &reply_routes(duty, interface), false);
+    items.push(Item::Filter { filter });
+    for &own in own {
+        items.push(Item::Filter { filter: Filter::AnswerDirect { own, ports: merged(ports) } });
+        items.push(Item::DirectRule { from: own, table });
     }
     items
 }
@@ -220,3 +295,6 @@ fn table(duty: &Duty, routes: &[Route], fragments: bool) -> (u32, Vec<Item>) {
 fn everywhere(like: IpAddr) -> IpNet {
     IpNet::new_assert(like, 0).trunc()
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,133 @@
+use super::*;
+use crate::setup::hosted::{HostedVip, recover};
+use crate::setup::interface::SourceTable;
+
+fn parse<T: std::str::FromStr<Err: std::fmt::Debug>>(text: &str) -> T {
+    text.parse().unwrap()
+}
+
+fn route(to: &str, via: Option<&str>) -> Route {
+    Route { to: parse(to), via: via.map(parse) }
+}
+
+/// A pod's net1, beside an eth0 that has the default route of IPv4.
+fn net1() -> Interface {
+    let sources =
+        [("fd00:1::/64", "fd00:1::11"), ("10.1.0.0/24", "10.1.0.11"), ("0.0.0.0/0", "10.244.0.9")];
+    Interface {
+        addresses: vec![parse("10.1.0.11/24"), parse("fd00:1::11/64")],
+        sources: sources.map(|(to, source)| (parse(to), parse(source))).into(),
+        ..Interface::default()
+    }
+}
+
+fn backend(vip: &str, mode: Mode, ports: &[(Protocol, &str)]) -> Duty {
+    let ports = ports.iter().map(|&(protocol, ports)| (protocol, parse(ports))).collect();
+    let routes = vec![route("172.16.0.0/16", Some("10.1.0.1"))];
+    HostedVip { vip: parse(vip), interface: "net1".into(), mode, routes, ports }.duty()
+}
+
+fn plan(duty: &Duty, interface: &Interface) -> BTreeSet<Item> {
+    items(duty, interface, &[(duty, interface)]).unwrap().into_iter().collect()
+}
+
+fn filters(items: &BTreeSet<Item>) -> Vec<Filter> {
+    let filter = |item: &Item| match item {
+        Item::Filter { filter } => Some(filter.clone()),
+        _ => None,
+    };
+    items.iter().filter_map(filter).collect()
+}
+
+#[test]
+fn without_udp_direct_return_needs_no_netfilter() {
+    let duty = backend("192.0.2.10", Mode::Dsr, &[(Protocol::Tcp, "80"), (Protocol::Sctp, "80")]);
+    let items = plan(&duty, &net1());
+    assert!(items.contains(&Item::Address { interface: "lo".into(), address: duty.vip }));
+    assert!(!items.iter().any(Item::is_optional));
+}
+
+#[test]
+fn udp_goes_to_the_address_that_the_server_will_answer_from() {
+    let ports = ["5061", "53", "5060"].map(|port| (Protocol::Udp, port));
+    for mode in [Mode::Dsr, Mode::Gue] {
+        let items = plan(&backend("192.0.2.10", mode, &ports), &net1());
+        let redirect = Filter::Redirect {
+            vip: parse("192.0.2.10"),
+            ports: vec![parse("53"), parse("5060-5061")],
+            targets: net1().sources[1..].into(),
+        };
+        assert_eq!(filters(&items), [redirect]);
+        assert!(!items.iter().any(|item| matches!(item, Item::LastResort { .. })));
+    }
+}
+
+#[test]
+fn without_a_default_route_a_udp_server_gets_one_of_its_own() {
+    let items = plan(&backend("fd00:2::10", Mode::Dsr, &[(Protocol::Udp, "53")]), &net1());
+    let [Filter::Redirect { targets, .. }] = &filters(&items)[..] else { panic!("{items:?}") };
+    assert_eq!(targets.last(), Some(&(parse("::/0"), parse("fd00:1::11"))));
+    assert!(items.iter().any(|item| matches!(item, Item::LastResort { ipv6: true, .. })));
+}
+
+#[test]
+fn the_dnat_vips_of_an_interface_and_family_share_what_they_learn() {
+    let vips = ["192.0.2.11", "192.0.2.10", "fd00:2::10"];
+    let (duties, net1) = (vips.map(|it| backend(it, Mode::Dnat, &[(Protocol::Tcp, "80")])), net1());
+    let all: Vec<_> = duties.iter().map(|duty| (duty, &net1)).collect();
+    let of = |duty| filters(&items(duty, &net1, &all).unwrap().into_iter().collect());
+    let vips = vec![parse("192.0.2.10"), parse("192.0.2.11")];
+    assert_eq!(of(&duties[0])[0], Filter::MarkDirect { interface: "net1".into(), vips });
+    assert_eq!(of(&duties[0]), of(&duties[1]));
+}
+
+#[test]
+fn an_ipvlan_is_refused_the_modes_that_it_cannot_serve() {
+    for (ipvlan, mode, serves) in [
+        (Ipvlan::Bridged, Mode::Dsr, false),
+        (Ipvlan::Bridged, Mode::Dnat, true),
+        (Ipvlan::Routed, Mode::Dsr, false),
+        (Ipvlan::Routed, Mode::Dnat, false),
+        (Ipvlan::Routed, Mode::Ipip, true),
+    ] {
+        let interface = Interface { ipvlan: Some(ipvlan), ..net1() };
+        let duty = backend("192.0.2.10", mode, &[(Protocol::Tcp, "80")]);
+        assert_eq!(items(&duty, &interface, &[]).is_ok(), serves, "{mode}");
+    }
+}
+
+#[test]
+fn a_client_gets_its_route_in_every_table_that_it_is_routed_by() {
+    let interface = Interface {
+        routes: vec![route("0.0.0.0/0", Some("10.1.0.1"))],
+        source_tables: [(100, false), (101, true)]
+            .map(|(table, ipv6)| SourceTable { table, ipv6 })
+            .into(),
+        ..net1()
+    };
+    for (announced, via) in [(true, None), (false, Some(parse("10.1.0.1")))] {
+        let duty =
+            Duty { role: Role::Client { announced }, ..backend("10.96.0.7", Mode::Dsr, &[]) };
+        let (to, name) = (parse("10.96.0.7/32"), &duty.interface);
+        let route =
+            |table| Item::Route { table, to, via, interface: name.clone(), fragments: false };
+        assert_eq!(plan(&duty, &interface), [MAIN_TABLE, 100].map(route).into());
+    }
+}
+
+#[test]
+fn the_items_of_any_mode_lead_back_to_their_vip() {
+    for mode in [Mode::Dsr, Mode::Ipip, Mode::Gre, Mode::Gue, Mode::Dnat] {
+        for vip in ["192.0.2.10", "fd00:2::10"] {
+            let ports = [(Protocol::Tcp, "80"), (Protocol::Udp, "53")];
+            let ports = if mode == Mode::Dnat { &ports[..] } else { &[] };
+            let items = plan(&backend(vip, mode, ports), &net1());
+            let [found] = &recover(&items.iter().collect::<Vec<_>>())[..] else { panic!("{mode}") };
+            assert_eq!((found.vip, found.mode), (parse(vip), mode));
+            let needed = |items: BTreeSet<Item>| {
+                items.into_iter().filter(|it| matches!(it, Item::Rule { .. })).collect::<Vec<_>>()
+            };
+            assert_eq!(needed(plan(&found.duty(), &net1())), needed(items));
+        }
+    }
+}
