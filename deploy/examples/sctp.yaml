@@ -1,3 +1,6 @@
+# SCTP with direct return. A server that listens on all addresses needs none of this: without the
+# mode and the init container, it gets full-nat.
+#
 # An SCTP server advertises the addresses that it binds, so under DSR it must bind the VIP and
 # nothing else. The init container puts the VIP there before the server starts.
 apiVersion: v1
@@ -10,6 +13,7 @@ metadata:
     sidelane.io/network: lan
     sidelane.io/selector: app=amf
     sidelane.io/vips: 10.1.0.210
+    sidelane.io/mode: dsr
 spec:
   type: LoadBalancer
   loadBalancerClass: sidelane.io/lb

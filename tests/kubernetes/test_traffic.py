@@ -1,14 +1,16 @@
 """Pods on the real node, reaching each other through the DPDK dataplane."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
 from rig import wait_for
-from rig.echo import Tcp, Udp, serve
+from rig.echo import Tcp, Udp, serve, wait_for_answer
 from rig.kubernetes import objects
 from rig.kubernetes.objects import LOAD_BALANCER, PROXY_NAME
 from rig.kubernetes.site import EXAMPLES
+from rig.kubernetes.tenant import Tenant
 
 DUAL_STACK = {"ipFamilyPolicy": "RequireDualStack"}
 BALANCER = {"10.1.0.2", "fd00:1::2"}
@@ -75,6 +77,49 @@ def test_a_udp_server_under_dsr_answers_from_the_vip(site, servers):
         assert {Udp(site.client, vip, 53).ask() for _ in range(25)} == set(servers)
 
 
+def test_a_udp_server_on_all_addresses_needs_nothing_under_pod_security(site, cleanup):
+    cluster, tenant = site.cluster, Tenant(site.cluster, "restricted")
+    level = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.api.patch("namespaces/restricted", {"metadata": {"labels": level}})
+    cluster.api.patch("servicenetworks/lan", {"spec": {"namespaces": ["default", "restricted"]}})
+    pod = objects.pod("sip-0", "sip", {"k8s.v1.cni.cncf.io/networks": "default/lan"})
+    pod["spec"]["containers"][0]["securityContext"] = {
+        "runAsNonRoot": True,
+        "runAsUser": 1000,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    tenant.api.create("pods", pod)
+    server = cluster.enter_pod("restricted", "sip-0", cleanup)
+    server.sysctl("ipv6/bindv6only", 1)
+    wait_for(lambda: "tentative" not in server.ip("address"), "its addresses to settle")
+    serve(server, ["0.0.0.0", "::"], 5060)
+    service = tenant.service("sip", {**DUAL_STACK, **ports(5060, 5060)}, network="default/lan")
+    for vip in service["spec"]["clusterIPs"]:
+        site.wait_for_route(vip)
+        wait_for_answer(site.client, vip, 5060)
+        greeting, _ = Udp(site.client, vip, 5060).exchange()
+        assert greeting.address in addresses(site.client)
+    tenant.api.delete("services/sip")
+    tenant.api.delete("pods/sip-0")
+
+
+def test_a_client_with_source_based_routing_reaches_a_service_by_name(site, cleanup):
+    cluster = site.cluster
+    lan = json.loads((cluster.directory / "networks/lan.json").read_text())
+    (cluster.directory / "networks/lan-sbr.json").write_text(json.dumps({**lan, "then": "sbr"}))
+    attachments = ["default/lan", "default/lan-sbr"]
+    cluster.api.patch("servicenetworks/lan", {"spec": {"attachments": attachments}})
+    site.api.create("pods", objects.pod("sbr", "sbr", {"k8s.v1.cni.cncf.io/networks": "lan-sbr"}))
+    client = cluster.enter_pod("default", "sbr", cleanup)
+    assert "default via 10.1.0.1 dev net1" in client.ip("route show table 100")
+    vip = site.api.get("services/web")["spec"]["clusterIP"]
+    wait_for(lambda: vip in client.ip("route show table 100"), "its route")
+    assert cluster.kubectl("exec", "sbr", "--", "wget", "-qO-", "http://web/").startswith("web-")
+    site.api.delete("pods/sbr")
+
+
 def test_replies_reach_a_client_behind_a_router(site, servers):
     cluster = site.cluster
     router = cluster.host("router", "10.1.0.1/24")
@@ -102,9 +147,10 @@ def test_a_target_port_that_differs_carries_traffic(site, servers, mode):
             assert {each.server for each in greetings} == set(servers)
             assert {each.address for each in greetings} <= seen
         assert connections[0].echo(b"x" * 200_000) == b"x" * 200_000
-    # The pods' other traffic, and that port on the primary network, go their usual way.
+    # The pods' other traffic, and that port on their own addresses, go their usual way.
     for address in addresses(servers["echo-0"]):
         assert Tcp(site.client, address, 80).server == "echo-0"
+        assert Tcp(site.client, address, target).server == Udp(site.client, address, target).ask()
     [primary] = addresses(servers["echo-0"], "eth0")
     assert Tcp(site.client, primary, target).server == Udp(site.client, primary, target).ask()
 
@@ -163,6 +209,20 @@ def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site):
     server.wait_for_log("1000, 50, 50")
     [row] = (row for row in site.dataplane.get("backends") if row["service"] == "default/n2")
     assert row["bytes"] > 50_000
+
+
+def test_an_sctp_server_on_all_addresses_needs_nothing(site, servers):
+    spec = {"ports": [{"port": 3868, "protocol": "SCTP"}]}
+    [vip] = publish(site, servers, "diameter", spec)
+    tsctp = ["stdbuf", "-oL", "/usr/lib/usrsctp/tsctp", "-E", "0", "-p", "3868"]
+    with ExitStack() as running:
+        started = [running.enter_context(host.start(*tsctp)) for host in servers.values()]
+        for server in started:
+            server.wait_for_log("Bind called")
+        client = site.client.start(*tsctp, "-U", "0", "-n", "50", "-l", "1000", vip)
+        assert client.wait() == 0, client.log
+        wait_for(lambda: any("1000, 50, 50" in it.log for it in started), "all the messages")
+    site.api.delete("services/diameter")
 
 
 def test_an_init_container_gives_a_server_its_vip_before_it_starts(site, cleanup):

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use sidelane_api::config::{Mac, Mode, Topology};
+use sidelane_api::config::{Mac, Mode, Protocol, Topology};
 
 use super::trust::{self, Claimant};
 use super::{callers, hand_written};
@@ -10,7 +10,7 @@ use crate::index::Index;
 use crate::index::addresses::Key;
 use crate::model::network::ServiceNetwork;
 use crate::model::network_status::Attachment;
-use crate::model::pod::{Phase, Pod};
+use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::model::selector::Selector;
 use crate::model::service::{Port, Selection, Service, Spec, Target};
 use crate::model::{Notice, Reason, keys, protocol_name};
@@ -143,30 +143,52 @@ impl<'a> Resolved<'a> {
         settings.cluster_ips.iter().chain(granted).copied().collect()
     }
 
-    /// The mode that was asked for, or else dsr unless a port may have to be translated. Pods have
-    /// no say, since a change of mode breaks every connection.
+    /// The mode that was asked for, or else dsr unless something may have to be translated. No
+    /// pod changes it, since a change of mode breaks every connection.
     pub fn mode(&self) -> Mode {
         let asked = self.spec.forwarding.as_ref().and_then(|settings| settings.mode);
         let translates = || match self.spec.selection {
             Selection::HandWritten => self.members.iter().any(|it| self.has_other_ports(it)),
-            _ => self.spec.ports.iter().any(|port| port.target != Target::Number(port.port)),
+            _ => {
+                self.needs_sctp_rewritten()
+                    || self.spec.ports.iter().any(|port| port.target != Target::Number(port.port))
+            }
         };
         let default = || if translates() { Mode::FullNat } else { Mode::Dsr };
         asked.or_else(|| self.kept_mode()).unwrap_or_else(default)
     }
 
-    /// Release 0.1 gave named target ports dsr if all pods agreed. Such a Service stays in dsr.
+    /// The default mode that is recorded, or is to be, where it does not follow from the spec alone.
     pub fn kept_mode(&self) -> Option<Mode> {
         let (spec, record) = (self.spec, &self.service.record);
         let is_named = |port: &Port| matches!(port.target, Target::Named(_));
+        let (has_names, needs_nat) = (spec.ports.iter().any(is_named), self.needs_sctp_rewritten());
         let applies = spec.selection != Selection::HandWritten
             && spec.forwarding.as_ref().is_none_or(|settings| settings.mode.is_none())
-            && spec.ports.iter().any(is_named)
+            && (has_names || needs_nat)
             && spec.ports.iter().all(|it| is_named(it) || it.target == Target::Number(it.port));
-        let all_agree =
-            || !self.members.is_empty() && !self.members.iter().any(|it| self.has_other_ports(it));
-        let inherited = (applies && record.is_inherited && all_agree()).then_some(Mode::Dsr);
-        inherited.or(record.kept_mode.filter(|_| applies))
+        if !applies || record.kept_mode.is_some() {
+            return record.kept_mode.filter(|_| applies);
+        }
+        let has_members = !self.members.is_empty();
+        if record.is_inherited {
+            // Release 0.1 gave dsr to SCTP, and to named target ports if all pods agreed.
+            let all_agree =
+                || has_members && !self.members.iter().any(|it| self.has_other_ports(it));
+            return (!has_names || all_agree()).then_some(Mode::Dsr);
+        }
+        // Pods that set themselves up hold the VIP, and bind it. The first ones decide for good.
+        let holds_vip =
+            |it: &Member| it.pod.is_some_and(|(pod, by)| pod.setup_by(by) == SetupBy::Itself);
+        let first = || if self.members.iter().all(holds_vip) { Mode::Dsr } else { Mode::FullNat };
+        (has_members && !has_names).then(first)
+    }
+
+    /// An SCTP server that binds every address tells its clients of them all, unless NAT replaces
+    /// them. Without tracking there can be no NAT.
+    fn needs_sctp_rewritten(&self) -> bool {
+        self.spec.ports.iter().any(|port| port.protocol == Protocol::Sctp)
+            && self.spec.forwarding.as_ref().is_some_and(|settings| settings.options.tracking())
     }
 
     fn has_other_ports(&self, member: &Member) -> bool {

@@ -21,7 +21,7 @@ pub struct Record {
     version: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grant: Option<Grant>,
-    /// The mode that its pods had given it under release 0.1, where that is not today's default.
+    /// The default mode that release 0.1 gave it, or that its first SCTP pods called for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kept_mode: Option<Mode>,
     /// Whether release 0.1 wrote the status, so that `kept_mode` is yet to be settled.

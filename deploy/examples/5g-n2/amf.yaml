@@ -1,4 +1,5 @@
 # One Service a path. The group sends both paths of an association to one AMF.
+# The AMF listens on all addresses, and the balancer tells base stations only of the VIPs.
 apiVersion: v1
 kind: Service
 metadata:
@@ -47,20 +48,7 @@ spec:
       labels: {app: amf}
       annotations:
         k8s.v1.cni.cncf.io/networks: n2-a,n2-b
-        sidelane.io/backend-setup: self
     spec:
-      # The server binds exactly the two VIPs, so they must be there before it starts.
-      initContainers:
-        - name: vips
-          image: localhost/sidelane:0.1.0
-          command:
-            - sidelane-control
-            - host
-            - --vip=net1=10.1.0.200
-            - --vip=net2=10.2.0.200
-            - --route=172.16.0.0/16=10.1.0.1
-            - --route=172.17.0.0/16=10.2.0.1
-          securityContext: {privileged: true, runAsUser: 0}
       containers:
         # In place of your AMF.
         - name: amf

@@ -1,8 +1,8 @@
 use serde_json::{Value, json};
 use sidelane_api::config::Mode;
 
-use crate::model::keys::VALID;
-use crate::testing::{Kind, World, assert_has, attached, merged};
+use crate::model::keys::{BACKEND_SETUP, VALID};
+use crate::testing::{Kind, World, annotated, assert_has, attached, merged};
 
 fn listening(port: u16) -> Value {
     json!({"spec": {"containers": [{"ports": [{"name": "http", "containerPort": port}]}]}})
@@ -58,4 +58,29 @@ fn unready_pods_take_no_vip_away() {
         world.pod(&format!("web-{host}"), &format!("10.1.0.{host}"), unready());
     }
     assert_eq!((world.forwarded("web").vips, before.len()), (before, 3));
+}
+
+#[test]
+fn sctp_gets_full_nat_unless_its_first_pods_hold_the_vip_or_it_had_dsr_before() {
+    let sctp = json!({"spec": {"ports": [{"port": 38412, "protocol": "SCTP"}]}});
+    let valid = json!({"type": VALID, "status": "True", "reason": "Valid", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    let released = merged(sctp.clone(), json!({"status": {"conditions": [valid]}}));
+    let untracked = merged(sctp.clone(), annotated(json!({"sidelane.io/tracking": "false"})));
+    let set_up_by = |who| annotated(json!({BACKEND_SETUP: who}));
+    for (service, first, later, mode) in [
+        (&sctp, "node", "self", Mode::FullNat),
+        (&sctp, "self", "node", Mode::Dsr),
+        (&released, "node", "node", Mode::Dsr),
+        (&untracked, "node", "node", Mode::Dsr),
+    ] {
+        let mut world = World::new(json!({}));
+        world.service("amf", service.clone());
+        world.settle();
+        world.pod("amf-0", "10.1.0.10", set_up_by(first));
+        assert_eq!(world.forwarded("amf").mode, mode);
+        world.pod("amf-1", "10.1.0.11", set_up_by(later));
+        world.patch(Kind::Pod, "amf-0", Value::Null);
+        world.restart();
+        assert_eq!(world.forwarded("amf").mode, mode);
+    }
 }
