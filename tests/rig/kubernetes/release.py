@@ -109,6 +109,11 @@ class Release:
         values |= {"controller": ROLE, "node": ROLE, "serviceNetworks": {"routed": ROUTED}}
         values["balancers"] = {"lan": {**BALANCER, **balancer}}
         helm(self.cluster, verb, "sidelane", CHART, *flags, **values)
+        # Helm waits only for as many pods as an update must keep: one balancer, and no node role.
+        for workload in ("deployment/sidelane-balancer-lan", "daemonset/sidelane-node"):
+            self.cluster.kubectl(
+                "rollout", "status", "-n", SYSTEM, workload, f"--timeout={ROLLOUT}s"
+            )
 
     def balancers(self) -> dict[str, Object]:
         pods = self.system.items("pods?labelSelector=sidelane.io/balancer=lan")
