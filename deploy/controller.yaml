@@ -34,6 +34,14 @@ spec:
           ports: [{name: metrics, containerPort: 9465}]
           env:
             - {name: SIDELANE_LOG_FORMAT, value: text}
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 10
           resources:
             requests:
               cpu: 20m
@@ -46,10 +54,3 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
----
-# The controller would make this itself, but then it would outlast the installation.
-apiVersion: coordination.k8s.io/v1
-kind: Lease
-metadata:
-  name: sidelane-controller
-  namespace: "sidelane-system"

@@ -34,6 +34,14 @@ spec:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: SIDELANE_LOG_FORMAT, value: text}
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 10
           resources:
             requests:
               cpu: 10m

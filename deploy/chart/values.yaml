@@ -5,6 +5,8 @@ image:
   repository: localhost/sidelane
   # The chart's appVersion by default.
   tag: ""
+  # As sha256:..., in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -23,6 +25,7 @@ controller:
   extraArgs: []
   resources:
     requests: {cpu: 20m, memory: 64Mi}
+  podAnnotations: {}
   nodeSelector: {}
   tolerations: []
   priorityClassName: ""
@@ -34,6 +37,7 @@ node:
   log: ""
   resources:
     requests: {cpu: 10m, memory: 32Mi}
+  podAnnotations: {}
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
   priorityClassName: ""
@@ -51,7 +55,7 @@ serviceNetworks: {}
 
 # The balancers, by name. Each has `networks`, and any key of balancerDefaults, which it replaces.
 #   n2:
-#     networks: [{serviceNetwork: n2, attachment: telco/n2-sriov, resource: intel.com/n2}]
+#     networks: [{serviceNetwork: n2, attachment: sidelane-system/n2, resource: intel.com/n2}]
 balancers: {}
 
 balancerDefaults:
@@ -70,7 +74,7 @@ balancerDefaults:
   # For each of the other containers.
   sidecarResources: {cpu: 200m, memory: 256Mi}
   sync: true
-  # A Secret of yours, with the entry `key`. Without one, the chart makes one.
+  # A Secret of yours, with the entry `key`. Without one, the replicas make a key.
   syncSecret: ""
   bgp: false
   # Keys of the dataplane's configuration file, such as `connections` and `hash_seed`.

@@ -8,6 +8,7 @@ import pytest
 
 from rig import ROOT, wait_for
 from rig.kubernetes.chart import CHART, accept_attachments, documents, run_helm
+from rig.kubernetes.cluster import SYSTEM
 from rig.kubernetes.site import EXAMPLES
 from rig.kubernetes.tenant import Tenant
 
@@ -56,6 +57,8 @@ def test_every_value_is_in_the_manual():
         ({"networks": [LAN], "replica": 3}, "replica"),
         ({"replicas": 3}, "networks"),
         ({"networks": [{**LAN, "attachment": "lan"}]}, "attachment"),
+        ({"networks": [{**LAN, "mac": "01:00:5e:00:00:01"}], "replicas": 1}, "mac"),
+        ({"networks": [{**LAN, "ips": ["10.1.0.2/24"]}]}, "set `replicas: 1`"),
         ({"networks": [LAN], "kind": "StatefulSet"}, "DaemonSet"),
         ({"networks": [LAN], "hugePages": "1GB"}, "hugePages"),
         ({"networks": [LAN], "settings": {"services": []}}, "services"),
@@ -65,6 +68,53 @@ def test_a_mistaken_value_is_refused_by_name(values, word):
     done = template(balancers={"a": values})
     assert done.returncode != 0
     assert word in done.stderr
+
+
+def test_an_attachment_that_the_network_does_not_list_is_refused():
+    networks = {"lan": {"attachments": ["default/other"]}}
+    done = template(serviceNetworks=networks, balancers={"a": {"networks": [LAN]}})
+    assert "does not list the attachment default/lan" in done.stderr
+
+
+def test_an_attachment_is_asked_for_by_name_and_with_its_addresses():
+    fixed = {"ips": ["10.1.0.2/24", "fd00:1::2/64"], "mac": "02:00:00:00:00:02"}
+    spec = balancer(networks=[{**LAN, **fixed}], replicas=1)["Deployment"]["spec"]
+    asked = json.loads(spec["template"]["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"])
+    assert asked == [{"namespace": "default", "name": "lan", "interface": "sidelane1", **fixed}]
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+
+
+def test_every_pod_takes_a_digest_and_annotations_and_has_probes():
+    digest, notes = f"sha256:{'0' * 64}", {"podAnnotations": {"example.com/team": "core"}}
+    balancers = {"a": {"networks": [LAN], **notes}}
+    done = template(image={"digest": digest}, controller=notes, node=notes, balancers=balancers)
+    made = documents(done.stdout)
+    pods = [it["spec"]["template"] for it in made if it["kind"] in ("Deployment", "DaemonSet")]
+    assert len(pods) == 3
+    for pod in pods:
+        assert pod["metadata"]["annotations"]["example.com/team"] == "core"
+        [main] = pod["spec"]["containers"]
+        assert main["image"] == f"localhost/sidelane@{digest}"
+        assert {"livenessProbe", "readinessProbe"} <= set(main)
+    # Argo CD leaves these out.
+    assert "Lease" not in {it["kind"] for it in made}
+
+
+@pytest.mark.parametrize("example", ["5g-n2", "macvlan", "memif"])
+def test_namespace_isolation_admits_an_examples_balancer(example):
+    files = [file for file in (EXAMPLES / example).iterdir() if file.name != "values.yaml"]
+    everything = [each for file in files for each in documents(file.read_text())]
+    names = {
+        (it["kind"], it["metadata"].get("namespace"), it["metadata"]["name"]) for it in everything
+    }
+    [pod] = (
+        it["spec"]["template"]
+        for it in everything
+        if it["metadata"]["name"].startswith("sidelane-balancer") and "template" in it["spec"]
+    )
+    for asked in json.loads(pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"]):
+        assert asked["namespace"] in (SYSTEM, "default")
+        assert ("NetworkAttachmentDefinition", asked["namespace"], asked["name"]) in names
 
 
 def test_replicas_keep_apart_and_stop_one_at_a_time():

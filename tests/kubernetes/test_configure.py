@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import yaml
 from rig import binary, wait_for
 from rig.balancer import Balancer
 from rig.kubernetes import objects
-from rig.kubernetes.chart import accept_attachments
+from rig.kubernetes.chart import CHART, accept_attachments, documents, run_helm
 from rig.kubernetes.cluster import SYSTEM
 from rig.peers import Load, load_service
 
@@ -37,6 +38,10 @@ class Pod:
         notes = objects.network_status(f"{self.tenant.name}/lan", *addresses, mac=MAC, **more)
         self.api.patch(f"pods/{self.name}", {"metadata": {"annotations": notes}})
 
+    def annotate(self, notes):
+        notes = {key: it if isinstance(it, str) else json.dumps(it) for key, it in notes.items()}
+        self.api.patch(f"pods/{self.name}", {"metadata": {"annotations": notes}})
+
     def define(self, config, **notes):
         definition = {
             "apiVersion": "k8s.cni.cncf.io/v1",
@@ -46,14 +51,15 @@ class Pod:
         }
         self.tenant.cluster.kubectl("apply", "-f", "-", stdin=json.dumps(definition))
 
-    def start(self, *flags):
+    def start(self, *flags, output=None):
         cluster = self.tenant.cluster
         environment = [
             f"KUBECONFIG={cluster.kubeconfig('sidelane-agent')}",
             f"POD_NAME={self.name}",
             f"POD_NAMESPACE={SYSTEM}",
         ]
-        command = [binary("sidelane-control"), "configure", "--output", self.directory, *flags]
+        output = output or self.directory
+        command = [binary("sidelane-control"), "configure", "--output", output, *flags]
         return cluster.switch.start("env", *environment, *command)
 
     def configure(self, *flags):
@@ -61,10 +67,13 @@ class Pod:
         assert process.wait() == 0, process.log
         return yaml.safe_load((self.directory / "sidelane.yaml").read_text())
 
+    def render(self):
+        flags = ["--network", self.tenant.name, f"--addresses-from={self.directory}/addresses.json"]
+        return self.tenant.run_render("--json", *flags)
+
     def addresses(self):
         """As an agent would push them."""
-        flags = ["--network", self.tenant.name, f"--addresses-from={self.directory}/addresses.json"]
-        done = self.tenant.run_render("--json", *flags)
+        done = self.render()
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)["networks"][0]["addresses"]
 
@@ -122,6 +131,85 @@ def test_a_vf_gets_its_subnets_and_mtu_from_what_the_cluster_knows(pod, tenant):
     pod.attach("10.7.0.11", "fd00:7::11", device=PCI)
     assert pod.configure()["ports"] == [{"name": "net1", "device": "0000:3b:02.1", "mtu": 9000}]
     assert pod.addresses() == ["10.7.0.11/23", "fd00:7::11/64"]
+
+
+def test_userspace_cni_names_the_socket_in_annotations_of_its_own(pod, tenant):
+    def data(sandbox):
+        memif = {"role": "slave", "mode": "ethernet", "socketfile": f"memif-{sandbox}-net1.sock"}
+        config = {"iftype": "memif", "netType": "interface", "memif": memif, "vhost": {}}
+        result = {"ips": [{"address": "10.4.0.11/23"}]}
+        return {"containerId": sandbox, "ifName": "net1", "config": config, "ipResult": result}
+
+    tenant.network()
+    pod.annotate(
+        {
+            **objects.network_status(f"{tenant.name}/lan", "10.4.0.11"),
+            "userspace/configuration-data": [data("earlier"), data("0958c8871b32")],
+            "userspace/mapped-dir": f"{pod.directory}/",
+        }
+    )
+    tables = {"networks": [{"name": "a", "announce": "none"}], "services": [load_service([1])]}
+    config, path = pod.configure(), pod.directory / "memif-0958c8871b32-net1.sock"
+    assert pod.addresses() == ["10.4.0.11/23"]
+    with Load(path, "--flows", "256"), Balancer({**config, **tables}) as balancer:
+        balancer.wait_until_ready()
+        wait_for(lambda: balancer.totals()["received"] > 100, "traffic")
+
+
+@pytest.mark.parametrize("interface", [None, "sidelane1"])
+def test_a_default_network_of_multus_is_left_alone(pod, tenant, interface):
+    other = {"type": "pci", "pci": {"pci-address": "0000:01:00.1"}}
+    management = {"name": "kube-system/mgmt", "interface": "net1", "device-info": other}
+    ours = {"name": f"{tenant.name}/lan", "interface": interface or "net2", "device-info": PCI}
+    request = f"{tenant.name}/lan" + (f"@{interface}" if interface else "")
+    pod.annotate({"k8s.v1.cni.cncf.io/networks": request, objects.NETWORK_STATUS: [management]})
+    refused = pod.start("--wait", "0")
+    assert refused.wait() == 1
+    assert f"no interface for {tenant.name}/lan" in refused.log
+    pod.annotate({objects.NETWORK_STATUS: [management, ours]})
+    assert pod.configure()["ports"] == [{"name": "net1", "device": "0000:3b:02.1"}]
+
+
+def test_a_network_is_not_served_on_an_attachment_that_it_does_not_list(pod, tenant):
+    tenant.network(attachments=[f"{tenant.name}/other"])
+    pod.attach("10.7.0.11/24", device=PCI)
+    pod.configure()
+    refused = pod.render()
+    assert refused.returncode == 2
+    assert f"does not list the balancer's attachment {tenant.name}/lan" in refused.stderr
+    listed = {"spec": {"attachments": [f"{tenant.name}/lan"]}}
+    tenant.cluster.api.patch(f"servicenetworks/{tenant.name}", listed)
+    assert pod.addresses() == ["10.7.0.11/24"]
+
+
+def test_replicas_that_start_together_agree_on_a_key_that_no_render_changes(pod, tenant):
+    networks = [{"serviceNetwork": "lan", "attachment": "default/lan"}]
+    values = {"balancers": {tenant.name: {"networks": networks}}}
+    arguments = ["template", "sidelane", CHART, "--kube-version=1.34.0"]
+    first, second = (run_helm(*arguments, values=values).stdout for _ in range(2))
+    assert first == second
+    secret = f"sidelane-balancer-{tenant.name}"
+    ours = [it for it in documents(first) if it["metadata"]["name"] == secret]
+    access = yaml.safe_dump_all(it for it in ours if it["kind"].startswith(("Secret", "Role")))
+    pod.attach(device=PCI)
+    may = ["auth", "can-i", f"-n={SYSTEM}", f"--as=system:serviceaccount:{SYSTEM}:sidelane-agent"]
+
+    def has_access():
+        with suppress(ChildProcessError):
+            return tenant.cluster.kubectl(*may, "patch", f"secrets/{secret}")
+
+    keys = set()
+    for _ in range(2):
+        tenant.cluster.kubectl("apply", "-f", "-", stdin=access)
+        wait_for(has_access, "the role to count")
+        places = [Path(tempfile.mkdtemp(dir=pod.directory)) for _ in range(3)]
+        replicas = [
+            pod.start(f"--sync-secret={secret}", f"--sync-key-file={it}/key", output=it)
+            for it in places
+        ]
+        assert [replica.wait() for replica in replicas] == [0] * 3
+        keys |= {(it / "key").read_bytes() for it in places}
+    assert [len(key) for key in keys] == [64]
 
 
 def test_without_device_info_the_device_plugins_variable_names_the_device(pod):

@@ -140,9 +140,9 @@ def test_uninstalling_leaves_nothing_stuck(release):
     for program in ("sidelane", "sidelane-control", "bird"):
         assert release.processes(program) == []
     kinds = "all,secrets,leases,pdb,serviceaccounts,roles,rolebindings,servicenetworks"
-    assert cluster.kubectl("get", "-n", SYSTEM, "-oname", kinds).split() == [
-        "serviceaccount/default"
-    ]
+    left = ["get", "-n", SYSTEM, "-oname", kinds]
+    # Kubernetes collects the Lease once its owner is gone.
+    wait_for(lambda: cluster.kubectl(*left).split() == ["serviceaccount/default"], "the rest to go")
     assert "sidelane" not in cluster.kubectl("get", "-oname", "clusterroles,clusterrolebindings")
     # On a busy machine the farewell may be lost, and the route then lasts for the hold time.
     wait_for(lambda: "bird" not in release.router.ip("route"), "the routes to go")

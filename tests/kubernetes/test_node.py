@@ -114,6 +114,18 @@ def test_a_tunnels_far_end_is_set_up_or_the_missing_module_is_named(pod):
         assert "sl-ipip-" in host.ip("link")
 
 
+def test_the_probes_of_the_node_role_pass(twice):
+    def is_ready(pod):
+        return any(it["ready"] for it in pod["status"].get("containerStatuses", ()))
+
+    system = twice[0].cluster.api.within(SYSTEM)
+    [pod] = wait_for(lambda: [*filter(is_ready, system.items("pods"))], "a ready node role")
+    for probe in ("livenessProbe", "readinessProbe"):
+        path = pod["spec"]["containers"][0][probe]["httpGet"]["path"]
+        address = f"{pod['status']['podIP']}:9465"
+        assert twice[0].cluster.switch.http_get(address, path) == (200, "ok\n")
+
+
 def test_a_new_node_role_undoes_what_the_last_one_did(pod):
     tenant, host = pod
     publish(tenant, "a", "red", "192.0.2.20")

@@ -57,7 +57,9 @@ impl LinkOptions {
                 InvalidInput(format!("--addresses-from {}: {error}; {remedy}", path.display()))
             })?;
             for name in &self.network {
-                if let Some(link) = links.get_mut(name).filter(|link| link.addresses.is_empty()) {
+                let Some(link) = links.get_mut(name) else { continue };
+                link.attachment = found.attachment(link.port.as_deref());
+                if link.addresses.is_empty() {
                     link.addresses = found.take(link.port.as_deref());
                 }
             }

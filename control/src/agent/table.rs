@@ -166,7 +166,9 @@ impl Table {
         let mut wanted = Vec::new();
         for (name, link) in links {
             match index.networks.get(&Name::new("", name)) {
-                Some(it) => wanted.push((forwarding::network(it, link), it.created)),
+                Some(it) => {
+                    wanted.push((forwarding::network(it, link), it.created, link.misfit(it)))
+                }
                 None => {
                     let remedy = "create it, or correct --network";
                     self.absent.push(format!("there is no ServiceNetwork {name}; {remedy}"));
@@ -174,16 +176,17 @@ impl Table {
             }
         }
         // A contested place stays with its holder, which after our restart only the dataplane knows.
-        wanted.sort_by_cached_key(|(network, created)| {
+        wanted.sort_by_cached_key(|(network, created, _)| {
             let carried = ports.is_some_and(|ports| ports.carried(network));
             (!self.holds_place(network), !carried, *created)
         });
         let mut networks = Vec::new();
-        for (mut network, _) in wanted {
+        for (mut network, _, foreign) in wanted {
             let without_bgp = bgp::fit(&mut network, &networks);
             self.refused.extend(without_bgp.map(|notice| (network.name.clone(), notice)));
             let invalid = validate::networks(std::slice::from_ref(&network)).into_iter().next();
-            let Some(problem) = invalid.or_else(|| ports?.misfit(&network, &networks)) else {
+            let Some(problem) = foreign.or(invalid).or_else(|| ports?.misfit(&network, &networks))
+            else {
                 networks.push(network);
                 continue;
             };

@@ -14,6 +14,7 @@ use tracing::{info, warn};
 
 use super::write::{Error, request};
 use crate::model::{Labels, Name};
+use crate::probes;
 
 pub const ELECTION: &str = "sidelane-controller";
 const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
@@ -48,6 +49,8 @@ pub struct Lease {
     duration: Duration,
     /// The version last seen, and since when.
     seen: Option<(Value, Instant)>,
+    /// The reference by which Kubernetes deletes the lease along with our service account.
+    owner: Option<Value>,
 }
 
 impl Lease {
@@ -59,8 +62,19 @@ impl Lease {
         duration: Duration,
     ) -> Self {
         let (namespace, name) = (name.namespace.to_string(), name.name.to_string());
-        let (annotations, fallback, seen) = Default::default();
-        Self { client, namespace, name, labels, annotations, fallback, identity, duration, seen }
+        let (annotations, fallback, seen, owner) = Default::default();
+        Self {
+            client,
+            namespace,
+            name,
+            labels,
+            annotations,
+            fallback,
+            identity,
+            duration,
+            seen,
+            owner,
+        }
     }
 
     /// The lease of the controllers' election, by default in the pod's own namespace.
@@ -81,9 +95,13 @@ impl Lease {
         info!("waiting for the lease {}/{}", self.namespace, self.name);
         loop {
             let asked = Instant::now();
+            probes::beat(self.duration);
+            if self.owner.is_none() {
+                self.owner = self.own_account().await;
+            }
             match self.claim().await {
                 Ok(true) => return asked,
-                Ok(false) | Err(Error::Conflict) => {}
+                Ok(false) | Err(Error::Conflict) => probes::set_ready(),
                 Err(Error::NotFound) if let Some(fallback) = self.fallback.take() => {
                     info!("there is no namespace {}; using {fallback}", self.namespace);
                     self.namespace = fallback.into();
@@ -100,6 +118,7 @@ impl Lease {
     /// Renews the lease, and returns when we may no longer act as the leader.
     pub async fn hold(&mut self, mut renewed: Instant) {
         loop {
+            probes::beat(self.duration);
             let (pause, deadline) = (self.duration / 8, renewed + self.duration * 2 / 3);
             let renewal = async {
                 sleep(pause).await;
@@ -157,7 +176,24 @@ impl Lease {
         if !self.annotations.is_empty() {
             lease["metadata"]["annotations"] = json!(self.annotations);
         }
+        if let Some(owner) = &self.owner {
+            lease["metadata"]["ownerReferences"] = json!([owner]);
+        }
         self.call(method, Some(&lease)).await.map(|_| true)
+    }
+
+    /// `None` unless we run as a service account of the lease's namespace.
+    async fn own_account(&self) -> Option<Value> {
+        let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+        let review: Value =
+            request(&self.client, Method::POST, path, "application/json", Some(&json!({})))
+                .await
+                .ok()?;
+        let user = &review["status"]["userInfo"];
+        let prefix = format!("system:serviceaccount:{}:", self.namespace);
+        let (name, uid) =
+            (user["username"].as_str()?.strip_prefix(&prefix)?, user["uid"].as_str()?);
+        Some(json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": name, "uid": uid}))
     }
 
     async fn call(&self, method: Method, body: Option<&Value>) -> Result<Value, Error> {

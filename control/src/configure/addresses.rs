@@ -1,4 +1,4 @@
-//! The file in which `configure` leaves each port's addresses for the agent.
+//! The file in which `configure` leaves each port's addresses and attachment for the agent.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,17 +7,21 @@ use anyhow::ensure;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::model::Name;
+
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub struct Addresses {
     version: u32,
     ports: BTreeMap<String, Vec<IpNet>>,
+    #[serde(default)]
+    attachments: BTreeMap<String, String>,
 }
 
 impl Default for Addresses {
     fn default() -> Self {
-        Self { version: VERSION, ports: BTreeMap::new() }
+        Self { version: VERSION, ports: BTreeMap::new(), attachments: BTreeMap::new() }
     }
 }
 
@@ -32,8 +36,16 @@ impl Addresses {
         self.ports.get(port).map_or(&[], Vec::as_slice)
     }
 
-    pub fn insert(&mut self, port: String, addresses: Vec<IpNet>) {
-        self.ports.insert(port, addresses);
+    pub fn insert(&mut self, port: &str, attachment: &Name, addresses: Vec<IpNet>) {
+        self.ports.insert(port.into(), addresses);
+        self.attachments.insert(port.into(), attachment.to_string());
+    }
+
+    /// `None` means the only port.
+    pub fn attachment(&self, port: Option<&str>) -> Option<Name> {
+        let only = self.attachments.keys().next().filter(|_| self.attachments.len() == 1);
+        let found = self.attachments.get(port.or(only.map(String::as_str))?)?;
+        Some(Name::parse(found, ""))
     }
 
     /// Gives a port's addresses to the first who asks. `None` means the only port.

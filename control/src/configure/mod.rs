@@ -4,8 +4,10 @@
 //! What it writes outlasts the containers, so a dataplane restarts without the API server.
 
 pub mod addresses;
+mod choice;
 mod memory;
 mod port;
+mod sync_key;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,10 +21,11 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use self::addresses::Addresses;
+use self::choice::Chosen;
 use self::memory::Limits;
 use self::port::Evidence;
 use crate::cluster::write::{Error, request};
-use crate::model::network_status::{self, Attachment};
+use crate::model::network_status;
 use crate::model::{Labels, Name, joined, keys};
 use crate::setup::relay::{self, Links};
 use crate::{InvalidInput, cluster, files, setup};
@@ -43,6 +46,12 @@ pub struct Options {
     /// Where to write sidelane.yaml, for the dataplane, and addresses.json, for the agent
     #[arg(long, value_name = "DIR", default_value = "/etc/sidelane")]
     output: PathBuf,
+    /// A Secret of this namespace whose `key` is copied to --sync-key-file; if it has none, it gets one
+    #[arg(long, value_name = "NAME")]
+    sync_secret: Option<String>,
+    /// Where the dataplane reads the key of flow sync
+    #[arg(long, value_name = "FILE", default_value = "/etc/sidelane-sync/key")]
+    sync_key_file: PathBuf,
     /// How long to wait for the pod's network-status
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     wait: u16,
@@ -62,31 +71,36 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut overrides = port_overrides(config.remove("ports"))?;
     let (mut ports, mut addresses, mut handovers) = (Vec::new(), Addresses::default(), Vec::new());
     let mut links = Links::open()?;
-    for (number, (attachment, status)) in (1..).zip(&attachments) {
-        let name = attachment.interface.clone().unwrap_or_else(|| format!("net{number}"));
-        let held = setup::addresses_on(&name)?;
+    for (number, Chosen { port: name, interface, attachment, status }) in (1..).zip(&attachments) {
+        let held = setup::addresses_on(interface)?;
         let evidence = Evidence {
+            interface,
             attachment,
             status,
             definition: get(&client, &definition_path(&attachment.network)).await?,
             networks: networks["items"].as_array().map_or(&[], Vec::as_slice),
-            kernel: held.is_some().then(|| links.kind(&name)).transpose()?,
+            kernel: held.is_some().then(|| links.kind(interface)).transpose()?,
             driver: status["device-info"]["pci"]["pci-address"].as_str().and_then(pci_driver),
-            known: [held.as_deref().unwrap_or_default(), earlier.of(&name)].concat(),
+            known: [held.as_deref().unwrap_or_default(), earlier.of(name)].concat(),
         };
-        let given = overrides.iter().position(|port| port["name"] == name);
+        let given = overrides.iter().position(|port| port["name"] == *name);
         let given = given.map(|at| overrides.remove(at)).unwrap_or_default();
-        let port = evidence.port(&name, number, given).map_err(|cause| {
-            InvalidInput(format!("attachment {} ({name}): {cause}", attachment.network))
+        let port = evidence.port(name, number, given).map_err(|cause| {
+            InvalidInput(format!("attachment {} ({interface}): {cause}", attachment.network))
         })?;
         let own = evidence.addresses();
         info!("port {name} is {}, with the addresses [{}]", port["device"], joined(&own));
         if let Some(mut addresses) = held {
             addresses.retain(|address| own.contains(address));
             let relay = (port["device"] == relay::dataplane_end(number)).then_some(number);
-            handovers.push(Handover { interface: name.clone(), addresses, relay });
+            handovers.push(Handover {
+                port: name.clone(),
+                interface: interface.clone(),
+                addresses,
+                relay,
+            });
         }
-        addresses.insert(name, own);
+        addresses.insert(name, &attachment.network, own);
         ports.push(port);
     }
     // What is left names a device of its own.
@@ -99,6 +113,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         info!("the table holds {connections} connections");
     }
 
+    if let Some(secret) = &options.sync_secret {
+        sync_key::fetch(&client, &Name::new(&name.namespace, secret), &options.sync_key_file)
+            .await?;
+    }
     write(&options.output.join("sidelane.yaml"), &serde_saphyr::to_string(&config)?)?;
     write(&addresses_file, &serde_json::to_string(&addresses)?)?;
     handovers.iter().try_for_each(|handover| handover.carry_out(&mut links))
@@ -106,6 +124,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 /// A kernel interface that becomes the dataplane's.
 struct Handover {
+    port: String,
     interface: String,
     addresses: Vec<IpNet>,
     /// The attachment's number, if it is relayed.
@@ -114,7 +133,7 @@ struct Handover {
 
 impl Handover {
     fn carry_out(&self, links: &mut Links) -> anyhow::Result<()> {
-        let name = &self.interface;
+        let (port, name) = (&self.port, &self.interface);
         let failed = || format!("cannot take {name} from the kernel (run as root, with NET_ADMIN)");
         links.stop_forwarding(name).with_context(failed)?;
         // The kernel sees every frame too, and would reset the connections that NAT makes.
@@ -125,18 +144,18 @@ impl Handover {
         links.relay(name, number).with_context(|| {
             format!(
                 "cannot relay {name} (the node needs the modules veth, sch_ingress, cls_u32 and \
-                 act_mirred; to do without, set `ports: [{{name: {name}, device: {name}}}]`)"
+                 act_mirred; to do without, set `ports: [{{name: {port}, device: {port}}}]`)"
             )
         })
     }
 }
 
-/// The pod, and each of its attachments with its entry in `network-status`.
+/// The pod, and the attachments that it has asked for.
 async fn attached_pod(
     client: &kube::Client,
     name: &Name,
     seconds: u16,
-) -> anyhow::Result<(Value, Vec<(Attachment, Value)>)> {
+) -> anyhow::Result<(Value, Vec<Chosen>)> {
     let path = format!("/api/v1/namespaces/{}/pods/{}", name.namespace, name.name);
     let deadline = Instant::now() + Duration::from_secs(seconds.into());
     let mut told = false;
@@ -151,12 +170,15 @@ async fn attached_pod(
         let attachments = network_status::read_with(&annotations, &name.namespace, keep)
             .transpose()
             .map_err(|cause| anyhow!("the pod's network-status cannot be read: {cause}"))?;
-        if let Some(attachments) = attachments.filter(|found| !found.is_empty()) {
-            return Ok((pod, attachments));
-        }
+        let requests = network_status::requests(&annotations, &name.namespace);
+        let missing = match choice::choose(requests, attachments.unwrap_or_default()) {
+            Ok(chosen) if !chosen.is_empty() => return Ok((pod, chosen)),
+            Ok(_) => "secondary network".into(),
+            Err(network) => format!("interface for {network}"),
+        };
         if Instant::now() >= deadline {
             bail!(
-                "pod {name} has no secondary network in its network-status; check that Multus \
+                "pod {name} has no {missing} in its network-status; check that Multus \
                  runs on this node, and that the annotation {} names an attachment",
                 keys::NETWORK_REQUESTS
             );

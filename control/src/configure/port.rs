@@ -15,6 +15,7 @@ const SHARING_DRIVERS: [&str; 1] = ["mlx5_core"];
 
 /// All that is known of an attachment.
 pub struct Evidence<'a> {
+    pub interface: &'a str,
     pub attachment: &'a Attachment,
     /// Its entry in `network-status`.
     pub status: &'a Value,
@@ -39,11 +40,14 @@ impl Evidence<'_> {
         mut given: Map<String, Value>,
     ) -> Result<Map<String, Value>, String> {
         given.insert("name".into(), name.into());
-        if !given.contains_key("device") {
+        if given.get("device").is_some_and(|device| device == name) {
+            // Settings know an interface by its port's name.
+            given.insert("device".into(), self.interface.into());
+        } else if !given.contains_key("device") {
             let mut device = self.device(name)?;
-            if device == name && self.kernel == Some(LinkKind::Software) {
+            if device == self.interface && self.kernel == Some(LinkKind::Software) {
                 device = relay::dataplane_end(number);
-                given.insert("relayed_from".into(), name.into());
+                given.insert("relayed_from".into(), self.interface.into());
             }
             given.insert("device".into(), device.into());
         }
@@ -94,12 +98,12 @@ impl Evidence<'_> {
                 Err("an ipvlan gets no traffic for VIPs; give the balancer a macvlan or a VF"
                     .into())
             }
-            _ if self.kernel.is_some() && !self.shares_device() => Ok(name.into()),
+            _ if self.kernel.is_some() && !self.shares_device() => Ok(self.interface.into()),
             "pci" => field("pci-address").map(String::from),
             "" => self.plugin_variable().ok_or_else(|| {
                 format!(
                     "it has no kernel interface, no device-info and no device plugin's resource; \
-                     annotate it with {RESOURCE_NAME}, or give the port a `device`"
+                     annotate it with {RESOURCE_NAME}, give userspace-cni a `kubeconfig`, or give the port a `device`"
                 )
             }),
             _ => Err(format!("sidelane cannot drive a {kind} device; give the port a `device`")),
@@ -201,6 +205,7 @@ mod tests {
             ("iavf", true, "net1"),
         ] {
             let evidence = Evidence {
+                interface: "net1",
                 attachment: &attachment,
                 status: &status,
                 definition: Value::Null,

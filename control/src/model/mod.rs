@@ -23,6 +23,7 @@ pub mod service;
 pub mod settings;
 pub mod slice;
 pub mod survey;
+mod userspace;
 
 use std::collections::BTreeMap;
 use std::fmt;

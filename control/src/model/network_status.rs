@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde_json::Value;
 use sidelane_api::config::Mac;
 
-use super::{Labels, Name, is_routable, keys, parse_address};
+use super::{Labels, Name, is_routable, keys, parse_address, userspace};
 
 /// One secondary interface of a pod.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,12 +31,13 @@ pub fn read_with<T>(
 ) -> Option<Result<Vec<T>, String>> {
     let mut texts = keys::NETWORK_STATUS.iter().filter_map(|key| annotations.get(*key));
     let text = texts.find(|text| !text.trim().is_empty())?;
-    let entries = match serde_json::from_str(text) {
+    let mut entries = match serde_json::from_str(text) {
         Ok(Value::Array(entries)) => entries,
         Ok(entry @ Value::Object(_)) => vec![entry],
         Ok(_) => return Some(Err("it is not a list".into())),
         Err(error) => return Some(Err(format!("it is not JSON ({error})"))),
     };
+    userspace::complete(&mut entries, annotations);
     let requests = || requests(annotations, namespace);
     let secondary = entries.iter().filter(|entry| entry["default"] != true);
     let kept = |entry| Ok(attachment(entry, namespace, requests)?.map(|it| keep(it, entry)));
@@ -86,7 +87,7 @@ fn attachment(
 }
 
 /// The interfaces that the pod asked for, with their networks.
-fn requests(annotations: &Labels, namespace: &str) -> Vec<(String, Name)> {
+pub fn requests(annotations: &Labels, namespace: &str) -> Vec<(String, Name)> {
     let Some(text) = annotations.get(keys::NETWORK_REQUESTS) else { return Vec::new() };
     let listed = serde_json::from_str::<Vec<Value>>(text);
     let asked: Vec<(Option<&str>, Name)> = match &listed {

@@ -6,9 +6,13 @@
 {{- $attachments := list }}{{ $ports := dict }}{{ $devices := dict }}
 {{- range $b.networks }}
   {{- if not (hasKey $ports .attachment) }}
-    {{- $attachments = append $attachments .attachment }}
+    {{- /* By name, since Multus gives net1 to the first of its defaultNetworks. */}}
+    {{- $request := dict "namespace" (dir .attachment) "name" (base .attachment) "interface" (print "sidelane" (add1 (len $attachments))) }}
+    {{- $attachments = append $attachments (merge $request (pick . "ips" "mac")) }}
     {{- $_ := set $ports .attachment (print "net" (len $attachments)) }}
     {{- with .resource }}{{ $_ := set $devices . (add1 (get $devices . | default 0)) }}{{ end }}
+  {{- else if or .ips .mac }}
+    {{- fail (printf "balancer %s: give `ips` and `mac` with the first network that has the attachment %s" $b.name .attachment) }}
   {{- end }}
 {{- end }}
 
@@ -20,6 +24,7 @@
 {{- end }}
 
 {{- $settings := deepCopy $b.settings }}
+{{- $fetchesKey := and $b.sync (not $b.syncSecret) }}
 {{- if and $b.sync (not $settings.sync) }}
   {{- $_ := set $settings "sync" (dict "listen" "[::]:7946" "secret_file" "/etc/sidelane-sync/key") }}
 {{- end -}}
@@ -30,7 +35,7 @@ metadata:
     sidelane.io/balancer: {{ quote $b.name }}
     {{- with $b.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
   annotations:
-    k8s.v1.cni.cncf.io/networks: {{ join "," $attachments | quote }}
+    k8s.v1.cni.cncf.io/networks: {{ toJson $attachments | quote }}
     kubectl.kubernetes.io/default-container: dataplane
     {{- with $b.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
@@ -61,6 +66,9 @@ spec:
         - configure
         - --settings
         - {{ toJson $settings | quote }}
+        {{- if $fetchesKey }}
+        - --sync-secret={{ $b.fullName }}
+        {{- end }}
       env:
         {{- include "sidelane.ownPod" $root | nindent 8 }}
         {{- include "sidelane.logging" (list $root $b) | nindent 8 }}
@@ -68,6 +76,9 @@ spec:
       {{- include "sidelane.rootWith" (list "NET_ADMIN") | nindent 6 }}
       volumeMounts:
         - {name: config, mountPath: /etc/sidelane}
+        {{- if $fetchesKey }}
+        - {name: sync, mountPath: /etc/sidelane-sync}
+        {{- end }}
         - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
     # As sidecars, these run on until the dataplane has handed its traffic over.
     - name: agent
@@ -174,7 +185,9 @@ spec:
           - configMap: {name: kube-root-ca.crt}
           - downwardAPI:
               items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
-    {{- if $b.sync }}
+    {{- if $fetchesKey }}
+    - {name: sync, emptyDir: {medium: Memory}}
+    {{- else if $b.sync }}
     - {name: sync, secret: {secretName: {{ quote $b.syncSecret }}, defaultMode: 256}}
     {{- end }}
     {{- if and $b.bgp (not $b.privileged) }}

@@ -1,6 +1,8 @@
 {{/* The image of a container. Takes the root. */}}
 {{- define "sidelane.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $version := print ":" (.Values.image.tag | default .Chart.AppVersion) }}
+{{- with .Values.image.digest }}{{ $version = print "@" . }}{{ end -}}
+image: {{ print .Values.image.repository $version | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
@@ -30,6 +32,18 @@ priorityClassName: {{ quote . }}
 {{- with (index . 1).log }}
 - {name: RUST_LOG, value: {{ quote . }}}
 {{- end }}
+{{- end }}
+
+{{/* The probes of the controller and the node role. */}}
+{{- define "sidelane.probes" -}}
+livenessProbe:
+  httpGet: {path: /livez, port: metrics}
+  timeoutSeconds: 10
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 10
 {{- end }}
 
 {{/* The security context of a container that needs no privilege. */}}

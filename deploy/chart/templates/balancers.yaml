@@ -5,19 +5,50 @@
 {{- range $key, $value := $values }}{{ $_ := set $b $key $value }}{{ end }}
 {{- end }}
 {{- $isDeployment := eq $b.kind "Deployment" }}
-{{- $_ := set $b "surge" (or $b.surge (and $isDeployment (eq (int $b.replicas) 1))) }}
+{{- $isFixed := false }}
+{{- range $b.networks }}
+{{- if or .ips .mac }}{{ $isFixed = true }}{{ end }}
+{{- $network := get $.Values.serviceNetworks .serviceNetwork }}
+{{- if and $network (not (has .attachment $network.attachments)) }}
+{{- fail (printf "balancer %s: ServiceNetwork %s does not list the attachment %s; correct it, or add it to that network's attachments" $name .serviceNetwork .attachment) }}
+{{- end }}
+{{- end }}
+{{- if and $isFixed (or $b.surge (and $isDeployment (gt (int $b.replicas) 1))) }}
+{{- fail (printf "balancer %s: two pods would have the same `ips` or `mac`; set `replicas: 1` and no `surge`, or leave them to IPAM" $name) }}
+{{- end }}
+{{- $_ := set $b "surge" (or $b.surge (and $isDeployment (eq (int $b.replicas) 1) (not $isFixed))) }}
 {{- if and $b.sync (not $b.syncSecret) }}
-{{- $_ := set $b "syncSecret" $b.fullName }}
-{{- /* Old and new replicas must share the key, or an upgrade would lose their flows. */}}
-{{- $kept := dig "data" "key" "" (lookup "v1" "Secret" $.Release.Namespace $b.fullName) }}
+{{- $found := lookup "v1" "Secret" $.Release.Namespace $b.fullName }}
 ---
+# The first replica to start puts a key in it.
 apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $b.fullName }}
   namespace: {{ quote $.Release.Namespace }}
+{{- /* Helm would remove a key that chart 0.1.0 made, and old and new replicas must share it. */}}
+{{- if not (dig "metadata" "annotations" "sidelane.io/key-from-balancer" "" $found) }}
+{{- with dig "data" "key" "" $found }}
 data:
-  key: {{ $kept | default (randAlphaNum 43 | b64enc) }}
+  key: {{ . }}
+{{- end }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $b.fullName }}
+  namespace: {{ quote $.Release.Namespace }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $b.fullName }}], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $b.fullName }}
+  namespace: {{ quote $.Release.Namespace }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $b.fullName }}}
+subjects: [{kind: ServiceAccount, name: sidelane-agent, namespace: {{ quote $.Release.Namespace }}}]
 {{- end }}
 {{- if and $isDeployment (gt (int $b.replicas) 1) }}
 ---

@@ -11,6 +11,9 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: sidelane-controller}
+      {{- with .podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: sidelane-controller
       {{- include "sidelane.placement" (list $ .) | nindent 6 }}
@@ -40,17 +43,21 @@ spec:
             {{- end }}
           ports: [{name: metrics, containerPort: 9465}]
           env: {{- include "sidelane.logging" (list $ .) | nindent 12 }}
+          {{- include "sidelane.probes" $ | nindent 10 }}
           resources: {{- toYaml .resources | nindent 12 }}
           {{- include "sidelane.unprivileged" $ | nindent 10 }}
           {{- with $.Values.multiCluster }}{{ if .enabled }}
           volumeMounts: [{name: broker, mountPath: /etc/sidelane-broker, readOnly: true}]
       volumes: [{name: broker, secret: {secretName: {{ quote .brokerSecret }}}}]
           {{- end }}{{ end }}
+{{- /* The controller makes its Lease. If Helm deleted that of chart 0.1.0, two might lead at once. */}}
+{{- $lease := lookup "coordination.k8s.io/v1" "Lease" $.Release.Namespace "sidelane-controller" }}
+{{- if dig "metadata" "annotations" "meta.helm.sh/release-name" "" $lease }}
 ---
-# The controller would make this itself, but then it would outlast the installation.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:
   name: sidelane-controller
   namespace: {{ quote $.Release.Namespace }}
+{{- end }}
 {{- end }}{{ end }}

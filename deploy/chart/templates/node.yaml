@@ -12,6 +12,9 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: sidelane-node}
+      {{- with .podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: sidelane-node
       {{- include "sidelane.placement" (list $ .) | nindent 6 }}
@@ -28,6 +31,7 @@ spec:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             {{- include "sidelane.logging" (list $ .) | nindent 12 }}
+          {{- include "sidelane.probes" $ | nindent 10 }}
           resources: {{- toYaml .resources | nindent 12 }}
           # To enter pods' network namespaces and write their sysctls.
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}

@@ -1,5 +1,12 @@
 # Each path has VFs on their kernel driver, for the AMFs, and VFs on vfio-pci, for the balancers.
 # The resources are those of your SR-IOV device plugin's configuration.
+# The balancers' attachments are in their own namespace, as Multus' namespaceIsolation demands.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: sidelane-system
+  labels: {pod-security.kubernetes.io/enforce: privileged}
+---
 apiVersion: v1
 kind: Namespace
 metadata: {name: telco}
@@ -19,7 +26,7 @@ apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
   name: n2-a-dpdk
-  namespace: telco
+  namespace: sidelane-system
   annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_a_vfio}
 spec:
   config: |
@@ -41,7 +48,7 @@ apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
   name: n2-b-dpdk
-  namespace: telco
+  namespace: sidelane-system
   annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_b_vfio}
 spec:
   config: |

@@ -31,7 +31,7 @@ spec:
         app.kubernetes.io/name: sidelane-balancer
         sidelane.io/balancer: "n2"
       annotations:
-        k8s.v1.cni.cncf.io/networks: "telco/n2-a-dpdk,telco/n2-b-dpdk"
+        k8s.v1.cni.cncf.io/networks: "[{\"interface\":\"sidelane1\",\"name\":\"n2-a-dpdk\",\"namespace\":\"sidelane-system\"},{\"interface\":\"sidelane2\",\"name\":\"n2-b-dpdk\",\"namespace\":\"sidelane-system\"}]"
         kubectl.kubernetes.io/default-container: dataplane
     spec:
       serviceAccountName: sidelane-agent
@@ -191,7 +191,9 @@ metadata:
 spec:
   attachments:
   - telco/n2-a
-  - telco/n2-a-dpdk
+  - sidelane-system/n2-a-dpdk
+  natPools:
+  - 10.1.0.240/30
   podSubnets:
   - 10.1.0.0/24
   routes:
@@ -207,7 +209,9 @@ metadata:
 spec:
   attachments:
   - telco/n2-b
-  - telco/n2-b-dpdk
+  - sidelane-system/n2-b-dpdk
+  natPools:
+  - 10.2.0.240/30
   podSubnets:
   - 10.2.0.0/24
   routes:

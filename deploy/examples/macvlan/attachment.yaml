@@ -1,5 +1,6 @@
 # `master` is the nodes' interface on the network. host-local gives each node the same addresses,
 # so with more than one node use whereabouts, as ../5g-n2 does.
+# Multus' namespaceIsolation lets every pod, and so the balancer, use the attachments of `default`.
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata: {name: lan, namespace: default}

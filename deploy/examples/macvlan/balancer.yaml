@@ -31,7 +31,7 @@ spec:
         app.kubernetes.io/name: sidelane-balancer
         sidelane.io/balancer: "lan"
       annotations:
-        k8s.v1.cni.cncf.io/networks: "default/lan"
+        k8s.v1.cni.cncf.io/networks: "[{\"interface\":\"sidelane1\",\"name\":\"lan\",\"namespace\":\"default\"}]"
         kubectl.kubernetes.io/default-container: dataplane
     spec:
       serviceAccountName: sidelane-agent

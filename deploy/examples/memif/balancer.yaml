@@ -19,7 +19,7 @@ spec:
         app.kubernetes.io/name: sidelane-balancer
         sidelane.io/balancer: "n3"
       annotations:
-        k8s.v1.cni.cncf.io/networks: "default/n3-memif"
+        k8s.v1.cni.cncf.io/networks: "[{\"interface\":\"sidelane1\",\"name\":\"n3-memif\",\"namespace\":\"default\"}]"
         kubectl.kubernetes.io/default-container: dataplane
     spec:
       serviceAccountName: sidelane-agent
@@ -149,7 +149,7 @@ spec:
             - {name: state, mountPath: /var/lib/sidelane}
             - {name: sync, mountPath: /etc/sidelane-sync, readOnly: true}
             - mountPath: /run/memif
-              name: memif
+              name: shared-dir
       volumes:
         - {name: config, emptyDir: {medium: Memory}}
         - {name: sockets, emptyDir: {medium: Memory}}
@@ -163,9 +163,9 @@ spec:
                   items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
         - {name: sync, secret: {secretName: "sidelane-sync", defaultMode: 256}}
         - hostPath:
-            path: /run/memif
+            path: /run/vpp/n3
             type: DirectoryOrCreate
-          name: memif
+          name: shared-dir
 ---
 apiVersion: sidelane.io/v1alpha1
 kind: ServiceNetwork

@@ -1,5 +1,5 @@
 # A DPDK application has no kernel interface to set up. It accepts the VIP itself, and does not
-# answer ARP for it.
+# answer ARP for it. It answers ARP for its own address, since userspace-cni reports no MAC.
 apiVersion: v1
 kind: Service
 metadata:
@@ -34,5 +34,5 @@ spec:
         - name: upf
           image: busybox:1
           command: [sh, -c, "trap exit TERM; sleep 86400 & wait"]
-          volumeMounts: [{name: memif, mountPath: /run/memif}]
-      volumes: [{name: memif, hostPath: {path: /run/memif, type: DirectoryOrCreate}}]
+          volumeMounts: [{name: shared-dir, mountPath: /run/memif}]
+      volumes: [{name: shared-dir, hostPath: {path: /run/vpp/n3, type: DirectoryOrCreate}}]

@@ -1,5 +1,5 @@
-# A balancer on each node's userspace switch, such as VPP. Its CNI plugin must put the memif's role
-# and socket in the `device-info` of network-status. Try it with upf.yaml.
+# A balancer on each node's VPP, through userspace-cni. Apply attachment.yaml first, and try it
+# with upf.yaml.
 serviceNetworks:
   n3:
     attachments: [default/n3-memif]
@@ -10,6 +10,6 @@ balancers:
     kind: DaemonSet
     networks: [{serviceNetwork: n3, attachment: default/n3-memif}]
     privileged: false
-    # Where the plugin puts the sockets.
-    volumes: [{name: memif, hostPath: {path: /run/memif, type: DirectoryOrCreate}}]
-    volumeMounts: [{name: memif, mountPath: /run/memif}]
+    # userspace-cni puts the socket in the volume of this name.
+    volumes: [{name: shared-dir, hostPath: {path: /run/vpp/n3, type: DirectoryOrCreate}}]
+    volumeMounts: [{name: shared-dir, mountPath: /run/memif}]

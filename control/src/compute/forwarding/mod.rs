@@ -13,7 +13,7 @@ use sidelane_api::validate::{self, MAX_BACKENDS, MAX_NAT_ADDRESSES, Problem};
 use self::parts::Parts;
 use super::members::Resolved;
 use crate::model::network::ServiceNetwork;
-use crate::model::{Notice, Reason, keys};
+use crate::model::{Name, Notice, Reason, keys};
 
 /// How one balancer is joined to a ServiceNetwork.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +22,20 @@ pub struct Link {
     pub addresses: Vec<IpNet>,
     /// The node that the balancer runs on.
     pub node: Option<String>,
+    /// What its port is attached to, if it runs in a pod.
+    pub attachment: Option<Name>,
+}
+
+impl Link {
+    /// Serving a network on another's attachment would put its traffic on that one's wire.
+    pub fn misfit(&self, network: &ServiceNetwork) -> Option<validate::Problem> {
+        let foreign = self.attachment.as_ref().filter(|it| !network.attachments.contains(it))?;
+        Some(validate::Problem::new(
+            "attachments",
+            format_args!("it does not list the balancer's attachment {foreign}"),
+            "correct the balancer's attachment, or add it to spec.attachments if it is that network",
+        ))
+    }
 }
 
 pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
