@@ -1,7 +1,6 @@
 """Pods on the real node, reaching each other through the DPDK dataplane."""
 
 import json
-from contextlib import ExitStack
 
 import pytest
 
@@ -211,17 +210,11 @@ def test_hand_written_sctp_endpoints_are_explained_and_then_carry_sctp(site):
     assert row["bytes"] > 50_000
 
 
-def test_an_sctp_server_on_all_addresses_needs_nothing(site, servers):
-    spec = {"ports": [{"port": 3868, "protocol": "SCTP"}]}
-    [vip] = publish(site, servers, "diameter", spec)
-    tsctp = ["stdbuf", "-oL", "/usr/lib/usrsctp/tsctp", "-E", "0", "-p", "3868"]
-    with ExitStack() as running:
-        started = [running.enter_context(host.start(*tsctp)) for host in servers.values()]
-        for server in started:
-            server.wait_for_log("Bind called")
-        client = site.client.start(*tsctp, "-U", "0", "-n", "50", "-l", "1000", vip)
-        assert client.wait() == 0, client.log
-        wait_for(lambda: any("1000, 50, 50" in it.log for it in started), "all the messages")
+def test_sctp_gets_the_mode_that_suits_a_server_on_all_addresses(site, servers):
+    """tests/live/test_guest.py has the kernel's SCTP in that mode."""
+    publish(site, servers, "diameter", {"ports": [{"port": 3868, "protocol": "SCTP"}]})
+    modes = {row["name"]: row["mode"] for row in site.dataplane.get("services")}
+    assert modes["default/diameter"] == "full-nat"
     site.api.delete("services/diameter")
 
 
