@@ -18,7 +18,7 @@ from offline.scene import (
 each_kind = pytest.mark.parametrize("mode", ["dsr", "gue", *NATS])
 each_nat = pytest.mark.parametrize("mode", NATS)
 TCP, UDP, SCTP = (flows(protocols=[protocol]) for protocol in ("tcp", "udp", "sctp"))
-SHUTDOWN, SHUTDOWN_ACK = 7, 8
+SACK, SHUTDOWN, SHUTDOWN_ACK = 3, 7, 8
 FROM_BACKEND = {"source": backend_mac(0)}
 
 
@@ -162,7 +162,7 @@ def test_closing_an_association_ends_every_path(scene, mode, closer, ending):
     play.change(first_drains(mode))
     used += play.send_data([*others, first])
     if closer == "client":
-        play.send_all(first.sctp(chunk(kind)) for kind in ending)
+        play.send_all(first.sctp(chunk(SACK, bytes(12)) + chunk(kind)) for kind in ending)
     else:
         reply = seen(play, [first], [opening])[0].reversed()
         play.send_all((reply.sctp(chunk(kind)) for kind in ending), **FROM_BACKEND)
@@ -170,6 +170,38 @@ def test_closing_an_association_ends_every_path(scene, mode, closer, ending):
     late = play.send_data(others)
     outcome = play.play()
     assert (outcome.backends(used), outcome.backends(late)) == ([0] * 5, [1] * 2)
+
+
+@each_nat
+@pytest.mark.parametrize("flags", [0, 1], ids=["plain", "reflected"])
+def test_a_backends_abort_without_the_tag_counts_for_nothing(scene, mode, flags):
+    play = scene(first_only(mode))
+    replies = connect(play, mode, SCTP)
+    play.change(first_drains(mode))
+    play.send_all((each.sctp(chunk(ABORT, flags=flags), tag=7) for each in replies), **FROM_BACKEND)
+    play.wait(3600)
+    assert_unbroken(play, SCTP, replies)
+
+
+@pytest.mark.parametrize("mode", ["dsr", "gue"])
+@pytest.mark.parametrize("is_real", [True, False])
+def test_a_client_that_is_accepted_and_reset_unseen_leaves_a_drained_backend(scene, mode, is_real):
+    """Forged SYNs look the same, but the client doesn't go on from their numbers."""
+
+    def numbered(flags, sequence):
+        packets = [each.tcp(flags) for each in TCP]
+        for packet in packets:
+            packet.payload.seq = sequence
+        return packets
+
+    play = scene(first_only(mode))
+    connect(play, mode, TCP)
+    play.change(first_drains(mode))
+    for attempt in range(1, 4):
+        play.wait(3)
+        play.send_all(numbered("S", attempt << 20))
+        steps = play.send_all(numbered("A", (attempt << 20) + 1 if is_real else 1001))
+    assert play.play().backends(steps) == [is_real] * 2
 
 
 @each_kind

@@ -15,6 +15,8 @@ use crate::wire::transport::{Flow, Ports};
 
 /// Datagrams whose fragments can be under way at once, in each family.
 const DATAGRAMS: usize = 1 << 16;
+/// A smaller table has no further windows to spill into.
+const LEAST_CAPACITY: usize = 64;
 
 /// NAT's buckets take several cache lines, so fewer keys must be beyond their first.
 fn for_nat(capacity: usize) -> usize {
@@ -206,6 +208,7 @@ impl<A: Address> FamilyRecords<A> {
 
 impl Records {
     pub fn new(capacity: usize, secret: [u64; 3]) -> io::Result<Self> {
+        let capacity = capacity.max(LEAST_CAPACITY);
         Ok(Self {
             v4: FamilyRecords::new(capacity, secret)?,
             v6: FamilyRecords::new(capacity, secret)?,

@@ -236,6 +236,7 @@ impl<'a> Desk<'a> {
     fn first_telling(&mut self, kind: Kind, subject: &Subject, meta: Meta, note: Note) -> Due {
         let books = &mut *self.books;
         let protocol = subject.frontend.map(|frontend| frontend.protocol);
+        let is_connection = matches!(protocol, Some(Protocol::Tcp | Protocol::Sctp));
         let is_young = books.clock.read(self.cx.now) < note.version + YOUTH_MS;
         let sees_answers = subject.frontend.is_some_and(|frontend| frontend.lifetime.sees_answers);
         let may_have_ended =
@@ -243,7 +244,10 @@ impl<'a> Desk<'a> {
         let silence = u64::from(meta.age(self.cx.second)) * 1000;
         let has_lasted = books.clock.read(self.cx.now) > note.version + silence + 2 * YOUTH_MS;
         match meta.state() {
-            _ if books.is_uninformed => Due::Later,
+            // A handshake that has gone through here is no packet from the queue.
+            state if books.is_uninformed && !(state == State::Confirmed && is_connection) => {
+                Due::Later
+            }
             _ if REPORTED.contains(&kind) => Due::Now,
             State::Closed => Due::No,
             // Most such connections have ended. One that hasn't goes on sending.

@@ -121,7 +121,7 @@ impl<'a> Newcomer<'a> {
     }
 
     fn standing(&self, meta: Meta) -> Standing {
-        let (cx, room, state) = (self.cx, self.cx.room, meta.state());
+        let (cx, state) = (self.cx, meta.state());
         let owner = match cx.live(meta) {
             Ok(Some(owner)) => owner,
             Ok(None) => return Standing::Dead,
@@ -141,16 +141,20 @@ impl<'a> Newcomer<'a> {
             State::ClientFinished | State::ServerFinished if owner.lifetime.sees_answers => {
                 Standing::Stays
             }
-            // A few of these are kept even in a flood. Many are what short connections leave.
-            State::Reset | State::ClientFinished | State::ServerFinished => {
-                let total = room.total(owner);
-                let are_many = total.flows() + total.ending > room.capacity()
-                    && 4 * room.of_service(owner).ending
-                        > room.share(&cx.tables.index.sharers, owner);
-                if are_many { Standing::Ending } else { Standing::Stays }
-            }
+            State::Reset | State::ClientFinished | State::ServerFinished => self.of_ending(owner),
             _ => Standing::Stays,
         }
+    }
+
+    /// Such connections may be alive, but short ones leave so many that they can't all be kept.
+    fn of_ending(&self, owner: &Frontend) -> Standing {
+        let (room, sharers) = (self.cx.room, &self.cx.tables.index.sharers);
+        let held = |usage: Usage| usage.flows() + usage.ending;
+        let gives_way = held(room.total(owner)) > room.capacity()
+            && 2 * room.of_service(owner).ending > room.share(sharers, owner)
+            && (owner.service == self.frontend.service
+                || !room.is_within_share(sharers, owner, held));
+        if gives_way { Standing::Ending } else { Standing::Stays }
     }
 
     fn of_unproven(&self, owner: &Frontend, is_old: bool) -> Standing {

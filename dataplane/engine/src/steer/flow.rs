@@ -1,13 +1,17 @@
 //! TCP and UDP flows that aren't translated.
 
+use sidelane_api::config::Protocol;
+
 use super::admission::Newcomer;
+use super::reconnects::Reconnects;
 use super::{Context, Stop};
 use crate::address::Address;
-use crate::conntrack::{Side, Signal};
+use crate::conntrack::{Lifetime, Side, Signal};
 use crate::records::Tagged;
 use crate::snapshot::Frontend;
 use crate::table::{Insertion, Meta, Place};
-use crate::wire::transport::Flow;
+use crate::wire::tcp;
+use crate::wire::transport::{self, Flow};
 
 #[inline(always)]
 pub fn place<'a, A: Address>(
@@ -57,10 +61,12 @@ impl<'a, A: Address> Opening<'a, A> {
 #[inline]
 pub fn track<A: Address>(
     cx: &Context,
+    reconnects: &mut Reconnects,
     frontend: &Frontend,
     flow: &Flow<A>,
-    signal: Signal,
+    header: &[u8],
 ) -> Result<u32, Stop> {
+    let signal = transport::signal(flow.protocol, header);
     let place = place(cx, frontend.id, flow);
     loop {
         let entry = match place.find() {
@@ -81,7 +87,14 @@ pub fn track<A: Address>(
                 }
             }
         };
-        let meta = if cx.stays(frontend, flow, entry.meta, signal)? {
+        // A SYN leaves an entry this old, and so only the segment behind it comes here too.
+        let follows_syn = entry.meta.age(cx.second) > Lifetime::STALE;
+        let is_reconnect = flow.protocol == Protocol::Tcp
+            && entry.meta.state().is_running()
+            && (signal == Signal::Open || follows_syn)
+            && cx.is_shunned(entry.meta.backend())
+            && reconnects.notice(place.hash(), signal, tcp::sequence(header), cx.second);
+        let meta = if !is_reconnect && cx.stays(frontend, flow, entry.meta, signal)? {
             cx.advance(frontend, entry.meta, Side::Client, signal)
         } else {
             let backend = cx.choose(frontend, flow).inspect_err(|_| _ = cx.remove(&entry))?;

@@ -8,6 +8,7 @@ pub mod flow;
 pub mod fragment;
 pub mod nat;
 pub mod ports;
+pub mod reconnects;
 pub mod sctp;
 pub mod sctp_nat;
 
@@ -137,12 +138,16 @@ impl<'a> Context<'a> {
     /// Whether a packet stays with the entry's backend, or the flow chooses again.
     #[inline(always)]
     fn keeps(&self, meta: Meta, signal: Signal) -> Result<bool, Stop> {
-        let is_shunned = || {
-            self.tables.backend(meta.backend()).is_some_and(|(_, backend)| !backend.takes_new_flows)
-        };
+        let is_shunned = || self.is_shunned(meta.backend());
         let Some(frontend) = self.live(meta)? else { return Ok(false) };
         let reopens = signal == Signal::Open && may_reopen(meta, self.second) && is_shunned();
         Ok(!reopens && !self.leaves(frontend, meta.backend(), signal))
+    }
+
+    /// Whether the backend takes no new flows.
+    #[inline(always)]
+    fn is_shunned(&self, backend: u32) -> bool {
+        self.tables.backend(backend).is_some_and(|(_, backend)| !backend.takes_new_flows)
     }
 
     /// Whether a flow leaves a backend because that fails its health check. A connection stays,

@@ -207,7 +207,7 @@ impl<'a, A: Address> Path<'a, A> {
     }
 
     /// Notes that this backend is ending the association with this id, by a packet with this summary.
-    /// Returns the path's entry, unless the client has gone on to another association.
+    /// Returns the path's entry, unless the packet lacks the tag or the client has gone on to another.
     pub fn close(&self, backend: u32, id: u64, summary: Summary) -> Result<Option<Meta>, Stop> {
         let known = match self.known()? {
             Some((meta, association)) => {
@@ -217,6 +217,11 @@ impl<'a, A: Address> Path<'a, A> {
         };
         let is_its = |(_, it): &(Meta, Member)| (it.backend, it.association.id) == (backend, id);
         let Some((meta, member)) = known.filter(is_its) else { return Ok(None) };
+        let is_reflected = matches!(summary.kind, Kind::Close { reflected: true, .. });
+        let side = if is_reflected { Side::Server } else { Side::Client };
+        if ![0, summary.tag].contains(&side.tag_in(&member.association)) {
+            return Ok(None);
+        }
         let meta = self.cx.advance(self.frontend, meta, Side::Server, summary.signal());
         self.record(member, meta).map(|()| Some(meta))
     }

@@ -105,10 +105,20 @@ impl Summary {
     }
 }
 
-/// Whether the packet starts with data or an acknowledgement of data.
+/// Whether a packet of this length has only data and acknowledgements of data.
 #[inline(always)]
-pub fn is_ordinary(packet: &[u8]) -> bool {
-    matches!(packet[HEADER], DATA | SACK | I_DATA)
+pub fn is_ordinary(packet: &[u8], length: usize) -> bool {
+    match packet[HEADER] {
+        // Control chunks come first.
+        DATA | I_DATA => true,
+        SACK => ends_with_data(&packet[HEADER..length]),
+        _ => false,
+    }
+}
+
+#[inline(never)]
+fn ends_with_data(chunks: &[u8]) -> bool {
+    items(chunks).nth(1).is_none_or(|second| matches!(second[0], DATA | I_DATA))
 }
 
 /// Chunks or parameters, which both have their length in bytes 2 and 3 and are padded to four

@@ -27,6 +27,11 @@ pub fn is_ordinary(header: &[u8]) -> bool {
     header[FLAGS] & (FIN | SYN | RST) == 0
 }
 
+#[inline(always)]
+pub fn sequence(header: &[u8]) -> u32 {
+    be32(header, SEQUENCE)
+}
+
 /// False for a header that is cut short.
 pub fn is_reset(header: &[u8]) -> bool {
     header.get(FLAGS).is_some_and(|flags| flags & RST != 0)

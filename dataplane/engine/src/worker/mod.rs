@@ -30,6 +30,7 @@ use crate::neighbors::{Event, Neighbor};
 use crate::rcu::Reader;
 use crate::snapshot::{NetworkId, Tables};
 use crate::steer::ports::PortSearch;
+use crate::steer::reconnects::Reconnects;
 use crate::steer::{Context, Shared, Stop};
 use crate::{DropReason, Packet, Pool, Time};
 
@@ -52,6 +53,7 @@ pub struct Worker<P> {
 /// What a worker keeps to itself between packets.
 struct Scratch {
     ports: PortSearch,
+    reconnects: Reconnects,
     limits: Limits,
     ids: Ids,
     vectors: Option<Vectors>,
@@ -91,6 +93,7 @@ impl<P: Packet> Worker<P> {
     ) -> Self {
         let scratch = Scratch {
             ports: PortSearch::new(seed),
+            reconnects: Reconnects::new(),
             limits: Limits::new(),
             ids: Ids((seed >> 32) as u32),
             buffers: [(); 2].map(|()| Vec::with_capacity(1 << 17)),

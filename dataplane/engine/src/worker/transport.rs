@@ -143,7 +143,7 @@ impl<'a, L: Pool> Job<'a, L> {
                 None,
             ));
         } else {
-            flow::track(cx, frontend, flow, transport::signal(flow.protocol, header))?
+            flow::track(cx, &mut self.scratch.reconnects, frontend, flow, header)?
         };
         Ok((Course::to(frontend, backend, None), None))
     }

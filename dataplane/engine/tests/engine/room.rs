@@ -148,6 +148,22 @@ fn a_few_half_closed_or_reset_connections_outlast_their_own_services_flood() {
 }
 
 #[test]
+fn a_whole_share_of_them_outlasts_another_networks_flood() {
+    for (mode, step) in
+        [(Mode::Dsr, Step::Close), (Mode::Dsr, Step::Reset), (Mode::FullNat, Step::Reset)]
+    {
+        let [flooded, _, kind] = [0, 1, 2].map(|vip| tenant(mode, Protocol::Tcp, vip));
+        let mut rig = Rig::replay(CONNECTIONS.into(), tenants(mode, 0..1));
+        let before = establish(&mut rig, kind, 0..CONNECTIONS / 2);
+        rig.send_all((0..CONNECTIONS / 2).map(|client| kind.message(client).with(step).frame()));
+        rig.apply(tenants(mode, 0..9));
+        rig.wait(3000);
+        rig.send_all(frames(flooded, 0..8 * CONNECTIONS, Step::Open));
+        assert!(data(&mut rig, kind, 0..CONNECTIONS / 2) == before, "{mode} {step:?}");
+    }
+}
+
+#[test]
 fn short_connections_never_fill_a_table_that_sees_only_one_fin() {
     let kind = Kind::new(Mode::Dsr, Family::V4, Protocol::Tcp);
     let mut rig = Rig::replay(CONNECTIONS.into(), vec![service(0, Mode::Dsr, 0..1)]);

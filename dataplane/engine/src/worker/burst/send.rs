@@ -11,6 +11,7 @@ use crate::counters::Traffic;
 use crate::snapshot::{Frontend, Hops, Lane, Listener, Pool};
 use crate::steer::Context;
 use crate::steer::ports::PortSearch;
+use crate::steer::reconnects::Reconnects;
 use crate::table::Meta;
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::Layout;
@@ -33,6 +34,7 @@ pub struct Staged<'p, P> {
 pub struct Sender<'a, A> {
     pub cx: &'a Context<'a>,
     pub ports: &'a mut PortSearch,
+    pub reconnects: &'a mut Reconnects,
     ids: &'a mut Ids,
     pub shape: &'a Shape<'a, A>,
     own: MacWord,
@@ -52,8 +54,7 @@ impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
     pub fn new(
         cx: &'a Context<'a>,
-        ports: &'a mut PortSearch,
-        ids: &'a mut Ids,
+        (ports, reconnects, ids): (&'a mut PortSearch, &'a mut Reconnects, &'a mut Ids),
         shape: &'a Shape<'a, A>,
         lane: Option<Lane>,
     ) -> Self {
@@ -64,6 +65,7 @@ impl<'a, A: Address> Sender<'a, A> {
         Self {
             cx,
             ports,
+            reconnects,
             ids,
             shape,
             own: shape.network.mac,

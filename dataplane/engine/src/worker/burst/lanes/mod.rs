@@ -216,12 +216,9 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let backend = flow::track(
-            sender.cx,
-            sender.frontend(staged)?,
-            &sender.flow(staged),
-            sender.signal(staged),
-        );
+        let (frontend, flow) = (sender.frontend(staged)?, sender.flow(staged));
+        let header = sender.transport(staged);
+        let backend = flow::track(sender.cx, sender.reconnects, frontend, &flow, header);
         Self::send(sender, staged, backend.ok()?, ())
     }
 }

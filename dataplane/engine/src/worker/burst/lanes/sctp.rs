@@ -35,8 +35,8 @@ impl<A: Address> ByClient<A> for Sctp {
         association: Association,
     ) -> Option<()> {
         let header = sender.transport(staged);
-        let is_expected =
-            sctp::is_ordinary(header) && association.server_tag == be32(header, sctp::TAG);
+        let is_expected = sctp::is_ordinary(header, staged.length - Layout::<A>::LEN)
+            && association.server_tag == be32(header, sctp::TAG);
         sender.untranslated(staged, is_expected.then_some(backend)?)
     }
 }
