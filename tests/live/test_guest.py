@@ -165,10 +165,8 @@ def test_a_tunnel_crosses_a_narrow_router(guest, campus, use, mode, outer):
         connection = guest.call(Tcp, client, address(version, VIP))
         assert (connection.server, connection.echo(DATA)) == ("blue", DATA)
         connection.close()
-        # An IPv4 router fragments what carries IPv6, since that has no "don't fragment".
-        link = 1500 if (outer, version) == (4, 6) else NARROW_MTU
         assert guest.call(learned_mtus, client, version) == {
-            link - IP_HEADER[outer] - OVERHEAD[mode]
+            NARROW_MTU - IP_HEADER[outer] - OVERHEAD[mode]
         }
 
 
