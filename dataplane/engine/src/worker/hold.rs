@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
+use sidelane_api::config::Mode;
 
 use crate::Time;
 use crate::snapshot::NetworkId;
@@ -16,6 +17,9 @@ const CAPACITY: usize = 512;
 const PATIENCE: Duration = Duration::from_secs(3);
 /// Far longer than a record takes to come, and shorter than SCTP takes to send again.
 const PATIENCE_WITH_PEERS: Duration = Duration::from_millis(200);
+/// Without its record, a connection under `full-nat` can only be reset. So it waits until even a young
+/// flow has been told by a busy peer.
+const PATIENCE_WITH_PEERS_FOR_A_PORT: Duration = Duration::from_secs(3);
 /// How often held packets are looked at again without a known cause.
 const REVIEW: Duration = Duration::from_millis(10);
 /// How often housekeeping is reminded of one neighbour.
@@ -135,9 +139,13 @@ impl<P> Hold<P> {
     }
 
     /// A packet that has waited enough, or finds no room, is steered without the peers.
-    pub fn may_wait_for_peers(&self, held_since: Option<Time>, now: Time) -> bool {
-        self.len(Store::Peers) < CAPACITY
-            && held_since.is_none_or(|since| now < since + PATIENCE_WITH_PEERS)
+    pub fn may_wait_for_peers(&self, mode: Mode, held_since: Option<Time>, now: Time) -> bool {
+        let patience = if mode == Mode::FullNat {
+            PATIENCE_WITH_PEERS_FOR_A_PORT
+        } else {
+            PATIENCE_WITH_PEERS
+        };
+        self.len(Store::Peers) < CAPACITY && held_since.is_none_or(|since| now < since + patience)
     }
 
     pub fn fragments_of(&self, datagram: u64) -> impl Iterator<Item = &Held<P>> {

@@ -115,7 +115,7 @@ impl<'a, L: Pool> Job<'a, L> {
             let sctp_path::Steered { member, meta, opens } = Path::new(cx, frontend, *flow).steer(
                 summary,
                 listed.as_deref().unwrap_or_default(),
-                self.may_wait_for_peers(),
+                self.may_wait_for_peers(frontend),
             )?;
             if frontend.mode.is_nat() {
                 let legs = Legs::new(
@@ -135,7 +135,9 @@ impl<'a, L: Pool> Job<'a, L> {
             member.backend
         } else if frontend.mode.is_nat() {
             let signal = transport::signal(flow.protocol, header);
-            if nat::may_be_a_peers(cx, frontend, flow, || signal) && self.may_wait_for_peers() {
+            if nat::may_be_a_peers(cx, frontend, flow, || signal)
+                && self.may_wait_for_peers(frontend)
+            {
                 return Err(Stop::Peers);
             }
             return Ok((
@@ -148,8 +150,9 @@ impl<'a, L: Pool> Job<'a, L> {
         Ok((Course::to(frontend, backend, None), None))
     }
 
-    fn may_wait_for_peers(&self) -> bool {
-        self.cx.outlet.has_peers() && self.hold.may_wait_for_peers(self.held_since, self.cx.now)
+    fn may_wait_for_peers(&self, frontend: &Frontend) -> bool {
+        self.cx.outlet.has_peers()
+            && self.hold.may_wait_for_peers(frontend.mode, self.held_since, self.cx.now)
     }
 
     /// Steers a packet that no service listens for.
