@@ -22,7 +22,9 @@ class Terminal:
         self._tmux = ["tmux", "-u", "-f", os.devnull, "-S", str(self.home / "tmux")]
         self._server = Process([*self._tmux, "-D"])
         wait_for((self.home / "tmux").exists, "tmux to listen")
-        shell = ["env", f"HOME={self.home}", f"PS1={PROMPT} ", "LANG=C.UTF-8", "bash", "--norc"]
+        # As it ends, bash would write its history into a home that is being removed.
+        variables = [f"HOME={self.home}", "HISTFILE=", f"PS1={PROMPT} ", "LANG=C.UTF-8"]
+        shell = ["env", *variables, "bash", "--norc"]
         self.tmux("set", "-g", "status", "off")
         self.tmux("new-session", "-d", "-x", str(columns), "-y", str(lines), *shell)
         self.wait_for(PROMPT)
