@@ -109,6 +109,106 @@ def test_save_leaves_a_file_that_it_cannot_edit(idle, tmp_path, content):
     assert (tmp_path / "lb").read_bytes() == content
 
 
+def test_save_leaves_the_settings_that_are_fixed_at_start(idle, tmp_path):
+    file = tmp_path / "lb.yaml"
+    save_over(idle, file, WRITTEN.encode(), "")
+    # As if for the next start, or for a balancer that has its devices and cores from flags.
+    head = "hash_seed: 7\nconnections: 5_000\nports: {name: p, device: eth9}\n"
+    file.write_text(head + WRITTEN[WRITTEN.index("x-usual") :])
+    shell(idle, f"set backend web blue weight 9\nsave {file}")
+    assert file.read_text().startswith(head)
+    assert "weight: 9" in file.read_text()
+    assert "huge_pages" not in file.read_text()
+
+    saved = tmp_path / "new.json"
+    shell(idle, f"save {saved}")
+    saved.write_text(saved.read_text().replace('"connections": 100', '"connections": 5000'))
+    shell(idle, f"remove service dns\nsave {saved}")
+    assert json.loads(saved.read_text()) == idle.get("config") | {"connections": 5000}
+
+
+def test_save_undoes_no_edit_that_is_yet_to_be_applied(idle, tmp_path):
+    file = tmp_path / "lb.yaml"
+
+    def expect_refusal(text):
+        file.write_text(text)
+        assert "has not applied" in shell(idle, f"save {file}", status=2)
+        assert file.read_text() == text
+
+    save_over(idle, file, WRITTEN.encode(), "")
+    expect_refusal(WRITTEN.replace("10.1.0.2/24", "10.1.0.3/24"))
+    expect_refusal(WRITTEN.replace("weight: 4", "weight: 7"))
+    assert idle.command("apply", file).returncode == 0
+    expect_refusal(WRITTEN)
+
+    assert idle.command("apply", file).returncode == 0
+    for name in ("b", "a"):
+        shell(idle, f"add backend web {name} 10.1.0.20\nsave {file}\nsave {tmp_path / 'copy'}")
+    assert "name: a" in file.read_text()
+    expect_refusal(WRITTEN)
+
+
+def test_save_edits_the_file_of_the_start_and_of_a_reload():
+    config = yaml.safe_load(WRITTEN) | EMPTY
+    with Balancer(config) as balancer:
+        balancer.wait_until_ready()
+        shell(balancer, f"set backend web blue weight 8\nsave {balancer.file}")
+        config["services"].pop()
+        balancer.reload(config)
+        shell(balancer, f"set backend web blue weight 9\nsave {balancer.file}")
+        assert json.loads(balancer.file.read_text())["services"][0]["backends"][2]["weight"] == 9
+
+
+def test_the_shell_refuses_what_check_does_and_save_says_why(idle, tmp_path):
+    file = tmp_path / "lb.yaml"
+    save_over(idle, file, WRITTEN.encode(), "")
+    before = idle.get("config")
+    for line, words in (
+        ("add backend web v 192.0.2.11", "is a VIP of service `dns`"),
+        ("set backend web red addresses 10.1.0.2", "own address"),
+        ("add service new 10.1.0.11 tcp/80", "is a VIP of service `new`"),
+        ("add network wan vlan 5 routes '{to: 0.0.0.0/0, via: 127.0.0.1}'", "loopback"),
+    ):
+        assert words in shell(idle, line, status=2)
+    assert idle.get("config") == before
+
+    before["services"][0]["backends"] += [{"name": it, "addresses": ["192.0.2.10"]} for it in "uv"]
+    idle.apply(before)
+    name = before["services"][0]["name"]
+    shell(idle, f"remove backend {name} u")
+    for target in (file, tmp_path / "new"):
+        assert "192.0.2.10 is a VIP" in shell(idle, f"save {target}", status=2)
+    assert file.read_text() == WRITTEN
+    assert not (tmp_path / "new").exists()
+    shell(idle, f"remove backend {name} v\nsave {file}")
+
+
+def test_a_list_is_never_taken_for_a_mapping(idle, tmp_path):
+    save_over(idle, tmp_path / "lb.yaml", WRITTEN.encode(), "")
+    before = idle.get("config")
+    service = before["services"][0]
+    inner = [{"backends": [[]]}, {"ports": [["tcp", 80]]}, {"health_check": ["tcp"]}]
+    configs = [[], *(before | {"services": [service | each]} for each in inner)]
+    for method, route, body in (
+        *(("PUT", "config", each) for each in configs),
+        ("POST", "preview", []),
+        ("PATCH", "services", [[], ["web"]]),
+        ("PUT", f"services/{service['name']}", service | inner[1]),
+        ("PATCH", "clients", ["lan", [], []]),
+        ("PUT", "forwarding", [False]),
+        ("POST", "explain", []),
+        ("POST", "capture", []),
+        ("POST", "revisions", ["0", None]),
+    ):
+        status, answer = idle.request(method, route, body)
+        assert status == 400, (route, body)
+        assert "expected a mapping but found a list" in json.dumps(answer)
+    for each in configs:
+        (tmp_path / "list").write_text(json.dumps(each))
+        assert "found a list" in idle.command("apply", tmp_path / "list").stderr
+    assert idle.get("config") == before
+
+
 def test_a_drain_stays_until_it_is_lifted_and_the_rest_is_undone_aloud(site):
     config = site.config(services=[site.service("red", "green")])
     balancer = site.machine.start_balancer(config)

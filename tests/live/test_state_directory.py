@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -103,6 +104,8 @@ def test_the_state_of_every_released_format_is_taken_up(bench, state_dir, archiv
         assert state(balancer)["restored_connections"] == CONNECTIONS, balancer.log
         assert backends(balancer) == 10
         assert bench.strays(frames) == 0
+        # The files are first looked at before forwarding starts.
+        assert not re.search(rf"WARN.*{re.escape(str(state_dir))}", balancer.log), balancer.log
     assert (state_dir / "facts.json").exists(), "a file that is not the balancer's was removed"
 
 
@@ -275,6 +278,8 @@ def test_a_full_file_system_never_stops_forwarding_and_loses_nothing(bench, orig
             large = services(range(1))[0] | {"name": "large", "vips": ["192.0.2.99"]}
             balancer.put_service(large | {"backends": many})
             assert state(balancer)["unsaved"] == ["configuration"]
+            shown = balancer.command("show", "status").stdout
+            assert re.search(rf"state directory +{directory}\nunsaved +configuration\n", shown)
             assert (directory / "sidelane.journal").exists()
             filler.unlink()
             wait_for(lambda: not state(balancer)["unsaved"], "the configuration to be saved")

@@ -1,4 +1,4 @@
-"""`check` refuses a backend that its service's packets can't reach."""
+"""`check` refuses a backend or a gateway that packets can't reach."""
 
 import pytest
 
@@ -16,7 +16,8 @@ def two_networks(address, family, mode="full-nat", **lan):
     made = config(network(**lan), network="lan", mode=mode, vips=[VIP[family]], backends=backends)
     inside = {"name": "inside", "vlan": 2, "addresses": ["10.2.0.2/24", "fd00:2::2/64"]}
     made["networks"].append(inside)
-    made["services"].append(service(name="other", network="lan", vips=[*OTHER_VIP.values()]))
+    other = service(name="other", network="lan", vips=[*OTHER_VIP.values()], backends=[])
+    made["services"].append(other)
     return made
 
 
@@ -59,4 +60,53 @@ def test_a_backend_in_another_networks_subnet_needs_a_way_there(family, mode):
     ids=["same_subnet", "no_subnet", "on_link", "routed", "neighbor"],
 )
 def test_networks_may_use_the_same_addresses(lan):
-    sidelane("check", "-", stdin=two_networks(INSIDE[4], 4, "dsr", **lan))
+    sidelane("check", "-", stdin=two_networks(INSIDE[4], 4, "dnat", **lan))
+
+
+def one_backend(address, mode="dsr", lan=None, **more):
+    vip = VIP[6 if ":" in address else 4]
+    return config(lan, mode=mode, vips=[vip], backends=[{"addresses": [address], **more}])
+
+
+@each_family
+def test_a_dsr_backend_is_on_the_link(family):
+    far = INSIDE[family]
+    assert f"behind the router {GATEWAY[family]}" in refusal(one_backend(far))
+    on_link = network()
+    on_link["routes"] += [{"to": "10.2.0.0/24"}, {"to": "fd00:2::/64"}]
+    unused = config(vips=[VIP[10 - family]], backends=[{"addresses": [far, GATEWAY[10 - family]]}])
+    for valid in (
+        one_backend(far, mac=GATEWAY_MAC),
+        one_backend(far, lan=on_link),
+        one_backend(far, lan=network(routes=[])),
+        one_backend(far, "dnat"),
+        unused,
+    ):
+        sidelane("check", "-", stdin=valid)
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [
+        ("127.0.0.1", "loopback"),
+        ("::1", "loopback"),
+        ("224.0.0.1", "multicast"),
+        ("ff02::1", "multicast"),
+        ("255.255.255.255", "broadcast"),
+        ("10.1.0.255", "broadcast address of 10.1.0.0/24"),
+        (OWN[4], "own address"),
+        (OWN[6], "own address"),
+        (VIP[4], "is a VIP"),
+    ],
+)
+def test_backends_and_gateways_are_other_hosts(address, words):
+    assert words in refusal(one_backend(address, "full-nat"))
+    routes = [{"to": "::/0" if ":" in address else "0.0.0.0/0", "via": address}]
+    error = sidelane("check", "-", stdin=config(network(routes=routes)), status=2).stderr
+    assert "networks[0].routes[0].via" in error
+    assert words in error
+
+
+@pytest.mark.parametrize("own", ["10.1.0.254/31", "10.1.0.2/23"])
+def test_an_address_that_ends_in_255_may_be_a_hosts(own):
+    sidelane("check", "-", stdin=one_backend("10.1.0.255", lan=network(addresses=[own])))

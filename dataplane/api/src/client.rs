@@ -84,6 +84,14 @@ impl Client {
         self.call(Method::POST, routes::PREVIEW, config).await
     }
 
+    pub async fn revisions(&self) -> Result<Vec<Revision>, Error> {
+        self.get(routes::REVISIONS).await
+    }
+
+    pub async fn note_revision(&self, revision: &Revision) -> Result<Revision, Error> {
+        self.call(Method::POST, routes::REVISIONS, revision).await
+    }
+
     pub async fn replace(
         &self,
         networks: Vec<Network>,

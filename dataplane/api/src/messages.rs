@@ -328,7 +328,7 @@ pub struct Status {
     pub totals: Totals,
     pub tables: TablesStatus,
     pub workers: Vec<WorkerRow>,
-    /// Absent without `--state-dir`.
+    /// Absent without a state directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state: Option<StateStatus>,
     /// Absent without `sync`.

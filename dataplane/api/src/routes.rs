@@ -44,3 +44,5 @@ pub const COUNTERS: &str = "/v1/counters/{set}";
 pub const FORWARDING: &str = "/v1/forwarding";
 /// `POST` takes a `CaptureQuery` and streams pcapng.
 pub const CAPTURE: &str = "/v1/capture";
+/// `GET` gives `Revision`s, the oldest first. `POST` takes one, and gives it back.
+pub const REVISIONS: &str = "/v1/revisions";

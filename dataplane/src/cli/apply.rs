@@ -11,6 +11,7 @@ use super::Failure;
 use super::input::read_source;
 use super::output::{Format, Report, count, harmless};
 use super::remote::{Remote, Socket};
+use crate::runtime::revisions;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,6 +67,8 @@ pub fn main(args: Args) -> Result<(), Failure> {
         return Ok(args.format.print(&preview)?);
     }
     let applied = remote.wait(with_places(&source, remote.client.apply(&config)))?;
+    // It is applied whatever comes of this, which only tells `save` which file that was.
+    let _ = remote.wait(remote.client.note_revision(&revisions::of(&config, Some(&args.file))));
     remote.warn_of_agent();
     Ok(args.format.print(&applied)?)
 }

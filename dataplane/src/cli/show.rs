@@ -277,13 +277,15 @@ pub fn meaning(reason: &str) -> &'static str {
 
 impl Report for Status {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Self { totals, tables, .. } = self;
+        let Self { totals, tables, state, .. } = self;
         let facts: [(&str, &dyn Display); _] = [
             ("version", &self.version),
             ("instance", &self.instance),
             ("worker cores", &list(self.workers.iter().map(|worker| worker.core))),
             ("huge pages", &self.huge_pages),
             ("stopped", &self.stopped),
+            ("state directory", &list(state.iter().map(|state| &state.directory))),
+            ("unsaved", &list(state.iter().flat_map(|state| &state.unsaved))),
             ("generation", &tables.generation),
             ("services", &tables.services),
             ("received", &totals.received),

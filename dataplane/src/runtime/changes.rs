@@ -10,7 +10,7 @@ use sidelane_api::messages::{Applied, ClientChanges, Preview, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Author, Draft, Error, Room};
 
-use super::{Dataplane, replication};
+use super::{Dataplane, replication, revisions};
 use crate::host::memory;
 use crate::ports::{Facts, Filters, is_on};
 
@@ -30,8 +30,11 @@ impl Dataplane {
     /// Replaces the networks and services, all or nothing.
     pub fn apply(&self, config: Config, author: Author) -> Result<Applied, Error> {
         self.check_settings(&config, Omitted::Keeps)?;
-        self.replace(config, author, memory::room())
-            .inspect(|_| self.departs_from_file.store(true, Relaxed))
+        let revision = (author != Author::Agent).then(|| revisions::of(&config, None));
+        let applied = self.replace(config, author, memory::room())?;
+        self.departs_from_file.store(true, Relaxed);
+        revision.into_iter().for_each(|revision| self.revisions.note(revision));
+        Ok(applied)
     }
 
     /// What [`Self::apply`] would change.

@@ -10,8 +10,8 @@ use sidelane_api::messages::Applied;
 use sidelane_api::validate::{Problem, legible};
 use sidelane_engine::{Author, Error, InForce, Room};
 
-use super::Dataplane;
 use super::changes::{MOST_LOGGED, Omitted};
+use super::{Dataplane, revisions};
 use crate::host::memory;
 use crate::state::FileDigest;
 
@@ -21,6 +21,8 @@ impl Dataplane {
     /// Applies the file, unless what was restored outranks it and still fits the ports.
     pub(super) fn begin(&self, file: Config, restored_outranks_file: bool) -> Result<(), Error> {
         let restored = self.config();
+        self.revisions.note(revisions::of(&file, None));
+        self.revisions.note(revisions::of(&restored, None));
         // Whether they came from an earlier file is not known any more.
         self.departs_from_file.store(!restored.networks.is_empty(), Relaxed);
         if restored_outranks_file {
@@ -76,7 +78,9 @@ impl Dataplane {
                 None
             })
         } else {
+            let revision = revisions::of(&config, Some(path));
             self.apply_from_file(config, Omitted::IsDefault, memory::room())
+                .inspect(|_| self.revisions.note(revision))
                 .inspect(|_| self.file_has_tables.store(true, Relaxed))
                 .map(Some)
         };

@@ -11,6 +11,7 @@ mod presence;
 mod readiness;
 mod replication;
 mod report;
+pub mod revisions;
 mod sharing;
 mod stop;
 mod worker;
@@ -27,6 +28,7 @@ use operator::Desk;
 use outbox::Outbox;
 use parking_lot::Mutex;
 use presence::Presence;
+use revisions::Revisions;
 use sharing::Share;
 use sidelane_api::config::Config;
 use sidelane_api::validate::Problem;
@@ -51,6 +53,7 @@ pub struct Dataplane {
     pub sync: Option<FlowSyncer>,
     pub captures: Arc<Captures>,
     pub desk: Desk,
+    pub revisions: Revisions,
     pub presence: Presence,
     ports: Ports,
     /// The configuration at start, without its networks and services.
@@ -145,6 +148,7 @@ impl Runtime {
             sync,
             captures: Captures::new(cores.workers.len()),
             desk: Desk::default(),
+            revisions: Revisions::default(),
             presence,
             ports,
             settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },

@@ -12,7 +12,7 @@ use axum::http::{HeaderMap, Uri, header};
 use axum::routing::{get, put};
 use serde::Deserialize;
 use sidelane_api::filter::ConnectionFilter;
-use sidelane_api::messages::{CounterSet, Flushed, Forwarding, Switched};
+use sidelane_api::messages::{CounterSet, Flushed, Forwarding, Revision, Switched};
 use sidelane_api::routes;
 use sidelane_engine::Author;
 
@@ -25,6 +25,7 @@ pub fn router() -> Router<Arc<Dataplane>> {
         .route(routes::TABLES, get(tables))
         .route(routes::COUNTERS, get(counters).delete(clear))
         .route(routes::FORWARDING, put(set_forwarding))
+        .route(routes::REVISIONS, get(revisions).post(note_revision))
 }
 
 pub async fn notice_agent(State(dataplane): Shared, request: Request) -> Request {
@@ -119,6 +120,19 @@ async fn set_forwarding(shared: Shared, body: Content) -> Answer {
     answer(shared, |dataplane| {
         let Forwarding { running } = read(body)?;
         Ok(Switched { changed: dataplane.set_forwarding(running) })
+    })
+    .await
+}
+
+async fn revisions(shared: Shared) -> Answer {
+    answer(shared, |dataplane| Ok(dataplane.revisions.list())).await
+}
+
+async fn note_revision(shared: Shared, body: Content) -> Answer {
+    answer(shared, |dataplane| {
+        let revision: Revision = read(body)?;
+        dataplane.revisions.note(revision.clone());
+        Ok(revision)
     })
     .await
 }

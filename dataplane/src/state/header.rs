@@ -40,6 +40,10 @@ pub struct FileDigest(u64);
 impl FileDigest {
     pub const NONE: Self = Self(0);
 
+    pub fn hex(self) -> String {
+        format!("{:016x}", self.0)
+    }
+
     pub fn of(config: &Config) -> Self {
         let text = serde_json::to_vec(&(&config.networks, &config.services));
         Self(xxhash_rust::xxh3::xxh3_64(&text.expect("its maps have keys that JSON can hold")))

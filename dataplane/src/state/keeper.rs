@@ -24,7 +24,7 @@ const CONFIGURATION: &str = "configuration";
 pub(super) struct Books {
     pub directory: Directory,
     contents: Contents,
-    pub header: Header,
+    header: Header,
     /// `None` while the file lacks a change.
     journal: Option<Journal>,
     /// By table.
@@ -95,6 +95,12 @@ impl Books {
             self.take_table(&needed.name, needed.table);
         }
         Ok(())
+    }
+
+    /// This changes words that the header's stamp has.
+    pub fn note_migrated(&mut self) {
+        self.header.note_migrated();
+        self.watch(HEADER);
     }
 
     fn guard(&mut self, name: &str, table: &dyn Recover) {

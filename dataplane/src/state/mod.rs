@@ -161,7 +161,7 @@ impl State {
             books.reopen_journal();
         }
         books.restore_tables(needed)?;
-        books.header.note_migrated();
+        books.note_migrated();
         balancer.recount();
         if has_configuration {
             tracing::info!(

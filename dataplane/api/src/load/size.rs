@@ -78,7 +78,8 @@ impl Excess {
 
 /// Whether the content is JSON that can be read without a tree. It keeps nothing of what it reads.
 pub(super) fn is_plain_json(content: &[u8], room: u64) -> Result<bool, Excess> {
-    let mut tally = Tally { size: Size::default(), room, depth: 0, excess: None };
+    let mut tally =
+        Tally { size: Size::default(), room, depth: 0, excess: None, may_be_list: false };
     let is_plain = content.len() <= MAX_BYTES
         && (&mut tally).deserialize(&mut serde_json::Deserializer::from_slice(content)).is_ok();
     tally.excess.map_or(Ok(is_plain), Err)
@@ -89,6 +90,34 @@ struct Tally {
     room: u64,
     depth: usize,
     excess: Option<Excess>,
+    /// Whether the next value is that of a key which takes a list.
+    may_be_list: bool,
+}
+
+/// serde_json takes a list for a mapping's values in order, and so `[]` for all the defaults. Lists
+/// anywhere else are left to the reader of trees: a key that is missing here only costs time.
+fn takes_list(key: &str) -> bool {
+    matches!(
+        key,
+        "addresses"
+            | "backends"
+            | "clients"
+            | "cores"
+            | "delete"
+            | "eal"
+            | "groups"
+            | "locality"
+            | "nat_addresses"
+            | "neighbors"
+            | "networks"
+            | "peers"
+            | "ports"
+            | "put"
+            | "routes"
+            | "services"
+            | "unannounced"
+            | "vips"
+    )
 }
 
 impl Tally {
@@ -135,12 +164,16 @@ impl<'de> Visitor<'de> for &mut Tally {
     without_text!(visit_unit(), visit_bool(bool), visit_u64(u64), visit_i64(i64), visit_f64(f64));
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.may_be_list = takes_list(text);
         require(text.len() <= MAX_TEXT).and_then(|()| self.grow(Size::of_text(text)))
     }
 
     fn visit_seq<S: SeqAccess<'de>>(self, mut items: S) -> Result<(), S::Error> {
+        require(std::mem::take(&mut self.may_be_list))?;
         self.descend()?;
-        while items.next_element_seed(&mut *self)?.is_some() {}
+        while items.next_element_seed(&mut *self)?.is_some() {
+            self.may_be_list = false;
+        }
         self.depth -= 1;
         Ok(())
     }

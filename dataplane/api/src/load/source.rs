@@ -56,7 +56,8 @@ impl Source {
     }
 
     /// The content with `config` in the place of its own, and all else that a person wrote.
-    pub fn rewritten(&self, config: &Config) -> Result<Vec<u8>, Error> {
+    /// With it comes `config` as that content has it, which may be in another order.
+    pub fn rewritten(&self, config: &Config) -> Result<(Vec<u8>, Config), Error> {
         let refusal = |cause| {
             let remedy = "save to a new file, and carry the changes over by hand";
             Error::of_whole(&self.name, Problem::new("", cause, remedy))
@@ -64,7 +65,7 @@ impl Source {
         let (mut content, mut current) = (self.content.clone(), self.config()?);
         for _ in 0..MOST_STEPS {
             if difference::is_none(&current, config) {
-                return Ok(content);
+                return Ok((content, current));
             }
             let text = str::from_utf8(&content).map_err(|_| refusal("only UTF-8 can be edited"))?;
             let (mark, text) =

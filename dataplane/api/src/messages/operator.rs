@@ -75,3 +75,12 @@ pub struct CaptureQuery {
     /// The bytes to keep of each frame, or 0 for all.
     pub snap_length: usize,
 }
+
+/// Networks and services that a balancer was given whole, or that `save` has written.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Revision {
+    pub digest: String,
+    /// The file that had them, if that is known.
+    pub file: Option<String>,
+}

@@ -18,6 +18,7 @@ pub use health::health_check;
 pub use locality::clients;
 pub use networks::{attachments, networks};
 pub use problem::{MOST_PROBLEMS, Problem, abridged, legible};
+pub use reach::reach;
 pub use service::service;
 
 use crate::config::{Config, Mac, Network, Service};
@@ -42,9 +43,7 @@ pub fn config(config: &Config) -> Vec<Problem> {
     }
     problems.extend(services("services", &config.networks, &config.services));
     problems.extend(conflicts(&config.networks, config.services.iter()));
-    let mut unreached = Findings::default();
-    reach::backends(config, &mut unreached);
-    problems.extend(unreached.0);
+    problems.extend(reach(config));
     problems
 }
 

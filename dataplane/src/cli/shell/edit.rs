@@ -9,8 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sidelane_api::config::{Config, Service};
-use sidelane_api::load;
 use sidelane_api::messages::Applied;
+use sidelane_api::{load, validate};
 
 use super::Session;
 use crate::cli::Failure;
@@ -66,6 +66,21 @@ fn port(text: &str) -> Result<Value, Failure> {
     })
 }
 
+/// Refuses what `check` would and the socket doesn't. Faults that were there before don't count,
+/// or they could not be put right one at a time.
+fn check_reach(before: &Config, after: &Config) -> Outcome {
+    let words = |config| {
+        validate::reach(config).into_iter().map(|it| format!("{}; {}", it.cause, it.remedy))
+    };
+    let mut new: Vec<_> = words(after).collect();
+    for known in words(before) {
+        if let Some(position) = new.iter().position(|it| *it == known) {
+            new.remove(position);
+        }
+    }
+    if new.is_empty() { Ok(()) } else { Err(Failure::Invalid(new.join("\n"))) }
+}
+
 impl Session {
     pub(super) fn config(&self) -> Result<Config, Failure> {
         self.remote.wait(self.remote.client.config())
@@ -91,6 +106,11 @@ impl Session {
     }
 
     fn put(&self, service: &Service) -> Outcome {
+        let before = self.config()?;
+        let others = before.services.iter().filter(|other| other.name != service.name);
+        let services = [service].into_iter().chain(others).cloned().collect();
+        let after = Config { networks: before.networks.clone(), services, ..Config::default() };
+        check_reach(&before, &after)?;
         self.announce(self.remote.wait(self.remote.client.put_service(service))?)
     }
 
@@ -102,14 +122,17 @@ impl Session {
 }
 
 pub fn add_network(session: &mut Session, words: &[String]) -> Outcome {
-    let Config { mut networks, mut services, .. } = session.config()?;
+    let before = session.config()?;
+    let mut after = before.clone();
     // A service that names no network is on the only one, which this ends.
-    if let [only] = &networks[..] {
-        for service in &mut services {
+    if let [only] = &after.networks[..] {
+        for service in &mut after.services {
             service.network = Some(only.name.clone());
         }
     }
-    networks.push(amended(json!({"name": words[0]}), &words[1..])?);
+    after.networks.push(amended(json!({"name": words[0]}), &words[1..])?);
+    check_reach(&before, &after)?;
+    let Config { networks, services, .. } = after;
     session.announce(session.remote.wait(session.remote.client.replace(networks, services))?)
 }
 
