@@ -202,8 +202,10 @@ def test_a_broker_that_has_lost_its_data_drops_nothing(site, broker, east, west)
     def uids(member):
         return {each["metadata"]["uid"] for each in member.imported_slices("shop")}
 
-    before = uids(east), uids(west)
     published = len(broker.slices("shop"))
+    # West may still have what it imported while it passed for east.
+    wait_for(lambda: len(uids(east)) == len(uids(west)) == published, "a copy of each slice")
+    before = uids(east), uids(west)
     broker.lose_data()
     wait_for(lambda: len(broker.slices("shop")) == published, "the exports to return")
     broker.wait_for_renewals("east", 7)
