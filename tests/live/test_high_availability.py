@@ -56,7 +56,8 @@ def signalling(backends):
 class Story:
     """`breaks` has the connections to surviving backends that broke, by chapter and protocol."""
 
-    def __init__(self, site, **settings):
+    def __init__(self, site, size=EACH, **settings):
+        self.size = size
         self.site, self.settings, self.has_sync = site, settings, "sync" in settings
         *self.replicas, self.spare = site.replicas
         self.backends, self.each = BACKENDS[:10], 0
@@ -121,12 +122,12 @@ class Story:
             wait_for_agreement(self.replicas, (1 + 1 + 5) * self.each)
 
     def begin(self):
-        self.fill_to(EACH)
+        self.fill_to(self.size)
         self.settle("begin")
 
     def change_backends_and_kill(self):
         self.set_backends(BACKENDS[3:13])
-        self.fill_to(EACH)
+        self.fill_to(self.size)
         self.set_backends(BACKENDS[3:])
         self.settle("replace 3 of 10 backends, and scale up")
 
@@ -235,7 +236,8 @@ def test_associations_under_nat_have_their_paths_through_two_replicas(site, tmp_
 
 def test_without_sync_the_same_run_breaks_connections(site):
     """It ends where the run with sync would have failed."""
-    with Story(site) as story:
+    # Second paths that reach no backend are probed every second, which a slow guest can't do for more.
+    with Story(site, size=300) as story:
         story.begin()
         story.change_backends_and_kill()
     broken = {where: len(faults) for where, faults in story.breaks.items() if faults}

@@ -84,11 +84,21 @@ async fn run(args: Args) -> Result<(), Failure> {
         })?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
     let monitor = args.metrics.map(Address::listen).transpose()?;
-    let state = state.or_else(|| (!args.no_state).then(|| State::open_default(&args.socket))?);
+    let default = (state.is_none() && !args.no_state).then(|| State::open_default(&args.socket));
+    let (state, obstacle) = match default.transpose() {
+        Ok(default) => (state.or(default), None),
+        Err(cause) => (None, Some(cause)),
+    };
     let runtime = Runtime::start(config, state).map_err(move |error| match error {
         StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
         StartError::Failed(error) => Failure::Failed(error),
     })?;
+    // Only now, so that a start that fails says nothing but why.
+    if let Some(cause) = obstacle {
+        tracing::warn!(
+            "no flow will survive a restart: {cause:#}; or give --state-dir or --no-state"
+        );
+    }
     crate::bgp::spawn(runtime.dataplane.clone(), &args.socket)?;
     let reload = async {
         while hangup.recv().await.is_some() {

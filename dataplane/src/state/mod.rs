@@ -68,8 +68,8 @@ impl State {
         Self::read(Directory::lock(path, LOCK_PATIENCE)?)
     }
 
-    /// The default directory of the balancer that has this socket, unless it can't be used.
-    pub fn open_default(socket: &Path) -> Option<Self> {
+    /// The default directory of the balancer that has this socket.
+    pub fn open_default(socket: &Path) -> Result<Self> {
         let open = || {
             let home = Home::of(socket).and_then(|home| home.make().map(|()| home));
             let home = home.context("cannot make a state directory in /dev/shm")?;
@@ -78,15 +78,10 @@ impl State {
             directory.home = Some(home);
             Self::read(directory)
         };
-        let cause = match open() {
-            Ok(state) => return Some(state),
-            Err(OpenError::Unsuitable(_)) => anyhow!("/dev/shm is not a tmpfs"),
-            Err(OpenError::Failed(error)) => error,
-        };
-        tracing::warn!(
-            "no flow will survive a restart: {cause:#}; or give --state-dir or --no-state"
-        );
-        None
+        open().map_err(|error| match error {
+            OpenError::Unsuitable(_) => anyhow!("/dev/shm is not a tmpfs"),
+            OpenError::Failed(error) => error,
+        })
     }
 
     fn read(directory: Directory) -> Result<Self, OpenError> {
