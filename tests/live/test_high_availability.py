@@ -236,7 +236,7 @@ def test_associations_under_nat_have_their_paths_through_two_replicas(site, tmp_
 
 def test_without_sync_the_same_run_breaks_connections(site):
     """It ends where the run with sync would have failed."""
-    # Second paths that reach no backend are probed every second, which a slow guest can't do for more.
+    # Second paths that reach no backend are probed every second. More would overload a slow guest.
     with Story(site, size=300) as story:
         story.begin()
         story.change_backends_and_kill()
