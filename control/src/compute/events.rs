@@ -2,7 +2,7 @@
 //! and no conditions. One that has expired is written again, and one that is no longer true gives
 //! way to an Event that says so.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
@@ -27,13 +27,16 @@ pub fn update(index: &Index, name: &Name, notices: &[Notice], now: Timestamp) ->
             wanted.insert(event_name(subject, id), (subject, notice));
         }
     }
+    let causes: BTreeSet<_> = notices.iter().map(|notice| cause_in(&notice.message)).collect();
     let mut writes = Vec::new();
     for (stale, warning) in index.warnings_of(name) {
         if wanted.remove(stale).is_some() {
             continue;
         }
-        if let Some(own) = own.filter(|(_, _, uid)| *uid == warning.subject) {
-            let cause = warning.message.split("; ").next().unwrap_or_default();
+        let cause = cause_in(&warning.message);
+        // With another remedy it is still the same mistake.
+        let remains = causes.contains(cause);
+        if let Some(own) = own.filter(|(_, _, uid)| *uid == warning.subject && !remains) {
             let rest = if notices.is_empty() { "; no mistake remains" } else { "" };
             let name = event_name(own, digest(&[&warning.uid]));
             let message = format!("no longer so: {cause}{rest}");
@@ -48,6 +51,10 @@ pub fn update(index: &Index, name: &Name, notices: &[Notice], now: Timestamp) ->
         Write::Event(event)
     }));
     writes
+}
+
+fn cause_in(message: &str) -> &str {
+    message.split("; ").next().unwrap_or_default()
 }
 
 /// The same name on a retry, or from another leader, makes one Event of them.

@@ -14,10 +14,10 @@ pub fn waits(index: &Index, pod: &Pod) -> Vec<String> {
     }
     let wait = |name| {
         let resolved = resolve_pod(index, index.services.get(&name)?, pod)?;
-        // No pod could join a Service that has no network.
+        // No pod could join a Service that names no network, or one that it may not use.
         let has_network = match resolved.access {
             Access::Granted(_) => true,
-            Access::Unlisted => resolved.spec.forwarding.is_none(),
+            Access::Unlisted => !resolved.spec.network.name.is_empty(),
             Access::Denied => false,
         };
         let why = resolved.notices.iter().rfind(|notice| notice.pod.is_some());

@@ -97,7 +97,7 @@ fn resolve_among<'a>(
             resolved.notices.push(Notice::new(
                 Reason::NetworkNotGranted,
                 format_args!("namespace {namespace} may not use ServiceNetwork {network}"),
-                "ask the administrator to add it to that network's spec.namespaces",
+                "ask the administrator to add it to that network's spec.namespaces or namespaceSelector",
             ));
             return Some(resolved);
         }

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::compute::gate;
 use crate::model::configured::Configured;
-use crate::model::keys::{ADDRESSES, CONFIGURED, NETWORK_STATUS, SELECTOR, VALID};
+use crate::model::keys::{ADDRESSES, CONFIGURED, NETWORK, NETWORK_STATUS, SELECTOR, VALID};
 use crate::testing::{Kind, World, annotated, assert_has, attached, merged, name};
 
 fn by_hand() -> Value {
@@ -125,6 +125,7 @@ fn a_new_pod_that_a_service_cannot_use_waits_at_its_gate() {
         (json!({}), json!({}), None),
         (json!({}), elsewhere.clone(), Some("not attached")),
         (json!({"spec": {"clusterIP": "None"}}), elsewhere.clone(), Some("not attached")),
+        (annotated(json!({NETWORK: "lna"})), json!({}), Some("not attached")),
         (json!({}), starting, Some("not on the network yet")),
         (json!({}), attached(json!({"ips": ["10.9.0.1"]})), Some("podSubnets")),
         (named, json!({}), Some("port named http")),
