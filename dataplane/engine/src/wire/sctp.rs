@@ -111,14 +111,12 @@ pub fn is_ordinary(packet: &[u8], length: usize) -> bool {
     match packet[HEADER] {
         // Control chunks come first.
         DATA | I_DATA => true,
-        SACK => ends_with_data(&packet[HEADER..length]),
+        SACK => {
+            let second = HEADER + usize::from(be16(packet, HEADER + 2));
+            second >= length || second.is_multiple_of(4) && matches!(packet[second], DATA | I_DATA)
+        }
         _ => false,
     }
-}
-
-#[inline(never)]
-fn ends_with_data(chunks: &[u8]) -> bool {
-    items(chunks).nth(1).is_none_or(|second| matches!(second[0], DATA | I_DATA))
 }
 
 /// Chunks or parameters, which both have their length in bytes 2 and 3 and are padded to four
