@@ -225,6 +225,7 @@ impl Schedule<'_> {
         self.coverage.gaps +=
             pairs().filter_map(|(a, b)| self.cluster.row(a, b)).map(|row| row.gaps).sum::<u64>();
         self.cluster.window = usize::MAX;
+        self.wait_for_orphans();
         let (live, start) = (self.flows.len(), self.cluster.millis);
         self.run_until("the tables to be the same", |cluster| {
             (cluster.millis - start).is_multiple_of(500)
@@ -235,6 +236,19 @@ impl Schedule<'_> {
                     flows.len() >= live && (1..NODES).all(|node| cluster.open_flows(node) == flows)
                 }
         });
+    }
+
+    /// A flow whose replica crashed before it could tell is held for a while, and then placed anew.
+    fn wait_for_orphans(&mut self) {
+        let deadline = self.cluster.millis + 5000;
+        for index in 0..self.flows.len() {
+            let Flow { home, ref data, ref promised, .. } = self.flows[index];
+            let (data, is_orphan) = (data.clone(), promised.is_none());
+            while is_orphan && self.send(home, &data).is_none() {
+                assert!(self.cluster.millis < deadline, "an orphan is held\n{}", self.cluster);
+                self.step();
+            }
+        }
     }
 
     /// One replica hands over, with a flow that has just begun, and a new one takes its place.
