@@ -49,6 +49,12 @@ pub fn recover(items: &[&Item]) -> Vec<HostedVip> {
         .collect();
     ports.sort_unstable();
     ports.dedup();
+    let is_for_bound_sockets = |table: u32| {
+        items.iter().any(|item| match item {
+            Item::Rule { from: Source::Address(_), table: its, .. } => *its == table,
+            _ => false,
+        })
+    };
     let mut found = Vec::<HostedVip>::new();
     for item in items {
         let Item::Rule { from: Source::Address(from), port, table, .. } = item else { continue };
@@ -57,7 +63,9 @@ pub fn recover(items: &[&Item]) -> Vec<HostedVip> {
         let (vip, mode, routes) = match (port, first.via) {
             // Under dnat the VIP is the gateway of every route.
             (Some(_), Some(vip)) => {
-                let others = routes.clone().filter(|it| it.0 != *table && it.2.via == Some(vip));
+                let others = routes
+                    .clone()
+                    .filter(|it| !is_for_bound_sockets(it.0) && it.2.via == Some(vip));
                 (vip, Mode::Dnat, others.map(|it| Route { via: None, ..it.2 }).collect())
             }
             _ => {
