@@ -143,8 +143,15 @@ def test_when_all_fail_the_service_fails_open_and_says_so(campus, balancer, use)
 def test_probes_leave_no_connection_half_open(campus, balancer, use):
     red = campus.servers["red"]
 
+    def listed():
+        lines = red.run("ss", "-Htn", "state", "syn-recv").splitlines()
+        return {tuple(line.split()) for line in lines}
+
+    # A reset is lost when another test takes the link or the VIP away under its probe.
+    earlier = listed()
+
     def half_open():
-        return len(red.run("ss", "-Htn", "state", "syn-recv").splitlines())
+        return len(listed() - earlier)
 
     def expect_only_those_under_way():
         # One for each family. A listing takes time, and may catch a probe and its successor.
