@@ -7,6 +7,7 @@ import json
 import random
 import socket
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from scapy.layers.sctp import SCTP, SCTPChunkInit
 from rig import binary, cards, wait_for
 from rig.balancer import Balancer
 from rig.cards import PF, VF_MACS, VFS, VIRTIO, Cards
-from rig.echo import Tcp, Udp, wait_for_answer
+from rig.echo import Tcp, wait_for_answer
 from rig.guest import PATIENCE
 from rig.lab import Lab
 from rig.peers import patch_panel
@@ -41,13 +42,29 @@ def sites():
         yield Site(lab, 1), Site(lab, 2)
 
 
+class Panel:
+    """The virtio card's peer."""
+
+    def __init__(self, site):
+        self.machine = site.machine
+        self.path = Path(site.lab.enter_context(tempfile.TemporaryDirectory()), "vhost")
+        self.start()
+
+    def start(self):
+        self.path.unlink(missing_ok=True)
+        self.process = patch_panel(self.machine, f"net_vhost0,iface={self.path},iommu-support=1")
+        wait_for(self.path.exists, "the vhost socket")
+
+
 @pytest.fixture(scope="module")
-def guest(sites):
+def panel(sites):
+    return Panel(sites[0])
+
+
+@pytest.fixture(scope="module")
+def guest(sites, panel):
     lab = sites[0].lab
-    path = Path(lab.enter_context(tempfile.TemporaryDirectory()), "vhost")
-    patch_panel(sites[0].machine, f"net_vhost0,iface={path},iommu-support=1")
-    wait_for(path.exists, "the vhost socket")
-    guest = Cards(lab.switch, path)
+    guest = Cards(lab.switch, panel.path)
     lab.switch.ip(f"link set igb master {sites[1].segment}")
     return guest
 
@@ -91,12 +108,28 @@ def config(sites):
 
 
 @pytest.fixture(scope="module")
-def balancer(guest, sidelane, config):
+def balancer(guest, panel, sidelane, config):
     """With the one capability that a pod needs for vfio."""
-    assert sidelane("bind", VIRTIO, *VFS)[0] == 0
-    confined = ["env", f"{VARIABLE}={VFS[0]}", "setpriv", "--bounding-set=-all,+ipc_lock"]
-    balancer = guest.call(Balancer, config, confined)
-    wait_for(lambda: balancer.check_alive() or "forwarding" in balancer.log, "the start", PATIENCE)
+
+    def start():
+        assert sidelane("bind", VIRTIO, *VFS)[0] == 0
+        confined = ["env", f"{VARIABLE}={VFS[0]}", "setpriv", "--bounding-set=-all,+ipc_lock"]
+        made = guest.call(Balancer, config, confined)
+        wait_for(lambda: made.check_alive() or "forwarding" in made.log, "the start", PATIENCE)
+        return made
+
+    try:
+        balancer = start()
+    except ChildProcessError as error:
+        # The whole emulated machine can freeze while its cards are set up. It gets one more boot.
+        if "the guest does not answer" not in str(error):
+            raise
+        warnings.warn(str(error), stacklevel=1)
+        guest.power_off()
+        panel.process.kill()
+        panel.start()
+        guest.boot()
+        balancer = start()
     yield balancer
     print(balancer.log)
 
@@ -179,7 +212,8 @@ def test_both_workers_carry_kernel_traffic_of_both_families(sites, balancer, car
     assert (port["driver"], port["queues"], port["rss"]) == (driver, queues, "software")
 
     before = balancer.get("status")["workers"]
-    assert {Udp(site.client, site.vips[0]).ask() for _ in range(60)} == set(site.servers)
+    # The emulated cards lose a frame now and then.
+    assert {wait_for_answer(site.client, site.vips[0]) for _ in range(60)} == set(site.servers)
     after = balancer.get("status")["workers"]
     assert all(
         new["packets"] >= old["packets"] + 10 for old, new in zip(before, after, strict=True)
