@@ -87,6 +87,17 @@ def first_entry(table):
     return next(offset for offset, used in meta_words(table).items() if used)
 
 
+def scramble_keys(table):
+    """Gives every slot an entry with a wrong key.
+
+    A key may spill into half the buckets of so small a table, so a few could all pass by chance.
+    """
+    entry = table.read_bytes()[first_entry(table) :][:8]
+    for offset in meta_words(table):
+        overwrite(table, offset, entry)
+        overwrite(table, offset + 32, struct.pack("<Q", offset))
+
+
 def cut(file, length):
     file.write_bytes(file.read_bytes()[:length])
 
@@ -175,11 +186,7 @@ DAMAGES = {
         "it has another table",
         40,
     ),
-    "keys": (
-        lambda d: [flip(d / FLOWS, offset + 32) for offset in meta_words(d / FLOWS)],
-        "out of its place",
-        40,
-    ),
+    "keys": (lambda d: scramble_keys(d / FLOWS), "out of its place", 40),
     # From one of the backends 1 and 2 to one of 3 and 4, which are the other service's.
     "backend": (
         lambda d: overwrite(d / FLOWS, first_entry(d / FLOWS), b"\3"),
