@@ -1,4 +1,4 @@
-//! What the roles count, and the listener of `--metrics`. `docs/metrics.md` is the reference.
+//! What the roles count, and the listener of `--metrics`. `docs/reference/metrics.md` is the reference.
 
 use std::sync::LazyLock;
 

@@ -1,4 +1,4 @@
-# docs/chart.md explains every value.
+# docs/reference/chart.md explains every value.
 
 image:
   # No image is published. Build deploy/Containerfile, and name the result here.

@@ -37,7 +37,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Packets are dropped as {{ $labels.reason }}. docs/drops.md has the remedy."
+          summary: "Packets are dropped as {{ $labels.reason }}. docs/reference/drops.md has the remedy."
       - alert: SidelanePortLosesFrames
         expr: rate(sidelane_port_receive_drops_total[5m]) > 0.001 * rate(sidelane_port_receive_packets_total[5m])
         for: 5m

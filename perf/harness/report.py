@@ -1,4 +1,4 @@
-"""Markdown for the results, and its place between the markers of docs/performance.md."""
+"""Markdown for the results, and its place between the markers of docs/internals/performance.md."""
 
 import math
 import re

@@ -46,7 +46,7 @@ def test_the_chart_and_the_image_follow_the_workspace():
 
 def test_every_value_is_in_the_manual():
     [values] = documents((CHART / "values.yaml").read_text())
-    manual = (ROOT / "docs/chart.md").read_text()
+    manual = (ROOT / "docs/reference/chart.md").read_text()
     names = [f"{part}.{key}" for part in values for key in values[part]]
     assert [it for it in names if f"`{it.removeprefix('balancerDefaults.')}`" not in manual] == []
 

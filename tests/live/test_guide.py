@@ -1,4 +1,4 @@
-"""The steps of docs/standalone.md, as they are written."""
+"""The steps of docs/guides/standalone.md, as they are written."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import subprocess
 from rig import PATIENCE, ROOT, binary, wait_for
 from rig.echo import Tcp
 
-GUIDE = (ROOT / "docs/standalone.md").read_text()
+GUIDE = (ROOT / "docs/guides/standalone.md").read_text()
 
 
 def blocks(language):

@@ -27,7 +27,7 @@ def test_every_alert_rule_has_a_test_and_passes_it():
     lines = RULES.read_text().splitlines()
     for alert in (line.split()[-1] for line in lines if "- alert:" in line):
         assert f"alertname: {alert}\n" in tests.read_text()
-        assert f"`{alert}`" in (ROOT / "docs/metrics.md").read_text()
+        assert f"`{alert}`" in (ROOT / "docs/reference/metrics.md").read_text()
     assert set(re.findall(r"sidelane_\w+", RULES.read_text())) <= documented().keys()
 
 

@@ -22,8 +22,8 @@ def test_partial_runs_are_checked_and_merge_into_the_page(tmp_path):
     # A copy, because the harness writes the page that lies beside it.
     shutil.copytree(ROOT / "perf", tmp_path / "perf", ignore=shutil.ignore_patterns("results.json"))
     shutil.copytree(ROOT / "tests/rig", tmp_path / "tests/rig")
-    (tmp_path / "docs").mkdir()
-    page = Path(shutil.copy(ROOT / "docs/performance.md", tmp_path / "docs"))
+    (tmp_path / "docs/internals").mkdir(parents=True)
+    page = Path(shutil.copy(ROOT / "docs/internals/performance.md", tmp_path / "docs/internals"))
 
     printed = run(tmp_path, "flows-65k", "--report")
     assert "dsr, 65,536 flows: of testpmd" in printed

@@ -88,7 +88,7 @@ def test_testpmds_commands_count_clear_stop_and_start(site):
 def test_a_script_builds_a_balancer_from_nothing_and_saves_it(site, tmp_path):
     empty = site.config(networks=[], services=[])
     balancer = site.machine.start_balancer(empty)
-    example = (ROOT / "docs/shell.md").read_text().split("```text\n")[1].split("```")[0]
+    example = (ROOT / "docs/operating/shell.md").read_text().split("```text\n")[1].split("```")[0]
     shell(balancer, example)
     balancer.apply(empty)
     script = tmp_path / "script"

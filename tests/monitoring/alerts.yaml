@@ -74,7 +74,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, reason: "tx_full"}
             exp_annotations:
-              summary: "Packets are dropped as tx_full. docs/drops.md has the remedy."
+              summary: "Packets are dropped as tx_full. docs/reference/drops.md has the remedy."
   - interval: 1m
     input_series:
       - {series: 'sidelane_port_receive_drops_total{port="a"}', values: 0+100x60}

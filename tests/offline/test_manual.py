@@ -11,8 +11,8 @@ import yaml
 from offline.scene import sidelane
 from rig import ROOT, binary
 
-DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+DOCS = ROOT / "docs/reference"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # The mappings that have a table of their own in configuration.md.
 TABLES = {
     (): "Top level",

@@ -49,7 +49,7 @@ def families(scrape: str) -> Families:
 
 
 def documented() -> Families:
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (counter|gauge|histogram) \|(.*?)\|", page, re.MULTILINE)
     return {name: (kind, set(re.findall(r"`(\w+)`", labels))) for name, kind, labels in rows}
 

@@ -1,4 +1,4 @@
-//! Checks `docs/annotations.md` against what is read and written.
+//! Checks `docs/reference/annotations.md` against what is read and written.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::settings::WORDS;
 use super::{Reason, keys};
 
-const PAGE: &str = include_str!("../../../docs/annotations.md");
+const PAGE: &str = include_str!("../../../docs/reference/annotations.md");
 
 /// The rows of the table whose first heading this is, in the section of that title.
 fn rows(section: &str, heading: &str) -> impl Iterator<Item = &'static str> {

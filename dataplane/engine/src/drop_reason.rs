@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_exactly_these_reasons() {
-        let rows = include_str!("../../../docs/drops.md")
+        let rows = include_str!("../../../docs/reference/drops.md")
             .lines()
             .filter_map(|line| line.strip_prefix("| `"));
         let listed: Vec<_> = rows.filter_map(|row| row.split('`').next()).collect();

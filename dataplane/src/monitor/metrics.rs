@@ -1,4 +1,4 @@
-//! The balancer's metrics, made at each scrape from what the socket shows. `docs/metrics.md` is the
+//! The balancer's metrics, made at each scrape from what the socket shows. `docs/reference/metrics.md` is the
 //! reference.
 
 use std::collections::BTreeMap;

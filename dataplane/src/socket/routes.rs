@@ -1,4 +1,4 @@
-//! What each route does. `docs/socket.md` is the reference.
+//! What each route does. `docs/reference/socket.md` is the reference.
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
 }
 
 async fn no_route(status: StatusCode, method: Method, uri: Uri) -> Refusal {
-    Refusal::new(status, format!("{method} {} is not a route; see docs/socket.md", uri.path()))
+    Refusal::new(status, format!("{method} {} is not a route; see docs/reference/socket.md", uri.path()))
 }
 
 /// Making a long listing, or waiting for the balancer, must not hold up the thread that takes signals.

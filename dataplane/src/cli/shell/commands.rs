@@ -1,4 +1,4 @@
-//! Every command. `docs/shell.md` is the reference.
+//! Every command. `docs/operating/shell.md` is the reference.
 
 use sidelane_api::messages::CounterSet::{Forwarding, Ports, Xstats};
 
