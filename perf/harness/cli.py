@@ -61,7 +61,11 @@ def parse() -> argparse.Namespace:
     add("--bin", type=Path, metavar="DIR", help="binaries to use, instead of a release build")
     add("--json", type=Path, metavar="FILE", default=ROOT / "target/perf.json", help="results")
     add("--merge", type=Path, metavar="FILE", nargs="+", help="results to take, not measure")
-    add("--report", action="store_true", help="updates perf/results.json and docs/internals/performance.md")
+    add(
+        "--report",
+        action="store_true",
+        help="updates perf/results.json and docs/internals/performance.md",
+    )
     add("--cpus", type=int, nargs=2, metavar=("GENERATOR", "WORKER"), help="default: the first two")
     add("--ring", type=int, default=1024, choices=[1 << n for n in range(7, 15)], metavar="SLOTS")
     add("--window", type=int, default=512, metavar="FRAMES", help="the most in flight")
