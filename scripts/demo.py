@@ -72,9 +72,8 @@ def main() -> None:
         step("Interrupted; everything is cleaned up")
         sys.exit(130)
     step("Done; everything is cleaned up")
-    print(
-        f"The program is {binary('sidelane')}. Go on with docs/guides/standalone.md or docs/operating/shell.md."
-    )
+    print(f"The program is {binary('sidelane')}.")
+    print("Go on with docs/guides/standalone.md or docs/operating/shell.md.")
 
 
 if __name__ == "__main__":
