@@ -6,14 +6,19 @@
 mod address;
 mod balancer;
 pub mod cache;
+mod compile;
 mod conntrack;
 mod counters;
 mod drop_reason;
+mod health;
+mod inspect;
 pub mod maglev;
+mod neighbor;
 mod neighbors;
 pub mod ownership;
 mod packet;
 mod path_mtus;
+mod persist;
 pub mod rcu;
 mod records;
 mod rendezvous;
@@ -21,18 +26,20 @@ pub mod replication;
 mod snapshot;
 pub mod spread;
 mod steer;
+mod sweeper;
 mod sync;
 pub mod table;
 mod time;
 mod wire;
 mod worker;
 
-pub use balancer::{
-    Attachment, Author, Balancer, Cursor, Draft, Drains, Error, Flush, HealthNews, InForce,
-    NeededTable, PortInfo, Room, Saved, Settings, Store,
-};
+pub use balancer::{Attachment, Balancer, Error, PortInfo, Settings};
+pub use compile::{Author, Draft, Drains, InForce, Room};
 pub use drop_reason::DropReason;
+pub use health::HealthNews;
+pub use inspect::{Cursor, Flush};
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
+pub use persist::{NeededTable, Saved, Store};
 pub use time::Time;
 pub use wire::offload;
 pub use worker::{BURST, Fate, Note, Vectors, Worker};

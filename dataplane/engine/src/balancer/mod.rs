@@ -1,27 +1,6 @@
 //! The publishing side: it applies configurations, does the housekeeping and reports.
 
-mod announcer;
-mod compile;
-mod draft;
-mod drains;
-mod explain;
-mod fill;
-mod flush;
-mod frames;
-mod health;
-mod in_force;
-mod keeping;
-mod narrow_paths;
-mod places;
-mod publish;
-mod registry;
-mod report;
-mod residents;
-mod resolver;
-mod saved;
-mod sharing;
-mod story;
-mod sweeper;
+mod replicas;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -29,34 +8,25 @@ use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-pub(crate) use announcer::Announcer;
-use compile::Compiler;
-pub use draft::{Draft, Room};
-pub use drains::{Author, Drains};
-pub use flush::Flush;
-pub use health::HealthNews;
-use health::Monitor;
-pub use in_force::InForce;
-pub use keeping::{NeededTable, Store};
-use narrow_paths::NarrowPaths;
-use publish::Succession;
-pub use report::Cursor;
-use resolver::Resolver;
-pub use saved::Saved;
 use sidelane_api::config::{self, Mac};
 use sidelane_api::validate::Problem;
-use sweeper::Sweeper;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::compile::publish::Succession;
+use crate::compile::{Compiler, Drains};
 use crate::conntrack::Occupancy;
 use crate::counters::Counters;
+use crate::health::Monitor;
+use crate::neighbor::{Announcer, NarrowPaths, Resolver};
 use crate::neighbors::Neighbors;
 use crate::ownership::NatSources;
+use crate::persist::Store;
 use crate::rcu::Publisher;
 use crate::records::Records;
 use crate::replication::{self, Outlet, Replica};
 use crate::snapshot::{Service, Tables};
 use crate::steer::{Context, Shared};
+use crate::sweeper::Sweeper;
 use crate::{Packet, Time, Worker};
 
 #[derive(Clone, Debug)]
@@ -92,46 +62,46 @@ pub enum Error {
 }
 
 impl Error {
-    fn invalid(key: &str, cause: impl Display, remedy: impl Display) -> Self {
+    pub(crate) fn invalid(key: &str, cause: impl Display, remedy: impl Display) -> Self {
         Self::Invalid(vec![Problem::new(key, cause, remedy)])
     }
 }
 
 pub struct Balancer {
-    attachment: Attachment,
-    shared: Arc<Shared>,
-    publisher: Publisher<Tables>,
-    networks: Arc<[config::Network]>,
-    services: Arc<BTreeMap<String, Arc<Service>>>,
-    drains: Drains,
+    pub(crate) attachment: Attachment,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) publisher: Publisher<Tables>,
+    pub(crate) networks: Arc<[config::Network]>,
+    pub(crate) services: Arc<BTreeMap<String, Arc<Service>>>,
+    pub(crate) drains: Drains,
     /// The services that were compiled with other verdicts of their health check than the latest.
-    outdated: BTreeSet<String>,
+    pub(crate) outdated: BTreeSet<String>,
     /// The changes of backends that the resolver has yet to hear of.
-    unattached: VecDeque<Succession>,
+    pub(crate) unattached: VecDeque<Succession>,
     /// No entry names an id that was retired up to this generation.
-    swept: u64,
-    compiler: Compiler,
-    resolver: Resolver,
-    narrow_paths: NarrowPaths,
-    announcer: Announcer,
-    nat_sources: NatSources,
-    sweeper: Sweeper,
-    health: Monitor,
+    pub(crate) swept: u64,
+    pub(crate) compiler: Compiler,
+    pub(crate) resolver: Resolver,
+    pub(crate) narrow_paths: NarrowPaths,
+    pub(crate) announcer: Announcer,
+    pub(crate) nat_sources: NatSources,
+    pub(crate) sweeper: Sweeper,
+    pub(crate) health: Monitor,
     /// The snapshots that were published for no change of the configuration.
-    republished: u64,
+    pub(crate) republished: u64,
     /// A snapshot's generation, and the bytes of its tables.
-    counted_bytes: Cell<Option<(u64, usize)>>,
+    pub(crate) counted_bytes: Cell<Option<(u64, usize)>>,
     /// Housekeeping's own, then each worker's.
-    counters: Vec<Arc<Counters>>,
+    pub(crate) counters: Vec<Arc<Counters>>,
     /// By backend id: the traffic of the id's earlier holders.
-    inherited_traffic: Vec<[u64; 2]>,
+    pub(crate) inherited_traffic: Vec<[u64; 2]>,
     /// By service id: the traffic of the backends that it no longer has.
-    departed_traffic: Vec<[u64; 2]>,
+    pub(crate) departed_traffic: Vec<[u64; 2]>,
     /// By network id, for each reason: the drops of the id's earlier holders.
-    inherited_drops: Vec<Vec<u64>>,
+    pub(crate) inherited_drops: Vec<Vec<u64>>,
     /// The source of whatever must be hard to guess.
-    seed: u64,
-    store: Option<Box<dyn Store>>,
+    pub(crate) seed: u64,
+    pub(crate) store: Option<Box<dyn Store>>,
 }
 
 impl Balancer {
@@ -261,19 +231,19 @@ impl Balancer {
         self.resolver.restart(&tables.networks, now, |network| network.port == port);
     }
 
-    fn tables(&self) -> &Tables {
+    pub(crate) fn tables(&self) -> &Tables {
         self.publisher.current().get()
     }
 
-    fn context(&self, now: Time) -> Context<'_> {
+    pub(crate) fn context(&self, now: Time) -> Context<'_> {
         Context::new(self.publisher.current(), &self.shared, &self.counters[0], now)
     }
 
-    fn is_live(&self) -> bool {
+    pub(crate) fn is_live(&self) -> bool {
         matches!(self.attachment, Attachment::Ports(_))
     }
 }
 
-fn derive(seed: u64, purpose: u64) -> u64 {
+pub(crate) fn derive(seed: u64, purpose: u64) -> u64 {
     xxh3_64([seed, purpose].map(u64::to_le_bytes).as_flattened())
 }

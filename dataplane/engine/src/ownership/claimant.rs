@@ -21,7 +21,7 @@ use super::offers::offers;
 use super::relay::{self, Resets};
 use super::{Diverted, rows};
 use crate::Time;
-use crate::balancer::Announcer;
+use crate::neighbor::Announcer;
 use crate::rcu::Reader;
 use crate::replication::{ELECTION_BITS, PAUSE, Progress, Rivals};
 use crate::snapshot::{Claims, Network, NetworkId, Networks, Tables};

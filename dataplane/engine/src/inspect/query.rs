@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use sidelane_api::messages::{Explanation, FlowQuery};
 
-use super::story::Story;
-use super::{Balancer, Error};
+use super::explain::Story;
 use crate::Time;
 use crate::snapshot::Network;
 use crate::wire::transport::{Flow, Ports};
+use crate::{Balancer, Error};
 
 impl Balancer {
     pub fn explain(&self, query: &FlowQuery, now: Time) -> Result<Explanation, Error> {

@@ -3,11 +3,11 @@
 use sidelane_api::config;
 use sidelane_api::messages::ClientChanges;
 
-use super::{Change, Draft};
+use super::saved::{Saved, SavedNetwork, SavedService};
+use super::store::is_kept;
 use crate::Time;
-use crate::balancer::in_force::with_clients;
-use crate::balancer::keeping::is_kept;
-use crate::balancer::saved::{Saved, SavedNetwork, SavedService};
+use crate::compile::running::with_clients;
+use crate::compile::{Change, Draft};
 use crate::records::Kind;
 use crate::snapshot::{Service, Tables};
 use crate::table::Recover;
@@ -29,14 +29,14 @@ impl Draft {
     }
 
     /// Whether a table that has just come into use is in a file, or is about to be.
-    pub(super) fn keep_table(&mut self, kind: Kind) -> bool {
+    pub(crate) fn keep_table(&mut self, kind: Kind) -> bool {
         let table = self.shared.records.table(kind);
         is_kept(kind)
             && (self.compiler.registry.inheritance.is_some()
                 || self.store.as_mut().is_some_and(|store| store.take_table(&kind.name(), table)))
     }
 
-    pub(super) fn save(
+    pub(crate) fn save(
         &mut self,
         change: &Change,
         clients: Vec<ClientChanges>,

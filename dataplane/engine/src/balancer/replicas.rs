@@ -22,7 +22,7 @@ impl Balancer {
         self.publisher.publish(Tables { networks, ..self.tables().clone() });
     }
 
-    pub(super) fn with_nat_sources(&self, mut networks: Networks) -> Networks {
+    pub(crate) fn with_nat_sources(&self, mut networks: Networks) -> Networks {
         for network in networks.iter_mut() {
             network.limit_nat_sources(self.nat_sources.get(&network.config.name));
         }

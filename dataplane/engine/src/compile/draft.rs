@@ -2,26 +2,19 @@
 //! apart from the balancer, which goes on with its housekeeping. Everything that can fail comes
 //! before anything changes.
 
-mod build;
-mod clients;
-mod room;
-mod saving;
-
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub(super) use build::Change;
-use build::Request;
-pub use room::Room;
 use sidelane_api::config;
 use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
 use sidelane_api::validate::{self, Problem};
 
-use super::compile::Compiler;
-use super::{Attachment, Author, Balancer, Drains, Error, InForce, Store};
+use super::build::Request;
+use super::{Author, Change, Compiler, Drains, InForce, Room};
 use crate::Time;
 use crate::records::Kind;
 use crate::steer::Shared;
+use crate::{Attachment, Balancer, Error, Store};
 
 /// It has what only changes need, on loan. So there is one at a time, for one change, and it goes
 /// back through [`Balancer::commit`] whatever becomes of that.
@@ -29,16 +22,16 @@ use crate::steer::Shared;
 pub struct Draft {
     pub base: InForce,
     pub room: Room,
-    attachment: Attachment,
-    shared: Arc<Shared>,
+    pub(crate) attachment: Attachment,
+    pub(crate) shared: Arc<Shared>,
     /// No entry names an id that was retired up to this generation.
-    swept: u64,
-    pub(super) kinds: Vec<Kind>,
-    pub(super) compiler: Compiler,
-    pub(super) store: Option<Box<dyn Store>>,
-    pub(super) drains: Drains,
-    pub(super) drains_kept: usize,
-    pub(super) change: Option<Change>,
+    pub(crate) swept: u64,
+    pub(crate) kinds: Vec<Kind>,
+    pub(crate) compiler: Compiler,
+    pub(crate) store: Option<Box<dyn Store>>,
+    pub(crate) drains: Drains,
+    pub(crate) drains_kept: usize,
+    pub(crate) change: Option<Change>,
 }
 
 impl Balancer {
@@ -73,7 +66,7 @@ impl Balancer {
         self.at_once(now, |draft| draft.change(changes, Author::Agent))
     }
 
-    pub(super) fn at_once(
+    pub(crate) fn at_once(
         &mut self,
         now: Time,
         write: impl FnOnce(&mut Draft) -> Result<(), Error>,
@@ -171,7 +164,7 @@ impl Draft {
     }
 
     /// Builds what an earlier process had.
-    pub(super) fn restore(
+    pub(crate) fn restore(
         &mut self,
         mut networks: Vec<config::Network>,
         put: Vec<config::Service>,
@@ -205,7 +198,7 @@ impl Draft {
         refuse(problems)
     }
 
-    fn is_news(&self, service: &config::Service) -> bool {
+    pub(crate) fn is_news(&self, service: &config::Service) -> bool {
         self.base.service(&service.name) != Some(service)
     }
 }
@@ -219,6 +212,6 @@ fn in_terms_of_put(problem: Problem, untouched: usize) -> Problem {
     Problem { key: key.unwrap_or_else(|| "put".into()), ..problem }
 }
 
-pub(super) fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
+pub(crate) fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
     if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(validate::abridged(problems))) }
 }

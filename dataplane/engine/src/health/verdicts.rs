@@ -6,8 +6,8 @@ use std::sync::Arc;
 use sidelane_api::config::HealthCheck;
 use sidelane_api::messages::Health;
 
+use super::history::Record;
 use super::path::Path;
-use super::record::Record;
 use crate::Time;
 use crate::snapshot::{Backend, Network, Service};
 

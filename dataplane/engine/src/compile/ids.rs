@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
-use super::saved::ServiceIds;
+use crate::persist::saved::ServiceIds;
 use crate::snapshot::NetworkId;
 use crate::table::Meta;
 

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use sidelane_api::config::{self, BackendState, HashInput, Protocol, Topology};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::places::attracts;
-use super::registry::Registry;
+use super::ids::Registry;
+use super::locality::attracts;
 use crate::address::family;
 use crate::conntrack::Lifetime;
 use crate::maglev::Maglev;

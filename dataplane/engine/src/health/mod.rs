@@ -1,21 +1,21 @@
 //! Health checks. They follow the published services, and publish again those whose backends
 //! have gone down or come back.
 
+mod history;
 mod path;
 mod prober;
-mod record;
-mod roster;
+mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use prober::{Key, Outcome, Prober};
-use roster::{Check, Member, Roster};
 use sidelane_api::config::HealthCheck;
 use sidelane_api::messages::BackendHealth;
+use verdicts::{Check, Member, Roster};
 
-use super::Balancer;
+use crate::Balancer;
 use crate::Time;
 use crate::snapshot::{Backend, Service, Tables};
 use crate::steer::Context;
@@ -148,7 +148,7 @@ fn judge(roster: &mut Roster, news: &mut VecDeque<HealthNews>) -> bool {
 }
 
 impl Balancer {
-    pub(super) fn check_health(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
+    pub(crate) fn check_health(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
         let has_changed = self.health.generation != self.tables().generation;
         let cx = Context::new(self.publisher.current(), &self.shared, &self.counters[0], now);
         let judged = self.health.tick(&cx, &mut |port, frame| {
@@ -176,7 +176,7 @@ impl Balancer {
     }
 
     /// `None` if the service has no health check.
-    pub(super) fn health_of(&self, service: &Service, backend: &Backend) -> Option<BackendHealth> {
+    pub(crate) fn health_of(&self, service: &Service, backend: &Backend) -> Option<BackendHealth> {
         service.config.health_check.as_ref()?;
         let roster = self.health.rosters.get(&service.id);
         let member =
@@ -189,7 +189,7 @@ impl Balancer {
     }
 
     /// What to add to a sentence about the service's choice of backends.
-    pub(super) fn health_remark(&self, service: &Service) -> String {
+    pub(crate) fn health_remark(&self, service: &Service) -> String {
         match service.backends.iter().filter(|backend| backend.is_down).count() {
             0 if self.fails_open(service) => {
                 "; all backends fail the health check, so the service fails open".into()
@@ -200,7 +200,7 @@ impl Balancer {
     }
 
     /// Whether all of a service's backends fail their checks, so that all of them are used.
-    pub(super) fn fails_open(&self, service: &Service) -> bool {
+    pub(crate) fn fails_open(&self, service: &Service) -> bool {
         self.health.rosters.get(&service.id).is_some_and(|roster| roster.fails_open)
     }
 }

@@ -1,17 +1,14 @@
 //! The balancer's state as rows for operators.
 
-mod connections;
-
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-pub use connections::Cursor;
 use sidelane_api::config::BackendState;
 use sidelane_api::messages::{
     BackendRow, DropRow, Health, NeighborRow, ServiceRow, TablesStatus, Totals,
 };
 
-use super::Balancer;
+use crate::Balancer;
 use crate::counters::{Counter, Counters};
 use crate::records::Kind;
 use crate::snapshot::{Backend, NetworkId, Places, Pool, Service};
@@ -68,7 +65,7 @@ impl Balancer {
     }
 
     /// The packets and bytes that have gone to all holders of a backend id.
-    pub(super) fn raw_traffic(&self, backend: u32) -> [u64; 2] {
+    pub(crate) fn raw_traffic(&self, backend: u32) -> [u64; 2] {
         self.counters.iter().map(|counters| counters.traffic().get(backend)).fold([0, 0], add)
     }
 
@@ -84,7 +81,7 @@ impl Balancer {
     }
 
     /// What has gone to the backends that a service will have lost once it is `new`.
-    pub(super) fn departed(&self, old: &Service, new: &Service) -> [u64; 2] {
+    pub(crate) fn departed(&self, old: &Service, new: &Service) -> [u64; 2] {
         let kept: HashSet<_> = new.backends.iter().map(|backend| backend.id).collect();
         let leaving = old.backends.iter().filter(|backend| !kept.contains(&backend.id));
         leaving.map(|it| self.traffic(it.id)).fold(self.departed_traffic[old.id as usize], add)
@@ -156,7 +153,7 @@ impl Balancer {
         self.resolver.rows(&self.tables().networks)
     }
 
-    pub(super) fn raw_drops(&self, network: NetworkId, reason: DropReason) -> u64 {
+    pub(crate) fn raw_drops(&self, network: NetworkId, reason: DropReason) -> u64 {
         self.counters.iter().map(|counters| counters.drops(network, reason)).sum()
     }
 

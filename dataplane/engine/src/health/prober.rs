@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use sidelane_api::config::{HealthCheck, ProbeProtocol};
 
-use super::super::derive;
+use super::history::Failure;
 use super::path::Path;
-use super::record::Failure;
 use crate::Time;
+use crate::balancer::derive;
 use crate::neighbors::{Echo, Neighbor};
 use crate::snapshot::Network;
 use crate::steer::Context;

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use sidelane_api::config;
 use sidelane_api::messages::Applied;
 
-use super::draft::Change;
-use super::resolver::Resolver;
-use super::{Balancer, Draft};
+use super::Change;
 use crate::conntrack::Lifetime;
+use crate::neighbor::Resolver;
 use crate::snapshot::{Index, Networks, Service, Tables, set_by_id};
+use crate::{Balancer, Draft};
 use crate::{DropReason, Time};
 
 /// A slice ends with the service that reaches one of these.
@@ -71,12 +71,12 @@ impl Balancer {
     }
 
     /// Has services compiled again, because something besides their configuration has changed.
-    pub(super) fn republish(&mut self, names: Vec<String>) {
+    pub(crate) fn republish(&mut self, names: Vec<String>) {
         self.outdated.extend(names);
     }
 
     /// Does a slice of that. It takes no new ids, so it needn't wait for a draft.
-    pub(super) fn renew_outdated(&mut self, now: Time) {
+    pub(crate) fn renew_outdated(&mut self, now: Time) {
         if self.outdated.is_empty() {
             return;
         }
@@ -100,7 +100,7 @@ impl Balancer {
     }
 
     /// Counts the changes to the configuration, by which an agent notices those of others.
-    pub(super) fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> u64 {
         self.tables().generation - self.republished
     }
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use sidelane_api::config::{self, ClientPlace};
 
-use super::Balancer;
+use crate::Balancer;
 use crate::snapshot::{Clients, Service, Tables};
 
 pub struct InForce {
-    pub(super) tables: Tables,
+    pub(crate) tables: Tables,
     /// Without their clients.
-    pub(super) networks: Arc<[config::Network]>,
-    pub(super) services: Arc<BTreeMap<String, Arc<Service>>>,
+    pub(crate) networks: Arc<[config::Network]>,
+    pub(crate) services: Arc<BTreeMap<String, Arc<Service>>>,
 }
 
 impl Balancer {
@@ -46,11 +46,11 @@ impl InForce {
     }
 }
 
-pub(super) fn clients_of<'a>(network: &str, tables: &'a Tables) -> Option<&'a Clients> {
+pub(crate) fn clients_of<'a>(network: &str, tables: &'a Tables) -> Option<&'a Clients> {
     tables.clients(tables.networks.named(network)?.id)
 }
 
-pub(super) fn with_clients(network: &config::Network, tables: &Tables) -> config::Network {
+pub(crate) fn with_clients(network: &config::Network, tables: &Tables) -> config::Network {
     let known = clients_of(&network.name, tables).into_iter().flat_map(Clients::iter);
     let mut clients: Vec<_> = known
         .map(|(prefix, topology)| ClientPlace { prefix, topology: topology.clone() })

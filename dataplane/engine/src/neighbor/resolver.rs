@@ -7,7 +7,7 @@ use std::time::Duration;
 use sidelane_api::config::Mac;
 use sidelane_api::messages::NeighborRow;
 
-use super::residents::{Residents, Standing};
+use super::client_cache::{Residents, Standing};
 use crate::Time;
 use crate::neighbors::{Claim, Event, Neighbor, Neighbors};
 use crate::snapshot::{Network, Networks, NextHop, Service, Tables};

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::messages::FlowQuery;
 
-use super::Balancer;
+use crate::Balancer;
 use crate::address::Address;
 use crate::wire::ethernet;
 use crate::wire::ip::Datagram;

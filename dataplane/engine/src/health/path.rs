@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use sidelane_api::config::{HealthCheck, Mac, Mode, ProbeProtocol};
 
-use super::super::resolver::solicitation;
 use crate::address::{Address, family, with_family};
+use crate::neighbor::solicitation;
 use crate::snapshot::{Backend, Network, Service};
 use crate::wire::transport::Ports;
 use crate::wire::tunnel::Tunnel;

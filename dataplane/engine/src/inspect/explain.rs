@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use sidelane_api::config::{HashInput, Protocol};
 use sidelane_api::messages::{Explanation, Step, Verdict};
 
-use super::Balancer;
+use crate::Balancer;
 use crate::DropReason;
 use crate::address::Address;
 use crate::conntrack::Signal;

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{self, BackendState, Locality, LocalityPolicy};
 
-use super::compile::Compiler;
+use super::Compiler;
 use crate::rendezvous::{Lot, MOST_MEMBERS};
 use crate::snapshot::{Backend, Locals, Network, Picker, Places};
 
 impl Compiler {
-    pub(super) fn places(
+    pub(crate) fn places(
         &mut self,
         config: &config::Service,
         rule: &Locality,

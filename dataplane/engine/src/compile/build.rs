@@ -7,18 +7,18 @@ use sidelane_api::config::{self, Mac};
 use sidelane_api::messages::ClientChanges;
 
 use super::Draft;
+use super::service::protocols;
 use crate::address::family;
-use crate::balancer::compile::protocols;
-use crate::balancer::{Attachment, Drains, Error};
 use crate::records::Kind;
 use crate::snapshot::{Index, Network, NetworkId, Networks, Service, Tables};
+use crate::{Attachment, Drains, Error};
 
 /// The source of frames in replay, for networks that name no MAC.
 const REPLAY_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 
 /// Only what differs from the configuration in force. With new networks, that is every service.
 #[derive(Default)]
-pub(super) struct Request {
+pub(crate) struct Request {
     pub networks: Option<Vec<config::Network>>,
     pub clients: Vec<ClientChanges>,
     pub put: Vec<config::Service>,
@@ -39,7 +39,7 @@ pub struct Change {
 }
 
 impl Draft {
-    pub(super) fn build(&mut self, request: Request) -> Result<(), Error> {
+    pub(crate) fn build(&mut self, request: Request) -> Result<(), Error> {
         let has_news = request.networks.is_some()
             || !(request.clients.is_empty() && request.put.is_empty() && request.delete.is_empty());
         if !has_news && request.drains == self.drains {
@@ -94,7 +94,7 @@ impl Draft {
     }
 
     /// In the order of their names.
-    pub(super) fn services_after<'a>(
+    pub(crate) fn services_after<'a>(
         &'a self,
         change: &'a Change,
     ) -> impl Iterator<Item = &'a Service> {
@@ -165,7 +165,7 @@ impl Draft {
         }
     }
 
-    pub(super) fn is_live(&self) -> bool {
+    pub(crate) fn is_live(&self) -> bool {
         matches!(self.attachment, Attachment::Ports(_))
     }
 }

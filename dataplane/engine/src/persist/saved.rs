@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sidelane_api::config::{self, Protocol};
 use sidelane_api::messages::ClientChanges;
 
-use super::Drains;
+use crate::compile::Drains;
 use crate::snapshot::Service;
 
 /// A change, or everything as a change from nothing.
@@ -15,17 +15,17 @@ use crate::snapshot::Service;
 pub struct Saved {
     /// All of them, if any has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) networks: Option<Vec<SavedNetwork>>,
+    pub(crate) networks: Option<Vec<SavedNetwork>>,
     /// The changes to the clients that `networks` has. The first release saved neither.
     #[serde(default)]
-    pub(super) clients: Option<Vec<ClientChanges>>,
+    pub(crate) clients: Option<Vec<ClientChanges>>,
     /// All of them, if any has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) drains: Option<Drains>,
+    pub(crate) drains: Option<Drains>,
     /// By name. `None` removes one.
-    pub(super) services: BTreeMap<String, Option<SavedService>>,
+    pub(crate) services: BTreeMap<String, Option<SavedService>>,
     /// Entries may have scopes that no service has any more.
-    pub(super) last_scope: u32,
+    pub(crate) last_scope: u32,
 }
 
 impl Saved {
@@ -68,7 +68,7 @@ impl Saved {
     }
 
     /// With their clients as they were last.
-    pub(super) fn take_networks(&mut self) -> Vec<SavedNetwork> {
+    pub(crate) fn take_networks(&mut self) -> Vec<SavedNetwork> {
         let mut networks = self.networks.take().unwrap_or_default();
         let mut changes = BTreeMap::<_, Vec<_>>::new();
         for change in self.clients.take().unwrap_or_default() {
@@ -90,13 +90,13 @@ impl Saved {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct SavedNetwork {
+pub(crate) struct SavedNetwork {
     pub id: u32,
     pub config: config::Network,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct SavedService {
+pub(crate) struct SavedService {
     pub ids: ServiceIds,
     pub config: config::Service,
 }

@@ -8,13 +8,13 @@ use sidelane_api::config::Protocol;
 use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::ConnectionRow;
 
-use super::{Balancer, Cursor};
 use crate::Time;
 use crate::address::{Address, with_family};
 use crate::records::Kind;
 use crate::steer::{self, Context, affinity, flow, nat, sctp};
 use crate::table::{Entry, Meta, Place, Table, Words};
 use crate::wire::transport::{Flow, Ports};
+use crate::{Balancer, Cursor};
 
 /// The buckets that one call reads.
 const SLICE: usize = 4096;

@@ -4,16 +4,16 @@ use std::os::fd::BorrowedFd;
 
 use sidelane_api::validate;
 
-use super::draft::refuse;
-use super::registry::{Inheritance, Registry};
 use super::saved::{Saved, SavedNetwork, SavedService};
-use super::{Balancer, Error, sweeper};
 use crate::Time;
+use crate::compile::draft::refuse;
+use crate::compile::ids::{Inheritance, Registry};
 use crate::records::Kind;
 use crate::steer::Context;
 use crate::table::{Finding, Layout, Meta, Recover, Recovered, RecoveryError};
+use crate::{Balancer, Error, sweeper};
 
-/// Nothing here can fail, and only a [`super::Draft`] calls it, so it may take its time.
+/// Nothing here can fail, and only a [`crate::Draft`] calls it, so it may take its time.
 pub trait Store: Send {
     /// Offers a table that is about to get its first entry. Returns whether it was moved to a file.
     fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool;
@@ -75,7 +75,7 @@ impl NeededTable<'_> {
 }
 
 /// Fragments are too short-lived to be worth it.
-pub(super) fn is_kept(kind: Kind) -> bool {
+pub(crate) fn is_kept(kind: Kind) -> bool {
     !matches!(kind, Kind::Fragments(_))
 }
 

@@ -4,9 +4,9 @@ use std::cell::Cell;
 
 use sidelane_api::messages::TableRow;
 
-use super::{Balancer, sweeper};
 use crate::Time;
 use crate::records::Kind;
+use crate::{Balancer, sweeper};
 
 /// The hash spreads entries evenly, so a table's start stands for all of it. Reading ends after
 /// this many entries, which tell within 2% or so, or after this many buckets.

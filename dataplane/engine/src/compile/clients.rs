@@ -7,12 +7,12 @@ use sidelane_api::config::{self, ClientPlace, IpNet};
 use sidelane_api::messages::ClientChanges;
 
 use super::Draft;
-use crate::balancer::in_force::clients_of;
+use super::running::clients_of;
 use crate::snapshot::{Clients, Tables, set_by_id};
 
 impl Draft {
     /// Takes the clients out of networks that are to replace the present ones.
-    pub(super) fn take_clients(&self, networks: &mut [config::Network]) -> Vec<ClientChanges> {
+    pub(crate) fn take_clients(&self, networks: &mut [config::Network]) -> Vec<ClientChanges> {
         let changes = |network: &mut config::Network| {
             let known =
                 clients_of(&network.name, &self.base.tables).into_iter().flat_map(Clients::iter);
@@ -26,7 +26,7 @@ impl Draft {
     }
 
     /// What is left of the changes without those that would change nothing.
-    pub(super) fn news_in(&self, mut changes: ClientChanges) -> Option<ClientChanges> {
+    pub(crate) fn news_in(&self, mut changes: ClientChanges) -> Option<ClientChanges> {
         let clients = clients_of(&changes.network, &self.base.tables);
         let known = |prefix: IpNet| clients?.get(prefix.trunc());
         let put: HashSet<_> = changes.put.iter().map(|client| client.prefix.trunc()).collect();
@@ -37,7 +37,7 @@ impl Draft {
 
     /// Makes the changes in `next`, which has its networks already, and drops removed networks'
     /// clients.
-    pub(super) fn place_clients(&mut self, next: &mut Tables, changes: &[ClientChanges]) {
+    pub(crate) fn place_clients(&mut self, next: &mut Tables, changes: &[ClientChanges]) {
         for network in self.base.tables.networks.iter() {
             if next.networks.get(network.id).is_none()
                 && let Some(clients) = next.clients.get_mut(network.id.index())

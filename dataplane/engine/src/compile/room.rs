@@ -6,7 +6,7 @@ use sidelane_api::config::{self, Mac, Protocol};
 
 use super::Draft;
 use super::build::Request;
-use crate::balancer::Error;
+use crate::Error;
 use crate::records::Kind;
 use crate::snapshot::{Listening, Network, NetworkId};
 
@@ -36,7 +36,7 @@ impl Room {
 
 impl Draft {
     /// Assumes that nothing in the change can keep its id.
-    pub(super) fn check_ids(&self, request: &Request) -> Result<(), Error> {
+    pub(crate) fn check_ids(&self, request: &Request) -> Result<(), Error> {
         let (networks, services) = (request.networks.as_deref().unwrap_or_default(), &request.put);
         let registry = &self.compiler.registry;
         let frontends = |service: &config::Service| {
@@ -70,7 +70,7 @@ impl Draft {
     }
 
     /// Memory that has run out can't be asked back, so the need is worked out beforehand.
-    pub(super) fn check_memory(&self, request: &Request, kinds: &[Kind]) -> Result<(), Error> {
+    pub(crate) fn check_memory(&self, request: &Request, kinds: &[Kind]) -> Result<(), Error> {
         if self.room.heap() == u64::MAX {
             return Ok(());
         }

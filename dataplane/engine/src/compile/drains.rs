@@ -23,7 +23,7 @@ pub struct Drains(BTreeMap<String, BTreeSet<String>>);
 impl Drains {
     /// Drains these backends in a whole configuration. Returns the drains that remain, and how
     /// many backends the configuration would have made ready.
-    pub(super) fn impose(&self, services: &mut [Service], author: Author) -> (Self, usize) {
+    pub(crate) fn impose(&self, services: &mut [Service], author: Author) -> (Self, usize) {
         let (mut remaining, mut kept) = (Self::default(), 0);
         for service in services.iter_mut().filter(|_| author != Author::Agent) {
             let Some(drained) = self.0.get(&service.name) else { continue };
@@ -40,7 +40,7 @@ impl Drains {
     }
 
     /// Notes the drains that an operator begins and lifts by replacing one service.
-    pub(super) fn follow(&mut self, old: Option<&Service>, new: &Service) {
+    pub(crate) fn follow(&mut self, old: Option<&Service>, new: &Service) {
         let known = self.0.remove(&new.name).unwrap_or_default();
         let before: HashSet<_> = old.into_iter().flat_map(draining).collect();
         let drained: BTreeSet<_> =
@@ -50,7 +50,7 @@ impl Drains {
         }
     }
 
-    pub(super) fn forget(&mut self, service: &str) {
+    pub(crate) fn forget(&mut self, service: &str) {
         self.0.remove(service);
     }
 
