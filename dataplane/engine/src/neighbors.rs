@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use crossbeam_queue::ArrayQueue;
 use sidelane_api::config::Mac;
 
-use crate::ownership::Exchange;
+use crate::conntrack::AnyTagged;
 use crate::path_mtus::PathMtus;
-use crate::records::AnyTagged;
+use crate::peers::Exchange;
 use crate::snapshot::NetworkId;
 use crate::sync::AtomicU64;
 use crate::sync::Ordering::{Acquire, Release};

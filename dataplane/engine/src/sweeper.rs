@@ -6,8 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::Time;
-use crate::conntrack::LONGEST_TIMEOUT;
-use crate::records::Kind;
+use crate::conntrack::{LONGEST_TIMEOUT, RecordKind};
 use crate::steer::{Context, affinity, association, fragment};
 use crate::table::Meta;
 
@@ -23,9 +22,9 @@ const SLICE: usize = 1024;
 pub struct Sweeper {
     is_live: bool,
     /// The tables that any service has needed so far.
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<RecordKind>,
     /// Those that had spilled keys when the last round ended.
-    spilled: Vec<Kind>,
+    spilled: Vec<RecordKind>,
     /// When this round started, and the oldest generation that was in use then.
     round: Option<(Time, u64)>,
     /// The buckets that this round has done, counted through all tables.
@@ -88,8 +87,9 @@ impl Sweeper {
     fn sweep_after(&self, cx: &Context, gap: Duration) {
         let are_all_dead = gap.as_secs() > LONGEST_TIMEOUT.into();
         // Fragments hold nobody's room.
-        let can_wait =
-            |kind: &Kind| matches!(kind, Kind::Fragments(_)) && gap < 4 * LEISURELY_PERIOD;
+        let can_wait = |kind: &RecordKind| {
+            matches!(kind, RecordKind::Fragments(_)) && gap < 4 * LEISURELY_PERIOD
+        };
         for &kind in self.kinds.iter().filter(|kind| !can_wait(kind)) {
             let buckets = 0..cx.records.table(kind).buckets();
             sweep(cx, kind, buckets, |meta| are_all_dead || is_dead(cx, kind, meta));
@@ -97,11 +97,11 @@ impl Sweeper {
     }
 }
 
-fn sweep(cx: &Context, kind: Kind, buckets: Range<usize>, is_dead: impl Fn(Meta) -> bool) {
+fn sweep(cx: &Context, kind: RecordKind, buckets: Range<usize>, is_dead: impl Fn(Meta) -> bool) {
     match kind {
-        Kind::Paths(0) => association::update_paths::<Ipv4Addr>(cx, buckets.clone()),
-        Kind::Paths(_) => association::update_paths::<Ipv6Addr>(cx, buckets.clone()),
-        Kind::Addresses => association::update_addresses(cx, buckets.clone()),
+        RecordKind::Paths(0) => association::update_paths::<Ipv4Addr>(cx, buckets.clone()),
+        RecordKind::Paths(_) => association::update_paths::<Ipv6Addr>(cx, buckets.clone()),
+        RecordKind::Addresses => association::update_addresses(cx, buckets.clone()),
         _ => {}
     }
     let removed = |meta| cx.count(kind.lists_connections().then_some(meta), None);
@@ -109,10 +109,10 @@ fn sweep(cx: &Context, kind: Kind, buckets: Range<usize>, is_dead: impl Fn(Meta)
     cx.enter_changes();
 }
 
-pub fn is_dead(cx: &Context, kind: Kind, meta: Meta) -> bool {
+pub fn is_dead(cx: &Context, kind: RecordKind, meta: Meta) -> bool {
     match kind {
-        Kind::Fragments(_) => fragment::has_expired(meta, cx.second),
-        Kind::Affinity(_) => !affinity::is_live(cx, meta),
+        RecordKind::Fragments(_) => fragment::has_expired(meta, cx.second),
+        RecordKind::Affinity(_) => !affinity::is_live(cx, meta),
         _ => cx.live(meta) == Ok(None),
     }
 }

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use fastrand::Rng;
 use sidelane_api::config::Mac;
 use sidelane_engine::Time;
-use sidelane_engine::ownership::{
+use sidelane_engine::election::{
     Action, Condition, Election, Heartbeat, Offer, Purpose, REFRESH, Sender, Tenure,
 };
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use sidelane_engine::ownership::Speaker;
+use sidelane_engine::election::Speaker;
 use tempfile::NamedTempFile;
 
 use super::script;

@@ -16,7 +16,7 @@ use bird::{Bird, DOWN, Session};
 use parking_lot::{Condvar, Mutex};
 use sidelane_api::config::{BgpPeer, Network};
 use sidelane_api::messages::{BgpRow, OwnerRow};
-use sidelane_engine::ownership::{LONGEST_FRAME, Speaker};
+use sidelane_engine::election::{LONGEST_FRAME, Speaker};
 use tap::{Plan, Tap};
 
 use crate::runtime::Dataplane;

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, Ipv4Addr};
 
 use sidelane_api::config::{Bgp, BgpPeer, IpNet, Network};
-use sidelane_engine::ownership::Speaker;
+use sidelane_engine::election::Speaker;
 
 use super::tap;
 

@@ -14,7 +14,7 @@ use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, R
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
 use sidelane_api::config::{IpNet, Mac, Network};
-use sidelane_engine::ownership::Speaker;
+use sidelane_engine::election::Speaker;
 
 use super::tun;
 use crate::host::netlink;

@@ -4,7 +4,7 @@ use std::iter::from_fn;
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
-use sidelane_engine::ownership::LONGEST_FRAME;
+use sidelane_engine::election::LONGEST_FRAME;
 use sidelane_engine::{BURST, Packet, Pool, Time};
 
 use crate::dpdk::{Mbuf, Mempool, Queue};

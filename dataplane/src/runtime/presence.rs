@@ -13,7 +13,7 @@ use sidelane_api::config::Config;
 use sidelane_api::messages::OwnerRow;
 use sidelane_api::validate::Problem;
 use sidelane_engine::Balancer;
-use sidelane_engine::ownership::{Claimant, Effect, Fitness, Identity, Key, NatSources, Resets};
+use sidelane_engine::election::{Claimant, Effect, Fitness, Identity, Key, NatSources, Resets};
 
 use super::Dataplane;
 use super::outbox::Outbox;

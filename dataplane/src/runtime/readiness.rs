@@ -1,6 +1,6 @@
 //! Whether this balancer could take over from another. A rolling update waits for that.
 
-use sidelane_engine::ownership::LACKS_FLOWS;
+use sidelane_engine::election::LACKS_FLOWS;
 
 use super::Dataplane;
 use crate::ports::is_on;

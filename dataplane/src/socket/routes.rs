@@ -58,7 +58,10 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
 }
 
 async fn no_route(status: StatusCode, method: Method, uri: Uri) -> Refusal {
-    Refusal::new(status, format!("{method} {} is not a route; see docs/reference/socket.md", uri.path()))
+    Refusal::new(
+        status,
+        format!("{method} {} is not a route; see docs/reference/socket.md", uri.path()),
+    )
 }
 
 /// Making a long listing, or waiting for the balancer, must not hold up the thread that takes signals.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sidelane_api::sync::host_and_port;
-use sidelane_engine::replication::Fault;
+use sidelane_engine::flowsync::Fault;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;

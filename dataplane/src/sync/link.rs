@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use sidelane_engine::replication::{Fault, Link};
+use sidelane_engine::flowsync::{Fault, Link};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;

@@ -19,7 +19,7 @@ use roster::Roster;
 use sidelane_api::config::FlowSync;
 use sidelane_api::messages::{PeerRow, SyncStatus};
 use sidelane_api::validate::Problem;
-use sidelane_engine::replication::{Progress, Replica, Settings};
+use sidelane_engine::flowsync::{Progress, Replica, Settings};
 use sidelane_engine::{Balancer, Time};
 use tls::Tls;
 use tokio::sync::Notify;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use sidelane_api::messages::PeerRow;
 use sidelane_engine::Time;
-use sidelane_engine::replication::{Link, Replica, Search};
+use sidelane_engine::flowsync::{Link, Replica, Search};
 
 #[derive(Clone, PartialEq)]
 pub enum Dial {

@@ -14,16 +14,16 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::compile::publish::Succession;
 use crate::compile::{Compiler, Drains};
-use crate::conntrack::Occupancy;
+use crate::conntrack::{Occupancy, Records};
 use crate::counters::Counters;
+use crate::election::NatSources;
+use crate::flowsync::{self, Replica};
 use crate::health::Monitor;
 use crate::neighbor::{Announcer, NarrowPaths, Resolver};
 use crate::neighbors::Neighbors;
-use crate::ownership::NatSources;
+use crate::peers::{SendQueue, SyncState};
 use crate::persist::Store;
 use crate::rcu::Publisher;
-use crate::records::Records;
-use crate::replication::{self, Outlet, Replica};
 use crate::snapshot::{Service, Tables};
 use crate::steer::{Context, Shared};
 use crate::sweeper::Sweeper;
@@ -131,7 +131,13 @@ impl Balancer {
         })?;
         Ok(Self {
             attachment,
-            shared: Arc::new(Shared { records, room, neighbors, outlet: Outlet::default() }),
+            shared: Arc::new(Shared {
+                records,
+                room,
+                neighbors,
+                send_queue: SendQueue::default(),
+                sync_state: SyncState::default(),
+            }),
             publisher: Publisher::new(Tables::default()),
             networks: Arc::default(),
             services: Arc::default(),
@@ -165,7 +171,7 @@ impl Balancer {
     }
 
     /// Turns flow sync on. Call it before any worker runs.
-    pub fn replica(&mut self, settings: replication::Settings, now: Time) -> Replica {
+    pub fn replica(&mut self, settings: flowsync::Settings, now: Time) -> Replica {
         let counters = self.add_counters();
         Replica::new(self.publisher.reader(), self.shared.clone(), counters, settings, now)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Balancer;
-use crate::ownership::{Claimant, Identity, NatSources};
+use crate::election::{Claimant, Identity, NatSources};
 use crate::snapshot::{Networks, Tables};
 
 impl Balancer {

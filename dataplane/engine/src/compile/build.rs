@@ -9,7 +9,7 @@ use sidelane_api::messages::ClientChanges;
 use super::Draft;
 use super::service::protocols;
 use crate::address::family;
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::snapshot::{Index, Network, NetworkId, Networks, Service, Tables};
 use crate::{Attachment, Drains, Error};
 
@@ -147,7 +147,7 @@ impl Draft {
     }
 
     /// The tables that these services are the first to need.
-    fn new_kinds(&self, services: &[config::Service]) -> Vec<Kind> {
+    fn new_kinds(&self, services: &[config::Service]) -> Vec<RecordKind> {
         let mut kinds = Vec::new();
         for kind in services.iter().flat_map(kinds_of) {
             if !self.kinds.contains(&kind) && !kinds.contains(&kind) {
@@ -158,7 +158,7 @@ impl Draft {
     }
 
     /// A table costs memory and sweeping only once a service needs it.
-    fn activate(&mut self, kind: Kind) {
+    fn activate(&mut self, kind: RecordKind) {
         self.kinds.push(kind);
         if !self.keep_table(kind) && kind.is_hot() && self.is_live() {
             self.shared.records.table(kind).populate();
@@ -170,14 +170,14 @@ impl Draft {
     }
 }
 
-fn kinds_of(service: &config::Service) -> Vec<Kind> {
+fn kinds_of(service: &config::Service) -> Vec<RecordKind> {
     let mut kinds = Vec::new();
     let protocols = protocols(service);
     for family in service.vips.iter().map(|&vip| family(vip)).collect::<BTreeSet<_>>() {
-        kinds.push(Kind::Fragments(family));
-        kinds.extend(service.affinity.map(|_| Kind::Affinity(family)));
+        kinds.push(RecordKind::Fragments(family));
+        kinds.extend(service.affinity.map(|_| RecordKind::Affinity(family)));
         for &protocol in protocols.iter().filter(|_| service.tracking()) {
-            kinds.extend(Kind::tracking(family, protocol, service.mode));
+            kinds.extend(RecordKind::tracking(family, protocol, service.mode));
         }
     }
     kinds

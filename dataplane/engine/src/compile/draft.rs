@@ -12,7 +12,7 @@ use sidelane_api::validate::{self, Problem};
 use super::build::Request;
 use super::{Author, Change, Compiler, Drains, InForce, Room};
 use crate::Time;
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::steer::Shared;
 use crate::{Attachment, Balancer, Error, Store};
 
@@ -26,7 +26,7 @@ pub struct Draft {
     pub(crate) shared: Arc<Shared>,
     /// No entry names an id that was retired up to this generation.
     pub(crate) swept: u64,
-    pub(crate) kinds: Vec<Kind>,
+    pub(crate) kinds: Vec<RecordKind>,
     pub(crate) compiler: Compiler,
     pub(crate) store: Option<Box<dyn Store>>,
     pub(crate) drains: Drains,

@@ -7,7 +7,7 @@ use sidelane_api::config::{self, Mac, Protocol};
 use super::Draft;
 use super::build::Request;
 use crate::Error;
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::snapshot::{Listening, Network, NetworkId};
 
 /// What a part of the configuration takes once it is compiled, checked, resolved and saved.
@@ -70,7 +70,11 @@ impl Draft {
     }
 
     /// Memory that has run out can't be asked back, so the need is worked out beforehand.
-    pub(crate) fn check_memory(&self, request: &Request, kinds: &[Kind]) -> Result<(), Error> {
+    pub(crate) fn check_memory(
+        &self,
+        request: &Request,
+        kinds: &[RecordKind],
+    ) -> Result<(), Error> {
         if self.room.heap() == u64::MAX {
             return Ok(());
         }

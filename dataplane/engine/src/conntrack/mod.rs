@@ -2,8 +2,10 @@
 
 mod lifetime;
 mod occupancy;
+mod records;
 mod states;
 
 pub use lifetime::{LONGEST_TIMEOUT, Lifetime, whole_seconds};
 pub use occupancy::{Changes, Occupancy, Sharers, Usage};
+pub use records::{AnyTagged, Association, Claim, FullKey, RecordKind, Records, Tagged, reply_key};
 pub use states::{Side, Signal, may_reopen};

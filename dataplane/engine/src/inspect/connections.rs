@@ -7,7 +7,7 @@ use sidelane_api::config::Protocol;
 use sidelane_api::messages::ConnectionRow;
 
 use crate::address::Address;
-use crate::records::{Kind, Tagged};
+use crate::conntrack::{RecordKind, Tagged};
 use crate::steer::sctp::Path;
 use crate::steer::{self, Context};
 use crate::table::{Meta, Table, Words};
@@ -31,12 +31,12 @@ impl Balancer {
         let buckets = cursor.bucket..end.min(cursor.bucket + SLICE);
         let (v4, v6) = (cx.records.of::<Ipv4Addr>(), cx.records.of::<Ipv6Addr>());
         let rows = match kind {
-            Kind::Flows(0) => Some(connections(&cx, &v4.flows, &buckets, false)),
-            Kind::Flows(_) => Some(connections(&cx, &v6.flows, &buckets, false)),
-            Kind::Nat(0) => Some(connections(&cx, &v4.nat, &buckets, true)),
-            Kind::Nat(_) => Some(connections(&cx, &v6.nat, &buckets, true)),
-            Kind::Paths(0) => Some(connections(&cx, &v4.paths, &buckets, false)),
-            Kind::Paths(_) => Some(connections(&cx, &v6.paths, &buckets, false)),
+            RecordKind::Flows(0) => Some(connections(&cx, &v4.flows, &buckets, false)),
+            RecordKind::Flows(_) => Some(connections(&cx, &v6.flows, &buckets, false)),
+            RecordKind::Nat(0) => Some(connections(&cx, &v4.nat, &buckets, true)),
+            RecordKind::Nat(_) => Some(connections(&cx, &v6.nat, &buckets, true)),
+            RecordKind::Paths(0) => Some(connections(&cx, &v4.paths, &buckets, false)),
+            RecordKind::Paths(_) => Some(connections(&cx, &v6.paths, &buckets, false)),
             _ => None,
         };
         *cursor = match rows {

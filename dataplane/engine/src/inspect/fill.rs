@@ -5,7 +5,7 @@ use std::cell::Cell;
 use sidelane_api::messages::TableRow;
 
 use crate::Time;
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::{Balancer, sweeper};
 
 /// The hash spreads entries evenly, so a table's start stands for all of it. Reading ends after
@@ -18,7 +18,7 @@ impl Balancer {
     /// One row for each table in use.
     pub fn fill(&self, now: Time) -> Vec<TableRow> {
         let cx = self.context(now);
-        let row = |&kind: &Kind| {
+        let row = |&kind: &RecordKind| {
             let (table, live) = (cx.records.table(kind), Cell::new(0));
             let (all, mut read) = (table.buckets(), 0);
             while read < all.min(ENOUGH_BUCKETS) && live.get() < ENOUGH_ENTRIES {
@@ -39,7 +39,7 @@ impl Balancer {
         self.sweeper
             .kinds
             .iter()
-            .filter(|kind| !matches!(kind, Kind::Fragments(_)))
+            .filter(|kind| !matches!(kind, RecordKind::Fragments(_)))
             .map(row)
             .collect()
     }

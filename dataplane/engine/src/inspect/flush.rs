@@ -10,7 +10,7 @@ use sidelane_api::messages::ConnectionRow;
 
 use crate::Time;
 use crate::address::{Address, with_family};
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::steer::{self, Context, affinity, flow, nat, sctp};
 use crate::table::{Entry, Meta, Place, Table, Words};
 use crate::wire::transport::{Flow, Ports};
@@ -54,12 +54,12 @@ impl Balancer {
             if slice.end < end { (flush.table, slice.end) } else { (flush.table + 1, 0) };
         let purge = Purge { cx: &cx, kind, slice, associations: &flush.associations };
         match kind {
-            Kind::Paths(0) => purge.of(&records.of::<Ipv4Addr>().paths, |_, it| it.id),
-            Kind::Paths(_) => purge.of(&records.of::<Ipv6Addr>().paths, |_, it| it.id),
-            Kind::Tags => purge.of(&records.tags, |_, claim| claim.association.id),
-            Kind::Addresses => purge.of(&records.addresses, |_, claim| claim.association.id),
-            Kind::Legs => purge.of(&records.legs, |(id, _), _| id),
-            Kind::LegReplies => purge.of(&records.leg_replies, |_, (_, id)| id),
+            RecordKind::Paths(0) => purge.of(&records.of::<Ipv4Addr>().paths, |_, it| it.id),
+            RecordKind::Paths(_) => purge.of(&records.of::<Ipv6Addr>().paths, |_, it| it.id),
+            RecordKind::Tags => purge.of(&records.tags, |_, claim| claim.association.id),
+            RecordKind::Addresses => purge.of(&records.addresses, |_, claim| claim.association.id),
+            RecordKind::Legs => purge.of(&records.legs, |(id, _), _| id),
+            RecordKind::LegReplies => purge.of(&records.leg_replies, |_, (_, id)| id),
             _ => {}
         }
         cx.enter_changes();
@@ -69,7 +69,7 @@ impl Balancer {
 
 struct Purge<'a> {
     cx: &'a Context<'a>,
-    kind: Kind,
+    kind: RecordKind,
     slice: Range<usize>,
     associations: &'a HashSet<u64>,
 }
@@ -103,18 +103,23 @@ fn forget<A: Address>(
     let own = cx.records.of::<A>();
     remove_everywhere(
         cx,
-        Kind::Affinity(A::FAMILY),
+        RecordKind::Affinity(A::FAMILY),
         &own.affinity,
         affinity::place(cx, frontend.service, source),
     );
     if row.protocol == Protocol::Sctp {
         flush.associations.insert(sctp::place(cx, frontend.id, &flow).find()?.value.id);
     } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation {
-        remove_everywhere(cx, Kind::Nat(A::FAMILY), &own.nat, nat::place(cx, frontend.id, &flow));
+        remove_everywhere(
+            cx,
+            RecordKind::Nat(A::FAMILY),
+            &own.nat,
+            nat::place(cx, frontend.id, &flow),
+        );
         remove(nat::reply_place(cx, network, &translated));
     } else {
         let place = flow::place(cx, frontend.id, &flow);
-        remove_everywhere(cx, Kind::Flows(A::FAMILY), &own.flows, place);
+        remove_everywhere(cx, RecordKind::Flows(A::FAMILY), &own.flows, place);
     }
     Some(())
 }
@@ -122,14 +127,14 @@ fn forget<A: Address>(
 /// Here, and with flow sync on the other replicas.
 fn remove_everywhere<K: Words, V: Words>(
     cx: &Context,
-    kind: Kind,
+    kind: RecordKind,
     table: &Table<K, V>,
     place: Place<K, V>,
 ) {
     let key = place.key();
     if let Some((meta, value)) = remove(place) {
         cx.count(kind.lists_connections().then_some(meta), None);
-        cx.outlet.note_flushed(kind, meta, table.to_cells(key, value));
+        cx.send_queue.note_flushed(kind, meta, table.to_cells(key, value));
     }
 }
 

@@ -9,8 +9,8 @@ use sidelane_api::messages::{
 };
 
 use crate::Balancer;
+use crate::conntrack::RecordKind;
 use crate::counters::{Counter, Counters};
-use crate::records::Kind;
 use crate::snapshot::{Backend, NetworkId, Places, Pool, Service};
 use crate::{DropReason, Time};
 
@@ -54,7 +54,7 @@ impl Balancer {
     }
 
     pub fn status(&self) -> TablesStatus {
-        let bytes = |&kind: &Kind| (kind.name(), self.shared.records.table(kind).bytes());
+        let bytes = |&kind: &RecordKind| (kind.name(), self.shared.records.table(kind).bytes());
         TablesStatus {
             generation: self.generation(),
             services: self.services.len(),

@@ -8,7 +8,7 @@ use super::store::is_kept;
 use crate::Time;
 use crate::compile::running::with_clients;
 use crate::compile::{Change, Draft};
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::snapshot::{Service, Tables};
 use crate::table::Recover;
 
@@ -29,7 +29,7 @@ impl Draft {
     }
 
     /// Whether a table that has just come into use is in a file, or is about to be.
-    pub(crate) fn keep_table(&mut self, kind: Kind) -> bool {
+    pub(crate) fn keep_table(&mut self, kind: RecordKind) -> bool {
         let table = self.shared.records.table(kind);
         is_kept(kind)
             && (self.compiler.registry.inheritance.is_some()

@@ -8,7 +8,7 @@ use super::saved::{Saved, SavedNetwork, SavedService};
 use crate::Time;
 use crate::compile::draft::refuse;
 use crate::compile::ids::{Inheritance, Registry};
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::steer::Context;
 use crate::table::{Finding, Layout, Meta, Recover, Recovered, RecoveryError};
 use crate::{Balancer, Error, sweeper};
@@ -42,7 +42,7 @@ pub trait Store: Send {
 pub struct NeededTable<'a> {
     pub name: String,
     pub table: &'a dyn Recover,
-    kind: Kind,
+    kind: RecordKind,
     /// Its file is of format 1.
     pub is_of_format_1: bool,
     cx: Context<'a>,
@@ -66,7 +66,7 @@ impl NeededTable<'_> {
         }
         let tables = self.cx.tables;
         let owner = match self.kind {
-            Kind::Affinity(_) => Some(meta.owner()),
+            RecordKind::Affinity(_) => Some(meta.owner()),
             _ => tables.index.frontend(meta.owner()).map(|frontend| frontend.service),
         };
         let is_own = tables.backends.place(meta.backend()).map(|(service, _)| service) == owner;
@@ -75,8 +75,8 @@ impl NeededTable<'_> {
 }
 
 /// Fragments are too short-lived to be worth it.
-pub(crate) fn is_kept(kind: Kind) -> bool {
-    !matches!(kind, Kind::Fragments(_))
+pub(crate) fn is_kept(kind: RecordKind) -> bool {
+    !matches!(kind, RecordKind::Fragments(_))
 }
 
 impl Balancer {

@@ -4,8 +4,7 @@
 
 use super::{Context, Stop};
 use crate::address::Address;
-use crate::conntrack::whole_seconds;
-use crate::records::Tagged;
+use crate::conntrack::{Tagged, whole_seconds};
 use crate::table::{Eviction, Meta, Place, State};
 
 pub fn place<'a, A: Address>(

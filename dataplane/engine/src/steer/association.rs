@@ -9,8 +9,7 @@ use std::ops::Range;
 use super::Context;
 use super::sctp::tag_key;
 use crate::address::Address;
-use crate::conntrack::Lifetime;
-use crate::records::{Association, Kind};
+use crate::conntrack::{Association, Lifetime, RecordKind};
 use crate::snapshot::Frontend;
 use crate::table::{ANY_OWNER, Meta, State};
 
@@ -93,7 +92,7 @@ pub fn update_paths<A: Address>(cx: &Context, buckets: Range<usize>) {
         if next != Some(meta)
             && let Some(entry) = place.find().filter(|entry| entry.meta == meta)
         {
-            cx.outlet.watch(Kind::Paths(A::FAMILY), &place, || match next {
+            cx.send_queue.watch(RecordKind::Paths(A::FAMILY), &place, || match next {
                 Some(next) => cx.update(&entry, next),
                 None => cx.remove(&entry),
             });
@@ -112,7 +111,7 @@ pub fn update_addresses(cx: &Context, buckets: Range<usize>) {
         if next != Some(meta)
             && let Some(entry) = place.find().filter(|entry| entry.meta == meta)
         {
-            cx.outlet.watch(Kind::Addresses, &place, || match next {
+            cx.send_queue.watch(RecordKind::Addresses, &place, || match next {
                 Some(next) => entry.update(next),
                 None => entry.remove(),
             });

@@ -5,7 +5,7 @@
 
 use super::{Context, Course};
 use crate::address::Address;
-use crate::records::{FullKey, Tagged};
+use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::NetworkId;
 use crate::table::{ANY_OWNER, Eviction, Meta, Place, State};
 use crate::wire::ip::{Datagram, Fragment};

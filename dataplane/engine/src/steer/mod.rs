@@ -17,12 +17,11 @@ use std::net::IpAddr;
 use sidelane_api::config::Protocol;
 
 use crate::address::Address;
-use crate::conntrack::{Changes, Occupancy, Signal, may_reopen};
+use crate::conntrack::{Changes, Occupancy, RecordKind, Records, Signal, Tagged, may_reopen};
 use crate::counters::Counters;
 use crate::neighbors::{Neighbor, Neighbors};
+use crate::peers::{SendQueue, SyncState};
 use crate::rcu::Snapshot;
-use crate::records::{Kind, Records, Tagged};
-use crate::replication::Outlet;
 use crate::snapshot::{Frontend, NetworkId, NextHop, Tables};
 use crate::table::{Meta, State};
 use crate::wire::ethernet::MacWord;
@@ -37,12 +36,13 @@ pub struct Shared {
     pub records: Records,
     pub room: Occupancy,
     pub neighbors: Neighbors,
-    pub outlet: Outlet,
+    pub send_queue: SendQueue,
+    pub sync_state: SyncState,
 }
 
 impl Shared {
     /// Makes the accounts of room anew from these tables. Returns whether that has changed them.
-    pub fn recount(&self, kinds: &[Kind]) -> bool {
+    pub fn recount(&self, kinds: &[RecordKind]) -> bool {
         let (before, changes) = (self.room.totals(), Changes::default());
         self.room.clear();
         for &kind in kinds.iter().filter(|kind| kind.lists_connections()) {
@@ -103,7 +103,7 @@ pub struct Context<'a> {
     pub records: &'a Records,
     pub room: &'a Occupancy,
     pub neighbors: &'a Neighbors,
-    pub outlet: &'a Outlet,
+    pub send_queue: &'a SendQueue,
     pub counters: &'a Counters,
     pub now: Time,
     pub second: u64,
@@ -117,9 +117,10 @@ impl<'a> Context<'a> {
         counters: &'a Counters,
         now: Time,
     ) -> Self {
-        let (tables, Shared { records, room, neighbors, outlet }) = (snapshot.get(), shared);
+        let (tables, Shared { records, room, neighbors, send_queue, .. }) =
+            (snapshot.get(), shared);
         let second = now.second();
-        Self { snapshot, tables, records, room, neighbors, outlet, counters, now, second }
+        Self { snapshot, tables, records, room, neighbors, send_queue, counters, now, second }
     }
 
     /// The entry's frontend, if that and its backend still exist and it hasn't expired.

@@ -10,9 +10,10 @@ use super::association::{self, Fate};
 use super::{Context, Stop};
 use crate::DropReason::{AmbiguousAssociation, BackendNotOnNetwork, UnknownAssociation};
 use crate::address::Address;
-use crate::conntrack::{Side, Signal, may_reopen};
-use crate::records::Kind::{Addresses, Tags};
-use crate::records::{self, AnyTagged, Association, Claim, Tagged};
+use crate::conntrack::RecordKind::{Addresses, Tags};
+use crate::conntrack::{
+    AnyTagged, Association, Claim, RecordKind, Side, Signal, Tagged, may_reopen,
+};
 use crate::snapshot::{Frontend, Service};
 use crate::table::{ANY_OWNER, Insertion, Meta, Place, State, Words};
 use crate::wire::sctp::{Kind, Summary};
@@ -79,7 +80,7 @@ pub struct Path<'a, A> {
 }
 
 impl<'a, A: Address> Path<'a, A> {
-    const PATHS: records::Kind = records::Kind::Paths(A::FAMILY);
+    const PATHS: RecordKind = RecordKind::Paths(A::FAMILY);
 
     pub fn new(cx: &'a Context<'a>, frontend: &'a Frontend, flow: Flow<A>) -> Self {
         Self { cx, frontend, service: cx.tables.service(frontend.service), flow }
@@ -291,7 +292,7 @@ impl<'a, A: Address> Path<'a, A> {
         let meta = self.cx.stamp(self.frontend, own.backend, State::Opening);
         let claim = Claim { association: own.association, contested: false };
         let insert = || place.insert(meta, claim, &Newcomer::record(self.cx, self.frontend));
-        self.cx.outlet.watch(Addresses, &place, || {
+        self.cx.send_queue.watch(Addresses, &place, || {
             loop {
                 let entry = match place.find().map_or_else(insert, Insertion::Exists) {
                     Insertion::Exists(entry) => entry,
@@ -328,7 +329,7 @@ impl<'a, A: Address> Path<'a, A> {
                 && entry.meta.state() == State::Confirmed
             {
                 let doubted = entry.meta.restamped(State::Adopted, self.cx.second);
-                self.cx.outlet.watch(Tags, &place, || entry.update(doubted));
+                self.cx.send_queue.watch(Tags, &place, || entry.update(doubted));
             }
         }
     }
@@ -517,19 +518,21 @@ impl<'a, A: Address> Path<'a, A> {
 
     fn put<K: Words, V: Words>(
         &self,
-        kind: records::Kind,
+        kind: RecordKind,
         place: &Place<K, V>,
         meta: Meta,
         value: V,
     ) -> bool {
         let newcomer = Newcomer::record(self.cx, self.frontend);
-        self.cx.outlet.watch(kind, place, || place.put(meta, value, &newcomer))
+        self.cx.send_queue.watch(kind, place, || place.put(meta, value, &newcomer))
     }
 
     fn put_path(&self, meta: Meta, association: Association) -> bool {
         let (place, newcomer) = (self.place(), Newcomer::connection(self.cx, self.frontend));
-        let replaced =
-            self.cx.outlet.watch(Self::PATHS, &place, || place.swap(meta, association, &newcomer));
+        let replaced = self
+            .cx
+            .send_queue
+            .watch(Self::PATHS, &place, || place.swap(meta, association, &newcomer));
         replaced.map(|before| self.cx.count(before, Some(meta))).is_some()
     }
 
@@ -539,7 +542,7 @@ impl<'a, A: Address> Path<'a, A> {
 
     /// The id of an association that is opened from this address.
     fn id_from(&self, source: IpAddr) -> u64 {
-        let shared = self.cx.outlet.association_id(self.service, source, self.flow.ports);
+        let shared = self.cx.send_queue.association_id(self.service, source, self.flow.ports);
         shared.unwrap_or_else(|| self.address_place(source).hash())
     }
 

@@ -16,8 +16,7 @@ use super::sctp::{MOST_ADDRESSES, Path};
 use super::{Context, Course, Stop};
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
 use crate::address::{Address, family};
-use crate::conntrack::Lifetime;
-use crate::records::{AnyTagged, Kind, Tagged, reply_key};
+use crate::conntrack::{AnyTagged, Lifetime, RecordKind, Tagged, reply_key};
 use crate::snapshot::{Frontend, NetworkId, Service};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place};
 use crate::wire::sctp::Summary;
@@ -250,12 +249,14 @@ impl<'a> Legs<'a> {
             let place = self.place(&leg);
             let is_in_use = |entry: &Entry<_, _>| self.is_in_use(&leg, entry.meta) == Ok(true);
             let Some(entry) = place.find().filter(is_in_use) else { continue };
-            self.cx.outlet.watch(Kind::Legs, &place, || entry.update(like_path(entry.meta)));
+            self.cx
+                .send_queue
+                .watch(RecordKind::Legs, &place, || entry.update(like_path(entry.meta)));
             let place = self.reply_place(&leg, entry.value);
             if let Some(entry) = place.find().filter(|entry| entry.value.1 == self.id) {
                 self.cx
-                    .outlet
-                    .watch(Kind::LegReplies, &place, || entry.update(like_path(entry.meta)));
+                    .send_queue
+                    .watch(RecordKind::LegReplies, &place, || entry.update(like_path(entry.meta)));
             }
         }
     }
@@ -268,14 +269,18 @@ impl<'a> Legs<'a> {
         }
         let (place, newcomer) = (self.own_place(), Newcomer::record(self.cx, self.own.frontend));
         let put = || place.put(self.own.stamp(path), source, &newcomer);
-        if self.cx.outlet.watch(Kind::Legs, &place, put) { Ok(true) } else { Err(TableFull.into()) }
+        if self.cx.send_queue.watch(RecordKind::Legs, &place, put) {
+            Ok(true)
+        } else {
+            Err(TableFull.into())
+        }
     }
 
     /// Writes a leg that was missing. False if another worker has meanwhile.
     fn add(&self, leg: &Leg, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
         let (place, meta) = (self.place(leg), leg.stamp(path));
         let insert = || place.insert(meta, source, &Newcomer::record(self.cx, leg.frontend));
-        self.cx.outlet.watch(Kind::Legs, &place, || {
+        self.cx.send_queue.watch(RecordKind::Legs, &place, || {
             loop {
                 match place.find().map_or_else(insert, Insertion::Exists) {
                     Insertion::Done => return Ok(true),
@@ -315,7 +320,7 @@ impl<'a> Legs<'a> {
             AnyTagged { tag: NO_PATH, ..self.client }
         };
         let new = (leg.stamp(path), (client, self.id));
-        self.cx.outlet.watch(Kind::LegReplies, &place, || {
+        self.cx.send_queue.watch(RecordKind::LegReplies, &place, || {
             claim(self.cx, leg.frontend, &place, new, demand, |entry| entry.value.1 == self.id)
         })
     }

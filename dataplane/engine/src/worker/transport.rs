@@ -9,8 +9,8 @@ use crate::DropReason::{
     Untranslatable,
 };
 use crate::address::Address;
+use crate::conntrack::Tagged;
 use crate::packet::pieces_from;
-use crate::records::Tagged;
 use crate::snapshot::Frontend;
 use crate::steer::fragment::Trail;
 use crate::steer::sctp::{self as sctp_path, MOST_ADDRESSES, Path};
@@ -151,7 +151,7 @@ impl<'a, L: Pool> Job<'a, L> {
     }
 
     fn may_wait_for_peers(&self, frontend: &Frontend) -> bool {
-        self.cx.outlet.has_peers()
+        self.cx.send_queue.has_peers()
             && self.hold.may_wait_for_peers(frontend.mode, self.held_since, self.cx.now)
     }
 

@@ -18,8 +18,7 @@ use super::ports::{Demand, Need, PortSearch};
 use super::{Context, Course, Stop, choice, sctp_nat};
 use crate::DropReason::{NoBackend, TableFull};
 use crate::address::Address;
-use crate::conntrack::{Side, Signal, may_reopen};
-use crate::records::{FullKey, Tagged, reply_key};
+use crate::conntrack::{FullKey, Side, Signal, Tagged, may_reopen, reply_key};
 use crate::snapshot::{Frontend, NetworkId};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place, Words};
 use crate::wire::transport::Flow;
@@ -75,7 +74,7 @@ pub fn may_be_a_peers<A: Address>(
     signal: impl FnOnce() -> Signal,
 ) -> bool {
     flow.protocol == Protocol::Tcp
-        && cx.outlet.has_peers()
+        && cx.send_queue.has_peers()
         && frontend.mode == Mode::FullNat
         && signal() != Signal::Open
         && place(cx, frontend.id, flow).find().is_none()
@@ -148,7 +147,7 @@ fn must_translate_anew<A: Address>(
     let is_suspect = || {
         frontend.protocol != Protocol::Udp
             || cx.may_predate_snapshot(entry.meta)
-            || cx.outlet.has_peers()
+            || cx.send_queue.has_peers()
     };
     decides
         && is_suspect()

@@ -2,8 +2,7 @@
 
 use super::{Entrance, course, place, reply_place};
 use crate::address::Address;
-use crate::conntrack::Signal;
-use crate::records::{FullKey, Tagged};
+use crate::conntrack::{FullKey, Signal, Tagged};
 use crate::snapshot::Frontend;
 use crate::steer::Context;
 use crate::steer::ports::PortSearch;

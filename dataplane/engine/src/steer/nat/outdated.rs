@@ -4,7 +4,7 @@ use sidelane_api::config::Protocol;
 
 use super::keeps_source;
 use crate::address::family;
-use crate::records::AnyTagged;
+use crate::conntrack::AnyTagged;
 use crate::snapshot::Frontend;
 use crate::steer::Context;
 use crate::wire::transport::Ports;
@@ -26,7 +26,7 @@ pub fn is_outdated(
     let target = backend.targets[family(frontend.vip)].and_then(|target| target.address);
     let is_ours = index.role(network, source.address).is_ours();
     // It may be a peer's own. Flow sync ends the flows of a peer that is gone.
-    let is_balancers = is_ours || cx.outlet.has_peers() && source.address != client.address;
+    let is_balancers = is_ours || cx.send_queue.has_peers() && source.address != client.address;
     let has_address = match keeps_source(frontend.mode, Some(client.address), target) {
         _ if protocol == Protocol::Udp => is_balancers || source.address == client.address,
         true => !is_ours,

@@ -4,7 +4,7 @@ use sidelane_api::config::Mode;
 
 use crate::DropReason::NoBackend;
 use crate::address::Address;
-use crate::records::Tagged;
+use crate::conntrack::Tagged;
 use crate::snapshot::{Addressing, Frontend, Listener, Scoped, Service};
 use crate::steer::{Context, Stop};
 use crate::wire::transport::{Flow, Ports};

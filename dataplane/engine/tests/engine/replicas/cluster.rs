@@ -5,7 +5,7 @@ use std::fmt;
 
 use sidelane_api::config::{Network, Service};
 use sidelane_api::messages::{ConnectionRow, PeerRow};
-use sidelane_engine::replication::{Link, Replica, Search, Settings};
+use sidelane_engine::flowsync::{Link, Replica, Search, Settings};
 
 use crate::rig::{Rig, network};
 

@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 
 use sidelane_api::config::{Mac, Mode, Network, Protocol, Service};
-use sidelane_engine::ownership::{Claimant, Effect, Fitness, Identity, Key};
-use sidelane_engine::replication::Progress;
+use sidelane_engine::election::{Claimant, Effect, Fitness, Identity, Key};
+use sidelane_engine::flowsync::Progress;
 
 use super::cluster::{Cluster, preferring};
 use super::seeds::{self, Running};

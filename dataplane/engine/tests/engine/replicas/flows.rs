@@ -6,7 +6,7 @@ use sidelane_api::config::Protocol::{Tcp, Udp};
 use sidelane_api::config::{Mode, Service, Span};
 use sidelane_api::filter::ConnectionFilter;
 use sidelane_engine::Flush;
-use sidelane_engine::replication::{Fault, Progress, Search};
+use sidelane_engine::flowsync::{Fault, Progress, Search};
 
 use super::cluster::{Cluster, preferring};
 use crate::rig::*;

@@ -12,7 +12,7 @@ use super::settle::{Outlook, Outlooks, Unsettled, choose_by_hash, push_in_place}
 use super::shape::Shape;
 use crate::Packet;
 use crate::address::Address;
-use crate::records::Tagged;
+use crate::conntrack::Tagged;
 use crate::snapshot::{Lane, Listener};
 use crate::steer::{Context, flow};
 use crate::table::{Meta, Probe, Table, Words};

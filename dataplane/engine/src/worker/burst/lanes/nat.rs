@@ -5,7 +5,7 @@ use super::super::settle::{self, Outlooks, Unsettled, choose_by_hash, push_in_pl
 use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
 use crate::Packet;
 use crate::address::Address;
-use crate::records::{FullKey, Tagged};
+use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::{Frontend, Lane, Listener};
 use crate::steer::Context;
 use crate::steer::nat::{self, Entrance, Intent, Outlook};

@@ -6,7 +6,7 @@ use super::super::settle::{FAR, Outlook, Outlooks, Unsettled, push_in_place};
 use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
 use crate::Packet;
 use crate::address::Address;
-use crate::records::{AnyTagged, Association, Tagged};
+use crate::conntrack::{AnyTagged, Association, Tagged};
 use crate::snapshot::{Lane, Listener};
 use crate::steer::sctp_nat::{self, Legs};
 use crate::steer::{self, Context};

@@ -14,7 +14,7 @@ use super::shape::Shape;
 use crate::Packet;
 use crate::address::Address;
 use crate::cache::prefetch;
-use crate::records::Tagged;
+use crate::conntrack::Tagged;
 use crate::snapshot::{Lane, Listener, Scoped};
 use crate::table::{LINE, Meta, Table, Words};
 use crate::worker::BURST;

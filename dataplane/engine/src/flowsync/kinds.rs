@@ -7,53 +7,60 @@ use sidelane_api::config::Protocol::Sctp;
 use super::names::Subject;
 use super::wire::{Body, Source, join_ports, split_ports};
 use crate::address::{Address, family};
-use crate::conntrack::whole_seconds;
-use crate::records::{AnyTagged, Claim, Kind, Records, Tagged, reply_key};
+use crate::conntrack::{AnyTagged, Claim, RecordKind, Records, Tagged, reply_key, whole_seconds};
 use crate::steer::{Context, affinity, sctp, sctp_nat};
 use crate::table::{ANY_OWNER, Cells, Meta, Slots, Table, Words};
 
 /// The tables of which workers report every change. What an SCTP path needs comes before it.
-pub const REPORTED: [Kind; 6] =
-    [Kind::LegReplies, Kind::Legs, Kind::Addresses, Kind::Tags, Kind::Paths(0), Kind::Paths(1)];
+pub const REPORTED: [RecordKind; 6] = [
+    RecordKind::LegReplies,
+    RecordKind::Legs,
+    RecordKind::Addresses,
+    RecordKind::Tags,
+    RecordKind::Paths(0),
+    RecordKind::Paths(1),
+];
 /// The tables that are searched for changes.
-pub const SEARCHED: [Kind; 6] = [
-    Kind::Flows(0),
-    Kind::Flows(1),
-    Kind::Nat(0),
-    Kind::Nat(1),
-    Kind::Affinity(0),
-    Kind::Affinity(1),
+pub const SEARCHED: [RecordKind; 6] = [
+    RecordKind::Flows(0),
+    RecordKind::Flows(1),
+    RecordKind::Nat(0),
+    RecordKind::Nat(1),
+    RecordKind::Affinity(0),
+    RecordKind::Affinity(1),
 ];
 
 /// Not `Records::table`, which also has the fragments, whose entries are too long for [`Cells`].
-pub fn table(records: &Records, kind: Kind) -> &dyn Slots {
-    fn of<A: Address>(records: &Records, kind: Kind) -> &dyn Slots {
+pub fn table(records: &Records, kind: RecordKind) -> &dyn Slots {
+    fn of<A: Address>(records: &Records, kind: RecordKind) -> &dyn Slots {
         let own = records.of::<A>();
         match kind {
-            Kind::Flows(_) => &own.flows,
-            Kind::Nat(_) => &own.nat,
-            Kind::NatReplies(_) => &own.nat_replies,
-            Kind::Paths(_) => &own.paths,
-            Kind::Fragments(_) => unreachable!("a datagram is over before a peer could hear of it"),
-            Kind::Affinity(_) => &own.affinity,
-            Kind::Tags => &records.tags,
-            Kind::Addresses => &records.addresses,
-            Kind::Legs => &records.legs,
-            Kind::LegReplies => &records.leg_replies,
+            RecordKind::Flows(_) => &own.flows,
+            RecordKind::Nat(_) => &own.nat,
+            RecordKind::NatReplies(_) => &own.nat_replies,
+            RecordKind::Paths(_) => &own.paths,
+            RecordKind::Fragments(_) => {
+                unreachable!("a datagram is over before a peer could hear of it")
+            }
+            RecordKind::Affinity(_) => &own.affinity,
+            RecordKind::Tags => &records.tags,
+            RecordKind::Addresses => &records.addresses,
+            RecordKind::Legs => &records.legs,
+            RecordKind::LegReplies => &records.leg_replies,
         }
     }
     if is_ipv6(kind) { of::<Ipv6Addr>(records, kind) } else { of::<Ipv4Addr>(records, kind) }
 }
 
-fn is_ipv6(kind: Kind) -> bool {
-    use Kind::*;
+fn is_ipv6(kind: RecordKind) -> bool {
+    use RecordKind::*;
     matches!(kind, Flows(1) | Nat(1) | NatReplies(1) | Paths(1) | Fragments(1) | Affinity(1))
 }
 
 /// What an entry is of, and the seconds of silence that end it, unless it is dead.
-pub fn subject<'a>(cx: &Context<'a>, kind: Kind, meta: Meta) -> Option<(Subject<'a>, u32)> {
+pub fn subject<'a>(cx: &Context<'a>, kind: RecordKind, meta: Meta) -> Option<(Subject<'a>, u32)> {
     let (service, backend) = cx.tables.backend(meta.backend())?;
-    if let Kind::Affinity(_) = kind {
+    if let RecordKind::Affinity(_) = kind {
         let timeout = whole_seconds(service.config.affinity?);
         let is_live = meta.owner() == service.id && affinity::is_live(cx, meta);
         return is_live.then_some((Subject { service, frontend: None, backend }, timeout));
@@ -64,31 +71,31 @@ pub fn subject<'a>(cx: &Context<'a>, kind: Kind, meta: Meta) -> Option<(Subject<
 }
 
 /// The body of an entry, unless its service has no more use for it.
-pub fn body(records: &Records, kind: Kind, subject: &Subject, cells: &Cells) -> Option<Body> {
-    fn of<A: Address>(records: &Records, kind: Kind, cells: &Cells) -> Option<Body> {
+pub fn body(records: &Records, kind: RecordKind, subject: &Subject, cells: &Cells) -> Option<Body> {
+    fn of<A: Address>(records: &Records, kind: RecordKind, cells: &Cells) -> Option<Body> {
         let own = records.of::<A>();
         Some(match kind {
-            Kind::Flows(_) => Body::Flow { client: Source::of(own.flows.entry_of(cells).0) },
-            Kind::Nat(_) => {
+            RecordKind::Flows(_) => Body::Flow { client: Source::of(own.flows.entry_of(cells).0) },
+            RecordKind::Nat(_) => {
                 let (client, source) = own.nat.entry_of(cells);
                 Body::Nat { client: Source::of(client), source: Source::of(source) }
             }
-            Kind::Paths(_) => {
+            RecordKind::Paths(_) => {
                 let (client, association) = own.paths.entry_of(cells);
                 Body::Path { client: Source::of(client), tags: association.into() }
             }
-            Kind::Tags => {
+            RecordKind::Tags => {
                 let (key, Claim { association, contested }) = records.tags.entry_of(cells);
                 let (tag, ports, is_servers) = sctp::tag_key_parts(key);
                 let (ports, tags) = (split_ports(ports), association.into());
                 Body::Tag { ports, tag, is_servers, tags, contested }
             }
-            Kind::Addresses => {
+            RecordKind::Addresses => {
                 let ((client, _), Claim { association, contested }) =
                     records.addresses.entry_of(cells);
                 Body::Address { client: Source::of(client), tags: association.into(), contested }
             }
-            Kind::Legs => {
+            RecordKind::Legs => {
                 let ((association, rest), source) = records.legs.entry_of(cells);
                 Body::Leg {
                     association,
@@ -96,7 +103,7 @@ pub fn body(records: &Records, kind: Kind, subject: &Subject, cells: &Cells) -> 
                     source: Source::of(source),
                 }
             }
-            Kind::LegReplies => {
+            RecordKind::LegReplies => {
                 let ((source, _), (client, association)) = records.leg_replies.entry_of(cells);
                 Body::LegReply {
                     source: Source::of(source),
@@ -104,10 +111,10 @@ pub fn body(records: &Records, kind: Kind, subject: &Subject, cells: &Cells) -> 
                     association,
                 }
             }
-            Kind::Affinity(_) => {
+            RecordKind::Affinity(_) => {
                 Body::Affinity { client: own.affinity.entry_of(cells).0.address.into() }
             }
-            Kind::NatReplies(_) | Kind::Fragments(_) => return None,
+            RecordKind::NatReplies(_) | RecordKind::Fragments(_) => return None,
         })
     }
     let body = if is_ipv6(kind) { of::<Ipv6Addr> } else { of::<Ipv4Addr> }(records, kind, cells)?;
@@ -117,14 +124,19 @@ pub fn body(records: &Records, kind: Kind, subject: &Subject, cells: &Cells) -> 
 
 /// A key and value, and where they belong.
 pub struct Entry {
-    pub kind: Kind,
+    pub kind: RecordKind,
     /// The owner as far as it is part of the key.
     pub owner: u32,
     pub cells: Cells,
 }
 
 impl Entry {
-    fn new<K: Words, V: Words>(kind: Kind, table: &Table<K, V>, owner: u32, entry: (K, V)) -> Self {
+    fn new<K: Words, V: Words>(
+        kind: RecordKind,
+        table: &Table<K, V>,
+        owner: u32,
+        entry: (K, V),
+    ) -> Self {
         Self { kind, owner, cells: table.to_cells(entry.0, entry.1) }
     }
 }
@@ -148,38 +160,44 @@ fn entry_of_family<A: Address>(records: &Records, subject: &Subject, body: &Body
     let Some(frontend) = subject.frontend else {
         let Body::Affinity { client } = *body else { return None };
         let key = Tagged { address: A::from_ip(client)?, tag: 0 };
-        return Some(Entry::new(Kind::Affinity(A::FAMILY), &own.affinity, owner, (key, ())));
+        return Some(Entry::new(RecordKind::Affinity(A::FAMILY), &own.affinity, owner, (key, ())));
     };
     Some(match (*body, frontend.protocol == Sctp, subject.target()) {
         (Body::Flow { client }, false, None) => {
-            Entry::new(Kind::Flows(A::FAMILY), &own.flows, owner, (narrow(client)?, ()))
+            Entry::new(RecordKind::Flows(A::FAMILY), &own.flows, owner, (narrow(client)?, ()))
         }
-        (Body::Nat { client, source }, false, Some(_)) => {
-            Entry::new(Kind::Nat(A::FAMILY), &own.nat, owner, (narrow(client)?, narrow(source)?))
-        }
-        (Body::Path { client, tags }, true, _) => {
-            Entry::new(Kind::Paths(A::FAMILY), &own.paths, owner, (narrow(client)?, tags.into()))
-        }
+        (Body::Nat { client, source }, false, Some(_)) => Entry::new(
+            RecordKind::Nat(A::FAMILY),
+            &own.nat,
+            owner,
+            (narrow(client)?, narrow(source)?),
+        ),
+        (Body::Path { client, tags }, true, _) => Entry::new(
+            RecordKind::Paths(A::FAMILY),
+            &own.paths,
+            owner,
+            (narrow(client)?, tags.into()),
+        ),
         (Body::Tag { ports, tag, is_servers, tags, contested }, true, _) => {
             let key = sctp::tag_key(scope, (tag, join_ports(ports), is_servers));
             let claim = Claim { association: tags.into(), contested };
-            Entry::new(Kind::Tags, &records.tags, ANY_OWNER, (key, claim))
+            Entry::new(RecordKind::Tags, &records.tags, ANY_OWNER, (key, claim))
         }
         (Body::Address { client, tags, contested }, true, _) => {
             let (key, claim) =
                 ((client.tagged(), scope.into()), Claim { association: tags.into(), contested });
-            Entry::new(Kind::Addresses, &records.addresses, ANY_OWNER, (key, claim))
+            Entry::new(RecordKind::Addresses, &records.addresses, ANY_OWNER, (key, claim))
         }
         (Body::Leg { association, ports, source }, true, Some(target)) => {
             let key =
                 sctp_nat::leg_key(association, frontend.network, family(target), join_ports(ports));
-            Entry::new(Kind::Legs, &records.legs, ANY_OWNER, (key, source.tagged()))
+            Entry::new(RecordKind::Legs, &records.legs, ANY_OWNER, (key, source.tagged()))
         }
         (Body::LegReply { source, client, association }, true, Some(address)) => {
             let key =
                 (source.tagged(), AnyTagged { address, tag: frontend.network.with(Sctp as u8) });
             let value = (client.tagged(), association);
-            Entry::new(Kind::LegReplies, &records.leg_replies, ANY_OWNER, (key, value))
+            Entry::new(RecordKind::LegReplies, &records.leg_replies, ANY_OWNER, (key, value))
         }
         _ => return None,
     })
@@ -194,17 +212,22 @@ pub fn reply_entry(records: &Records, subject: &Subject, body: &Body) -> Option<
         let target = A::from_ip(subject.target()?)?;
         let translated = source.tagged().narrow()?.flow_to(target, frontend.protocol);
         let entry = (reply_key(frontend.network, &translated), client.tagged().narrow()?);
-        Some(Entry::new(Kind::NatReplies(A::FAMILY), &records.of().nat_replies, ANY_OWNER, entry))
+        Some(Entry::new(
+            RecordKind::NatReplies(A::FAMILY),
+            &records.of().nat_replies,
+            ANY_OWNER,
+            entry,
+        ))
     }
     of::<Ipv4Addr>(records, subject, body).or_else(|| of::<Ipv6Addr>(records, subject, body))
 }
 
 /// The entry of the flow whose replies have this one.
-pub fn twin_of_reply(records: &Records, kind: Kind, meta: Meta, cells: &Cells) -> Entry {
+pub fn twin_of_reply(records: &Records, kind: RecordKind, meta: Meta, cells: &Cells) -> Entry {
     fn of<A: Address>(records: &Records, meta: Meta, cells: &Cells) -> Entry {
         let own = records.of::<A>();
         let ((source, _), client) = own.nat_replies.entry_of(cells);
-        Entry::new(Kind::Nat(A::FAMILY), &own.nat, meta.owner(), (client, source))
+        Entry::new(RecordKind::Nat(A::FAMILY), &own.nat, meta.owner(), (client, source))
     }
     let of = if is_ipv6(kind) { of::<Ipv6Addr> } else { of::<Ipv4Addr> };
     of(records, meta, cells)

@@ -14,13 +14,11 @@ mod audit;
 mod catch_up;
 mod clock;
 mod conflict;
-mod currency;
 mod desk;
 mod import;
 mod kinds;
 mod ledger;
 mod names;
-mod outlet;
 mod repair;
 mod round;
 mod session;
@@ -32,10 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clock::Clock;
-pub use currency::Progress;
-pub(crate) use currency::{Currency, ELECTION_BITS, PAUSE, Request, Rivals};
 use desk::{Books, Desk};
-pub(crate) use outlet::Outlet;
 use session::Session;
 use sidelane_api::messages::{PeerRow, SyncStatus};
 use steps::{Handover, Protocol};
@@ -43,6 +38,8 @@ use wire::{Message, VERSION};
 
 use crate::Time;
 use crate::counters::Counters;
+use crate::peers::ELECTION_BITS;
+pub use crate::peers::Progress;
 use crate::rcu::Reader;
 use crate::snapshot::Tables;
 use crate::steer::{Context, Shared};
@@ -115,15 +112,15 @@ impl Replica {
         now: Time,
     ) -> Self {
         let settings = Settings { id: settings.id & !ELECTION_BITS, ..settings };
-        shared.outlet.open(settings.key);
+        shared.send_queue.open(settings.key);
         let books = Books::new(Clock::new(settings.unix_millis, now));
-        let protocol = Protocol::new(settings, shared.outlet.currency.start(settings.id), now);
+        let protocol = Protocol::new(settings, shared.sync_state.start(settings.id), now);
         Self { reader, shared, counters, books, protocol, links: 0 }
     }
 
     fn at_desk<T>(&mut self, now: Time, work: impl FnOnce(&mut Protocol, &mut Desk) -> T) -> T {
         let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
-        let mut desk = Desk::new(cx, &mut self.books);
+        let mut desk = Desk::new(cx, &self.shared.sync_state, &mut self.books);
         let outcome = work(&mut self.protocol, &mut desk);
         self.protocol.broadcast(&mut desk);
         self.reader.park();
@@ -180,8 +177,8 @@ impl Replica {
 
     /// How far it has come with the peers' flows, since it started or was last away.
     pub fn progress(&self) -> Progress {
-        let currency = &self.shared.outlet.currency;
-        currency.progress(currency.latest())
+        let sync_state = &self.shared.sync_state;
+        sync_state.progress(sync_state.latest())
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -224,6 +221,6 @@ impl Replica {
 
 impl Drop for Replica {
     fn drop(&mut self) {
-        self.shared.outlet.set_has_peers(false);
+        self.shared.send_queue.set_has_peers(false);
     }
 }

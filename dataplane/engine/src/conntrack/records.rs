@@ -224,31 +224,31 @@ impl Records {
         of_family(&self.v4, &self.v6)
     }
 
-    pub fn table(&self, kind: Kind) -> &dyn AnyTable {
+    pub fn table(&self, kind: RecordKind) -> &dyn AnyTable {
         match kind {
-            Kind::Flows(family) => [&self.v4.flows as &dyn AnyTable, &self.v6.flows][family],
-            Kind::Nat(family) => [&self.v4.nat as &dyn AnyTable, &self.v6.nat][family],
-            Kind::NatReplies(family) => {
+            RecordKind::Flows(family) => [&self.v4.flows as &dyn AnyTable, &self.v6.flows][family],
+            RecordKind::Nat(family) => [&self.v4.nat as &dyn AnyTable, &self.v6.nat][family],
+            RecordKind::NatReplies(family) => {
                 [&self.v4.nat_replies as &dyn AnyTable, &self.v6.nat_replies][family]
             }
-            Kind::Paths(family) => [&self.v4.paths as &dyn AnyTable, &self.v6.paths][family],
-            Kind::Fragments(family) => {
+            RecordKind::Paths(family) => [&self.v4.paths as &dyn AnyTable, &self.v6.paths][family],
+            RecordKind::Fragments(family) => {
                 [&self.v4.fragments as &dyn AnyTable, &self.v6.fragments][family]
             }
-            Kind::Affinity(family) => {
+            RecordKind::Affinity(family) => {
                 [&self.v4.affinity as &dyn AnyTable, &self.v6.affinity][family]
             }
-            Kind::Tags => &self.tags,
-            Kind::Addresses => &self.addresses,
-            Kind::Legs => &self.legs,
-            Kind::LegReplies => &self.leg_replies,
+            RecordKind::Tags => &self.tags,
+            RecordKind::Addresses => &self.addresses,
+            RecordKind::Legs => &self.legs,
+            RecordKind::LegReplies => &self.leg_replies,
         }
     }
 }
 
 /// Names one of the tables; a number is an [`Address::FAMILY`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum RecordKind {
     Flows(usize),
     Nat(usize),
     NatReplies(usize),
@@ -261,7 +261,7 @@ pub enum Kind {
     LegReplies,
 }
 
-impl Kind {
+impl RecordKind {
     /// The tables in which such a frontend keeps its flows.
     pub fn tracking(family: usize, protocol: Protocol, mode: Mode) -> Vec<Self> {
         match (protocol == Protocol::Sctp, mode.is_nat()) {

@@ -11,7 +11,8 @@ use super::round::Slice;
 use super::waiting::Waiting;
 use super::wire::{FLUSHED, Record};
 use crate::address::family;
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
+use crate::peers::SyncState;
 use crate::steer::Context;
 use crate::table::{Cells, Meta, State};
 
@@ -76,12 +77,12 @@ impl Books {
         }
     }
 
-    pub fn position(&self, kind: Kind) -> usize {
+    pub fn position(&self, kind: RecordKind) -> usize {
         self.ledgers.iter().position(|ledger| ledger.kind == kind).expect("the kind is replicated")
     }
 
     pub fn has_sctp(&self) -> bool {
-        !self.ledgers[self.position(Kind::Tags)].metas.is_empty()
+        !self.ledgers[self.position(RecordKind::Tags)].metas.is_empty()
     }
 }
 
@@ -98,14 +99,15 @@ pub struct Sighting<'a> {
 /// The books, and the snapshot that gives their ids a meaning, for the length of one call.
 pub struct Desk<'a> {
     pub cx: Context<'a>,
+    pub sync_state: &'a SyncState,
     pub books: &'a mut Books,
     /// For all peers.
     pub news: Parcel,
 }
 
 impl<'a> Desk<'a> {
-    pub fn new(cx: Context<'a>, books: &'a mut Books) -> Self {
-        let mut desk = Self { cx, books, news: Parcel::default() };
+    pub fn new(cx: Context<'a>, sync_state: &'a SyncState, books: &'a mut Books) -> Self {
+        let mut desk = Self { cx, sync_state, books, news: Parcel::default() };
         if desk.books.generation != desk.cx.tables.generation {
             desk.follow_change();
         }
@@ -118,9 +120,9 @@ impl<'a> Desk<'a> {
         for service in tables.services.iter().flatten() {
             for frontend in &service.frontends {
                 let family = family(frontend.vip);
-                let mut needed = Kind::tracking(family, frontend.protocol, frontend.mode);
+                let mut needed = RecordKind::tracking(family, frontend.protocol, frontend.mode);
                 needed.retain(|_| service.config.tracking());
-                needed.extend(service.config.affinity.map(|_| Kind::Affinity(family)));
+                needed.extend(service.config.affinity.map(|_| RecordKind::Affinity(family)));
                 for ledger in books.ledgers.iter_mut().filter(|each| needed.contains(&each.kind)) {
                     ledger.activate(kinds::table(self.cx.records, ledger.kind).count());
                 }
@@ -132,7 +134,7 @@ impl<'a> Desk<'a> {
     /// Looks at what workers have pointed out. Returns whether there is more.
     pub fn follow_hints(&mut self) -> bool {
         for _ in 0..HINTS {
-            let Some((kind, hash)) = self.cx.outlet.next_hint() else { return false };
+            let Some((kind, hash)) = self.cx.send_queue.next_hint() else { return false };
             let (ledger, table) = (self.books.position(kind), kinds::table(self.cx.records, kind));
             // A worker may have a newer snapshot, which is the first to need this table.
             self.books.ledgers[ledger].activate(table.count());
@@ -144,7 +146,7 @@ impl<'a> Desk<'a> {
     /// Tells of entries that an operator has flushed. Returns whether there are more.
     pub fn tell_flushed(&mut self) -> bool {
         for _ in 0..HINTS {
-            let Some((kind, meta, cells)) = self.cx.outlet.next_flushed() else { return false };
+            let Some((kind, meta, cells)) = self.cx.send_queue.next_flushed() else { return false };
             if let Some((subject, _)) = kinds::subject(&self.cx, kind, meta)
                 && let Some(body) = kinds::body(self.cx.records, kind, &subject, &cells)
             {
@@ -233,7 +235,13 @@ impl<'a> Desk<'a> {
     }
 
     /// When a flow that peers don't know of is to be told. It takes its share of the allowance.
-    fn first_telling(&mut self, kind: Kind, subject: &Subject, meta: Meta, note: Note) -> Due {
+    fn first_telling(
+        &mut self,
+        kind: RecordKind,
+        subject: &Subject,
+        meta: Meta,
+        note: Note,
+    ) -> Due {
         let books = &mut *self.books;
         let protocol = subject.frontend.map(|frontend| frontend.protocol);
         let is_connection = matches!(protocol, Some(Protocol::Tcp | Protocol::Sctp));

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::audit::Audit;
 use super::catch_up::CatchUp;
-use super::currency::{Progress, Request};
 use super::desk::Desk;
 use super::kinds::REPORTED;
 use super::names::Parcel;
@@ -14,6 +13,7 @@ use super::session::{Lane, Session, Snapshot};
 use super::wire::{Message, VERSION};
 use super::{Fault, Link, Settings};
 use crate::Time;
+use crate::peers::{Progress, Request};
 
 /// Of the search of the tables for changes.
 const SEARCH: Pace = Pace { shortest_lap: Duration::from_millis(500), slots_a_ms: 32_000 };
@@ -127,7 +127,7 @@ impl Protocol {
         let elapsed = now.millis_since(std::mem::replace(&mut self.ticked, now));
         desk.books.allowance =
             (desk.books.allowance + elapsed * UNCONFIRMED_A_MS).min(MOST_ALLOWANCE);
-        if desk.cx.outlet.currency.take_hurry() {
+        if desk.sync_state.take_hurry() {
             self.hurried_until = now + HURRY;
         }
         desk.books.is_hurried =
@@ -135,12 +135,12 @@ impl Protocol {
         self.follow_request(desk);
         if desk.cx.tables.generation > 0 {
             self.subscribe(std::mem::take(&mut desk.books.needs_snapshot), now);
-            let currency = &desk.cx.outlet.currency;
-            self.catch_up.judge(&self.sessions, &currency.rivals(), now);
-            currency.report(self.catch_up.request(), self.catch_up.progress);
+            let sync_state = &desk.sync_state;
+            self.catch_up.judge(&self.sessions, &sync_state.rivals(), now);
+            sync_state.report(self.catch_up.request(), self.catch_up.progress);
         }
         let expects_peers = self.catch_up.progress < Progress::Overdue;
-        desk.cx.outlet.set_has_peers(
+        desk.cx.send_queue.set_has_peers(
             expects_peers || self.sessions.values().any(|session| session.is_source),
         );
         if self.resend.take_if(|due| *due <= now).is_some() {
@@ -169,8 +169,7 @@ impl Protocol {
 
     /// The claimant asks for the peers' flows when this replica has been away.
     fn follow_request(&mut self, desk: &mut Desk) {
-        desk.books.needs_snapshot |=
-            self.catch_up.follow(desk.cx.outlet.currency.latest(), desk.cx.now);
+        desk.books.needs_snapshot |= self.catch_up.follow(desk.sync_state.latest(), desk.cx.now);
         desk.books.is_uninformed =
             self.catch_up.is_uninformed(desk.cx.now) && matches!(self.handover, Handover::NotAsked);
     }

@@ -3,8 +3,7 @@
 
 mod attendance;
 mod claimant;
-mod election;
-mod exchange;
+mod contest;
 mod heartbeat;
 mod offers;
 mod pager;
@@ -13,9 +12,8 @@ mod roster;
 mod rows;
 
 pub use claimant::{Claimant, Effect, Fitness, Identity, LACKS_FLOWS, NatSources, Speaker};
-pub use election::{Action, Condition, Election, Offer, Purpose, REFRESH, Tenure};
-pub use exchange::LONGEST_FRAME;
-pub(crate) use exchange::{Diverted, Exchange};
+pub use contest::{Action, Condition, Election, Offer, Purpose, REFRESH, Tenure};
 pub use heartbeat::{Heartbeat, Key, Sender};
 pub use relay::Resets;
-pub(crate) use relay::is_routing;
+
+pub use crate::peers::LONGEST_FRAME;

@@ -2,7 +2,7 @@
 //! workers need not report them, and none is lost however many there are.
 
 use super::clock;
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::table::Meta;
 
 const STAMP_BITS: u32 = 20;
@@ -29,7 +29,7 @@ impl Note {
 }
 
 pub struct Ledger {
-    pub kind: Kind,
+    pub kind: RecordKind,
     /// Each slot's meta word when it was last dealt with. Empty until a service needs the table.
     pub metas: Vec<u64>,
     /// Each slot's [`Note`], packed from the top down: version, stamp, `is_told`, `is_used`.
@@ -37,7 +37,7 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: RecordKind) -> Self {
         Self { kind, metas: Vec::new(), notes: Vec::new() }
     }
 

@@ -1,4 +1,4 @@
-//! What workers, health checks and the [`Claimant`](super::Claimant) pass to each other.
+//! What workers, health checks and the election pass to each other.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -25,11 +25,11 @@ pub struct Exchange {
     pub heartbeats: ArrayQueue<Diverted>,
     pub routing: ArrayQueue<Diverted>,
     /// Whether a new address is answered for from its first moment, as there is nobody to ask.
-    pub(super) is_alone: AtomicBool,
+    pub is_alone: AtomicBool,
     /// The frames that the replica has sent.
-    pub(super) generated: AtomicU64,
-    /// Until when the claims hold, in milliseconds. Workers wake from a pause before the claimant.
-    pub(super) claims_expire: AtomicU64,
+    pub generated: AtomicU64,
+    /// Until when the claims hold, in milliseconds. Workers wake from a pause before the election.
+    pub claims_expire: AtomicU64,
     /// The services of which fewer backends than `min_ready` pass. Workers never take this lock.
     unhealthy: Mutex<Arc<BTreeSet<String>>>,
 }
@@ -43,7 +43,7 @@ impl Exchange {
         now.as_millis() < self.claims_expire.load(Acquire)
     }
 
-    pub(super) fn unhealthy(&self) -> Arc<BTreeSet<String>> {
+    pub fn unhealthy(&self) -> Arc<BTreeSet<String>> {
         self.unhealthy.lock().expect("nothing panics under the lock").clone()
     }
 

@@ -9,15 +9,13 @@ use sidelane_api::config::Protocol;
 
 use crate::address::Address;
 use crate::neighbors::{Event, Neighbor, Neighbors};
+use crate::peers::is_routing;
 use crate::snapshot::Network;
 use crate::wire::checksum::Sum;
 use crate::wire::ip::Datagram;
 use crate::wire::transport::{Flow, Ports};
 use crate::wire::{ethernet, tcp, translate};
 
-const BGP: u16 = 179;
-/// Over one hop (RFC 5881), and over several (RFC 5883).
-const BFD: [u16; 2] = [3784, 4784];
 /// BFD's source ports, 49152 to 65535 (RFC 5881 section 4), are those with these bits set.
 const BFD_SOURCE: u16 = 0xc000;
 
@@ -28,25 +26,6 @@ pub enum Resets {
     /// On a port that is a kernel interface the kernel sees each segment twice, and would reset
     /// the session for the copy that didn't come through the tap.
     Drop,
-}
-
-/// Whether the datagram, which is between `peer` and `own`, belongs to a configured session.
-pub fn is_routing<A: Address>(
-    network: &Network,
-    datagram: &Datagram<A>,
-    frame: &[u8],
-    peer: A,
-    own: A,
-) -> bool {
-    let is_session = |flow: Flow<A>| match flow.protocol {
-        Protocol::Tcp => [flow.ports.source(), flow.ports.destination()].contains(&BGP),
-        Protocol::Udp => BFD.contains(&flow.ports.destination()),
-        Protocol::Sctp => false,
-    };
-    network.bgp_peers().any(|address| address == peer.into())
-        && network.has_address(own.into())
-        && datagram.fragment.is_none()
-        && Flow::of(datagram, frame).is_some_and(is_session)
 }
 
 /// A router's frame, as the kernel is to get it.

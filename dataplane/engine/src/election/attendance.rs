@@ -6,7 +6,7 @@ use std::time::Duration;
 use sidelane_api::config::{Bgp, BgpPeer};
 
 use crate::Time;
-use crate::replication::{Currency, PAUSE, Progress, Request};
+use crate::peers::{PAUSE, Progress, Request, SyncState};
 
 #[derive(Default)]
 pub struct Attendance {
@@ -24,7 +24,7 @@ impl Attendance {
         &mut self,
         is_fit: bool,
         bgp: Option<&Bgp>,
-        currency: &Currency,
+        sync_state: &SyncState,
         now: Time,
     ) -> Option<Duration> {
         let was_unfit = std::mem::replace(&mut self.has_been_unfit, !is_fit);
@@ -35,7 +35,7 @@ impl Attendance {
         if !was_unfit && absence < PAUSE {
             return None;
         }
-        self.request = currency.request();
+        self.request = sync_state.request();
         // While the routers have sent the traffic here all along, to withdraw would only move it.
         if was_unfit || bgp.is_some_and(|bgp| may_end_a_session(absence, bgp)) {
             self.request_for_routes = self.request;
@@ -43,12 +43,12 @@ impl Attendance {
         (self.request != Request::default()).then_some(absence)
     }
 
-    pub fn progress(&self, currency: &Currency) -> Progress {
-        currency.progress(self.request)
+    pub fn progress(&self, sync_state: &SyncState) -> Progress {
+        sync_state.progress(self.request)
     }
 
-    pub fn may_announce(&self, currency: &Currency) -> bool {
-        currency.progress(self.request_for_routes) >= Progress::Overdue
+    pub fn may_announce(&self, sync_state: &SyncState) -> bool {
+        sync_state.progress(self.request_for_routes) >= Progress::Overdue
     }
 }
 

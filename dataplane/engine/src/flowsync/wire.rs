@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Fault;
-use crate::records::{AnyTagged, Association};
+use crate::conntrack::{AnyTagged, Association};
 use crate::table::State;
 use crate::wire::transport::Ports;
 

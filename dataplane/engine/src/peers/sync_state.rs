@@ -1,4 +1,4 @@
-//! What flow sync and the [`Claimant`](crate::ownership::Claimant) tell each other, so that a
+//! What flow sync and the election tell each other, so that a
 //! replica attracts traffic only while it has its peers' flows.
 
 use std::collections::BTreeSet;
@@ -31,7 +31,7 @@ impl Default for Rivals {
 impl Rivals {
     /// Whether all are among these peers. A peer whose id has other bits set, as the ids of the
     /// first release have, may be any one of them.
-    pub(super) fn are_among(&self, peers: &BTreeSet<u64>) -> bool {
+    pub fn are_among(&self, peers: &BTreeSet<u64>) -> bool {
         let nameless = peers.iter().filter(|&id| id & ELECTION_BITS != 0).count();
         match self {
             Self::Unknown => false,
@@ -58,7 +58,7 @@ pub enum Progress {
 
 /// Without flow sync, it says that the replica is current.
 #[derive(Default)]
-pub struct Currency {
+pub struct SyncState {
     /// The request that flow sync started with, the latest, and the latest that was met.
     first: AtomicU64,
     latest: AtomicU64,
@@ -71,8 +71,8 @@ pub struct Currency {
     is_traffic_leaving: AtomicBool,
 }
 
-impl Currency {
-    pub(super) fn start(&self, id: u64) -> Request {
+impl SyncState {
+    pub fn start(&self, id: u64) -> Request {
         self.id.store(id, SeqCst);
         self.is_loading.store(true, SeqCst);
         self.first.store(self.latest.fetch_add(1, SeqCst) + 1, SeqCst);
@@ -98,7 +98,7 @@ impl Currency {
         Request(self.latest.load(SeqCst))
     }
 
-    pub(super) fn report(&self, Request(request): Request, progress: Progress) {
+    pub fn report(&self, Request(request): Request, progress: Progress) {
         if progress == Progress::Current {
             self.met.store(request, SeqCst);
         }
@@ -128,7 +128,7 @@ impl Currency {
         self.is_traffic_leaving.store(true, SeqCst);
     }
 
-    pub(super) fn take_hurry(&self) -> bool {
+    pub fn take_hurry(&self) -> bool {
         self.is_traffic_leaving.swap(false, SeqCst)
     }
 }

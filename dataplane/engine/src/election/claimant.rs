@@ -14,16 +14,15 @@ use sidelane_api::config::{self, Announce, Mac};
 use sidelane_api::messages::OwnerRow;
 
 use super::attendance::Attendance;
-use super::election::{Action, Condition, Election};
-use super::exchange::LONGEST_FRAME;
+use super::contest::{Action, Condition, Election};
 use super::heartbeat::{Heartbeat, Key, Sender, Unreadable};
 use super::offers::offers;
 use super::relay::{self, Resets};
-use super::{Diverted, rows};
+use super::rows;
 use crate::Time;
 use crate::neighbor::Announcer;
+use crate::peers::{Diverted, ELECTION_BITS, LONGEST_FRAME, PAUSE, Progress, Rivals};
 use crate::rcu::Reader;
-use crate::replication::{ELECTION_BITS, PAUSE, Progress, Rivals};
 use crate::snapshot::{Claims, Network, NetworkId, Networks, Tables};
 use crate::steer::Shared;
 use crate::wire::ethernet;
@@ -158,7 +157,7 @@ struct State {
 impl Claimant {
     pub(crate) fn new(reader: Reader<Tables>, shared: Arc<Shared>, identity: Identity) -> Self {
         shared.neighbors.exchange.is_alone.store(identity.key.is_none(), Relaxed);
-        *shared.outlet.currency.rivals() = Rivals::Unknown;
+        *shared.sync_state.rivals() = Rivals::Unknown;
         let state = State {
             shared,
             identity,
@@ -297,9 +296,8 @@ impl State {
             let member = self.members.entry(id).or_insert_with(|| {
                 self.elections += 1;
                 let network = &tables.networks[id];
-                let incarnation =
-                    self.shared.outlet.currency.id().unwrap_or(self.identity.incarnation)
-                        ^ self.elections & ELECTION_BITS;
+                let incarnation = self.shared.sync_state.id().unwrap_or(self.identity.incarnation)
+                    ^ self.elections & ELECTION_BITS;
                 let own = Sender { mac: network.mac.mac(), incarnation };
                 let page =
                     Heartbeat::bids_within(network.mtu.min(LONGEST_FRAME - ethernet::TAGGED));
@@ -316,7 +314,7 @@ impl State {
             });
             let was_announced = |vip| member.routed.get(vip) == Some(&None);
             if offers.routed.iter().any(|(vip, why_not)| why_not.is_some() && was_announced(vip)) {
-                self.shared.outlet.currency.hurry();
+                self.shared.sync_state.hurry();
             }
             member.routed = offers.routed;
             member.election.offer(&offers.elected, now);
@@ -328,17 +326,17 @@ impl State {
     }
 
     fn assess(&mut self, fitness: &Fitness, now: Time) {
-        let currency = &self.shared.outlet.currency;
+        let sync_state = &self.shared.sync_state;
         for (&id, member) in &mut self.members {
             let network = &self.networks[id];
             let link = fitness.links[network.port];
             let is_fit = link.is_some() && fitness.obstacle.is_none();
             if let Some(absence) =
-                member.attendance.mark(is_fit, network.config.bgp.as_ref(), currency, now)
+                member.attendance.mark(is_fit, network.config.bgp.as_ref(), sync_state, now)
             {
                 member.election.come_back(absence, now);
             }
-            let progress = member.attendance.progress(currency);
+            let progress = member.attendance.progress(sync_state);
             let loading = (progress == Progress::Loading).then_some(LACKS_FLOWS);
             let (condition, obstacle) = match (link, fitness.obstacle.or(loading)) {
                 (None, _) => (Condition::LinkDown, Some("the link is down")),
@@ -347,12 +345,12 @@ impl State {
             };
             member.election.set_condition(condition, now);
             if !is_fit && member.obstacle.is_none() {
-                currency.hurry();
+                sync_state.hurry();
             }
             (member.obstacle, member.is_behind) = (obstacle, progress != Progress::Current);
             member.election.set_behind(member.is_behind);
             let routing =
-                obstacle.or((!member.attendance.may_announce(currency)).then_some(LACKS_FLOWS));
+                obstacle.or((!member.attendance.may_announce(sync_state)).then_some(LACKS_FLOWS));
             self.has_news |= std::mem::replace(&mut member.routing_obstacle, routing) != routing;
             // The link may have been down too briefly to be seen so.
             if std::mem::replace(&mut member.link, link) != link {
@@ -363,9 +361,9 @@ impl State {
 
     /// While flow sync is catching up, tells it which peers it must hear from.
     fn report_rivals(&self, now: Time) -> Progress {
-        let currency = &self.shared.outlet.currency;
-        let each = self.members.values().map(|member| member.attendance.progress(currency));
-        let progress = each.fold(currency.progress(currency.latest()), Progress::min);
+        let sync_state = &self.shared.sync_state;
+        let each = self.members.values().map(|member| member.attendance.progress(sync_state));
+        let progress = each.fold(sync_state.progress(sync_state.latest()), Progress::min);
         if progress != Progress::Current && self.generation > Some(0) {
             let heard = self.members.values().map(|member| member.election.current_rivals(now));
             let rivals = heard.collect::<Option<Vec<_>>>().map(|heard| {
@@ -375,7 +373,7 @@ impl State {
                     .map(|rival| rival.incarnation & !ELECTION_BITS)
                     .collect()
             });
-            *currency.rivals() = rivals.map_or(Rivals::Unknown, Rivals::Heard);
+            *sync_state.rivals() = rivals.map_or(Rivals::Unknown, Rivals::Heard);
         }
         progress
     }
@@ -437,7 +435,7 @@ impl State {
                 }
             }
             if !given_up.is_empty() {
-                self.shared.outlet.currency.hurry();
+                self.shared.sync_state.hurry();
             }
             if !taken.is_empty() || !given_up.is_empty() {
                 effect(Effect::Moved { network: name, taken: &taken, given_up: &given_up });

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{Announce, Mode};
 
-use super::election::{Offer, Purpose};
+use super::contest::{Offer, Purpose};
 use crate::address::is_unicast;
 use crate::snapshot::{NetworkId, Tables};
 

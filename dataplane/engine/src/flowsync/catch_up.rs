@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::currency::{PAUSE, Progress, Request, Rivals};
 use super::session::Session;
 use super::{Link, Search};
 use crate::Time;
+use crate::peers::{PAUSE, Progress, Request, Rivals};
 
 /// How long a configured replica waits to be told its peers.
 const LISTING: Duration = Duration::from_secs(2);

@@ -1,6 +1,6 @@
-//! All that workers have to do with replication, which is only for SCTP: they point out what they
+//! All that workers have to do with flow sync, which is only for SCTP: they point out what they
 //! have changed, and hold a packet of an unknown association while a peer may still tell of it.
-//! The claimant and `flush` reach replication through here too.
+//! `flush` tells flow sync through here too.
 
 use std::net::IpAddr;
 use std::sync::OnceLock;
@@ -10,9 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Currency;
 use crate::address::{Address, with_family};
-use crate::records::Kind;
+use crate::conntrack::RecordKind;
 use crate::snapshot::Service;
 use crate::table::{Cells, Meta, Place, Words};
 use crate::wire::transport::Ports;
@@ -21,10 +20,9 @@ use crate::wire::transport::Ports;
 const HINTS: usize = 1 << 14;
 
 #[derive(Default)]
-pub struct Outlet {
+pub struct SendQueue {
     on: OnceLock<On>,
     has_peers: AtomicBool,
-    pub currency: Currency,
 }
 
 /// What exists only once flow sync is turned on.
@@ -32,29 +30,29 @@ struct On {
     /// The same on all replicas, and secret.
     key: u64,
     /// Tables and hashes of keys.
-    hints: ArrayQueue<(Kind, u64)>,
-    flushed: SegQueue<(Kind, Meta, Cells)>,
+    hints: ArrayQueue<(RecordKind, u64)>,
+    flushed: SegQueue<(RecordKind, Meta, Cells)>,
 }
 
-impl Outlet {
-    pub(super) fn open(&self, key: u64) {
+impl SendQueue {
+    pub fn open(&self, key: u64) {
         self.on.get_or_init(|| On { key, hints: ArrayQueue::new(HINTS), flushed: SegQueue::new() });
     }
 
-    pub(super) fn next_hint(&self) -> Option<(Kind, u64)> {
+    pub fn next_hint(&self) -> Option<(RecordKind, u64)> {
         self.on.get()?.hints.pop()
     }
 
     /// Has the peers forget an entry that an operator has flushed, or they would bring it back.
-    pub fn note_flushed(&self, kind: Kind, meta: Meta, cells: Cells) {
+    pub fn note_flushed(&self, kind: RecordKind, meta: Meta, cells: Cells) {
         self.on.get().inspect(|on| on.flushed.push((kind, meta, cells)));
     }
 
-    pub(super) fn next_flushed(&self) -> Option<(Kind, Meta, Cells)> {
+    pub fn next_flushed(&self) -> Option<(RecordKind, Meta, Cells)> {
         self.on.get()?.flushed.pop()
     }
 
-    pub(super) fn set_has_peers(&self, has_peers: bool) {
+    pub fn set_has_peers(&self, has_peers: bool) {
         if self.has_peers() != has_peers {
             self.has_peers.store(has_peers, Relaxed);
         }
@@ -68,7 +66,7 @@ impl Outlet {
     #[inline(always)]
     pub fn watch<K: Words, V: Words, T>(
         &self,
-        kind: Kind,
+        kind: RecordKind,
         place: &Place<K, V>,
         change: impl FnOnce() -> T,
     ) -> T {
@@ -82,7 +80,7 @@ impl Outlet {
         outcome
     }
 
-    /// With replication, the id that every replica gives to an association opened from here.
+    /// With flow sync, the id that every replica gives to an association opened from here.
     pub fn association_id(&self, service: &Service, client: IpAddr, ports: Ports) -> Option<u64> {
         let (key, group) = (self.on.get()?.key, service.config.association_group.as_ref());
         let scope = group.unwrap_or(&service.config.name).as_bytes();

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use sidelane_api::messages::{OwnerRow, ReplicaName};
 
 use super::claimant::{LACKS_FLOWS, Member};
-use super::election::{Purpose, Seat, Tenure};
+use super::contest::{Purpose, Seat, Tenure};
 use crate::snapshot::Network;
 
 pub fn of(network: &Network, member: &Member, own_name: &str) -> Vec<OwnerRow> {
