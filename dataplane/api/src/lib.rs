@@ -9,5 +9,4 @@ pub mod filter;
 pub mod load;
 pub mod messages;
 pub mod routes;
-pub mod sync;
 pub mod validate;

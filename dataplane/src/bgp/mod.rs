@@ -19,8 +19,6 @@ use sidelane_api::messages::{BgpRow, OwnerRow};
 use sidelane_engine::election::{LONGEST_FRAME, Speaker};
 use tap::{Plan, Tap};
 
-use crate::runtime::Dataplane;
-
 /// How often BIRD is asked about its sessions, and what failed is tried again.
 const INTERVAL: Duration = Duration::from_millis(250);
 /// The most frames to take from one tap before the next gets its turn.
@@ -130,13 +128,12 @@ impl Shared {
 }
 
 /// Starts the thread, which sleeps while no network speaks BGP and ends with the process.
-pub fn spawn(dataplane: Arc<Dataplane>, socket: &Path) -> std::io::Result<()> {
+pub fn spawn(shared: Arc<Shared>, socket: &Path) -> std::io::Result<()> {
     let mut bird = Bird::new(Files::beside(socket));
     let run = move || {
-        let shared = &dataplane.presence.bgp;
         let mut speakers = Arc::default();
         loop {
-            let is_settled = reconcile(shared, &mut bird, &speakers);
+            let is_settled = reconcile(&shared, &mut bird, &speakers);
             let mut wishes = shared.wishes.lock();
             if is_settled && speakers.is_empty() {
                 shared.wished.wait_while(&mut wishes, |wishes| !wishes.are_new);

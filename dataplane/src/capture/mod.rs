@@ -21,7 +21,7 @@ use session::{Reader, Session};
 use sidelane_api::messages::CaptureQuery;
 use sidelane_api::validate::Problem;
 
-use crate::runtime::Dataplane;
+use crate::dpdk::Clock;
 
 pub const MOST_CAPTURES: usize = 4;
 /// A worker looks for sessions more often than this, even when it sleeps.
@@ -62,7 +62,7 @@ impl Captures {
 
 /// A running capture. Dropping it ends it.
 pub struct Capture {
-    dataplane: Arc<Dataplane>,
+    captures: Arc<Captures>,
     /// By worker.
     readers: Vec<Reader>,
     /// By port, the packets that the workers had no time or room for.
@@ -71,9 +71,13 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Returns once the workers are copying.
-    pub fn start(dataplane: Arc<Dataplane>, query: &CaptureQuery) -> Result<Self, Refused> {
-        let (captures, names) = (&dataplane.captures, dataplane.port_names());
+    /// Returns once the workers are copying. `names` are those of all ports.
+    pub fn start(
+        captures: Arc<Captures>,
+        names: &[String],
+        clock: Clock,
+        query: &CaptureQuery,
+    ) -> Result<Self, Refused> {
         let find = |name: &String| {
             names.iter().position(|known| known == name).ok_or_else(|| {
                 let remedy = format!("choose among {}", names.join(", "));
@@ -99,12 +103,14 @@ impl Capture {
         while captures.new.iter().any(|queue| !queue.is_empty()) && start.elapsed() < PATIENCE {
             thread::sleep(TURN);
         }
-        let writer = Writer::new(&names, dataplane.clock);
-        Ok(Self { dataplane, readers, missed, writer })
+        let writer = Writer::new(names, clock);
+        Ok(Self { captures, readers, missed, writer })
     }
 
     /// The next blocks of the pcapng stream, or none if nothing has happened.
-    pub fn read(&mut self) -> Vec<u8> {
+    ///
+    /// `backend_of` names the backend of a frame, given its port and its snapshot's generation.
+    pub fn read(&mut self, backend_of: impl Fn(usize, &[u8], u64) -> Option<String>) -> Vec<u8> {
         for (port, missed) in self.missed.iter().enumerate() {
             self.writer.missed(port, missed.load(Relaxed));
         }
@@ -114,12 +120,9 @@ impl Capture {
         }
         copies.sort_by_key(|(_, record, _)| record.cycles);
         for (worker, record, bytes) in copies {
-            let backend = record.is_to_be_explained().then(|| {
-                let balancer = self.dataplane.balancer.lock();
-                let flow = balancer.flow_of(record.port, &bytes, record.generation)?;
-                let answer = balancer.explain(&flow, self.dataplane.clock.now()).ok()?;
-                Some(format!("{}/{}", answer.service?, answer.backend?))
-            });
+            let backend = record
+                .is_to_be_explained()
+                .then(|| backend_of(record.port, &bytes, record.generation));
             self.writer.packet(worker, &record, &bytes, backend.flatten());
         }
         self.writer.take()
@@ -128,7 +131,7 @@ impl Capture {
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        let captures = self.dataplane.captures.clone();
+        let captures = self.captures.clone();
         thread::spawn(move || captures.collect());
     }
 }

@@ -7,7 +7,8 @@ use sidelane_engine::Time;
 use super::session::{Moment, Session};
 use super::{Captures, MOST_CAPTURES};
 use crate::dpdk::{Clock, Mbuf};
-use crate::runtime::Engine;
+
+type Engine = sidelane_engine::Worker<Mbuf>;
 
 /// What all captures together may ask of a worker that is behind, in runs of a filter. Beyond it
 /// packets pass unseen, so that they cost it only a small part of its time.

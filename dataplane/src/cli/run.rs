@@ -99,7 +99,9 @@ async fn run(args: Args) -> Result<(), Failure> {
             "no flow will survive a restart: {cause:#}; or give --state-dir or --no-state"
         );
     }
-    crate::bgp::spawn(runtime.dataplane.clone(), &args.socket)?;
+    // The tables last as long as the process: to take them apart would only delay its exit.
+    std::mem::forget(runtime.dataplane.clone());
+    crate::bgp::spawn(runtime.dataplane.presence.bgp.clone(), &args.socket)?;
     let reload = async {
         while hangup.recv().await.is_some() {
             let Some(path) = args.config.clone() else {

@@ -5,8 +5,8 @@ use sidelane_api::validate::Problem;
 use super::{Case, Finding};
 use crate::host::cores::{Cores, list};
 use crate::host::{huge_pages, numa, privileges};
+use crate::ports::environment::{declines_huge_pages, memory_needed};
 use crate::ports::{Kind, Plan};
-use crate::runtime::environment::{declines_huge_pages, memory_needed};
 
 const PIN_POD: &str = "give a pod whole CPUs, Guaranteed QoS and the kubelet's static CPU policy";
 

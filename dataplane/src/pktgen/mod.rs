@@ -22,8 +22,8 @@ use crate::doctor;
 use crate::dpdk::{Eal, Gate};
 use crate::host::cores::{self, Cores};
 use crate::host::sys;
+use crate::ports::environment::Environment;
 use crate::ports::{Filters, Plan, Ports};
-use crate::runtime::environment::Environment;
 
 /// What to send, and for how long.
 pub struct Job {

@@ -2,6 +2,7 @@
 
 mod card;
 mod device;
+pub mod environment;
 mod filters;
 mod plan;
 mod port;

@@ -2,7 +2,6 @@
 
 mod changes;
 mod compiler;
-pub mod environment;
 mod file;
 mod housekeeping;
 mod operator;
@@ -23,7 +22,6 @@ use std::thread::{self, JoinHandle};
 use anyhow::Context;
 use compiler::Compiler;
 use crossbeam_utils::CachePadded;
-use environment::Environment;
 use operator::Desk;
 use outbox::Outbox;
 use parking_lot::Mutex;
@@ -33,7 +31,6 @@ use sharing::Share;
 use sidelane_api::config::Config;
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
-pub use worker::Engine;
 use worker::{Load, Worker};
 
 use crate::capture::{Captures, Observer};
@@ -41,6 +38,7 @@ use crate::doctor;
 use crate::dpdk::{Clock, Eal, Gate, Lane};
 use crate::host::cores::{self, Cores};
 use crate::host::{random, sys};
+use crate::ports::environment::Environment;
 use crate::ports::{Plan, Ports, near_cpus};
 use crate::state::{Keeper, State};
 use crate::sync::{self, FlowSyncer};

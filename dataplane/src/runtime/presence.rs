@@ -31,7 +31,7 @@ pub struct Presence {
     claimant: Mutex<Claimant>,
     is_leaving: AtomicBool,
     is_stuck: AtomicBool,
-    pub bgp: bgp::Shared,
+    pub bgp: Arc<bgp::Shared>,
 }
 
 impl Presence {
@@ -47,7 +47,7 @@ impl Presence {
             claimant: Mutex::new(balancer.claimant(identity)),
             is_leaving: false.into(),
             is_stuck: false.into(),
-            bgp: bgp::Shared::default(),
+            bgp: Arc::default(),
         })
     }
 

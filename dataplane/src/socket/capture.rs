@@ -11,24 +11,36 @@ use axum::response::IntoResponse;
 use super::refusal::Refusal;
 use super::routes::{Answer, Content, Shared, aside, read};
 use crate::capture::{Capture, MOST_CAPTURES, Refused};
+use crate::runtime::Dataplane;
 
 const PAUSE: Duration = Duration::from_millis(10);
 
 pub async fn capture(State(dataplane): Shared, body: Content) -> Answer {
     let query = aside(|| read(body)).await?;
-    let capture = aside(move || Capture::start(dataplane, &query)).await?;
-    let blocks = futures_util::stream::unfold(capture, async |mut capture| {
+    let (captures, ports, clock) =
+        (dataplane.captures.clone(), dataplane.port_names(), dataplane.clock);
+    let capture = aside(move || Capture::start(captures, &ports, clock, &query)).await?;
+    let blocks = futures_util::stream::unfold((capture, dataplane), async |mut state| {
         loop {
             let blocks;
-            (blocks, capture) = aside(move || (capture.read(), capture)).await;
+            (blocks, state) = aside(move || (next_blocks(&mut state.0, &state.1), state)).await;
             if !blocks.is_empty() {
-                return Some((Ok::<_, Infallible>(blocks), capture));
+                return Some((Ok::<_, Infallible>(blocks), state));
             }
             tokio::time::sleep(PAUSE).await;
         }
     });
     Ok(([(header::CONTENT_TYPE, "application/x-pcapng")], Body::from_stream(blocks))
         .into_response())
+}
+
+fn next_blocks(capture: &mut Capture, dataplane: &Dataplane) -> Vec<u8> {
+    capture.read(|port, frame, generation| {
+        let balancer = dataplane.balancer.lock();
+        let flow = balancer.flow_of(port, frame, generation)?;
+        let answer = balancer.explain(&flow, dataplane.clock.now()).ok()?;
+        Some(format!("{}/{}", answer.service?, answer.backend?))
+    })
 }
 
 impl From<Refused> for Refusal {

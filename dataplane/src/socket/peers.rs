@@ -2,7 +2,7 @@
 
 use axum::http::StatusCode;
 use sidelane_api::messages::Peers;
-use sidelane_api::sync::check_peers;
+use sidelane_api::validate::check_peers;
 
 use super::refusal::Refusal;
 use super::routes::{Answer, Content, Shared, answer, read};

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sidelane_api::sync::host_and_port;
+use sidelane_api::validate::host_and_port;
 use sidelane_engine::flowsync::Fault;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;

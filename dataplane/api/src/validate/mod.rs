@@ -8,6 +8,7 @@ mod networks;
 mod problem;
 mod reach;
 mod service;
+mod sync;
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -20,6 +21,7 @@ pub use networks::{attachments, networks};
 pub use problem::{MOST_PROBLEMS, Problem, abridged, legible};
 pub use reach::reach;
 pub use service::service;
+pub use sync::{check_peers, host_and_port};
 
 use crate::config::{Config, Mac, Network, Service};
 
@@ -76,7 +78,7 @@ fn settings(config: &Config, found: &mut Findings) {
         found.add(format_args!("cores[{index}]"), cause, "give each worker a core of its own");
     }
     if let Some(sync) = &config.sync {
-        let problems = crate::sync::check_peers(&sync.peers).into_iter();
+        let problems = check_peers(&sync.peers).into_iter();
         found.0.extend(problems.map(|problem| problem.under("sync")));
     }
     locality::topology("topology", &config.topology, found);

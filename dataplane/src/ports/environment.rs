@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use sidelane_api::config::Config;
 
+use super::{Kind, Plan};
 use crate::host::cores::{self, Cores};
 use crate::host::huge_pages;
-use crate::ports::{Kind, Plan};
 
 /// For DPDK's own structures and the devices' rings.
 const OVERHEAD: u64 = 24 << 20;

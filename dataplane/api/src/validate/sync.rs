@@ -1,16 +1,16 @@
-//! What the `sync` setting refers to: its secret and its peers.
+//! Reads and checks what the `sync` setting refers to: its secret and its peers.
 
 use std::fs::File;
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
 
+use super::Problem;
 use crate::config::FlowSync;
-use crate::validate::Problem;
 
 const SHORTEST_SECRET: usize = 16;
 const LONGEST_SECRET: usize = 1 << 16;
 /// In the configuration, and likewise from an agent.
-pub const MAX_PEERS: usize = 256;
+const MAX_PEERS: usize = 256;
 
 impl FlowSync {
     /// Reads the secret. White space around it doesn't count, since editors add some.
