@@ -11,21 +11,22 @@ use fastrand::Rng;
 use sidelane_api::config::Mac;
 use sidelane_engine::Time;
 use sidelane_engine::election::{
-    Action, Condition, Election, Heartbeat, Offer, Purpose, REFRESH, Sender, Tenure,
+    Action, AddressOffer, Election, Eligibility, Heartbeat, HeartbeatSender, Purpose, REFRESH,
+    Tenure,
 };
 
 const STEP: u64 = 20;
 /// When an announcement is repeated, as the announcer does it.
 const REPEATS: [u64; 3] = [0, 1000, 2000];
 
-type Offers = BTreeMap<IpAddr, Offer>;
+type Offers = BTreeMap<IpAddr, AddressOffer>;
 
 fn address(host: u8) -> IpAddr {
     IpAddr::from([192, 0, 2, host])
 }
 
 fn offers(hosts: RangeInclusive<u8>, purpose: Purpose) -> Offers {
-    hosts.map(|host| (address(host), Offer { purpose, merit: 2, is_tied: false })).collect()
+    hosts.map(|host| (address(host), AddressOffer { purpose, merit: 2, is_tied: false })).collect()
 }
 
 struct Node {
@@ -33,7 +34,7 @@ struct Node {
     /// `None` while it has crashed.
     election: Option<Election>,
     offers: Offers,
-    condition: Condition,
+    condition: Eligibility,
     paused_until: u64,
     /// Frames pass only between nodes on the same side. The client is on side 0.
     side: u8,
@@ -47,7 +48,7 @@ impl Node {
     }
 
     fn is_able(&self) -> bool {
-        self.election.is_some() && self.condition == Condition::Able
+        self.election.is_some() && self.condition == Eligibility::Able
     }
 }
 
@@ -103,7 +104,7 @@ impl World {
             mac: Mac([2, self.nodes.len() as u8, a, b, c, d]),
             election: None,
             offers,
-            condition: Condition::Able,
+            condition: Eligibility::Able,
             paused_until: 0,
             side: 0,
             announcements: BTreeSet::new(),
@@ -114,11 +115,11 @@ impl World {
 
     fn start(&mut self, index: usize) {
         let node = &mut self.nodes[index];
-        let own = Sender { mac: node.mac, incarnation: self.rng.u64(..) };
+        let own = HeartbeatSender { mac: node.mac, incarnation: self.rng.u64(..) };
         let election = node.election.insert(Election::new(own, String::new(), self.page));
         election.offer(&node.offers, Time::from_millis(self.now));
         election.start_refreshing(Time::from_millis(self.now));
-        node.condition = Condition::Able;
+        node.condition = Eligibility::Able;
     }
 
     fn configure(&mut self, index: usize, offers: Offers) {
@@ -240,9 +241,9 @@ impl World {
             1 => self.start(index),
             2 => self.nodes[index].side = self.rng.u8(..2),
             3 => self.nodes[index].paused_until = self.now + self.rng.u64(..1200),
-            4 => self.nodes[index].condition = Condition::Yielding,
-            5 => self.nodes[index].condition = Condition::LinkDown,
-            6 => self.nodes[index].condition = Condition::Able,
+            4 => self.nodes[index].condition = Eligibility::Yielding,
+            5 => self.nodes[index].condition = Eligibility::LinkDown,
+            6 => self.nodes[index].condition = Eligibility::Able,
             7 => (self.loss, self.longest_delay) = (self.rng.f64() * 0.7, self.rng.u64(..400)),
             _ => {
                 let mut offers = catalogue.clone();
@@ -339,7 +340,7 @@ fn a_rolling_restart_leaves_no_gap_and_no_port_to_two_allocators() {
     for seed in schedules(150) {
         let mut world = World::settled(seed, &catalogue);
         for index in 0..world.nodes.len() {
-            world.nodes[index].condition = Condition::Yielding;
+            world.nodes[index].condition = Eligibility::Yielding;
             world.watch(200, check);
             assert!(catalogue.keys().all(|&it| !world.nodes[index].tenure(it).answers()));
             world.start(index);

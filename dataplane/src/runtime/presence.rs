@@ -13,7 +13,9 @@ use sidelane_api::config::Config;
 use sidelane_api::messages::OwnerRow;
 use sidelane_api::validate::Problem;
 use sidelane_engine::Balancer;
-use sidelane_engine::election::{Claimant, Effect, Fitness, Identity, Key, NatSources, Resets};
+use sidelane_engine::election::{
+    Candidate, Effect, Fitness, HeartbeatKey, Identity, NatSources, Resets,
+};
 
 use super::Dataplane;
 use super::outbox::Outbox;
@@ -28,7 +30,7 @@ const STUCK: Duration = Duration::from_millis(400);
 const BACKLOG: Duration = Duration::from_millis(50);
 
 pub struct Presence {
-    claimant: Mutex<Claimant>,
+    candidate: Mutex<Candidate>,
     is_leaving: AtomicBool,
     is_stuck: AtomicBool,
     pub bgp: Arc<bgp::Shared>,
@@ -41,10 +43,10 @@ impl Presence {
         let identity = Identity {
             name: name.trim().into(),
             incarnation: random::word(),
-            key: secret.as_deref().map(Key::new),
+            key: secret.as_deref().map(HeartbeatKey::new),
         };
         Ok(Self {
-            claimant: Mutex::new(balancer.claimant(identity)),
+            candidate: Mutex::new(balancer.candidate(identity)),
             is_leaving: false.into(),
             is_stuck: false.into(),
             bgp: Arc::default(),
@@ -56,12 +58,12 @@ impl Presence {
     }
 
     /// Whether it still holds an address that another replica would take.
-    pub fn has_bequests(&self) -> bool {
-        self.claimant.lock().has_bequests()
+    pub fn has_addresses_to_hand_over(&self) -> bool {
+        self.candidate.lock().has_addresses_to_hand_over()
     }
 
     pub fn owners(&self) -> Vec<OwnerRow> {
-        let mut rows = self.claimant.lock().rows();
+        let mut rows = self.candidate.lock().rows();
         self.bgp.mark_unannounced(&mut rows);
         rows
     }
@@ -137,23 +139,26 @@ pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>)
         let links: Vec<_> = (0..ports.len()).map(link).collect();
         let obstacle = dataplane.obstacle();
 
-        let mut claimant = presence.claimant.lock();
+        let mut candidate = presence.candidate.lock();
         let fitness = Fitness { obstacle, links: &links };
-        let has_news = claimant.tick(dataplane.clock.now(), &fitness, &mut |effect| match effect {
-            Effect::Send { port, frame } => send(port, frame),
-            Effect::Announce { port, frame } => _ = outbox(port).map(|outbox| outbox.push(frame)),
-            Effect::ToKernel { .. } if Instant::now() < watch.backlog_until => {}
-            Effect::ToKernel { network, frame } => presence.bgp.write(network, frame),
-            news => log(news),
-        });
+        let has_news =
+            candidate.tick(dataplane.clock.now(), &fitness, &mut |effect| match effect {
+                Effect::Send { port, frame } => send(port, frame),
+                Effect::Announce { port, frame } => {
+                    _ = outbox(port).map(|outbox| outbox.push(frame))
+                }
+                Effect::ToKernel { .. } if Instant::now() < watch.backlog_until => {}
+                Effect::ToKernel { network, frame } => presence.bgp.write(network, frame),
+                news => log(news),
+            });
         presence.bgp.read(|network, frame| {
-            claimant.relay(network, frame, resets).inspect(|(port, frame)| send(*port, frame));
+            candidate.relay(network, frame, resets).inspect(|(port, frame)| send(*port, frame));
         });
         if has_news {
-            wanted_sources = claimant.nat_sources();
-            presence.bgp.want(claimant.speakers());
+            wanted_sources = candidate.nat_sources();
+            presence.bgp.want(candidate.speakers());
         }
-        drop(claimant);
+        drop(candidate);
 
         if wanted_sources != sources
             && let Some(mut balancer) = dataplane.balancer.try_lock_for(INTERVAL)

@@ -32,7 +32,7 @@ impl Dataplane {
     fn step_down(&self) {
         let presence = &self.presence;
         self.hand_over(LONGEST_HANDOVER);
-        let quiet = match (presence.bgp.is_speaking(), presence.has_bequests()) {
+        let quiet = match (presence.bgp.is_speaking(), presence.has_addresses_to_hand_over()) {
             (true, _) => Some(QUIET_AFTER_BGP),
             (false, true) => Some(QUIET_AFTER_ARP),
             (false, false) => None,
@@ -40,7 +40,9 @@ impl Dataplane {
         presence.withdraw();
         if let Some(quiet) = quiet {
             tracing::info!("withdrawing; a second signal stops at once");
-            if !within(PATIENCE, || !presence.has_bequests() && !presence.bgp.is_announcing()) {
+            if !within(PATIENCE, || {
+                !presence.has_addresses_to_hand_over() && !presence.bgp.is_announcing()
+            }) {
                 tracing::warn!("not every address was taken over or withdrawn in time");
             }
             self.drain(quiet);

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sidelane_api::validate::host_and_port;
-use sidelane_engine::flowsync::Fault;
+use sidelane_engine::flowsync::SyncFault;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use super::Hub;
-use super::link::{Ending, carry};
-use super::roster::Dial;
+use super::SyncShared;
+use super::peer_list::Dial;
+use super::stream::{Disconnect, carry};
 
 /// For each of resolving, connecting and the handshake.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ async fn in_time<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> 
     tokio::time::timeout(PATIENCE, work).await.map_err(late)?
 }
 
-pub async fn accept(hub: Arc<Hub>, listener: TcpListener) {
+pub async fn accept(shared: Arc<SyncShared>, listener: TcpListener) {
     let handshakes = Arc::new(Semaphore::new(HANDSHAKES));
     while let Ok(permit) = handshakes.clone().acquire_owned().await {
         let Ok((stream, address)) = listener.accept().await else {
@@ -54,51 +54,51 @@ pub async fn accept(hub: Arc<Hub>, listener: TcpListener) {
             sleep(REDIAL).await;
             continue;
         };
-        let hub = hub.clone();
+        let shared = shared.clone();
         tokio::spawn(async move {
             let _ = stream.set_nodelay(true);
-            let stream = match in_time(hub.tls.accept(stream)).await {
+            let stream = match in_time(shared.tls.accept(stream)).await {
                 Ok(stream) => stream,
                 // Anyone can call, so this must not fill the log.
                 Err(error) => return tracing::debug!("refused a caller from {address}: {error}"),
             };
             drop(permit);
-            let link = hub.with_replica(|replica, now| replica.open(now));
-            hub.roster.lock().accepted.insert(link, address);
-            let ending = carry(&hub, link, stream).await;
-            hub.roster.lock().accepted.remove(&link);
-            tracing::debug!("the connection from {address} has ended: {ending}");
+            let session = shared.with_replica(|replica, now| replica.open(now));
+            shared.peers.lock().accepted.insert(session, address);
+            let cause = carry(&shared, session, stream).await;
+            shared.peers.lock().accepted.remove(&session);
+            tracing::debug!("the connection from {address} has ended: {cause}");
         });
     }
 }
 
 /// Resolves the listed peers, and keeps a task dialling each address.
-pub async fn follow_list(hub: Arc<Hub>, default_port: u16) {
+pub async fn follow_list(shared: Arc<SyncShared>, default_port: u16) {
     loop {
-        let listed: Vec<_> = hub.roster.lock().listed().cloned().collect();
+        let listed: Vec<_> = shared.peers.lock().listed().cloned().collect();
         let lookups = listed.into_iter().map(|peer| tokio::spawn(resolve(peer, default_port)));
         let mut resolved = BTreeMap::new();
         for lookup in lookups.collect::<Vec<_>>() {
             resolved.extend(lookup.await);
         }
         {
-            let roster = &mut *hub.roster.lock();
+            let peers = &mut *shared.peers.lock();
             for (peer, found) in &mut resolved {
-                match (&*found, roster.resolved.remove(peer)) {
+                match (&*found, peers.resolved.remove(peer)) {
                     (Err(_), Some(earlier)) => *found = earlier,
                     (Err(error), None) => tracing::warn!("peer {peer} is down: {error}"),
                     (Ok(_), _) => {}
                 }
             }
-            roster.resolved = resolved;
-            for address in roster.addresses().collect::<Vec<_>>() {
-                roster.dials.entry(address).or_insert_with(|| {
-                    tokio::spawn(dial(hub.clone(), address));
+            peers.resolved = resolved;
+            for address in peers.addresses().collect::<Vec<_>>() {
+                peers.dials.entry(address).or_insert_with(|| {
+                    tokio::spawn(dial(shared.clone(), address));
                     Dial::Connecting
                 });
             }
         }
-        let _ = tokio::time::timeout(RESOLVE_AGAIN, hub.list_changed.notified()).await;
+        let _ = tokio::time::timeout(RESOLVE_AGAIN, shared.list_changed.notified()).await;
     }
 }
 
@@ -109,30 +109,30 @@ async fn resolve(peer: String, default_port: u16) -> (String, Result<Vec<SocketA
 }
 
 /// A peer that is taken off the list keeps its connection, since it may be handing over.
-async fn dial(hub: Arc<Hub>, address: SocketAddr) {
+async fn dial(shared: Arc<SyncShared>, address: SocketAddr) {
     let mut complaint = String::new();
     loop {
-        let (was_taken, ending) = match in_time(TcpStream::connect(address)).await {
-            Ok(stream) => (true, call(&hub, address, stream, || complaint.clear()).await),
+        let (was_taken, cause) = match in_time(TcpStream::connect(address)).await {
+            Ok(stream) => (true, call(&shared, address, stream, || complaint.clear()).await),
             Err(error) => (false, error.into()),
         };
-        let (outcome, pause) = if let Ending::Fault(Fault::Itself) = ending {
+        let (outcome, pause) = if let Disconnect::Fault(SyncFault::Itself) = cause {
             (Dial::Itself, RESOLVE_AGAIN)
         } else {
-            if std::mem::replace(&mut complaint, ending.to_string()) != complaint {
+            if std::mem::replace(&mut complaint, cause.to_string()) != complaint {
                 tracing::warn!("peer {address} is down: {complaint}");
             }
-            let outcome = if was_taken && !ending.is_refusal() { Dial::Cut } else { Dial::Down };
+            let outcome = if was_taken && !cause.is_refusal() { Dial::Cut } else { Dial::Down };
             (outcome(complaint.clone()), REDIAL)
         };
         let is_itself = outcome == Dial::Itself;
-        hub.roster.lock().dials.insert(address, outcome);
+        shared.peers.lock().dials.insert(address, outcome);
         // This replica's own address is not dialled again, only watched until it leaves the list.
         loop {
             sleep(pause).await;
-            let mut roster = hub.roster.lock();
-            if roster.addresses().all(|listed| listed != address) {
-                roster.dials.remove(&address);
+            let mut peers = shared.peers.lock();
+            if peers.addresses().all(|listed| listed != address) {
+                peers.dials.remove(&address);
                 return;
             } else if !is_itself {
                 break;
@@ -142,21 +142,26 @@ async fn dial(hub: Arc<Hub>, address: SocketAddr) {
 }
 
 /// Runs one connection to its end. `on_up` is called once it has lasted a moment.
-async fn call(hub: &Hub, address: SocketAddr, stream: TcpStream, on_up: impl FnOnce()) -> Ending {
+async fn call(
+    shared: &SyncShared,
+    address: SocketAddr,
+    stream: TcpStream,
+    on_up: impl FnOnce(),
+) -> Disconnect {
     let connected = async {
         stream.set_nodelay(true)?;
-        in_time(hub.tls.connect(stream)).await
+        in_time(shared.tls.connect(stream)).await
     };
     let stream = match connected.await {
         Ok(stream) => stream,
         Err(error) => return error.into(),
     };
-    let link = hub.with_replica(|replica, now| replica.open(now));
-    hub.roster.lock().dials.insert(address, Dial::Open(link));
-    let mut carried = std::pin::pin!(carry(hub, link, stream));
+    let session = shared.with_replica(|replica, now| replica.open(now));
+    shared.peers.lock().dials.insert(address, Dial::Open(session));
+    let mut carried = std::pin::pin!(carry(shared, session, stream));
     // A connection that ends at its hello is no news.
-    if let Ok(ending) = tokio::time::timeout(REDIAL, &mut carried).await {
-        return ending;
+    if let Ok(cause) = tokio::time::timeout(REDIAL, &mut carried).await {
+        return cause;
     }
     tracing::info!("peer {address} is up");
     on_up();

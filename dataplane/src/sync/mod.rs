@@ -3,8 +3,8 @@
 //! It shares no lock with the workers or with housekeeping, so no peer can hold up forwarding.
 
 mod connect;
-mod link;
-mod roster;
+mod peer_list;
+mod stream;
 mod tls;
 
 use std::net::SocketAddr;
@@ -15,11 +15,11 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
-use roster::Roster;
+use peer_list::PeerList;
 use sidelane_api::config::FlowSync;
 use sidelane_api::messages::{PeerRow, SyncStatus};
 use sidelane_api::validate::Problem;
-use sidelane_engine::flowsync::{Progress, Replica, Settings};
+use sidelane_engine::flowsync::{Progress, Replica, SyncSettings};
 use sidelane_engine::{Balancer, Time};
 use tls::Tls;
 use tokio::sync::Notify;
@@ -54,15 +54,15 @@ impl Prepared {
     pub fn start(self, balancer: &mut Balancer, clock: Clock) -> anyhow::Result<FlowSyncer> {
         let key = tls::derive(&self.secret, "associations");
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let settings = Settings {
+        let settings = SyncSettings {
             id: random::word(),
             key: u64::from_le_bytes(key.as_chunks().0[0]),
             unix_millis: since_1970.as_millis() as u64,
             queue: QUEUE,
         };
-        let hub = Arc::new(Hub {
+        let shared = Arc::new(SyncShared {
             replica: Mutex::new(balancer.replica(settings, clock.now())),
-            roster: Mutex::new(Roster { from_file: self.config.peers, ..Roster::default() }),
+            peers: Mutex::new(PeerList { from_file: self.config.peers, ..PeerList::default() }),
             listen: self.config.listen,
             tls: Tls::new(&self.secret)?,
             clock,
@@ -77,12 +77,12 @@ impl Prepared {
             let _context = runtime.enter();
             tokio::net::TcpListener::from_std(self.listener)?
         };
-        runtime.spawn(connect::accept(hub.clone(), listener));
-        runtime.spawn(connect::follow_list(hub.clone(), self.config.listen.port()));
-        runtime.spawn(tick(hub.clone()));
-        let syncer = FlowSyncer(hub.clone());
+        runtime.spawn(connect::accept(shared.clone(), listener));
+        runtime.spawn(connect::follow_list(shared.clone(), self.config.listen.port()));
+        runtime.spawn(tick(shared.clone()));
+        let syncer = FlowSyncer(shared.clone());
         thread::Builder::new().name("sync".into()).spawn(move || {
-            runtime.block_on(hub.stop.notified());
+            runtime.block_on(shared.stop.notified());
             runtime.shutdown_background();
         })?;
         Ok(syncer)
@@ -90,9 +90,9 @@ impl Prepared {
 }
 
 /// Of its two locks, the roster's is taken first.
-struct Hub {
+struct SyncShared {
     replica: Mutex<Replica>,
-    roster: Mutex<Roster>,
+    peers: Mutex<PeerList>,
     listen: SocketAddr,
     tls: Tls,
     clock: Clock,
@@ -103,7 +103,7 @@ struct Hub {
     stop: Notify,
 }
 
-impl Hub {
+impl SyncShared {
     fn with_replica<T>(&self, work: impl FnOnce(&mut Replica, Time) -> T) -> T {
         let mut replica = self.replica.lock();
         let outcome = work(&mut replica, self.clock.now());
@@ -114,19 +114,19 @@ impl Hub {
     }
 }
 
-async fn tick(hub: Arc<Hub>) {
+async fn tick(shared: Arc<SyncShared>) {
     let mut before = Progress::Loading;
     loop {
         let (pause, progress) = {
-            let roster = hub.roster.lock();
-            hub.with_replica(|replica, now| {
+            let peers = shared.peers.lock();
+            shared.with_replica(|replica, now| {
                 if replica.progress() != Progress::Current {
-                    replica.set_search(roster.search());
+                    replica.set_discovery(peers.discovery());
                 }
                 (replica.tick(now), replica.progress())
             })
         };
-        hub.is_loaded.store(progress >= Progress::Overdue, Relaxed);
+        shared.is_loaded.store(progress >= Progress::Overdue, Relaxed);
         match (std::mem::replace(&mut before, progress), progress) {
             (before, now) if before == now => {}
             (_, Progress::Current) => {
@@ -147,7 +147,7 @@ async fn tick(hub: Arc<Hub>) {
 }
 
 /// Dropping this ends the thread.
-pub struct FlowSyncer(Arc<Hub>);
+pub struct FlowSyncer(Arc<SyncShared>);
 
 impl FlowSyncer {
     /// Whether the peers' flows are in, since the start or the last absence.
@@ -156,16 +156,16 @@ impl FlowSyncer {
     }
 
     pub fn peers_of_file(&self) -> Vec<String> {
-        self.0.roster.lock().from_file.clone()
+        self.0.peers.lock().from_file.clone()
     }
 
     pub fn set_peers_of_file(&self, peers: Vec<String>) {
-        self.0.roster.lock().from_file = peers;
+        self.0.peers.lock().from_file = peers;
         self.0.list_changed.notify_one();
     }
 
     pub fn set_peers_of_agent(&self, peers: Vec<String>) {
-        self.0.roster.lock().from_agent = Some(peers);
+        self.0.peers.lock().from_agent = Some(peers);
         self.0.list_changed.notify_one();
     }
 
@@ -188,7 +188,7 @@ impl FlowSyncer {
 
     /// The first row is this replica's.
     pub fn rows(&self) -> Vec<PeerRow> {
-        self.0.roster.lock().rows(self.0.listen, &self.0.replica.lock(), self.0.clock.now())
+        self.0.peers.lock().rows(self.0.listen, &self.0.replica.lock(), self.0.clock.now())
     }
 }
 

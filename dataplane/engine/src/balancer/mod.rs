@@ -171,7 +171,7 @@ impl Balancer {
     }
 
     /// Turns flow sync on. Call it before any worker runs.
-    pub fn replica(&mut self, settings: flowsync::Settings, now: Time) -> Replica {
+    pub fn replica(&mut self, settings: flowsync::SyncSettings, now: Time) -> Replica {
         let counters = self.add_counters();
         Replica::new(self.publisher.reader(), self.shared.clone(), counters, settings, now)
     }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::Balancer;
-use crate::election::{Claimant, Identity, NatSources};
+use crate::election::{Candidate, Identity, NatSources};
 use crate::snapshot::{Networks, Tables};
 
 impl Balancer {
     /// From now on the claimant decides which VIPs and NAT addresses are answered for, and
     /// announces them. Call it before the first configuration.
-    pub fn claimant(&mut self, identity: Identity) -> Claimant {
+    pub fn candidate(&mut self, identity: Identity) -> Candidate {
         self.announcer.leaves_shared = true;
-        Claimant::new(self.publisher.reader(), self.shared.clone(), identity)
+        Candidate::new(self.publisher.reader(), self.shared.clone(), identity)
     }
 
     /// Limits the addresses from which new NAT flows get their ports. Old flows keep theirs.

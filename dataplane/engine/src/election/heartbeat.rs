@@ -33,7 +33,7 @@ pub const ALL_ADDRESSES: RangeInclusive<IpAddr> =
 
 /// One run of one replica on one network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sender {
+pub struct HeartbeatSender {
     /// Decides which addresses it wins, so that a restarted replica gets the same ones back.
     pub mac: Mac,
     pub incarnation: u64,
@@ -56,7 +56,7 @@ pub struct Bid {
 impl Bid {
     /// The highest wins. It depends on nothing but what the sender says, so replicas whose
     /// configurations differ still agree on it.
-    pub fn strength(self, sender: Sender, address: IpAddr) -> impl Ord + use<> {
+    pub fn strength(self, sender: HeartbeatSender, address: IpAddr) -> impl Ord + use<> {
         let octets = match address {
             _ if self.is_tied => [0; 16],
             IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
@@ -72,7 +72,7 @@ impl Bid {
 /// One page of a replica's bids.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heartbeat {
-    pub sender: Sender,
+    pub sender: HeartbeatSender,
     pub sequence: u64,
     /// For people to read.
     pub name: String,
@@ -82,9 +82,9 @@ pub struct Heartbeat {
     pub bids: Vec<(IpAddr, Bid)>,
 }
 
-pub struct Key(hmac::Key);
+pub struct HeartbeatKey(hmac::Key);
 
-impl Key {
+impl HeartbeatKey {
     /// The secret has other uses, so the key is derived from it.
     pub fn new(secret: &[u8]) -> Self {
         let secret = hmac::Key::new(hmac::HMAC_SHA256, secret);
@@ -108,7 +108,7 @@ impl Heartbeat {
         (payload - OVERHEAD) / LONGEST_BID
     }
 
-    pub fn write(&self, key: Option<&Key>, out: &mut Vec<u8>) {
+    pub fn write(&self, key: Option<&HeartbeatKey>, out: &mut Vec<u8>) {
         let start = out.len();
         out.extend(MAGIC);
         out.extend([VERSION, if key.is_some() { SIGNED } else { 0 }]);
@@ -128,14 +128,14 @@ impl Heartbeat {
                 | (u8::from(bid.is_behind) * BEHIND);
             out.extend([bid.rank, flags, bid.term]);
         }
-        if let Some(Key(key)) = key {
+        if let Some(HeartbeatKey(key)) = key {
             let signature = hmac::sign(key, &out[start..]);
             out.extend(signature.as_ref());
         }
     }
 
-    pub fn read(payload: &[u8], key: Option<&Key>) -> Result<Self, Unreadable> {
-        let mut rest = Reader(payload.strip_prefix(MAGIC).ok_or(Unreadable::Foreign)?);
+    pub fn read(payload: &[u8], key: Option<&HeartbeatKey>) -> Result<Self, Unreadable> {
+        let mut rest = Fields(payload.strip_prefix(MAGIC).ok_or(Unreadable::Foreign)?);
         let [version, flags] = rest.array().ok_or(Unreadable::Foreign)?;
         if version != VERSION {
             return Err(Unreadable::Version(version));
@@ -143,7 +143,7 @@ impl Heartbeat {
         let heartbeat = rest.heartbeat().ok_or(Unreadable::Foreign)?;
         let signed = &payload[..payload.len() - rest.0.len()];
         let is_genuine = match key {
-            Some(Key(key)) => rest
+            Some(HeartbeatKey(key)) => rest
                 .array::<SIGNATURE>()
                 .is_some_and(|signature| hmac::verify(key, signed, &signature).is_ok()),
             None => flags & SIGNED == 0,
@@ -159,9 +159,9 @@ fn write_address(address: IpAddr, out: &mut Vec<u8>) {
     }
 }
 
-struct Reader<'a>(&'a [u8]);
+struct Fields<'a>(&'a [u8]);
 
-impl Reader<'_> {
+impl Fields<'_> {
     fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
     }
@@ -182,7 +182,7 @@ impl Reader<'_> {
 
     fn heartbeat(&mut self) -> Option<Heartbeat> {
         let mac = Mac(self.array()?);
-        let sender = Sender { mac, incarnation: u64::from_be_bytes(self.array()?) };
+        let sender = HeartbeatSender { mac, incarnation: u64::from_be_bytes(self.array()?) };
         let sequence = u64::from_be_bytes(self.array()?);
         let [length] = self.array()?;
         // It ends up in logs and on terminals.
@@ -205,7 +205,7 @@ mod tests {
     fn example() -> Heartbeat {
         let address = IpAddr::from([192, 0, 2, 10]);
         Heartbeat {
-            sender: Sender { mac: Mac([2, 0, 0, 0, 0, 1]), incarnation: 7 },
+            sender: HeartbeatSender { mac: Mac([2, 0, 0, 0, 0, 1]), incarnation: 7 },
             sequence: 9,
             name: "lb".into(),
             range: [192, 0, 2, 0].into()..=address,
@@ -213,7 +213,7 @@ mod tests {
         }
     }
 
-    fn written(heartbeat: &Heartbeat, key: Option<&Key>) -> Vec<u8> {
+    fn written(heartbeat: &Heartbeat, key: Option<&HeartbeatKey>) -> Vec<u8> {
         let mut bytes = Vec::new();
         heartbeat.write(key, &mut bytes);
         bytes
@@ -231,7 +231,7 @@ mod tests {
     fn the_winners_are_pinned() {
         let winner = |host: u8| {
             (1..=3).max_by_key(|&replica| {
-                let sender = Sender { mac: Mac([2, 0, 0, 0, 0, replica]), incarnation: 0 };
+                let sender = HeartbeatSender { mac: Mac([2, 0, 0, 0, 0, replica]), incarnation: 0 };
                 Bid::default().strength(sender, [192, 0, 2, host].into())
             })
         };
@@ -243,7 +243,7 @@ mod tests {
 
     #[test]
     fn only_an_intact_heartbeat_with_the_same_secret_is_believed() {
-        let (key, other) = (Key::new(b"one secret"), Key::new(b"another"));
+        let (key, other) = (HeartbeatKey::new(b"one secret"), HeartbeatKey::new(b"another"));
         let signed = written(&example(), Some(&key));
         assert_eq!(Heartbeat::read(&signed, Some(&key)), Ok(example()));
         let refusal = Err(Unreadable::Signature(example().into()));
@@ -264,6 +264,6 @@ mod tests {
         let bids: Vec<_> = (0..Heartbeat::bids_within(576)).map(bid).collect();
         let range = bids[0].0..=*ALL_ADDRESSES.end();
         let heartbeat = Heartbeat { name: "é".repeat(100), range, bids, ..example() };
-        assert!(written(&heartbeat, Some(&Key::new(b"secret"))).len() <= 576);
+        assert!(written(&heartbeat, Some(&HeartbeatKey::new(b"secret"))).len() <= 576);
     }
 }

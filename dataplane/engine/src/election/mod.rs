@@ -1,19 +1,19 @@
 //! Which replica attracts which address: heartbeats and an election on each network, and what BGP
 //! is to announce. Like the rest of the engine, it is given its frames and its time.
 
-mod attendance;
-mod claimant;
-mod contest;
+mod absence;
+mod bgp_relay;
+mod candidate;
 mod heartbeat;
+mod liveness;
 mod offers;
-mod pager;
-mod relay;
-mod roster;
-mod rows;
+mod report;
+mod rules;
+mod schedule;
 
-pub use claimant::{Claimant, Effect, Fitness, Identity, LACKS_FLOWS, NatSources, Speaker};
-pub use contest::{Action, Condition, Election, Offer, Purpose, REFRESH, Tenure};
-pub use heartbeat::{Heartbeat, Key, Sender};
-pub use relay::Resets;
+pub use bgp_relay::Resets;
+pub use candidate::{Candidate, Effect, Fitness, Identity, LACKS_FLOWS, NatSources, Speaker};
+pub use heartbeat::{Heartbeat, HeartbeatKey, HeartbeatSender};
+pub use rules::{Action, AddressOffer, Election, Eligibility, Purpose, REFRESH, Tenure};
 
 pub use crate::peers::LONGEST_FRAME;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{Announce, Mode};
 
-use super::contest::{Offer, Purpose};
+use super::rules::{AddressOffer, Purpose};
 use crate::address::is_unicast;
 use crate::snapshot::{NetworkId, Tables};
 
@@ -16,7 +16,7 @@ const HIGHEST_MERIT: usize = 126;
 #[derive(Default)]
 pub struct Offers {
     /// The addresses of which one replica holds each.
-    pub elected: BTreeMap<IpAddr, Offer>,
+    pub elected: BTreeMap<IpAddr, AddressOffer>,
     /// The VIPs that all replicas announce by BGP, unless there is a reason not to.
     pub routed: BTreeMap<IpAddr, Option<&'static str>>,
 }
@@ -66,7 +66,7 @@ pub fn offers(tables: &Tables, unhealthy: &BTreeSet<String>) -> BTreeMap<Network
                 None => 2,
             };
             let is_tied = tables.index.nat(network).dnat && (users.dnat || users.full_nat);
-            offers.elected.insert(vip, Offer { purpose, merit, is_tied });
+            offers.elected.insert(vip, AddressOffer { purpose, merit, is_tied });
         } else if tables.networks[network].config.announce == Announce::Bgp
             && users.announced
             && !tables.networks[network].has_address(vip)
@@ -83,7 +83,8 @@ pub fn offers(tables: &Tables, unhealthy: &BTreeSet<String>) -> BTreeMap<Network
         let merit = merits.sum::<usize>().min(HIGHEST_MERIT) as u8;
         for &source in &network.config.nat_addresses {
             if tables.claims.is_shared(network.id, source) {
-                elected.insert(source, Offer { purpose: Purpose::NatSource, merit, is_tied });
+                elected
+                    .insert(source, AddressOffer { purpose: Purpose::NatSource, merit, is_tied });
             }
         }
         elected.values_mut().filter(|offer| offer.is_tied).for_each(|offer| offer.merit = merit);

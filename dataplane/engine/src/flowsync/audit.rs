@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use sidelane_api::config::Mode;
 
-use super::desk::{Desk, Sighting};
+use super::context::{LiveEntry, SyncContext};
+use super::message::{Body, SyncRecord, TableSummary};
 use super::names::digest_services;
-use super::round::{Pace, Round, Step};
-use super::wire::{Body, Record, Summary};
+use super::scan::{PacedScan, ScanPace, ScanStep};
 use crate::Time;
 
 /// A lap takes this long, or longer to keep to the two rates.
@@ -23,9 +23,9 @@ const BRIEF_LAPS: u32 = 6;
 const ADDRESS_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Audit {
-    round: Round,
+    scan: PacedScan,
     /// Of the last whole lap.
-    pub summary: Summary,
+    pub summary: TableSummary,
     /// A lap has ended since this was last cleared.
     pub is_fresh: bool,
     /// This lap's digest and count so far.
@@ -40,9 +40,9 @@ pub struct Audit {
 
 impl Audit {
     pub fn new(now: Time) -> Self {
-        let (round, summary, addresses) = Default::default();
+        let (scan, summary, addresses) = Default::default();
         Self {
-            round,
+            scan,
             summary,
             is_fresh: false,
             flows: 0,
@@ -53,42 +53,42 @@ impl Audit {
         }
     }
 
-    pub fn hear(&mut self, summary: &Summary, now: Time) {
+    pub fn hear(&mut self, summary: &TableSummary, now: Time) {
         self.addresses.extend(summary.addresses.iter().map(|&address| (address, now)));
     }
 
     /// Does one step, if any is due.
-    pub fn step(&mut self, desk: &mut Desk) -> bool {
+    pub fn step(&mut self, sync: &mut SyncContext) -> bool {
         // Peers must hear of a new address before they get flows that are translated from it.
-        if self.generation != desk.cx.tables.generation {
-            let networks = desk.cx.tables.networks.iter();
+        if self.generation != sync.cx.tables.generation {
+            let networks = sync.cx.tables.networks.iter();
             let own = networks.flat_map(|network| &network.config.addresses);
             self.summary.addresses = own.map(|address| address.addr()).collect();
         }
         let records = self.summary.records.max(self.records);
         let shortest_lap = SHORTEST_LAP.max(Duration::from_millis(records / RECORDS_A_MS));
-        let pace = Pace { shortest_lap, slots_a_ms: SLOTS_A_MS };
-        match self.round.next(&desk.books.ledgers, desk.cx.now, pace) {
-            Step::NotDue => return false,
-            Step::Slice(slice) => desk.survey(slice, |desk, sighting, record| {
-                if self.is_stranded(desk, sighting, &record) {
-                    desk.remove(sighting);
+        let pace = ScanPace { shortest_lap, slots_a_ms: SLOTS_A_MS };
+        match self.scan.next(&sync.local.shadows, sync.cx.now, pace) {
+            ScanStep::NotDue => return false,
+            ScanStep::Slice(slice) => sync.survey(slice, |sync, live, record| {
+                if self.is_stranded(sync, live, &record) {
+                    sync.remove(live);
                 } else if !record.state.is_closing() {
-                    self.flows = self.flows.wrapping_add(sighting.subject.digest(&record.body));
+                    self.flows = self.flows.wrapping_add(live.subject.digest(&record.body));
                     self.records += 1;
                 }
             }),
-            Step::Finished => {
-                let brief = BRIEF_LAPS * pace.period(&desk.books.ledgers);
-                desk.books.brief_seconds = brief.as_secs() as u32;
-                self.finish(desk);
+            ScanStep::Finished => {
+                let brief = BRIEF_LAPS * pace.period(&sync.local.shadows);
+                sync.local.brief_seconds = brief.as_secs() as u32;
+                self.finish(sync);
             }
         }
         true
     }
 
-    fn finish(&mut self, desk: &mut Desk) {
-        let (tables, now) = (desk.cx.tables, desk.cx.now);
+    fn finish(&mut self, sync: &mut SyncContext) {
+        let (tables, now) = (sync.cx.tables, sync.cx.now);
         self.is_fresh = true;
         self.summary.flows = std::mem::take(&mut self.flows);
         self.summary.records = std::mem::take(&mut self.records);
@@ -96,21 +96,21 @@ impl Audit {
             self.summary.services = digest_services(tables);
         }
         self.addresses.retain(|_, heard| now.since(*heard) < ADDRESS_PATIENCE);
-        desk.books.waiting.expire(now);
+        sync.local.pending.expire(now);
     }
 
     /// Whether replies go to the address of a replica that is gone. The client's packets would keep
     /// such an entry alive for ever, and itself from getting one that works.
-    fn is_stranded(&self, desk: &Desk, sighting: &Sighting, record: &Record) -> bool {
+    fn is_stranded(&self, sync: &SyncContext, live: &LiveEntry, record: &SyncRecord) -> bool {
         let (Body::Nat { source, .. } | Body::Leg { source, .. } | Body::LegReply { source, .. }) =
             record.body
         else {
             return false;
         };
-        let service = sighting.subject.service;
+        let service = live.subject.service;
         service.config.mode == Mode::FullNat
-            && !desk.cx.tables.index.role(service.network, source.address).is_ours()
+            && !sync.cx.tables.index.role(service.network, source.address).is_ours()
             && !self.addresses.contains_key(&source.address)
-            && desk.cx.now.since(self.started) >= ADDRESS_PATIENCE
+            && sync.cx.now.since(self.started) >= ADDRESS_PATIENCE
     }
 }

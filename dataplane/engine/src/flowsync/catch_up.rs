@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::session::Session;
-use super::{Link, Search};
+use super::session::PeerSession;
+use super::{PeerDiscovery, SessionId};
 use crate::Time;
-use crate::peers::{PAUSE, Progress, Request, Rivals};
+use crate::peers::{PAUSE, Progress, ReloadRequest, Rivals};
 
 /// How long a configured replica waits to be told its peers.
 const LISTING: Duration = Duration::from_secs(2);
@@ -18,9 +18,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const WAKING: Duration = Duration::from_millis(400);
 
 pub struct CatchUp {
-    request: Request,
+    request: ReloadRequest,
     pub progress: Progress,
-    pub search: Search,
+    pub discovery: PeerDiscovery,
     /// When it began, or the first configuration came.
     since: Option<Time>,
     /// The peers whose flows may be missing because their connections ended, and when.
@@ -32,11 +32,11 @@ pub struct CatchUp {
 }
 
 impl CatchUp {
-    pub fn new(request: Request) -> Self {
+    pub fn new(request: ReloadRequest) -> Self {
         Self {
             request,
             progress: Progress::Loading,
-            search: Search::Unlisted,
+            discovery: PeerDiscovery::Unlisted,
             since: None,
             lost: BTreeMap::new(),
             is_uninformed: false,
@@ -46,7 +46,7 @@ impl CatchUp {
     }
 
     /// Takes up the latest request, and tells whether it is a new one.
-    pub fn follow(&mut self, request: Request, now: Time) -> bool {
+    pub fn follow(&mut self, request: ReloadRequest, now: Time) -> bool {
         if self.followed.replace(now).is_some_and(|before| now.since(before) >= PAUSE) {
             self.woke = Some(now);
         }
@@ -66,7 +66,7 @@ impl CatchUp {
         self.is_uninformed || self.woke.is_some_and(|woke| now.since(woke) < WAKING)
     }
 
-    pub fn note_closed(&mut self, session: &Session, now: Time) {
+    pub fn note_closed(&mut self, session: &PeerSession, now: Time) {
         self.lost.retain(|_, at| now.since(*at) < REDIALLING);
         if self.progress == Progress::Current || !session.has_loaded() {
             self.lost.extend(session.peer.map(|peer| (peer, now)));
@@ -74,7 +74,12 @@ impl CatchUp {
     }
 
     /// Call it once the balancer has a configuration.
-    pub fn judge(&mut self, sessions: &BTreeMap<Link, Session>, rivals: &Rivals, now: Time) {
+    pub fn judge(
+        &mut self,
+        sessions: &BTreeMap<SessionId, PeerSession>,
+        rivals: &Rivals,
+        now: Time,
+    ) {
         if self.progress == Progress::Current {
             return;
         }
@@ -83,13 +88,13 @@ impl CatchUp {
         let loaded: BTreeSet<_> = loaded.filter_map(|session| session.peer).collect();
         self.lost.retain(|peer, at| now.since(*at) < REDIALLING && !loaded.contains(peer));
         let is_busy = sessions.values().any(|each| each.peer.is_none() || each.is_loading())
-            || match self.search {
-                Search::Unlisted => waited < LISTING,
-                Search::Connecting => true,
-                Search::Interrupted | Search::Done => false,
+            || match self.discovery {
+                PeerDiscovery::Unlisted => waited < LISTING,
+                PeerDiscovery::Connecting => true,
+                PeerDiscovery::Interrupted | PeerDiscovery::Done => false,
             };
         let lacks_a_peer = !self.lost.is_empty()
-            || (self.search == Search::Interrupted && waited < REDIALLING)
+            || (self.discovery == PeerDiscovery::Interrupted && waited < REDIALLING)
             || !rivals.are_among(&loaded);
         self.progress = match self.progress {
             _ if !is_busy && !lacks_a_peer => Progress::Current,
@@ -102,7 +107,7 @@ impl CatchUp {
         self.is_uninformed &= self.progress < Progress::Overdue && awaits_news;
     }
 
-    pub fn request(&self) -> Request {
+    pub fn request(&self) -> ReloadRequest {
         self.request
     }
 }

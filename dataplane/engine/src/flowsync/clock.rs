@@ -10,13 +10,13 @@ pub const BITS: u32 = 42;
 /// The year 2100, which leaves a wrong clock years to count on.
 const LATEST: u64 = (1 << BITS) - (1 << 38);
 
-pub struct Clock {
+pub struct VersionClock {
     /// A reading, and the caller's time at it.
     reading: u64,
     at: Time,
 }
 
-impl Clock {
+impl VersionClock {
     pub fn new(unix_millis: u64, now: Time) -> Self {
         Self { reading: unix_millis.min(LATEST), at: now }
     }

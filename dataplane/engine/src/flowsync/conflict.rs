@@ -5,8 +5,8 @@
 
 use std::cmp::Ordering::{Equal, Greater, Less};
 
-use super::ledger::Note;
-use super::wire::{Body, Record, Source, Tags};
+use super::message::{Body, Source, SyncRecord, Tags};
+use super::shadow::PeerView;
 use crate::table::State;
 
 /// A busy flow's entry is stamped at least this often.
@@ -27,7 +27,7 @@ pub enum Ruling {
 }
 
 /// Each record comes with the name of its backend.
-pub fn rule(own: (&Record, &str), note: Note, other: (&Record, &str)) -> Ruling {
+pub fn rule(own: (&SyncRecord, &str), view: PeerView, other: (&SyncRecord, &str)) -> Ruling {
     let ((own, own_backend), (other, other_backend)) = (own, other);
     let [own_is_open, other_is_open] = [own, other].map(|record| !record.state.is_closing());
     if (own.body, own_backend, own_is_open) == (other.body, other_backend, other_is_open) {
@@ -47,22 +47,22 @@ pub fn rule(own: (&Record, &str), note: Note, other: (&Record, &str)) -> Ruling 
     }
     // A stray packet that a peer placed by hash must not move a flow that is running here.
     if own_backend != other_backend || nat_source(&own.body) != nat_source(&other.body) {
-        match vigour(own).cmp(&vigour(other)) {
-            Greater if note.is_used => return Ruling::Insist,
-            Less if !note.is_told => return Ruling::Take,
+        match activity(own).cmp(&activity(other)) {
+            Greater if view.is_used => return Ruling::Insist,
+            Less if !view.is_told => return Ruling::Take,
             _ => {}
         }
     }
     let own = (own.version, own_is_open, own_backend, own.body);
     match own.cmp(&(other.version, other_is_open, other_backend, other.body)) {
         Less => Ruling::Take,
-        Equal | Greater if note.is_told => Ruling::Keep,
+        Equal | Greater if view.is_told => Ruling::Keep,
         Equal | Greater => Ruling::Insist,
     }
 }
 
 /// The state of a flow on which two records agree.
-pub fn merged_state(own: &Record, other: &Record) -> State {
+pub fn merged_state(own: &SyncRecord, other: &SyncRecord) -> State {
     use State::{ClientFinished, Closed, ServerFinished};
     match (own.state, other.state) {
         // Each direction has gone through another replica.
@@ -78,19 +78,19 @@ fn nat_source(body: &Body) -> Option<&Source> {
 
 /// How much a flow stands to lose if it is moved, from least to most.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Vigour {
+enum Activity {
     Closed,
     Idle,
     Starting,
     Running,
 }
 
-fn vigour(record: &Record) -> Vigour {
+fn activity(record: &SyncRecord) -> Activity {
     match record.state {
-        state if state.has_ended() => Vigour::Closed,
-        _ if record.age > BUSY_SECONDS => Vigour::Idle,
-        State::Confirmed | State::Adopted => Vigour::Running,
-        _ => Vigour::Starting,
+        state if state.has_ended() => Activity::Closed,
+        _ if record.age > BUSY_SECONDS => Activity::Idle,
+        State::Confirmed | State::Adopted => Activity::Running,
+        _ => Activity::Starting,
     }
 }
 

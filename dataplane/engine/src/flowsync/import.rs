@@ -1,12 +1,12 @@
 //! Writing peers' records into the connection table, beside the workers.
 
 use super::conflict::{Ruling, merged_state, rule};
-use super::desk::{Desk, Sighting};
+use super::context::{LiveEntry, SyncContext};
 use super::kinds::{self, Entry};
-use super::ledger::Note;
-use super::names::Subject;
-use super::wire::{Batch, Body, FLUSHED, Origin, Record};
-use super::{Fault, clock};
+use super::message::{Body, FLUSHED, RecordBatch, RecordOrigin, SyncRecord};
+use super::names::EntrySubject;
+use super::shadow::PeerView;
+use super::{SyncFault, clock};
 use crate::steer::Stop;
 use crate::steer::admission::Newcomer;
 use crate::steer::affinity::Forgetting;
@@ -22,51 +22,59 @@ const TRANSIT_SECONDS: u32 = 2;
 /// A worker has changed the entry meanwhile.
 struct Raced;
 
-impl<'a> Desk<'a> {
-    pub fn import(&mut self, Batch { origins, records }: Batch) -> Result<(), Fault> {
-        let find = |origin| self.books.directory.find(self.cx.tables, origin);
+impl<'a> SyncContext<'a> {
+    pub fn import(
+        &mut self,
+        RecordBatch { origins, records }: RecordBatch,
+    ) -> Result<(), SyncFault> {
+        let find = |origin| self.local.names.find(self.cx.tables, origin);
         let subjects: Vec<_> = origins.iter().map(|origin| (origin, find(origin))).collect();
         for record in records {
             let known = subjects.get(record.origin as usize);
             let &(origin, subject) =
-                known.filter(|_| record.version >> clock::BITS == 0).ok_or(Fault::Garbled)?;
-            self.books.clock.witness(record.version, self.cx.now);
+                known.filter(|_| record.version >> clock::BITS == 0).ok_or(SyncFault::Garbled)?;
+            self.local.clock.witness(record.version, self.cx.now);
             self.import_record(origin, subject, record);
         }
         Ok(())
     }
 
     /// Takes up the records whose service and backend have come.
-    pub fn import_waiting(&mut self) {
-        let (tables, books) = (self.cx.tables, &mut *self.books);
+    pub fn import_pending(&mut self) {
+        let (tables, local) = (self.cx.tables, &mut *self.local);
         let (known, has_lost) =
-            books.waiting.release(|origin| books.directory.find(tables, origin).is_some());
-        books.needs_snapshot |= has_lost;
+            local.pending.release(|origin| local.names.find(tables, origin).is_some());
+        local.needs_snapshot |= has_lost;
         for (origin, queue) in known {
-            let subject = self.books.directory.find(tables, &origin);
+            let subject = self.local.names.find(tables, &origin);
             for record in queue.records(self.cx.now) {
                 self.import_record(&origin, subject, record);
             }
         }
     }
 
-    fn import_record(&mut self, origin: &Origin, subject: Option<Subject<'a>>, record: Record) {
+    fn import_record(
+        &mut self,
+        origin: &RecordOrigin,
+        subject: Option<EntrySubject<'a>>,
+        record: SyncRecord,
+    ) {
         let is_of_group = matches!(record.body, Body::Tag { .. } | Body::Address { .. });
-        let in_group = || self.books.directory.find_in_group(self.cx.tables, origin);
+        let in_group = || self.local.names.find_in_group(self.cx.tables, origin);
         match subject.or_else(|| is_of_group.then(in_group)?) {
             Some(subject) if record.age == FLUSHED => _ = self.forget(&subject, &record),
             Some(subject) => _ = (0..ATTEMPTS).any(|_| self.merge(&subject, &record).is_ok()),
-            None => self.books.waiting.push(origin, record, self.cx.now),
+            None => self.local.pending.push(origin, record, self.cx.now),
         }
     }
 
     /// Removes the copy of an entry that was flushed, unless its flow has chosen again since.
-    fn forget(&mut self, subject: &Subject<'a>, record: &Record) -> Option<()> {
+    fn forget(&mut self, subject: &EntrySubject<'a>, record: &SyncRecord) -> Option<()> {
         let records = self.cx.records;
         let entry = kinds::entry(records, subject, &record.body)?;
-        let (ledger, table) = (self.books.position(entry.kind), kinds::table(records, entry.kind));
-        self.books.ledgers[ledger].activate(table.count());
-        let own = self.look(ledger, table.locate(entry.owner, &entry.cells)?)?;
+        let (shadow, table) = (self.local.position(entry.kind), kinds::table(records, entry.kind));
+        self.local.shadows[shadow].activate(table.count());
+        let own = self.look(shadow, table.locate(entry.owner, &entry.cells)?)?;
         let is_copy = own.cells == entry.cells && own.subject.backend.name == subject.backend.name;
         is_copy.then(|| self.remove(&own))?;
         let reply = kinds::reply_entry(records, subject, &record.body)?;
@@ -76,7 +84,7 @@ impl<'a> Desk<'a> {
         (cells == reply.cells).then(|| _ = replies.remove(slot, meta))
     }
 
-    fn merge(&mut self, subject: &Subject<'a>, record: &Record) -> Result<(), Raced> {
+    fn merge(&mut self, subject: &EntrySubject<'a>, record: &SyncRecord) -> Result<(), Raced> {
         let (records, second) = (self.cx.records, self.cx.second);
         let Some(entry) = kinds::entry(records, subject, &record.body) else { return Ok(()) };
         let stamp = second.wrapping_sub(record.age.min(OLDEST_SECONDS).into());
@@ -84,13 +92,13 @@ impl<'a> Desk<'a> {
         if kinds::subject(&self.cx, entry.kind, meta).is_none() {
             return Ok(());
         }
-        let copy = Note { version: record.version, stamp, is_told: true, is_used: false };
+        let copy = PeerView { version: record.version, stamp, is_told: true, is_used: false };
 
-        let (ledger, table) = (self.books.position(entry.kind), kinds::table(records, entry.kind));
-        self.books.ledgers[ledger].activate(table.count());
+        let (shadow, table) = (self.local.position(entry.kind), kinds::table(records, entry.kind));
+        self.local.shadows[shadow].activate(table.count());
         let slot = table.locate(entry.owner, &entry.cells);
         let old = slot.and_then(|slot| table.read(slot)).map(|(meta, _)| meta);
-        let own = slot.and_then(|slot| self.look(ledger, slot));
+        let own = slot.and_then(|slot| self.look(shadow, slot));
         let Some((own_record, mut own)) = own.and_then(|own| Some((self.record(&own)?, own)))
         else {
             // An entry that names what only a newer snapshot has is newer than the record.
@@ -102,8 +110,8 @@ impl<'a> Desk<'a> {
 
         let (own_backend, backend) = (&own.subject.backend.name, &subject.backend.name);
         let both_are_open = !own_record.state.is_closing() && !record.state.is_closing();
-        self.books.conflicts += u64::from(both_are_open && own_backend != backend);
-        match rule((&own_record, own_backend), own.note, (record, backend)) {
+        self.local.conflicts += u64::from(both_are_open && own_backend != backend);
+        match rule((&own_record, own_backend), own.view, (record, backend)) {
             Ruling::Keep => Ok(()),
             Ruling::Insist if both_are_open && self.is_tentative(&own) => {
                 self.write(subject, record, &entry, Some(own.meta), meta, copy)
@@ -120,27 +128,27 @@ impl<'a> Desk<'a> {
         }
     }
 
-    fn is_tentative(&self, own: &Sighting) -> bool {
-        self.books.is_uninformed && !own.note.is_told
+    fn is_tentative(&self, own: &LiveEntry) -> bool {
+        self.local.is_uninformed && !own.view.is_told
     }
 
-    fn insist(&mut self, own: &mut Sighting, against: &Record) {
-        own.note.version = own.note.version.max(against.version);
+    fn insist(&mut self, own: &mut LiveEntry, against: &SyncRecord) {
+        own.view.version = own.view.version.max(against.version);
         self.tell(own);
     }
 
     /// Takes the later stamp and the further state.
     fn agree(
         &mut self,
-        own: &Sighting<'a>,
-        record: &Record,
+        own: &LiveEntry<'a>,
+        record: &SyncRecord,
         state: State,
         entry: &Entry,
-        copy: Note,
+        copy: PeerView,
     ) -> Result<(), Raced> {
         let second = self.cx.second;
         // A record that comes back in a snapshot seems younger by its time on the way.
-        let is_echo = own.note.is_told && record.version == own.note.version;
+        let is_echo = own.view.is_told && record.version == own.view.version;
         if is_echo
             && state == own.meta.state()
             && own.meta.age(second) <= record.age.saturating_add(TRANSIT_SECONDS)
@@ -149,22 +157,22 @@ impl<'a> Desk<'a> {
         }
         let age = record.age.min(own.meta.age(second));
         let meta = own.meta.restamped(state, second.wrapping_sub(age.into()));
-        let knew_later = own.note.is_told && own.note.age(second) < record.age;
-        let note = Note {
-            version: record.version.max(own.note.version),
-            stamp: if knew_later { own.note.stamp } else { copy.stamp },
+        let knew_later = own.view.is_told && own.view.age(second) < record.age;
+        let view = PeerView {
+            version: record.version.max(own.view.version),
+            stamp: if knew_later { own.view.stamp } else { copy.stamp },
             is_told: true,
-            is_used: own.note.is_used,
+            is_used: own.view.is_used,
         };
         if meta == own.meta {
-            self.books.ledgers[own.ledger].set(own.slot, meta, note);
+            self.local.shadows[own.shadow].set(own.slot, meta, view);
         } else {
-            self.write(&own.subject, record, entry, Some(own.meta), meta, note)?;
+            self.write(&own.subject, record, entry, Some(own.meta), meta, view)?;
         }
         // The peers know the flow from the sender alone, in an earlier state than it has here.
-        if !own.note.is_told
+        if !own.view.is_told
             && meta.state() != record.state
-            && let Some(mut own) = self.look(own.ledger, own.slot)
+            && let Some(mut own) = self.look(own.shadow, own.slot)
         {
             self.tell(&mut own);
         }
@@ -174,16 +182,16 @@ impl<'a> Desk<'a> {
     /// Marks a tag as one that two associations have, here and on all peers.
     fn contest(
         &mut self,
-        own: &Sighting<'a>,
-        mut marked: Record,
-        other: &Record,
+        own: &LiveEntry<'a>,
+        mut marked: SyncRecord,
+        other: &SyncRecord,
     ) -> Result<(), Raced> {
         if let Body::Tag { contested, .. } = &mut marked.body {
             *contested = true;
         }
         let entry = kinds::entry(self.cx.records, &own.subject, &marked.body).ok_or(Raced)?;
-        self.write(&own.subject, &marked, &entry, Some(own.meta), own.meta, own.note)?;
-        let mut own = self.look(own.ledger, own.slot).ok_or(Raced)?;
+        self.write(&own.subject, &marked, &entry, Some(own.meta), own.meta, own.view)?;
+        let mut own = self.look(own.shadow, own.slot).ok_or(Raced)?;
         self.insist(&mut own, other);
         Ok(())
     }
@@ -191,12 +199,12 @@ impl<'a> Desk<'a> {
     /// Replaces `old`, if there is one, and enters the new entry in the ledger.
     fn write(
         &mut self,
-        subject: &Subject,
-        record: &Record,
+        subject: &EntrySubject,
+        record: &SyncRecord,
         entry: &Entry,
         old: Option<Meta>,
         meta: Meta,
-        note: Note,
+        view: PeerView,
     ) -> Result<(), Raced> {
         if let Some(reply) = kinds::reply_entry(self.cx.records, subject, &record.body)
             && !self.reserve(subject, &reply, record, meta)?
@@ -204,8 +212,8 @@ impl<'a> Desk<'a> {
             return Ok(());
         }
         if let Some((slot, meta)) = self.put(subject, entry, old, meta)? {
-            let ledger = self.books.position(entry.kind);
-            self.books.ledgers[ledger].set(slot, meta, note);
+            let shadow = self.local.position(entry.kind);
+            self.local.shadows[shadow].set(slot, meta, view);
         }
         Ok(())
     }
@@ -213,7 +221,7 @@ impl<'a> Desk<'a> {
     /// The slot and its word, or `None` if the table has no room.
     fn put(
         &mut self,
-        subject: &Subject,
+        subject: &EntrySubject,
         entry: &Entry,
         old: Option<Meta>,
         meta: Meta,
@@ -236,7 +244,7 @@ impl<'a> Desk<'a> {
             Written::At(slot, meta) => Ok(Some((slot, meta))),
             Written::Raced => Err(Raced),
             Written::Full => {
-                self.books.refused += 1;
+                self.local.refused += 1;
                 Ok(None)
             }
         }
@@ -246,9 +254,9 @@ impl<'a> Desk<'a> {
     /// it to two flows, of which the later keeps it.
     fn reserve(
         &mut self,
-        subject: &Subject,
+        subject: &EntrySubject,
         reply: &Entry,
-        record: &Record,
+        record: &SyncRecord,
         meta: Meta,
     ) -> Result<bool, Raced> {
         let records = self.cx.records;
@@ -258,15 +266,15 @@ impl<'a> Desk<'a> {
             && (holder.owner(), cells) != (meta.owner(), reply.cells)
             && let twin = kinds::twin_of_reply(records, reply.kind, holder, &cells)
             && let Some(slot) = kinds::table(records, twin.kind).locate(twin.owner, &twin.cells)
-            && let Some(mut rival) = self.look(self.books.position(twin.kind), slot)
+            && let Some(mut rival) = self.look(self.local.position(twin.kind), slot)
             && (rival.cells, rival.meta.backend()) == (twin.cells, holder.backend())
             && let Some(rival_record) = self.record(&rival)
         {
             let claim =
-                |of: &Record| (of.state.is_open(), !of.state.has_ended(), of.version, of.body);
+                |of: &SyncRecord| (of.state.is_open(), !of.state.has_ended(), of.version, of.body);
             let gives_way = self.is_tentative(&rival) && !record.state.has_ended();
             if claim(&rival_record) > claim(record) && !gives_way {
-                if !rival.note.is_told {
+                if !rival.view.is_told {
                     self.tell(&mut rival);
                 }
                 return Ok(false);

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::config::Protocol::Sctp;
 
-use super::names::Subject;
-use super::wire::{Body, Source, join_ports, split_ports};
+use super::message::{Body, Source, join_ports, split_ports};
+use super::names::EntrySubject;
 use crate::address::{Address, family};
 use crate::conntrack::{AnyTagged, Claim, RecordKind, Records, Tagged, reply_key, whole_seconds};
 use crate::steer::{Context, affinity, sctp, sctp_nat};
@@ -58,20 +58,29 @@ fn is_ipv6(kind: RecordKind) -> bool {
 }
 
 /// What an entry is of, and the seconds of silence that end it, unless it is dead.
-pub fn subject<'a>(cx: &Context<'a>, kind: RecordKind, meta: Meta) -> Option<(Subject<'a>, u32)> {
+pub fn subject<'a>(
+    cx: &Context<'a>,
+    kind: RecordKind,
+    meta: Meta,
+) -> Option<(EntrySubject<'a>, u32)> {
     let (service, backend) = cx.tables.backend(meta.backend())?;
     if let RecordKind::Affinity(_) = kind {
         let timeout = whole_seconds(service.config.affinity?);
         let is_live = meta.owner() == service.id && affinity::is_live(cx, meta);
-        return is_live.then_some((Subject { service, frontend: None, backend }, timeout));
+        return is_live.then_some((EntrySubject { service, frontend: None, backend }, timeout));
     }
     let frontend = cx.live(meta).ok()?.filter(|frontend| frontend.service == service.id)?;
-    let subject = Subject { service, frontend: Some(frontend), backend };
+    let subject = EntrySubject { service, frontend: Some(frontend), backend };
     Some((subject, frontend.lifetime.timeout(meta.state())))
 }
 
 /// The body of an entry, unless its service has no more use for it.
-pub fn body(records: &Records, kind: RecordKind, subject: &Subject, cells: &Cells) -> Option<Body> {
+pub fn body(
+    records: &Records,
+    kind: RecordKind,
+    subject: &EntrySubject,
+    cells: &Cells,
+) -> Option<Body> {
     fn of<A: Address>(records: &Records, kind: RecordKind, cells: &Cells) -> Option<Body> {
         let own = records.of::<A>();
         Some(match kind {
@@ -142,7 +151,7 @@ impl Entry {
 }
 
 /// The entry for a body, unless that doesn't suit the subject.
-pub fn entry(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
+pub fn entry(records: &Records, subject: &EntrySubject, body: &Body) -> Option<Entry> {
     let address = match (subject.frontend, body) {
         (Some(frontend), _) => frontend.vip,
         (None, Body::Affinity { client }) => *client,
@@ -154,7 +163,11 @@ pub fn entry(records: &Records, subject: &Subject, body: &Body) -> Option<Entry>
     }
 }
 
-fn entry_of_family<A: Address>(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
+fn entry_of_family<A: Address>(
+    records: &Records,
+    subject: &EntrySubject,
+    body: &Body,
+) -> Option<Entry> {
     let (own, owner, scope) = (records.of::<A>(), subject.owner(), subject.service.scope);
     let narrow = |source: Source| source.tagged().narrow::<A>();
     let Some(frontend) = subject.frontend else {
@@ -204,8 +217,8 @@ fn entry_of_family<A: Address>(records: &Records, subject: &Subject, body: &Body
 }
 
 /// The entry for the replies to a translated TCP or UDP flow.
-pub fn reply_entry(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
-    fn of<A: Address>(records: &Records, subject: &Subject, body: &Body) -> Option<Entry> {
+pub fn reply_entry(records: &Records, subject: &EntrySubject, body: &Body) -> Option<Entry> {
+    fn of<A: Address>(records: &Records, subject: &EntrySubject, body: &Body) -> Option<Entry> {
         let (&Body::Nat { client, source }, Some(frontend)) = (body, subject.frontend) else {
             return None;
         };

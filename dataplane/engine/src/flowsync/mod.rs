@@ -6,7 +6,7 @@
 //! A snapshot, on connecting or after a gap, is a lap through the table in the same records.
 //!
 //! From the wire inwards: `wire` has the messages, `session` one connection, and `steps` what is
-//! done and when. `desk` finds what to tell, and `import` applies what is told, by the rules of
+//! done and when. `sync` finds what to tell, and `import` applies what is told, by the rules of
 //! `conflict`. `names` and `kinds` translate between the table's entries and records. `catch_up`
 //! knows whether this replica has its peers' flows, and `repair` whether a peer lacks some of ours.
 
@@ -14,27 +14,27 @@ mod audit;
 mod catch_up;
 mod clock;
 mod conflict;
-mod desk;
+mod context;
 mod import;
 mod kinds;
-mod ledger;
+mod message;
 mod names;
+mod pending;
+mod protocol;
 mod repair;
-mod round;
+mod scan;
 mod session;
-mod steps;
-mod waiting;
-mod wire;
+mod shadow;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use clock::Clock;
-use desk::{Books, Desk};
-use session::Session;
+use clock::VersionClock;
+use context::{LocalState, SyncContext};
+use message::{SyncMessage, VERSION};
+use protocol::{HandoverStage, SyncProtocol};
+use session::PeerSession;
 use sidelane_api::messages::{PeerRow, SyncStatus};
-use steps::{Handover, Protocol};
-use wire::{Message, VERSION};
 
 use crate::Time;
 use crate::counters::Counters;
@@ -49,7 +49,7 @@ const TICK: Duration = Duration::from_millis(10);
 const TICK_WITH_SCTP: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Settings {
+pub struct SyncSettings {
     /// Random, and new for each process.
     pub id: u64,
     /// Secret, and the same on all replicas.
@@ -62,11 +62,11 @@ pub struct Settings {
 
 /// Names one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Link(u64);
+pub struct SessionId(u64);
 
 /// Why a connection must be closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum SyncFault {
     #[error("it is this replica")]
     Itself,
     #[error(
@@ -84,7 +84,7 @@ pub enum Fault {
 
 /// How far the caller has come with connecting to the peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Search {
+pub enum PeerDiscovery {
     /// Nobody has said who they are.
     Unlisted,
     Connecting,
@@ -98,9 +98,9 @@ pub struct Replica {
     reader: Reader<Tables>,
     shared: Arc<Shared>,
     counters: Arc<Counters>,
-    books: Books,
-    protocol: Protocol,
-    links: u64,
+    local: LocalState,
+    protocol: SyncProtocol,
+    last_session: u64,
 }
 
 impl Replica {
@@ -108,71 +108,75 @@ impl Replica {
         reader: Reader<Tables>,
         shared: Arc<Shared>,
         counters: Arc<Counters>,
-        settings: Settings,
+        settings: SyncSettings,
         now: Time,
     ) -> Self {
-        let settings = Settings { id: settings.id & !ELECTION_BITS, ..settings };
+        let settings = SyncSettings { id: settings.id & !ELECTION_BITS, ..settings };
         shared.send_queue.open(settings.key);
-        let books = Books::new(Clock::new(settings.unix_millis, now));
-        let protocol = Protocol::new(settings, shared.sync_state.start(settings.id), now);
-        Self { reader, shared, counters, books, protocol, links: 0 }
+        let local = LocalState::new(VersionClock::new(settings.unix_millis, now));
+        let protocol = SyncProtocol::new(settings, shared.sync_state.start(settings.id), now);
+        Self { reader, shared, counters, local, protocol, last_session: 0 }
     }
 
-    fn at_desk<T>(&mut self, now: Time, work: impl FnOnce(&mut Protocol, &mut Desk) -> T) -> T {
+    fn in_context<T>(
+        &mut self,
+        now: Time,
+        work: impl FnOnce(&mut SyncProtocol, &mut SyncContext) -> T,
+    ) -> T {
         let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
-        let mut desk = Desk::new(cx, &self.shared.sync_state, &mut self.books);
-        let outcome = work(&mut self.protocol, &mut desk);
-        self.protocol.broadcast(&mut desk);
+        let mut sync = SyncContext::new(cx, &self.shared.sync_state, &mut self.local);
+        let outcome = work(&mut self.protocol, &mut sync);
+        self.protocol.broadcast(&mut sync);
         self.reader.park();
         outcome
     }
 
     /// Takes on a connection whose other end is known to have the secret.
-    pub fn open(&mut self, now: Time) -> Link {
-        let (replica, clock) = (self.protocol.settings.id, self.books.clock.read(now));
-        let mut session = Session::new(now);
-        session.say(&Message::Hello { oldest: VERSION, newest: VERSION, replica, clock });
-        self.links += 1;
-        self.protocol.sessions.insert(Link(self.links), session);
-        Link(self.links)
+    pub fn open(&mut self, now: Time) -> SessionId {
+        let (replica, clock) = (self.protocol.settings.id, self.local.clock.read(now));
+        let mut session = PeerSession::new(now);
+        session.say(&SyncMessage::Hello { oldest: VERSION, newest: VERSION, replica, clock });
+        self.last_session += 1;
+        self.protocol.sessions.insert(SessionId(self.last_session), session);
+        SessionId(self.last_session)
     }
 
-    pub fn close(&mut self, link: Link, now: Time) {
-        self.protocol.close(link, now);
+    pub fn close(&mut self, id: SessionId, now: Time) {
+        self.protocol.close(id, now);
     }
 
     /// Takes the next bytes that came on a connection.
-    pub fn receive(&mut self, link: Link, bytes: &[u8], now: Time) -> Result<(), Fault> {
-        self.at_desk(now, |protocol, desk| protocol.receive(link, bytes, desk))
+    pub fn receive(&mut self, id: SessionId, bytes: &[u8], now: Time) -> Result<(), SyncFault> {
+        self.in_context(now, |protocol, sync| protocol.receive(id, bytes, sync))
     }
 
     /// The next bytes to send on a connection. Ask only when it can take them: this is the queue.
-    pub fn transmit(&mut self, link: Link, now: Time) -> Result<Option<Vec<u8>>, Fault> {
-        self.check(link, now)?;
-        Ok(self.protocol.sessions.get_mut(&link).and_then(Session::pop))
+    pub fn transmit(&mut self, id: SessionId, now: Time) -> Result<Option<Vec<u8>>, SyncFault> {
+        self.check(id, now)?;
+        Ok(self.protocol.sessions.get_mut(&id).and_then(PeerSession::pop))
     }
 
     /// Whether a connection is still worth having.
-    pub fn check(&self, link: Link, now: Time) -> Result<(), Fault> {
-        self.protocol.sessions.get(&link).map_or(Err(Fault::Silent), |session| session.check(now))
+    pub fn check(&self, id: SessionId, now: Time) -> Result<(), SyncFault> {
+        self.protocol.sessions.get(&id).map_or(Err(SyncFault::Silent), |session| session.check(now))
     }
 
     pub fn has_output(&self) -> bool {
-        self.protocol.sessions.values().any(Session::has_output)
+        self.protocol.sessions.values().any(PeerSession::has_output)
     }
 
     /// Does a bounded part of the work that is due, and returns how soon to do more.
     pub fn tick(&mut self, now: Time) -> Duration {
-        let is_behind = self.at_desk(now, Protocol::tick);
+        let is_behind = self.in_context(now, SyncProtocol::tick);
         match is_behind {
             true => Duration::ZERO,
-            false if self.books.has_sctp() => TICK_WITH_SCTP,
+            false if self.local.has_sctp() => TICK_WITH_SCTP,
             false => TICK,
         }
     }
 
-    pub fn set_search(&mut self, search: Search) {
-        self.protocol.catch_up.search = search;
+    pub fn set_discovery(&mut self, discovery: PeerDiscovery) {
+        self.protocol.catch_up.discovery = discovery;
     }
 
     /// How far it has come with the peers' flows, since it started or was last away.
@@ -187,7 +191,7 @@ impl Replica {
 
     /// Starts to send all flows however young, and from now on sends new ones without delay.
     pub fn hand_over(&mut self) {
-        self.protocol.handover = Handover::Sending(Default::default());
+        self.protocol.handover = HandoverStage::Sending(Default::default());
     }
 
     /// Whether every peer has applied what there was when [`Self::hand_over`] was last called.
@@ -199,18 +203,18 @@ impl Replica {
         SyncStatus {
             loaded: self.is_loaded(),
             digests: session::digests(&self.protocol.audit.summary),
-            waiting: self.books.waiting.count() as u64,
-            refused: self.books.refused,
-            conflicts: self.books.conflicts,
+            waiting: self.local.pending.count() as u64,
+            refused: self.local.refused,
+            conflicts: self.local.conflicts,
             repairs: self.protocol.repairs,
         }
     }
 
     /// The id of the peer at the other end, once it has said hello, and its row without an address.
-    pub fn peer(&self, link: Link, now: Time) -> Option<(u64, PeerRow)> {
-        let peer = self.protocol.sessions.get(&link)?.peer?;
+    pub fn peer(&self, id: SessionId, now: Time) -> Option<(u64, PeerRow)> {
+        let peer = self.protocol.sessions.get(&id)?.peer?;
         let sessions = || self.protocol.sessions.values().filter(|each| each.peer == Some(peer));
-        let is_synced = sessions().any(Session::has_loaded)
+        let is_synced = sessions().any(PeerSession::has_loaded)
             && sessions().any(|each| each.is_subscribed && !each.owes_snapshot());
         let state = if is_synced { "synced" } else { "loading" };
         let mut row = PeerRow { state: state.into(), ..PeerRow::default() };

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use sidelane_api::config::Protocol;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::wire::{Batch, Body, Message, Origin, Record};
+use super::message::{Body, RecordBatch, RecordOrigin, SyncMessage, SyncRecord};
 use crate::address::family;
 use crate::snapshot::{Backend, Frontend, Service, Tables};
 use crate::wire::transport::number;
@@ -22,14 +22,14 @@ fn name_of(frontend: &Frontend) -> (IpAddr, u8) {
 
 /// What an entry's ids stand for here.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct EntrySubject<'a> {
     pub service: &'a Service,
     /// Absent for a record of the whole service.
     pub frontend: Option<&'a Frontend>,
     pub backend: &'a Backend,
 }
 
-impl Subject<'_> {
+impl EntrySubject<'_> {
     pub fn owner(&self) -> u32 {
         self.frontend.map_or(self.service.id, |frontend| frontend.id)
     }
@@ -40,8 +40,8 @@ impl Subject<'_> {
         self.backend.targets[family(frontend.vip)]?.address
     }
 
-    fn origin(&self) -> Origin {
-        Origin {
+    fn origin(&self) -> RecordOrigin {
+        RecordOrigin {
             service: self.service.config.name.clone(),
             association_group: self.service.config.association_group.clone(),
             frontend: self.frontend.map(name_of),
@@ -64,24 +64,24 @@ impl Subject<'_> {
 
 /// The services of one snapshot by name.
 #[derive(Default)]
-pub struct Directory {
+pub struct ServicesByName {
     services: FxHashMap<String, u32>,
     /// The scopes of association groups.
     groups: FxHashMap<String, u32>,
 }
 
-impl Directory {
+impl ServicesByName {
     pub fn new(tables: &Tables) -> Self {
-        let mut directory = Self::default();
+        let mut names = Self::default();
         for service in tables.services.iter().flatten() {
-            directory.services.insert(service.config.name.clone(), service.id);
+            names.services.insert(service.config.name.clone(), service.id);
             let group = service.config.association_group.clone();
-            directory.groups.extend(group.map(|group| (group, service.scope)));
+            names.groups.extend(group.map(|group| (group, service.scope)));
         }
-        directory
+        names
     }
 
-    pub fn find<'a>(&self, tables: &'a Tables, origin: &Origin) -> Option<Subject<'a>> {
+    pub fn find<'a>(&self, tables: &'a Tables, origin: &RecordOrigin) -> Option<EntrySubject<'a>> {
         let service = tables.service(*self.services.get(&origin.service)?);
         let frontend = match origin.frontend {
             Some(wanted) if service.config.tracking() => {
@@ -91,44 +91,48 @@ impl Directory {
             _ => return None,
         };
         let subject =
-            Subject { service, frontend, backend: service.backend_named(&origin.backend)? };
+            EntrySubject { service, frontend, backend: service.backend_named(&origin.backend)? };
         (subject.target() == origin.target).then_some(subject)
     }
 
     /// A service that shares the origin's associations. This replica may be on only one of the
     /// networks that their paths take.
-    pub fn find_in_group<'a>(&self, tables: &'a Tables, origin: &Origin) -> Option<Subject<'a>> {
+    pub fn find_in_group<'a>(
+        &self,
+        tables: &'a Tables,
+        origin: &RecordOrigin,
+    ) -> Option<EntrySubject<'a>> {
         let scope = *self.groups.get(origin.association_group.as_ref()?)?;
         tables.index.scope(scope).iter().map(|&id| tables.service(id)).find_map(|service| {
             let frontend = service.frontends.iter().find(|each| each.protocol == Protocol::Sctp)?;
             let backend = service.backend_named(&origin.backend)?;
-            Some(Subject { service, frontend: Some(frontend), backend })
+            Some(EntrySubject { service, frontend: Some(frontend), backend })
         })
     }
 }
 
 /// Records on their way into frames, all from one snapshot.
 #[derive(Default)]
-pub struct Parcel {
-    batch: Batch,
+pub struct BatchWriter {
+    batch: RecordBatch,
     /// Positions in the batch's origins, by the ids of frontend and backend.
     positions: FxHashMap<(Option<u32>, u32), u32>,
-    frames: Vec<Frame>,
+    frames: Vec<RecordFrame>,
 }
 
-pub struct Frame {
+pub struct RecordFrame {
     pub bytes: Vec<u8>,
     pub records: usize,
 }
 
-impl Parcel {
-    pub fn add(&mut self, subject: &Subject, record: Record) {
+impl BatchWriter {
+    pub fn add(&mut self, subject: &EntrySubject, record: SyncRecord) {
         let ids = (subject.frontend.map(|frontend| frontend.id), subject.backend.id);
         let origin = *self.positions.entry(ids).or_insert_with(|| {
             self.batch.origins.push(subject.origin());
             self.batch.origins.len() as u32 - 1
         });
-        self.batch.records.push(Record { origin, ..record });
+        self.batch.records.push(SyncRecord { origin, ..record });
         if self.batch.records.len() == BATCH {
             self.seal();
         }
@@ -137,10 +141,10 @@ impl Parcel {
     fn seal(&mut self) {
         let (records, batch) = (self.batch.records.len(), std::mem::take(&mut self.batch));
         self.positions.clear();
-        self.frames.push(Frame { bytes: Message::Records(batch).frame(), records });
+        self.frames.push(RecordFrame { bytes: SyncMessage::Records(batch).frame(), records });
     }
 
-    pub fn take(&mut self) -> Vec<Frame> {
+    pub fn take(&mut self) -> Vec<RecordFrame> {
         if !self.batch.records.is_empty() {
             self.seal();
         }

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use sidelane_api::messages::{Digests, PeerRow};
 
-use super::Fault;
-use super::names::Frame;
+use super::SyncFault;
+use super::message::{Decoder, SyncMessage, TableSummary};
+use super::names::RecordFrame;
 use super::repair::Repair;
-use super::round::Lap;
-use super::wire::{Decoder, Message, Summary};
+use super::scan::Lap;
 use crate::Time;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -18,7 +18,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 const LONGEST_LAG: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct Snapshot {
+pub struct OutgoingSnapshot {
     pub lap: Lap,
     /// Records were left out after the lap had begun.
     pub again: bool,
@@ -28,17 +28,17 @@ pub struct Snapshot {
 
 /// Each has its own room in the queue, so that neither can starve the other.
 #[derive(Clone, Copy)]
-pub enum Lane {
+pub enum SendLane {
     News,
     Snapshot,
 }
 
 #[derive(Default)]
-pub struct Session {
+pub struct PeerSession {
     pub decoder: Decoder,
     /// The peer's id, once it has said hello.
     pub peer: Option<u64>,
-    pub summary: Option<Summary>,
+    pub summary: Option<TableSummary>,
     pub heard: Time,
     /// The peer has asked for our records on this connection.
     pub is_subscribed: bool,
@@ -47,9 +47,9 @@ pub struct Session {
     /// While its snapshot is awaited, the heartbeat that went before our request.
     loading: Option<u64>,
     /// The one that is being sent.
-    pub snapshot: Option<Snapshot>,
+    pub snapshot: Option<OutgoingSnapshot>,
     pub repair: Repair,
-    queue: VecDeque<(Lane, Vec<u8>)>,
+    queue: VecDeque<(SendLane, Vec<u8>)>,
     /// By lane.
     queued_bytes: [usize; 2],
     /// Of the last heartbeat that was sent.
@@ -63,16 +63,16 @@ pub struct Session {
     gaps: u64,
 }
 
-impl Session {
+impl PeerSession {
     pub fn new(now: Time) -> Self {
         Self { heard: now, ..Self::default() }
     }
 
-    pub fn say(&mut self, message: &Message) {
-        self.push(Lane::News, message.frame());
+    pub fn say(&mut self, message: &SyncMessage) {
+        self.push(SendLane::News, message.frame());
     }
 
-    fn push(&mut self, lane: Lane, frame: Vec<u8>) {
+    fn push(&mut self, lane: SendLane, frame: Vec<u8>) {
         self.queued_bytes[lane as usize] += frame.len();
         self.queue.push_back((lane, frame));
     }
@@ -87,19 +87,19 @@ impl Session {
         !self.queue.is_empty()
     }
 
-    pub fn queued(&self, lane: Lane) -> usize {
+    pub fn queued(&self, lane: SendLane) -> usize {
         self.queued_bytes[lane as usize]
     }
 
-    pub fn send(&mut self, lane: Lane, frame: &Frame) {
+    pub fn send(&mut self, lane: SendLane, frame: &RecordFrame) {
         self.sent += frame.records as u64;
         self.push(lane, frame.bytes.clone());
     }
 
     /// Queues news if there is room. What a slow peer misses is made up for by a snapshot.
-    pub fn offer(&mut self, frame: &Frame, room: usize) {
-        if self.queued(Lane::News) < room {
-            self.send(Lane::News, frame);
+    pub fn offer(&mut self, frame: &RecordFrame, room: usize) {
+        if self.queued(SendLane::News) < room {
+            self.send(SendLane::News, frame);
         } else {
             self.gaps += u64::from(!self.snapshot.as_ref().is_some_and(|each| each.again));
             self.start_snapshot();
@@ -109,7 +109,8 @@ impl Session {
     pub fn start_snapshot(&mut self) {
         let snapshot = self.snapshot.take().filter(|snapshot| snapshot.is_owed);
         let again = snapshot.is_some();
-        self.snapshot = Some(Snapshot { again, is_owed: true, ..snapshot.unwrap_or_default() });
+        self.snapshot =
+            Some(OutgoingSnapshot { again, is_owed: true, ..snapshot.unwrap_or_default() });
     }
 
     pub fn owes_snapshot(&self) -> bool {
@@ -117,9 +118,9 @@ impl Session {
     }
 
     /// Asks for a snapshot, and for all changes from now on.
-    pub fn subscribe(&mut self, summary: &Summary, now: Time) {
+    pub fn subscribe(&mut self, summary: &TableSummary, now: Time) {
         (self.is_source, self.loading) = (true, Some(self.beat(summary, now)));
-        self.say(&Message::Want);
+        self.say(&SyncMessage::Want);
     }
 
     /// The end of an earlier snapshot comes before the answer to the heartbeat, and doesn't count.
@@ -140,10 +141,10 @@ impl Session {
     }
 
     /// Returns the heartbeat's serial number.
-    pub fn beat(&mut self, summary: &Summary, now: Time) -> u64 {
+    pub fn beat(&mut self, summary: &TableSummary, now: Time) -> u64 {
         (self.serial, self.beat) = (self.serial + 1, Some(now));
         self.unacknowledged.push_back(now);
-        self.say(&Message::Heartbeat { serial: self.serial, summary: summary.clone() });
+        self.say(&SyncMessage::Heartbeat { serial: self.serial, summary: summary.clone() });
         self.serial
     }
 
@@ -151,9 +152,9 @@ impl Session {
         self.serial - self.unacknowledged.len() as u64
     }
 
-    pub fn acknowledge(&mut self, serial: u64, now: Time) -> Result<(), Fault> {
+    pub fn acknowledge(&mut self, serial: u64, now: Time) -> Result<(), SyncFault> {
         let is_next = serial == self.acknowledged() + 1;
-        let sent = self.unacknowledged.pop_front().filter(|_| is_next).ok_or(Fault::Garbled)?;
+        let sent = self.unacknowledged.pop_front().filter(|_| is_next).ok_or(SyncFault::Garbled)?;
         self.round_trip = Some(now.since(sent));
         Ok(())
     }
@@ -162,11 +163,11 @@ impl Session {
         self.round_trip.max(self.unacknowledged.front().map(|&sent| now.since(sent)))
     }
 
-    pub fn check(&self, now: Time) -> Result<(), Fault> {
+    pub fn check(&self, now: Time) -> Result<(), SyncFault> {
         if now.since(self.heard) > SILENCE {
-            Err(Fault::Silent)
+            Err(SyncFault::Silent)
         } else if self.lag(now) > Some(LONGEST_LAG) {
-            Err(Fault::Slow)
+            Err(SyncFault::Slow)
         } else {
             Ok(())
         }
@@ -185,7 +186,7 @@ impl Session {
     }
 }
 
-pub fn digests(summary: &Summary) -> Digests {
+pub fn digests(summary: &TableSummary) -> Digests {
     Digests {
         services: format!("{:016x}", summary.services),
         flows: format!("{:016x}", summary.flows),

@@ -8,4 +8,4 @@ mod sync_state;
 pub use exchange::{Diverted, Exchange, LONGEST_FRAME};
 pub use routing::is_routing;
 pub use send_queue::SendQueue;
-pub use sync_state::{ELECTION_BITS, PAUSE, Progress, Request, Rivals, SyncState};
+pub use sync_state::{ELECTION_BITS, PAUSE, Progress, ReloadRequest, Rivals, SyncState};

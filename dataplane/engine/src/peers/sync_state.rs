@@ -42,7 +42,7 @@ impl Rivals {
 
 /// One request to fetch the peers' flows again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Request(u64);
+pub struct ReloadRequest(u64);
 
 /// How far a replica has come with its peers' flows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +72,7 @@ pub struct SyncState {
 }
 
 impl SyncState {
-    pub fn start(&self, id: u64) -> Request {
+    pub fn start(&self, id: u64) -> ReloadRequest {
         self.id.store(id, SeqCst);
         self.is_loading.store(true, SeqCst);
         self.first.store(self.latest.fetch_add(1, SeqCst) + 1, SeqCst);
@@ -85,20 +85,20 @@ impl SyncState {
     }
 
     /// Asks for all the flows that the peers have now. There is nothing to ask without flow sync.
-    pub fn request(&self) -> Request {
+    pub fn request(&self) -> ReloadRequest {
         if self.id().is_none() {
-            return Request::default();
+            return ReloadRequest::default();
         }
         *self.rivals() = Rivals::Unknown;
         self.is_overdue.store(false, SeqCst);
-        Request(self.latest.fetch_add(1, SeqCst) + 1)
+        ReloadRequest(self.latest.fetch_add(1, SeqCst) + 1)
     }
 
-    pub fn latest(&self) -> Request {
-        Request(self.latest.load(SeqCst))
+    pub fn latest(&self) -> ReloadRequest {
+        ReloadRequest(self.latest.load(SeqCst))
     }
 
-    pub fn report(&self, Request(request): Request, progress: Progress) {
+    pub fn report(&self, ReloadRequest(request): ReloadRequest, progress: Progress) {
         if progress == Progress::Current {
             self.met.store(request, SeqCst);
         }
@@ -107,7 +107,7 @@ impl SyncState {
     }
 
     /// Of this request, and of the start.
-    pub fn progress(&self, Request(request): Request) -> Progress {
+    pub fn progress(&self, ReloadRequest(request): ReloadRequest) -> Progress {
         if self.is_loading.load(SeqCst) {
             Progress::Loading
         } else if self.met.load(SeqCst) >= request.max(self.first.load(SeqCst)) {

@@ -5,7 +5,7 @@ use std::fmt;
 
 use sidelane_api::config::{Network, Service};
 use sidelane_api::messages::{ConnectionRow, PeerRow};
-use sidelane_engine::flowsync::{Link, Replica, Search, Settings};
+use sidelane_engine::flowsync::{PeerDiscovery, Replica, SessionId, SyncSettings};
 
 use crate::rig::{Rig, network};
 
@@ -36,7 +36,7 @@ impl Node {
 struct End {
     node: usize,
     /// Absent once this end has closed it, or has crashed.
-    link: Option<Link>,
+    link: Option<SessionId>,
     incoming: VecDeque<(u64, Vec<u8>)>,
 }
 
@@ -99,7 +99,8 @@ impl Cluster {
         rig.apply(services);
         // The machines disagree about the time of day by up to an hour.
         let unix_millis = 1_800_000_000_000 + self.millis + self.random.u64(..3_600_000);
-        let settings = Settings { id: self.random.u64(..), key: 7, unix_millis, queue: self.queue };
+        let settings =
+            SyncSettings { id: self.random.u64(..), key: 7, unix_millis, queue: self.queue };
         *replica = Some(rig.balancer.replica(settings, rig.now));
     }
 
@@ -178,7 +179,7 @@ impl Cluster {
         for (Node { rig, replica }, &paused_until) in self.nodes.iter_mut().zip(&self.paused_until)
         {
             if let Some(replica) = replica.as_mut().filter(|_| paused_until <= self.millis) {
-                replica.set_search(Search::Done);
+                replica.set_discovery(PeerDiscovery::Done);
                 while replica.tick(rig.now).is_zero() {}
             }
         }

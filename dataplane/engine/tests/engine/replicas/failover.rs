@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 
 use sidelane_api::config::{Mac, Mode, Network, Protocol, Service};
-use sidelane_engine::election::{Claimant, Effect, Fitness, Identity, Key};
+use sidelane_engine::election::{Candidate, Effect, Fitness, HeartbeatKey, Identity};
 use sidelane_engine::flowsync::Progress;
 
 use super::cluster::{Cluster, preferring};
@@ -32,7 +32,7 @@ fn mac(node: usize) -> Mac {
 /// What is to a replica's [`Cluster`] node as the presence thread is to the sync thread.
 #[derive(Default)]
 struct Presence {
-    claimant: Option<Claimant>,
+    candidate: Option<Candidate>,
     ring: VecDeque<Vec<u8>>,
     link_down_until: u64,
     /// While its worker is stuck it neither hears nor is heard, and flow sync goes on.
@@ -84,10 +84,10 @@ impl Schedule<'_> {
         let identity = Identity {
             name: node.to_string(),
             incarnation: self.cluster.random.u64(..),
-            key: Some(Key::new(b"secret")),
+            key: Some(HeartbeatKey::new(b"secret")),
         };
-        let claimant = self.cluster.nodes[node].rig.balancer.claimant(identity);
-        self.presences[node] = Presence { claimant: Some(claimant), ..Presence::default() };
+        let candidate = self.cluster.nodes[node].rig.balancer.candidate(identity);
+        self.presences[node] = Presence { candidate: Some(candidate), ..Presence::default() };
         self.cluster.start(node, Vec::new());
         let service = Service {
             vips: (0..VIPS).map(|vip| self.family.vip(vip).ip()).collect(),
@@ -106,7 +106,7 @@ impl Schedule<'_> {
     }
 
     fn is_up(&self, node: usize) -> bool {
-        self.presences[node].claimant.is_some()
+        self.presences[node].candidate.is_some()
     }
 
     /// One that is back before it was missed would need a state directory.
@@ -132,7 +132,7 @@ impl Schedule<'_> {
     /// Whether it is catching up, and has left all addresses to others. Two replicas that both
     /// carry traffic can't be cut off from each other without harm.
     fn defers(&self, node: usize) -> bool {
-        let mut rows = self.presences[node].claimant.iter().flat_map(Claimant::rows);
+        let mut rows = self.presences[node].candidate.iter().flat_map(Candidate::rows);
         self.is_forwarding(node)
             && !self.is_current(node)
             && rows.all(|row| row.state == "withdrawn" && !row.owners.is_empty())
@@ -198,17 +198,17 @@ impl Schedule<'_> {
     fn attend(&mut self, node: usize) {
         let (has_link, is_heard) = (self.has_link(node), self.is_forwarding(node));
         let obstacle = (has_link && !is_heard).then_some("a worker is stuck");
-        let Some(claimant) = &mut self.presences[node].claimant else { return };
+        let Some(candidate) = &mut self.presences[node].candidate else { return };
         let fitness = Fitness { obstacle, links: &[has_link.then_some(0)] };
         let (rig, mut heartbeats) = (&mut self.cluster.nodes[node].rig, Vec::new());
         let mut announcements = Vec::new();
-        let has_news = claimant.tick(rig.now, &fitness, &mut |effect| match effect {
+        let has_news = candidate.tick(rig.now, &fitness, &mut |effect| match effect {
             Effect::Send { frame, .. } if is_heard => heartbeats.push(frame.to_vec()),
             Effect::Announce { frame, .. } if is_heard => announcements.push(frame.to_vec()),
             _ => {}
         });
         if has_news {
-            rig.balancer.set_nat_sources(claimant.nat_sources());
+            rig.balancer.set_nat_sources(candidate.nat_sources());
         }
         self.observe(node, announcements);
         for frame in heartbeats {
@@ -226,8 +226,8 @@ impl Schedule<'_> {
             if self.cluster.is_paused(node) {
                 continue;
             }
-            let is_claimant_first = self.cluster.random.bool();
-            if is_claimant_first {
+            let is_election_first = self.cluster.random.bool();
+            if is_election_first {
                 self.attend(node);
             }
             while self.is_forwarding(node)
@@ -237,7 +237,7 @@ impl Schedule<'_> {
                 self.observe(node, sent);
             }
             self.release_held(node);
-            if !is_claimant_first {
+            if !is_election_first {
                 self.attend(node);
             }
         }
@@ -382,7 +382,7 @@ impl Schedule<'_> {
 
     fn run(&mut self) {
         let has_settled = |it: &Self| {
-            let rows = |node: usize| it.presences[node].claimant.iter().flat_map(Claimant::rows);
+            let rows = |node: usize| it.presences[node].candidate.iter().flat_map(Candidate::rows);
             (0..NODES).all(|node| it.is_current(node))
                 && (0..NODES).flat_map(rows).all(|row| {
                     let owner = it.owners.get(&row.address).map(|&node| mac(node));

@@ -6,7 +6,7 @@ use sidelane_api::config::Protocol::{Tcp, Udp};
 use sidelane_api::config::{Mode, Service, Span};
 use sidelane_api::filter::ConnectionFilter;
 use sidelane_engine::Flush;
-use sidelane_engine::flowsync::{Fault, Progress, Search};
+use sidelane_engine::flowsync::{PeerDiscovery, Progress, SyncFault};
 
 use super::cluster::{Cluster, preferring};
 use crate::rig::*;
@@ -272,14 +272,14 @@ fn digests_of_services_differ_while_the_backends_do() {
 #[test]
 fn a_replica_without_peers_waits_only_until_it_knows_that() {
     for (search, is_loaded) in [
-        (Search::Done, [true, true]),
-        (Search::Unlisted, [false, true]),
-        (Search::Connecting, [false, false]),
+        (PeerDiscovery::Done, [true, true]),
+        (PeerDiscovery::Unlisted, [false, true]),
+        (PeerDiscovery::Connecting, [false, false]),
     ] {
         let mut cluster = Cluster::new([Rig::replay(100, Vec::new())]);
         cluster.start(0, vec![service(0, Mode::Dsr, 0..1)]);
         let node = &mut cluster.nodes[0];
-        node.replica().set_search(search);
+        node.replica().set_discovery(search);
         let seen = [0, 2000].map(|millis| {
             node.rig.wait(millis);
             let now = node.rig.now;
@@ -302,7 +302,7 @@ fn damaged_and_foreign_streams_end_the_connection_and_nothing_else() {
     let link = sender.replica().open(now);
     assert_eq!(
         sender.replica().receive(link, &hello(2, 3), now),
-        Err(Fault::Version { oldest: 2, newest: 3 })
+        Err(SyncFault::Version { oldest: 2, newest: 3 })
     );
     let link = sender.replica().open(now);
     sender.replica().receive(link, &[&hello(1, 9)[..], &[1, 0, 0, 0, 1]].concat(), now).unwrap();
@@ -311,7 +311,7 @@ fn damaged_and_foreign_streams_end_the_connection_and_nothing_else() {
     let stream: Vec<u8> = frames.flatten().collect();
     assert!(stream.len() > 1000);
     let link = sender.replica().open(now);
-    assert_eq!(sender.replica().receive(link, &stream, now), Err(Fault::Itself));
+    assert_eq!(sender.replica().receive(link, &stream, now), Err(SyncFault::Itself));
 
     let (mut random, mut refused) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..3000 {

@@ -11,7 +11,7 @@ const _: () = assert!(clock::BITS + STAMP_BITS + 2 <= u64::BITS, "a note fits a 
 
 /// What peers know of one entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Note {
+pub struct PeerView {
     /// Of the entry's record. Until that is told, the time at which the entry was noticed.
     pub version: u64,
     /// The second of the last packet of which peers know.
@@ -21,22 +21,22 @@ pub struct Note {
     pub is_used: bool,
 }
 
-impl Note {
+impl PeerView {
     /// Seconds since the last packet of which peers know.
     pub fn age(self, second: u64) -> u32 {
         (second.wrapping_sub(self.stamp) & STAMP) as u32
     }
 }
 
-pub struct Ledger {
+pub struct Shadow {
     pub kind: RecordKind,
     /// Each slot's meta word when it was last dealt with. Empty until a service needs the table.
     pub metas: Vec<u64>,
-    /// Each slot's [`Note`], packed from the top down: version, stamp, `is_told`, `is_used`.
+    /// Each slot's [`PeerView`], packed from the top down: version, stamp, `is_told`, `is_used`.
     notes: Vec<u64>,
 }
 
-impl Ledger {
+impl Shadow {
     pub fn new(kind: RecordKind) -> Self {
         Self { kind, metas: Vec::new(), notes: Vec::new() }
     }
@@ -47,22 +47,22 @@ impl Ledger {
         }
     }
 
-    pub fn get(&self, slot: usize) -> (Meta, Note) {
+    pub fn get(&self, slot: usize) -> (Meta, PeerView) {
         let word = self.notes[slot];
-        let note = Note {
+        let view = PeerView {
             version: word >> (64 - clock::BITS),
             stamp: word >> 2 & STAMP,
             is_told: word & 2 != 0,
             is_used: word & 1 != 0,
         };
-        (Meta(self.metas[slot]), note)
+        (Meta(self.metas[slot]), view)
     }
 
-    pub fn set(&mut self, slot: usize, meta: Meta, note: Note) {
+    pub fn set(&mut self, slot: usize, meta: Meta, view: PeerView) {
         self.metas[slot] = meta.0;
-        self.notes[slot] = note.version << (64 - clock::BITS)
-            | (note.stamp & STAMP) << 2
-            | u64::from(note.is_told) << 1
-            | u64::from(note.is_used);
+        self.notes[slot] = view.version << (64 - clock::BITS)
+            | (view.stamp & STAMP) << 2
+            | u64::from(view.is_told) << 1
+            | u64::from(view.is_used);
     }
 }

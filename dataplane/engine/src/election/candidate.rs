@@ -13,12 +13,12 @@ use crossbeam_queue::ArrayQueue;
 use sidelane_api::config::{self, Announce, Mac};
 use sidelane_api::messages::OwnerRow;
 
-use super::attendance::Attendance;
-use super::contest::{Action, Condition, Election};
-use super::heartbeat::{Heartbeat, Key, Sender, Unreadable};
+use super::absence::AbsenceWatch;
+use super::bgp_relay::{self, Resets};
+use super::heartbeat::{Heartbeat, HeartbeatKey, HeartbeatSender, Unreadable};
 use super::offers::offers;
-use super::relay::{self, Resets};
-use super::rows;
+use super::report;
+use super::rules::{Action, Election, Eligibility};
 use crate::Time;
 use crate::neighbor::Announcer;
 use crate::peers::{Diverted, ELECTION_BITS, LONGEST_FRAME, PAUSE, Progress, Rivals};
@@ -37,7 +37,7 @@ pub struct Identity {
     /// Random, and new for each process. Flow sync's id takes its place, if there is one.
     pub incarnation: u64,
     /// With one, flows are taken to be copied to the peers.
-    pub key: Option<Key>,
+    pub key: Option<HeartbeatKey>,
 }
 
 /// Whether traffic is welcome.
@@ -100,7 +100,7 @@ pub struct Speaker {
 }
 
 /// This replica's part in one network.
-pub(super) struct Member {
+pub(super) struct Membership {
     pub election: Election,
     /// The VIPs for BGP, each with the reason, if any, not to announce it.
     pub routed: BTreeMap<IpAddr, Option<&'static str>>,
@@ -109,12 +109,12 @@ pub(super) struct Member {
     /// Why it announces no VIP by BGP.
     pub routing_obstacle: Option<&'static str>,
     pub is_behind: bool,
-    attendance: Attendance,
+    absence: AbsenceWatch,
     /// What [`Fitness::links`] last said of its port.
     link: Option<u64>,
 }
 
-impl Member {
+impl Membership {
     /// What BGP announces. NAT addresses on the link are found by ARP.
     pub fn routes(&self, network: &Network) -> impl Iterator<Item = IpAddr> {
         let vips =
@@ -129,13 +129,13 @@ impl Member {
     }
 }
 
-pub struct Claimant {
+pub struct Candidate {
     reader: Reader<Tables>,
-    state: State,
+    state: CandidateState,
 }
 
 /// All but the reader, whose snapshot is borrowed meanwhile.
-struct State {
+struct CandidateState {
     shared: Arc<Shared>,
     identity: Identity,
     /// Those of the snapshot that was read last.
@@ -144,21 +144,21 @@ struct State {
     generation: Option<u64>,
     unhealthy: Arc<BTreeSet<String>>,
     next_reading: Time,
-    members: BTreeMap<NetworkId, Member>,
+    members: BTreeMap<NetworkId, Membership>,
     /// How many elections it has begun. Each has an incarnation of its own.
     elections: u64,
     announcer: Announcer,
     /// A new snapshot's claims are copied from older ones or guessed, so all must be set again.
     has_new_claims: bool,
-    /// What [`Claimant::tick`] is going to return.
+    /// What [`Candidate::tick`] is going to return.
     has_news: bool,
 }
 
-impl Claimant {
+impl Candidate {
     pub(crate) fn new(reader: Reader<Tables>, shared: Arc<Shared>, identity: Identity) -> Self {
         shared.neighbors.exchange.is_alone.store(identity.key.is_none(), Relaxed);
         *shared.sync_state.rivals() = Rivals::Unknown;
-        let state = State {
+        let state = CandidateState {
             shared,
             identity,
             networks: Arc::default(),
@@ -193,7 +193,9 @@ impl Claimant {
             state.hear(&diverted, now, effect);
         }
         for Diverted { network, frame } in drain(&exchange.routing) {
-            if let Some((network, frame)) = state.networks.get(network).zip(relay::inward(&frame)) {
+            if let Some((network, frame)) =
+                state.networks.get(network).zip(bgp_relay::inward(&frame))
+            {
                 effect(Effect::ToKernel { network: &network.config.name, frame: &frame });
             }
         }
@@ -221,20 +223,20 @@ impl Claimant {
     ) -> Option<(usize, Vec<u8>)> {
         let (network, neighbors) =
             (self.state.networks.named(network)?, &self.state.shared.neighbors);
-        let frame = relay::outward(network, neighbors, frame, resets(network.port))?;
+        let frame = bgp_relay::outward(network, neighbors, frame, resets(network.port))?;
         neighbors.exchange.generated.fetch_add(1, Relaxed);
         Some((network.port, frame))
     }
 
     /// Whether it still holds an address that another replica would take.
-    pub fn has_bequests(&self) -> bool {
+    pub fn has_addresses_to_hand_over(&self) -> bool {
         let mut seats = self.state.members.values().flat_map(|it| it.election.seats().values());
-        seats.any(|seat| seat.tenure.holds() && seat.has_heir())
+        seats.any(|seat| seat.tenure.holds() && seat.has_standby())
     }
 
     /// A balancer that has neither flow sync nor peers keeps using its own addresses too.
     pub fn nat_sources(&self) -> NatSources {
-        let sources = |(network, member): (&Network, &Member)| {
+        let sources = |(network, member): (&Network, &Membership)| {
             let seats = || member.election.nat_seats();
             let is_restricted = seats()
                 .any(|(_, seat)| self.state.identity.key.is_some() || !seat.rivals.is_empty());
@@ -245,7 +247,7 @@ impl Claimant {
     }
 
     pub fn speakers(&self) -> Vec<Speaker> {
-        let speaker = |(network, member): (&Network, &Member)| Speaker {
+        let speaker = |(network, member): (&Network, &Membership)| Speaker {
             network: network.config.clone(),
             mac: network.mac.mac(),
             routes: member.routes(network).collect(),
@@ -255,12 +257,12 @@ impl Claimant {
 
     pub fn rows(&self) -> Vec<OwnerRow> {
         let name = &self.state.identity.name;
-        self.state.each().flat_map(|(network, member)| rows::of(network, member, name)).collect()
+        self.state.each().flat_map(|(network, member)| report::of(network, member, name)).collect()
     }
 }
 
-impl State {
-    fn each(&self) -> impl Iterator<Item = (&Network, &Member)> {
+impl CandidateState {
+    fn each(&self) -> impl Iterator<Item = (&Network, &Membership)> {
         self.members.iter().map(|(&id, member)| (&self.networks[id], member))
     }
 
@@ -279,7 +281,7 @@ impl State {
         (self.generation, self.has_news) = (Some(tables.generation), true);
         self.claims = tables.claims.clone();
         let before = std::mem::replace(&mut self.networks, tables.networks.clone());
-        let has_gone = |&id: &NetworkId, _: &mut Member| {
+        let has_gone = |&id: &NetworkId, _: &mut Membership| {
             let old = &before[id];
             tables.networks.get(id).is_none_or(|new| new.link_differs(old) || new.mtu != old.mtu)
         };
@@ -298,17 +300,17 @@ impl State {
                 let network = &tables.networks[id];
                 let incarnation = self.shared.sync_state.id().unwrap_or(self.identity.incarnation)
                     ^ self.elections & ELECTION_BITS;
-                let own = Sender { mac: network.mac.mac(), incarnation };
+                let own = HeartbeatSender { mac: network.mac.mac(), incarnation };
                 let page =
                     Heartbeat::bids_within(network.mtu.min(LONGEST_FRAME - ethernet::TAGGED));
                 let election = Election::new(own, self.identity.name.clone(), page);
-                Member {
+                Membership {
                     election,
                     routed: BTreeMap::new(),
                     obstacle: None,
                     routing_obstacle: None,
                     is_behind: false,
-                    attendance: Attendance::default(),
+                    absence: AbsenceWatch::default(),
                     link: None,
                 }
             });
@@ -332,16 +334,16 @@ impl State {
             let link = fitness.links[network.port];
             let is_fit = link.is_some() && fitness.obstacle.is_none();
             if let Some(absence) =
-                member.attendance.mark(is_fit, network.config.bgp.as_ref(), sync_state, now)
+                member.absence.mark(is_fit, network.config.bgp.as_ref(), sync_state, now)
             {
                 member.election.come_back(absence, now);
             }
-            let progress = member.attendance.progress(sync_state);
+            let progress = member.absence.progress(sync_state);
             let loading = (progress == Progress::Loading).then_some(LACKS_FLOWS);
             let (condition, obstacle) = match (link, fitness.obstacle.or(loading)) {
-                (None, _) => (Condition::LinkDown, Some("the link is down")),
-                (_, Some(obstacle)) => (Condition::Yielding, Some(obstacle)),
-                (_, None) => (Condition::Able, None),
+                (None, _) => (Eligibility::LinkDown, Some("the link is down")),
+                (_, Some(obstacle)) => (Eligibility::Yielding, Some(obstacle)),
+                (_, None) => (Eligibility::Able, None),
             };
             member.election.set_condition(condition, now);
             if !is_fit && member.obstacle.is_none() {
@@ -350,7 +352,7 @@ impl State {
             (member.obstacle, member.is_behind) = (obstacle, progress != Progress::Current);
             member.election.set_behind(member.is_behind);
             let routing =
-                obstacle.or((!member.attendance.may_announce(sync_state)).then_some(LACKS_FLOWS));
+                obstacle.or((!member.absence.may_announce(sync_state)).then_some(LACKS_FLOWS));
             self.has_news |= std::mem::replace(&mut member.routing_obstacle, routing) != routing;
             // The link may have been down too briefly to be seen so.
             if std::mem::replace(&mut member.link, link) != link {
@@ -362,7 +364,7 @@ impl State {
     /// While flow sync is catching up, tells it which peers it must hear from.
     fn report_rivals(&self, now: Time) -> Progress {
         let sync_state = &self.shared.sync_state;
-        let each = self.members.values().map(|member| member.attendance.progress(sync_state));
+        let each = self.members.values().map(|member| member.absence.progress(sync_state));
         let progress = each.fold(sync_state.progress(sync_state.latest()), Progress::min);
         if progress != Progress::Current && self.generation > Some(0) {
             let heard = self.members.values().map(|member| member.election.current_rivals(now));
@@ -379,7 +381,9 @@ impl State {
     }
 
     fn hear(&mut self, diverted: &Diverted, now: Time, effect: &mut dyn FnMut(Effect)) {
-        let Some(Member { election, .. }) = self.members.get_mut(&diverted.network) else { return };
+        let Some(Membership { election, .. }) = self.members.get_mut(&diverted.network) else {
+            return;
+        };
         let Ok(link) = ethernet::Header::parse(&diverted.frame) else { return };
         let (network, mac) = (&self.networks[diverted.network].config.name, link.source);
         let cause = match Heartbeat::read(

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use sidelane_api::config::Mac;
 
-use super::heartbeat::{Heartbeat, Sender};
-use super::pager::INTERVAL;
+use super::heartbeat::{Heartbeat, HeartbeatSender};
+use super::schedule::INTERVAL;
 use crate::Time;
 
 /// Five heartbeats in a row may be lost, and a take-over still has time to spare within a second.
@@ -14,8 +14,8 @@ const MOST_PEERS: usize = 128;
 const MOST_STRANGERS: usize = 16;
 
 /// It is remembered after it has gone, so that a late heartbeat can't bring it back.
-struct Peer {
-    sender: Sender,
+struct HeardPeer {
+    sender: HeartbeatSender,
     name: String,
     sequence: u64,
     heard: Time,
@@ -23,19 +23,19 @@ struct Peer {
 }
 
 pub enum Departure {
-    Peer(Sender),
+    Peer(HeartbeatSender),
     Stranger,
 }
 
 #[derive(Default)]
-pub struct Roster {
-    peers: Vec<Peer>,
+pub struct Liveness {
+    peers: Vec<HeardPeer>,
     strangers: Vec<(Mac, Time)>,
     /// When [`Self::departures`] was last called.
     last_look: Option<Time>,
 }
 
-impl Roster {
+impl Liveness {
     /// `None` if the heartbeat is to be ignored, and else whether its sender is new or back. A
     /// sender is listed only once it bids for one of our addresses: others are unrelated balancers.
     pub fn admit(&mut self, heartbeat: &Heartbeat, concerns_us: bool, now: Time) -> Option<bool> {
@@ -55,7 +55,7 @@ impl Roster {
             self.peers.remove(self.peers.iter().position(|peer| !peer.is_live)?);
         }
         let name = heartbeat.name.clone();
-        self.peers.push(Peer { sender, name, sequence, heard: now, is_live: true });
+        self.peers.push(HeardPeer { sender, name, sequence, heard: now, is_live: true });
         Some(true)
     }
 
@@ -97,7 +97,7 @@ impl Roster {
         self.peers.iter().any(|peer| peer.is_live)
     }
 
-    pub fn name_of(&self, sender: Sender) -> &str {
+    pub fn name_of(&self, sender: HeartbeatSender) -> &str {
         self.peers.iter().find(|peer| peer.sender == sender).map_or("", |peer| &peer.name)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::wire::{Origin, Record};
+use super::message::{RecordOrigin, SyncRecord};
 use crate::Time;
 
 const MOST_RECORDS: usize = 1 << 16;
@@ -12,42 +12,42 @@ const MOST_ORIGINS: usize = 1 << 12;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Queue {
-    records: Vec<(Record, Time)>,
+pub struct PendingRecords {
+    records: Vec<(SyncRecord, Time)>,
     /// Some records were given up, so a snapshot is needed if the origin becomes known.
     has_lost: bool,
 }
 
-impl Queue {
+impl PendingRecords {
     /// The records, older by the time that they have waited.
-    pub fn records(self, now: Time) -> impl Iterator<Item = Record> {
+    pub fn records(self, now: Time) -> impl Iterator<Item = SyncRecord> {
         self.records.into_iter().map(move |(record, since)| {
             let waited = now.since(since).as_secs() as u32;
-            Record { age: record.age.saturating_add(waited), ..record }
+            SyncRecord { age: record.age.saturating_add(waited), ..record }
         })
     }
 }
 
 #[derive(Default)]
-pub struct Waiting {
-    queues: BTreeMap<Origin, Queue>,
+pub struct PendingImports {
+    queues: BTreeMap<RecordOrigin, PendingRecords>,
     count: usize,
     /// Records were given up without a note of their origin.
     has_lost: bool,
 }
 
-impl Waiting {
+impl PendingImports {
     pub fn count(&self) -> usize {
         self.count
     }
 
-    pub fn push(&mut self, origin: &Origin, record: Record, now: Time) {
+    pub fn push(&mut self, origin: &RecordOrigin, record: SyncRecord, now: Time) {
         if !self.queues.contains_key(origin) {
             if self.queues.len() == MOST_ORIGINS {
                 self.has_lost = true;
                 return;
             }
-            self.queues.insert(origin.clone(), Queue::default());
+            self.queues.insert(origin.clone(), PendingRecords::default());
         }
         let queue = self.queues.get_mut(origin).expect("it was just made");
         if self.count < MOST_RECORDS {
@@ -60,7 +60,10 @@ impl Waiting {
 
     /// Takes out the origins that have become known, and tells whether any records were lost that
     /// may be of use now.
-    pub fn release(&mut self, is_known: impl Fn(&Origin) -> bool) -> (Vec<(Origin, Queue)>, bool) {
+    pub fn release(
+        &mut self,
+        is_known: impl Fn(&RecordOrigin) -> bool,
+    ) -> (Vec<(RecordOrigin, PendingRecords)>, bool) {
         let known: Vec<_> = self.queues.extract_if(.., |origin, _| is_known(origin)).collect();
         self.count -= known.iter().map(|(_, queue)| queue.records.len()).sum::<usize>();
         let has_lost = known.iter().any(|(_, queue)| queue.has_lost);

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use sidelane_api::messages::{OwnerRow, ReplicaName};
 
-use super::claimant::{LACKS_FLOWS, Member};
-use super::contest::{Purpose, Seat, Tenure};
+use super::candidate::{LACKS_FLOWS, Membership};
+use super::rules::{Purpose, Seat, Tenure};
 use crate::snapshot::Network;
 
-pub fn of(network: &Network, member: &Member, own_name: &str) -> Vec<OwnerRow> {
+pub fn of(network: &Network, member: &Membership, own_name: &str) -> Vec<OwnerRow> {
     let own = ReplicaName { name: own_name.into(), mac: network.mac.mac() };
     let row = |address, role: &str, state: &str, reason: Option<&str>| OwnerRow {
         network: network.config.name.clone(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::heartbeat::{ALL_ADDRESSES, Bid, Heartbeat, Sender};
+use super::heartbeat::{ALL_ADDRESSES, Bid, Heartbeat, HeartbeatSender};
 use crate::Time;
 
 pub const INTERVAL: Duration = Duration::from_millis(100);
@@ -13,8 +13,8 @@ const PAGES_AN_INTERVAL: usize = 4;
 /// Keeps a change of them all from overrunning the rings.
 const PAGES_A_TICK: usize = 8;
 
-pub struct Pager {
-    sender: Sender,
+pub struct HeartbeatSchedule {
+    sender: HeartbeatSender,
     name: String,
     /// The most bids in one heartbeat.
     page: usize,
@@ -28,8 +28,8 @@ pub struct Pager {
     recent: BTreeSet<IpAddr>,
 }
 
-impl Pager {
-    pub fn new(sender: Sender, name: String, page: usize) -> Self {
+impl HeartbeatSchedule {
+    pub fn new(sender: HeartbeatSender, name: String, page: usize) -> Self {
         Self {
             sender,
             name,

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 
 use sidelane_api::messages::PeerRow;
 use sidelane_engine::Time;
-use sidelane_engine::flowsync::{Link, Replica, Search};
+use sidelane_engine::flowsync::{PeerDiscovery, Replica, SessionId};
 
 #[derive(Clone, PartialEq)]
 pub enum Dial {
     /// The first attempt is under way.
     Connecting,
-    Open(Link),
+    Open(SessionId),
     Down(String),
     /// It took the call, and the connection broke or stalled. So it may well be alive.
     Cut(String),
@@ -19,17 +19,17 @@ pub enum Dial {
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct PeerList {
     pub from_file: Vec<String>,
     pub from_agent: Option<Vec<String>>,
     /// What each listed peer stands for. A name keeps its addresses while it can't be resolved.
     pub resolved: BTreeMap<String, Result<Vec<SocketAddr>, String>>,
     pub dials: BTreeMap<SocketAddr, Dial>,
     /// The connections that peers have made, and where from.
-    pub accepted: BTreeMap<Link, SocketAddr>,
+    pub accepted: BTreeMap<SessionId, SocketAddr>,
 }
 
-impl Roster {
+impl PeerList {
     pub fn listed(&self) -> impl Iterator<Item = &String> {
         self.from_file.iter().chain(self.from_agent.iter().flatten())
     }
@@ -38,17 +38,17 @@ impl Roster {
         self.resolved.values().flatten().flatten().copied()
     }
 
-    pub fn search(&self) -> Search {
+    pub fn discovery(&self) -> PeerDiscovery {
         if self.from_file.is_empty() && self.from_agent.is_none() {
-            Search::Unlisted
+            PeerDiscovery::Unlisted
         } else if self.listed().any(|peer| !self.resolved.contains_key(peer))
             || self.dials.values().any(|dial| *dial == Dial::Connecting)
         {
-            Search::Connecting
+            PeerDiscovery::Connecting
         } else if self.dials.values().any(|dial| matches!(dial, Dial::Cut(_))) {
-            Search::Interrupted
+            PeerDiscovery::Interrupted
         } else {
-            Search::Done
+            PeerDiscovery::Done
         }
     }
 
@@ -63,7 +63,7 @@ impl Roster {
         let mut shown = BTreeSet::new();
         for (address, dial) in &self.dials {
             let row = match dial {
-                Dial::Open(link) if let Some((id, row)) = replica.peer(*link, now) => {
+                Dial::Open(session) if let Some((id, row)) = replica.peer(*session, now) => {
                     shown.insert(id);
                     row
                 }
@@ -73,8 +73,8 @@ impl Roster {
             };
             rows.push(PeerRow { address: address.to_string(), ..row });
         }
-        for (&link, address) in &self.accepted {
-            if let Some((_, row)) = replica.peer(link, now).filter(|(id, _)| shown.insert(*id)) {
+        for (&session, address) in &self.accepted {
+            if let Some((_, row)) = replica.peer(session, now).filter(|(id, _)| shown.insert(*id)) {
                 rows.push(PeerRow { address: address.ip().to_canonical().to_string(), ..row });
             }
         }

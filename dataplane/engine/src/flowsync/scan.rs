@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::ledger::Ledger;
+use super::shadow::Shadow;
 use crate::Time;
 
 /// The slots of one slice, which take a fraction of a millisecond.
@@ -15,25 +15,25 @@ pub type Slice = (usize, Range<usize>);
 /// One time through the tables.
 #[derive(Default)]
 pub struct Lap {
-    ledger: usize,
+    shadow: usize,
     slot: usize,
 }
 
 impl Lap {
-    pub fn next(&mut self, ledgers: &[Ledger]) -> Option<Slice> {
+    pub fn next(&mut self, shadows: &[Shadow]) -> Option<Slice> {
         loop {
-            let end = ledgers.get(self.ledger)?.metas.len();
+            let end = shadows.get(self.shadow)?.metas.len();
             if self.slot < end {
                 let slots = self.slot..end.min(self.slot + SLICE);
                 self.slot = slots.end;
-                return Some((self.ledger, slots));
+                return Some((self.shadow, slots));
             }
-            *self = Self { ledger: self.ledger + 1, slot: 0 };
+            *self = Self { shadow: self.shadow + 1, slot: 0 };
         }
     }
 }
 
-pub enum Step {
+pub enum ScanStep {
     Slice(Slice),
     /// A lap has ended.
     Finished,
@@ -42,51 +42,51 @@ pub enum Step {
 
 /// How fast a round goes.
 #[derive(Clone, Copy)]
-pub struct Pace {
+pub struct ScanPace {
     pub shortest_lap: Duration,
     /// The most that are read. A lap through large tables takes longer, to keep to it.
     pub slots_a_ms: u64,
 }
 
-impl Pace {
+impl ScanPace {
     /// How long a lap is to take.
-    pub fn period(self, ledgers: &[Ledger]) -> Duration {
-        self.shortest_lap.max(Duration::from_millis(slots_of(ledgers) / self.slots_a_ms))
+    pub fn period(self, shadows: &[Shadow]) -> Duration {
+        self.shortest_lap.max(Duration::from_millis(slots_of(shadows) / self.slots_a_ms))
     }
 }
 
-fn slots_of(ledgers: &[Ledger]) -> u64 {
-    ledgers.iter().map(|ledger| ledger.metas.len() as u64).sum()
+fn slots_of(shadows: &[Shadow]) -> u64 {
+    shadows.iter().map(|shadow| shadow.metas.len() as u64).sum()
 }
 
 /// Laps without end, each spread evenly over a period.
 #[derive(Default)]
-pub struct Round {
+pub struct PacedScan {
     lap: Lap,
     /// When the next slice is due, in microseconds of the caller's time.
     due: u64,
 }
 
-impl Round {
-    pub fn next(&mut self, ledgers: &[Ledger], now: Time, pace: Pace) -> Step {
+impl PacedScan {
+    pub fn next(&mut self, shadows: &[Shadow], now: Time, pace: ScanPace) -> ScanStep {
         let micros = now.as_millis() * 1000;
-        let (total, period) = (slots_of(ledgers), pace.period(ledgers).as_micros() as u64);
+        let (total, period) = (slots_of(shadows), pace.period(shadows).as_micros() as u64);
         // Time that was lost is made up for, but no more than one lap of it.
         self.due = self.due.clamp(micros.saturating_sub(period), micros + period);
         if micros < self.due {
-            return Step::NotDue;
+            return ScanStep::NotDue;
         }
-        match self.lap.next(ledgers) {
-            Some((ledger, slots)) => {
+        match self.lap.next(shadows) {
+            Some((shadow, slots)) => {
                 self.due += (period * slots.len() as u64).div_ceil(total);
-                Step::Slice((ledger, slots))
+                ScanStep::Slice((shadow, slots))
             }
             None => {
                 self.lap = Lap::default();
                 if total == 0 {
                     self.due = micros + period;
                 }
-                Step::Finished
+                ScanStep::Finished
             }
         }
     }

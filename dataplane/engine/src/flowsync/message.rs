@@ -1,4 +1,4 @@
-//! What replicas say to each other: frames of a little-endian 32-bit length and a [`Message`] in
+//! What replicas say to each other: frames of a little-endian 32-bit length and a [`SyncMessage`] in
 //! postcard's encoding.
 //!
 //! Replicas of different releases must understand each other, so fields and variants keep their
@@ -9,13 +9,13 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Fault;
+use super::SyncFault;
 use crate::conntrack::{AnyTagged, Association};
 use crate::table::State;
 use crate::wire::transport::Ports;
 
 pub const VERSION: u32 = 1;
-/// The kinds of [`Message`] that this release knows.
+/// The kinds of [`SyncMessage`] that this release knows.
 const KNOWN: u32 = 6;
 /// The age of a record that tells of a flush. A reader that doesn't know it takes it for expired.
 pub const FLUSHED: u32 = u32::MAX;
@@ -23,7 +23,7 @@ const LENGTH: usize = 4;
 const LONGEST: usize = 64 << 20;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Message {
+pub enum SyncMessage {
     /// The first message of both sides, with the versions that the sender can speak.
     Hello {
         oldest: u32,
@@ -33,12 +33,12 @@ pub enum Message {
     },
     /// Asks for a snapshot, and for all changes from now on.
     Want,
-    Records(Batch),
+    Records(RecordBatch),
     /// The snapshot is whole.
     Loaded,
     Heartbeat {
         serial: u64,
-        summary: Summary,
+        summary: TableSummary,
     },
     /// All that came before that heartbeat has been applied.
     Ack {
@@ -47,7 +47,7 @@ pub enum Message {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Summary {
+pub struct TableSummary {
     pub services: u64,
     pub flows: u64,
     pub records: u64,
@@ -56,14 +56,14 @@ pub struct Summary {
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Batch {
-    pub origins: Vec<Origin>,
-    pub records: Vec<Record>,
+pub struct RecordBatch {
+    pub origins: Vec<RecordOrigin>,
+    pub records: Vec<SyncRecord>,
 }
 
 /// What an entry's ids stand for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Origin {
+pub struct RecordOrigin {
     pub service: String,
     pub association_group: Option<String>,
     /// The VIP and IP's number for the protocol, unless the record is of the whole service.
@@ -74,7 +74,7 @@ pub struct Origin {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct SyncRecord {
     /// A position among the batch's origins.
     pub origin: u32,
     #[serde(serialize_with = "RoughState::write", deserialize_with = "RoughState::read")]
@@ -123,7 +123,7 @@ impl RoughState {
     }
 }
 
-impl Batch {
+impl RecordBatch {
     fn exact_states(&self) -> Option<Vec<u8>> {
         let states = self.records.iter().map(|record| record.state);
         let are_needed = states.clone().any(|state| RoughState::of(state).state() != state);
@@ -224,7 +224,7 @@ impl From<Tags> for Association {
     }
 }
 
-impl Message {
+impl SyncMessage {
     pub fn frame(&self) -> Vec<u8> {
         let mut frame = postcard::to_extend(self, vec![0; LENGTH]).expect("a vector can grow");
         if let Self::Records(batch) = self
@@ -251,18 +251,18 @@ impl Decoder {
         self.buffer.extend_from_slice(bytes);
     }
 
-    pub fn pop(&mut self) -> Result<Option<Message>, Fault> {
+    pub fn pop(&mut self) -> Result<Option<SyncMessage>, SyncFault> {
         while let Some((length, rest)) = self.buffer[self.taken..].split_first_chunk() {
             let length = u32::from_le_bytes(*length) as usize;
             if length > LONGEST {
-                return Err(Fault::Garbled);
+                return Err(SyncFault::Garbled);
             }
             let Some(frame) = rest.get(..length) else { break };
             self.taken += LENGTH + length;
-            if postcard::from_bytes::<u32>(frame).or(Err(Fault::Garbled))? < KNOWN {
+            if postcard::from_bytes::<u32>(frame).or(Err(SyncFault::Garbled))? < KNOWN {
                 let (mut message, rest) =
-                    postcard::take_from_bytes(frame).or(Err(Fault::Garbled))?;
-                if let Message::Records(batch) = &mut message {
+                    postcard::take_from_bytes(frame).or(Err(SyncFault::Garbled))?;
+                if let SyncMessage::Records(batch) = &mut message {
                     batch.take_exact_states(rest);
                 }
                 return Ok(Some(message));
@@ -276,11 +276,11 @@ impl Decoder {
 mod tests {
     use super::*;
 
-    fn hex(message: &Message) -> String {
+    fn hex(message: &SyncMessage) -> String {
         message.frame().iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
-    fn samples() -> [(Message, &'static str); 6] {
+    fn samples() -> [(SyncMessage, &'static str); 6] {
         let client = Source { address: [10, 0, 0, 9].into(), ports: (5, 80) };
         let source = Source { address: [10, 1, 0, 2].into(), ports: (6, 81) };
         let tags = Tags { client: 1, server: 2, association: 3 };
@@ -294,25 +294,26 @@ mod tests {
             Body::LegReply { source, client, association: 3 },
             Body::Affinity { client: client.address },
         ];
-        let origin = Origin {
+        let origin = RecordOrigin {
             service: "s".into(),
             association_group: Some("g".into()),
             frontend: Some(([192, 0, 2, 1].into(), 6)),
             backend: "b".into(),
             target: None,
         };
-        let record = |body| Record { origin: 0, state: State::Confirmed, age: 7, version: 9, body };
-        let batch = Batch { origins: vec![origin], records: bodies.map(record).into() };
+        let record =
+            |body| SyncRecord { origin: 0, state: State::Confirmed, age: 7, version: 9, body };
+        let batch = RecordBatch { origins: vec![origin], records: bodies.map(record).into() };
         let summary =
-            Summary { services: 1, flows: 2, records: 3, addresses: vec![source.address] };
+            TableSummary { services: 1, flows: 2, records: 3, addresses: vec![source.address] };
         [
             (
-                Message::Hello { oldest: 1, newest: 1, replica: 7, clock: 300 },
+                SyncMessage::Hello { oldest: 1, newest: 1, replica: 7, clock: 300 },
                 "0600000000010107ac02",
             ),
-            (Message::Want, "0100000001"),
+            (SyncMessage::Want, "0100000001"),
             (
-                Message::Records(batch),
+                SyncMessage::Records(batch),
                 "8a00000002 01 0173 010167 0100c000020106 0162 00 08 \
                  00030709 00 000a0000090550 \
                  00030709 01 000a0000090550 000a0100020651 \
@@ -323,9 +324,9 @@ mod tests {
                  00030709 06 000a0100020651 000a0000090550 03 \
                  00030709 07 000a000009",
             ),
-            (Message::Loaded, "0100000003"),
-            (Message::Heartbeat { serial: 4, summary }, "0b000000040401020301000a010002"),
-            (Message::Ack { serial: 4 }, "020000000504"),
+            (SyncMessage::Loaded, "0100000003"),
+            (SyncMessage::Heartbeat { serial: 4, summary }, "0b000000040401020301000a010002"),
+            (SyncMessage::Ack { serial: 4 }, "020000000504"),
         ]
     }
 
@@ -339,9 +340,12 @@ mod tests {
     #[test]
     fn every_state_arrives_and_one_that_version_1_lacks_has_a_near_one() {
         let body = Body::Affinity { client: [10, 0, 0, 9].into() };
-        let record = |state| Record { origin: 0, state, age: 0, version: 0, body };
+        let record = |state| SyncRecord { origin: 0, state, age: 0, version: 0, body };
         let batch = |states: [State; 8]| {
-            Message::Records(Batch { origins: Vec::new(), records: states.map(record).into() })
+            SyncMessage::Records(RecordBatch {
+                origins: Vec::new(),
+                records: states.map(record).into(),
+            })
         };
         let (frame, mut decoder) = (batch(State::ALL).frame(), Decoder::default());
         decoder.push(&frame);

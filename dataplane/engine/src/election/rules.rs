@@ -18,9 +18,9 @@ use std::time::Duration;
 
 use sidelane_api::config::Mac;
 
-use super::heartbeat::{Bid, Heartbeat, Sender};
-use super::pager::Pager;
-use super::roster::{Departure, Roster, SILENCE};
+use super::heartbeat::{Bid, Heartbeat, HeartbeatSender};
+use super::liveness::{Departure, Liveness, SILENCE};
+use super::schedule::HeartbeatSchedule;
 use crate::Time;
 use crate::address::family;
 
@@ -37,7 +37,7 @@ const MERITLESS: u8 = 2;
 
 /// An address that this replica is configured to serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Offer {
+pub struct AddressOffer {
     pub purpose: Purpose,
     /// How well the services behind it can be served from here, up to 126.
     pub merit: u8,
@@ -54,7 +54,7 @@ pub enum Purpose {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum Eligibility {
     Able,
     /// It takes nothing, and keeps what it has only until another takes it.
     Yielding,
@@ -98,9 +98,9 @@ pub enum Action {
 
 /// One address: this replica's bid for it, the others' bids, and what has come of them.
 pub struct Seat {
-    pub offer: Offer,
+    pub offer: AddressOffer,
     pub tenure: Tenure,
-    pub rivals: Vec<(Sender, Bid)>,
+    pub rivals: Vec<(HeartbeatSender, Bid)>,
     bid: Bid,
     listens_until: Time,
     is_listening: bool,
@@ -117,7 +117,7 @@ impl Seat {
     }
 
     /// Whether another replica would take the address if this one were gone.
-    pub fn has_heir(&self) -> bool {
+    pub fn has_standby(&self) -> bool {
         self.rivals.iter().any(|(_, bid)| bid.rank > 0)
     }
 
@@ -137,7 +137,7 @@ impl Seat {
     }
 
     /// Sets or withdraws a rival's bid, and tells whether that changed it.
-    fn set_rival(&mut self, sender: Sender, bid: Option<Bid>) -> bool {
+    fn set_rival(&mut self, sender: HeartbeatSender, bid: Option<Bid>) -> bool {
         let at = self.rivals.iter().position(|&(rival, _)| rival == sender);
         let before = at.map(|at| self.rivals.swap_remove(at).1);
         self.rivals.extend(bid.map(|bid| (sender, bid)));
@@ -148,8 +148,8 @@ impl Seat {
 }
 
 pub struct Election {
-    own: Sender,
-    condition: Condition,
+    own: HeartbeatSender,
+    condition: Eligibility,
     is_behind: bool,
     /// Until when it is too early to say which replicas there are.
     listens_until: Option<Time>,
@@ -160,17 +160,17 @@ pub struct Election {
     /// The seats that must be thought over, now and later.
     unsettled: BTreeSet<IpAddr>,
     wakeups: BTreeSet<(Time, IpAddr)>,
-    roster: Roster,
-    pager: Pager,
+    liveness: Liveness,
+    schedule: HeartbeatSchedule,
     next_refresh: Option<Time>,
 }
 
 impl Election {
     /// A heartbeat will have at most `page` bids.
-    pub fn new(own: Sender, name: String, page: usize) -> Self {
+    pub fn new(own: HeartbeatSender, name: String, page: usize) -> Self {
         Self {
             own,
-            condition: Condition::Able,
+            condition: Eligibility::Able,
             is_behind: false,
             listens_until: None,
             seats: BTreeMap::new(),
@@ -178,8 +178,8 @@ impl Election {
             translates: [false; 2],
             unsettled: BTreeSet::new(),
             wakeups: BTreeSet::new(),
-            roster: Roster::default(),
-            pager: Pager::new(own, name, page),
+            liveness: Liveness::default(),
+            schedule: HeartbeatSchedule::new(own, name, page),
             next_refresh: None,
         }
     }
@@ -192,18 +192,18 @@ impl Election {
         self.nat_sources.iter().map(|address| (*address, &self.seats[address]))
     }
 
-    pub fn name_of(&self, peer: Sender) -> &str {
-        self.roster.name_of(peer)
+    pub fn name_of(&self, peer: HeartbeatSender) -> &str {
+        self.liveness.name_of(peer)
     }
 
     pub fn has_peers(&self) -> bool {
-        self.roster.has_live_peers()
+        self.liveness.has_live_peers()
     }
 
     /// Replaces all offers.
-    pub fn offer(&mut self, offers: &BTreeMap<IpAddr, Offer>, now: Time) {
+    pub fn offer(&mut self, offers: &BTreeMap<IpAddr, AddressOffer>, now: Time) {
         for (address, _) in self.seats.extract_if(.., |address, _| !offers.contains_key(address)) {
-            self.pager.changed(address);
+            self.schedule.changed(address);
         }
         for (&address, &offer) in offers {
             if let Some(seat) = self.seats.get_mut(&address) {
@@ -217,7 +217,7 @@ impl Election {
                 tenure: Tenure::None,
                 rivals: Vec::new(),
                 // If it had the address before, it must not seem to be in the same term still.
-                bid: Bid { term: self.pager.sequence() as u8, ..Bid::default() },
+                bid: Bid { term: self.schedule.sequence() as u8, ..Bid::default() },
                 listens_until: now + LISTENING,
                 is_listening: true,
                 is_disturbed: false,
@@ -227,7 +227,7 @@ impl Election {
             self.wakeups.insert((seat.listens_until, address));
             self.seats.insert(address, seat);
             self.unsettled.insert(address);
-            self.pager.changed(address);
+            self.schedule.changed(address);
         }
         let sources = offers.iter().filter(|(_, offer)| offer.purpose == Purpose::NatSource);
         self.nat_sources = sources.map(|(&address, _)| address).collect();
@@ -236,14 +236,14 @@ impl Election {
         self.unsettled.extend(offers.keys().next());
     }
 
-    pub fn set_condition(&mut self, condition: Condition, now: Time) {
+    pub fn set_condition(&mut self, condition: Eligibility, now: Time) {
         if std::mem::replace(&mut self.condition, condition) == condition {
             return;
         }
         for (&address, seat) in &mut self.seats {
             self.unsettled.insert(address);
             // It may have missed heartbeats, so it listens again before it takes anything.
-            if condition == Condition::Able {
+            if condition == Eligibility::Able {
                 seat.listens_until = now + LISTENING;
                 self.wakeups.insert((seat.listens_until, address));
             }
@@ -267,12 +267,12 @@ impl Election {
             seat.listens_until = now + LISTENING;
             self.wakeups.insert((seat.listens_until, address));
             self.unsettled.insert(address);
-            self.pager.changed(address);
+            self.schedule.changed(address);
         }
     }
 
     /// The replicas that are heard and have all flows, or `None` if it is too early to say.
-    pub fn current_rivals(&self, now: Time) -> Option<impl Iterator<Item = Sender>> {
+    pub fn current_rivals(&self, now: Time) -> Option<impl Iterator<Item = HeartbeatSender>> {
         let bids = self.seats.values().flat_map(|seat| &seat.rivals);
         let current = bids.filter(|(_, bid)| bid.rank > 0 && !bid.is_behind);
         self.listens_until
@@ -301,10 +301,10 @@ impl Election {
     /// Takes in a heartbeat, and tells whether its sender is a peer that wasn't heard before.
     pub fn hear(&mut self, heartbeat: &Heartbeat, now: Time) -> bool {
         let sender = heartbeat.sender;
-        if sender == self.own || self.condition == Condition::LinkDown {
+        if sender == self.own || self.condition == Eligibility::LinkDown {
             return false;
         }
-        let Some(is_new) = self.roster.admit(heartbeat, self.concerns(heartbeat), now) else {
+        let Some(is_new) = self.liveness.admit(heartbeat, self.concerns(heartbeat), now) else {
             return false;
         };
         self.start_refreshing(now);
@@ -314,7 +314,7 @@ impl Election {
             if seat.set_rival(sender, bid) {
                 self.unsettled.insert(address);
                 // It may not know our bid, and shouldn't have to wait for that page's turn.
-                self.pager.answer(address);
+                self.schedule.answer(address);
             }
         }
         is_new
@@ -323,12 +323,12 @@ impl Election {
     /// Notes a replica whose heartbeats can't be believed, and tells whether it is a new one. It
     /// holds whatever it has, so when it falls silent everything is announced again.
     pub fn hear_stranger(&mut self, mac: Mac, now: Time) -> bool {
-        self.roster.admit_stranger(mac, now)
+        self.liveness.admit_stranger(mac, now)
     }
 
     /// Call it every few milliseconds.
     pub fn tick(&mut self, now: Time, act: &mut impl FnMut(Action)) {
-        for departure in self.roster.departures(now) {
+        for departure in self.liveness.departures(now) {
             match departure {
                 Departure::Stranger => self.announce_again(),
                 Departure::Peer(sender) => {
@@ -350,8 +350,9 @@ impl Election {
         if !self.unsettled.is_empty() {
             self.settle_all(now, act);
         }
-        if self.condition != Condition::LinkDown {
-            self.pager.tick(&self.seats, |seat| seat.bid, now, &mut |page| act(Action::Send(page)));
+        if self.condition != Eligibility::LinkDown {
+            self.schedule
+                .tick(&self.seats, |seat| seat.bid, now, &mut |page| act(Action::Send(page)));
         }
     }
 
@@ -397,10 +398,10 @@ impl Election {
         act: &mut impl FnMut(Action),
     ) {
         let Some(seat) = self.seats.get_mut(&address) else { return };
-        let Offer { purpose, merit, is_tied } = seat.offer;
+        let AddressOffer { purpose, merit, is_tied } = seat.offer;
         // Merit counts double, so that the lack of a NAT address only decides between equals.
         let rank = match purpose {
-            _ if self.condition != Condition::Able => 0,
+            _ if self.condition != Eligibility::Able => 0,
             Purpose::NatSource if !is_tied => FAVOURITE - u8::from(!is_favourite),
             Purpose::FullNatVip if !is_tied && !self.translates[family(address)] => 2 * merit + 1,
             _ => 2 * merit + 2,
@@ -412,7 +413,7 @@ impl Election {
             seat.rivals.iter().filter(|(rival, it)| it.strength(*rival, address) > own);
         seat.is_listening = now < seat.listens_until;
         bid.holds = if bid.holds {
-            self.condition != Condition::LinkDown && !stronger.any(|(_, rival)| rival.holds)
+            self.condition != Eligibility::LinkDown && !stronger.any(|(_, rival)| rival.holds)
         } else {
             rank > 0 && !seat.is_listening && stronger.next().is_none()
         };
@@ -420,12 +421,12 @@ impl Election {
         let takes = bid.holds && !seat.bid.holds;
         bid.term = bid.term.wrapping_add(takes.into());
         if std::mem::replace(&mut seat.bid, bid) != bid {
-            self.pager.changed(address);
+            self.schedule.changed(address);
         }
 
         // One that was deaf for a while has lost its rivals, which may well be there.
         let is_alone =
-            seat.rivals.is_empty() && (!self.is_behind || self.roster.has_never_had_peers());
+            seat.rivals.is_empty() && (!self.is_behind || self.liveness.has_never_had_peers());
         let to = match bid.holds {
             true if seat.rivals.iter().any(|(_, rival)| rival.holds) => Tenure::Contested,
             true => Tenure::Sole,

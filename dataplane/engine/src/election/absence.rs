@@ -6,19 +6,19 @@ use std::time::Duration;
 use sidelane_api::config::{Bgp, BgpPeer};
 
 use crate::Time;
-use crate::peers::{PAUSE, Progress, Request, SyncState};
+use crate::peers::{PAUSE, Progress, ReloadRequest, SyncState};
 
 #[derive(Default)]
-pub struct Attendance {
+pub struct AbsenceWatch {
     /// When it was last able to take traffic, if it ever was.
     present: Option<Time>,
     has_been_unfit: bool,
     /// The last request for flows, and the last after an absence that the routers may have noticed.
-    request: Request,
-    request_for_routes: Request,
+    request: ReloadRequest,
+    request_for_routes: ReloadRequest,
 }
 
-impl Attendance {
+impl AbsenceWatch {
     /// Call it at every tick. At the end of an absence, it returns the length of that.
     pub fn mark(
         &mut self,
@@ -40,7 +40,7 @@ impl Attendance {
         if was_unfit || bgp.is_some_and(|bgp| may_end_a_session(absence, bgp)) {
             self.request_for_routes = self.request;
         }
-        (self.request != Request::default()).then_some(absence)
+        (self.request != ReloadRequest::default()).then_some(absence)
     }
 
     pub fn progress(&self, sync_state: &SyncState) -> Progress {

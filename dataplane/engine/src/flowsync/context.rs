@@ -3,13 +3,13 @@
 
 use sidelane_api::config::Protocol;
 
-use super::clock::Clock;
+use super::clock::VersionClock;
 use super::kinds::{self, REPORTED, SEARCHED};
-use super::ledger::{Ledger, Note};
-use super::names::{Directory, Parcel, Subject};
-use super::round::Slice;
-use super::waiting::Waiting;
-use super::wire::{FLUSHED, Record};
+use super::message::{FLUSHED, SyncRecord};
+use super::names::{BatchWriter, EntrySubject, ServicesByName};
+use super::pending::PendingImports;
+use super::scan::Slice;
+use super::shadow::{PeerView, Shadow};
 use crate::address::family;
 use crate::conntrack::RecordKind;
 use crate::peers::SyncState;
@@ -31,14 +31,14 @@ enum Due {
 }
 
 /// What replication keeps from one snapshot of the configuration to the next.
-pub struct Books {
+pub struct LocalState {
     /// Those of [`REPORTED`], then those of [`SEARCHED`].
-    pub ledgers: Vec<Ledger>,
-    pub clock: Clock,
-    pub directory: Directory,
-    /// Of the snapshot that `directory` describes.
+    pub shadows: Vec<Shadow>,
+    pub clock: VersionClock,
+    pub names: ServicesByName,
+    /// Of the snapshot that `names` describes.
     pub generation: u64,
-    pub waiting: Waiting,
+    pub pending: PendingImports,
     /// Traffic is about to move, so young flows are told too.
     pub is_hurried: bool,
     /// This replica has been away. What it decides before it has heard from its peers, as for the
@@ -58,14 +58,14 @@ pub struct Books {
     found: Vec<usize>,
 }
 
-impl Books {
-    pub fn new(clock: Clock) -> Self {
+impl LocalState {
+    pub fn new(clock: VersionClock) -> Self {
         Self {
-            ledgers: REPORTED.into_iter().chain(SEARCHED).map(Ledger::new).collect(),
+            shadows: REPORTED.into_iter().chain(SEARCHED).map(Shadow::new).collect(),
             clock,
-            directory: Directory::default(),
+            names: ServicesByName::default(),
             generation: 0,
-            waiting: Waiting::default(),
+            pending: PendingImports::default(),
             is_hurried: false,
             is_uninformed: false,
             allowance: 0,
@@ -78,67 +78,67 @@ impl Books {
     }
 
     pub fn position(&self, kind: RecordKind) -> usize {
-        self.ledgers.iter().position(|ledger| ledger.kind == kind).expect("the kind is replicated")
+        self.shadows.iter().position(|shadow| shadow.kind == kind).expect("the kind is replicated")
     }
 
     pub fn has_sctp(&self) -> bool {
-        !self.ledgers[self.position(RecordKind::Tags)].metas.is_empty()
+        !self.shadows[self.position(RecordKind::Tags)].metas.is_empty()
     }
 }
 
 /// A live entry.
-pub struct Sighting<'a> {
-    pub ledger: usize,
+pub struct LiveEntry<'a> {
+    pub shadow: usize,
     pub slot: usize,
     pub meta: Meta,
     pub cells: Cells,
-    pub subject: Subject<'a>,
-    pub note: Note,
+    pub subject: EntrySubject<'a>,
+    pub view: PeerView,
 }
 
 /// The books, and the snapshot that gives their ids a meaning, for the length of one call.
-pub struct Desk<'a> {
+pub struct SyncContext<'a> {
     pub cx: Context<'a>,
     pub sync_state: &'a SyncState,
-    pub books: &'a mut Books,
+    pub local: &'a mut LocalState,
     /// For all peers.
-    pub news: Parcel,
+    pub news: BatchWriter,
 }
 
-impl<'a> Desk<'a> {
-    pub fn new(cx: Context<'a>, sync_state: &'a SyncState, books: &'a mut Books) -> Self {
-        let mut desk = Self { cx, sync_state, books, news: Parcel::default() };
-        if desk.books.generation != desk.cx.tables.generation {
-            desk.follow_change();
+impl<'a> SyncContext<'a> {
+    pub fn new(cx: Context<'a>, sync_state: &'a SyncState, local: &'a mut LocalState) -> Self {
+        let mut sync = Self { cx, sync_state, local, news: BatchWriter::default() };
+        if sync.local.generation != sync.cx.tables.generation {
+            sync.follow_change();
         }
-        desk
+        sync
     }
 
     fn follow_change(&mut self) {
-        let (tables, books) = (self.cx.tables, &mut *self.books);
-        (books.generation, books.directory) = (tables.generation, Directory::new(tables));
+        let (tables, local) = (self.cx.tables, &mut *self.local);
+        (local.generation, local.names) = (tables.generation, ServicesByName::new(tables));
         for service in tables.services.iter().flatten() {
             for frontend in &service.frontends {
                 let family = family(frontend.vip);
                 let mut needed = RecordKind::tracking(family, frontend.protocol, frontend.mode);
                 needed.retain(|_| service.config.tracking());
                 needed.extend(service.config.affinity.map(|_| RecordKind::Affinity(family)));
-                for ledger in books.ledgers.iter_mut().filter(|each| needed.contains(&each.kind)) {
-                    ledger.activate(kinds::table(self.cx.records, ledger.kind).count());
+                for shadow in local.shadows.iter_mut().filter(|each| needed.contains(&each.kind)) {
+                    shadow.activate(kinds::table(self.cx.records, shadow.kind).count());
                 }
             }
         }
-        self.import_waiting();
+        self.import_pending();
     }
 
     /// Looks at what workers have pointed out. Returns whether there is more.
     pub fn follow_hints(&mut self) -> bool {
         for _ in 0..HINTS {
             let Some((kind, hash)) = self.cx.send_queue.next_hint() else { return false };
-            let (ledger, table) = (self.books.position(kind), kinds::table(self.cx.records, kind));
+            let (shadow, table) = (self.local.position(kind), kinds::table(self.cx.records, kind));
             // A worker may have a newer snapshot, which is the first to need this table.
-            self.books.ledgers[ledger].activate(table.count());
-            table.reach(hash).into_iter().for_each(|slots| self.search((ledger, slots)));
+            self.local.shadows[shadow].activate(table.count());
+            table.reach(hash).into_iter().for_each(|slots| self.search((shadow, slots)));
         }
         true
     }
@@ -150,9 +150,9 @@ impl<'a> Desk<'a> {
             if let Some((subject, _)) = kinds::subject(&self.cx, kind, meta)
                 && let Some(body) = kinds::body(self.cx.records, kind, &subject, &cells)
             {
-                let version = self.books.clock.read(self.cx.now);
+                let version = self.local.clock.read(self.cx.now);
                 let record =
-                    Record { origin: 0, state: State::Closed, age: FLUSHED, version, body };
+                    SyncRecord { origin: 0, state: State::Closed, age: FLUSHED, version, body };
                 self.news.add(&subject, record);
             }
         }
@@ -170,103 +170,107 @@ impl<'a> Desk<'a> {
     }
 
     /// Looks at all entries, and gives those that peers know of to `each`.
-    pub fn survey(&mut self, slice: Slice, mut each: impl FnMut(&Self, &Sighting<'a>, Record)) {
-        self.go_through(slice, false, |desk, sighting| {
-            if let Some(record) = desk.record(sighting).filter(|_| sighting.note.is_told) {
-                each(desk, sighting, record);
+    pub fn survey(
+        &mut self,
+        slice: Slice,
+        mut each: impl FnMut(&Self, &LiveEntry<'a>, SyncRecord),
+    ) {
+        self.go_through(slice, false, |sync, live| {
+            if let Some(record) = sync.record(live).filter(|_| live.view.is_told) {
+                each(sync, live, record);
             }
         });
     }
 
     fn go_through(
         &mut self,
-        (ledger, slots): Slice,
+        (shadow, slots): Slice,
         only_changed: bool,
-        mut each: impl FnMut(&Self, &Sighting<'a>),
+        mut each: impl FnMut(&Self, &LiveEntry<'a>),
     ) {
-        let mut found = std::mem::take(&mut self.books.found);
-        let Ledger { kind, metas, .. } = &self.books.ledgers[ledger];
+        let mut found = std::mem::take(&mut self.local.found);
+        let Shadow { kind, metas, .. } = &self.local.shadows[shadow];
         kinds::table(self.cx.records, *kind).visit(
             slots,
             only_changed.then_some(metas),
             &mut found,
         );
         for &slot in &found {
-            if let Some(sighting) = self.look(ledger, slot) {
-                each(self, &sighting);
+            if let Some(live) = self.look(shadow, slot) {
+                each(self, &live);
             }
         }
-        self.books.found = found;
+        self.local.found = found;
     }
 
     /// Reads a slot, brings the ledger up to date with it, and tells the peers if that is due.
-    pub fn look(&mut self, ledger: usize, slot: usize) -> Option<Sighting<'a>> {
-        let (kind, second) = (self.books.ledgers[ledger].kind, self.cx.second);
+    pub fn look(&mut self, shadow: usize, slot: usize) -> Option<LiveEntry<'a>> {
+        let (kind, second) = (self.local.shadows[shadow].kind, self.cx.second);
         let (meta, cells) = kinds::table(self.cx.records, kind).read(slot)?;
         let (subject, timeout) = kinds::subject(&self.cx, kind, meta)?;
-        let (before, mut note) = self.books.ledgers[ledger].get(slot);
+        let (before, mut view) = self.local.shadows[shadow].get(slot);
         let was_reopened = before.state().is_closing() && !meta.state().is_closing();
         if !before.is_same_entry(meta) || was_reopened {
-            let version = self.books.clock.after(note.version, meta.age(second), self.cx.now);
-            note = Note { version, ..Note::default() };
+            let version = self.local.clock.after(view.version, meta.age(second), self.cx.now);
+            view = PeerView { version, ..PeerView::default() };
         }
-        note.is_used |= meta != before;
+        view.is_used |= meta != before;
 
-        let due = if note.is_told {
+        let due = if view.is_told {
             let is_decision = (before.backend(), before.state()) != (meta.backend(), meta.state());
-            let patience = if timeout < self.books.brief_seconds { 0 } else { timeout / 3 };
-            let is_copy_stale = note.age(second) > meta.age(second).max(patience);
+            let patience = if timeout < self.local.brief_seconds { 0 } else { timeout / 3 };
+            let is_copy_stale = view.age(second) > meta.age(second).max(patience);
             if is_decision || is_copy_stale { Due::Now } else { Due::No }
         } else {
-            self.first_telling(kind, &subject, meta, note)
+            self.first_telling(kind, &subject, meta, view)
         };
-        let mut sighting = Sighting { ledger, slot, meta, cells, subject, note };
+        let mut live = LiveEntry { shadow, slot, meta, cells, subject, view };
         match due {
-            Due::Now => self.tell(&mut sighting),
+            Due::Now => self.tell(&mut live),
             Due::No if meta == before => {}
-            Due::No => self.books.ledgers[ledger].set(slot, meta, note),
+            Due::No => self.local.shadows[shadow].set(slot, meta, view),
             // With a stamp that it doesn't have, the entry turns up in the next search again.
             Due::Later => {
                 let unlike = meta.restamped(meta.state(), second.wrapping_add(2));
-                self.books.ledgers[ledger].set(slot, unlike, note);
+                self.local.shadows[shadow].set(slot, unlike, view);
             }
         }
-        Some(sighting)
+        Some(live)
     }
 
     /// When a flow that peers don't know of is to be told. It takes its share of the allowance.
     fn first_telling(
         &mut self,
         kind: RecordKind,
-        subject: &Subject,
+        subject: &EntrySubject,
         meta: Meta,
-        note: Note,
+        view: PeerView,
     ) -> Due {
-        let books = &mut *self.books;
+        let local = &mut *self.local;
         let protocol = subject.frontend.map(|frontend| frontend.protocol);
         let is_connection = matches!(protocol, Some(Protocol::Tcp | Protocol::Sctp));
-        let is_young = books.clock.read(self.cx.now) < note.version + YOUTH_MS;
+        let is_young = local.clock.read(self.cx.now) < view.version + YOUTH_MS;
         let sees_answers = subject.frontend.is_some_and(|frontend| frontend.lifetime.sees_answers);
         let may_have_ended =
             meta.state() == State::Reset || meta.state().is_closing() && !sees_answers;
         let silence = u64::from(meta.age(self.cx.second)) * 1000;
-        let has_lasted = books.clock.read(self.cx.now) > note.version + silence + 2 * YOUTH_MS;
+        let has_lasted = local.clock.read(self.cx.now) > view.version + silence + 2 * YOUTH_MS;
         match meta.state() {
             // A handshake that has gone through here is no packet from the queue.
-            state if books.is_uninformed && !(state == State::Confirmed && is_connection) => {
+            state if local.is_uninformed && !(state == State::Confirmed && is_connection) => {
                 Due::Later
             }
             _ if REPORTED.contains(&kind) => Due::Now,
             State::Closed => Due::No,
             // Most such connections have ended. One that hasn't goes on sending.
             _ if may_have_ended && !has_lasted => Due::No,
-            State::New | State::Opening if protocol == Some(Protocol::Tcp) && !books.is_hurried => {
+            State::New | State::Opening if protocol == Some(Protocol::Tcp) && !local.is_hurried => {
                 Due::No
             }
-            _ if is_young && protocol.is_some() && !books.is_hurried => Due::Later,
-            State::New | State::Opening if books.allowance == 0 => Due::Later,
+            _ if is_young && protocol.is_some() && !local.is_hurried => Due::Later,
+            State::New | State::Opening if local.allowance == 0 => Due::Later,
             State::New | State::Opening => {
-                books.allowance -= 1;
+                local.allowance -= 1;
                 Due::Now
             }
             _ => Due::Now,
@@ -274,28 +278,28 @@ impl<'a> Desk<'a> {
     }
 
     /// Gives the entry a new version, and sends it to all peers.
-    pub fn tell(&mut self, sighting: &mut Sighting) {
-        let (now, second, note) = (self.cx.now, self.cx.second, &mut sighting.note);
-        let age = sighting.meta.age(second);
-        note.version = self.books.clock.after(note.version, age, now);
-        (note.stamp, note.is_told) = (second.wrapping_sub(age.into()), true);
-        self.books.ledgers[sighting.ledger].set(sighting.slot, sighting.meta, *note);
-        if let Some(record) = self.record(sighting) {
-            self.news.add(&sighting.subject, record);
+    pub fn tell(&mut self, live: &mut LiveEntry) {
+        let (now, second, view) = (self.cx.now, self.cx.second, &mut live.view);
+        let age = live.meta.age(second);
+        view.version = self.local.clock.after(view.version, age, now);
+        (view.stamp, view.is_told) = (second.wrapping_sub(age.into()), true);
+        self.local.shadows[live.shadow].set(live.slot, live.meta, *view);
+        if let Some(record) = self.record(live) {
+            self.news.add(&live.subject, record);
         }
     }
 
-    pub fn record(&self, sighting: &Sighting) -> Option<Record> {
-        let Sighting { ledger, meta, cells, subject, note, .. } = sighting;
-        let body = kinds::body(self.cx.records, self.books.ledgers[*ledger].kind, subject, cells)?;
+    pub fn record(&self, live: &LiveEntry) -> Option<SyncRecord> {
+        let LiveEntry { shadow, meta, cells, subject, view, .. } = live;
+        let body = kinds::body(self.cx.records, self.local.shadows[*shadow].kind, subject, cells)?;
         let age = meta.age(self.cx.second);
-        Some(Record { origin: 0, state: meta.state(), age, version: note.version, body })
+        Some(SyncRecord { origin: 0, state: meta.state(), age, version: view.version, body })
     }
 
-    pub fn remove(&self, sighting: &Sighting) {
-        let kind = self.books.ledgers[sighting.ledger].kind;
-        if kinds::table(self.cx.records, kind).remove(sighting.slot, sighting.meta) {
-            self.cx.count(kind.lists_connections().then_some(sighting.meta), None);
+    pub fn remove(&self, live: &LiveEntry) {
+        let kind = self.local.shadows[live.shadow].kind;
+        if kinds::table(self.cx.records, kind).remove(live.slot, live.meta) {
+            self.cx.count(kind.lists_connections().then_some(live.meta), None);
             self.cx.enter_changes();
         }
     }
