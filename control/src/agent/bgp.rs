@@ -1,6 +1,7 @@
 //! Fits a ServiceNetwork's BGP to one balancer.
 
 use sidelane_api::config::{Announce, Network};
+use sidelane_api::key;
 use sidelane_api::validate;
 
 use crate::model::{Notice, Reason};
@@ -10,16 +11,15 @@ use crate::model::{Notice, Reason};
 pub fn fit(network: &mut Network, others: &[Network]) -> Option<Notice> {
     network.bgp.as_ref()?;
     let mut speakers: Vec<_> = others.iter().filter(|other| other.bgp.is_some()).cloned().collect();
-    let (own_key, mut first) = (format!("networks[{}].", speakers.len()), None);
+    let (own, mut first) = (speakers.len(), None);
     while network.bgp.is_some() {
         speakers.push(network.clone());
         let Some(problem) = validate::networks(&speakers).into_iter().next() else { break };
         speakers.pop();
-        let key = problem.key.strip_prefix(&own_key).and_then(|key| key.strip_prefix("bgp.peers["));
-        let peer = key.and_then(|key| key.split_once(']')?.0.parse::<usize>().ok());
+        let peer = problem.key.item_of(key!(networks[own].bgp.peers));
         let name = &network.name;
         let effect = match (peer, &mut network.bgp) {
-            (Some(peer), Some(bgp)) if bgp.peers.len() > 1 => {
+            (Some((peer, _)), Some(bgp)) if bgp.peers.len() > 1 => {
                 bgp.peers.remove(peer);
                 format!("a BGP peer of ServiceNetwork {name} is left out")
             }

@@ -1,6 +1,7 @@
 //! The dataplane's ports, and which networks fit on them.
 
 use sidelane_api::config::Network;
+use sidelane_api::key;
 use sidelane_api::messages::PortRow;
 use sidelane_api::validate::{self, Problem};
 
@@ -27,7 +28,7 @@ impl Ports {
         let rivals = others.iter().filter(|other| other.vlan == network.vlan);
         let together: Vec<_> = rivals.chain([network]).cloned().collect();
         if let Some(problem) = validate::attachments(&names, &together).pop() {
-            let remedy = if problem.key.ends_with(".port") {
+            let remedy = if problem.key.ends_with(key!(port)) {
                 let (name, ports) = (&network.name, names.join(" or "));
                 format!("give its agent --port {name}=PORT, where PORT is {ports}")
             } else {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sidelane_api::config::{Network, Service};
+use sidelane_api::key;
 use sidelane_api::messages::{ClientChanges, ServiceChanges};
 use sidelane_api::validate;
 
@@ -236,8 +237,8 @@ impl Table {
             let all = self.services.values().chain(waiting.iter().map(|(_, service)| service));
             let problems = validate::conflicts(&self.networks, all);
             let later = problems.iter().filter_map(|problem| {
-                let (position, _) = problem.key.strip_prefix("services[")?.split_once(']')?;
-                Some((position.parse::<usize>().ok()?.checked_sub(self.services.len())?, problem))
+                let (position, _) = problem.key.item_of(key!(services))?;
+                Some((position.checked_sub(self.services.len())?, problem))
             });
             let Some((position, problem)) = later.min_by_key(|(position, _)| *position) else {
                 break;

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::{io, thread};
 
+use sidelane_api::key;
 use sidelane_api::validate::Problem;
 
 use super::sys;
@@ -27,7 +28,7 @@ impl Cores {
     ) -> Result<Self, Problem> {
         if let Some(index) = wanted.iter().position(|core| !allowed.contains(core)) {
             return Err(Problem::new(
-                format_args!("cores[{index}]"),
+                key!(cores[index]),
                 format_args!("this process may not use core {}", wanted[index]),
                 format_args!("choose among {}, or leave `cores` out", list(allowed)),
             ));
@@ -93,6 +94,9 @@ mod tests {
 
     #[test]
     fn a_core_outside_the_mask_is_refused() {
-        assert_eq!(Cores::choose(&[2, 0], &[2, 3], 2, &[]).unwrap_err().key, "cores[1]");
+        assert_eq!(
+            Cores::choose(&[2, 0], &[2, 3], 2, &[]).unwrap_err().key.to_string(),
+            "cores[1]"
+        );
     }
 }

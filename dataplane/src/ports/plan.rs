@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use sidelane_api::config::{Config, Mac, Network, Port};
+use sidelane_api::key;
 use sidelane_api::validate::Problem;
 
 use super::device::{Device, Kind, MEMIF_ARGUMENTS};
@@ -46,18 +47,18 @@ pub fn near_cpus(config: &Config) -> Vec<u32> {
 impl Plan {
     pub fn new(config: &Config, index: usize, workers: u16) -> Result<Self, Problem> {
         let port = &config.ports[index];
-        let key = |field| format!("ports[{index}].{field}");
-        let of_device = |problem: Problem| problem.under(key("device"));
+        let of_device = |problem: Problem| problem.under(key!(ports[index].device));
         let mut device = Device::parse(&variable::expand(&port.device).map_err(of_device)?, index);
         check_arguments(&device).map_err(of_device)?;
         let kernel = device.interface().map(open_interface).transpose().map_err(of_device)?;
         let (interface, kernel_mtu) = kernel.unzip();
         let relayed_from = port.relayed_from.as_deref().map(open_interface).transpose();
         let relayed_from = relayed_from.map_err(|Problem { cause, .. }| {
-            Problem::new(key("relayed_from"), cause, "name one that `ip link` lists")
+            Problem::new(key!(ports[index].relayed_from), cause, "name one that `ip link` lists")
         })?;
         let relayed_from = relayed_from.map(|(interface, _)| interface);
-        let mtu = choose_mtu(config, port, kernel_mtu).map_err(|it| it.under(key("mtu")))?;
+        let mtu =
+            choose_mtu(config, port, kernel_mtu).map_err(|it| it.under(key!(ports[index].mtu)))?;
 
         let frame = frame_size(mtu + FRAMING);
         fill_in_arguments(&mut device, frame, workers);

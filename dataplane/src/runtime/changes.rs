@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_api::config::{Config, Network, Service};
 use sidelane_api::difference;
+use sidelane_api::key;
 use sidelane_api::messages::{Applied, ClientChanges, Preview, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Author, Draft, Error, Room};
@@ -155,7 +156,7 @@ fn oversized(ports: &[Facts], networks: &[Network]) -> Vec<Problem> {
             "lower it, or set the port's `mtu` and restart the balancer"
         };
         let cause = format!("port `{}` has an MTU of {}, less than {mtu}", port.name, port.mtu);
-        Some(Problem::new(format_args!("networks[{index}].mtu"), cause, remedy))
+        Some(Problem::new(key!(networks[index].mtu), cause, remedy))
     };
     networks.iter().enumerate().filter_map(problem).collect()
 }

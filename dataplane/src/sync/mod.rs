@@ -17,6 +17,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use peer_list::PeerList;
 use sidelane_api::config::FlowSync;
+use sidelane_api::key;
 use sidelane_api::messages::{PeerRow, SyncStatus};
 use sidelane_api::validate::Problem;
 use sidelane_engine::flowsync::{Progress, Replica, SyncSettings};
@@ -42,7 +43,7 @@ impl Prepared {
         let secret = config.secret()?;
         let listener = connect::listen(config.listen).map_err(|error| {
             Problem::new(
-                "sync.listen",
+                key!(sync.listen),
                 format_args!("cannot listen on {}: {error}", config.listen),
                 "give a free port on one of the kernel's addresses, or on all as in \"[::]:7946\"",
             )

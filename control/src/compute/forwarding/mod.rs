@@ -8,6 +8,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use sidelane_api::config::{self, Announce, Backend, Mode};
+use sidelane_api::key;
 use sidelane_api::validate::{self, MAX_BACKENDS, MAX_NAT_ADDRESSES, Problem};
 
 use self::parts::Parts;
@@ -120,7 +121,7 @@ pub fn service(
         problems = validate(&service);
     }
     notices.extend(problems.iter().map(|problem| {
-        let key = problem.key.replace('_', "-");
+        let key = problem.key.to_string().replace('_', "-");
         let cause = format_args!("{key} is refused, so nothing is forwarded: {}", problem.cause);
         Notice::new(Reason::InvalidAnnotation, cause, &problem.remedy)
     }));
@@ -161,9 +162,8 @@ fn leave_out_refused(
     problems: &[Problem],
     notices: &mut Vec<Notice>,
 ) -> bool {
-    let position = |key: &str| key.strip_prefix("backends[")?.split_once(']')?.0.parse().ok();
     let refused: BTreeMap<usize, _> =
-        problems.iter().filter_map(|it| Some((position(&it.key)?, it))).collect();
+        problems.iter().filter_map(|it| Some((it.key.item_of(key!(backends))?.0, it))).collect();
     if refused.is_empty() && service.backends.len() <= MAX_BACKENDS {
         return false;
     }

@@ -9,7 +9,7 @@ use super::error::quoted;
 use super::tree::{Entry, Node, Value};
 use super::{MAX_TEXT, scalars};
 use crate::config::one_or_many;
-use crate::validate::Problem;
+use crate::validate::{KeyStep, Problem};
 
 pub(super) fn read<T: DeserializeOwned>(root: &Node) -> Result<T, Problem> {
     // Top-level keys that start with `x-` are ignored, as a place to define anchors.
@@ -31,8 +31,8 @@ impl Refusal {
         Self(Problem::new("", cause, remedy))
     }
 
-    fn under(self, parent: impl Display) -> Self {
-        Self(self.0.under(parent))
+    fn in_field(self, name: &str) -> Self {
+        Self(self.0.under(&[KeyStep::Field(name.to_owned().into())][..]))
     }
 }
 
@@ -54,7 +54,7 @@ impl de::Error for Refusal {
 
     fn missing_field(field: &'static str) -> Self {
         Self::new("this key is required, and is missing or empty", format_args!("give `{field}`"))
-            .under(field)
+            .in_field(field)
     }
 }
 
@@ -194,7 +194,7 @@ fn unknown_key(key: &str, known: &[&'static str]) -> Refusal {
         None => format!("check its indentation, or use one of {}", known.join(", ")),
     };
     let key = quoted(key);
-    Refusal::new(format_args!("the key {key} is not known"), remedy).under(key.trim_matches('`'))
+    Refusal::new(format_args!("the key {key} is not known"), remedy).in_field(key.trim_matches('`'))
 }
 
 struct Items<I>(I);
@@ -208,7 +208,7 @@ impl<'de, 'a, I: Iterator<Item = (usize, &'a Value<'a>)>> de::SeqAccess<'de> for
     ) -> Result<Option<S::Value>, Refusal> {
         let Some((index, item)) = self.0.next() else { return Ok(None) };
         let item = seed.deserialize(Reader(item));
-        item.map(Some).map_err(|refusal| refusal.under(format_args!("[{index}]")))
+        item.map(Some).map_err(|Refusal(it)| Refusal(it.under(&[KeyStep::Index(index)][..])))
     }
 }
 
@@ -233,13 +233,13 @@ impl<'de> de::MapAccess<'de> for Entries<'_> {
         self.current = self.rest.find(|entry| !matches!(entry.node.value, Value::Empty));
         let Some(Entry { key, .. }) = self.current else { return Ok(None) };
         let read = seed.deserialize(Reader(&Value::Scalar(key.as_ref().into())));
-        read.map(Some).map_err(|refusal| refusal.under(key))
+        read.map(Some).map_err(|refusal| refusal.in_field(key))
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Refusal> {
         let Some(Entry { key, node }) = self.current else {
             return seed.deserialize(().into_deserializer());
         };
-        seed.deserialize(Reader(&node.value)).map_err(|refusal| refusal.under(key))
+        seed.deserialize(Reader(&node.value)).map_err(|refusal| refusal.in_field(key))
     }
 }

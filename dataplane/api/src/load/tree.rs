@@ -10,7 +10,7 @@ use granit_parser::{Event, Marker, Options, Parser, ScalarStyle, StrInput};
 use super::MAX_DEPTH;
 use super::error::{Located, Place, quoted};
 use super::size::{Excess, Size};
-use crate::validate::Problem;
+use crate::validate::{KeyStep, Problem};
 
 #[derive(Clone)]
 pub(super) struct Node<'a> {
@@ -36,16 +36,15 @@ pub(super) struct Entry<'a> {
 
 impl Node<'_> {
     /// The place of a key like `services[2].mode`, or of as much of it as the document has.
-    pub fn locate(&self, key: &str) -> Place {
+    pub fn locate(&self, key: &[KeyStep]) -> Place {
         let mut node = self;
-        for step in key.split(['.', '[']) {
-            let index = step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok());
-            let next = match (&node.value, index) {
-                (Value::List(items), Some(index)) => items.get(index),
+        for step in key {
+            let next = match (&node.value, step) {
+                (Value::List(items), KeyStep::Index(index)) => items.get(*index),
                 // One value stands for a list.
-                (_, Some(_)) => Some(node),
-                (Value::Map(entries), None) => {
-                    entries.iter().find(|entry| entry.key == step).map(|entry| &entry.node)
+                (_, KeyStep::Index(_)) => Some(node),
+                (Value::Map(entries), KeyStep::Field(name)) => {
+                    entries.iter().find(|entry| entry.key == *name).map(|entry| &entry.node)
                 }
                 _ => None,
             };

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Findings, family, repeats};
+use super::{Findings, KeyStep, family, repeats};
 use crate::config::{Announce, Bgp, Mode, Network, Service};
+use crate::key;
 
 const HOLD_TIMES: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(3)..=Duration::from_secs(u16::MAX as u64);
@@ -34,19 +35,23 @@ pub fn network(network: &Network, found: &mut Findings) {
 }
 
 fn session(bgp: &Bgp, found: &mut Findings) {
-    asn(format_args!("bgp.local_asn"), bgp.local_asn, found);
+    asn(key!(bgp.local_asn), bgp.local_asn, found);
     if bgp.router_id.is_some_and(|id| id.is_unspecified()) {
-        found.add("bgp.router_id", "0.0.0.0 is no router id", "give another, or leave it out");
+        found.add(key!(bgp.router_id), "0.0.0.0 is no router id", "give another, or leave it out");
     }
     if let Some(span) = bgp.hold_time.filter(|span| !HOLD_TIMES.contains(&span.0)) {
-        found.add("bgp.hold_time", format_args!("{span} is out of range"), "use 3s to 18h");
+        found.add(key!(bgp.hold_time), format_args!("{span} is out of range"), "use 3s to 18h");
     }
     if let Some(span) = bgp.bfd_interval.filter(|span| !BFD_INTERVALS.contains(&span.0)) {
-        found.add("bgp.bfd_interval", format_args!("{span} is out of range"), "use 20ms to 10s");
+        found.add(
+            key!(bgp.bfd_interval),
+            format_args!("{span} is out of range"),
+            "use 20ms to 10s",
+        );
     }
 }
 
-fn asn(key: std::fmt::Arguments, asn: u32, found: &mut Findings) {
+fn asn(key: &[KeyStep], asn: u32, found: &mut Findings) {
     if asn == 0 {
         found.add(key, "0 is not an AS number", "use one such as the private 64512 to 65534");
     }
@@ -54,11 +59,11 @@ fn asn(key: std::fmt::Arguments, asn: u32, found: &mut Findings) {
 
 fn peers(network: &Network, bgp: &Bgp, found: &mut Findings) {
     if bgp.peers.is_empty() {
-        found.add("bgp.peers", "there is no peer", "give a router's `address` and `asn`");
+        found.add(key!(bgp.peers), "there is no peer", "give a router's `address` and `asn`");
     }
     for (index, peer) in bgp.peers.iter().enumerate() {
-        asn(format_args!("bgp.peers[{index}].asn"), peer.asn, found);
-        let (key, address) = (format_args!("bgp.peers[{index}].address"), peer.address);
+        asn(key!(bgp.peers[index].asn), peer.asn, found);
+        let (key, address) = (key!(bgp.peers[index].address), peer.address);
         found.address(key, address);
         let own = &network.addresses;
         let mut prefixes = own.iter().chain(network.routes.iter().map(|route| &route.to));
@@ -79,7 +84,7 @@ fn peers(network: &Network, bgp: &Bgp, found: &mut Findings) {
     }
     for (index, address) in repeats(bgp.peers.iter().map(|peer| peer.address)) {
         let cause = format_args!("{address} is listed twice");
-        found.add(format_args!("bgp.peers[{index}].address"), cause, "keep one entry");
+        found.add(key!(bgp.peers[index].address), cause, "keep one entry");
     }
 }
 
@@ -91,7 +96,7 @@ pub fn sources(networks: &[Network], found: &mut Findings) {
             let other = *users.entry(own).or_insert(index);
             if other != index {
                 found.add(
-                    format_args!("networks[{index}].addresses[{at}]"),
+                    key!(networks[index].addresses[at]),
                     format_args!("network `{}` speaks BGP from {own} too", networks[other].name),
                     "give each network that announces by BGP addresses of its own",
                 );

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Findings, Problem, repeats};
 use crate::config::{Network, PortRange, Service};
+use crate::key;
 
 /// Checks the services against each other. Keys start with `services[N]`, where N is the
 /// position of the later service of a conflicting pair.
@@ -15,7 +16,7 @@ pub fn conflicts<'a>(
     let mut found = Findings::default();
     for (index, name) in repeats(services.iter().map(|service| &service.name)) {
         found.add(
-            format_args!("services[{index}].name"),
+            key!(services[index].name),
             format_args!("two services are named `{name}`"),
             "rename one; names are unique across all networks",
         );
@@ -58,7 +59,7 @@ fn frontends(networks: &[Network], services: &[&Service], found: &mut Findings) 
             let port = services[second].ports[at];
             let shared = port.port.first.max(services[first].ports[first_at].port.first);
             found.add(
-                format_args!("services[{second}].ports[{at}]"),
+                key!(services[second].ports[at]),
                 format_args!(
                     "services `{}` and `{}` both take {} port {shared} of {vip} on network `{network}`",
                     services[first].name, services[second].name, port.protocol
@@ -76,7 +77,7 @@ fn association_groups(services: &[&Service], found: &mut Findings) {
         let first = *founders.entry(group).or_insert(service);
         if first.mode != service.mode && (first.mode.is_nat() || service.mode.is_nat()) {
             found.add(
-                format_args!("services[{index}].mode"),
+                key!(services[index].mode),
                 format_args!(
                     "in association group `{group}`, `{}` uses {} and `{}` uses {}",
                     first.name, first.mode, service.name, service.mode

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Findings, Problem, family};
 use crate::config::{HealthCheck, Network, ProbeProtocol, Service, Span};
+use crate::key;
 
 const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(3600);
 /// Answers are collected every few milliseconds.
@@ -19,7 +20,7 @@ pub fn health_check(service: &Service, network: &Network) -> Vec<Problem> {
     if check.protocol == ProbeProtocol::Arp {
         if let Some(backend) = service.backends.iter().find(|it| it.addresses.is_empty()) {
             found.add(
-                "health_check.protocol",
+                key!(health_check.protocol),
                 format_args!("backend `{}` has no address to ask for", backend.identity()),
                 "give it one, or check with ping, tcp or sctp, which go to the VIP",
             );
@@ -34,14 +35,14 @@ fn timing(check: &HealthCheck, found: &mut Findings) {
     let interval = Span(check.interval());
     if !INTERVALS.contains(&interval.0) {
         let cause = format_args!("{interval} is out of range");
-        return found.add("health_check.interval", cause, "use 50ms to 1h");
+        return found.add(key!(health_check.interval), cause, "use 50ms to 1h");
     }
     for (key, value, least) in
         [("timeout", check.timeout(), LEAST_TIMEOUT), ("jitter", check.jitter(), Duration::ZERO)]
     {
         if !(least..=interval.0).contains(&value) {
             found.add(
-                format_args!("health_check.{key}"),
+                key!(health_check.{key}),
                 format_args!("{} is out of range", Span(value)),
                 format_args!("use {} to {interval}, which is the interval", Span(least)),
             );
@@ -49,17 +50,13 @@ fn timing(check: &HealthCheck, found: &mut Findings) {
     }
     for (key, count) in [("rise", check.rise()), ("fall", check.fall())] {
         if count == 0 {
-            found.add(
-                format_args!("health_check.{key}"),
-                "0 is no count of probes",
-                "use 1 to 255",
-            );
+            found.add(key!(health_check.{key}), "0 is no count of probes", "use 1 to 255");
         }
     }
 }
 
 fn port(service: &Service, check: &HealthCheck, found: &mut Findings) {
-    let (key, protocol) = ("health_check.port", check.protocol);
+    let (key, protocol) = (key!(health_check.port), check.protocol);
     match (check.transport(), check.port) {
         (None, Some(_)) => {
             found.add(

@@ -3,6 +3,7 @@
 mod bgp;
 mod conflicts;
 mod health;
+mod key;
 mod locality;
 mod networks;
 mod problem;
@@ -16,6 +17,7 @@ use std::net::IpAddr;
 
 pub use conflicts::{conflicts, same_front};
 pub use health::health_check;
+pub use key::{KeyPath, KeyStep};
 pub use locality::clients;
 pub use networks::{attachments, networks};
 pub use problem::{MOST_PROBLEMS, Problem, abridged, legible};
@@ -24,6 +26,7 @@ pub use service::service;
 pub use sync::{check_peers, host_and_port};
 
 use crate::config::{Config, Mac, Network, Service};
+use crate::key;
 
 pub const MAX_NETWORKS: usize = 4_000;
 /// In one service.
@@ -50,10 +53,10 @@ pub fn config(config: &Config) -> Vec<Problem> {
 }
 
 /// Checks each service by itself. Keys start with `list`.
-pub fn services(list: &str, networks: &[Network], services: &[Service]) -> Vec<Problem> {
+pub fn services(list: &'static str, networks: &[Network], services: &[Service]) -> Vec<Problem> {
     let check = |(index, each)| {
         let own = service(networks, each).into_iter();
-        own.map(move |problem| problem.under(format_args!("{list}[{index}]")))
+        own.map(move |problem| problem.under(key!({ list }[index])))
     };
     services.iter().enumerate().flat_map(check).take(MOST_PROBLEMS + 1).collect()
 }
@@ -75,24 +78,23 @@ fn settings(config: &Config, found: &mut Findings) {
     }
     for (index, core) in repeats(&config.cores) {
         let cause = format_args!("core {core} is listed twice");
-        found.add(format_args!("cores[{index}]"), cause, "give each worker a core of its own");
+        found.add(key!(cores[index]), cause, "give each worker a core of its own");
     }
     if let Some(sync) = &config.sync {
-        let problems = check_peers(&sync.peers).into_iter();
-        found.0.extend(problems.map(|problem| problem.under("sync")));
+        found.under("sync", |found| found.0.extend(check_peers(&sync.peers)));
     }
-    locality::topology("topology", &config.topology, found);
+    locality::topology(&config.topology, found);
 }
 
 fn ports(config: &Config, found: &mut Findings) {
     for (index, port) in config.ports.iter().enumerate() {
-        found.name(format_args!("ports[{index}].name"), &port.name);
+        found.name(key!(ports[index].name), &port.name);
         if let Some(mtu) = port.mtu {
-            found.mtu(format_args!("ports[{index}].mtu"), mtu, false);
+            found.mtu(key!(ports[index].mtu), mtu, false);
         }
         if port.device.trim().is_empty() {
             found.add(
-                format_args!("ports[{index}].device"),
+                key!(ports[index].device),
                 "the device is empty",
                 "give a PCI address, a kernel interface or a DPDK vdev string",
             );
@@ -100,11 +102,11 @@ fn ports(config: &Config, found: &mut Findings) {
     }
     for (index, name) in repeats(config.ports.iter().map(|port| &port.name)) {
         let cause = format_args!("two ports are named `{name}`");
-        found.add(format_args!("ports[{index}].name"), cause, "rename one");
+        found.add(key!(ports[index].name), cause, "rename one");
     }
     for (index, device) in repeats(config.ports.iter().map(|port| &port.device)) {
         found.add(
-            format_args!("ports[{index}].device"),
+            key!(ports[index].device),
             format_args!("two ports use the device `{device}`"),
             "keep one port, and tell its networks apart by `vlan`",
         );
@@ -116,9 +118,18 @@ fn ports(config: &Config, found: &mut Findings) {
 struct Findings(Vec<Problem>);
 
 impl Findings {
-    fn add(&mut self, key: impl Display, cause: impl Display, remedy: impl Display) {
+    fn add(&mut self, key: impl Into<KeyPath>, cause: impl Display, remedy: impl Display) {
         if !self.is_full() {
             self.0.push(Problem::new(key, cause, remedy));
+        }
+    }
+
+    /// Runs checks whose keys are relative to `parent`.
+    fn under(&mut self, parent: impl Into<KeyPath> + Copy, checks: impl FnOnce(&mut Self)) {
+        let before = self.0.len();
+        checks(self);
+        for problem in &mut self.0[before..] {
+            problem.key = std::mem::take(&mut problem.key).under(parent);
         }
     }
 
@@ -126,7 +137,7 @@ impl Findings {
         self.0.len() > MOST_PROBLEMS
     }
 
-    fn name(&mut self, key: impl Display, name: &str) {
+    fn name(&mut self, key: impl Into<KeyPath>, name: &str) {
         if name.trim().is_empty() {
             self.add(key, "the name is empty", "give a name");
         } else if name.contains(char::is_control) {
@@ -134,7 +145,7 @@ impl Findings {
         }
     }
 
-    fn mac(&mut self, key: impl Display, mac: Option<Mac>) {
+    fn mac(&mut self, key: impl Into<KeyPath>, mac: Option<Mac>) {
         if let Some(mac) = mac.filter(|mac| !mac.is_unicast()) {
             self.add(
                 key,
@@ -144,7 +155,7 @@ impl Findings {
         }
     }
 
-    fn mtu(&mut self, key: impl Display, mtu: u16, has_ipv6: bool) {
+    fn mtu(&mut self, key: impl Into<KeyPath>, mtu: u16, has_ipv6: bool) {
         let least = if has_ipv6 { 1280 } else { 576 };
         if !(least..=9216).contains(&mtu) {
             let cause = format_args!("an MTU of {mtu} is out of range");
@@ -152,7 +163,7 @@ impl Findings {
         }
     }
 
-    fn address(&mut self, key: impl Display, address: IpAddr) {
+    fn address(&mut self, key: impl Into<KeyPath>, address: IpAddr) {
         let canonical = address.to_canonical();
         if canonical.is_unspecified() {
             self.add(key, format_args!("{address} is no host's address"), "give a real address");

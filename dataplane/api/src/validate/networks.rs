@@ -6,6 +6,7 @@ use super::{
     Findings, MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, bgp, family, locality, one_of, repeats,
 };
 use crate::config::Network;
+use crate::key;
 
 /// Checks the networks. Keys start with `networks`.
 pub fn networks(networks: &[Network]) -> Vec<Problem> {
@@ -19,21 +20,20 @@ pub fn networks(networks: &[Network]) -> Vec<Problem> {
     }
     for (index, name) in repeats(networks.iter().map(|network| &network.name)) {
         let cause = format_args!("two networks are named `{name}`");
-        found.add(format_args!("networks[{index}].name"), cause, "rename one");
+        found.add(key!(networks[index].name), cause, "rename one");
     }
     for (index, network) in networks.iter().enumerate() {
         if found.is_full() {
             break;
         }
-        let mut own = Findings::default();
-        link(network, &mut own);
-        addresses(network, &mut own);
-        next_hops(network, &mut own);
-        bgp::network(network, &mut own);
-        locality::topology("topology", &network.topology, &mut own);
-        own.0.extend(locality::clients("clients", &network.clients));
-        let own = own.0.into_iter();
-        found.0.extend(own.map(|problem| problem.under(format_args!("networks[{index}]"))));
+        found.under(key!(networks[index]), |found| {
+            link(network, found);
+            addresses(network, found);
+            next_hops(network, found);
+            bgp::network(network, found);
+            locality::topology(&network.topology, found);
+            found.0.extend(locality::clients("clients", &network.clients));
+        });
     }
     bgp::sources(networks, &mut found);
     found.0
@@ -54,14 +54,14 @@ pub fn attachments(ports: &[&str], networks: &[Network]) -> Vec<Problem> {
                     None => format!("network `{name}` does not say which port it is on"),
                 };
                 let remedy = format!("set `port` to {}", one_of(ports.iter().copied()));
-                found.add(format_args!("networks[{index}].port"), cause, remedy);
+                found.add(key!(networks[index].port), cause, remedy);
                 continue;
             }
         };
         if let Some(other) = places.insert((port, network.vlan), name) {
             let tag = network.vlan.map_or("untagged".into(), |vlan| format!("VLAN {vlan}"));
             found.add(
-                format_args!("networks[{index}].vlan"),
+                key!(networks[index].vlan),
                 format_args!("networks `{other}` and `{name}` are both {tag} on port `{port}`"),
                 "give one of them another `vlan` or `port`",
             );
@@ -86,15 +86,15 @@ fn addresses(network: &Network, found: &mut Findings) {
     let own = network.addresses.iter().map(|own| own.addr()).collect();
     for (key, list) in [("addresses", &own), ("nat_addresses", &network.nat_addresses)] {
         for (index, &address) in list.iter().enumerate() {
-            found.address(format_args!("{key}[{index}]"), address);
+            found.address(key!({ key }[index]), address);
             if address.is_multicast() {
                 let cause = format_args!("{address} is multicast, so it cannot be a source");
-                found.add(format_args!("{key}[{index}]"), cause, "give a unicast address");
+                found.add(key!({ key }[index]), cause, "give a unicast address");
             }
         }
         for (index, address) in repeats(list) {
             let cause = format_args!("{address} is listed twice");
-            found.add(format_args!("{key}[{index}]"), cause, "remove one");
+            found.add(key!({ key }[index]), cause, "remove one");
         }
     }
     for name in ["IPv4", "IPv6"] {
@@ -112,7 +112,7 @@ fn addresses(network: &Network, found: &mut Findings) {
 fn next_hops(network: &Network, found: &mut Findings) {
     for (index, route) in network.routes.iter().enumerate() {
         let Some(via) = route.via else { continue };
-        let key = format_args!("routes[{index}].via");
+        let key = key!(routes[index].via);
         found.address(key, via);
         let wanted = family(route.to.addr());
         if family(via) != wanted {
@@ -122,14 +122,14 @@ fn next_hops(network: &Network, found: &mut Findings) {
     }
     for (index, prefix) in repeats(network.routes.iter().map(|route| route.to.trunc())) {
         let cause = format_args!("there are two routes to {prefix}");
-        found.add(format_args!("routes[{index}].to"), cause, "keep one");
+        found.add(key!(routes[index].to), cause, "keep one");
     }
     for (index, neighbor) in network.neighbors.iter().enumerate() {
-        found.address(format_args!("neighbors[{index}].address"), neighbor.address);
-        found.mac(format_args!("neighbors[{index}].mac"), Some(neighbor.mac));
+        found.address(key!(neighbors[index].address), neighbor.address);
+        found.mac(key!(neighbors[index].mac), Some(neighbor.mac));
     }
     for (index, address) in repeats(network.neighbors.iter().map(|neighbor| neighbor.address)) {
         let cause = format_args!("{address} is listed twice");
-        found.add(format_args!("neighbors[{index}].address"), cause, "keep one entry");
+        found.add(key!(neighbors[index].address), cause, "keep one entry");
     }
 }

@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
+use super::KeyPath;
+
 /// Checks give up once they have found more.
 pub const MOST_PROBLEMS: usize = 100;
 /// In characters, for each part of a problem.
@@ -12,28 +14,27 @@ const LONGEST_PART: usize = 600;
 /// One reason to refuse a configuration.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Problem {
-    /// Where it is, as in `services[2].ports[0].target_port`.
-    pub key: String,
+    pub key: KeyPath,
     pub cause: String,
     pub remedy: String,
 }
 
 impl Problem {
-    pub fn new(key: impl Display, cause: impl Display, remedy: impl Display) -> Self {
-        Self { key: legible(key), cause: legible(cause), remedy: legible(remedy) }
+    pub fn new(key: impl Into<KeyPath>, cause: impl Display, remedy: impl Display) -> Self {
+        Self { key: key.into(), cause: legible(cause), remedy: legible(remedy) }
     }
 
     /// The same problem, seen from the structure that holds its subject at `parent`.
-    pub fn under(self, parent: impl Display) -> Self {
-        let dot = if self.key.is_empty() || self.key.starts_with('[') { "" } else { "." };
-        Self { key: legible(format_args!("{parent}{dot}{}", self.key)), ..self }
+    pub fn under(self, parent: impl Into<KeyPath>) -> Self {
+        Self { key: self.key.under(parent), ..self }
     }
 }
 
 impl Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.key.is_empty() {
-            write!(f, "{}: ", self.key)?;
+        let key = self.key.to_string();
+        if !key.is_empty() {
+            write!(f, "{key}: ")?;
         }
         write!(f, "{}; {}", self.cause, self.remedy)
     }

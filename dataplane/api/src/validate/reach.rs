@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use super::{Findings, Problem};
 use crate::config::{Backend, Config, IpNet, Mode, Network, Route, Service};
+use crate::key;
 
 /// These faults are refused where a person can put them right. The socket and the state directory
 /// take them, since one bad endpoint must not hold up all other services.
@@ -44,7 +45,7 @@ pub fn reach(config: &Config) -> Vec<Problem> {
             {
                 let remedy =
                     "give the router's address, or leave `via` out if the prefix is on the link";
-                found.add(format_args!("networks[{index}].routes[{at}].via"), cause, remedy);
+                found.add(key!(networks[index].routes[at].via), cause, remedy);
             }
         }
     }
@@ -53,7 +54,7 @@ pub fn reach(config: &Config) -> Vec<Problem> {
         let families = [false, true].map(|v4| service.vips.iter().any(|it| it.is_ipv4() == v4));
         for (number, backend) in service.backends.iter().enumerate() {
             for (at, &address) in backend.addresses.iter().enumerate() {
-                let key = format_args!("services[{index}].backends[{number}].addresses[{at}]");
+                let key = key!(services[index].backends[number].addresses[at]);
                 let is_fixed = fixed.contains(&(&network.name, address));
                 let goes_by_mac = is_dsr && (is_fixed || backend.mac.is_some());
                 let odd = || oddity(address, routes).filter(|_| !goes_by_mac);

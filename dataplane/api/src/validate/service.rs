@@ -4,8 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::conflicts::overlaps;
-use super::{Findings, MAX_BACKENDS, Problem, bgp, family, locality, one_of, repeats};
+use super::{
+    Findings, KeyPath, KeyStep, MAX_BACKENDS, Problem, bgp, family, locality, one_of, repeats,
+};
 use crate::config::{Backend, Mode, Network, PortRange, Protocol, Service};
+use crate::key;
 
 const MAX_GROUPS: usize = 256;
 pub(super) const TIMEOUTS: std::ops::RangeInclusive<Duration> =
@@ -50,19 +53,15 @@ fn vips(service: &Service, found: &mut Findings) {
         found.add("vips", cause, "give an IPv4 or IPv6 address");
     }
     for (index, &vip) in service.vips.iter().enumerate() {
-        found.address(format_args!("vips[{index}]"), vip);
+        found.address(key!(vips[index]), vip);
     }
     for (index, vip) in repeats(&service.vips) {
-        found.add(format_args!("vips[{index}]"), format_args!("{vip} is listed twice"), "keep one");
+        found.add(key!(vips[index]), format_args!("{vip} is listed twice"), "keep one");
     }
     for (index, vip) in service.unannounced.iter().enumerate() {
         if !service.vips.contains(vip) {
             let cause = format_args!("{vip} is no VIP of service `{}`", service.name);
-            found.add(
-                format_args!("unannounced[{index}]"),
-                cause,
-                "add it to `vips`, or remove it",
-            );
+            found.add(key!(unannounced[index]), cause, "add it to `vips`, or remove it");
         }
     }
 }
@@ -75,9 +74,9 @@ fn ports(service: &Service, found: &mut Findings) {
     for (index, port) in service.ports.iter().enumerate() {
         if port.port.first == 0 || port.port.first > port.port.last {
             let cause = format_args!("`{}` is not a port", port.port);
-            found.add(format_args!("ports[{index}].port"), cause, "use 1 to 65535");
+            found.add(key!(ports[index].port), cause, "use 1 to 65535");
         }
-        let key = format_args!("ports[{index}].target_port");
+        let key = key!(ports[index].target_port);
         match port.target_port {
             Some(_) if !service.mode.is_nat() => needs_nat(key, service, found),
             Some(0) => found.add(key, "0 is not a port", "use 1 to 65535"),
@@ -88,14 +87,14 @@ fn ports(service: &Service, found: &mut Findings) {
     for (first, second) in overlaps(claims.map(|(at, port)| (port.protocol, port.port, at))) {
         let (first, port) = (service.ports[first], service.ports[second]);
         found.add(
-            format_args!("ports[{second}].port"),
+            key!(ports[second].port),
             format_args!("{} port {} overlaps port {}", port.protocol, port.port, first.port),
             "list each port of a service once",
         );
     }
 }
 
-fn needs_nat(key: std::fmt::Arguments, service: &Service, found: &mut Findings) {
+fn needs_nat(key: &[KeyStep], service: &Service, found: &mut Findings) {
     found.add(
         key,
         format_args!(
@@ -157,11 +156,11 @@ fn groups(service: &Service, found: &mut Findings) {
         found.add("groups", cause, format_args!("give a service at most {MAX_GROUPS}"));
     }
     for (index, group) in service.groups.iter().enumerate() {
-        found.name(format_args!("groups[{index}].name"), &group.name);
+        found.name(key!(groups[index].name), &group.name);
     }
     for (index, name) in repeats(service.groups.iter().map(|group| &group.name)) {
         let cause = format_args!("service `{}` has two groups called `{name}`", service.name);
-        found.add(format_args!("groups[{index}].name"), cause, "keep one");
+        found.add(key!(groups[index].name), cause, "keep one");
     }
 }
 
@@ -197,16 +196,15 @@ fn backends(service: &Service, found: &mut Findings) {
         if found.is_full() {
             return;
         }
-        let mut own = Findings::default();
-        backend(service, &ports, each, &mut own);
-        backend_addresses(service.mode, &vips, each, &mut own);
-        let own = own.0.into_iter();
-        found.0.extend(own.map(|problem| problem.under(format_args!("backends[{index}]"))));
+        found.under(key!(backends[index]), |found| {
+            backend(service, &ports, each, found);
+            backend_addresses(service.mode, &vips, each, found);
+        });
     }
     let identities = service.backends.iter().map(Backend::identity);
     for (index, identity) in repeats(identities).filter(|(_, identity)| !identity.is_empty()) {
         found.add(
-            format_args!("backends[{index}].name"),
+            key!(backends[index].name),
             format_args!("service `{}` has two backends called `{identity}`", service.name),
             "give each its own `name`, or remove one",
         );
@@ -233,25 +231,25 @@ fn backend(service: &Service, ports: &[PortRange], backend: &Backend, found: &mu
     }
     found.mac("mac", backend.mac);
     if !backend.target_ports.is_empty() && !service.mode.is_nat() {
-        needs_nat(format_args!("target_ports"), service, found);
+        needs_nat(key!(target_ports), service, found);
     }
     for (&port, &target) in &backend.target_ports {
-        let key = format_args!("target_ports.{port}");
+        let key = || KeyPath::from(key!(target_ports.{port.to_string()}));
         let nearest = ports.get(ports.partition_point(|range| range.last < port));
         if !nearest.is_some_and(|range| range.contains(port)) {
             let cause = format_args!("service `{}` has no port {port}", service.name);
-            found.add(key, cause, "write the service's port first, then the backend's");
+            found.add(key(), cause, "write the service's port first, then the backend's");
         } else if target == 0 {
-            found.add(key, "0 is not a port", "use 1 to 65535");
+            found.add(key(), "0 is not a port", "use 1 to 65535");
         }
     }
     membership(service, backend, found);
-    locality::topology("topology", &backend.topology, found);
+    locality::topology(&backend.topology, found);
 }
 
 fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut Findings) {
     for (index, &address) in backend.addresses.iter().enumerate() {
-        found.address(format_args!("addresses[{index}]"), address);
+        found.address(key!(addresses[index]), address);
     }
     if mode == Mode::Dsr && backend.mac.is_some() {
         return;

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::Problem;
 use crate::config::FlowSync;
+use crate::key;
 
 const SHORTEST_SECRET: usize = 16;
 const LONGEST_SECRET: usize = 1 << 16;
@@ -19,7 +20,7 @@ impl FlowSync {
         let problem = |cause: String| {
             let remedy = "make one with `head -c 32 /dev/urandom | base64`, and give every replica \
                           the same";
-            Problem::new("sync.secret_file", cause, remedy)
+            Problem::new(key!(sync.secret_file), cause, remedy)
         };
         let mut content = Vec::new();
         File::open(&self.secret_file)
@@ -65,7 +66,7 @@ pub fn check_peers(peers: &[String]) -> Vec<Problem> {
     let unusable = peers.iter().enumerate().filter(|(_, peer)| host_and_port(peer).is_none());
     let problem = |(index, peer)| {
         Problem::new(
-            format_args!("peers[{index}]"),
+            key!(peers[index]),
             format_args!("{peer:?} is not a replica's address"),
             "write an address or name and a port, as in \"10.9.0.2:7946\" or \"[fd00::2]:7946\"",
         )

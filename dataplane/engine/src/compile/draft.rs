@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sidelane_api::config;
+use sidelane_api::key;
 use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
-use sidelane_api::validate::{self, Problem};
+use sidelane_api::validate::{self, KeyPath, Problem};
 
 use super::build::Request;
 use super::{Author, Change, Compiler, Drains, InForce, Room};
@@ -205,9 +206,8 @@ impl Draft {
 
 /// Rewrites the key of a conflict that was found in a list of `untouched` services and the new ones.
 fn in_terms_of_put(problem: Problem, untouched: usize) -> Problem {
-    let parts = problem.key.strip_prefix("services[").and_then(|rest| rest.split_once(']'));
-    let key = parts.and_then(|(index, rest)| {
-        Some(format!("put[{}]{rest}", index.parse::<usize>().ok()?.checked_sub(untouched)?))
+    let key = problem.key.item_of(key!(services)).and_then(|(index, rest)| {
+        Some(KeyPath::from(rest).under(key!(put[index.checked_sub(untouched)?])))
     });
     Problem { key: key.unwrap_or_else(|| "put".into()), ..problem }
 }
