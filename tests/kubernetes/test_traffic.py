@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import yaml
 
 from rig import wait_for
 from rig.echo import Tcp, Udp, serve, wait_for_answer
+from rig.guides import blocks
 from rig.kubernetes import objects
 from rig.kubernetes.objects import LOAD_BALANCER, PROXY_NAME
 from rig.kubernetes.site import EXAMPLES
@@ -155,13 +157,9 @@ def test_a_target_port_that_differs_carries_traffic(site, servers, mode):
 
 
 def test_an_unchanged_multus_service_carries_traffic(site, servers):
-    metadata = {
-        "name": "multus",
-        "labels": {PROXY_NAME: "multus-proxy"},
-        "annotations": {"k8s.v1.cni.cncf.io/service-network": "lan"},
-    }
-    spec = {"selector": {"app": "echo"}, "ports": [{"port": 80}]}
-    vip = site.api.create("services", {"metadata": metadata, "spec": spec})["spec"]["clusterIP"]
+    service = yaml.safe_load(blocks("migrating", "yaml")[0])
+    assert service["metadata"]["labels"] == {PROXY_NAME: "multus-proxy"}
+    vip = site.api.create("services", service)["spec"]["clusterIP"]
     wait_for(
         lambda: "10.244." in json.dumps(site.tenant.slices("multus", "kubernetes.io/service-name")),
         "Kubernetes' own slice",

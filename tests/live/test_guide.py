@@ -1,17 +1,11 @@
 """The steps of docs/guides/standalone.md, as they are written."""
 
 import os
-import re
 import subprocess
 
-from rig import PATIENCE, ROOT, binary, wait_for
+from rig import PATIENCE, binary, wait_for
 from rig.echo import Tcp
-
-GUIDE = (ROOT / "docs/guides/standalone.md").read_text()
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)
+from rig.guides import blocks
 
 
 def test_the_guide_replaces_a_server_under_an_open_connection(
@@ -20,8 +14,8 @@ def test_the_guide_replaces_a_server_under_an_open_connection(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(binary("sidelane").parent), prepend=os.pathsep)
     monkeypatch.setenv("SIDELANE_SOCKET", str(socket_path))
-    (tmp_path / "sidelane.yaml").write_text(blocks("yaml")[0].replace("eth1", "eth0"))
-    check, start, look, replace, apply = blocks("sh")
+    (tmp_path / "sidelane.yaml").write_text(blocks("standalone", "yaml")[0].replace("eth1", "eth0"))
+    check, start, look, replace, apply = blocks("standalone", "sh")
 
     def follow(steps):
         return subprocess.check_output(["sh", "-ec", steps], text=True, timeout=PATIENCE)

@@ -37,3 +37,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_readme_links_to_every_page():
     readme = ROOT / "README.md"
     assert set(PAGES) - {path for path, _ in links(readme)} == {readme}
+
+
+def test_the_contents_list_every_page_of_the_manual():
+    contents = ROOT / "docs/README.md"
+    assert set(ROOT.glob("docs/*/*.md")) - {path for path, _ in links(contents)} == set()
