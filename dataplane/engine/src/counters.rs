@@ -3,10 +3,10 @@
 use std::io;
 
 use crate::DropReason;
-use crate::cache::prefetch;
 use crate::conntrack::Changes;
 use crate::snapshot::NetworkId;
-use crate::sync::{AtomicU64, Ordering::Relaxed};
+use crate::table::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::table::prefetch::prefetch;
 use crate::table::{Memory, Meta};
 
 #[derive(Default)]

@@ -3,9 +3,7 @@
 //! A [`Balancer`] compiles configurations into snapshots and does the housekeeping. Each of its
 //! [`Worker`]s turns received bursts into bursts to send.
 
-mod address;
 mod balancer;
-pub mod cache;
 mod compile;
 mod conntrack;
 mod counters;
@@ -14,20 +12,15 @@ pub mod election;
 pub mod flowsync;
 mod health;
 mod inspect;
-pub mod maglev;
 mod neighbor;
 mod neighbors;
 mod packet;
 mod path_mtus;
 mod peers;
 mod persist;
-pub mod rcu;
-mod rendezvous;
 mod snapshot;
-pub mod spread;
 mod steer;
 mod sweeper;
-mod sync;
 pub mod table;
 mod time;
 mod wire;
@@ -40,6 +33,7 @@ pub use health::HealthNews;
 pub use inspect::{Cursor, Flush};
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
 pub use persist::{NeededTable, Saved, Store};
+pub use snapshot::rcu;
 pub use time::Time;
-pub use wire::offload;
+pub use wire::{offload, spread};
 pub use worker::{BURST, Fate, Note, Vectors, Worker};

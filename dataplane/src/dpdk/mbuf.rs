@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use anyhow::Result;
 use dpdk_sys as sys;
-use sidelane_engine::cache::prefetch_to_write;
+use sidelane_engine::table::prefetch::prefetch_to_write;
 use sidelane_engine::{Packet, Pool};
 
 use super::Eal;

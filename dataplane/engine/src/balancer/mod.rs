@@ -23,7 +23,7 @@ use crate::neighbor::{Announcer, NarrowPaths, Resolver};
 use crate::neighbors::Neighbors;
 use crate::peers::{SendQueue, SyncState};
 use crate::persist::Store;
-use crate::rcu::Publisher;
+use crate::snapshot::rcu::Publisher;
 use crate::snapshot::{Service, Tables};
 use crate::steer::{Context, Shared};
 use crate::sweeper::Sweeper;

@@ -8,9 +8,9 @@ use sidelane_api::messages::ClientChanges;
 
 use super::Draft;
 use super::service::protocols;
-use crate::address::family;
 use crate::conntrack::RecordKind;
 use crate::snapshot::{Index, Network, NetworkId, Networks, Service, Tables};
+use crate::wire::address::family;
 use crate::{Attachment, Drains, Error};
 
 /// The source of frames in replay, for networks that name no MAC.

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use sidelane_api::config::{self, BackendState, Locality, LocalityPolicy};
 
 use super::Compiler;
-use crate::rendezvous::{Lot, MOST_MEMBERS};
+use crate::snapshot::rendezvous::{Lot, MOST_MEMBERS};
 use crate::snapshot::{Backend, Locals, Network, Picker, Places};
 
 impl Compiler {

@@ -10,12 +10,12 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::ids::Registry;
 use super::locality::attracts;
-use crate::address::family;
 use crate::conntrack::Lifetime;
-use crate::maglev::Maglev;
+use crate::snapshot::maglev::Maglev;
 use crate::snapshot::{
     Backend, Frontend, Members, Network, NextHop, Places, Pool, Service, Target,
 };
+use crate::wire::address::family;
 
 /// By a digest of their members.
 type Maglevs = HashMap<u128, Weak<Maglev>>;

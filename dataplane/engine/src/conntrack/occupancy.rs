@@ -8,10 +8,10 @@ use std::io;
 
 use sidelane_api::config::Protocol;
 
-use crate::address::family;
-use crate::snapshot::{Frontend, NetworkId};
-use crate::sync::{AtomicU64, Ordering::Relaxed};
+use super::{Frontend, NetworkId};
+use crate::table::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::table::{Memory, Meta, State};
+use crate::wire::address::family;
 
 /// Plain flows, translated ones and SCTP paths, each in two families.
 const TABLES: usize = 6;

@@ -8,9 +8,9 @@ use std::ops::Range;
 
 use sidelane_api::config::{Mode, Protocol};
 
-use crate::address::{Address, of_family};
-use crate::snapshot::NetworkId;
+use super::NetworkId;
 use crate::table::{Keying, Meta, Recover, Table, Words};
+use crate::wire::address::{Address, of_family};
 use crate::wire::transport::{Flow, Ports};
 
 /// Datagrams whose fragments can be under way at once, in each family.
@@ -91,7 +91,8 @@ impl Words for AnyTagged {
 
     #[inline(always)]
     fn word(&self, index: usize) -> u64 {
-        let [low, high] = crate::address::with_family!(self.address, |address| address.to_words());
+        let [low, high] =
+            crate::wire::address::with_family!(self.address, |address| address.to_words());
         [low ^ high ^ u64::from(self.tag) << 32 ^ u64::from(self.address.is_ipv6()), low, high]
             [index]
     }

@@ -8,6 +8,7 @@ use sidelane_api::config::Protocol;
 use super::lifetime::{Lifetime, REFRESH, TRANSITORY};
 use crate::table::Meta;
 use crate::table::State::{self, *};
+use crate::wire::transport::Signal;
 
 /// After this much silence, a SYN or INIT on a running connection is taken for a new one.
 const SILENT_SECONDS: u32 = 15;
@@ -27,23 +28,6 @@ const LAPS: u64 = 4;
 pub enum Side {
     Client,
     Server,
-}
-
-/// What a packet says about its flow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Signal {
-    /// Any of UDP.
-    Datagram,
-    /// SYN, INIT or INIT ACK.
-    Open,
-    /// It comes after a handshake.
-    Progress,
-    /// FIN or SHUTDOWN: its sender has no more to say.
-    Finish,
-    /// RST or ABORT.
-    Reset,
-    /// SHUTDOWN ACK or SHUTDOWN COMPLETE.
-    Close,
 }
 
 impl Signal {

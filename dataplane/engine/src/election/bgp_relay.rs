@@ -7,10 +7,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::config::Protocol;
 
-use crate::address::Address;
 use crate::neighbors::{Event, Neighbor, Neighbors};
 use crate::peers::is_routing;
 use crate::snapshot::Network;
+use crate::wire::address::Address;
 use crate::wire::checksum::Sum;
 use crate::wire::ip::Datagram;
 use crate::wire::transport::{Flow, Ports};

@@ -22,7 +22,7 @@ use super::rules::{Action, Election, Eligibility};
 use crate::Time;
 use crate::neighbor::Announcer;
 use crate::peers::{Diverted, ELECTION_BITS, LONGEST_FRAME, PAUSE, Progress, Rivals};
-use crate::rcu::Reader;
+use crate::snapshot::rcu::Reader;
 use crate::snapshot::{Claims, Network, NetworkId, Networks, Tables};
 use crate::steer::Shared;
 use crate::wire::ethernet;

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use sidelane_api::config::{Announce, Mode};
 
 use super::rules::{AddressOffer, Purpose};
-use crate::address::is_unicast;
 use crate::snapshot::{NetworkId, Tables};
+use crate::wire::address::is_unicast;
 
 /// The rank that follows from a merit must fit a byte.
 const HIGHEST_MERIT: usize = 126;

@@ -22,7 +22,7 @@ use super::heartbeat::{Bid, Heartbeat, HeartbeatSender};
 use super::liveness::{Departure, Liveness, SILENCE};
 use super::schedule::HeartbeatSchedule;
 use crate::Time;
-use crate::address::family;
+use crate::wire::address::family;
 
 /// How long others get to speak up before an address is first taken.
 const LISTENING: Duration = Duration::from_millis(250);

@@ -10,11 +10,11 @@ use super::names::{BatchWriter, EntrySubject, ServicesByName};
 use super::pending::PendingImports;
 use super::scan::Slice;
 use super::shadow::{PeerView, Shadow};
-use crate::address::family;
 use crate::conntrack::RecordKind;
 use crate::peers::SyncState;
 use crate::steer::Context;
 use crate::table::{Cells, Meta, State};
+use crate::wire::address::family;
 
 /// Most flows end sooner than this, and are never told.
 const YOUTH_MS: u64 = 1000;

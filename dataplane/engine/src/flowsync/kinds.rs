@@ -6,10 +6,10 @@ use sidelane_api::config::Protocol::Sctp;
 
 use super::message::{Body, Source, join_ports, split_ports};
 use super::names::EntrySubject;
-use crate::address::{Address, family};
 use crate::conntrack::{AnyTagged, Claim, RecordKind, Records, Tagged, reply_key, whole_seconds};
 use crate::steer::{Context, affinity, sctp, sctp_nat};
 use crate::table::{ANY_OWNER, Cells, Meta, Slots, Table, Words};
+use crate::wire::address::{Address, family};
 
 /// The tables of which workers report every change. What an SCTP path needs comes before it.
 pub const REPORTED: [RecordKind; 6] = [

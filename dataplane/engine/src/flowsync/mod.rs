@@ -40,8 +40,8 @@ use crate::Time;
 use crate::counters::Counters;
 use crate::peers::ELECTION_BITS;
 pub use crate::peers::Progress;
-use crate::rcu::Reader;
 use crate::snapshot::Tables;
+use crate::snapshot::rcu::Reader;
 use crate::steer::{Context, Shared};
 
 /// The waits between ticks. Workers may be holding SCTP packets until a peer's record comes.

@@ -8,8 +8,8 @@ use sidelane_api::config::Protocol;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::message::{Body, RecordBatch, RecordOrigin, SyncMessage, SyncRecord};
-use crate::address::family;
 use crate::snapshot::{Backend, Frontend, Service, Tables};
+use crate::wire::address::family;
 use crate::wire::transport::number;
 
 /// The records of one frame.

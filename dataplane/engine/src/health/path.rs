@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use sidelane_api::config::{HealthCheck, Mac, Mode, ProbeProtocol};
 
-use crate::address::{Address, family, with_family};
 use crate::neighbor::solicitation;
 use crate::snapshot::{Backend, Network, Service};
+use crate::wire::address::{Address, family, with_family};
 use crate::wire::transport::Ports;
 use crate::wire::tunnel::Tunnel;
 use crate::wire::{Frame, ethernet, ip, probe, sctp, tcp};

@@ -6,11 +6,11 @@ use std::ops::Range;
 use sidelane_api::config::Protocol;
 use sidelane_api::messages::ConnectionRow;
 
-use crate::address::Address;
 use crate::conntrack::{RecordKind, Tagged};
 use crate::steer::sctp::Path;
 use crate::steer::{self, Context};
 use crate::table::{Meta, Table, Words};
+use crate::wire::address::Address;
 use crate::{Balancer, Time};
 
 /// The buckets that one call of [`Balancer::connections`] reads.

@@ -8,12 +8,12 @@ use sidelane_api::messages::{Explanation, Step, Verdict};
 
 use crate::Balancer;
 use crate::DropReason;
-use crate::address::Address;
 use crate::conntrack::Signal;
 use crate::snapshot::{Backend, Frontend, Network, NextHop, Service};
 use crate::steer::choice::{self, Choice, Finding};
 use crate::steer::{self, Context, Course, Stop, nat, sctp};
 use crate::table::Meta;
+use crate::wire::address::Address;
 use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
 

@@ -9,10 +9,10 @@ use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::ConnectionRow;
 
 use crate::Time;
-use crate::address::{Address, with_family};
 use crate::conntrack::RecordKind;
 use crate::steer::{self, Context, affinity, flow, nat, sctp};
 use crate::table::{Entry, Meta, Place, Table, Words};
+use crate::wire::address::{Address, with_family};
 use crate::wire::transport::{Flow, Ports};
 use crate::{Balancer, Cursor};
 

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use sidelane_api::messages::FlowQuery;
 
 use crate::Balancer;
-use crate::address::Address;
+use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::wire::ip::Datagram;
 use crate::wire::transport::Flow;

@@ -2,8 +2,8 @@
 
 use sidelane_api::config::Protocol;
 
-use crate::address::Address;
 use crate::snapshot::Network;
+use crate::wire::address::Address;
 use crate::wire::ip::Datagram;
 use crate::wire::transport::Flow;
 

@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::address::{Address, with_family};
 use crate::conntrack::RecordKind;
 use crate::snapshot::Service;
 use crate::table::{Cells, Meta, Place, Words};
+use crate::wire::address::{Address, with_family};
 use crate::wire::transport::Ports;
 
 /// A hint that finds no room only delays its entry until the next audit.

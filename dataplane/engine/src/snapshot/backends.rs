@@ -5,9 +5,9 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use sidelane_api::config::Mac;
 
 use super::{Backend, set_by_id};
-use crate::address::{Address, MaybeAddress, of_family};
-use crate::cache::prefetch;
-use crate::sync::{AtomicU64, Ordering::Relaxed};
+use crate::table::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::table::prefetch::prefetch;
+use crate::wire::address::{Address, MaybeAddress, of_family};
 use crate::wire::ethernet::MacWord;
 
 #[derive(Clone, Default)]

@@ -12,7 +12,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use sidelane_api::config::{IpNet, Topology};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::address::family;
+use crate::wire::address::family;
 
 const SHARDS: usize = 256;
 

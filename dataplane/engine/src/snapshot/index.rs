@@ -7,8 +7,8 @@ use sidelane_api::config::{Announce, IpNet, Mode, Protocol};
 
 use super::{Frontend, Listener, Listeners, Listening, NetworkId, Networks, Service, set_by_id};
 use crate::DropReason;
-use crate::address::{Address, is_unicast, with_family};
 use crate::conntrack::Sharers;
+use crate::wire::address::{Address, is_unicast, with_family};
 use crate::wire::transport::Flow;
 
 /// What one of the balancer's addresses is for.

@@ -7,8 +7,8 @@ use sidelane_api::config::{Mode, PortRange, Protocol};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Frontend, NetworkId};
-use crate::address::Address;
 use crate::table::{Meta, State};
+use crate::wire::address::Address;
 use crate::wire::transport::Ports;
 
 /// The entries that wide services may have together, since those are found fastest.

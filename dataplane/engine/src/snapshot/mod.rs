@@ -5,9 +5,12 @@ mod claims;
 mod clients;
 mod index;
 mod listeners;
+mod locality;
+pub mod maglev;
 mod network;
-mod places;
 mod pool;
+pub mod rcu;
+pub mod rendezvous;
 mod service;
 
 use std::net::IpAddr;
@@ -18,10 +21,12 @@ pub use claims::Claims;
 pub use clients::Clients;
 pub use index::{Index, Role};
 pub use listeners::{Lane, Listener, Listeners, Listening, Scoped};
-pub use network::{Addressing, Network, NetworkId, Networks};
-pub use places::{Locals, Picker, Places};
+pub use locality::{Locals, Picker, Places};
+pub use network::{Addressing, Network, Networks};
 pub use pool::{Members, Pool};
-pub use service::{Backend, Frontend, NextHop, Service, Target};
+pub use service::{Backend, NextHop, Service, Target};
+
+pub use crate::conntrack::{Frontend, NetworkId};
 
 #[derive(Clone, Default)]
 pub struct Tables {

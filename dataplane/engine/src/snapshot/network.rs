@@ -6,30 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::config::{self, IpNet, Mac};
 
-use super::set_by_id;
-use crate::address::{Address, of_family, with_family};
+use super::{NetworkId, set_by_id};
+use crate::wire::address::{Address, of_family, with_family};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ndp;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct NetworkId(pub u16);
-
-impl NetworkId {
-    /// For frames that belong to no network.
-    pub const NONE: Self = Self(0);
-    pub const LIMIT: u32 = 1 << 14;
-
-    #[inline(always)]
-    pub fn index(self) -> usize {
-        self.0.into()
-    }
-
-    /// The id and one more byte, as 24 bits of a key.
-    #[inline(always)]
-    pub fn with(self, byte: u8) -> u32 {
-        u32::from(self.0) << 8 | u32::from(byte)
-    }
-}
 
 #[derive(Clone)]
 pub struct Network {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::maglev::Maglev;
+use super::maglev::Maglev;
 
 pub enum Pool {
     Empty,

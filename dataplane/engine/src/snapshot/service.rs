@@ -2,12 +2,11 @@
 
 use std::net::IpAddr;
 
-use sidelane_api::config::{self, HashInput, Mac, Mode, Protocol};
+use sidelane_api::config::{self, HashInput, Mac, Protocol};
 
-use super::{NetworkId, Places, Pool};
-use crate::address::Address;
-use crate::conntrack::Lifetime;
-use crate::maglev::flow_hash;
+use super::maglev::flow_hash;
+use super::{Frontend, NetworkId, Places, Pool};
+use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 pub struct Service {
@@ -26,32 +25,6 @@ pub struct Service {
     pub hash_input: HashInput,
     /// Whether any backend has `target_ports` of its own.
     pub has_own_ports: bool,
-}
-
-/// One protocol on one of a service's VIPs. Its id stands for all three, and for the network, in
-/// the keys of connections.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Frontend {
-    pub id: u32,
-    pub service: u32,
-    pub network: NetworkId,
-    pub vip: IpAddr,
-    pub protocol: Protocol,
-    pub mode: Mode,
-    pub gue_port: u16,
-    pub lifetime: Lifetime,
-    /// Whether locality or affinity has a say beside the hash.
-    pub is_particular: bool,
-    /// False while the VIP's traffic is better off at a replica that has a local backend.
-    pub attracts: bool,
-}
-
-impl Frontend {
-    /// The VIP, which is of the family of the frontend's flows.
-    #[inline(always)]
-    pub fn vip<A: Address>(&self) -> A {
-        A::from_ip(self.vip).unwrap_or(A::UNSPECIFIED)
-    }
 }
 
 pub struct Backend {

@@ -3,9 +3,9 @@
 //! A record's owner is the service and not a frontend, so it holds across VIPs, protocols and ports.
 
 use super::{Context, Stop};
-use crate::address::Address;
 use crate::conntrack::{Tagged, whole_seconds};
 use crate::table::{Eviction, Meta, Place, State};
+use crate::wire::address::Address;
 
 pub fn place<'a, A: Address>(
     cx: &Context<'a>,

@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use super::Context;
 use super::sctp::tag_key;
-use crate::address::Address;
 use crate::conntrack::{Association, Lifetime, RecordKind};
 use crate::snapshot::Frontend;
 use crate::table::{ANY_OWNER, Meta, State};
+use crate::wire::address::Address;
 
 pub enum Fate {
     /// As the record of one of its tags has it. That may have expired.

@@ -10,10 +10,10 @@ use sidelane_api::config::{Locality, LocalityPolicy, Protocol, UnknownClient};
 
 use super::{Context, Stop, affinity};
 use crate::DropReason::NoBackend;
-use crate::address::Address;
 use crate::conntrack::{Signal, may_reopen};
 use crate::snapshot::{Frontend, Locals, Service, Tables};
 use crate::table::Meta;
+use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 /// What one rule of a service's `locality` makes of a client.

@@ -5,10 +5,10 @@ use sidelane_api::config::Protocol;
 use super::admission::Newcomer;
 use super::reconnects::Reconnects;
 use super::{Context, Stop};
-use crate::address::Address;
 use crate::conntrack::{Lifetime, Side, Signal, Tagged};
 use crate::snapshot::Frontend;
 use crate::table::{Insertion, Meta, Place};
+use crate::wire::address::Address;
 use crate::wire::tcp;
 use crate::wire::transport::{self, Flow};
 

@@ -4,10 +4,10 @@
 //! the last fragment has told it. At zero the entry goes, so a reused id finds nothing stale.
 
 use super::{Context, Course};
-use crate::address::Address;
 use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::NetworkId;
 use crate::table::{ANY_OWNER, Eviction, Meta, Place, State};
+use crate::wire::address::Address;
 use crate::wire::ip::{Datagram, Fragment};
 
 const LIFETIME_SECONDS: u32 = 5;

@@ -16,14 +16,14 @@ use std::net::IpAddr;
 
 use sidelane_api::config::Protocol;
 
-use crate::address::Address;
 use crate::conntrack::{Changes, Occupancy, RecordKind, Records, Signal, Tagged, may_reopen};
 use crate::counters::Counters;
 use crate::neighbors::{Neighbor, Neighbors};
 use crate::peers::{SendQueue, SyncState};
-use crate::rcu::Snapshot;
+use crate::snapshot::rcu::Snapshot;
 use crate::snapshot::{Frontend, NetworkId, NextHop, Tables};
 use crate::table::{Meta, State};
+use crate::wire::address::Address;
 use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
 use crate::{DropReason, Time};

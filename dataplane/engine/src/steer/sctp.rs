@@ -9,13 +9,13 @@ use super::admission::Newcomer;
 use super::association::{self, Fate};
 use super::{Context, Stop};
 use crate::DropReason::{AmbiguousAssociation, BackendNotOnNetwork, UnknownAssociation};
-use crate::address::Address;
 use crate::conntrack::RecordKind::{Addresses, Tags};
 use crate::conntrack::{
     AnyTagged, Association, Claim, RecordKind, Side, Signal, Tagged, may_reopen,
 };
 use crate::snapshot::{Frontend, Service};
 use crate::table::{ANY_OWNER, Insertion, Meta, Place, State, Words};
+use crate::wire::address::Address;
 use crate::wire::sctp::{Kind, Summary};
 use crate::wire::transport::Flow;
 

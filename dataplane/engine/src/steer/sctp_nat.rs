@@ -15,10 +15,10 @@ use super::ports::{Demand, Need, PortSearch};
 use super::sctp::{MOST_ADDRESSES, Path};
 use super::{Context, Course, Stop};
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
-use crate::address::{Address, family};
 use crate::conntrack::{AnyTagged, Lifetime, RecordKind, Tagged, reply_key};
 use crate::snapshot::{Frontend, NetworkId, Service};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place};
+use crate::wire::address::{Address, family};
 use crate::wire::sctp::Summary;
 use crate::wire::transport::{Flow, Ports};
 

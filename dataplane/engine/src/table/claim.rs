@@ -1,10 +1,10 @@
 //! The steps of an insertion. A caller that makes two entries at once takes each step for both.
 
+use super::atomic::write_before_loads;
 use super::probe::Probe;
 use super::slot::{Slot, WAYS};
 use super::spill::Marks;
 use super::{Meta, Place, Words};
-use crate::sync::write_before_loads;
 
 /// A slot that was chosen for a key.
 pub struct Vacancy<'a, K, V> {

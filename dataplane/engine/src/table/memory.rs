@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
-use crate::sync::AtomicU64;
+use super::atomic::AtomicU64;
 
 #[cfg(not(feature = "loom"))]
 pub struct Memory {

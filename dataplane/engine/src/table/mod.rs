@@ -6,10 +6,12 @@
 //! threads that insert one key, at least one sees the other, and either takes its entry or overrules
 //! its claim. No thread ever waits for another.
 
+pub(crate) mod atomic;
 mod claim;
 mod memory;
 mod meta;
 mod place;
+pub mod prefetch;
 mod probe;
 mod recovery;
 mod row;
@@ -21,6 +23,7 @@ mod words;
 use std::io;
 use std::ops::Range;
 
+use atomic::AtomicU64;
 pub(crate) use memory::Memory;
 use memory::Spans;
 pub use meta::{Meta, State};
@@ -33,8 +36,6 @@ pub(crate) use slot::{LINE, WAYS};
 pub(crate) use slots::{Cells, Slots, Written};
 use spill::Marks;
 pub use words::Words;
-
-use crate::sync::AtomicU64;
 
 /// The owner of keys that are whole without one.
 pub const ANY_OWNER: u32 = 0;

@@ -2,14 +2,14 @@
 
 use std::hint::select_unpredictable;
 
+use super::atomic::AtomicU64;
+use super::atomic::Ordering::{Relaxed, SeqCst};
 use super::memory::{Length, Span};
 use super::meta::Test;
+use super::prefetch::prefetch;
 use super::row::matching;
 use super::slot::{LINE, Slot, WAYS};
 use super::{Meta, Words};
-use crate::cache::prefetch;
-use crate::sync::AtomicU64;
-use crate::sync::Ordering::{Relaxed, SeqCst};
 
 /// The buckets in which a key may be.
 pub const REACH: usize = 3;

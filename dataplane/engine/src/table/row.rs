@@ -1,8 +1,8 @@
 //! Compares a word with those of a bucket's four slots at once.
 #![allow(unsafe_code)]
 
+use super::atomic::{AtomicU64, Ordering};
 use super::slot::WAYS;
-use crate::sync::{AtomicU64, Ordering};
 
 /// A bit for each word of the row whose bits under `mask` are `wanted`.
 #[cfg(all(target_arch = "x86_64", not(feature = "loom")))]

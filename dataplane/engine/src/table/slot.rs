@@ -7,9 +7,9 @@
 
 use std::marker::PhantomData;
 
+use super::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use super::atomic::{AtomicU64, fence};
 use super::{Meta, Words};
-use crate::sync::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use crate::sync::{AtomicU64, fence};
 
 pub const WAYS: usize = 4;
 pub const LINE: usize = 8;

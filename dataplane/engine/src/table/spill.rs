@@ -6,10 +6,10 @@
 
 use std::io;
 
+use super::atomic::AtomicU64;
+use super::atomic::Ordering::{Relaxed, SeqCst};
 use super::memory::Memory;
 use super::probe::REACH;
-use crate::sync::AtomicU64;
-use crate::sync::Ordering::{Relaxed, SeqCst};
 
 /// At a table's capacity one window in 400 is full. The later ones are for when a flood has taken that
 /// much, and the other services take their shares as well.

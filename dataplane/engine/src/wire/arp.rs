@@ -4,9 +4,9 @@ use std::net::Ipv4Addr;
 
 use sidelane_api::config::Mac;
 
+use super::address::Address;
 use super::{Frame, append, array, be16, ethernet};
 use crate::DropReason;
-use crate::address::Address;
 
 const LENGTH: usize = 28;
 const IPV4_OVER_ETHERNET: [u8; 6] = [0, 1, 8, 0, 6, 4];

@@ -1,7 +1,7 @@
 //! The Internet checksum (RFC 1071) and its incremental update (RFC 1624).
 
+use super::address::Address;
 use super::{array, put};
-use crate::address::Address;
 
 /// A one's complement sum, or the change in one. Its words are little-endian, which the
 /// arithmetic doesn't mind.

@@ -1,11 +1,11 @@
 //! ICMP (RFC 792) and ICMPv6 (RFC 4443).
 
+use super::address::Address;
 use super::checksum::{self, Sum};
 use super::ip::{self, Datagram, Layout};
 use super::translate::{self, Passage};
 use super::transport::Flow;
 use super::{Frame, array, be16, be32, ethernet, ndp, put};
-use crate::address::Address;
 
 pub const HEADER: usize = 8;
 const CHECKSUM: usize = 2;

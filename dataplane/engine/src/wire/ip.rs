@@ -2,10 +2,10 @@
 
 use std::marker::PhantomData;
 
+use super::address::Address;
 use super::checksum::Sum;
 use super::{Frame, append, array, be16, be32, ethernet, put};
 use crate::DropReason::{self, Malformed, Truncated};
-use crate::address::Address;
 
 pub const ICMP: u8 = 1;
 pub const IPIP: u8 = 4;

@@ -1,6 +1,7 @@
 //! Wire formats, one protocol a file. Parsers check every length; offsets count from the start of
 //! the frame.
 
+pub mod address;
 pub mod arp;
 pub mod checksum;
 pub mod ethernet;
@@ -11,6 +12,7 @@ pub mod offload;
 pub mod probe;
 pub mod sctp;
 pub mod split;
+pub mod spread;
 pub mod tcp;
 pub mod translate;
 pub mod transport;

@@ -4,10 +4,10 @@ use std::net::Ipv6Addr;
 
 use sidelane_api::config::Mac;
 
+use super::address::Address;
 use super::ip::{self, Datagram};
 use super::{Frame, array, ethernet, icmp, put};
 use crate::DropReason::{self, Malformed};
-use crate::address::Address;
 
 pub const SOLICITATION: u8 = 135;
 pub const ADVERTISEMENT: u8 = 136;

@@ -3,11 +3,11 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use super::address::Address;
 use super::checksum::{Sum, for_udp};
 use super::ip::{self, Datagram, Layout};
 use super::transport::{UDP_CHECKSUM, UDP_HEADER};
 use super::{array, be16, ethernet, put, sctp, tcp};
-use crate::address::Address;
 use crate::{Packet, Pool};
 
 /// SCTP's packet boundaries are lost, and so is the sender's path MTU. Bundles of this size fit

@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 
 use sidelane_api::config::Protocol;
 
+use super::address::Address;
 use super::transport::Flow;
 use super::{Frame, be32, ethernet, icmp, ip, sctp, tcp};
-use crate::address::Address;
 
 /// NAT hands out none of these, so an answer is never taken for a reply to a client.
 pub const SOURCE_PORTS: RangeInclusive<u16> = 768..=1023;

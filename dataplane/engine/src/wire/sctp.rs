@@ -2,10 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::transport::{Flow, Ports};
+use super::address::{Address, with_family};
+use super::transport::{Flow, Ports, Signal};
 use super::{Frame, array, be16, be32, ethernet, ip, put};
-use crate::address::{Address, with_family};
-use crate::conntrack::Signal;
 
 pub const HEADER: usize = 12;
 pub const TAG: usize = 4;

@@ -1,10 +1,10 @@
 //! Cuts a datagram into fragments (RFC 791, RFC 8200).
 
+use super::address::Address;
 use super::checksum::Sum;
 use super::ip::{self, Datagram, Layout};
 use super::{be16, put};
 use crate::DropReason::{self, NoBuffer};
-use crate::address::Address;
 use crate::packet::{Packet, Pool, copy_from};
 
 const V4_OPTIONS: usize = 20;

@@ -1,10 +1,9 @@
 //! TCP (RFC 9293).
 
+use super::address::Address;
 use super::checksum::Sum;
-use super::transport::{Flow, Ports};
+use super::transport::{Flow, Ports, Signal};
 use super::{Frame, be32, ethernet, ip, put};
-use crate::address::Address;
-use crate::conntrack::Signal;
 
 pub const HEADER: usize = 20;
 const SEQUENCE: usize = 4;

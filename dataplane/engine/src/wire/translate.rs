@@ -2,11 +2,11 @@
 
 use sidelane_api::config::Protocol;
 
+use super::address::Address;
 use super::checksum::{Sum, for_udp};
 use super::ip::{Layout, V4_CHECKSUM};
 use super::transport::{Flow, Ports, UDP_CHECKSUM};
 use super::{array, put, sctp, tcp};
-use crate::address::Address;
 
 /// Whether a header is of a packet that passes through, or of one that an ICMP error quotes.
 #[derive(Clone, Copy, PartialEq, Eq)]

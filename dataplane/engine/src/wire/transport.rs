@@ -4,9 +4,8 @@ use std::net::SocketAddr;
 
 use sidelane_api::config::Protocol;
 
+use super::address::Address;
 use super::{array, ip};
-use crate::address::Address;
-use crate::conntrack::Signal;
 
 pub const UDP_HEADER: usize = 8;
 pub const UDP_CHECKSUM: usize = 6;
@@ -37,6 +36,23 @@ pub fn least_length(protocol: Protocol) -> usize {
         Protocol::Udp => UDP_HEADER,
         Protocol::Sctp => super::sctp::HEADER + 4,
     }
+}
+
+/// What a packet says about its flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// Any of UDP.
+    Datagram,
+    /// SYN, INIT or INIT ACK.
+    Open,
+    /// It comes after a handshake.
+    Progress,
+    /// FIN or SHUTDOWN: its sender has no more to say.
+    Finish,
+    /// RST or ABORT.
+    Reset,
+    /// SHUTDOWN ACK or SHUTDOWN COMPLETE.
+    Close,
 }
 
 /// What a TCP or UDP header says about its flow.

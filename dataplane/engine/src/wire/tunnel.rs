@@ -4,12 +4,12 @@ use std::net::Ipv6Addr;
 
 use sidelane_api::config::{Mode, Protocol};
 
+use super::address::Address;
 use super::checksum::{Sum, for_udp};
 use super::ip::{self, Datagram, Layout};
 use super::transport::{Flow, Ports, UDP_CHECKSUM, UDP_HEADER};
 use super::{array, be16, ethernet, put};
 use crate::DropReason;
-use crate::address::Address;
 use crate::packet::{Packet, pieces_from};
 
 const V6: usize = Layout::<Ipv6Addr>::LEN;

@@ -4,9 +4,9 @@ use crossbeam_queue::ArrayQueue;
 
 use super::general::{Job, Verdict};
 use crate::DropReason::{self, ControlFull, Heartbeat, RoutingMessage};
-use crate::address::Address;
 use crate::packet::copy_from;
 use crate::peers::{Diverted, LONGEST_FRAME, is_routing};
+use crate::wire::address::Address;
 use crate::wire::ip::Datagram;
 use crate::{Packet, Pool};
 

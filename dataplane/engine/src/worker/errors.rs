@@ -9,9 +9,9 @@ use super::limits::Answer;
 use crate::DropReason::{
     PathMtu, TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
 };
-use crate::address::Address;
 use crate::neighbors::Neighbor;
 use crate::steer::{self, Course, Stop, nat};
+use crate::wire::address::Address;
 use crate::wire::icmp::{self, Kind};
 use crate::wire::ip::{self, Datagram};
 use crate::wire::transport::Flow;

@@ -2,9 +2,9 @@
 
 use super::general::{Job, Verdict};
 use crate::DropReason::{TtlExpired, UnknownVip};
-use crate::address::Address;
 use crate::steer::Stop;
 use crate::steer::fragment::Trail;
+use crate::wire::address::Address;
 use crate::wire::ip::{Datagram, Fragment};
 use crate::wire::translate::{self, Passage};
 use crate::{Packet, Pool};

@@ -27,7 +27,7 @@ pub use trace::{Fate, Note, Trace};
 
 use crate::counters::Counters;
 use crate::neighbors::{Event, Neighbor};
-use crate::rcu::Reader;
+use crate::snapshot::rcu::Reader;
 use crate::snapshot::{NetworkId, Tables};
 use crate::steer::ports::PortSearch;
 use crate::steer::reconnects::Reconnects;

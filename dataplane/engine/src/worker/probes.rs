@@ -2,8 +2,8 @@
 
 use super::general::{Job, Sent, Verdict, client_hop};
 use crate::DropReason::ProbeAnswer;
-use crate::address::Address;
 use crate::neighbors::Echo;
+use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::wire::ip::Datagram;
 use crate::wire::probe::Answer;

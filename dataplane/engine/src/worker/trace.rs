@@ -8,9 +8,9 @@ use arrayvec::ArrayVec;
 
 use super::{BURST, Worker, general};
 use crate::DropReason::{self, HoldFull, NoRoute, TtlExpired, Unresolved, Untranslatable};
-use crate::address::Address;
 use crate::snapshot::NetworkId;
 use crate::steer::{Context, nat};
+use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::wire::ip::Datagram;
 use crate::wire::translate::{self, Passage};

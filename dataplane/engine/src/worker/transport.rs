@@ -8,7 +8,6 @@ use crate::DropReason::{
     NoBackend, NoBuffer, NoConnection, Truncated, TtlExpired, UnknownPort, UnknownVip,
     Untranslatable,
 };
-use crate::address::Address;
 use crate::conntrack::Tagged;
 use crate::packet::pieces_from;
 use crate::snapshot::Frontend;
@@ -16,6 +15,7 @@ use crate::steer::fragment::Trail;
 use crate::steer::sctp::{self as sctp_path, MOST_ADDRESSES, Path};
 use crate::steer::sctp_nat::{self, Addresses, Legs};
 use crate::steer::{Course, Stop, flow, nat};
+use crate::wire::address::Address;
 use crate::wire::icmp;
 use crate::wire::ip::{Datagram, Layout};
 use crate::wire::sctp::{self, Kind, Summary};

@@ -17,10 +17,10 @@ use super::admission::Newcomer;
 use super::ports::{Demand, Need, PortSearch};
 use super::{Context, Course, Stop, choice, sctp_nat};
 use crate::DropReason::{NoBackend, TableFull};
-use crate::address::Address;
 use crate::conntrack::{FullKey, Side, Signal, Tagged, may_reopen, reply_key};
 use crate::snapshot::{Frontend, NetworkId};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place, Words};
+use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 #[inline(always)]

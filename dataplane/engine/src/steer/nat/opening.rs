@@ -1,12 +1,12 @@
 //! Opens a translated flow in steps, each of which the burst path takes for many packets at once.
 
 use super::{Entrance, course, place, reply_place};
-use crate::address::Address;
 use crate::conntrack::{FullKey, Signal, Tagged};
 use crate::snapshot::Frontend;
 use crate::steer::Context;
 use crate::steer::ports::PortSearch;
 use crate::table::{Meta, Place};
+use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 /// How a client's packet is going to be translated.

@@ -3,10 +3,10 @@
 use sidelane_api::config::Protocol;
 
 use super::keeps_source;
-use crate::address::family;
 use crate::conntrack::AnyTagged;
 use crate::snapshot::Frontend;
 use crate::steer::Context;
+use crate::wire::address::family;
 use crate::wire::transport::Ports;
 
 /// Whether a flow from `client` can't be made to come from `source` any more: the target port is

@@ -3,10 +3,10 @@
 use sidelane_api::config::Mode;
 
 use crate::DropReason::NoBackend;
-use crate::address::Address;
 use crate::conntrack::Tagged;
 use crate::snapshot::{Addressing, Frontend, Listener, Scoped, Service};
 use crate::steer::{Context, Stop};
+use crate::wire::address::Address;
 use crate::wire::transport::{Flow, Ports};
 
 /// Whether a backend sees the client's own address. One that is its own client can't: it would

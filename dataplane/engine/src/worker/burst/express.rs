@@ -10,10 +10,10 @@ use super::send::{Sender, Staged};
 use super::shape::Shape;
 use super::vectors::{Finding, Hits, LEAST_PACKETS, Search, Vectors};
 use crate::Packet;
-use crate::address::Address;
 use crate::snapshot::{Lane, Listener};
 use crate::steer::Context;
 use crate::table::Meta;
+use crate::wire::address::Address;
 use crate::worker::{BURST, Scratch};
 
 /// A packet that is left for the passes.

@@ -3,9 +3,9 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::shape::Shape;
-use crate::address::Address;
 use crate::snapshot::Lane;
 use crate::steer::Context;
+use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::worker::general;
 

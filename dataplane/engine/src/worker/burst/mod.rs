@@ -29,9 +29,9 @@ pub use vectors::{Findings, Vectors};
 
 use super::{BURST, Scratch};
 use crate::Packet;
-use crate::address::Address;
 use crate::snapshot::{Lane, Listener};
 use crate::steer::Context;
+use crate::wire::address::Address;
 
 /// The packets that go through the stages together: enough to cover a miss to memory, and few
 /// enough for their headers and buckets to stay in the first-level cache.

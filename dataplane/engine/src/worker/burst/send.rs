@@ -5,7 +5,6 @@ use sidelane_api::config::{Mode, Protocol};
 
 use super::shape::{Link, Shape};
 use crate::Packet;
-use crate::address::{Address, MaybeAddress};
 use crate::conntrack::Signal;
 use crate::counters::Traffic;
 use crate::snapshot::{Frontend, Hops, Lane, Listener, Pool};
@@ -13,6 +12,7 @@ use crate::steer::Context;
 use crate::steer::ports::PortSearch;
 use crate::steer::reconnects::Reconnects;
 use crate::table::Meta;
+use crate::wire::address::{Address, MaybeAddress};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::Layout;
 use crate::wire::tcp;

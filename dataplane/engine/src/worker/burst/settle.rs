@@ -7,7 +7,7 @@ use super::lanes::Handler;
 use super::send::{Sender, Staged};
 use super::{FEW_MISSES, List, bit};
 use crate::Packet;
-use crate::address::Address;
+use crate::wire::address::Address;
 
 /// How many packets ahead a loop loads from memory, and from the outer caches.
 pub const FAR: usize = 8;

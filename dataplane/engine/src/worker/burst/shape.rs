@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 
 use sidelane_api::config::Protocol;
 
-use crate::address::Address;
 use crate::snapshot::Network;
+use crate::wire::address::Address;
 use crate::wire::ethernet::{self, TAGGED, UNTAGGED};
 use crate::wire::ip::{self, Layout};
 use crate::wire::transport::{self, Flow, Ports};

@@ -11,11 +11,11 @@ use super::send::{Sender, Staged};
 use super::settle::{Outlook, Outlooks, Unsettled, choose_by_hash, push_in_place};
 use super::shape::Shape;
 use crate::Packet;
-use crate::address::Address;
 use crate::conntrack::Tagged;
 use crate::snapshot::{Lane, Listener};
 use crate::steer::{Context, flow};
 use crate::table::{Meta, Probe, Table, Words};
+use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 /// Where a packet's entry would be, if its lane has entries.

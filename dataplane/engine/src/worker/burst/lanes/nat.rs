@@ -4,12 +4,12 @@ use super::super::List;
 use super::super::settle::{self, Outlooks, Unsettled, choose_by_hash, push_in_place};
 use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
 use crate::Packet;
-use crate::address::Address;
 use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::{Frontend, Lane, Listener};
 use crate::steer::Context;
 use crate::steer::nat::{self, Entrance, Intent, Outlook};
 use crate::table::{Probe, State, Table};
+use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 /// TCP and UDP from clients under NAT.

@@ -8,10 +8,10 @@ use arrayvec::ArrayVec;
 
 use super::{Column, Findings, Hits, MOST_WORDS, Search};
 use crate::Packet;
-use crate::address::Address;
-use crate::cache::prefetch;
 use crate::snapshot::Listener;
+use crate::table::prefetch::prefetch;
 use crate::table::{Meta, State, WAYS, Words};
+use crate::wire::address::Address;
 use crate::wire::ip::Layout;
 use crate::worker::burst::BATCH;
 use crate::worker::burst::shape::Shape;

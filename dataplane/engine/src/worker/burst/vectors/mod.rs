@@ -12,11 +12,11 @@ use std::sync::atomic::AtomicU64;
 
 use super::shape::Shape;
 use crate::Packet;
-use crate::address::Address;
-use crate::cache::prefetch;
 use crate::conntrack::Tagged;
 use crate::snapshot::{Lane, Listener, Scoped};
+use crate::table::prefetch::prefetch;
 use crate::table::{LINE, Meta, Table, Words};
+use crate::wire::address::Address;
 use crate::worker::BURST;
 
 /// Fewer packets than this are not worth a kernel's set-up.

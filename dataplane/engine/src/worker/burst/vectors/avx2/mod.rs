@@ -16,9 +16,9 @@ use steps::{Steps, bits, splat};
 
 use super::{Finding, Findings, Hits, Search};
 use crate::Packet;
-use crate::address::Address;
-use crate::cache::{prefetch, prefetch_to_write};
+use crate::table::prefetch::{prefetch, prefetch_to_write};
 use crate::table::{LINE, Meta, WAYS, Words};
+use crate::wire::address::Address;
 use crate::worker::BURST;
 
 const WIDTH: usize = 4;

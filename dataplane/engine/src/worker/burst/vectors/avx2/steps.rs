@@ -6,9 +6,9 @@ use std::mem::transmute;
 
 use super::super::{Column, Findings, Search};
 use super::WIDTH;
-use crate::address::Address;
-use crate::cache::prefetch;
+use crate::table::prefetch::prefetch;
 use crate::table::{Meta, State, Words};
+use crate::wire::address::Address;
 use crate::wire::ip::Layout;
 
 const LOW: u64 = u32::MAX as u64;

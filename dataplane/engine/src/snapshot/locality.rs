@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Pool;
-use crate::rendezvous::{self, Lot};
+use super::rendezvous::{self, Lot};
 
 pub struct Places {
     /// Where the balancer itself stands.

@@ -2,9 +2,9 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use crate::address::Address;
-use crate::wire::ip::{self, Layout};
-use crate::wire::{be16, be32, ethernet};
+use super::address::Address;
+use super::ip::{self, Layout};
+use super::{be16, be32, ethernet};
 
 pub struct Flow {
     hash: u32,

@@ -61,7 +61,7 @@ impl Address for Ipv4Addr {
 
     #[inline(always)]
     fn read(bytes: &[u8]) -> Self {
-        Self::from(crate::wire::array::<4>(bytes, 0))
+        Self::from(super::array::<4>(bytes, 0))
     }
 
     #[inline(always)]
@@ -91,7 +91,7 @@ impl Address for Ipv6Addr {
 
     #[inline(always)]
     fn read(bytes: &[u8]) -> Self {
-        Self::from(crate::wire::array::<16>(bytes, 0))
+        Self::from(super::array::<16>(bytes, 0))
     }
 
     #[inline(always)]

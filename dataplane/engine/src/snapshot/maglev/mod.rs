@@ -68,7 +68,8 @@ impl Maglev {
     }
 
     /// The member of each slot.
-    pub fn slots(&self) -> Box<dyn ExactSizeIterator<Item = usize> + '_> {
+    #[cfg(test)]
+    fn slots(&self) -> Box<dyn ExactSizeIterator<Item = usize> + '_> {
         match self {
             Self::Single => Box::new(std::iter::once(0)),
             Self::Narrow(slots) => Box::new(slots.iter().map(|&member| member.into())),

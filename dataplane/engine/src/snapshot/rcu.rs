@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
-use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use crate::sync::{AtomicPtr, write_before_loads};
+use crate::table::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::table::atomic::{AtomicPtr, write_before_loads};
 
 struct Shared<T> {
     current: CachePadded<AtomicPtr<T>>,
