@@ -14,7 +14,7 @@ use crate::table::atomic::AtomicU64;
 use crate::table::atomic::Ordering::{Acquire, Release};
 use crate::table::{ANY_OWNER, Meta, Place, State, Table};
 use crate::wire::ethernet::MacWord;
-use crate::wire::probe::Answer;
+use crate::wire::probe::ProbeReply;
 
 /// The most neighbours that are resolved for the sake of NAT replies.
 pub const MOST_CLIENTS: usize = 1 << 16;
@@ -47,7 +47,7 @@ pub struct Claim {
 
 /// What may answer a health probe.
 pub enum Echo {
-    Probe(Answer),
+    Probe(ProbeReply),
     /// An ARP reply or a solicited neighbour advertisement.
     Neighbor(Neighbor),
 }

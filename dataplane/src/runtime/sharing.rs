@@ -133,7 +133,7 @@ impl Share {
         }
         self.scratch.iter().for_each(Packet::prefetch);
         for packet in self.scratch.drain(..) {
-            let flow = spread::Flow::of(packet.head()).filter(|flow| match self.rss {
+            let flow = spread::FlowHash::of(packet.head()).filter(|flow| match self.rss {
                 Rss::SoftwareForSctp => flow.is_sctp,
                 rss => rss == Rss::Software,
             });

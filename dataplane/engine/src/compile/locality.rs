@@ -7,7 +7,7 @@ use sidelane_api::config::{self, BackendState, Locality, LocalityPolicy};
 
 use super::Compiler;
 use crate::snapshot::rendezvous::{Lot, MOST_MEMBERS};
-use crate::snapshot::{Backend, Locals, Network, Picker, Places};
+use crate::snapshot::{Backend, BackendsByLocation, LocalBackends, Network, Picker};
 
 impl Compiler {
     pub(crate) fn places(
@@ -16,7 +16,7 @@ impl Compiler {
         rule: &Locality,
         network: &Network,
         backends: &[Backend],
-    ) -> Places {
+    ) -> BackendsByLocation {
         let mut by_place = BTreeMap::<_, Vec<_>>::new();
         for backend in backends {
             if let Some(place) = config.backends[backend.position].topology.get(&rule.key) {
@@ -36,18 +36,18 @@ impl Compiler {
             }
             (!members.is_empty()).then(|| (place.clone(), self.locals(config, members)))
         });
-        Places { here, is_ready_here, locals: locals.collect() }
+        BackendsByLocation { here, is_ready_here, locals: locals.collect() }
     }
 
     /// `members` are in the order of their names.
-    fn locals(&mut self, config: &config::Service, mut members: Vec<&Backend>) -> Locals {
+    fn locals(&mut self, config: &config::Service, mut members: Vec<&Backend>) -> LocalBackends {
         let pool =
             (members.len() > MOST_MEMBERS).then(|| self.pool(config, members.iter().copied()));
         members.sort_unstable_by_key(|member| member.id);
         let lot = |member: &&Backend| {
             Lot::new(self.hash_seed, &member.name, share(config, &members, member))
         };
-        Locals {
+        LocalBackends {
             ids: members.iter().map(|member| member.id).collect(),
             picker: match pool {
                 Some(pool) => Picker::Tables(Box::new(pool)),
@@ -58,7 +58,7 @@ impl Compiler {
 }
 
 /// Whether a VIP's traffic should come to this balancer rather than to another replica.
-pub fn attracts(config: &config::Service, places: &[Places], vip: IpAddr) -> bool {
+pub fn attracts(config: &config::Service, places: &[BackendsByLocation], vip: IpAddr) -> bool {
     let binds = |rule: &Locality| {
         rule.external && rule.policy == LocalityPolicy::Require && rule.covers(vip)
     };

@@ -111,7 +111,7 @@ impl Balancer {
 
     fn publish(&mut self, mut next: Tables, now: Time) {
         if next.outdates_translations_of(self.tables()) {
-            next.translations_settle = next.changed + u64::from(Lifetime::STALE);
+            next.recheck_nat_until = next.changed + u64::from(Lifetime::STALE);
         }
         attach_slice(&mut self.unattached, &mut self.resolver, &next, now);
         self.publisher.publish(next);
@@ -175,7 +175,7 @@ impl Balancer {
         old.iter().flat_map(|old| &old.backends).for_each(|backend| backends.remove(backend));
         if let Some(new) = &new {
             for (position, backend) in new.backends.iter().enumerate() {
-                if self.tables().backends.place(backend.id).is_none() {
+                if self.tables().backends.position(backend.id).is_none() {
                     let inherited = self.raw_traffic(backend.id);
                     set_by_id(&mut self.inherited_traffic, backend.id, inherited);
                 }

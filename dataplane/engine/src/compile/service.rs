@@ -13,7 +13,7 @@ use super::locality::attracts;
 use crate::conntrack::Lifetime;
 use crate::snapshot::maglev::Maglev;
 use crate::snapshot::{
-    Backend, Frontend, Members, Network, NextHop, Places, Pool, Service, Target,
+    Backend, BackendPool, BackendsByLocation, Frontend, Members, Network, NextHop, Service, Target,
 };
 use crate::wire::address::family;
 
@@ -118,7 +118,7 @@ impl Compiler {
             scope: self.scope(&config, old),
             frontends: self.frontends(id, &config, network, &places, old),
             pool: self.pool(&config, backends.iter().filter(|backend| backend.takes_new_flows)),
-            places,
+            locality: places,
             hash_seed: self.hash_seed,
             // Replicas then agree on a client before either has heard of the other's record.
             hash_input: if config.affinity.is_some() { HashInput::Source } else { config.hash },
@@ -180,7 +180,7 @@ impl Compiler {
         service: u32,
         config: &config::Service,
         network: &Network,
-        places: &[Places],
+        places: &[BackendsByLocation],
         old: Option<&Service>,
     ) -> Vec<Frontend> {
         let protocols = protocols(config);
@@ -211,7 +211,7 @@ impl Compiler {
                 mode,
                 gue_port,
                 lifetime,
-                is_particular: config.affinity.is_some() || !config.locality.is_empty(),
+                has_locality_or_affinity: config.affinity.is_some() || !config.locality.is_empty(),
                 attracts: attracts(config, places, vip),
             }
         };
@@ -262,7 +262,7 @@ impl Compiler {
         &mut self,
         config: &config::Service,
         takers: impl Iterator<Item = &'a Backend>,
-    ) -> Pool {
+    ) -> BackendPool {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for backend in takers {
             let group = config.backends[backend.position].group.as_deref();
@@ -271,13 +271,13 @@ impl Compiler {
         let mut members: Vec<_> =
             groups.values().map(|members| self.members(config, members)).collect();
         if members.len() < 2 {
-            return members.pop().map_or(Pool::Empty, Pool::Flat);
+            return members.pop().map_or(BackendPool::Empty, BackendPool::Flat);
         }
         let weighted: Vec<_> = groups
             .into_keys()
             .map(|group| (group.unwrap_or_default(), config.group_weight(group)))
             .collect();
-        Pool::Grouped { maglev: self.maglev(&weighted), groups: members.into() }
+        BackendPool::Grouped { maglev: self.maglev(&weighted), groups: members.into() }
     }
 
     fn members(&mut self, config: &config::Service, members: &[&Backend]) -> Members {

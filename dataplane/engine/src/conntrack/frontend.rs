@@ -20,7 +20,7 @@ pub struct Frontend {
     pub gue_port: u16,
     pub lifetime: Lifetime,
     /// Whether locality or affinity has a say beside the hash.
-    pub is_particular: bool,
+    pub has_locality_or_affinity: bool,
     /// False while the VIP's traffic is better off at a replica that has a local backend.
     pub attracts: bool,
 }

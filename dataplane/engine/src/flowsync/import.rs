@@ -8,8 +8,8 @@ use super::names::EntrySubject;
 use super::shadow::PeerView;
 use super::{SyncFault, clock};
 use crate::steer::Stop;
-use crate::steer::admission::Newcomer;
-use crate::steer::affinity::Forgetting;
+use crate::steer::admission::NewEntry;
+use crate::steer::affinity::AffinityEviction;
 use crate::table::{Eviction, Meta, State, Written};
 
 /// A worker that keeps changing the entry knows better, and its change will be told.
@@ -228,9 +228,9 @@ impl<'a> SyncContext<'a> {
     ) -> Result<Option<(usize, Meta)>, Raced> {
         let (cx, is_connection) = (&self.cx, entry.kind.lists_connections());
         let eviction: &dyn Eviction = match subject.frontend {
-            Some(frontend) if is_connection => &Newcomer::connection(cx, frontend),
-            Some(frontend) => &Newcomer::record(cx, frontend),
-            None => &Forgetting(cx),
+            Some(frontend) if is_connection => &NewEntry::connection(cx, frontend),
+            Some(frontend) => &NewEntry::record(cx, frontend),
+            None => &AffinityEviction(cx),
         };
         let replaced = |before| {
             if is_connection {

@@ -117,7 +117,7 @@ fn find<'a>(
     tables: &Tables,
     key: Key,
 ) -> Option<(&'a HealthCheck, &'a mut Check, &'a mut Option<Time>)> {
-    let (service, position) = tables.backends.place(key.backend)?;
+    let (service, position) = tables.backends.position(key.backend)?;
     let Roster { check: settings, members, review, .. } = rosters.get_mut(&service)?;
     let check = members[position].checks.get_mut(key.place)?.as_mut()?;
     (check.serial == key.serial).then_some((settings, check, review))

@@ -12,7 +12,7 @@ use crate::balancer::derive;
 use crate::neighbors::{Echo, Neighbor};
 use crate::snapshot::Network;
 use crate::steer::Context;
-use crate::wire::probe::{Answer, SOURCE_PORTS};
+use crate::wire::probe::{ProbeReply, SOURCE_PORTS};
 
 /// The longest that a new check waits for its first probe.
 const LONGEST_START: Duration = Duration::from_secs(5);
@@ -147,7 +147,7 @@ impl Prober {
         let (echoes, mut outcomes) = (&cx.neighbors.echoes, Vec::new());
         for echo in std::iter::from_fn(|| echoes.pop()).take(echoes.capacity()) {
             match echo {
-                Echo::Probe(Answer { token, is_open }) => {
+                Echo::Probe(ProbeReply { token, is_open }) => {
                     let result = if is_open { Ok(()) } else { Err(Failure::Refusal) };
                     outcomes.extend(self.finish(token, result, send));
                 }

@@ -7,7 +7,7 @@ use sidelane_api::config::Protocol;
 use sidelane_api::messages::ConnectionRow;
 
 use crate::conntrack::{RecordKind, Tagged};
-use crate::steer::sctp::Path;
+use crate::steer::sctp::SctpPath;
 use crate::steer::{self, Context};
 use crate::table::{Meta, Table, Words};
 use crate::wire::address::Address;
@@ -65,7 +65,7 @@ fn connections<A: Address, V: Words>(
         let course = steer::existing(cx, frontend, &flow, None).ok()??;
         let (service, backend) = cx.tables.backend(course.backend)?;
         let meta = match frontend.protocol {
-            Protocol::Sctp => Path::new(cx, frontend, flow).known().ok()??.0,
+            Protocol::Sctp => SctpPath::new(cx, frontend, flow).known().ok()??.0,
             _ => meta,
         };
         Some(ConnectionRow {

@@ -10,8 +10,8 @@ use crate::Balancer;
 use crate::DropReason;
 use crate::conntrack::Signal;
 use crate::snapshot::{Backend, Frontend, Network, NextHop, Service};
-use crate::steer::choice::{self, Choice, Finding};
-use crate::steer::{self, Context, Course, Stop, nat, sctp};
+use crate::steer::choice::{self, Choice, LocalityMatch};
+use crate::steer::{self, Context, Plan, Stop, nat, sctp};
 use crate::table::Meta;
 use crate::wire::address::Address;
 use crate::wire::ethernet::MacWord;
@@ -101,7 +101,7 @@ impl<'a, A: Address> Story<'a, A> {
     }
 
     /// The course that the flow's entry gives it, if the next packet will follow that.
-    fn entry(&mut self, frontend: &'a Frontend, service: &Service) -> Option<Course<'a, A>> {
+    fn entry(&mut self, frontend: &'a Frontend, service: &Service) -> Option<Plan<'a, A>> {
         let (cx, flow) = (self.cx, self.flow);
         if !service.config.tracking() {
             self.say("entry", "none is kept: every packet of this service chooses for itself");
@@ -118,7 +118,7 @@ impl<'a, A: Address> Story<'a, A> {
                 let found = format!("{state}, for {name}, last noted {idle}s ago");
                 if cx.leaves(frontend, course.backend, Signal::Datagram) {
                     (format!("{found}; it fails its health check, so the flow chooses again"), None)
-                } else if frontend.is_particular
+                } else if frontend.has_locality_or_affinity
                     && choice::must_come_home(cx, frontend, flow.source.into(), meta)
                 {
                     (format!("{found}; it is not local, so the flow chooses again"), None)
@@ -157,7 +157,7 @@ impl<'a, A: Address> Story<'a, A> {
 
     fn choose(&mut self, frontend: &Frontend, service: &'a Service) -> Option<u32> {
         for finding in
-            choice::findings(self.cx.tables, service, frontend.vip, self.flow.source.into())
+            choice::locality_matches(self.cx.tables, service, frontend.vip, self.flow.source.into())
         {
             self.say("locality", format_args!("{}: {}", finding.rule, locality(finding)));
             if finding.is_final() {
@@ -177,7 +177,7 @@ impl<'a, A: Address> Story<'a, A> {
             };
             self.say("affinity", text);
         }
-        self.told.reason = match (choice.backend, choice.finding) {
+        self.told.reason = match (choice.backend, choice.locality) {
             (None, Some(finding)) => format!("refused by locality: {}", locality(finding)),
             (None, None) => "refused: the service has no backend that takes new flows".into(),
             _ if choice.is_remembered => "affinity holds the client to this backend".into(),
@@ -295,9 +295,9 @@ impl<'a, A: Address> Story<'a, A> {
     }
 }
 
-fn locality(Finding { rule, place, is_known, locals }: Finding) -> String {
+fn locality(LocalityMatch { rule, location, is_known, locals }: LocalityMatch) -> String {
     let key = &rule.key;
-    let Some(place) = place else {
+    let Some(place) = location else {
         return format!("the client's {key} is not known, so no backend is local");
     };
     let who = if is_known { "the client" } else { "the client is not known, and the balancer" };
@@ -320,7 +320,8 @@ fn by_hash(service: &Service, choice: &Choice) -> String {
         false => "its group by the groups' weights, and then it,",
     };
     let all = service.backends.len();
-    let among = match choice.finding.and_then(|it| Some((&it.rule.key, it.place?, it.locals?))) {
+    let among = match choice.locality.and_then(|it| Some((&it.rule.key, it.location?, it.locals?)))
+    {
         Some((key, place, locals)) => {
             format!("the {} of {all} backends that are local to {key}={place}", locals.ids.len())
         }

@@ -11,7 +11,7 @@ use sidelane_api::messages::{
 use crate::Balancer;
 use crate::conntrack::RecordKind;
 use crate::counters::{Counter, Counters};
-use crate::snapshot::{Backend, NetworkId, Places, Pool, Service};
+use crate::snapshot::{Backend, BackendPool, BackendsByLocation, NetworkId, Service};
 use crate::{DropReason, Time};
 
 impl Balancer {
@@ -39,15 +39,18 @@ impl Balancer {
             return bytes;
         }
         let mut seen = HashSet::new();
-        let maglevs =
-            self.services.values().flat_map(|service| service.pools()).flat_map(Pool::maglevs);
+        let maglevs = self
+            .services
+            .values()
+            .flat_map(|service| service.pools())
+            .flat_map(BackendPool::maglevs);
         let maglev_bytes: usize = maglevs
             .filter(|maglev| seen.insert(Arc::as_ptr(maglev)))
             .map(|maglev| maglev.bytes())
             .sum();
-        let places = self.services.values().flat_map(|service| &service.places);
+        let places = self.services.values().flat_map(|service| &service.locality);
         let clients = tables.clients.iter().flatten().map(|clients| clients.bytes());
-        let locality_bytes: usize = places.map(Places::bytes).chain(clients).sum();
+        let locality_bytes: usize = places.map(BackendsByLocation::bytes).chain(clients).sum();
         let bytes = maglev_bytes + locality_bytes + tables.index.bytes() + tables.backends.bytes();
         self.counted_bytes.set(Some((tables.generation, bytes)));
         bytes

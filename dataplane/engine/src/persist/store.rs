@@ -10,7 +10,7 @@ use crate::compile::draft::refuse;
 use crate::compile::ids::{Inheritance, Registry};
 use crate::conntrack::RecordKind;
 use crate::steer::Context;
-use crate::table::{Finding, Layout, Meta, Recover, Recovered, RecoveryError};
+use crate::table::{Layout, Meta, Recover, Recovered, RecoveryError, Validity};
 use crate::{Balancer, Error, sweeper};
 
 /// Nothing here can fail, and only a [`crate::Draft`] calls it, so it may take its time.
@@ -60,17 +60,17 @@ impl NeededTable<'_> {
         self.kind.lists_connections()
     }
 
-    fn judge(&self, meta: Meta) -> Finding {
+    fn judge(&self, meta: Meta) -> Validity {
         if sweeper::is_dead(&self.cx, self.kind, meta) {
-            return Finding::Dead;
+            return Validity::Dead;
         }
         let tables = self.cx.tables;
         let owner = match self.kind {
             RecordKind::Affinity(_) => Some(meta.owner()),
             _ => tables.index.frontend(meta.owner()).map(|frontend| frontend.service),
         };
-        let is_own = tables.backends.place(meta.backend()).map(|(service, _)| service) == owner;
-        if is_own { Finding::Live } else { Finding::Impossible }
+        let is_own = tables.backends.position(meta.backend()).map(|(service, _)| service) == owner;
+        if is_own { Validity::Live } else { Validity::Impossible }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::wire::ethernet::MacWord;
 #[derive(Clone, Default)]
 pub struct Backends {
     /// Each backend's service, or 0 if it is gone, and its position there.
-    places: Vec<(u32, u32)>,
+    positions: Vec<(u32, u32)>,
     /// By the family of the flow.
     hops: [Vec<Hop>; 2],
     v4: Vec<MaybeAddress<Ipv4Addr>>,
@@ -52,7 +52,7 @@ impl Hops<'_> {
 impl Backends {
     /// Adds a backend whose next hops are not known yet.
     pub fn insert(&mut self, service: u32, position: usize, backend: &Backend) {
-        set_by_id(&mut self.places, backend.id, (service, position as u32));
+        set_by_id(&mut self.positions, backend.id, (service, position as u32));
         if backend.is_down || self.is_down(backend.id) {
             set_by_id(&mut self.down, backend.id, backend.is_down);
         }
@@ -78,14 +78,14 @@ impl Backends {
     /// A backend that is down gets no copy of its next hop. That sends its packets off the path of
     /// hits, which needs no test of its own, to where each flow stays or leaves.
     pub fn set_hop(&self, family: usize, backend: u32, mac: Option<Mac>) {
-        let mac = mac.filter(|_| self.place(backend).is_some() && !self.is_down(backend));
+        let mac = mac.filter(|_| self.position(backend).is_some() && !self.is_down(backend));
         let mac = mac.unwrap_or_default();
         self.hops[family][backend as usize].0.store(MacWord::from(mac).0, Relaxed);
     }
 
     #[inline(always)]
-    pub fn place(&self, id: u32) -> Option<(u32, usize)> {
-        let &(service, position) = self.places.get(id as usize)?;
+    pub fn position(&self, id: u32) -> Option<(u32, usize)> {
+        let &(service, position) = self.positions.get(id as usize)?;
         (service != 0).then_some((service, position as usize))
     }
 
@@ -107,6 +107,6 @@ impl Backends {
 
     pub fn bytes(&self) -> usize {
         let hops: usize = self.hops.iter().map(|hops| size_of_val(&**hops)).sum();
-        hops + size_of_val(&*self.places) + size_of_val(&*self.v4) + size_of_val(&*self.v6)
+        hops + size_of_val(&*self.positions) + size_of_val(&*self.v4) + size_of_val(&*self.v6)
     }
 }

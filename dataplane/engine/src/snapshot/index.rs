@@ -13,7 +13,7 @@ use crate::wire::transport::Flow;
 
 /// What one of the balancer's addresses is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Role {
+pub struct AddressRole {
     pub is_vip: bool,
     /// An own or NAT address.
     pub is_own: bool,
@@ -23,7 +23,7 @@ pub struct Role {
     pub is_shunned: bool,
 }
 
-impl Role {
+impl AddressRole {
     pub fn is_ours(self) -> bool {
         self.is_vip || self.is_own
     }
@@ -53,7 +53,7 @@ pub struct NatUse {
 pub struct Index {
     frontends: Vec<Option<Frontend>>,
     listeners: Listeners,
-    pub roles: FxHashMap<(NetworkId, IpAddr), Role>,
+    pub roles: FxHashMap<(NetworkId, IpAddr), AddressRole>,
     pub sharers: Sharers,
     nat: Vec<NatUse>,
     /// The SCTP services of each scope.
@@ -68,7 +68,7 @@ impl Default for Index {
 
 impl Index {
     pub fn new<'a>(networks: &Networks, services: impl Iterator<Item = &'a Service>) -> Self {
-        let mut roles = FxHashMap::<_, Role>::default();
+        let mut roles = FxHashMap::<_, AddressRole>::default();
         let mut nat = Vec::<NatUse>::new();
         for network in networks.iter() {
             set_by_id(&mut nat, network.id.0.into(), NatUse::default());
@@ -79,7 +79,7 @@ impl Index {
             {
                 roles.insert(
                     (network.id, address),
-                    Role { is_own: true, is_claimed: true, ..Role::default() },
+                    AddressRole { is_own: true, is_claimed: true, ..AddressRole::default() },
                 );
             }
         }
@@ -149,7 +149,7 @@ impl Index {
         with_family!(address, |address| self.listeners().get(network, address, protocol, port))
     }
 
-    pub fn role(&self, network: NetworkId, address: impl Into<IpAddr>) -> Role {
+    pub fn role(&self, network: NetworkId, address: impl Into<IpAddr>) -> AddressRole {
         self.roles.get(&(network, address.into())).copied().unwrap_or_default()
     }
 
@@ -163,7 +163,7 @@ impl Index {
     }
 
     pub fn bytes(&self) -> usize {
-        let roles = self.roles.capacity() * size_of::<((NetworkId, IpAddr), Role)>();
+        let roles = self.roles.capacity() * size_of::<((NetworkId, IpAddr), AddressRole)>();
         size_of_val(&*self.frontends) + self.listeners.bytes() + roles
     }
 }

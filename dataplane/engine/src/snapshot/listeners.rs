@@ -333,8 +333,8 @@ impl Listeners {
 
     /// The listeners of one network and protocol.
     #[inline(always)]
-    pub fn of(&self, network: NetworkId, protocol: Protocol) -> Scoped<'_> {
-        Scoped { listeners: self, scope: Key::scope(network, protocol) }
+    pub fn of(&self, network: NetworkId, protocol: Protocol) -> ScopedListeners<'_> {
+        ScopedListeners { listeners: self, scope: Key::scope(network, protocol) }
     }
 
     #[inline(always)]
@@ -355,7 +355,7 @@ impl Listeners {
 }
 
 #[derive(Clone, Copy)]
-pub struct Scoped<'a> {
+pub struct ScopedListeners<'a> {
     listeners: &'a Listeners,
     scope: u32,
 }
@@ -368,7 +368,7 @@ pub struct Homes<'a> {
     pub shift: u32,
 }
 
-impl<'a> Scoped<'a> {
+impl<'a> ScopedListeners<'a> {
     #[inline(always)]
     pub fn homes<A: Address>(self) -> Homes<'a> {
         let Listeners { v4: Family { ports: v4, .. }, v6: Family { ports: v6, .. } } =

@@ -2,20 +2,20 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Pool;
+use super::BackendPool;
 use super::rendezvous::{self, Lot};
 
-pub struct Places {
+pub struct BackendsByLocation {
     /// Where the balancer itself stands.
     pub here: Option<String>,
     /// Whether a ready backend stands there.
     pub is_ready_here: bool,
     /// By the value of the rule's key. A place where none takes new flows is left out.
-    pub locals: FxHashMap<String, Locals>,
+    pub locals: FxHashMap<String, LocalBackends>,
 }
 
 /// The backends of one place that take new flows.
-pub struct Locals {
+pub struct LocalBackends {
     /// In ascending order.
     pub ids: Box<[u32]>,
     pub picker: Picker,
@@ -24,11 +24,11 @@ pub struct Locals {
 pub enum Picker {
     /// One for each of the ids. A Maglev table for every node would take 64 KB each.
     Lots(Box<[Lot]>),
-    Tables(Box<Pool>),
+    Tables(Box<BackendPool>),
 }
 
-impl Places {
-    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+impl BackendsByLocation {
+    pub fn pools(&self) -> impl Iterator<Item = &BackendPool> {
         self.locals.values().filter_map(|locals| match &locals.picker {
             Picker::Lots(_) => None,
             Picker::Tables(pool) => Some(&**pool),
@@ -37,15 +37,15 @@ impl Places {
 
     /// Without the Maglev tables, which may be shared.
     pub fn bytes(&self) -> usize {
-        let of_place = |(value, locals): (&String, &Locals)| {
+        let of_place = |(value, locals): (&String, &LocalBackends)| {
             value.len() + locals.ids.len() * (size_of::<u32>() + size_of::<Lot>())
         };
-        self.locals.capacity() * size_of::<(String, Locals)>()
+        self.locals.capacity() * size_of::<(String, LocalBackends)>()
             + self.locals.iter().map(of_place).sum::<usize>()
     }
 }
 
-impl Locals {
+impl LocalBackends {
     pub fn contains(&self, backend: u32) -> bool {
         self.ids.binary_search(&backend).is_ok()
     }

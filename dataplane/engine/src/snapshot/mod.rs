@@ -19,11 +19,11 @@ use std::sync::Arc;
 pub use backends::{Backends, Hops};
 pub use claims::Claims;
 pub use clients::Clients;
-pub use index::{Index, Role};
-pub use listeners::{Lane, Listener, Listeners, Listening, Scoped};
-pub use locality::{Locals, Picker, Places};
+pub use index::{AddressRole, Index};
+pub use listeners::{Lane, Listener, Listeners, Listening, ScopedListeners};
+pub use locality::{BackendsByLocation, LocalBackends, Picker};
 pub use network::{Addressing, Network, Networks};
-pub use pool::{Members, Pool};
+pub use pool::{BackendPool, Members};
 pub use service::{Backend, NextHop, Service, Target};
 
 pub use crate::conntrack::{Frontend, NetworkId};
@@ -35,7 +35,7 @@ pub struct Tables {
     pub changed: u64,
     /// Until this second, a translation that was stamped before the last change to any may pass for
     /// fresh though it is out of date.
-    pub translations_settle: u64,
+    pub recheck_nat_until: u64,
     pub networks: Arc<Networks>,
     pub index: Arc<Index>,
     pub claims: Arc<Claims>,
@@ -59,7 +59,7 @@ impl Tables {
 
     /// Whether a translation that was made by the earlier tables may be wrong by these.
     pub fn outdates_translations_of(&self, earlier: &Self) -> bool {
-        let lacks_address = |(&(network, address), role): (&(NetworkId, IpAddr), &Role)| {
+        let lacks_address = |(&(network, address), role): (&(NetworkId, IpAddr), &AddressRole)| {
             role.is_own && !self.index.role(network, address).is_own
         };
         let differ = |pair: (&Option<Arc<Service>>, &Option<Arc<Service>>)| match pair {
@@ -74,7 +74,7 @@ impl Tables {
     /// The backend with this id, unless it is gone or newer than the snapshot.
     #[inline]
     pub fn backend(&self, id: u32) -> Option<(&Service, &Backend)> {
-        let (service, position) = self.backends.place(id)?;
+        let (service, position) = self.backends.position(id)?;
         let service = self.service(service);
         Some((service, &service.backends[position]))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::maglev::Maglev;
 
-pub enum Pool {
+pub enum BackendPool {
     Empty,
     Flat(Members),
     /// One table chooses a group and the group's own a backend, so a change within a group moves
@@ -28,7 +28,7 @@ impl Members {
     }
 }
 
-impl Pool {
+impl BackendPool {
     /// The backend for a flow's hash.
     #[inline(always)]
     pub fn pick(&self, hash: u64) -> Option<u32> {

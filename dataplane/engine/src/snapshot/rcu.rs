@@ -12,7 +12,7 @@ use crossbeam_utils::CachePadded;
 use crate::table::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::table::atomic::{AtomicPtr, write_before_loads};
 
-struct Shared<T> {
+struct Published<T> {
     current: CachePadded<AtomicPtr<T>>,
     /// Keeps the snapshots alive for readers that outlive the publisher.
     bequest: OnceLock<Vec<Arc<T>>>,
@@ -21,7 +21,7 @@ struct Shared<T> {
 type Announcement<T> = Arc<CachePadded<AtomicPtr<T>>>;
 
 pub struct Publisher<T> {
-    shared: Arc<Shared<T>>,
+    shared: Arc<Published<T>>,
     readers: Vec<Announcement<T>>,
     current: Arc<T>,
     retired: Vec<Arc<T>>,
@@ -31,7 +31,7 @@ impl<T> Publisher<T> {
     pub fn new(first: T) -> Self {
         let current = Arc::new(first);
         let pointer = AtomicPtr::new(Arc::as_ptr(&current).cast_mut());
-        let shared = Arc::new(Shared { current: pointer.into(), bequest: OnceLock::new() });
+        let shared = Arc::new(Published { current: pointer.into(), bequest: OnceLock::new() });
         Self { shared, readers: Vec::new(), current, retired: Vec::new() }
     }
 
@@ -73,7 +73,7 @@ impl<T> Drop for Publisher<T> {
 }
 
 pub struct Reader<T> {
-    shared: Arc<Shared<T>>,
+    shared: Arc<Published<T>>,
     held: Announcement<T>,
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use sidelane_api::config::{self, HashInput, Mac, Protocol};
 
 use super::maglev::flow_hash;
-use super::{Frontend, NetworkId, Places, Pool};
+use super::{BackendPool, BackendsByLocation, Frontend, NetworkId};
 use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
@@ -18,9 +18,9 @@ pub struct Service {
     pub frontends: Vec<Frontend>,
     /// In the order of their names.
     pub backends: Vec<Backend>,
-    pub pool: Pool,
+    pub pool: BackendPool,
     /// For each rule of its `locality`.
-    pub places: Vec<Places>,
+    pub locality: Vec<BackendsByLocation>,
     pub hash_seed: u64,
     pub hash_input: HashInput,
     /// Whether any backend has `target_ports` of its own.
@@ -65,8 +65,8 @@ impl Service {
         flow_hash(self.hash_seed, self.hash_input, flow.source.bytes().as_ref(), flow.ports.bytes())
     }
 
-    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
-        self.places.iter().flat_map(Places::pools).chain([&self.pool])
+    pub fn pools(&self) -> impl Iterator<Item = &BackendPool> {
+        self.locality.iter().flat_map(BackendsByLocation::pools).chain([&self.pool])
     }
 
     pub fn backend_named(&self, name: &str) -> Option<&Backend> {

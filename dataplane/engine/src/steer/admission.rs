@@ -80,7 +80,7 @@ impl Context<'_> {
 
 /// The order in which entries give way.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum EvictionRank {
     Dead,
     Closed,
     /// Unproven, and of a service that takes more than is its due.
@@ -92,7 +92,7 @@ enum Standing {
 }
 
 /// A record of a frontend's that looks for room.
-pub struct Newcomer<'a> {
+pub struct NewEntry<'a> {
     cx: &'a Context<'a>,
     frontend: &'a Frontend,
     /// Whether it goes in a table of connections, and not in one of their further records.
@@ -101,7 +101,7 @@ pub struct Newcomer<'a> {
     is_in_flood: Cell<bool>,
 }
 
-impl<'a> Newcomer<'a> {
+impl<'a> NewEntry<'a> {
     #[inline(always)]
     pub fn connection(cx: &'a Context<'a>, frontend: &'a Frontend) -> Self {
         Self { cx, frontend, is_connection: true, is_in_flood: Cell::new(false) }
@@ -120,67 +120,67 @@ impl<'a> Newcomer<'a> {
         self.cx.room.total(self.frontend).flows() > self.cx.room.capacity()
     }
 
-    fn standing(&self, meta: Meta) -> Standing {
+    fn rank(&self, meta: Meta) -> EvictionRank {
         let (cx, state) = (self.cx, meta.state());
         let owner = match cx.live(meta) {
             Ok(Some(owner)) => owner,
-            Ok(None) => return Standing::Dead,
-            Err(_) => return Standing::Stays,
+            Ok(None) => return EvictionRank::Dead,
+            Err(_) => return EvictionRank::Stays,
         };
         let is_old = meta.age(cx.second) >= PROTECTED_SECONDS;
         match state {
-            State::Confirmed | State::Adopted => Standing::Stays,
-            State::Closed if is_old => Standing::Closed,
+            State::Confirmed | State::Adopted => EvictionRank::Stays,
+            State::Closed if is_old => EvictionRank::Closed,
             State::Closed
                 if owner.service == self.frontend.service
                     || self.is_within_share(self.frontend) =>
             {
-                Standing::Ending
+                EvictionRank::Ending
             }
             State::New | State::Opening if self.is_crowded() => self.of_unproven(owner, is_old),
             State::ClientFinished | State::ServerFinished if owner.lifetime.sees_answers => {
-                Standing::Stays
+                EvictionRank::Stays
             }
             State::Reset | State::ClientFinished | State::ServerFinished => self.of_ending(owner),
-            _ => Standing::Stays,
+            _ => EvictionRank::Stays,
         }
     }
 
     /// Such connections may be alive, but short ones leave so many that they can't all be kept.
-    fn of_ending(&self, owner: &Frontend) -> Standing {
+    fn of_ending(&self, owner: &Frontend) -> EvictionRank {
         let (room, sharers) = (self.cx.room, &self.cx.tables.index.sharers);
         let held = |usage: Usage| usage.flows() + usage.ending;
         let gives_way = held(room.total(owner)) > room.capacity()
             && 2 * room.of_service(owner).ending > room.share(sharers, owner)
             && (owner.service == self.frontend.service
                 || !room.is_within_share(sharers, owner, held));
-        if gives_way { Standing::Ending } else { Standing::Stays }
+        if gives_way { EvictionRank::Ending } else { EvictionRank::Stays }
     }
 
-    fn of_unproven(&self, owner: &Frontend, is_old: bool) -> Standing {
+    fn of_unproven(&self, owner: &Frontend, is_old: bool) -> EvictionRank {
         self.is_in_flood.set(true);
         let flows = |frontend| self.cx.room.of_service(frontend).flows();
         if owner.service != self.frontend.service {
             if self.is_within_share(owner) {
-                return Standing::Stays;
+                return EvictionRank::Stays;
             } else if self.is_within_share(self.frontend) || flows(owner) > 2 * flows(self.frontend)
             {
-                return Standing::Excess;
+                return EvictionRank::Excess;
             }
         }
-        if is_old { Standing::Unproven } else { Standing::Stays }
+        if is_old { EvictionRank::Unproven } else { EvictionRank::Stays }
     }
 }
 
-impl Eviction for Newcomer<'_> {
+impl Eviction for NewEntry<'_> {
     fn worth(&self, meta: Meta) -> u32 {
         self.cx.enter_changes();
         // Among equals, the one that has been silent longest.
-        ((self.standing(meta) as u32 + 1) << Meta::SEEN_BITS) - 1 - meta.age(self.cx.second)
+        ((self.rank(meta) as u32 + 1) << Meta::SEEN_BITS) - 1 - meta.age(self.cx.second)
     }
 
     fn evicts(&self, meta: Meta) -> bool {
-        self.standing(meta) != Standing::Stays
+        self.rank(meta) != EvictionRank::Stays
     }
 
     fn evicted(&self, meta: Meta) {

@@ -39,19 +39,19 @@ pub fn remember<A: Address>(cx: &Context, service: u32, client: A, backend: u32)
         Some(entry) if has_returned(entry.meta) => State::Confirmed,
         _ => State::New,
     };
-    place.put(Meta::new(service, backend, state, cx.second), (), &Forgetting(cx));
+    place.put(Meta::new(service, backend, state, cx.second), (), &AffinityEviction(cx));
 }
 
 /// Whether the record may name a backend that only a newer snapshot has.
 fn is_too_new(cx: &Context, meta: Meta) -> bool {
-    cx.tables.backends.place(meta.backend()).is_none() && cx.snapshot.is_stale()
+    cx.tables.backends.position(meta.backend()).is_none() && cx.snapshot.is_stale()
 }
 
 /// In a full table, dead records give way, and then the oldest of clients that came only once. A
 /// flood from forged addresses so displaces no client that has come back.
-pub struct Forgetting<'a>(pub &'a Context<'a>);
+pub struct AffinityEviction<'a>(pub &'a Context<'a>);
 
-impl Eviction for Forgetting<'_> {
+impl Eviction for AffinityEviction<'_> {
     fn worth(&self, meta: Meta) -> u32 {
         match is_live(self.0, meta) {
             false if is_too_new(self.0, meta) => u32::MAX,

@@ -13,7 +13,7 @@ use crate::snapshot::Frontend;
 use crate::table::{ANY_OWNER, Meta, State};
 use crate::wire::address::Address;
 
-pub enum Fate {
+pub enum TagState {
     /// As the record of one of its tags has it. That may have expired.
     Known(Meta),
     /// Other associations have its tags too. This is the state of the furthest.
@@ -25,44 +25,50 @@ pub enum Fate {
 }
 
 /// `ports` are as the client has them.
-pub fn fate(cx: &Context, scope: u32, ports: u32, association: &Association) -> Fate {
-    let mut fate = if association.client_tag == 0 { Fate::Unknown } else { Fate::Forgotten };
+pub fn tag_state(cx: &Context, scope: u32, ports: u32, association: &Association) -> TagState {
+    let mut tag_state =
+        if association.client_tag == 0 { TagState::Unknown } else { TagState::Forgotten };
     for (tag, is_servers) in [(association.client_tag, false), (association.server_tag, true)] {
         let place = cx.records.tags.place(ANY_OWNER, tag_key(scope, (tag, ports, is_servers)));
         let Some(entry) = (tag != 0).then(|| place.find()).flatten() else { continue };
         let (its, is_contested) = (entry.value.association, entry.value.contested);
         if !is_contested && (its.id, its.client_tag) == (association.id, association.client_tag) {
-            return Fate::Known(entry.meta);
+            return TagState::Known(entry.meta);
         }
-        fate = if is_contested { Fate::Shared(entry.meta) } else { Fate::Unknown };
+        tag_state = if is_contested { TagState::Shared(entry.meta) } else { TagState::Unknown };
     }
-    fate
+    tag_state
 }
 
 /// A live record of a path or an address, closed if its association is. `None` if that is long over.
-pub fn follow_end(cx: &Context, frontend: &Frontend, meta: Meta, fate: &Fate) -> Option<Meta> {
+pub fn follow_end(
+    cx: &Context,
+    frontend: &Frontend,
+    meta: Meta,
+    tag_state: &TagState,
+) -> Option<Meta> {
     let lifetime = frontend.lifetime;
-    let meta = match *fate {
-        Fate::Known(tag) if tag.state().is_closing() => {
+    let meta = match *tag_state {
+        TagState::Known(tag) if tag.state().is_closing() => {
             meta.restamped(tag.state(), cx.second.wrapping_sub(tag.age(cx.second).into()))
         }
-        Fate::Known(tag) if !lifetime.has_expired(tag, cx.second) => meta,
-        Fate::Shared(_) | Fate::Unknown => meta,
+        TagState::Known(tag) if !lifetime.has_expired(tag, cx.second) => meta,
+        TagState::Shared(_) | TagState::Unknown => meta,
         // Any packet of its path would have written the tags again.
-        Fate::Known(_) | Fate::Forgotten
+        TagState::Known(_) | TagState::Forgotten
             if meta.age(cx.second) > lifetime.timeout(State::Adopted) + Lifetime::STALE =>
         {
             return None;
         }
-        Fate::Known(_) | Fate::Forgotten => meta,
+        TagState::Known(_) | TagState::Forgotten => meta,
     };
     (!lifetime.has_expired(meta, cx.second)).then_some(meta)
 }
 
 /// The record of an address that an INIT listed, which lives as long as the association.
-pub fn follow(cx: &Context, frontend: &Frontend, meta: Meta, fate: &Fate) -> Option<Meta> {
-    let meta = match *fate {
-        Fate::Known(tag) | Fate::Shared(tag) if !tag.state().is_unproven() => {
+pub fn follow(cx: &Context, frontend: &Frontend, meta: Meta, tag_state: &TagState) -> Option<Meta> {
+    let meta = match *tag_state {
+        TagState::Known(tag) | TagState::Shared(tag) if !tag.state().is_unproven() => {
             let (age, its) = (meta.age(cx.second), tag.age(cx.second));
             let is_stale = age > its.max(frontend.lifetime.timeout(tag.state()) / 4);
             match meta.state() != tag.state() || is_stale {
@@ -71,14 +77,14 @@ pub fn follow(cx: &Context, frontend: &Frontend, meta: Meta, fate: &Fate) -> Opt
             }
         }
         // It gets a moment more, since a peer's snapshot has the addresses before the tags.
-        Fate::Forgotten
+        TagState::Forgotten
             if meta.state().is_open() && !frontend.lifetime.has_expired(meta, cx.second) =>
         {
             meta.restamped(State::Opening, cx.second)
         }
         _ => meta,
     };
-    follow_end(cx, frontend, meta, fate)
+    follow_end(cx, frontend, meta, tag_state)
 }
 
 /// Closes or removes the paths whose association has ended on another.
@@ -87,7 +93,7 @@ pub fn update_paths<A: Address>(cx: &Context, buckets: Range<usize>) {
     for (client, meta, association) in table.entries(buckets) {
         let Ok(Some(frontend)) = cx.live(meta) else { continue };
         let scope = cx.tables.service(frontend.service).scope;
-        let next = follow_end(cx, frontend, meta, &fate(cx, scope, client.tag, &association));
+        let next = follow_end(cx, frontend, meta, &tag_state(cx, scope, client.tag, &association));
         let place = table.place(meta.owner(), client);
         if next != Some(meta)
             && let Some(entry) = place.find().filter(|entry| entry.meta == meta)
@@ -105,8 +111,12 @@ pub fn update_addresses(cx: &Context, buckets: Range<usize>) {
     let table = &cx.records.addresses;
     for (key @ (client, scope), meta, claim) in table.entries(buckets) {
         let Some(frontend) = cx.tables.index.frontend(meta.owner()) else { continue };
-        let next =
-            follow(cx, frontend, meta, &fate(cx, scope as u32, client.tag, &claim.association));
+        let next = follow(
+            cx,
+            frontend,
+            meta,
+            &tag_state(cx, scope as u32, client.tag, &claim.association),
+        );
         let place = table.place(ANY_OWNER, key);
         if next != Some(meta)
             && let Some(entry) = place.find().filter(|entry| entry.meta == meta)

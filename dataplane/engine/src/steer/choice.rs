@@ -11,52 +11,52 @@ use sidelane_api::config::{Locality, LocalityPolicy, Protocol, UnknownClient};
 use super::{Context, Stop, affinity};
 use crate::DropReason::NoBackend;
 use crate::conntrack::{Signal, may_reopen};
-use crate::snapshot::{Frontend, Locals, Service, Tables};
+use crate::snapshot::{Frontend, LocalBackends, Service, Tables};
 use crate::table::Meta;
 use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 /// What one rule of a service's `locality` makes of a client.
 #[derive(Clone, Copy)]
-pub struct Finding<'a> {
+pub struct LocalityMatch<'a> {
     pub rule: &'a Locality,
     /// The client's value of the rule's key.
-    pub place: Option<&'a str>,
-    /// Whether `clients` gave the place, and it isn't taken to be the balancer's own.
+    pub location: Option<&'a str>,
+    /// Whether `clients` gave the location, and it isn't taken to be the balancer's own.
     pub is_known: bool,
-    pub locals: Option<&'a Locals>,
+    pub locals: Option<&'a LocalBackends>,
 }
 
-impl Finding<'_> {
+impl LocalityMatch<'_> {
     /// Whether the later rules and the other backends are out of the question.
     pub fn is_final(&self) -> bool {
         self.locals.is_some() || self.rule.policy == LocalityPolicy::Require
     }
 }
 
-/// The findings of the rules that apply to a client at a VIP, in order.
-pub fn findings<'a>(
+/// What each rule that applies at a VIP makes of a client, in order.
+pub fn locality_matches<'a>(
     tables: &'a Tables,
     service: &'a Service,
     vip: IpAddr,
     client: IpAddr,
-) -> impl Iterator<Item = Finding<'a>> {
+) -> impl Iterator<Item = LocalityMatch<'a>> {
     let clients = tables.clients(service.network);
-    let rules = service.config.locality.iter().zip(&service.places);
-    rules.filter(move |(rule, _)| rule.covers(vip)).filter_map(move |(rule, places)| {
+    let rules = service.config.locality.iter().zip(&service.locality);
+    rules.filter(move |(rule, _)| rule.covers(vip)).filter_map(move |(rule, by_location)| {
         let known = clients.and_then(|clients| clients.label(client, &rule.key));
-        let place =
-            known.or(places.here.as_deref().filter(|_| rule.unknown == UnknownClient::Here));
-        let locals = place.and_then(|place| places.locals.get(place));
+        let location =
+            known.or(by_location.here.as_deref().filter(|_| rule.unknown == UnknownClient::Here));
+        let locals = location.and_then(|location| by_location.locals.get(location));
         let is_known = known.is_some();
-        (!(rule.external && is_known)).then_some(Finding { rule, place, is_known, locals })
+        (!(rule.external && is_known)).then_some(LocalityMatch { rule, location, is_known, locals })
     })
 }
 
 /// What a new flow gets, and why.
 pub struct Choice<'a> {
     /// The rule that narrowed the candidates.
-    pub finding: Option<Finding<'a>>,
+    pub locality: Option<LocalityMatch<'a>>,
     /// The client's affinity record, whether or not its backend is a candidate.
     pub record: Option<Meta>,
     /// Whether that record decided.
@@ -71,23 +71,23 @@ pub fn decide<'a, A: Address>(
     flow: &Flow<A>,
 ) -> Result<Choice<'a>, Stop> {
     let service = cx.tables.service(frontend.service);
-    let finding =
-        findings(cx.tables, service, frontend.vip, flow.source.into()).find(Finding::is_final);
+    let matched = locality_matches(cx.tables, service, frontend.vip, flow.source.into())
+        .find(LocalityMatch::is_final);
     let record = match service.config.affinity {
         Some(_) => affinity::recall(cx, service.id, flow.source)?,
         None => None,
     };
-    let remembered = record.map(Meta::backend).filter(|&id| is_candidate(cx, finding, id));
-    let backend = remembered.or_else(|| match finding {
-        Some(finding) => finding.locals?.pick(service.hash(flow)),
+    let remembered = record.map(Meta::backend).filter(|&id| is_candidate(cx, matched, id));
+    let backend = remembered.or_else(|| match matched {
+        Some(matched) => matched.locals?.pick(service.hash(flow)),
         None => service.choose(flow),
     });
-    Ok(Choice { finding, record, is_remembered: remembered.is_some(), backend })
+    Ok(Choice { locality: matched, record, is_remembered: remembered.is_some(), backend })
 }
 
-fn is_candidate(cx: &Context, finding: Option<Finding>, id: u32) -> bool {
-    match finding {
-        Some(finding) => finding.locals.is_some_and(|locals| locals.contains(id)),
+fn is_candidate(cx: &Context, matched: Option<LocalityMatch>, id: u32) -> bool {
+    match matched {
+        Some(matched) => matched.locals.is_some_and(|locals| locals.contains(id)),
         None => cx.tables.backend(id).is_some_and(|(_, backend)| backend.takes_new_flows),
     }
 }
@@ -127,7 +127,7 @@ pub fn moves<A: Address>(
     let choice = decide(cx, frontend, &flow)?;
     let stays = match choice.is_remembered {
         true => choice.backend == Some(meta.backend()),
-        false => is_candidate(cx, choice.finding, meta.backend()),
+        false => is_candidate(cx, choice.locality, meta.backend()),
     };
     if stays {
         note(cx, frontend, &flow, meta.backend());
@@ -150,9 +150,9 @@ pub fn must_come_home(cx: &Context, frontend: &Frontend, client: IpAddr, meta: M
 fn is_astray(cx: &Context, frontend: &Frontend, client: IpAddr, backend: u32) -> bool {
     let Some((service, backend)) = cx.tables.backend(backend) else { return false };
     let topology = &service.config.backends[backend.position].topology;
-    for finding in findings(cx.tables, service, frontend.vip, client) {
-        let Finding { rule, place, is_known, locals } = finding;
-        if place.is_some() && place == topology.get(&rule.key).map(String::as_str) {
+    for matched in locality_matches(cx.tables, service, frontend.vip, client) {
+        let LocalityMatch { rule, location, is_known, locals } = matched;
+        if location.is_some() && location == topology.get(&rule.key).map(String::as_str) {
             return false;
         }
         // A stranger's flow may have begun on a replica that stands elsewhere.

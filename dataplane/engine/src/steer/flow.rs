@@ -2,7 +2,7 @@
 
 use sidelane_api::config::Protocol;
 
-use super::admission::Newcomer;
+use super::admission::NewEntry;
 use super::reconnects::Reconnects;
 use super::{Context, Stop};
 use crate::conntrack::{Lifetime, Side, Signal, Tagged};
@@ -73,7 +73,7 @@ pub fn track<A: Address>(
             None => {
                 let backend = cx.choose(frontend, flow)?;
                 let meta = cx.first(frontend, backend, signal);
-                match place.insert(meta, (), &Newcomer::connection(cx, frontend)) {
+                match place.insert(meta, (), &NewEntry::connection(cx, frontend)) {
                     Insertion::Exists(entry) => entry,
                     Insertion::Done => {
                         cx.count(None, Some(meta));

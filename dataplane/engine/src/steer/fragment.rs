@@ -3,7 +3,7 @@
 //! The backend bits of an entry count the bytes that have passed, less the datagram's length once
 //! the last fragment has told it. At zero the entry goes, so a reused id finds nothing stale.
 
-use super::{Context, Course};
+use super::{Context, Plan};
 use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::NetworkId;
 use crate::table::{ANY_OWNER, Eviction, Meta, Place, State};
@@ -33,7 +33,7 @@ impl Eviction for Oldest {
 }
 
 /// The record of one fragment's datagram.
-pub struct Trail<'a, A> {
+pub struct FragmentRecord<'a, A> {
     cx: &'a Context<'a>,
     /// The value is the translated source, tagged with the mark, and the translated destination,
     /// tagged with the backend and the flags.
@@ -41,7 +41,7 @@ pub struct Trail<'a, A> {
     fragment: Fragment,
 }
 
-impl<'a, A: Address> Trail<'a, A> {
+impl<'a, A: Address> FragmentRecord<'a, A> {
     pub fn new(
         cx: &'a Context<'a>,
         network: NetworkId,
@@ -59,21 +59,21 @@ impl<'a, A: Address> Trail<'a, A> {
         self.place.hash()
     }
 
-    /// Records the course of the first fragment, with a `mark` that all fragments get: their new
+    /// Records the plan of the first fragment, with a `mark` that all fragments get: their new
     /// id, or their flow's entropy. Returns the mark, which a repeated first fragment doesn't change.
-    pub fn start(&self, course: &Course<A>, mark: u32) -> u32 {
-        let (source, destination, flags) = match course.translation {
+    pub fn start(&self, plan: &Plan<A>, mark: u32) -> u32 {
+        let (source, destination, flags) = match plan.translation {
             Some(to) => {
-                (to.source, to.destination, IS_TRANSLATED | (u32::from(course.is_reply) * IS_REPLY))
+                (to.source, to.destination, IS_TRANSLATED | (u32::from(plan.is_reply) * IS_REPLY))
             }
             None => (A::UNSPECIFIED, A::UNSPECIFIED, 0),
         };
-        let destination = Tagged { address: destination, tag: course.backend | flags };
+        let destination = Tagged { address: destination, tag: plan.backend | flags };
         let repeated = self.place.find().filter(|entry| {
             entry.value.1 == destination && !has_expired(entry.meta, self.cx.second)
         });
         let mark = repeated.map_or(mark, |entry| entry.value.0.tag);
-        let meta = self.cx.stamp(course.frontend, self.fragment.length as u32, State::New);
+        let meta = self.cx.stamp(plan.frontend, self.fragment.length as u32, State::New);
         self.place.put(
             meta,
             (Tagged { address: source, tag: mark }, destination),
@@ -82,20 +82,17 @@ impl<'a, A: Address> Trail<'a, A> {
         mark
     }
 
-    /// The course and mark of a later fragment. Its translation has no ports.
-    pub fn find(&self) -> Option<(Course<'a, A>, u32)> {
+    /// The plan and mark of a later fragment. Its translation has no ports.
+    pub fn find(&self) -> Option<(Plan<'a, A>, u32)> {
         let entry = self.place.find().filter(|entry| !has_expired(entry.meta, self.cx.second))?;
         let frontend = self.cx.tables.index.frontend(entry.meta.owner())?;
         let (source, destination) = entry.value;
         let (backend, flags) = (destination.tag % Meta::BACKENDS, destination.tag);
-        self.cx.tables.backends.place(backend)?;
+        self.cx.tables.backends.position(backend)?;
         let translation =
             Tagged { tag: 0, ..source }.flow_to(destination.address, frontend.protocol);
         let translation = (flags & IS_TRANSLATED != 0).then_some(translation);
-        Some((
-            Course { frontend, backend, translation, is_reply: flags & IS_REPLY != 0 },
-            source.tag,
-        ))
+        Some((Plan { frontend, backend, translation, is_reply: flags & IS_REPLY != 0 }, source.tag))
     }
 
     /// Counts a later fragment as sent, and removes the record if it was the last one missing.

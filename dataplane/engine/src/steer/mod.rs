@@ -80,7 +80,7 @@ impl From<DropReason> for Stop {
 
 /// Where a packet goes.
 #[derive(Clone, Copy)]
-pub struct Course<'a, A> {
+pub struct Plan<'a, A> {
     pub frontend: &'a Frontend,
     pub backend: u32,
     /// Under NAT, the flow that it becomes.
@@ -89,7 +89,7 @@ pub struct Course<'a, A> {
     pub is_reply: bool,
 }
 
-impl<'a, A> Course<'a, A> {
+impl<'a, A> Plan<'a, A> {
     #[inline(always)]
     pub fn to(frontend: &'a Frontend, backend: u32, translation: Option<Flow<A>>) -> Self {
         Self { frontend, backend, translation, is_reply: false }
@@ -126,8 +126,10 @@ impl<'a> Context<'a> {
     /// The entry's frontend, if that and its backend still exist and it hasn't expired.
     #[inline(always)]
     pub fn live(&self, meta: Meta) -> Result<Option<&'a Frontend>, Stop> {
-        match (self.tables.index.frontend(meta.owner()), self.tables.backends.place(meta.backend()))
-        {
+        match (
+            self.tables.index.frontend(meta.owner()),
+            self.tables.backends.position(meta.backend()),
+        ) {
             (Some(frontend), Some(_)) => {
                 Ok((!frontend.lifetime.has_expired(meta, self.second)).then_some(frontend))
             }
@@ -189,13 +191,14 @@ impl<'a> Context<'a> {
         signal: Signal,
     ) -> Result<bool, Stop> {
         Ok(self.keeps(meta, signal)?
-            && !(frontend.is_particular && choice::moves(self, frontend, *flow, meta, signal)?))
+            && !(frontend.has_locality_or_affinity
+                && choice::moves(self, frontend, *flow, meta, signal)?))
     }
 
     /// The backend for a flow that has no entry.
     #[inline(always)]
     pub fn choose<A: Address>(&self, frontend: &Frontend, flow: &Flow<A>) -> Result<u32, Stop> {
-        if frontend.is_particular {
+        if frontend.has_locality_or_affinity {
             return choice::choose(self, frontend, *flow);
         }
         self.tables.service(frontend.service).choose(flow).ok_or(Stop::Drop(DropReason::NoBackend))
@@ -221,35 +224,35 @@ impl<'a> Context<'a> {
     }
 }
 
-/// The course that a flow's entries give it, if it has any. Nothing is changed. For SCTP,
+/// The plan that a flow's entries give it, if it has any. Nothing is changed. For SCTP,
 /// `client_tag` can find an association that hasn't used this path.
 pub fn existing<'a, A: Address>(
     cx: &'a Context<'a>,
     frontend: &'a Frontend,
     flow: &Flow<A>,
     client_tag: Option<u32>,
-) -> Result<Option<Course<'a, A>>, Stop> {
+) -> Result<Option<Plan<'a, A>>, Stop> {
     if !cx.tables.service(frontend.service).config.tracking() {
         return Ok(None);
     }
     if flow.protocol == Protocol::Sctp {
-        let Some(member) = sctp::Path::new(cx, frontend, *flow).find(client_tag)? else {
+        let Some(binding) = sctp::SctpPath::new(cx, frontend, *flow).find(client_tag)? else {
             return Ok(None);
         };
         if !frontend.mode.is_nat() {
-            return Ok(Some(Course::to(frontend, member.backend, None)));
+            return Ok(Some(Plan::to(frontend, binding.backend, None)));
         }
         let client = Tagged::source_of(flow).into();
-        return sctp_nat::Legs::new(cx, frontend, member.backend, member.association.id, client)?
-            .course();
+        return sctp_nat::Legs::new(cx, frontend, binding.backend, binding.association.id, client)?
+            .plan();
     }
     if frontend.mode.is_nat() {
         let Some(entry) = nat::place(cx, frontend.id, flow).find() else { return Ok(None) };
         return cx
             .live(entry.meta)?
-            .map(|_| nat::course(cx, frontend, entry.meta, entry.value))
+            .map(|_| nat::plan(cx, frontend, entry.meta, entry.value))
             .transpose();
     }
     let Some(entry) = flow::place(cx, frontend.id, flow).find() else { return Ok(None) };
-    Ok(cx.live(entry.meta)?.map(|_| Course::to(frontend, entry.meta.backend(), None)))
+    Ok(cx.live(entry.meta)?.map(|_| Plan::to(frontend, entry.meta.backend(), None)))
 }

@@ -5,8 +5,8 @@
 
 use std::net::IpAddr;
 
-use super::admission::Newcomer;
-use super::association::{self, Fate};
+use super::admission::NewEntry;
+use super::association::{self, TagState};
 use super::{Context, Stop};
 use crate::DropReason::{AmbiguousAssociation, BackendNotOnNetwork, UnknownAssociation};
 use crate::conntrack::RecordKind::{Addresses, Tags};
@@ -16,7 +16,7 @@ use crate::conntrack::{
 use crate::snapshot::{Frontend, Service};
 use crate::table::{ANY_OWNER, Insertion, Meta, Place, State, Words};
 use crate::wire::address::Address;
-use crate::wire::sctp::{Kind, Summary};
+use crate::wire::sctp::{Chunk, Summary};
 use crate::wire::transport::Flow;
 
 /// The addresses of an INIT that are remembered.
@@ -30,20 +30,20 @@ impl Side {
 
 /// An association and its backend in the service at hand.
 #[derive(Clone, Copy)]
-pub struct Member {
+pub struct Binding {
     pub backend: u32,
     pub association: Association,
 }
 
-impl Member {
+impl Binding {
     fn with_server_tag(self, server_tag: u32) -> Self {
         Self { association: Association { server_tag, ..self.association }, ..self }
     }
 }
 
 /// A client's packet, steered.
-pub struct Steered {
-    pub member: Member,
+pub struct SteeredPath {
+    pub binding: Binding,
     /// Its path's entry.
     pub meta: Meta,
     /// It is an INIT, and not a stray one on a running association.
@@ -72,14 +72,14 @@ pub fn tag_key_parts((first, second): (u64, u64)) -> (u32, u32, bool) {
 }
 
 /// One path from a client to a frontend, and the records that concern it.
-pub struct Path<'a, A> {
+pub struct SctpPath<'a, A> {
     cx: &'a Context<'a>,
     frontend: &'a Frontend,
     service: &'a Service,
     flow: Flow<A>,
 }
 
-impl<'a, A: Address> Path<'a, A> {
+impl<'a, A: Address> SctpPath<'a, A> {
     const PATHS: RecordKind = RecordKind::Paths(A::FAMILY);
 
     pub fn new(cx: &'a Context<'a>, frontend: &'a Frontend, flow: Flow<A>) -> Self {
@@ -93,54 +93,54 @@ impl<'a, A: Address> Path<'a, A> {
         summary: Summary,
         listed: &[IpAddr],
         may_wait: bool,
-    ) -> Result<Steered, Stop> {
+    ) -> Result<SteeredPath, Stop> {
         let path = self.known()?;
         // Whose tag the packet carries.
-        let is_reflected = matches!(summary.kind, Kind::Close { reflected: true, .. });
+        let is_reflected = matches!(summary.chunk, Chunk::Close { reflected: true, .. });
         let side = if is_reflected { Side::Client } else { Side::Server };
-        let mut member = match summary.kind {
-            Kind::Init(tag) => self.open(path, tag, listed)?,
+        let mut binding = match summary.chunk {
+            Chunk::Init(tag) => self.open(path, tag, listed)?,
             _ => match self.follow(path, side, summary)? {
-                Some(member) => member,
+                Some(binding) => binding,
                 None if may_wait && !self.has_lost_backend(side, summary.tag) => {
                     return Err(Stop::Peers);
                 }
                 None => self.guess(side, summary)?,
             },
         };
-        let expected = side.tag_in(&member.association);
+        let expected = side.tag_in(&binding.association);
         let is_genuine = expected == summary.tag || expected == 0;
-        if let (Kind::InitAck(tag), true) = (summary.kind, is_genuine) {
-            member.association.client_tag = tag;
+        if let (Chunk::InitAck(tag), true) = (summary.chunk, is_genuine) {
+            binding.association.client_tag = tag;
         }
 
-        let (signal, is_init) = (summary.signal(), matches!(summary.kind, Kind::Init(_)));
+        let (signal, is_init) = (summary.signal(), matches!(summary.chunk, Chunk::Init(_)));
         let is_its = |meta: Meta, known: Association| {
-            let has_its_tag = [0, member.association.client_tag].contains(&known.client_tag);
-            (meta.backend(), known.id) == (member.backend, member.association.id)
+            let has_its_tag = [0, binding.association.client_tag].contains(&known.client_tag);
+            (meta.backend(), known.id) == (binding.backend, binding.association.id)
                 && (has_its_tag || is_init || meta.state().is_running())
         };
         let before = match path {
             Some((meta, known)) if is_its(meta, known) => Some(meta),
             _ if is_init => None,
-            _ => self.inherited(member),
+            _ => self.inherited(binding),
         };
         let meta = match before {
             // Without the tag, nobody can close an association, here no more than at its ends.
             Some(meta) if signal.closes() && !is_genuine => meta,
             Some(meta) => self.cx.advance(self.frontend, meta, Side::Client, signal),
-            None => self.cx.first(self.frontend, member.backend, signal),
+            None => self.cx.first(self.frontend, binding.backend, signal),
         };
         let stored =
             self.place().find().map(|entry| (entry.meta.with_version_of(meta), entry.value));
-        if stored != Some((meta, member.association)) {
-            self.record(member, meta)?;
+        if stored != Some((meta, binding.association)) {
+            self.record(binding, meta)?;
         }
         let is_stray = |meta: Meta| meta.state().is_running() && !may_reopen(meta, self.cx.second);
         let crosses_backends_init = path
             .is_some_and(|(meta, known)| meta.state() == State::Opening && known.client_tag == 0);
-        Ok(Steered {
-            member,
+        Ok(SteeredPath {
+            binding,
             meta,
             opens: is_init && !before.is_some_and(is_stray) && !crosses_backends_init,
         })
@@ -149,60 +149,65 @@ impl<'a, A: Address> Path<'a, A> {
     /// The path's entry, as the end of its association on any path has left it.
     pub fn known(&self) -> Result<Known, Stop> {
         Ok(self.read(&self.place())?.and_then(|(meta, association)| {
-            let (fate, second) = (self.fate(&association), self.cx.second);
-            let meta = match fate {
+            let (tag_state, second) = (self.tag_state(&association), self.cx.second);
+            let meta = match tag_state {
                 // It has come back to life on another path.
-                Fate::Known(tag)
+                TagState::Known(tag)
                     if meta.state().is_closing()
                         && tag.state().is_running()
                         && tag.age(second) < meta.age(second) =>
                 {
                     meta.with_state(tag.state())
                 }
-                _ => association::follow_end(self.cx, self.frontend, meta, &fate)?,
+                _ => association::follow_end(self.cx, self.frontend, meta, &tag_state)?,
             };
             Some((meta, association))
         }))
     }
 
-    fn fate(&self, association: &Association) -> Fate {
-        association::fate(self.cx, self.service.scope, self.flow.ports.0, association)
+    fn tag_state(&self, association: &Association) -> TagState {
+        association::tag_state(self.cx, self.service.scope, self.flow.ports.0, association)
     }
 
     /// The state in which a further path of an association starts.
-    fn inherited(&self, member: Member) -> Option<Meta> {
-        let (Fate::Known(tag) | Fate::Shared(tag)) = self.fate(&member.association) else {
+    fn inherited(&self, binding: Binding) -> Option<Meta> {
+        let (TagState::Known(tag) | TagState::Shared(tag)) = self.tag_state(&binding.association)
+        else {
             return None;
         };
         let state = match tag.state() {
             state if state.is_running() && !self.cx.readmits(self.frontend) => State::Opening,
             // A stray INIT has cast doubt on it, and this shows that it goes on.
-            State::Adopted if member.association.client_tag != 0 => State::Confirmed,
+            State::Adopted if binding.association.client_tag != 0 => State::Confirmed,
             state if state.is_closing() => {
-                return Some(tag.with_owner(self.frontend.id).with_backend(member.backend));
+                return Some(tag.with_owner(self.frontend.id).with_backend(binding.backend));
             }
             state => state,
         };
-        Some(self.cx.stamp(self.frontend, member.backend, state))
+        Some(self.cx.stamp(self.frontend, binding.backend, state))
     }
 
     /// Records an association that a backend opens with this tag.
-    pub fn open_from_backend(&self, backend: u32, server_tag: u32) -> Result<(Member, Meta), Stop> {
-        let member = Member {
+    pub fn open_from_backend(
+        &self,
+        backend: u32,
+        server_tag: u32,
+    ) -> Result<(Binding, Meta), Stop> {
+        let binding = Binding {
             backend,
             association: Association { client_tag: 0, server_tag, id: self.id() },
         };
         let meta = self.cx.stamp(self.frontend, backend, State::Opening);
-        self.record(member, meta).map(|()| (member, meta))
+        self.record(binding, meta).map(|()| (binding, meta))
     }
 
     /// The association of the path, or else the one to whose client a packet with this tag went.
-    pub fn find(&self, client_tag: Option<u32>) -> Result<Option<Member>, Stop> {
+    pub fn find(&self, client_tag: Option<u32>) -> Result<Option<Binding>, Stop> {
         let path = self.known()?;
         match client_tag {
-            Some(tag) => self.follow(path, Side::Client, Summary { tag, kind: Kind::Other }),
+            Some(tag) => self.follow(path, Side::Client, Summary { tag, chunk: Chunk::Other }),
             None => {
-                Ok(path.map(|(meta, association)| Member { backend: meta.backend(), association }))
+                Ok(path.map(|(meta, association)| Binding { backend: meta.backend(), association }))
             }
         }
     }
@@ -212,22 +217,22 @@ impl<'a, A: Address> Path<'a, A> {
     pub fn close(&self, backend: u32, id: u64, summary: Summary) -> Result<Option<Meta>, Stop> {
         let known = match self.known()? {
             Some((meta, association)) => {
-                Some((meta, Member { backend: meta.backend(), association }))
+                Some((meta, Binding { backend: meta.backend(), association }))
             }
             None => self.find(Some(summary.tag))?.and_then(|it| Some((self.inherited(it)?, it))),
         };
-        let is_its = |(_, it): &(Meta, Member)| (it.backend, it.association.id) == (backend, id);
-        let Some((meta, member)) = known.filter(is_its) else { return Ok(None) };
-        let is_reflected = matches!(summary.kind, Kind::Close { reflected: true, .. });
+        let is_its = |(_, it): &(Meta, Binding)| (it.backend, it.association.id) == (backend, id);
+        let Some((meta, binding)) = known.filter(is_its) else { return Ok(None) };
+        let is_reflected = matches!(summary.chunk, Chunk::Close { reflected: true, .. });
         let side = if is_reflected { Side::Server } else { Side::Client };
-        if ![0, summary.tag].contains(&side.tag_in(&member.association)) {
+        if ![0, summary.tag].contains(&side.tag_in(&binding.association)) {
             return Ok(None);
         }
         let meta = self.cx.advance(self.frontend, meta, Side::Server, summary.signal());
-        self.record(member, meta).map(|()| Some(meta))
+        self.record(binding, meta).map(|()| Some(meta))
     }
 
-    fn open(&self, path: Known, client_tag: u32, listed: &[IpAddr]) -> Result<Member, Stop> {
+    fn open(&self, path: Known, client_tag: u32, listed: &[IpAddr]) -> Result<Binding, Stop> {
         let previous =
             if path.is_some() { path } else { self.opened_elsewhere(client_tag, listed)? };
         let fresh = Association { client_tag, server_tag: 0, id: self.id() };
@@ -244,7 +249,7 @@ impl<'a, A: Address> Path<'a, A> {
                 meta
             }
         };
-        let member = match previous {
+        let binding = match previous {
             Some((meta, known))
                 if self.cx.stays(
                     self.frontend,
@@ -254,44 +259,44 @@ impl<'a, A: Address> Path<'a, A> {
                 )? =>
             {
                 let association = if is_repeat(meta, known) { known } else { fresh };
-                Member { backend: meta.backend(), association }
+                Binding { backend: meta.backend(), association }
             }
             _ => {
                 let backend = self.cx.choose(self.frontend, &self.flow)?;
                 let left = previous.map(|(meta, _)| meta.backend());
-                self.agree(Member { backend, association: fresh }, left, listed)?
+                self.agree(Binding { backend, association: fresh }, left, listed)?
             }
         };
         if let Some((_, known)) = path.filter(|(_, known)| known.client_tag != client_tag) {
             self.doubt(&known);
         }
 
-        let meta = self.cx.stamp(self.frontend, member.backend, State::Opening);
-        let claim = Claim { association: member.association, contested: false };
+        let meta = self.cx.stamp(self.frontend, binding.backend, State::Opening);
+        let claim = Claim { association: binding.association, contested: false };
         let source = self.flow.source.into();
         for address in listed.iter().copied().filter(|&address| address != source).chain([source]) {
             let place = self.address_place(address);
             match self.holder_of(address)? {
-                Some((meta, other)) if address != source && self.is_rival(&other, member)? => {
+                Some((meta, other)) if address != source && self.is_rival(&other, binding)? => {
                     self.put(Addresses, &place, meta, Claim { contested: true, ..other })
                 }
                 _ => self.put(Addresses, &place, meta, claim),
             };
         }
-        Ok(member)
+        Ok(binding)
     }
 
     /// Workers that get an association's INIT at the same time, on one path or on two, agree on its
     /// backend: that of whoever writes the record of its lowest address first. `left` is a backend
     /// that the association has had and is leaving.
-    fn agree(&self, own: Member, left: Option<u32>, listed: &[IpAddr]) -> Result<Member, Stop> {
+    fn agree(&self, own: Binding, left: Option<u32>, listed: &[IpAddr]) -> Result<Binding, Stop> {
         let source = self.flow.source.into();
         let addresses = || listed.iter().copied().chain([source]);
         let lowest = addresses().min().unwrap_or(source);
         let place = self.address_place(lowest);
         let meta = self.cx.stamp(self.frontend, own.backend, State::Opening);
         let claim = Claim { association: own.association, contested: false };
-        let insert = || place.insert(meta, claim, &Newcomer::record(self.cx, self.frontend));
+        let insert = || place.insert(meta, claim, &NewEntry::record(self.cx, self.frontend));
         self.cx.send_queue.watch(Addresses, &place, || {
             loop {
                 let entry = match place.find().map_or_else(insert, Insertion::Exists) {
@@ -307,7 +312,7 @@ impl<'a, A: Address> Path<'a, A> {
                 let backend = self.cx.tables.counterpart(entry.meta.backend(), self.service);
                 match backend {
                     Some(backend) if is_live && is_its && is_recent && Some(backend) != left => {
-                        return Ok(Member { backend, association: other.association });
+                        return Ok(Binding { backend, association: other.association });
                     }
                     _ if !is_its && lowest != source && self.is_rival(&other, own)? => {
                         return Ok(own);
@@ -362,17 +367,17 @@ impl<'a, A: Address> Path<'a, A> {
         &self,
         path: Known,
         side: Side,
-        Summary { tag, kind }: Summary,
-    ) -> Result<Option<Member>, Stop> {
-        let own = path.map(|(meta, association)| Member { backend: meta.backend(), association });
-        let learn = |member: Member| {
-            if side == Side::Server { member.with_server_tag(tag) } else { member }
+        Summary { tag, chunk }: Summary,
+    ) -> Result<Option<Binding>, Stop> {
+        let own = path.map(|(meta, association)| Binding { backend: meta.backend(), association });
+        let learn = |binding: Binding| {
+            if side == Side::Server { binding.with_server_tag(tag) } else { binding }
         };
         if own.is_some_and(|own| side.tag_in(&own.association) == tag) {
             return Ok(own);
         }
         let opening = own.filter(|own| own.association.server_tag == 0);
-        if kind == Kind::CookieEcho {
+        if chunk == Chunk::CookieEcho {
             let opener = if opening.is_some() { opening } else { self.opening_by_address()? };
             if opener.is_some() {
                 return Ok(opener.map(learn));
@@ -383,17 +388,17 @@ impl<'a, A: Address> Path<'a, A> {
         if let Some(opening) = opening
             && holder.is_none_or(|(_, claim)| claim.association.id != opening.association.id)
         {
-            return Ok(Some(if kind == Kind::Probe { opening } else { learn(opening) }));
+            return Ok(Some(if chunk == Chunk::Probe { opening } else { learn(opening) }));
         }
         match holder {
-            Some((meta, claim)) if !claim.contested => self.member(meta, claim).map(Some),
+            Some((meta, claim)) if !claim.contested => self.binding(meta, claim).map(Some),
             Some(_) => match self.holder_of(self.flow.source.into())? {
                 Some((meta, claim)) if !claim.contested => {
-                    self.member(meta, claim).map(learn).map(Some)
+                    self.binding(meta, claim).map(learn).map(Some)
                 }
                 _ => own.map(Some).ok_or(AmbiguousAssociation.into()),
             },
-            None if kind == Kind::CookieEcho => Ok(own.map(learn)),
+            None if chunk == Chunk::CookieEcho => Ok(own.map(learn)),
             None if own.is_some() => Ok(own),
             None => self
                 .opening_by_address()?
@@ -403,20 +408,20 @@ impl<'a, A: Address> Path<'a, A> {
 
     /// The association that was opened on this path, and has used only others since. One that is
     /// adopted here would have the same id, and take its translation.
-    fn opened_from_here(&self) -> Result<Option<Member>, Stop> {
+    fn opened_from_here(&self) -> Result<Option<Binding>, Stop> {
         let holder = self.holder_of(self.flow.source.into())?;
         let Some((_, Claim { association, .. })) = holder else { return Ok(None) };
         let current = self.read(&self.tag_place(Side::Client, association.client_tag))?;
         let is_its = |(meta, claim): &(Meta, Claim)| {
             meta.state().is_running() && claim.association.id == self.id()
         };
-        current.filter(is_its).map(|(meta, claim)| self.member(meta, claim)).transpose()
+        current.filter(is_its).map(|(meta, claim)| self.binding(meta, claim)).transpose()
     }
 
     /// Adopts an association in mid-stream, by hash.
-    fn guess(&self, side: Side, Summary { tag, kind }: Summary) -> Result<Member, Stop> {
+    fn guess(&self, side: Side, Summary { tag, chunk }: Summary) -> Result<Binding, Stop> {
         // A wrong backend would answer ABORT. That is welcome only if the right one is gone.
-        if kind == Kind::Probe
+        if chunk == Chunk::Probe
             && self.service.config.multihoming()
             && !self.has_lost_backend(side, tag)
         {
@@ -424,30 +429,30 @@ impl<'a, A: Address> Path<'a, A> {
         }
         let server_tag = if side == Side::Server { tag } else { 0 };
         let association = Association { client_tag: 0, server_tag, id: self.id() };
-        Ok(Member { backend: self.cx.choose(self.frontend, &self.flow)?, association })
+        Ok(Binding { backend: self.cx.choose(self.frontend, &self.flow)?, association })
     }
 
     fn has_lost_backend(&self, side: Side, tag: u32) -> bool {
-        let is_gone = |meta: Meta| self.cx.tables.backends.place(meta.backend()).is_none();
+        let is_gone = |meta: Meta| self.cx.tables.backends.position(meta.backend()).is_none();
         self.place().find().is_some_and(|entry| is_gone(entry.meta))
             || self.tag_place(side, tag).find().is_some_and(|entry| is_gone(entry.meta))
     }
 
     /// The association that listed this address and has not yet shown its server's tag.
-    fn opening_by_address(&self) -> Result<Option<Member>, Stop> {
+    fn opening_by_address(&self) -> Result<Option<Binding>, Stop> {
         let Some((meta, claim)) = self.holder_of(self.flow.source.into())? else {
             return Ok(None);
         };
         match self.read(&self.tag_place(Side::Client, claim.association.client_tag))? {
             Some((_, now)) if now.contested || now.association.server_tag == 0 => {
-                self.member(meta, claim).map(Some)
+                self.binding(meta, claim).map(Some)
             }
             _ => Ok(None),
         }
     }
 
     /// Whether the claim is that of another association, which is open.
-    fn is_rival(&self, claim: &Claim, of: Member) -> Result<bool, Stop> {
+    fn is_rival(&self, claim: &Claim, of: Binding) -> Result<bool, Stop> {
         let holder = self.read(&self.tag_place(Side::Client, claim.association.client_tag))?;
         Ok(claim.association.id != of.association.id
             && holder.is_some_and(|(meta, _)| !meta.state().is_closing()))
@@ -456,14 +461,14 @@ impl<'a, A: Address> Path<'a, A> {
     /// The record of an address that an association has listed, while that lasts.
     fn holder_of(&self, address: IpAddr) -> Result<Option<(Meta, Claim)>, Stop> {
         let Some(entry) = self.address_place(address).find() else { return Ok(None) };
-        let fate = self.fate(&entry.value.association);
-        let Some(meta) = association::follow(self.cx, self.frontend, entry.meta, &fate) else {
+        let tag_state = self.tag_state(&entry.value.association);
+        let Some(meta) = association::follow(self.cx, self.frontend, entry.meta, &tag_state) else {
             return Ok(None);
         };
         Ok(self.cx.live(meta)?.map(|_| (meta, entry.value)))
     }
 
-    fn record(&self, Member { backend, association }: Member, meta: Meta) -> Result<(), Stop> {
+    fn record(&self, Binding { backend, association }: Binding, meta: Meta) -> Result<(), Stop> {
         // Under NAT the association's leg decides: without one the packet is dropped.
         if !self.put_path(meta, association) && !self.frontend.mode.is_nat() {
             self.cx.counters.untracked.add(1);
@@ -505,10 +510,10 @@ impl<'a, A: Address> Path<'a, A> {
     }
 
     /// A record may have come from another service of the group, whose backends have other ids.
-    fn member(&self, meta: Meta, claim: Claim) -> Result<Member, Stop> {
+    fn binding(&self, meta: Meta, claim: Claim) -> Result<Binding, Stop> {
         let backend =
             self.cx.tables.counterpart(meta.backend(), self.service).ok_or(BackendNotOnNetwork)?;
-        Ok(Member { backend, association: claim.association })
+        Ok(Binding { backend, association: claim.association })
     }
 
     fn read<K: Words, V: Words>(&self, place: &Place<K, V>) -> Result<Option<(Meta, V)>, Stop> {
@@ -523,16 +528,16 @@ impl<'a, A: Address> Path<'a, A> {
         meta: Meta,
         value: V,
     ) -> bool {
-        let newcomer = Newcomer::record(self.cx, self.frontend);
-        self.cx.send_queue.watch(kind, place, || place.put(meta, value, &newcomer))
+        let new_entry = NewEntry::record(self.cx, self.frontend);
+        self.cx.send_queue.watch(kind, place, || place.put(meta, value, &new_entry))
     }
 
     fn put_path(&self, meta: Meta, association: Association) -> bool {
-        let (place, newcomer) = (self.place(), Newcomer::connection(self.cx, self.frontend));
+        let (place, new_entry) = (self.place(), NewEntry::connection(self.cx, self.frontend));
         let replaced = self
             .cx
             .send_queue
-            .watch(Self::PATHS, &place, || place.swap(meta, association, &newcomer));
+            .watch(Self::PATHS, &place, || place.swap(meta, association, &new_entry));
         replaced.map(|before| self.cx.count(before, Some(meta))).is_some()
     }
 

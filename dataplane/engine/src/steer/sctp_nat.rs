@@ -9,11 +9,11 @@ use std::net::IpAddr;
 use arrayvec::ArrayVec;
 use sidelane_api::config::Protocol::Sctp;
 
-use super::admission::Newcomer;
-use super::nat::{claim, is_outdated, keeps_source, reply_course};
+use super::admission::NewEntry;
+use super::nat::{claim, is_outdated, keeps_source, reply_plan};
 use super::ports::{Demand, Need, PortSearch};
-use super::sctp::{MOST_ADDRESSES, Path};
-use super::{Context, Course, Stop};
+use super::sctp::{MOST_ADDRESSES, SctpPath};
+use super::{Context, Plan, Stop};
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
 use crate::conntrack::{AnyTagged, Lifetime, RecordKind, Tagged, reply_key};
 use crate::snapshot::{Frontend, NetworkId, Service};
@@ -137,7 +137,7 @@ impl<'a> Legs<'a> {
         if !takes_this_path || self.has_listener(&self.own, source) {
             return None;
         }
-        self.course_from(source).ok()?.translation
+        self.plan_from(source).ok()?.translation
     }
 
     /// What the backend sees on a leg, if the association has it.
@@ -153,15 +153,15 @@ impl<'a> Legs<'a> {
         Ok(self.cx.live(meta)?.is_some() && backend == Some(leg.backend))
     }
 
-    /// The course of packets on this path, if its leg exists.
-    pub fn course<A: Address>(&self) -> Result<Option<Course<'a, A>>, Stop> {
-        self.source(&self.own)?.map(|source| self.course_from(source)).transpose()
+    /// The plan of packets on this path, if its leg exists.
+    pub fn plan<A: Address>(&self) -> Result<Option<Plan<'a, A>>, Stop> {
+        self.source(&self.own)?.map(|source| self.plan_from(source)).transpose()
     }
 
-    fn course_from<A: Address>(&self, source: AnyTagged) -> Result<Course<'a, A>, Stop> {
+    fn plan_from<A: Address>(&self, source: AnyTagged) -> Result<Plan<'a, A>, Stop> {
         let (source, destination) =
             source.narrow().zip(A::from_ip(self.own.destination)).ok_or(NoBackend)?;
-        Ok(Course::to(self.own.frontend, self.own.backend, Some(source.flow_to(destination, Sctp))))
+        Ok(Plan::to(self.own.frontend, self.own.backend, Some(source.flow_to(destination, Sctp))))
     }
 
     /// Steers a client's packet, and makes its path the one that replies take. `listed` are the
@@ -171,7 +171,7 @@ impl<'a> Legs<'a> {
         search: &mut PortSearch,
         path: Meta,
         listed: Option<&[IpAddr]>,
-    ) -> Result<Course<'a, A>, Stop> {
+    ) -> Result<Plan<'a, A>, Stop> {
         // The association's leg gets no worse by a stray packet on a silent path, or by a path that
         // found no room to be confirmed.
         let path = match self.own_place().find().map(|leg| leg.meta) {
@@ -202,7 +202,7 @@ impl<'a> Legs<'a> {
             }
         };
         self.follow(path);
-        self.course_from(source)
+        self.plan_from(source)
     }
 
     /// Ends the translation if it is out of date, for an INIT to get a new one.
@@ -267,8 +267,8 @@ impl<'a> Legs<'a> {
             self.end();
             return Ok(false);
         }
-        let (place, newcomer) = (self.own_place(), Newcomer::record(self.cx, self.own.frontend));
-        let put = || place.put(self.own.stamp(path), source, &newcomer);
+        let (place, new_entry) = (self.own_place(), NewEntry::record(self.cx, self.own.frontend));
+        let put = || place.put(self.own.stamp(path), source, &new_entry);
         if self.cx.send_queue.watch(RecordKind::Legs, &place, put) {
             Ok(true)
         } else {
@@ -279,7 +279,7 @@ impl<'a> Legs<'a> {
     /// Writes a leg that was missing. False if another worker has meanwhile.
     fn add(&self, leg: &Leg, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
         let (place, meta) = (self.place(leg), leg.stamp(path));
-        let insert = || place.insert(meta, source, &Newcomer::record(self.cx, leg.frontend));
+        let insert = || place.insert(meta, source, &NewEntry::record(self.cx, leg.frontend));
         self.cx.send_queue.watch(RecordKind::Legs, &place, || {
             loop {
                 match place.find().map_or_else(insert, Insertion::Exists) {
@@ -460,24 +460,24 @@ pub fn from_backend<'a, A: Address>(
     cx: &Context<'a>,
     network: NetworkId,
     flow: &Flow<A>,
-) -> Result<Option<(Course<'a, A>, u64)>, Stop> {
+) -> Result<Option<(Plan<'a, A>, u64)>, Stop> {
     let Some(entry) = place_of_reply(cx, network, flow).find() else { return Ok(None) };
     let (client, id) = entry.value;
     let client = client.narrow().filter(|client| client.tag != NO_PATH);
     let Some((frontend, client)) = cx.live(entry.meta)?.zip(client) else { return Ok(None) };
-    Ok(Some((reply_course(frontend, entry.meta.backend(), client), id)))
+    Ok(Some((reply_plan(frontend, entry.meta.backend(), client), id)))
 }
 
-/// Notes that the backend is ending the association with this id, by a packet that takes `course`.
+/// Notes that the backend is ending the association with this id, by a packet that takes `plan`.
 pub fn close<A: Address>(
     cx: &Context,
-    course: &Course<A>,
+    plan: &Plan<A>,
     id: u64,
     summary: Summary,
 ) -> Result<(), Stop> {
-    let Some(flow) = course.translation.map(Flow::reversed) else { return Ok(()) };
-    if let Some(meta) = Path::new(cx, course.frontend, flow).close(course.backend, id, summary)? {
-        Legs::new(cx, course.frontend, course.backend, id, Tagged::source_of(&flow).into())?
+    let Some(flow) = plan.translation.map(Flow::reversed) else { return Ok(()) };
+    if let Some(meta) = SctpPath::new(cx, plan.frontend, flow).close(plan.backend, id, summary)? {
+        Legs::new(cx, plan.frontend, plan.backend, id, Tagged::source_of(&flow).into())?
             .follow(meta);
     }
     Ok(())
@@ -498,14 +498,14 @@ pub fn open_from_backend<A: Address>(
     };
     let client =
         Tagged { address: flow.destination, tag: Ports::new(flow.ports.destination(), port).0 };
-    let path = Path::new(cx, frontend, client.flow_to(frontend.vip(), Sctp));
+    let path = SctpPath::new(cx, frontend, client.flow_to(frontend.vip(), Sctp));
     if path.known()?.is_some_and(|(meta, _)| meta.backend() != backend && !meta.state().has_ended())
     {
         // Another backend has an association with this peer from the same VIP and port.
         return Err(NatPortsExhausted.into());
     }
-    let (member, meta) = path.open_from_backend(backend, tag)?;
-    let legs = Legs::new(cx, frontend, backend, member.association.id, client.into())?;
+    let (binding, meta) = path.open_from_backend(backend, tag)?;
+    let legs = Legs::new(cx, frontend, backend, binding.association.id, client.into())?;
     let has_port = legs.activate(Tagged::source_of(&flow.reversed()).into(), meta)?;
     has_port.then_some(()).ok_or(NatPortsExhausted.into())
 }

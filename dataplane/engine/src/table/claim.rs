@@ -10,7 +10,7 @@ use super::{Meta, Place, Words};
 pub struct Vacancy<'a, K, V> {
     /// The slot's meta word at that time.
     pub(super) before: Meta,
-    wanted: Claim<'a, K, V>,
+    wanted: SlotClaim<'a, K, V>,
 }
 
 impl<'a, K: Words, V: Words> Vacancy<'a, K, V> {
@@ -18,7 +18,7 @@ impl<'a, K: Words, V: Words> Vacancy<'a, K, V> {
     pub(super) fn new(place: &Place<'a, K, V>, index: usize, before: Meta) -> Self {
         let (probe, hash, marks) = (place.probe, place.hash, &place.table.marks);
         let (slot, word) = (probe.slot(index), before.claimed(hash));
-        Self { before, wanted: Claim { probe, slot, index, word, hash, marks } }
+        Self { before, wanted: SlotClaim { probe, slot, index, word, hash, marks } }
     }
 
     pub(super) fn index(&self) -> usize {
@@ -27,14 +27,14 @@ impl<'a, K: Words, V: Words> Vacancy<'a, K, V> {
 
     /// Fails if the slot has changed since.
     #[inline(always)]
-    pub fn claim(self) -> Option<Claim<'a, K, V>> {
+    pub fn claim(self) -> Option<SlotClaim<'a, K, V>> {
         self.wanted.slot.exchange(self.before, self.wanted.word).then_some(self.wanted)
     }
 }
 
 /// A slot that this thread has claimed for a key, and must commit or withdraw.
 #[must_use]
-pub struct Claim<'a, K, V> {
+pub struct SlotClaim<'a, K, V> {
     probe: Probe<'a, K, V>,
     slot: Slot<'a, K, V>,
     index: usize,
@@ -43,7 +43,7 @@ pub struct Claim<'a, K, V> {
     marks: &'a Marks,
 }
 
-impl<K: Words, V: Words> Claim<'_, K, V> {
+impl<K: Words, V: Words> SlotClaim<'_, K, V> {
     /// True only if no other slot has the key or is claimed for it, and mostly then.
     #[inline(always)]
     pub fn is_alone(&self) -> bool {

@@ -57,12 +57,12 @@ pub struct Meta(pub(crate) u64);
 
 /// Some bits of a meta word, and what they must be.
 #[derive(Clone, Copy)]
-pub struct Test {
+pub struct MetaTest {
     pub mask: u64,
     pub wanted: u64,
 }
 
-impl Test {
+impl MetaTest {
     pub const EMPTY: Self = Self { mask: OWNER | STATE, wanted: 0 };
 }
 
@@ -166,7 +166,7 @@ impl Meta {
     }
 
     pub(super) fn is_empty(self) -> bool {
-        self.0 & Test::EMPTY.mask == Test::EMPTY.wanted
+        self.0 & MetaTest::EMPTY.mask == MetaTest::EMPTY.wanted
     }
 
     #[inline(always)]
@@ -182,8 +182,8 @@ impl Meta {
 
     /// Passed by this claim, and by others for what may be the same key.
     #[inline(always)]
-    pub(super) fn rivals(self) -> Test {
-        Test { mask: !VERSION, wanted: self.0 & !VERSION }
+    pub(super) fn rivals(self) -> MetaTest {
+        MetaTest { mask: !VERSION, wanted: self.0 & !VERSION }
     }
 
     pub(super) fn overruled(self) -> Self {

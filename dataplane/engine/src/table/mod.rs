@@ -30,7 +30,7 @@ pub use meta::{Meta, State};
 pub use place::{Entry, Eviction, Insertion, Place};
 pub use probe::Probe;
 use probe::REACH;
-pub use recovery::{Finding, Keying, Layout, Recover, Recovered, RecoveryError};
+pub use recovery::{Keying, Layout, Recover, Recovered, RecoveryError, Validity};
 use slot::Slot;
 pub(crate) use slot::{LINE, WAYS};
 pub(crate) use slots::{Cells, Slots, Written};

@@ -1,7 +1,7 @@
 //! Finding, inserting and changing one key's entry.
 
 use super::claim::Vacancy;
-use super::meta::Test;
+use super::meta::MetaTest;
 use super::probe::{Probe, REACH};
 use super::slot::{Slot, WAYS};
 use super::{ANY_OWNER, Meta, Table, Words};
@@ -169,7 +169,7 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
     /// The first empty slot.
     #[inline(always)]
     pub fn vacancy(&self) -> Option<Vacancy<'a, K, V>> {
-        let empty = |bucket| self.probe.metas(bucket, Test::EMPTY) << (bucket * WAYS);
+        let empty = |bucket| self.probe.metas(bucket, MetaTest::EMPTY) << (bucket * WAYS);
         let slots = match empty(0) {
             0 => empty(1) | empty(2),
             slots => slots,

@@ -5,7 +5,7 @@ use std::hint::select_unpredictable;
 use super::atomic::AtomicU64;
 use super::atomic::Ordering::{Relaxed, SeqCst};
 use super::memory::{Length, Span};
-use super::meta::Test;
+use super::meta::MetaTest;
 use super::prefetch::prefetch;
 use super::row::matching;
 use super::slot::{LINE, Slot, WAYS};
@@ -53,7 +53,7 @@ impl<'a, K: Words, V: Words> Probe<'a, K, V> {
 
     /// A bit for each slot of a bucket whose meta word passes the test.
     #[inline(always)]
-    pub(super) fn metas(&self, bucket: usize, test: Test) -> u32 {
+    pub(super) fn metas(&self, bucket: usize, test: MetaTest) -> u32 {
         matching(self.row(bucket, 0), SeqCst, test.mask, test.wanted)
     }
 

@@ -32,7 +32,7 @@ impl Keying {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finding {
+pub enum Validity {
     Live,
     Dead,
     /// No balancer would have written it.
@@ -73,7 +73,7 @@ pub trait Recover {
         layout: Layout,
         keying: Keying,
         migrate: fn(Meta) -> Meta,
-        judge: &dyn Fn(Meta) -> Finding,
+        judge: &dyn Fn(Meta) -> Validity,
     ) -> Result<Recovered, RecoveryError>;
 
     /// Copies the entries of a table with another layout. Returns how many found no room.
@@ -111,7 +111,7 @@ impl<K: Words, V: Words> Recover for Table<K, V> {
         layout: Layout,
         keying: Keying,
         migrate: fn(Meta) -> Meta,
-        judge: &dyn Fn(Meta) -> Finding,
+        judge: &dyn Fn(Meta) -> Validity,
     ) -> Result<Recovered, RecoveryError> {
         let (own, buckets) = (self.layout(), layout.words as usize / Self::BUCKET);
         if (layout.key_words, layout.value_words) != (own.key_words, own.value_words)
@@ -137,13 +137,13 @@ impl<K: Words, V: Words> Recover for Table<K, V> {
                     Some(window) => self.marks.set(hash, window),
                 }
             }
-            match if meta.is_entry() { judge(migrate(meta)) } else { Finding::Dead } {
-                Finding::Live => {
+            match if meta.is_entry() { judge(migrate(meta)) } else { Validity::Dead } {
+                Validity::Live => {
                     slot.exchange(meta, migrate(meta));
                     entries += 1;
                 }
-                Finding::Dead => _ = slot.exchange(meta, meta.emptied()),
-                Finding::Impossible => {
+                Validity::Dead => _ = slot.exchange(meta, meta.emptied()),
+                Validity::Impossible => {
                     return Err(RecoveryError::Damaged("an entry has another service's backend"));
                 }
             }

@@ -46,7 +46,7 @@ pub fn echo_reply<A: Address>() -> u8 {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum IcmpType {
     Ping,
     /// An error that quotes a packet, with the MTU if it says that the packet was too big.
     Error {
@@ -56,7 +56,7 @@ pub enum Kind {
     Other,
 }
 
-impl Kind {
+impl IcmpType {
     pub fn of<A: Address>(message: &[u8]) -> Self {
         match (A::V4, message[0], message[1]) {
             (true, V4_ECHO_REQUEST, _) | (false, V6_ECHO_REQUEST, _) => Self::Ping,

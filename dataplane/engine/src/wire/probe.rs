@@ -13,7 +13,7 @@ pub const SOURCE_PORTS: RangeInclusive<u16> = 768..=1023;
 const PING_DATA: &[u8; 8] = b"sidelane";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Answer {
+pub struct ProbeReply {
     pub token: u32,
     /// False for a RST or an ABORT.
     pub is_open: bool,
@@ -25,7 +25,7 @@ pub fn ping<A: Address>(link: ethernet::Header, header: ip::Header<A>, token: u3
     icmp::frame(link, header, &[&start, &token.to_be_bytes(), PING_DATA])
 }
 
-impl Answer {
+impl ProbeReply {
     pub fn to_ping<A: Address>(message: &[u8]) -> Option<Self> {
         let is_ours =
             message.get(icmp::HEADER..) == Some(PING_DATA) && message[0] == icmp::echo_reply::<A>();
@@ -40,8 +40,8 @@ impl Answer {
         let (token, is_open) = match flow.protocol {
             Protocol::Tcp => tcp::answer_to_syn(header)?,
             Protocol::Sctp => match sctp::Summary::of(header) {
-                sctp::Summary { tag, kind: sctp::Kind::InitAck(_) } => (tag, true),
-                sctp::Summary { tag, kind: sctp::Kind::Close { reflected: false, .. } } => {
+                sctp::Summary { tag, chunk: sctp::Chunk::InitAck(_) } => (tag, true),
+                sctp::Summary { tag, chunk: sctp::Chunk::Close { reflected: false, .. } } => {
                     (tag, false)
                 }
                 _ => return None,

@@ -38,7 +38,7 @@ const SUPPORTED_EXTENSIONS: u16 = 0x8008;
 
 /// The chunk of a packet that matters most to a balancer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum Chunk {
     /// With the tag that the sender has chosen.
     Init(u32),
     InitAck(u32),
@@ -59,34 +59,34 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
     pub tag: u32,
-    pub kind: Kind,
+    pub chunk: Chunk,
 }
 
 impl Summary {
     /// Reads a packet that has its common header and one chunk's.
     pub fn of(packet: &[u8]) -> Self {
         let initiate_tag = packet.get(INITIATE_TAG..PARAMETERS).map(|fields| be32(fields, 0));
-        let kind = match (packet[HEADER], initiate_tag) {
-            (INIT, Some(tag)) => Kind::Init(tag),
-            (INIT_ACK, Some(tag)) => Kind::InitAck(tag),
-            _ => Self::kind_of_bundle(&packet[HEADER..]),
+        let chunk = match (packet[HEADER], initiate_tag) {
+            (INIT, Some(tag)) => Chunk::Init(tag),
+            (INIT_ACK, Some(tag)) => Chunk::InitAck(tag),
+            _ => Self::chunk_of_bundle(&packet[HEADER..]),
         };
-        Self { tag: be32(packet, TAG), kind }
+        Self { tag: be32(packet, TAG), chunk }
     }
 
-    fn kind_of_bundle(chunks: &[u8]) -> Kind {
-        let mut kind = Kind::Other;
+    fn chunk_of_bundle(chunks: &[u8]) -> Chunk {
+        let mut kind = Chunk::Other;
         for chunk in items(chunks) {
             match chunk[0] {
-                ASCONF | INIT | INIT_ACK => return Kind::Opaque,
-                COOKIE_ECHO => return Kind::CookieEcho,
+                ASCONF | INIT | INIT_ACK => return Chunk::Opaque,
+                COOKIE_ECHO => return Chunk::CookieEcho,
                 ABORT | SHUTDOWN_COMPLETE => {
                     let signal = if chunk[0] == ABORT { Signal::Reset } else { Signal::Close };
-                    return Kind::Close { reflected: chunk[1] & T_BIT != 0, signal };
+                    return Chunk::Close { reflected: chunk[1] & T_BIT != 0, signal };
                 }
-                SHUTDOWN => return Kind::Close { reflected: false, signal: Signal::Finish },
-                SHUTDOWN_ACK => return Kind::Close { reflected: false, signal: Signal::Close },
-                HEARTBEAT | HEARTBEAT_ACK => kind = Kind::Probe,
+                SHUTDOWN => return Chunk::Close { reflected: false, signal: Signal::Finish },
+                SHUTDOWN_ACK => return Chunk::Close { reflected: false, signal: Signal::Close },
+                HEARTBEAT | HEARTBEAT_ACK => kind = Chunk::Probe,
                 // Control chunks come first.
                 DATA | I_DATA => break,
                 _ => {}
@@ -96,9 +96,9 @@ impl Summary {
     }
 
     pub fn signal(&self) -> Signal {
-        match self.kind {
-            Kind::Init(_) | Kind::InitAck(_) => Signal::Open,
-            Kind::Close { signal, .. } => signal,
+        match self.chunk {
+            Chunk::Init(_) | Chunk::InitAck(_) => Signal::Open,
+            Chunk::Close { signal, .. } => signal,
             _ => Signal::Progress,
         }
     }
@@ -263,6 +263,6 @@ mod tests {
     fn a_cookie_echo_is_found_behind_auth() {
         let packet =
             [&[0; HEADER][..], &[15, 0, 0, 6, 1, 2, 0, 0], &[COOKIE_ECHO, 0, 0, 4]].concat();
-        assert_eq!(Summary::of(&packet).kind, Kind::CookieEcho);
+        assert_eq!(Summary::of(&packet).chunk, Chunk::CookieEcho);
     }
 }

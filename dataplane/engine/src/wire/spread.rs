@@ -6,12 +6,12 @@ use super::address::Address;
 use super::ip::{self, Layout};
 use super::{be16, be32, ethernet};
 
-pub struct Flow {
+pub struct FlowHash {
     hash: u32,
     pub is_sctp: bool,
 }
 
-impl Flow {
+impl FlowHash {
     /// `None` for a frame that is not IP.
     #[inline]
     pub fn of(frame: &[u8]) -> Option<Self> {
@@ -61,7 +61,7 @@ mod tests {
     }
 
     fn worker(frame: &[u8]) -> usize {
-        Flow::of(frame).filter(|flow| flow.is_sctp).unwrap().worker(3)
+        FlowHash::of(frame).filter(|flow| flow.is_sctp).unwrap().worker(3)
     }
 
     #[test]
@@ -81,7 +81,7 @@ mod tests {
         }
         let whole = frame(1, 1, 0);
         for length in 0..whole.len() {
-            assert_eq!(Flow::of(&whole[..length]).is_some(), length >= 38);
+            assert_eq!(FlowHash::of(&whole[..length]).is_some(), length >= 38);
         }
     }
 }

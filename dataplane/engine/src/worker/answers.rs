@@ -4,31 +4,31 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use sidelane_api::config::{Mac, Protocol};
 
-use super::general::{Job, Sent, Verdict};
-use super::limits::Answer;
+use super::general::{GeneralPath, Handled, Sent};
+use super::limits::AnswerClass;
 use crate::DropReason::{self, NeighborMessage, NoBackend, NoBuffer, RateLimited};
 use crate::neighbors::{Claim, Echo, Event, Neighbor};
 use crate::wire::address::{Address, is_unicast};
 use crate::wire::ip::{self, Datagram, Layout};
-use crate::wire::sctp::{self, Kind, Summary};
+use crate::wire::sctp::{self, Chunk, Summary};
 use crate::wire::transport::Flow;
 use crate::wire::{Frame, arp, ethernet, icmp, ndp, tcp};
 use crate::{Packet, Pool};
 
-impl<L: Pool> Job<'_, L> {
+impl<L: Pool> GeneralPath<'_, L> {
     pub fn reply_link(&self) -> ethernet::Header {
         self.link.reply(self.network.mac.mac())
     }
 
     /// Sends `frame` in the packet's place.
-    pub fn answer(&mut self, frame: &Frame) -> Verdict {
+    pub fn answer(&mut self, frame: &Frame) -> Handled {
         *self.packet = self.pool.allocate(frame.len()).ok_or(NoBuffer)?;
         self.packet.head_mut().copy_from_slice(frame);
         Ok(Sent::Answered)
     }
 
     /// Whether such an answer may go to the datagram's source now.
-    pub fn may_answer<A: Address>(&mut self, datagram: &Datagram<A>, answer: Answer) -> bool {
+    pub fn may_answer<A: Address>(&mut self, datagram: &Datagram<A>, answer: AnswerClass) -> bool {
         [datagram.source, datagram.destination]
             .into_iter()
             .all(|address| is_unicast(address.into()))
@@ -45,7 +45,7 @@ impl<L: Pool> Job<'_, L> {
             && claims.allows(network, address.into())
     }
 
-    pub fn arp(&mut self) -> Verdict {
+    pub fn arp(&mut self) -> Handled {
         let message = arp::Message::parse(&self.packet.head()[self.link.length()..])?;
         let asks_us =
             message.is_request && message.sender != message.target && self.claims(message.target);
@@ -67,10 +67,10 @@ impl<L: Pool> Job<'_, L> {
         datagram.protocol == ip::ICMPV6
             && datagram.fragment.is_none()
             && message.len() >= icmp::HEADER
-            && icmp::Kind::of::<A>(message) == icmp::Kind::Neighbor
+            && icmp::IcmpType::of::<A>(message) == icmp::IcmpType::Neighbor
     }
 
-    pub fn ndp(&mut self) -> Verdict {
+    pub fn ndp(&mut self) -> Handled {
         let datagram = Datagram::<Ipv6Addr>::parse(self.packet.head(), self.link.length())?;
         let message = ndp::Message::parse(&datagram, self.packet.head())?;
         let role = self.role(message.target);
@@ -104,7 +104,7 @@ impl<L: Pool> Job<'_, L> {
         self.cx.neighbors.echo(Echo::Neighbor(Neighbor { network: self.network.id, address }));
     }
 
-    pub fn ping<A: Address>(&mut self, datagram: &Datagram<A>) -> Verdict {
+    pub fn ping<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
         if !self.role(datagram.destination).is_ours() {
             return Err(DropReason::UnknownVip.into());
         }
@@ -112,7 +112,7 @@ impl<L: Pool> Job<'_, L> {
         if datagram.sealed || !is_unicast(datagram.source.into()) {
             return Err(DropReason::UnsupportedIcmp.into());
         }
-        if !self.may_answer(datagram, Answer::Ping) {
+        if !self.may_answer(datagram, AnswerClass::Ping) {
             return Err(RateLimited.into());
         }
         icmp::answer_ping(self.packet.head_mut(), datagram);
@@ -121,25 +121,25 @@ impl<L: Pool> Job<'_, L> {
     }
 
     /// Tells a client that the service has no backend, as a closed port would.
-    pub fn refuse<A: Address>(&mut self, datagram: &Datagram<A>, flow: &Flow<A>) -> Verdict {
+    pub fn refuse<A: Address>(&mut self, datagram: &Datagram<A>, flow: &Flow<A>) -> Handled {
         let (link, header) = (self.reply_link(), datagram.payload_in(self.packet.head()));
         let refusal = match flow.protocol {
             Protocol::Udp => {
                 return self.complain(
                     datagram,
                     icmp::Error::PortUnreachable,
-                    Answer::Refusal,
+                    AnswerClass::Refusal,
                     NoBackend,
                 );
             }
             Protocol::Tcp => tcp::reset(link, *flow, header, datagram.end - datagram.payload),
-            Protocol::Sctp => match Summary::of(header).kind {
-                Kind::Init(tag) => Some(sctp::abort(link, *flow, tag)),
+            Protocol::Sctp => match Summary::of(header).chunk {
+                Chunk::Init(tag) => Some(sctp::abort(link, *flow, tag)),
                 _ => None,
             },
         };
         match refusal {
-            Some(frame) if self.may_answer(datagram, Answer::Refusal) => self.answer(&frame),
+            Some(frame) if self.may_answer(datagram, AnswerClass::Refusal) => self.answer(&frame),
             _ => Err(NoBackend.into()),
         }
     }
@@ -149,9 +149,9 @@ impl<L: Pool> Job<'_, L> {
         &mut self,
         datagram: &Datagram<A>,
         error: icmp::Error,
-        answer: Answer,
+        answer: AnswerClass,
         reason: DropReason,
-    ) -> Verdict {
+    ) -> Handled {
         // The only ICMP that gets this far is an error, and no error is answered.
         if datagram.protocol == Layout::<A>::ICMP || !self.may_answer(datagram, answer) {
             return Err(reason.into());

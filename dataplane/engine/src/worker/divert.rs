@@ -2,7 +2,7 @@
 
 use crossbeam_queue::ArrayQueue;
 
-use super::general::{Job, Verdict};
+use super::general::{GeneralPath, Handled};
 use crate::DropReason::{self, ControlFull, Heartbeat, RoutingMessage};
 use crate::packet::copy_from;
 use crate::peers::{Diverted, LONGEST_FRAME, is_routing};
@@ -10,8 +10,8 @@ use crate::wire::address::Address;
 use crate::wire::ip::Datagram;
 use crate::{Packet, Pool};
 
-impl<L: Pool> Job<'_, L> {
-    pub fn heartbeat(&self) -> Verdict {
+impl<L: Pool> GeneralPath<'_, L> {
+    pub fn heartbeat(&self) -> Handled {
         self.divert(&self.cx.neighbors.exchange.heartbeats, Heartbeat)
     }
 
@@ -26,13 +26,13 @@ impl<L: Pool> Job<'_, L> {
             )
     }
 
-    pub fn routing_message(&self) -> Verdict {
+    pub fn routing_message(&self) -> Handled {
         self.divert(&self.cx.neighbors.exchange.routing, RoutingMessage)
     }
 
     /// The copy goes on, and the packet is counted under `reason`.
     #[cold]
-    fn divert(&self, queue: &ArrayQueue<Diverted>, reason: DropReason) -> Verdict {
+    fn divert(&self, queue: &ArrayQueue<Diverted>, reason: DropReason) -> Handled {
         let mut diverted = Diverted { network: self.network.id, frame: [0; LONGEST_FRAME].into() };
         diverted.frame.truncate(self.packet.length());
         copy_from(&*self.packet, 0, &mut diverted.frame);

@@ -4,27 +4,27 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::config::Protocol;
 
-use super::general::{Job, Verdict, client_hop};
-use super::limits::Answer;
+use super::general::{GeneralPath, Handled, client_hop};
+use super::limits::AnswerClass;
 use crate::DropReason::{
     PathMtu, TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
 };
 use crate::neighbors::Neighbor;
-use crate::steer::{self, Course, Stop, nat};
+use crate::steer::{self, Plan, Stop, nat};
 use crate::wire::address::Address;
-use crate::wire::icmp::{self, Kind};
+use crate::wire::icmp::{self, IcmpType};
 use crate::wire::ip::{self, Datagram};
 use crate::wire::transport::Flow;
 use crate::wire::{be32, ethernet, sctp, tunnel};
 use crate::{Packet, Pool};
 
-impl<'a, L: Pool> Job<'a, L> {
-    pub fn icmp<A: Address>(&mut self, datagram: &Datagram<A>) -> Verdict {
+impl<'a, L: Pool> GeneralPath<'a, L> {
+    pub fn icmp<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
         let message = datagram.payload_in(self.packet.head());
         let is_whole = datagram.fragment.is_none() && message.len() >= icmp::HEADER;
-        match is_whole.then(|| Kind::of::<A>(message)) {
-            Some(Kind::Ping) => self.ping(datagram),
-            Some(Kind::Error { mtu }) => self.error(datagram, mtu),
+        match is_whole.then(|| IcmpType::of::<A>(message)) {
+            Some(IcmpType::Ping) => self.ping(datagram),
+            Some(IcmpType::Error { mtu }) => self.error(datagram, mtu),
             _ => self
                 .answer_to_ping(datagram)
                 .unwrap_or_else(|| Err(self.if_ours(datagram.destination, UnsupportedIcmp))),
@@ -37,16 +37,16 @@ impl<'a, L: Pool> Job<'a, L> {
         &head[..datagram.end.min(head.len())]
     }
 
-    fn error<A: Address>(&mut self, error: &Datagram<A>, mtu: Option<usize>) -> Verdict {
+    fn error<A: Address>(&mut self, error: &Datagram<A>, mtu: Option<usize>) -> Handled {
         let unrelated = self.if_ours(error.destination, UnrelatedIcmp);
         let quoted = Datagram::<A>::parse(self.bytes_of(error), error.payload + icmp::HEADER).ok();
         let quoted = quoted.filter(|quoted| quoted.source == error.destination).ok_or(unrelated)?;
         // An error travels against the packet that it quotes.
         let flow = Flow::of(&quoted, self.bytes_of(error)).map(Flow::reversed);
-        let course = flow
+        let plan = flow
             .map(|flow| self.steer_error(&flow, quoted.payload_in(self.bytes_of(error))))
             .transpose()?;
-        let Some((flow, course)) = flow.zip(course.flatten()) else {
+        let Some((flow, plan)) = flow.zip(plan.flatten()) else {
             let is_ours = tunnel::is_tunnel(&quoted) && self.role(quoted.source).is_own;
             let mtu = mtu.filter(|_| is_ours).and_then(|mtu| icmp::path_mtu(mtu, &quoted));
             let mtu = mtu.ok_or(unrelated)?;
@@ -58,13 +58,13 @@ impl<'a, L: Pool> Job<'a, L> {
                 .unwrap_or(Err(PathMtu.into()));
         };
 
-        let hop = self.next_hop(&course)?;
-        if let Some(translation) = course.translation {
+        let hop = self.next_hop(&plan)?;
+        if let Some(translation) = plan.translation {
             if error.hops <= 1 || error.sealed {
                 return Err(if error.sealed { Untranslatable } else { TtlExpired }.into());
             }
             // The receiver must be able to route to the sender, and must not learn a hidden address.
-            let keeps_sender = !course.is_reply && translation.source == flow.source;
+            let keeps_sender = !plan.is_reply && translation.source == flow.source;
             let sender = if keeps_sender { error.source } else { translation.source };
             icmp::translate_error(
                 self.packet.head_mut(),
@@ -74,14 +74,14 @@ impl<'a, L: Pool> Job<'a, L> {
                 sender,
             );
         }
-        self.send(error, &course, hop, tunnel::entropy(&flow))
+        self.send(error, &plan, hop, tunnel::entropy(&flow))
     }
 
     fn steer_error<A: Address>(
         &self,
         flow: &Flow<A>,
         quoted_header: &[u8],
-    ) -> Result<Option<Course<'a, A>>, Stop> {
+    ) -> Result<Option<Plan<'a, A>>, Stop> {
         let (cx, network) = (self.cx, self.network.id);
         let Some(frontend) = cx.tables.index.frontend_of(network, flow) else {
             return nat::existing_reply(cx, network, flow);
@@ -94,8 +94,8 @@ impl<'a, L: Pool> Job<'a, L> {
             {
                 Err(UnknownAssociation.into())
             }
-            None => Ok(Some(Course::to(frontend, cx.choose(frontend, flow)?, None))),
-            course => Ok(course),
+            None => Ok(Some(Plan::to(frontend, cx.choose(frontend, flow)?, None))),
+            plan => Ok(plan),
         }
     }
 
@@ -105,7 +105,7 @@ impl<'a, L: Pool> Job<'a, L> {
         error: &Datagram<O>,
         outer: &Datagram<O>,
         mtu: usize,
-    ) -> Option<Verdict> {
+    ) -> Option<Handled> {
         let start = tunnel::inner_start(outer)?;
         let mtu = mtu.checked_sub(start - outer.start)?;
         match self.bytes_of(error).get(start)? >> 4 {
@@ -126,14 +126,14 @@ impl<'a, L: Pool> Job<'a, L> {
         error: &Datagram<O>,
         inner: Datagram<A>,
         mtu: usize,
-    ) -> Option<Verdict> {
+    ) -> Option<Handled> {
         let flow = Flow::of(&inner, self.bytes_of(error))?;
         self.cx
             .tables
             .index
             .frontend_of(self.network.id, &flow)
             .filter(|frontend| frontend.mode.is_tunnel())?;
-        if !self.may_answer(&inner, Answer::TooBig) {
+        if !self.may_answer(&inner, AnswerClass::TooBig) {
             return Some(Err(TooBig.into()));
         }
         let mut frame = icmp::error(

@@ -1,33 +1,33 @@
 //! Fragments that have no transport header. They follow the first, and wait for it if need be.
 
-use super::general::{Job, Verdict};
+use super::general::{GeneralPath, Handled};
 use crate::DropReason::{TtlExpired, UnknownVip};
 use crate::steer::Stop;
-use crate::steer::fragment::Trail;
+use crate::steer::fragment::FragmentRecord;
 use crate::wire::address::Address;
 use crate::wire::ip::{Datagram, Fragment};
 use crate::wire::translate::{self, Passage};
 use crate::{Packet, Pool};
 
-impl<L: Pool> Job<'_, L> {
+impl<L: Pool> GeneralPath<'_, L> {
     pub fn later_fragment<A: Address>(
         &mut self,
         datagram: &Datagram<A>,
         fragment: Fragment,
-    ) -> Verdict {
-        let trail = Trail::new(self.cx, self.network.id, datagram, fragment);
-        let Some((course, mark)) = trail.find() else {
+    ) -> Handled {
+        let record = FragmentRecord::new(self.cx, self.network.id, datagram, fragment);
+        let Some((plan, mark)) = record.find() else {
             if !self.role(datagram.destination).is_ours()
                 && !self.cx.tables.index.nat(self.network.id).dnat
             {
                 return Err(UnknownVip.into());
             }
             let total = (!fragment.more).then_some(fragment.offset + fragment.length);
-            return Err(Stop::Fragment { datagram: trail.hash(), total });
+            return Err(Stop::Fragment { datagram: record.hash(), total });
         };
-        let hop = self.next_hop(&course)?;
-        trail.pass();
-        if let Some(to) = course.translation {
+        let hop = self.next_hop(&plan)?;
+        record.pass();
+        if let Some(to) = plan.translation {
             if datagram.hops <= 1 {
                 return Err(TtlExpired.into());
             }
@@ -40,16 +40,16 @@ impl<L: Pool> Job<'_, L> {
                 Passage::Routed,
             );
         }
-        self.send(datagram, &course, hop, mark)
+        self.send(datagram, &plan, hop, mark)
     }
 
     /// The length of a fragmented datagram's payload, which only its last fragment tells. Changing
     /// an SCTP packet's ports changes its checksum by an amount that depends on it.
-    pub fn whole_length<A: Address>(&self, trail: &Trail<A>) -> Result<usize, Stop> {
-        let total = self.hold.fragments_of(trail.hash()).find_map(|held| match held.awaits {
+    pub fn whole_length<A: Address>(&self, record: &FragmentRecord<A>) -> Result<usize, Stop> {
+        let total = self.hold.fragments_of(record.hash()).find_map(|held| match held.awaits {
             Stop::Fragment { total, .. } => total,
             _ => None,
         });
-        total.ok_or(Stop::Fragment { datagram: trail.hash(), total: None })
+        total.ok_or(Stop::Fragment { datagram: record.hash(), total: None })
     }
 }

@@ -7,8 +7,8 @@ use super::Scratch;
 use super::hold::Hold;
 use crate::DropReason::{self, NoRoute, NotIp, OtherMac, Truncated, UnknownNetwork, UnknownVip};
 use crate::neighbors::Neighbor;
-use crate::snapshot::{Network, Role};
-use crate::steer::{Context, Course, Stop};
+use crate::snapshot::{AddressRole, Network};
+use crate::steer::{Context, Plan, Stop};
 use crate::wire::address::Address;
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::{Datagram, Layout};
@@ -21,10 +21,10 @@ pub enum Sent {
     Answered,
 }
 
-pub type Verdict = Result<Sent, Stop>;
+pub type Handled = Result<Sent, Stop>;
 
 /// One packet on its way. Unless it is sent or dropped it stays as it came, to be run again.
-pub struct Job<'a, L: Pool> {
+pub struct GeneralPath<'a, L: Pool> {
     pub cx: &'a Context<'a>,
     pub network: &'a Network,
     pub link: ethernet::Header,
@@ -55,8 +55,8 @@ pub fn client_hop<A: Address>(cx: &Context, network: &Network, client: A) -> Res
     cx.neighbors.mac(Neighbor { network: network.id, address }).ok_or(Stop::Neighbor(address))
 }
 
-impl<L: Pool> Job<'_, L> {
-    pub fn run(&mut self) -> Verdict {
+impl<L: Pool> GeneralPath<'_, L> {
+    pub fn run(&mut self) -> Handled {
         let is_group = self.link.destination.0[0] & 1 == 1;
         if !is_group && !self.is_to_us() {
             return Err(OtherMac.into());
@@ -74,7 +74,7 @@ impl<L: Pool> Job<'_, L> {
         self.network.accepts(self.link.destination.into())
     }
 
-    fn datagram<A: Address>(&mut self) -> Verdict {
+    fn datagram<A: Address>(&mut self) -> Handled {
         let datagram = Datagram::<A>::parse(self.packet.head(), self.link.length())?;
         if datagram.end > self.packet.length() {
             return Err(Truncated.into());
@@ -96,7 +96,7 @@ impl<L: Pool> Job<'_, L> {
         }
     }
 
-    pub fn role<A: Address>(&self, address: A) -> Role {
+    pub fn role<A: Address>(&self, address: A) -> AddressRole {
         self.cx.tables.index.role(self.network.id, address)
     }
 
@@ -105,30 +105,30 @@ impl<L: Pool> Job<'_, L> {
         Stop::Drop(if self.role(destination).is_ours() { reason } else { UnknownVip })
     }
 
-    pub fn next_hop<A: Address>(&self, course: &Course<A>) -> Result<MacWord, Stop> {
-        if let (true, Some(reply)) = (course.is_reply, course.translation) {
+    pub fn next_hop<A: Address>(&self, plan: &Plan<A>) -> Result<MacWord, Stop> {
+        if let (true, Some(reply)) = (plan.is_reply, plan.translation) {
             return client_hop(self.cx, self.network, reply.destination);
         }
-        self.cx.backend_hop(self.network.id, course.backend, A::FAMILY)
+        self.cx.backend_hop(self.network.id, plan.backend, A::FAMILY)
     }
 
     /// Sends the packet, which is already translated if it has to be, to `hop`.
     pub fn send<A: Address>(
         &mut self,
         datagram: &Datagram<A>,
-        course: &Course<A>,
+        plan: &Plan<A>,
         hop: MacWord,
         entropy: u32,
-    ) -> Verdict {
-        if course.frontend.mode.is_tunnel() && course.translation.is_none() {
-            if self.tunnel(datagram, course, hop, entropy)? == Sent::Answered {
+    ) -> Handled {
+        if plan.frontend.mode.is_tunnel() && plan.translation.is_none() {
+            if self.tunnel(datagram, plan, hop, entropy)? == Sent::Answered {
                 return Ok(Sent::Answered);
             }
         } else {
             ethernet::readdress(self.packet.head_mut(), hop, self.network.mac);
         }
-        if !course.is_reply {
-            self.cx.counters.traffic().count(course.backend, datagram.end - datagram.start);
+        if !plan.is_reply {
+            self.cx.counters.traffic().count(plan.backend, datagram.end - datagram.start);
         }
         Ok(Sent::Forwarded)
     }

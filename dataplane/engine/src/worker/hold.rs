@@ -1,5 +1,5 @@
 //! Packets that wait for a neighbour's MAC, for another fragment or for a peer's word. Each kind
-//! has a bounded store of its own, so that a flood of one can't starve the others.
+//! has a bounded queue of its own, so that a flood of one can't starve the others.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -24,18 +24,18 @@ const PATIENCE_WITH_PEERS_FOR_A_PORT: Duration = Duration::from_secs(3);
 const REVIEW: Duration = Duration::from_millis(10);
 /// How often housekeeping is reminded of one neighbour.
 const REMINDER: Duration = Duration::from_millis(100);
-/// A neighbour with this many packets in a full store can't push out those of others.
+/// A neighbour with this many packets in a full queue can't push out those of others.
 const FAIR_SHARE: u16 = 8;
 const TALLIES: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Store {
+pub enum HoldQueue {
     Neighbors,
     Fragments,
     Peers,
 }
 
-pub const STORES: [Store; 3] = [Store::Neighbors, Store::Fragments, Store::Peers];
+pub const QUEUES: [HoldQueue; 3] = [HoldQueue::Neighbors, HoldQueue::Fragments, HoldQueue::Peers];
 
 pub struct Held<P> {
     pub packet: P,
@@ -67,15 +67,15 @@ fn hash(network: NetworkId, address: IpAddr) -> u64 {
 
 /// Shared by the neighbours whose hashes fall on it.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct NeighborTally {
     held: u16,
     /// The hash of the neighbour that housekeeping was last asked for, and when.
     last_asked: (u64, Time),
 }
 
 pub struct Hold<P> {
-    stores: [VecDeque<Held<P>>; STORES.len()],
-    tallies: Box<[Tally]>,
+    queues: [VecDeque<Held<P>>; QUEUES.len()],
+    tallies: Box<[NeighborTally]>,
     /// By port: when its packets were last looked at, and how many neighbours had changed by then.
     reviewed: Box<[Option<(Time, u64)>]>,
 }
@@ -83,46 +83,46 @@ pub struct Hold<P> {
 impl<P> Hold<P> {
     pub fn new(ports: usize) -> Self {
         Self {
-            stores: STORES.map(|_| VecDeque::with_capacity(CAPACITY)),
-            tallies: vec![Tally::default(); TALLIES].into(),
+            queues: QUEUES.map(|_| VecDeque::with_capacity(CAPACITY)),
+            tallies: vec![NeighborTally::default(); TALLIES].into(),
             reviewed: vec![None; ports].into(),
         }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.stores.iter().all(VecDeque::is_empty)
+        self.queues.iter().all(VecDeque::is_empty)
     }
 
-    pub fn len(&self, store: Store) -> usize {
-        self.stores[store as usize].len()
+    pub fn len(&self, queue: HoldQueue) -> usize {
+        self.queues[queue as usize].len()
     }
 
-    fn tally(&mut self, neighbor: u64) -> &mut Tally {
+    fn tally(&mut self, neighbor: u64) -> &mut NeighborTally {
         &mut self.tallies[neighbor as usize % TALLIES]
     }
 
     /// Returns the packet for which there is no room, if any.
     pub fn push(&mut self, held: Held<P>) -> Option<Held<P>> {
-        let store = match held.awaits {
-            Stop::Neighbor(_) => Store::Neighbors,
-            Stop::Peers => Store::Peers,
-            _ => Store::Fragments,
+        let queue = match held.awaits {
+            Stop::Neighbor(_) => HoldQueue::Neighbors,
+            Stop::Peers => HoldQueue::Peers,
+            _ => HoldQueue::Fragments,
         };
-        let is_full = self.len(store) == CAPACITY;
+        let is_full = self.len(queue) == CAPACITY;
         if let Some(tally) = held.neighbor().map(|neighbor| self.tally(neighbor)) {
             if is_full && tally.held >= FAIR_SHARE {
                 return Some(held);
             }
             tally.held += 1;
         }
-        let evicted = if is_full { self.pop(store) } else { None };
-        self.stores[store as usize].push_back(held);
+        let evicted = if is_full { self.pop(queue) } else { None };
+        self.queues[queue as usize].push_back(held);
         evicted
     }
 
-    pub fn pop(&mut self, store: Store) -> Option<Held<P>> {
-        let held = self.stores[store as usize].pop_front()?;
+    pub fn pop(&mut self, queue: HoldQueue) -> Option<Held<P>> {
+        let held = self.queues[queue as usize].pop_front()?;
         if let Some(neighbor) = held.neighbor() {
             self.tally(neighbor).held -= 1;
         }
@@ -132,10 +132,10 @@ impl<P> Hold<P> {
     pub fn pop_expired(&mut self, now: Time) -> Option<Held<P>> {
         let has_expired = |held: &Held<P>| held.since + PATIENCE < now;
         // What waits for peers goes on without them.
-        let store = [Store::Neighbors, Store::Fragments]
+        let queue = [HoldQueue::Neighbors, HoldQueue::Fragments]
             .into_iter()
-            .find(|&store| self.stores[store as usize].front().is_some_and(has_expired))?;
-        self.pop(store)
+            .find(|&queue| self.queues[queue as usize].front().is_some_and(has_expired))?;
+        self.pop(queue)
     }
 
     /// A packet that has waited enough, or finds no room, is steered without the peers.
@@ -145,11 +145,12 @@ impl<P> Hold<P> {
         } else {
             PATIENCE_WITH_PEERS
         };
-        self.len(Store::Peers) < CAPACITY && held_since.is_none_or(|since| now < since + patience)
+        self.len(HoldQueue::Peers) < CAPACITY
+            && held_since.is_none_or(|since| now < since + patience)
     }
 
     pub fn fragments_of(&self, datagram: u64) -> impl Iterator<Item = &Held<P>> {
-        self.stores[Store::Fragments as usize]
+        self.queues[HoldQueue::Fragments as usize]
             .iter()
             .filter(move |held| held.is_fragment_of(datagram))
     }

@@ -20,9 +20,9 @@ pub(crate) use general::client_hop;
 use std::sync::Arc;
 
 pub use burst::Vectors;
-use general::{Job, Sent};
+use general::{GeneralPath, Sent};
 use hold::{Held, Hold};
-use limits::Limits;
+use limits::RateLimits;
 pub use trace::{Fate, Note, Trace};
 
 use crate::counters::Counters;
@@ -54,8 +54,8 @@ pub struct Worker<P> {
 struct Scratch {
     ports: PortSearch,
     reconnects: Reconnects,
-    limits: Limits,
-    ids: Ids,
+    limits: RateLimits,
+    ids: DatagramIds,
     vectors: Option<Vectors>,
     findings: Box<burst::Findings>,
     /// For SCTP packets that are taken apart and put together again.
@@ -65,9 +65,9 @@ struct Scratch {
 }
 
 /// The ids of the datagrams that this worker makes or translates.
-struct Ids(u32);
+struct DatagramIds(u32);
 
-impl Ids {
+impl DatagramIds {
     #[inline(always)]
     fn next(&mut self) -> u32 {
         self.0 = self.0.wrapping_add(1);
@@ -76,7 +76,7 @@ impl Ids {
 }
 
 /// One call's port and time, and where its frames go.
-struct Turn<'a, L: Pool> {
+struct Call<'a, L: Pool> {
     now: Time,
     port: usize,
     out: &'a mut Vec<L::Packet>,
@@ -94,8 +94,8 @@ impl<P: Packet> Worker<P> {
         let scratch = Scratch {
             ports: PortSearch::new(seed),
             reconnects: Reconnects::new(),
-            limits: Limits::new(),
-            ids: Ids((seed >> 32) as u32),
+            limits: RateLimits::new(),
+            ids: DatagramIds((seed >> 32) as u32),
             buffers: [(); 2].map(|()| Vec::with_capacity(1 << 17)),
             wake: None,
             vectors: Vectors::supported().next(),
@@ -129,21 +129,21 @@ impl<P: Packet> Worker<P> {
         self.counters.received.add(packets.len() as u64);
         self.counters.forwarded.add(forwarded as u64);
         if forwarded < packets.len() {
-            self.sort_out(&mut Turn { now, port, out: packets, pool }, left);
+            self.sort_out(&mut Call { now, port, out: packets, pool }, left);
         }
     }
 
     #[inline(never)]
-    fn sort_out(&mut self, turn: &mut Turn<impl Pool<Packet = P>>, left: burst::Left) {
-        let mut burst = std::mem::replace(turn.out, std::mem::take(&mut self.spare));
+    fn sort_out(&mut self, call: &mut Call<impl Pool<Packet = P>>, left: burst::Left) {
+        let mut burst = std::mem::replace(call.out, std::mem::take(&mut self.spare));
         for (index, packet) in burst.drain(..).enumerate() {
             if left.contains(index) {
-                self.handle(turn, packet, None);
-                self.wake_fragments(turn);
+                self.handle(call, packet, None);
+                self.wake_fragments(call);
             } else {
-                let at = turn.out.len();
-                self.trace.passed(turn.port, true, Fate::Forwarded, at..at + 1);
-                turn.out.push(packet);
+                let at = call.out.len();
+                self.trace.passed(call.port, true, Fate::Forwarded, at..at + 1);
+                call.out.push(packet);
             }
         }
         self.spare = burst;
@@ -162,18 +162,18 @@ impl<P: Packet> Worker<P> {
     ) {
         let generation = self.reader.enter().get().generation;
         if !self.hold.is_empty() {
-            self.review(&mut Turn { now, port, out: packets, pool }, generation);
+            self.review(&mut Call { now, port, out: packets, pool }, generation);
         }
     }
 
     #[inline(never)]
-    fn review(&mut self, turn: &mut Turn<impl Pool<Packet = P>>, generation: u64) {
-        while let Some(held) = self.hold.pop_expired(turn.now) {
+    fn review(&mut self, call: &mut Call<impl Pool<Packet = P>>, generation: u64) {
+        while let Some(held) = self.hold.pop_expired(call.now) {
             self.give_up(held);
         }
-        if self.hold.is_due(turn.port, turn.now, self.shared.neighbors.changes()) {
+        if self.hold.is_due(call.port, call.now, self.shared.neighbors.changes()) {
             let shared = self.shared.clone();
-            self.retry(turn, |held| match held.awaits {
+            self.retry(call, |held| match held.awaits {
                 // Its backend or route may be another by now.
                 _ if held.generation != generation => true,
                 Stop::Neighbor(address) => {
@@ -182,15 +182,15 @@ impl<P: Packet> Worker<P> {
                 // The first fragment may have gone through another worker, or a record come.
                 _ => true,
             });
-            self.wake_fragments(turn);
+            self.wake_fragments(call);
             self.shared.room.enter(&self.counters.room);
         }
     }
 
-    fn wake_fragments(&mut self, turn: &mut Turn<impl Pool<Packet = P>>) {
+    fn wake_fragments(&mut self, call: &mut Call<impl Pool<Packet = P>>) {
         while let Some(woken) = self.scratch.wake.take() {
             if self.hold.fragments_of(woken).next().is_some() {
-                self.retry(turn, |held| held.is_fragment_of(woken));
+                self.retry(call, |held| held.is_fragment_of(woken));
             }
         }
     }
@@ -198,19 +198,19 @@ impl<P: Packet> Worker<P> {
     /// Runs the port's held packets that are ready through the general path again.
     fn retry(
         &mut self,
-        turn: &mut Turn<impl Pool<Packet = P>>,
+        call: &mut Call<impl Pool<Packet = P>>,
         is_ready: impl Fn(&Held<P>) -> bool,
     ) {
-        for store in hold::STORES {
-            for _ in 0..self.hold.len(store) {
-                let Some(held) = self.hold.pop(store) else { break };
-                if held.port != turn.port || !is_ready(&held) {
+        for queue in hold::QUEUES {
+            for _ in 0..self.hold.len(queue) {
+                let Some(held) = self.hold.pop(queue) else { break };
+                if held.port != call.port || !is_ready(&held) {
                     self.keep(held);
-                } else if turn.out.len() < ROOM {
+                } else if call.out.len() < ROOM {
                     self.counters.held.take(1);
-                    self.handle(turn, held.packet, Some(held.since));
+                    self.handle(call, held.packet, Some(held.since));
                 } else {
-                    self.hold.make_due(turn.port);
+                    self.hold.make_due(call.port);
                     self.keep(held);
                 }
             }
@@ -220,12 +220,12 @@ impl<P: Packet> Worker<P> {
     /// The general path. `held_since` tells if the packet has been here before.
     fn handle(
         &mut self,
-        turn: &mut Turn<impl Pool<Packet = P>>,
+        call: &mut Call<impl Pool<Packet = P>>,
         mut packet: P,
         held_since: Option<Time>,
     ) {
-        let Turn { now, port, .. } = *turn;
-        let (is_of_burst, first) = (held_since.is_none(), turn.out.len());
+        let Call { now, port, .. } = *call;
+        let (is_of_burst, first) = (held_since.is_none(), call.out.len());
         let (network, generation, awaits) = loop {
             let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
             let (network, link) = match general::admit(&cx, port, packet.head()) {
@@ -236,8 +236,8 @@ impl<P: Packet> Worker<P> {
                 }
             };
             let (scratch, hold, out, pool) =
-                (&mut self.scratch, &self.hold, &mut *turn.out, &mut *turn.pool);
-            match (Job {
+                (&mut self.scratch, &self.hold, &mut *call.out, &mut *call.pool);
+            match (GeneralPath {
                 cx: &cx,
                 network,
                 link,
@@ -256,8 +256,8 @@ impl<P: Packet> Worker<P> {
                         false => (&self.counters.answered, Fate::Answered),
                     };
                     counter.add(1);
-                    turn.out.push(packet);
-                    return self.trace.passed(port, is_of_burst, fate, first..turn.out.len());
+                    call.out.push(packet);
+                    return self.trace.passed(port, is_of_burst, fate, first..call.out.len());
                 }
                 Err(Stop::Stale) => {}
                 Err(Stop::Drop(reason)) => {
@@ -309,7 +309,7 @@ impl<P: Packet> Worker<P> {
 
     /// Drops, and counts, every held packet.
     pub fn abandon_held(&mut self) {
-        while let Some(held) = hold::STORES.into_iter().find_map(|store| self.hold.pop(store)) {
+        while let Some(held) = hold::QUEUES.into_iter().find_map(|queue| self.hold.pop(queue)) {
             self.give_up(held);
         }
         self.trace.clear();

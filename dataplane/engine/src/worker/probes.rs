@@ -1,20 +1,20 @@
 //! Answers to health probes, which go on to housekeeping.
 
-use super::general::{Job, Sent, Verdict, client_hop};
+use super::general::{GeneralPath, Handled, Sent, client_hop};
 use crate::DropReason::ProbeAnswer;
 use crate::neighbors::Echo;
 use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::wire::ip::Datagram;
-use crate::wire::probe::Answer;
+use crate::wire::probe::ProbeReply;
 use crate::wire::translate::{self, Passage};
 use crate::wire::transport::Flow;
 use crate::{Packet, Pool};
 
-impl<L: Pool> Job<'_, L> {
+impl<L: Pool> GeneralPath<'_, L> {
     /// Takes an ICMP message, if it answers one of our pings.
-    pub fn answer_to_ping<A: Address>(&self, datagram: &Datagram<A>) -> Option<Verdict> {
-        let answer = Answer::to_ping::<A>(datagram.payload_in(self.packet.head()))?;
+    pub fn answer_to_ping<A: Address>(&self, datagram: &Datagram<A>) -> Option<Handled> {
+        let answer = ProbeReply::to_ping::<A>(datagram.payload_in(self.packet.head()))?;
         self.role(datagram.destination).is_own.then(|| self.hand_over(answer))
     }
 
@@ -23,8 +23,8 @@ impl<L: Pool> Job<'_, L> {
         &mut self,
         datagram: &Datagram<A>,
         flow: &Flow<A>,
-    ) -> Option<Verdict> {
-        let answer = Answer::to_opening(flow, datagram.payload_in(self.packet.head()))?;
+    ) -> Option<Handled> {
+        let answer = ProbeReply::to_opening(flow, datagram.payload_in(self.packet.head()))?;
         let role = self.role(flow.destination);
         if role.is_own {
             return Some(self.hand_over(answer));
@@ -40,12 +40,12 @@ impl<L: Pool> Job<'_, L> {
         may_be_a_replicas.then(|| self.pass_on(datagram))
     }
 
-    fn hand_over(&self, answer: Answer) -> Verdict {
+    fn hand_over(&self, answer: ProbeReply) -> Handled {
         self.cx.neighbors.echo(Echo::Probe(answer));
         Err(ProbeAnswer.into())
     }
 
-    fn pass_on<A: Address>(&mut self, datagram: &Datagram<A>) -> Verdict {
+    fn pass_on<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
         let hop = client_hop(self.cx, self.network, datagram.destination)?;
         let (frame, Datagram { source, destination, .. }) = (self.packet.head_mut(), *datagram);
         translate::addresses(&mut frame[datagram.start..], source, destination, Passage::Routed);

@@ -17,7 +17,7 @@ use crate::wire::translate::{self, Passage};
 use crate::wire::transport::Flow;
 use crate::{Packet, Time};
 
-/// A burst, what it pushes out of the stores, and every packet that was held.
+/// A burst, what it pushes out of the queues, and every packet that was held.
 const NOTES: usize = 8 * BURST;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -146,8 +146,8 @@ fn as_reply<A: Address>(
     let mut headers = Headers::new();
     headers.extend(frame.iter().copied().take(headers.capacity()));
     let datagram = Datagram::<A>::parse(&headers, start).ok()?;
-    let course = nat::existing_reply(cx, network, &Flow::of(&datagram, &headers)?).ok()??;
+    let plan = nat::existing_reply(cx, network, &Flow::of(&datagram, &headers)?).ok()??;
     let (payload, length) = (datagram.payload - start, datagram.end - datagram.payload);
-    translate::flow(&mut headers[start..], payload, &course.translation?, Passage::Quoted, length);
+    translate::flow(&mut headers[start..], payload, &plan.translation?, Passage::Quoted, length);
     Some(headers)
 }

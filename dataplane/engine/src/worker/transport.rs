@@ -2,8 +2,8 @@
 
 use sidelane_api::config::Protocol;
 
-use super::general::{Job, Sent, Verdict};
-use super::limits::Answer;
+use super::general::{GeneralPath, Handled, Sent};
+use super::limits::AnswerClass;
 use crate::DropReason::{
     NoBackend, NoBuffer, NoConnection, Truncated, TtlExpired, UnknownPort, UnknownVip,
     Untranslatable,
@@ -11,34 +11,34 @@ use crate::DropReason::{
 use crate::conntrack::Tagged;
 use crate::packet::pieces_from;
 use crate::snapshot::Frontend;
-use crate::steer::fragment::Trail;
-use crate::steer::sctp::{self as sctp_path, MOST_ADDRESSES, Path};
+use crate::steer::fragment::FragmentRecord;
+use crate::steer::sctp::{self as sctp_path, MOST_ADDRESSES, SctpPath};
 use crate::steer::sctp_nat::{self, Addresses, Legs};
-use crate::steer::{Course, Stop, flow, nat};
+use crate::steer::{Plan, Stop, flow, nat};
 use crate::wire::address::Address;
 use crate::wire::icmp;
 use crate::wire::ip::{Datagram, Layout};
-use crate::wire::sctp::{self, Kind, Summary};
+use crate::wire::sctp::{self, Chunk, Summary};
 use crate::wire::translate::{self, Passage};
 use crate::wire::transport::{self, Flow};
 use crate::wire::tunnel::entropy;
 use crate::{Packet, Pool};
 
-/// A course, and the addresses to list if the packet is an INIT or INIT ACK under NAT.
-type Steered<'a, A> = (Course<'a, A>, Option<Addresses>);
+/// A plan, and the addresses to list if the packet is an INIT or INIT ACK under NAT.
+type Steered<'a, A> = (Plan<'a, A>, Option<Addresses>);
 
-impl<'a, L: Pool> Job<'a, L> {
-    pub fn transport<A: Address>(&mut self, datagram: &Datagram<A>, protocol: Protocol) -> Verdict {
+impl<'a, L: Pool> GeneralPath<'a, L> {
+    pub fn transport<A: Address>(&mut self, datagram: &Datagram<A>, protocol: Protocol) -> Handled {
         let header = datagram.payload_in(self.packet.head());
         let flow = Flow::of(datagram, self.packet.head())
             .filter(|_| header.len() >= transport::least_length(protocol));
         let flow = flow.ok_or(Truncated)?;
-        let (course, relisted) = match self.cx.tables.index.frontend_of(self.network.id, &flow) {
+        let (plan, relisted) = match self.cx.tables.index.frontend_of(self.network.id, &flow) {
             Some(frontend) if frontend.mode.is_nat() && datagram.hops <= 1 => {
                 return self.complain(
                     datagram,
                     icmp::Error::TimeExceeded,
-                    Answer::TimeExceeded,
+                    AnswerClass::TimeExceeded,
                     TtlExpired,
                 );
             }
@@ -53,17 +53,17 @@ impl<'a, L: Pool> Job<'a, L> {
                 steered => steered?,
             },
         };
-        let hop = self.next_hop(&course)?;
+        let hop = self.next_hop(&plan)?;
 
-        let trail = datagram
+        let record = datagram
             .fragment
-            .map(|fragment| Trail::new(self.cx, self.network.id, datagram, fragment));
-        let Some(translation) = course.translation else {
+            .map(|fragment| FragmentRecord::new(self.cx, self.network.id, datagram, fragment));
+        let Some(translation) = plan.translation else {
             // A first fragment that is too big for its tunnel takes the others with it.
-            let sent = self.send(datagram, &course, hop, entropy(&flow))?;
-            if let (Some(trail), Sent::Forwarded) = (trail, sent) {
-                trail.start(&course, entropy(&flow));
-                self.scratch.wake = Some(trail.hash());
+            let sent = self.send(datagram, &plan, hop, entropy(&flow))?;
+            if let (Some(record), Sent::Forwarded) = (record, sent) {
+                record.start(&plan, entropy(&flow));
+                self.scratch.wake = Some(record.hash());
             }
             return Ok(sent);
         };
@@ -73,9 +73,9 @@ impl<'a, L: Pool> Job<'a, L> {
             self.relist(&mut datagram, &addresses)?;
         }
         let mut length = datagram.end - datagram.payload;
-        if let Some((trail, fragment)) = trail.zip(datagram.fragment) {
+        if let Some((record, fragment)) = record.zip(datagram.fragment) {
             if protocol == Protocol::Sctp && translation.ports != flow.ports {
-                length = self.whole_length(&trail)?;
+                length = self.whole_length(&record)?;
             }
             // Datagrams from many sources now have one, and their ids must not collide.
             let id = if translation.source == flow.source {
@@ -83,8 +83,8 @@ impl<'a, L: Pool> Job<'a, L> {
             } else {
                 self.scratch.ids.next()
             };
-            datagram.set_fragment_id(self.packet.head_mut(), trail.start(&course, id));
-            self.scratch.wake = Some(trail.hash());
+            datagram.set_fragment_id(self.packet.head_mut(), record.start(&plan, id));
+            self.scratch.wake = Some(record.hash());
         }
         let bytes = &mut self.packet.head_mut()[datagram.start..];
         translate::flow(
@@ -94,7 +94,7 @@ impl<'a, L: Pool> Job<'a, L> {
             Passage::Routed,
             length,
         );
-        self.send(&datagram, &course, hop, 0)
+        self.send(&datagram, &plan, hop, 0)
     }
 
     fn steer_request<A: Address>(
@@ -112,27 +112,28 @@ impl<'a, L: Pool> Job<'a, L> {
         } else if flow.protocol == Protocol::Sctp {
             let summary = Summary::of(header);
             let listed = listed(summary, header);
-            let sctp_path::Steered { member, meta, opens } = Path::new(cx, frontend, *flow).steer(
-                summary,
-                listed.as_deref().unwrap_or_default(),
-                self.may_wait_for_peers(frontend),
-            )?;
+            let sctp_path::SteeredPath { binding, meta, opens } =
+                SctpPath::new(cx, frontend, *flow).steer(
+                    summary,
+                    listed.as_deref().unwrap_or_default(),
+                    self.may_wait_for_peers(frontend),
+                )?;
             if frontend.mode.is_nat() {
                 let legs = Legs::new(
                     cx,
                     frontend,
-                    member.backend,
-                    member.association.id,
+                    binding.backend,
+                    binding.association.id,
                     Tagged::source_of(flow).into(),
                 )?;
                 if opens {
                     legs.end_if_outdated()?;
                 }
-                let offered = listed.as_deref().filter(|_| matches!(summary.kind, Kind::Init(_)));
-                let course = legs.steer(&mut self.scratch.ports, meta, offered)?;
-                return Ok((course, listed.map(|_| legs.peers())));
+                let offered = listed.as_deref().filter(|_| matches!(summary.chunk, Chunk::Init(_)));
+                let plan = legs.steer(&mut self.scratch.ports, meta, offered)?;
+                return Ok((plan, listed.map(|_| legs.peers())));
             }
-            member.backend
+            binding.backend
         } else if frontend.mode.is_nat() {
             let signal = transport::signal(flow.protocol, header);
             if nat::may_be_a_peers(cx, frontend, flow, || signal)
@@ -147,7 +148,7 @@ impl<'a, L: Pool> Job<'a, L> {
         } else {
             flow::track(cx, &mut self.scratch.reconnects, frontend, flow, header)?
         };
-        Ok((Course::to(frontend, backend, None), None))
+        Ok((Plan::to(frontend, backend, None), None))
     }
 
     fn may_wait_for_peers(&self, frontend: &Frontend) -> bool {
@@ -167,7 +168,7 @@ impl<'a, L: Pool> Job<'a, L> {
             Protocol::Sctp => self.steer_sctp_reply(flow, header)?,
             protocol => {
                 let signal = Some(transport::signal(protocol, header));
-                nat::from_backend(cx, self.network.id, flow, signal)?.map(|course| (course, None))
+                nat::from_backend(cx, self.network.id, flow, signal)?.map(|plan| (plan, None))
             }
         };
         let steered = steered.ok_or_else(|| self.role(flow.destination).stray_reason())?;
@@ -181,23 +182,22 @@ impl<'a, L: Pool> Job<'a, L> {
         header: &[u8],
     ) -> Result<Option<Steered<'a, A>>, Stop> {
         let (cx, network, summary) = (self.cx, self.network.id, Summary::of(header));
-        if let Kind::Init(tag) = summary.kind
+        if let Chunk::Init(tag) = summary.chunk
             && !self.role(flow.destination).is_ours()
         {
             sctp_nat::open_from_backend(cx, network, flow, tag)?;
         }
-        let Some((course, id)) = sctp_nat::from_backend(cx, network, flow)? else {
+        let Some((plan, id)) = sctp_nat::from_backend(cx, network, flow)? else {
             return Ok(None);
         };
         if summary.signal().closes() {
-            sctp_nat::close(cx, &course, id, summary)?;
+            sctp_nat::close(cx, &plan, id, summary)?;
         }
         let vips = |(listed, reply): (Addresses, Flow<A>)| {
             let client = Tagged::source_of(&reply.reversed()).into();
-            Legs::new(cx, course.frontend, course.backend, id, client)
-                .map(|legs| legs.vips(&listed))
+            Legs::new(cx, plan.frontend, plan.backend, id, client).map(|legs| legs.vips(&listed))
         };
-        Ok(Some((course, listed(summary, header).zip(course.translation).map(vips).transpose()?)))
+        Ok(Some((plan, listed(summary, header).zip(plan.translation).map(vips).transpose()?)))
     }
 
     /// Replaces the packet, an INIT or INIT ACK, by one that lists these addresses.
@@ -225,7 +225,7 @@ impl<'a, L: Pool> Job<'a, L> {
 
 /// The addresses in an INIT or INIT ACK, and `None` for any other packet.
 fn listed(summary: Summary, packet: &[u8]) -> Option<Addresses> {
-    matches!(summary.kind, Kind::Init(_) | Kind::InitAck(_))
+    matches!(summary.chunk, Chunk::Init(_) | Chunk::InitAck(_))
         .then(|| sctp::listed_addresses(packet).take(MOST_ADDRESSES).collect())
 }
 
@@ -235,9 +235,9 @@ fn check_translatable<A: Address>(
     header: &[u8],
 ) -> Result<(), Stop> {
     let hides_addresses = flow.protocol == Protocol::Sctp
-        && match Summary::of(header).kind {
-            Kind::Init(_) | Kind::InitAck(_) => datagram.fragment.is_some(),
-            kind => kind == Kind::Opaque,
+        && match Summary::of(header).chunk {
+            Chunk::Init(_) | Chunk::InitAck(_) => datagram.fragment.is_some(),
+            chunk => chunk == Chunk::Opaque,
         };
     if datagram.sealed || hides_addresses { Err(Untranslatable.into()) } else { Ok(()) }
 }

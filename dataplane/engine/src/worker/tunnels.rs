@@ -1,10 +1,10 @@
 //! Tunnels on the general path, where a packet may be too big for them.
 
 use super::ROOM;
-use super::general::{Job, Sent, Verdict};
-use super::limits::Answer;
+use super::general::{GeneralPath, Handled, Sent};
+use super::limits::AnswerClass;
 use crate::DropReason::{self, NoBackend, NoBuffer, TooBig};
-use crate::steer::Course;
+use crate::steer::Plan;
 use crate::wire::address::{Address, with_family};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::{self, Datagram};
@@ -13,20 +13,20 @@ use crate::wire::tunnel::Tunnel;
 use crate::wire::{be16, icmp};
 use crate::{Packet, Pool};
 
-impl<L: Pool> Job<'_, L> {
+impl<L: Pool> GeneralPath<'_, L> {
     pub fn tunnel<A: Address>(
         &mut self,
         datagram: &Datagram<A>,
-        course: &Course<A>,
+        plan: &Plan<A>,
         hop: MacWord,
         entropy: u32,
-    ) -> Verdict {
+    ) -> Handled {
         let target = self
             .cx
             .tables
-            .backend(course.backend)
+            .backend(plan.backend)
             .and_then(|(_, backend)| backend.targets[A::FAMILY]?.address);
-        let (mode, gue_port) = (course.frontend.mode, course.frontend.gue_port);
+        let (mode, gue_port) = (plan.frontend.mode, plan.frontend.gue_port);
         with_family!(target.ok_or(NoBackend)?, |destination| {
             let source = self.network.of().source.ok_or(DropReason::NoRoute)?;
             self.send_through(
@@ -44,7 +44,7 @@ impl<L: Pool> Job<'_, L> {
         datagram: &Datagram<A>,
         hop: MacWord,
         entropy: u32,
-    ) -> Verdict {
+    ) -> Handled {
         let (link, length) = (datagram.start, datagram.end - datagram.start);
         let path_mtu = self.cx.neighbors.path_mtus.get(self.network, tunnel.destination.into());
         let own = self.network.mac;
@@ -56,7 +56,12 @@ impl<L: Pool> Job<'_, L> {
         };
         if length > mtu && !may_split {
             let mtu = if A::V4 { mtu } else { mtu.max(ip::V6_MINIMUM_MTU) };
-            return self.complain(datagram, icmp::Error::TooBig { mtu }, Answer::TooBig, TooBig);
+            return self.complain(
+                datagram,
+                icmp::Error::TooBig { mtu },
+                AnswerClass::TooBig,
+                TooBig,
+            );
         }
 
         let (id, ids) = (self.scratch.ids.next(), &mut self.scratch.ids);

@@ -8,14 +8,14 @@ mod opening;
 mod outdated;
 mod sources;
 
-pub use opening::{Intent, Outlook};
+pub use opening::{NatChoice, Opening};
 pub use outdated::is_outdated;
 use sidelane_api::config::{Mode, Protocol};
-pub use sources::{Entrance, keeps_source};
+pub use sources::{ServicePort, keeps_source};
 
-use super::admission::Newcomer;
+use super::admission::NewEntry;
 use super::ports::{Demand, Need, PortSearch};
-use super::{Context, Course, Stop, choice, sctp_nat};
+use super::{Context, Plan, Stop, choice, sctp_nat};
 use crate::DropReason::{NoBackend, TableFull};
 use crate::conntrack::{FullKey, Side, Signal, Tagged, may_reopen, reply_key};
 use crate::snapshot::{Frontend, NetworkId};
@@ -41,27 +41,23 @@ pub fn reply_place<'a, A: Address>(
     cx.records.of().nat_replies.place(ANY_OWNER, reply_key(network, translated))
 }
 
-/// The course of a client's packet that has this entry.
+/// The plan of a client's packet that has this entry.
 #[inline(always)]
-pub fn course<'a, A: Address>(
+pub fn plan<'a, A: Address>(
     cx: &Context,
     frontend: &'a Frontend,
     meta: Meta,
     source: Tagged<A>,
-) -> Result<Course<'a, A>, Stop> {
+) -> Result<Plan<'a, A>, Stop> {
     let destination = cx.tables.backends.address(meta.backend()).ok_or(NoBackend)?;
-    Ok(Course::to(frontend, meta.backend(), Some(source.flow_to(destination, frontend.protocol))))
+    Ok(Plan::to(frontend, meta.backend(), Some(source.flow_to(destination, frontend.protocol))))
 }
 
-/// The course of a backend's packet to this client.
+/// The plan of a backend's packet to this client.
 #[inline(always)]
-pub fn reply_course<A: Address>(
-    frontend: &Frontend,
-    backend: u32,
-    client: Tagged<A>,
-) -> Course<'_, A> {
+pub fn reply_plan<A: Address>(frontend: &Frontend, backend: u32, client: Tagged<A>) -> Plan<'_, A> {
     let translation = Some(client.flow_to(frontend.vip(), frontend.protocol).reversed());
-    Course { frontend, backend, translation, is_reply: true }
+    Plan { frontend, backend, translation, is_reply: true }
 }
 
 /// Whether a packet is from the middle of a TCP connection that a peer may be about to tell of.
@@ -87,7 +83,7 @@ pub fn from_client<'a, A: Address>(
     frontend: &'a Frontend,
     flow: &Flow<A>,
     signal: Signal,
-) -> Result<Course<'a, A>, Stop> {
+) -> Result<Plan<'a, A>, Stop> {
     let (place, client) = (place(cx, frontend.id, flow), Tagged::source_of(flow));
     loop {
         let entry = place.find();
@@ -99,7 +95,7 @@ pub fn from_client<'a, A: Address>(
                 if !must_translate_anew(cx, frontend, client, entry, decides)
                     && let Some(meta) = keep_up(cx, frontend, flow, entry, signal)?
                 {
-                    return course(cx, frontend, meta, entry.value);
+                    return plan(cx, frontend, meta, entry.value);
                 }
                 // It needs another source, and keeps its backend. To that, TCP's is a new connection.
                 match (signal, entry.meta.state()) {
@@ -116,13 +112,13 @@ pub fn from_client<'a, A: Address>(
                 if (entry.meta.backend(), entry.value) != (meta.backend(), source) {
                     release(cx, frontend, client, entry.meta.backend(), entry.value);
                 }
-                return course(cx, frontend, meta, source);
+                return plan(cx, frontend, meta, source);
             }
             Some(_) => {}
-            None => match place.insert(meta, source, &Newcomer::connection(cx, frontend)) {
+            None => match place.insert(meta, source, &NewEntry::connection(cx, frontend)) {
                 Insertion::Done => {
                     cx.count(None, Some(meta));
-                    return course(cx, frontend, meta, source);
+                    return plan(cx, frontend, meta, source);
                 }
                 Insertion::Exists(_) | Insertion::Contended => {}
                 Insertion::Full => {
@@ -164,7 +160,7 @@ fn keep_up<A: Address>(
     signal: Signal,
 ) -> Result<Option<Meta>, Stop> {
     let mut meta = cx.advance(frontend, entry.meta, Side::Client, signal);
-    if signal == Signal::Datagram && cx.second < cx.tables.translations_settle {
+    if signal == Signal::Datagram && cx.second < cx.tables.recheck_nat_until {
         meta = cx.stamp(frontend, meta.backend(), meta.state());
     }
     let holds_port = meta.says(entry.meta) && !Demand::Urgent.takes_port_of(meta, cx.second)
@@ -182,8 +178,8 @@ fn allocate<A: Address>(
     flow: &Flow<A>,
     meta: Meta,
 ) -> Result<Tagged<A>, Stop> {
-    let entrance = Entrance::new(cx, frontend, flow);
-    let sources = entrance.sources(cx, flow, meta.backend())?;
+    let service_port = ServicePort::new(cx, frontend, flow);
+    let sources = service_port.sources(cx, flow, meta.backend())?;
     let claim = |number, port, demand| -> Result<_, Stop> {
         let Some(source) = sources.offer(number, port) else { return Ok(None) };
         Ok(reserve(cx, frontend, flow, meta, source, Some(demand))?.then_some(source))
@@ -242,7 +238,7 @@ pub fn claim<K: Words, V: Words + PartialEq>(
     demand: Option<Demand>,
     is_ours: impl Fn(&Entry<K, V>) -> bool,
 ) -> Result<bool, Stop> {
-    let insert = || place.insert(meta, value, &Newcomer::record(cx, frontend));
+    let insert = || place.insert(meta, value, &NewEntry::record(cx, frontend));
     loop {
         let entry = match place.find().map_or_else(insert, Insertion::Exists) {
             Insertion::Exists(entry) => entry,
@@ -261,15 +257,15 @@ pub fn claim<K: Words, V: Words + PartialEq>(
     }
 }
 
-/// The course of a packet of any protocol, if it is a reply under NAT. Changes no entry.
+/// The plan of a packet of any protocol, if it is a reply under NAT. Changes no entry.
 pub fn existing_reply<'a, A: Address>(
     cx: &Context<'a>,
     network: NetworkId,
     flow: &Flow<A>,
-) -> Result<Option<Course<'a, A>>, Stop> {
+) -> Result<Option<Plan<'a, A>>, Stop> {
     match flow.protocol {
         _ if !cx.tables.index.nat(network).any => Ok(None),
-        Protocol::Sctp => Ok(sctp_nat::from_backend(cx, network, flow)?.map(|(course, _)| course)),
+        Protocol::Sctp => Ok(sctp_nat::from_backend(cx, network, flow)?.map(|(plan, _)| plan)),
         _ => from_backend(cx, network, flow, None),
     }
 }
@@ -280,7 +276,7 @@ pub fn from_backend<'a, A: Address>(
     network: NetworkId,
     flow: &Flow<A>,
     signal: Option<Signal>,
-) -> Result<Option<Course<'a, A>>, Stop> {
+) -> Result<Option<Plan<'a, A>>, Stop> {
     let translated = flow.reversed();
     let Some(entry) = reply_place(cx, network, &translated).find() else { return Ok(None) };
     let Some(frontend) = cx.live(entry.meta)? else { return Ok(None) };
@@ -292,12 +288,13 @@ pub fn from_backend<'a, A: Address>(
     // A fresh stamp would hide from the client's next packet that the flow has to move.
     let client = entry.value.address.into();
     if let Some(signal) = signal
-        && !(frontend.is_particular && choice::must_come_home(cx, frontend, client, twin.meta))
+        && !(frontend.has_locality_or_affinity
+            && choice::must_come_home(cx, frontend, client, twin.meta))
         && !must_translate_anew(cx, frontend, entry.value, &twin, signal == Signal::Datagram)
     {
         // The port first: it may have been taken since it was read.
         let meta = cx.advance(frontend, twin.meta, Side::Server, signal);
         _ = entry.update(meta) && cx.update(&twin, meta);
     }
-    Ok(Some(reply_course(frontend, entry.meta.backend(), entry.value)))
+    Ok(Some(reply_plan(frontend, entry.meta.backend(), entry.value)))
 }

@@ -1,6 +1,6 @@
 //! Opens a translated flow in steps, each of which the burst path takes for many packets at once.
 
-use super::{Entrance, course, place, reply_place};
+use super::{ServicePort, place, plan, reply_place};
 use crate::conntrack::{FullKey, Signal, Tagged};
 use crate::snapshot::Frontend;
 use crate::steer::Context;
@@ -11,7 +11,7 @@ use crate::wire::transport::Flow;
 
 /// How a client's packet is going to be translated.
 #[derive(Clone, Copy)]
-pub struct Intent<'a, A> {
+pub struct NatChoice<'a, A> {
     frontend: &'a Frontend,
     client: Tagged<A>,
     translation: Flow<A>,
@@ -19,30 +19,30 @@ pub struct Intent<'a, A> {
     meta: Option<Meta>,
 }
 
-impl<'a, A: Address> Intent<'a, A> {
+impl<'a, A: Address> NatChoice<'a, A> {
     /// For a new flow, this takes the choice of a port and a backend. A flow that has one `by_hash`
     /// is taken to be new.
     #[inline(always)]
     pub fn new(
         cx: &Context,
         search: &mut PortSearch,
-        entrance: &Entrance<'a, A>,
+        service_port: &ServicePort<'a, A>,
         flow: &Flow<A>,
         signal: Signal,
         by_hash: Option<u32>,
     ) -> Option<Self> {
-        let (frontend, client) = (entrance.frontend, Tagged::source_of(flow));
+        let (frontend, client) = (service_port.frontend, Tagged::source_of(flow));
         if by_hash.is_none()
             && let Some(entry) = place(cx, frontend.id, flow).find()
         {
-            let translation = course(cx, frontend, entry.meta, entry.value).ok()?.translation?;
+            let translation = plan(cx, frontend, entry.meta, entry.value).ok()?.translation?;
             return Some(Self { frontend, client, translation, meta: None });
         }
         let backend = match by_hash {
             Some(backend) => backend,
             None => cx.choose(frontend, flow).ok()?,
         };
-        let sources = entrance.sources(cx, flow, backend).ok()?;
+        let sources = service_port.sources(cx, flow, backend).ok()?;
         let source = if sources.is_client {
             sources.offer(0, flow.ports.source())?
         } else {
@@ -56,19 +56,19 @@ impl<'a, A: Address> Intent<'a, A> {
 }
 
 /// Where the entries of a client's packet are, or are going to be.
-pub struct Outlook<'a, A> {
+pub struct Opening<'a, A> {
     pub own: Place<'a, Tagged<A>, Tagged<A>>,
     pub reply: Place<'a, FullKey<A>, Tagged<A>>,
     meta: Option<Meta>,
 }
 
-impl<'a, A: Address> Outlook<'a, A> {
+impl<'a, A: Address> Opening<'a, A> {
     #[inline(always)]
-    pub fn new(cx: &Context<'a>, intent: &Intent<A>) -> Self {
+    pub fn new(cx: &Context<'a>, choice: &NatChoice<A>) -> Self {
         Self {
-            own: cx.records.of().nat.place(intent.frontend.id, intent.client),
-            reply: reply_place(cx, intent.frontend.network, &intent.translation),
-            meta: intent.meta,
+            own: cx.records.of().nat.place(choice.frontend.id, choice.client),
+            reply: reply_place(cx, choice.frontend.network, &choice.translation),
+            meta: choice.meta,
         }
     }
 

@@ -4,7 +4,7 @@ use sidelane_api::config::Mode;
 
 use crate::DropReason::NoBackend;
 use crate::conntrack::Tagged;
-use crate::snapshot::{Addressing, Frontend, Listener, Scoped, Service};
+use crate::snapshot::{Addressing, Frontend, Listener, ScopedListeners, Service};
 use crate::steer::{Context, Stop};
 use crate::wire::address::Address;
 use crate::wire::transport::{Flow, Ports};
@@ -16,7 +16,7 @@ pub fn keeps_source<T: PartialEq>(mode: Mode, client: T, backend: T) -> bool {
 }
 
 /// What the flows to one port of a frontend have in common.
-pub struct Entrance<'a, A> {
+pub struct ServicePort<'a, A> {
     pub frontend: &'a Frontend,
     service: &'a Service,
     port: u16,
@@ -25,10 +25,10 @@ pub struct Entrance<'a, A> {
     /// The network's addresses for NAT. Without any, the VIP is the source.
     own: &'a Addressing<A>,
     /// Present if a service may be listening on a source.
-    listeners: Option<Scoped<'a>>,
+    listeners: Option<ScopedListeners<'a>>,
 }
 
-impl<'a, A: Address> Entrance<'a, A> {
+impl<'a, A: Address> ServicePort<'a, A> {
     #[inline(always)]
     pub fn new(cx: &Context<'a>, frontend: &'a Frontend, flow: &Flow<A>) -> Self {
         let (service, port) = (cx.tables.service(frontend.service), flow.ports.destination());
@@ -87,7 +87,7 @@ pub struct Sources<'a, A> {
     pub is_client: bool,
     pub backend: A,
     target_port: u16,
-    listeners: Option<&'a Scoped<'a>>,
+    listeners: Option<&'a ScopedListeners<'a>>,
 }
 
 impl<A: Address> Sources<'_, A> {
@@ -96,7 +96,8 @@ impl<A: Address> Sources<'_, A> {
     #[inline(always)]
     pub fn offer(&self, number: usize, port: u16) -> Option<Tagged<A>> {
         let address = self.addresses[number];
-        let listens = |all: &Scoped| all.get(address, Ports::new(0, port)) != Listener::NONE;
+        let listens =
+            |all: &ScopedListeners| all.get(address, Ports::new(0, port)) != Listener::NONE;
         (!self.listeners.is_some_and(listens))
             .then(|| Tagged { address, tag: Ports::new(port, self.target_port).0 })
     }

@@ -7,7 +7,7 @@ use super::shape::{Link, Shape};
 use crate::Packet;
 use crate::conntrack::Signal;
 use crate::counters::Traffic;
-use crate::snapshot::{Frontend, Hops, Lane, Listener, Pool};
+use crate::snapshot::{BackendPool, Frontend, Hops, Lane, Listener};
 use crate::steer::Context;
 use crate::steer::ports::PortSearch;
 use crate::steer::reconnects::Reconnects;
@@ -19,7 +19,7 @@ use crate::wire::tcp;
 use crate::wire::translate::{self, Passage};
 use crate::wire::transport::{self, Flow};
 use crate::wire::tunnel::{Tunnel, entropy, sum_by_checksum};
-use crate::worker::Ids;
+use crate::worker::DatagramIds;
 use crate::worker::general::client_hop;
 
 /// A packet between the stages.
@@ -35,7 +35,7 @@ pub struct Sender<'a, A> {
     pub cx: &'a Context<'a>,
     pub ports: &'a mut PortSearch,
     pub reconnects: &'a mut Reconnects,
-    ids: &'a mut Ids,
+    ids: &'a mut DatagramIds,
     pub shape: &'a Shape<'a, A>,
     own: MacWord,
     hops: Hops<'a>,
@@ -54,14 +54,14 @@ impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
     pub fn new(
         cx: &'a Context<'a>,
-        (ports, reconnects, ids): (&'a mut PortSearch, &'a mut Reconnects, &'a mut Ids),
+        (ports, reconnects, ids): (&'a mut PortSearch, &'a mut Reconnects, &'a mut DatagramIds),
         shape: &'a Shape<'a, A>,
         lane: Option<Lane>,
     ) -> Self {
         // For a while after translations have changed, entries are judged as if it were later. Those
         // from before then miss, and their next datagram is translated anew.
         let may_be_outdated = lane == Some(Lane::Nat) && shape.protocol == Protocol::Udp;
-        let earliest = if may_be_outdated { cx.tables.translations_settle } else { 0 };
+        let earliest = if may_be_outdated { cx.tables.recheck_nat_until } else { 0 };
         Self {
             cx,
             ports,
@@ -121,8 +121,9 @@ impl<'a, A: Address> Sender<'a, A> {
 
     /// The backends that the packet's flow may get and its hash, if that alone decides.
     #[inline(always)]
-    pub fn hash(&self, staged: &Staged<impl Packet>) -> Option<(&'a Pool, u64)> {
-        let frontend = self.frontend(staged).filter(|frontend| !frontend.is_particular)?;
+    pub fn hash(&self, staged: &Staged<impl Packet>) -> Option<(&'a BackendPool, u64)> {
+        let frontend =
+            self.frontend(staged).filter(|frontend| !frontend.has_locality_or_affinity)?;
         let service = self.cx.tables.service(frontend.service);
         Some((&service.pool, service.hash(&self.flow(staged))))
     }

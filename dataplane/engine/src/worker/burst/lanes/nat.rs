@@ -7,7 +7,7 @@ use crate::Packet;
 use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::{Frontend, Lane, Listener};
 use crate::steer::Context;
-use crate::steer::nat::{self, Entrance, Intent, Outlook};
+use crate::steer::nat::{self, NatChoice, Opening, ServicePort};
 use crate::table::{Probe, State, Table};
 use crate::wire::address::Address;
 use crate::wire::transport::Flow;
@@ -28,7 +28,7 @@ impl Nat {
     }
 }
 
-impl<A: Address> settle::Outlook for Outlook<'_, A> {
+impl<A: Address> settle::Outlook for Opening<'_, A> {
     #[inline(always)]
     fn prefetch_far(&self) {
         self.reply.probe().prefetch_overflow();
@@ -69,7 +69,7 @@ impl<A: Address> Handler<A> for Nat {
     const LANE: Option<Lane> = Some(Lane::Nat);
 
     type Probe<'a> = Probe<'a, Tagged<A>, Tagged<A>>;
-    type Outlook<'a> = Outlook<'a, A>;
+    type Outlook<'a> = Opening<'a, A>;
 
     #[inline(always)]
     fn probe<'a>(
@@ -99,26 +99,27 @@ impl<A: Address> Handler<A> for Nat {
     fn anticipate<'a>(
         sender: &mut Sender<'a, A>,
         unsettled: &[Unsettled<impl Packet>],
-        outlooks: &mut Outlooks<Outlook<'a, A>>,
+        outlooks: &mut Outlooks<Opening<'a, A>>,
     ) {
-        let (mut backends, mut intents, mut entrance) = (List::new(), List::new(), None);
+        let (mut backends, mut intents, mut service_port) = (List::new(), List::new(), None);
         choose_by_hash(sender, unsettled, &mut backends);
         for (Unsettled { staged, .. }, &by_hash) in unsettled.iter().zip(&backends) {
             push_in_place(&mut intents, || {
                 let (flow, signal) = (sender.flow(staged), sender.signal(staged));
-                let is_its = |it: &Entrance<A>| it.is_of(staged.listener.frontend(), &flow);
-                if !entrance.as_ref().is_some_and(is_its) {
-                    entrance = Some(Entrance::new(sender.cx, sender.frontend(staged)?, &flow));
+                let is_its = |it: &ServicePort<A>| it.is_of(staged.listener.frontend(), &flow);
+                if !service_port.as_ref().is_some_and(is_its) {
+                    service_port =
+                        Some(ServicePort::new(sender.cx, sender.frontend(staged)?, &flow));
                 }
-                let entrance = entrance.as_ref()?;
-                if !Self::is_ours(sender, staged, entrance.frontend) {
+                let service_port = service_port.as_ref()?;
+                if !Self::is_ours(sender, staged, service_port.frontend) {
                     return None;
                 }
-                Intent::new(sender.cx, sender.ports, entrance, &flow, signal, by_hash)
+                NatChoice::new(sender.cx, sender.ports, service_port, &flow, signal, by_hash)
             });
         }
         for intent in &intents {
-            push_in_place(outlooks, || Some(Outlook::new(sender.cx, intent.as_ref()?)));
+            push_in_place(outlooks, || Some(Opening::new(sender.cx, intent.as_ref()?)));
         }
         // Page walks overlap only in a loop that does nothing else.
         outlooks.iter().flatten().for_each(|outlook| outlook.reply.probe().prefetch());
@@ -128,7 +129,7 @@ impl<A: Address> Handler<A> for Nat {
     fn conclude(
         sender: &mut Sender<A>,
         staged: &mut Staged<impl Packet>,
-        outlook: &Outlook<A>,
+        outlook: &Opening<A>,
     ) -> Option<()> {
         let (backend, source) = outlook.open(sender.cx)?;
         Self::send(sender, staged, backend, source)
@@ -138,8 +139,8 @@ impl<A: Address> Handler<A> for Nat {
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let frontend = sender.frontend(staged).filter(|it| Self::is_ours(sender, staged, it))?;
         let (flow, signal) = (sender.flow(staged), sender.signal(staged));
-        let course = nat::from_client(sender.cx, sender.ports, frontend, &flow, signal).ok()?;
-        sender.translated(staged, course.backend, &course.translation?)
+        let plan = nat::from_client(sender.cx, sender.ports, frontend, &flow, signal).ok()?;
+        sender.translated(staged, plan.backend, &plan.translation?)
     }
 }
 
@@ -172,14 +173,14 @@ impl<A: Address> Handler<A> for NatReply {
         let (meta, client) = probe.peek().filter(|(meta, _)| meta.state() == State::Confirmed)?;
         let frontend = sender.cx.tables.index.frontend(meta.owner())?;
         let backend = sender.hit(staged, Listener::new(frontend, true), meta)?;
-        sender.cx.tables.backends.place(backend)?;
-        sender.reply(staged, &nat::reply_course(frontend, backend, client).translation?)
+        sender.cx.tables.backends.position(backend)?;
+        sender.reply(staged, &nat::reply_plan(frontend, backend, client).translation?)
     }
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let (network, signal) = (sender.shape.network.id, sender.signal(staged));
-        let course = nat::from_backend(sender.cx, network, &sender.flow(staged), Some(signal));
-        sender.reply(staged, &course.ok()??.translation?)
+        let plan = nat::from_backend(sender.cx, network, &sender.flow(staged), Some(signal));
+        sender.reply(staged, &plan.ok()??.translation?)
     }
 }

@@ -13,7 +13,7 @@ use crate::table::{Meta, Place, Probe, Table};
 use crate::wire::address::Address;
 use crate::wire::be32;
 use crate::wire::ip::Layout;
-use crate::wire::sctp::{self, Kind, Summary};
+use crate::wire::sctp::{self, Chunk, Summary};
 use crate::wire::transport::Flow;
 
 /// Tracked SCTP without NAT.
@@ -192,8 +192,8 @@ impl<A: Address> Handler<A> for SctpReply {
     ) -> Option<()> {
         plain_tag(sender, staged)?;
         let (network, flow) = (sender.shape.network.id, sender.flow(staged));
-        let (course, _) = sctp_nat::from_backend(sender.cx, network, &flow).ok()??;
-        sender.reply(staged, &course.translation?)
+        let (plan, _) = sctp_nat::from_backend(sender.cx, network, &flow).ok()??;
+        sender.reply(staged, &plan.translation?)
     }
 }
 
@@ -209,5 +209,5 @@ fn path_of<'a, A: Address>(
 #[inline(always)]
 fn plain_tag<A: Address>(sender: &Sender<A>, staged: &Staged<impl Packet>) -> Option<u32> {
     let summary = Summary::of(&sender.transport(staged)[..staged.length - Layout::<A>::LEN]);
-    (summary.kind == Kind::Other).then_some(summary.tag)
+    (summary.chunk == Chunk::Other).then_some(summary.tag)
 }

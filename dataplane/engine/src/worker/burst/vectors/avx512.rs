@@ -122,7 +122,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         }
     }
 
-    /// `Shape::parse`, `Scoped::get` and `Table::place`. A packet that isn't the pass's gets no listener.
+    /// `Shape::parse`, `ScopedListeners::get` and `Table::place`. A packet that isn't the pass's gets no listener.
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vbmi")]
     fn locate(&self, template: &Template, frames: &Frames, group: usize, findings: &mut Findings) {

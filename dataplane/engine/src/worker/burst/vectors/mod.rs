@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicU64;
 use super::shape::Shape;
 use crate::Packet;
 use crate::conntrack::Tagged;
-use crate::snapshot::{Lane, Listener, Scoped};
+use crate::snapshot::{Lane, Listener, ScopedListeners};
 use crate::table::prefetch::prefetch;
 use crate::table::{LINE, Meta, Table, Words};
 use crate::wire::address::Address;
@@ -134,7 +134,7 @@ pub trait Hits<P, V> {
 pub struct Search<'a, A, V> {
     pub shape: &'a Shape<'a, A>,
     pub lane: Lane,
-    pub listeners: Scoped<'a>,
+    pub listeners: ScopedListeners<'a>,
     pub table: &'a Table<Tagged<A>, V>,
     pub second: u64,
 }

@@ -77,7 +77,7 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
         }
     }
 
-    /// `Shape::parse`, and the keys of `Scoped::get` and `Table::place`. A packet of another
+    /// `Shape::parse`, and the keys of `ScopedListeners::get` and `Table::place`. A packet of another
     /// shape gets the listener's key 0, with which none is found.
     #[inline]
     #[target_feature(enable = "avx2")]
