@@ -3,7 +3,7 @@
  *
  * The dynamic linker prefers the executable's definition of a function to a library's, so the
  * drivers call the functions below, which pass everything else on unchanged. No private structure
- * of a driver is read. docs/operating/running.md describes each fault.
+ * of a driver is read. docs/internals/dpdk.md describes each fault.
  */
 #define _GNU_SOURCE
 #define ALLOW_INTERNAL_API

@@ -1,4 +1,4 @@
-//! What the files have in common. `docs/operating/restarts.md` describes the format, and a test pins it.
+//! What the files have in common. `docs/internals/formats.md` describes the format, and a test pins it.
 //!
 //! All is little-endian words of 8 bytes.
 

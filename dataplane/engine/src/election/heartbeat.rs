@@ -1,4 +1,4 @@
-//! The frames by which replicas on one network know of each other. `docs/guides/failover.md` has the
+//! The frames by which replicas on one network know of each other. `docs/internals/formats.md` has the
 //! format, which replicas of different releases share.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
