@@ -8,14 +8,15 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::neighbour::NeighbourFlags;
 use rustix::io::Errno;
+use sidelane_netlink::Netlink;
 
 use super::filter::Filter;
+use super::genetlink::{self, FOU_CMD_ADD, FOU_CMD_DEL, FOU_CMD_GET};
 use super::interface::Interface;
 use super::item::Item;
 use super::messages::{
     address, direct_rule, family, last_resort, link, neighbor, route, rule, sctp_bar, tunnel,
 };
-use super::netlink::{self, FOU_CMD_ADD, FOU_CMD_DEL, FOU_CMD_GET, Netlink};
 
 pub struct Kernel {
     netlink: Netlink,
@@ -24,8 +25,7 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn open() -> io::Result<Self> {
-        let netlink = Netlink::open(netlink_sys::protocols::NETLINK_ROUTE)?;
-        Ok(Self { netlink, indexes: HashMap::new() })
+        Ok(Self { netlink: Netlink::route()?, indexes: HashMap::new() })
     }
 
     pub fn describe(&mut self, name: &str) -> io::Result<Option<Interface>> {
@@ -50,7 +50,7 @@ impl Kernel {
             Item::Sysctl { value, .. } if former_value(item) >= Some(*value) => return Ok(false),
             Item::Sysctl { path, value } => write_sysctl(path, *value),
             Item::GuePort { port, ipv6 } => {
-                let ask = |command| netlink::gue_port(command, *port, family(*ipv6).into());
+                let ask = |command| genetlink::gue_port(command, *port, family(*ipv6).into());
                 // Adding fails in the same way whether the receiver or a program has the port.
                 if ask(FOU_CMD_GET).is_ok() {
                     return Ok(false);
@@ -117,7 +117,7 @@ impl Kernel {
             Item::Sysctl { value, .. } if former_value(item) != Some(*value) => return Ok(()),
             Item::Sysctl { path, .. } => return former.map_or(Ok(()), |it| write_sysctl(path, it)),
             Item::GuePort { port, ipv6 } => {
-                return netlink::gue_port(FOU_CMD_DEL, *port, family(*ipv6).into());
+                return genetlink::gue_port(FOU_CMD_DEL, *port, family(*ipv6).into());
             }
             Item::Filter { filter } => return filter.table().remove(),
             Item::Tunnel { name, .. } => {
@@ -166,7 +166,7 @@ impl Kernel {
         if let Some(&index) = self.indexes.get(name) {
             return Ok(index);
         }
-        let index = rustix::net::netdevice::name_to_index(self.netlink.socket(), name)?;
+        let index = self.netlink.interface_index(name)?;
         self.indexes.insert(name.into(), index);
         Ok(index)
     }

@@ -1,13 +1,13 @@
 //! Sets up the calling thread's network namespace for its duties, and undoes what is left over.
 
 mod filter;
+mod genetlink;
 mod hosted;
 mod interface;
 mod item;
 mod journal;
 mod kernel;
 mod messages;
-mod netlink;
 mod nftables;
 mod plan;
 pub mod relay;

@@ -12,9 +12,7 @@ use netlink_packet_core::{
     DecodeError, DefaultNla, Emitable, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE,
     NetlinkDeserializable, NetlinkHeader, NetlinkSerializable,
 };
-use netlink_sys::protocols::NETLINK_NETFILTER;
-
-use super::netlink::{Netlink, nested};
+use sidelane_netlink::{Netlink, nested};
 
 const SUBSYSTEM: u16 = 10;
 const BATCH_BEGIN: u16 = 16;
@@ -113,7 +111,7 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
 impl Table {
     /// Returns whether it was missing. It appears whole or not at all.
     pub fn add(&self) -> io::Result<bool> {
-        let mut netlink = Netlink::open(NETLINK_NETFILTER)?;
+        let mut netlink = Netlink::netfilter()?;
         if self.exists(&mut netlink) {
             return Ok(false);
         }
@@ -133,7 +131,7 @@ impl Table {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        let mut netlink = Netlink::open(NETLINK_NETFILTER)?;
+        let mut netlink = Netlink::netfilter()?;
         commit(&mut netlink, vec![self.message(DELETE_TABLE, [])], 0)
     }
 

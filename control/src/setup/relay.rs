@@ -21,9 +21,10 @@ use netlink_packet_route::tc::{
     TcFilterU32Option, TcHandle, TcMessage, TcMirror, TcMirrorActionType, TcOption, TcU32Key,
     TcU32Selector, TcU32SelectorFlags,
 };
+use sidelane_netlink::{Netlink, nested};
 
+use super::genetlink;
 use super::messages::link;
-use super::netlink::{self, Netlink, nested};
 
 /// Without these, segmentation is not offloaded either.
 const CHECKSUM_OFFLOADS: [&str; 2] = ["tx-checksum-ip-generic", "tx-checksum-sctp"];
@@ -47,7 +48,7 @@ pub struct Links(Netlink);
 
 impl Links {
     pub fn open() -> io::Result<Self> {
-        Netlink::open(netlink_sys::protocols::NETLINK_ROUTE).map(Self)
+        Netlink::route().map(Self)
     }
 
     pub fn kind(&mut self, name: &str) -> io::Result<LinkKind> {
@@ -88,7 +89,7 @@ impl Links {
         let data = LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer)));
         pair.attributes.push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Veth), data]));
         self.create(Message::NewLink(pair))?;
-        netlink::turn_off_features(&kernel_end, &CHECKSUM_OFFLOADS)?;
+        genetlink::turn_off_features(&kernel_end, &CHECKSUM_OFFLOADS)?;
         for end in [&kernel_end, &dataplane_end] {
             let silent = AfSpecInet6::AddrGenMode(In6AddrGenMode::None);
             // This fails where the kernel has no IPv6, and is then not needed.

@@ -15,9 +15,9 @@ use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
 use sidelane_api::config::{IpNet, Mac, Network};
 use sidelane_engine::election::Speaker;
+use sidelane_netlink::Netlink;
 
 use super::tun;
-use crate::host::netlink;
 
 /// Ahead of the main table's rule.
 const RULE_PRIORITY: u32 = 179;
@@ -115,10 +115,12 @@ impl Tap {
         )?;
         let tap = Self { plan, file };
         let plan = &tap.plan;
-        netlink::change(plan.link(index), 0).context("cannot bring up the tap for BIRD")?;
+        let mut netlink = Netlink::route()
+            .and_then(|mut netlink| netlink.request(plan.link(index), 0).map(|_| netlink))
+            .context("cannot bring up the tap for BIRD")?;
         let addressing = plan.addresses.iter().flat_map(|&own| plan.addressing(own, index));
         for each in plan.rules().map(Request::NewRule).chain(addressing) {
-            match netlink::change(each, NLM_F_CREATE | NLM_F_EXCL) {
+            match netlink.request(each, NLM_F_CREATE | NLM_F_EXCL).map(drop) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 outcome => outcome.context(
                     "cannot give the tap for BIRD its addresses and rules; for IPv6, \
@@ -142,7 +144,8 @@ impl Tap {
 impl Drop for Tap {
     fn drop(&mut self) {
         // One that stays leads to an empty table, and does no harm.
-        self.plan.rules().for_each(|rule| drop(netlink::change(Request::DelRule(rule), 0)));
+        let Ok(mut netlink) = Netlink::route() else { return };
+        self.plan.rules().for_each(|rule| drop(netlink.request(Request::DelRule(rule), 0)));
     }
 }
 

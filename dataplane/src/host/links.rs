@@ -3,12 +3,12 @@
 use std::io;
 use std::net::IpAddr;
 
+use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage, VfInfo};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
 use sidelane_api::config::Mac;
-
-use super::netlink::dump;
+use sidelane_netlink::Netlink;
 
 #[derive(Clone, Debug, Default)]
 pub struct Link {
@@ -89,6 +89,10 @@ impl Links {
         let exit = |route: &Route| stack.iter().copied().find(|link| link.index == route.link);
         self.routes.iter().find_map(|route| Some((route, exit(route)?)))
     }
+}
+
+fn dump(question: Message) -> io::Result<Vec<Message>> {
+    Netlink::route()?.request(question, NLM_F_DUMP)
 }
 
 fn link(message: LinkMessage) -> Link {

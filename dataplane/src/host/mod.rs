@@ -7,7 +7,6 @@ pub mod links;
 #[cfg(test)]
 pub mod made_up;
 pub mod memory;
-pub mod netlink;
 pub mod numa;
 pub mod offloads;
 pub mod packet_socket;

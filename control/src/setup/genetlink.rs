@@ -1,80 +1,12 @@
-//! Blocking netlink requests, in the network namespace of the thread that opened the socket.
+//! The commands of generic netlink that no crate has messages for: GUE ports and offloads.
 
 use std::io;
 
-use netlink_packet_core::{
-    DecodeError, DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_REQUEST,
-    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
-    ParseableParametrized,
-};
+use netlink_packet_core::{DecodeError, DefaultNla, Emitable, ParseableParametrized};
 use netlink_packet_generic::ctrl::nlas::GenlCtrlAttrs;
 use netlink_packet_generic::ctrl::{GenlCtrl, GenlCtrlCmd};
 use netlink_packet_generic::{GenlFamily, GenlHeader, GenlMessage};
-use netlink_sys::{Socket, SocketAddr, protocols};
-
-/// A longer one may not fit a socket's usual buffer.
-const LARGE_BATCH: usize = 128 << 10;
-
-pub struct Netlink(Socket);
-
-impl Netlink {
-    pub fn open(protocol: isize) -> io::Result<Self> {
-        let mut socket = Socket::new(protocol)?;
-        socket.bind_auto()?;
-        socket.set_cap_ack(true)?;
-        socket.connect(&SocketAddr::new(0, 0))?;
-        Ok(Self(socket))
-    }
-
-    pub fn socket(&self) -> &Socket {
-        &self.0
-    }
-
-    pub fn request<M>(&mut self, message: M, flags: u16) -> io::Result<Vec<M>>
-    where
-        M: NetlinkSerializable + NetlinkDeserializable,
-    {
-        self.exchange([(message, NLM_F_ACK | flags)])
-    }
-
-    /// Sends the messages, each with its flags, at once. The first error or acknowledgement ends it.
-    pub fn exchange<M>(&mut self, batch: impl IntoIterator<Item = (M, u16)>) -> io::Result<Vec<M>>
-    where
-        M: NetlinkSerializable + NetlinkDeserializable,
-    {
-        let mut bytes = Vec::new();
-        for (message, flags) in batch {
-            let payload = NetlinkPayload::InnerMessage(message);
-            let mut request = NetlinkMessage::new(NetlinkHeader::default(), payload);
-            request.header.flags = NLM_F_REQUEST | flags;
-            request.finalize();
-            let start = bytes.len();
-            bytes.resize(start + request.buffer_len(), 0);
-            request.serialize(&mut bytes[start..]);
-        }
-        if bytes.len() > LARGE_BATCH {
-            rustix::net::sockopt::set_socket_send_buffer_size_force(&self.0, bytes.len())?;
-        }
-        self.0.send(&bytes, 0)?;
-        let mut answers = Vec::new();
-        loop {
-            let (datagram, _) = self.0.recv_from_full()?;
-            let mut rest = datagram.as_slice();
-            while let Some(length) = rest.first_chunk().map(|it| u32::from_ne_bytes(*it) as usize) {
-                // A newer kernel's message that we cannot parse is about nothing of ours.
-                match NetlinkMessage::<M>::deserialize(rest).map(|message| message.payload) {
-                    Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
-                        return Err(error.to_io());
-                    }
-                    Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(answers),
-                    Ok(NetlinkPayload::InnerMessage(answer)) => answers.push(answer),
-                    _ => {}
-                }
-                rest = rest.get(length.max(1).next_multiple_of(4)..).unwrap_or_default();
-            }
-        }
-    }
-}
+use sidelane_netlink::{Netlink, nested};
 
 // From linux/fou.h.
 pub const FOU_CMD_ADD: u8 = 1;
@@ -117,12 +49,6 @@ pub fn turn_off_features(interface: &str, features: &[&str]) -> io::Result<()> {
     Command { command: ETHTOOL_MSG_FEATURES_SET, attributes }.send("ethtool")
 }
 
-pub fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
-    let mut bytes = vec![0; inner.buffer_len()];
-    inner.emit(&mut bytes);
-    DefaultNla::new(kind | NLA_F_NESTED, bytes)
-}
-
 /// A request to a family of generic netlink.
 #[derive(Debug)]
 struct Command {
@@ -132,7 +58,7 @@ struct Command {
 
 impl Command {
     fn send(self, family: &str) -> io::Result<()> {
-        let mut netlink = Netlink::open(protocols::NETLINK_GENERIC)?;
+        let mut netlink = Netlink::generic()?;
         let nlas = vec![GenlCtrlAttrs::FamilyName(family.into())];
         let question = GenlMessage::from_payload(GenlCtrl { cmd: GenlCtrlCmd::GetFamily, nlas });
         let answers = netlink.request(question, 0)?;
