@@ -4,6 +4,7 @@
 //! loop, copies the entries if it has moved, and acknowledges. Once all have acknowledged a
 //! closing, none is inside that port's driver.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -44,8 +45,7 @@ impl Gate {
             worker,
             revision: u64::MAX,
             recalls: 0,
-            queues: (0..ports).map(|_| None).collect(),
-            pairs: vec![0; ports].into(),
+            ports: vec![0; ports].into(),
         };
         let lanes = (0..workers).map(lane).collect();
         (gate, lanes)
@@ -68,7 +68,8 @@ impl Gate {
     }
 
     /// # Safety
-    /// Until `close` returns, `device` must stay started, with `queues` usable queue pairs.
+    /// The port must be closed. Until `close` returns, `device` must stay started, with `queues`
+    /// usable queue pairs that nobody else uses.
     pub(super) unsafe fn open(&self, port: usize, device: u16, queues: u16) {
         self.ports[port].store(u32::from(device) << 16 | u32::from(queues), Release);
         self.revision.fetch_add(1, AcqRel);
@@ -103,8 +104,8 @@ pub struct Lane {
     worker: usize,
     revision: u64,
     recalls: u64,
-    queues: Box<[Option<Queue>]>,
-    pairs: Box<[u16]>,
+    /// The gate's entries, as of `revision`.
+    ports: Box<[u32]>,
 }
 
 #[derive(PartialEq)]
@@ -134,12 +135,8 @@ impl Lane {
             gate.revision.fetch_add(1, AcqRel);
         }
         self.revision = gate.revision.load(Acquire);
-        let index = self.worker as u16;
-        for ((queue, pairs), port) in self.queues.iter_mut().zip(&mut self.pairs).zip(&gate.ports) {
-            let entry = if gate.is_paused() { 0 } else { port.load(Acquire) };
-            *pairs = entry as u16;
-            *queue =
-                (index < entry as u16).then_some(Queue { device: (entry >> 16) as u16, index });
+        for (copy, entry) in self.ports.iter_mut().zip(&gate.ports) {
+            *copy = if gate.is_paused() { 0 } else { entry.load(Acquire) };
         }
         let recalls = gate.recalls.load(Relaxed);
         if std::mem::replace(&mut self.recalls, recalls) != recalls {
@@ -149,16 +146,17 @@ impl Lane {
         if gate.stopped.load(Relaxed) { Order::Stop } else { Order::Continue }
     }
 
-    /// By port; `None` where the port is closed or has too few queues for this worker.
+    /// `None` if the port is closed, or has too few queues for this worker.
     #[inline(always)]
-    pub fn queues(&mut self) -> &mut [Option<Queue>] {
-        &mut self.queues
+    pub fn queue(&mut self, port: usize) -> Option<Queue<'_>> {
+        let (device, index) = ((self.ports[port] >> 16) as u16, self.worker as u16);
+        (index < self.pairs(port)).then_some(Queue { device, index, lender: PhantomData })
     }
 
     /// The queue pairs that all workers together have on the port.
     #[inline(always)]
     pub fn pairs(&self, port: usize) -> u16 {
-        self.pairs[port]
+        self.ports[port] as u16
     }
 }
 
@@ -168,17 +166,19 @@ impl Drop for Lane {
     }
 }
 
-/// A receive and a transmit queue that only this worker uses.
-pub struct Queue {
+/// A receive and a transmit queue that only this worker uses. It borrows the worker's side of the
+/// gate, so the worker can't acknowledge a closing while it has one.
+pub struct Queue<'a> {
     device: u16,
     index: u16,
+    lender: PhantomData<&'a mut ()>,
 }
 
-impl Queue {
+impl Queue<'_> {
     /// # Safety
     /// While this exists, `device` must be started and closed to the workers.
     pub(super) unsafe fn first_of(device: u16) -> Self {
-        Self { device, index: 0 }
+        Self { device, index: 0, lender: PhantomData }
     }
 
     /// Appends up to `most` packets, without growing the vector.
@@ -193,7 +193,8 @@ impl Queue {
         }
     }
 
-    /// Leaves in `packets` those that the device did not take.
+    /// Leaves in `packets` those that the device did not take. They must be from this port's pool:
+    /// a card frees them to one pool, and a zero-copy peer sees no other.
     #[inline(always)]
     pub fn send(&mut self, packets: &mut Vec<Mbuf>) {
         let (start, length) = (packets.as_mut_ptr(), packets.len());
@@ -207,5 +208,30 @@ impl Queue {
             }
             packets.set_len(length - sent);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_has_its_queue_until_it_acknowledges_the_closing() {
+        let (gate, mut workers) = Gate::new(1, 2);
+        // SAFETY: no queue is used, so the device need not exist.
+        unsafe { gate.open(0, 7, 1) };
+        let queue_of = |worker: &mut Lane| worker.queue(0).map(|it| (it.device, it.index));
+        workers.iter_mut().for_each(|worker| _ = worker.follow(|| {}));
+        assert_eq!(workers.iter_mut().map(queue_of).collect::<Vec<_>>(), [Some((7, 0)), None]);
+        let mut worker = workers.swap_remove(0);
+        drop(workers);
+        let before = gate.revision.load(Acquire);
+        let closing = std::thread::spawn(move || gate.close(0));
+        while worker.gate.revision.load(Acquire) == before {
+            std::thread::yield_now();
+        }
+        assert!(!closing.is_finished() && queue_of(&mut worker).is_some());
+        worker.follow(|| {});
+        assert!(closing.join().unwrap() && queue_of(&mut worker).is_none());
     }
 }

@@ -37,7 +37,7 @@ impl Wire {
     /// call whenever a peer comes or goes.
     pub fn receive(&mut self, mut take: impl FnMut(&[u8])) -> usize {
         self.lane.follow(|| {});
-        if let Some(queue) = &mut self.lane.queues()[0] {
+        if let Some(mut queue) = self.lane.queue(0) {
             queue.receive(&mut self.packets, BURST as u16);
         }
         let count = self.packets.len();
@@ -85,7 +85,7 @@ impl Wire {
             }
         }
         let offered = self.packets.len();
-        if let Some(queue) = &mut self.lane.queues()[0] {
+        if let Some(mut queue) = self.lane.queue(0) {
             queue.send(&mut self.packets);
         }
         offered - self.packets.drain(..).count()

@@ -78,7 +78,7 @@ impl Worker {
             for (port, pool) in pools.iter_mut().enumerate() {
                 let pairs = lane.pairs(port);
                 let share = shares.get_mut(port).and_then(|it| it.is_needed(pairs).then_some(it));
-                let mut path = Path { port, queue: lane.queues()[port].as_mut(), share };
+                let mut path = Path { port, queue: lane.queue(port), share };
                 // Held packets are older than those in the ring, so they go first.
                 engine.resume(now, port, &mut packets, pool);
                 observer.take_notes(&mut engine, &packets);
@@ -95,7 +95,7 @@ impl Worker {
                     path.send(&mut engine, &mut packets);
                     observer.take_notes(&mut engine, &[]);
                 }
-                let Some(queue) = path.queue else { continue };
+                let Some(queue) = &mut path.queue else { continue };
                 if let Some(outbox) = outboxes.get(port).filter(|outbox| !outbox.is_empty()) {
                     let watch = |all: &[Mbuf]| observer.generated(port, all);
                     outbox.send_some(clock.now(), queue, pool, &mut packets, watch);
@@ -121,7 +121,7 @@ impl Worker {
 /// How this worker's packets come from a port and return to it, in one turn.
 struct Path<'a> {
     port: usize,
-    queue: Option<&'a mut Queue>,
+    queue: Option<Queue<'a>>,
     /// Only while the workers spread this port's flows themselves.
     share: Option<&'a mut Share>,
 }
@@ -130,7 +130,7 @@ impl Path<'_> {
     /// Returns whether there was anything to do.
     #[inline(always)]
     fn receive(&mut self, engine: &mut Engine, packets: &mut Vec<Mbuf>) -> bool {
-        match (&mut self.share, self.queue.as_deref_mut()) {
+        match (&mut self.share, self.queue.as_mut()) {
             (Some(share), queue) => {
                 return share.receive(engine, queue, packets) || !packets.is_empty();
             }
