@@ -4,7 +4,6 @@
 mod bird;
 mod script;
 mod tap;
-mod tun;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -17,7 +17,7 @@ use sidelane_api::config::{IpNet, Mac, Network};
 use sidelane_engine::election::Speaker;
 use sidelane_netlink::Netlink;
 
-use super::tun;
+use crate::host::sys;
 
 /// Ahead of the main table's rule.
 const RULE_PRIORITY: u32 = 179;
@@ -110,14 +110,14 @@ pub struct Tap {
 
 impl Tap {
     pub fn open(plan: Plan) -> Result<Self> {
-        let (file, index) = tun::create_tap(&plan.name).context(
+        let file = sys::create_tap(&plan.name).context(
             "cannot make a tap for BIRD; give the balancer CAP_NET_ADMIN and /dev/net/tun",
         )?;
         let tap = Self { plan, file };
         let plan = &tap.plan;
-        let mut netlink = Netlink::route()
-            .and_then(|mut netlink| netlink.request(plan.link(index), 0).map(|_| netlink))
-            .context("cannot bring up the tap for BIRD")?;
+        let mut netlink = Netlink::route().context("cannot open a netlink socket")?;
+        let index = netlink.interface_index(&plan.name).context("the tap for BIRD has gone")?;
+        netlink.request(plan.link(index), 0).context("cannot bring up the tap for BIRD")?;
         let addressing = plan.addresses.iter().flat_map(|&own| plan.addressing(own, index));
         for each in plan.rules().map(Request::NewRule).chain(addressing) {
             match netlink.request(each, NLM_F_CREATE | NLM_F_EXCL).map(drop) {

@@ -148,7 +148,8 @@ impl Ethdev {
                 .context("the device refused its MTU; raise that of its PF")?;
         }
         self.start()?;
-        // SAFETY: the device is started, and `stop` closes the gate first.
+        // SAFETY: the port was closed, as a started device can't be configured. Now the device is
+        // started, and `stop` closes the port before it stops the device.
         unsafe { self.wiring.gate.open(self.wiring.index, self.id, self.queues) };
         Ok(())
     }
@@ -231,8 +232,9 @@ impl Ethdev {
     /// Makes free again the buffers that a stopped driver did not give back.
     pub(super) fn reclaim_buffers(&mut self) {
         self.wiring.gate.recall_packets();
-        // SAFETY: the pool is this port's alone, and the port is closed. The workers hold none of
-        // its buffers, so they have no packet on whose behalf they would take one.
+        // SAFETY: the pool is this port's alone, and the port is closed. No type enforces the rest:
+        // only workers keep a memif port's buffers, they have all dropped them in `follow`, and they
+        // take new ones only for a packet or an open queue of this port.
         unsafe { sys::sl_pool_reclaim(self.wiring.pool.as_ptr()) }
     }
 

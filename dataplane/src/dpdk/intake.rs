@@ -61,7 +61,7 @@ impl Intake {
             taps.push(tap.clone());
             let (pool, batch) = (ethdev.wiring.pool, Batch::new());
             let reader = Box::new(Reader { tap, setup, pool, batch, turn: 0, current: None });
-            // SAFETY: the reader is never freed, and only this queue's callback has it.
+            // SAFETY: the reader is `Send` and never freed, and only this queue's callback has it.
             unsafe { ethdev.on_receive(queue, Some(read), Box::into_raw(reader).cast())? };
         }
         Ok(Self { taps, missed: AtomicU64::new(0) })

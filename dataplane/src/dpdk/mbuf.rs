@@ -52,13 +52,14 @@ impl Mbuf {
 impl Packet for Mbuf {
     #[inline(always)]
     fn head(&self) -> &[u8] {
-        // SAFETY: `self` owns the mbuf and its data.
+        // SAFETY: `self` owns the mbuf and its data. A zero-copy peer maps the data too, and is
+        // trusted to leave alone what it has handed over.
         unsafe { &*self.first().data() }
     }
 
     #[inline(always)]
     fn head_mut(&mut self) -> &mut [u8] {
-        // SAFETY: `self` owns the mbuf, and mbufs are never cloned, so no other shares its data.
+        // SAFETY: as for `head`, and mbufs are never cloned, so no other shares its data.
         unsafe { &mut *self.first().data() }
     }
 

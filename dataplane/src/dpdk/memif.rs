@@ -47,7 +47,8 @@ impl Port {
         let pairs = self.handles.chunks(2).take(self.device.live_queues().into());
         let queues = pairs.take_while(|pair| pair.iter().all(has_ring)).count() as u16;
         let Wiring { gate, index, link, .. } = &self.device.wiring;
-        // SAFETY: the rings stay until a handler runs or the device stops; both close the gate.
+        // SAFETY: `guard` has closed the port. The rings stay until a handler runs or the device
+        // stops, and both close it first.
         unsafe { gate.open(*index, self.device.id, queues) };
         link.set_queues(queues);
     }
@@ -56,7 +57,7 @@ impl Port {
     fn dial(&mut self) -> Result<()> {
         let ups = self.device.wiring.link.ups();
         if let Some((channel, ups_before)) = self.attempt {
-            // SAFETY: the lock is held.
+            // SAFETY: a port is reached only through `PORTS`, whose lock keeps the driver out.
             if unsafe { sys::sl_memif_channel_is_open(channel) } {
                 return Ok(());
             }
@@ -71,7 +72,7 @@ impl Port {
             }
         }
         self.device.start()?;
-        // SAFETY: the lock is held.
+        // SAFETY: as above.
         self.attempt = Some((unsafe { sys::sl_memif_last_channel() }, ups));
         Ok(())
     }

@@ -19,7 +19,7 @@ impl Ring {
     pub const CAPACITY: usize = 1023;
 
     pub fn new() -> Self {
-        // SAFETY: only allocates.
+        // SAFETY: the number of slots is a power of two, and the memory is not DPDK's.
         let ring = unsafe { sys::sl_ring_new(Self::CAPACITY as u32 + 1) };
         Self(NonNull::new(ring).expect("there is memory for a ring"))
     }

@@ -1,15 +1,9 @@
 //! Finds the kernel's offloads that a port on a kernel interface can't take.
 
-#![allow(unsafe_code)]
-
-use std::ffi::CStr;
 use std::path::Path;
 
 use super::sys::Interface;
 
-const GET_DRIVER: u32 = 0x03;
-/// The size of `struct ethtool_drvinfo`.
-const ANSWER: usize = 196;
 /// Drivers whose frames may come straight from a socket on this machine.
 const SOFTWARE_LINKS: [&str; 5] = ["veth", "macvlan", "ipvlan", "bridge", "netkit"];
 /// The first Linux that tells a packet socket the size of a large UDP segment's datagrams.
@@ -17,12 +11,8 @@ const DESCRIBES_UDP_SEGMENTS: [u32; 2] = [6, 2];
 
 /// The interface's driver, if its frames may come straight from a socket on this machine.
 pub fn software_link(interface: &Interface) -> Option<&'static str> {
-    let mut answer = [0; ANSWER];
-    answer[..4].copy_from_slice(&GET_DRIVER.to_ne_bytes());
-    // SAFETY: the command's answer fits.
-    unsafe { interface.ethtool(&mut answer) }.ok()?;
-    let driver = CStr::from_bytes_until_nul(&answer[4..]).ok()?;
-    SOFTWARE_LINKS.into_iter().find(|link| link.as_bytes() == driver.to_bytes())
+    let driver = interface.driver()?;
+    SOFTWARE_LINKS.into_iter().find(|link| *link == driver)
 }
 
 /// Whether the kernel withholds what is sent with `UDP_SEGMENT`. `root` is where `proc` is.

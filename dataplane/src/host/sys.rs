@@ -2,8 +2,20 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use rustix::fs::Mode;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
+use rustix::process::umask;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+const ETHTOOL_GDRVINFO: u32 = 0x03;
+/// The size of `struct ethtool_drvinfo`.
+const DRIVER_INFO_BYTES: usize = 196;
 
 pub(super) fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -11,40 +23,28 @@ pub(super) fn check(result: libc::c_int) -> io::Result<libc::c_int> {
 
 /// The CPUs that this thread may run on, in order.
 pub fn allowed_cpus() -> io::Result<Vec<u32>> {
-    // SAFETY: a zeroed set is empty, the kernel is told its size, and the indexes lie within it.
-    unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        check(libc::sched_getaffinity(0, size_of_val(&set), &mut set))?;
-        let all = 0..libc::CPU_SETSIZE as u32;
-        Ok(all.filter(|&cpu| libc::CPU_ISSET(cpu as usize, &set)).collect())
-    }
+    let set = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU as u32).filter(|&cpu| set.is_set(cpu as usize)).collect())
 }
 
 /// Confines this thread, and those that it starts later, to `cpus`.
 pub fn pin(cpus: &[u32]) -> io::Result<()> {
-    // SAFETY: a zeroed set is empty, `CPU_SET` checks its index, and the kernel is told the size.
-    unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu as usize, &mut set));
-        check(libc::sched_setaffinity(0, size_of_val(&set), &set)).map(drop)
-    }
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu as usize));
+    Ok(sched_setaffinity(None, &set)?)
 }
 
 /// Has the files that `create` makes belong to their owner alone, from their first moment.
 pub fn owner_only<T>(create: impl FnOnce() -> T) -> T {
-    // SAFETY: umask can't fail and touches no memory.
-    let before = unsafe { libc::umask(0o177) };
+    let before = umask(Mode::from_raw_mode(0o177));
     let created = create();
-    // SAFETY: as above.
-    unsafe { libc::umask(before) };
+    umask(before);
     created
 }
 
 /// A packet socket for no protocol, which receives nothing until it is bound.
 pub(super) fn packet_socket() -> io::Result<OwnedFd> {
-    let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(check(libc::socket(libc::AF_PACKET, kind, 0))?) })
+    Ok(socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
 }
 
 pub(super) fn set_option<T>(
@@ -54,63 +54,82 @@ pub(super) fn set_option<T>(
     value: T,
 ) -> io::Result<()> {
     let (value, length) = ((&raw const value).cast(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the kernel is told the value's size, and only reads it.
+    // SAFETY: the kernel is told the value's size. With the options that this module sets, it only
+    // reads the value and the filter program that it may point to, and keeps no pointer.
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, length) }).map(drop)
+}
+
+/// A blank ioctl request about an interface.
+fn request_for(name: &str) -> io::Result<libc::ifreq> {
+    if name.len() >= libc::IFNAMSIZ {
+        return Err(io::Error::from_raw_os_error(libc::ENODEV));
+    }
+    // SAFETY: zeros are valid for each of its members.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as libc::c_char);
+    Ok(request)
+}
+
+/// A new tap, which doesn't block.
+pub fn create_tap(name: &str) -> io::Result<File> {
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open("/dev/net/tun")?;
+    let mut request = request_for(name)?;
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as libc::c_short;
+    // SAFETY: this ioctl writes only within the request.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })?;
+    Ok(file)
 }
 
 /// A kernel network interface. The modes set through this end when it is dropped.
 pub struct Interface {
-    name: [libc::c_char; libc::IFNAMSIZ],
+    name: String,
     socket: OwnedFd,
 }
 
 impl Interface {
     pub fn open(name: &str) -> io::Result<Self> {
-        let mut padded = [0; libc::IFNAMSIZ];
-        if name.len() >= padded.len() {
-            return Err(io::Error::from_raw_os_error(libc::ENODEV));
-        }
-        padded.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as libc::c_char);
-        Ok(Self { name: padded, socket: packet_socket()? })
+        request_for(name)?;
+        Ok(Self { name: name.into(), socket: packet_socket()? })
     }
 
-    fn ask(&self, question: libc::Ioctl) -> io::Result<libc::ifreq> {
-        // SAFETY: the request is plain data, and these ioctls write only within it.
-        unsafe {
-            let mut request = libc::ifreq { ifr_name: self.name, ..std::mem::zeroed() };
-            check(libc::ioctl(self.socket.as_raw_fd(), question, &mut request))?;
-            Ok(request)
-        }
+    /// # Safety
+    /// `question` must be an ioctl that takes a `struct ifreq`, and `data` what it points to, if any.
+    unsafe fn ask(&self, question: libc::Ioctl, data: &mut [u8]) -> io::Result<libc::ifreq> {
+        let mut request = request_for(&self.name)?;
+        request.ifr_ifru.ifru_data = data.as_mut_ptr().cast();
+        // SAFETY: the caller vouches that it writes only within the request and `data`.
+        check(unsafe { libc::ioctl(self.socket.as_raw_fd(), question, &mut request) })?;
+        Ok(request)
     }
 
     pub fn index(&self) -> io::Result<i32> {
-        // SAFETY: this ioctl fills this member.
-        Ok(unsafe { self.ask(libc::SIOCGIFINDEX)?.ifr_ifru.ifru_ifindex })
+        Ok(netdevice::name_to_index(&self.socket, &self.name)?.cast_signed())
     }
 
     pub fn mtu(&self) -> io::Result<u32> {
-        // SAFETY: this ioctl fills this member.
-        Ok(unsafe { self.ask(libc::SIOCGIFMTU)?.ifr_ifru.ifru_mtu }.cast_unsigned())
+        // SAFETY: this ioctl takes no data, and fills this member.
+        Ok(unsafe { self.ask(libc::SIOCGIFMTU, &mut [])?.ifr_ifru.ifru_mtu }.cast_unsigned())
     }
 
     /// Whether it is up and has a carrier.
     pub fn is_running(&self) -> bool {
-        // SAFETY: this ioctl fills this member.
-        let flags = self.ask(libc::SIOCGIFFLAGS).map(|reply| unsafe { reply.ifr_ifru.ifru_flags });
+        // SAFETY: this ioctl takes no data, and fills this member.
+        let flags =
+            unsafe { self.ask(libc::SIOCGIFFLAGS, &mut []).map(|it| it.ifr_ifru.ifru_flags) };
         flags.is_ok_and(|flags| i32::from(flags) & libc::IFF_RUNNING != 0)
     }
 
-    /// Runs the ethtool command that `request` starts with, and leaves the answer there.
-    ///
-    /// # Safety
-    /// `request` must have room for that command's answer.
-    pub unsafe fn ethtool(&self, request: &mut [u8]) -> io::Result<()> {
-        // SAFETY: the outer request is plain data, and the caller vouches for the inner one.
-        unsafe {
-            let mut outer = libc::ifreq { ifr_name: self.name, ..std::mem::zeroed() };
-            outer.ifr_ifru.ifru_data = request.as_mut_ptr().cast();
-            check(libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL, &mut outer)).map(drop)
-        }
+    /// The name that `ethtool -i` shows.
+    pub fn driver(&self) -> Option<String> {
+        let mut info = [0; DRIVER_INFO_BYTES];
+        info[..4].copy_from_slice(&ETHTOOL_GDRVINFO.to_ne_bytes());
+        // SAFETY: the data starts with an ethtool command, and has room for its answer.
+        unsafe { self.ask(libc::SIOCETHTOOL, &mut info) }.ok()?;
+        Some(CStr::from_bytes_until_nul(&info[4..]).ok()?.to_string_lossy().into())
     }
 
     pub fn accept_all_multicast(&self) -> io::Result<()> {

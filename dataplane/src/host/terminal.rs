@@ -1,21 +1,17 @@
 //! The settings of the terminal on standard input.
 
-#![allow(unsafe_code)]
+use rustix::stdio::stdin;
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 
 /// Dropping this puts them back, for a process that may end while a prompt has changed them.
-pub struct Saved(libc::termios);
+pub struct Saved(Termios);
 
 pub fn save() -> Option<Saved> {
-    // SAFETY: the structure is plain data, and the call writes only within it.
-    unsafe {
-        let mut settings = std::mem::zeroed();
-        (libc::tcgetattr(libc::STDIN_FILENO, &mut settings) == 0).then(|| Saved(settings))
-    }
+    tcgetattr(stdin()).ok().map(Saved)
 }
 
 impl Drop for Saved {
     fn drop(&mut self) {
-        // SAFETY: the call only reads the structure.
-        unsafe { libc::tcsetattr(libc::STDIN_FILENO, libc::TCSANOW, &self.0) };
+        let _ = tcsetattr(stdin(), OptionalActions::Now, &self.0);
     }
 }

@@ -63,7 +63,8 @@ impl Guard {
     }
 
     pub fn of_table(table: &dyn Recover, page: usize) -> Self {
-        // SAFETY: a table outlives those who use it, and zeros are empty slots.
+        // SAFETY: only the engine's tables are `Recover`. One is mapped whole from `start` for as
+        // long as anything can touch it, and zeros are empty slots.
         unsafe { Self::new(table.start(), bytes_of(table), page) }
     }
 

@@ -2,16 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 
 use memmap2::{Advice, MmapRaw};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, fstatfs, memfd_create, statfs};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::mapping::Guard;
 
@@ -22,15 +21,7 @@ pub enum FileSystem {
 }
 
 pub fn file_system(path: &Path) -> io::Result<FileSystem> {
-    let path = CString::new(path.as_os_str().as_bytes())?;
-    // SAFETY: the answer is plain data, and the call writes only within it.
-    let found = unsafe {
-        let mut found: libc::statfs = std::mem::zeroed();
-        if libc::statfs(path.as_ptr(), &mut found) < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        found
-    };
+    let found = statfs(path)?;
     let page = found.f_bsize as u64;
     Ok(match found.f_type {
         libc::TMPFS_MAGIC => FileSystem::Tmpfs { page },
@@ -39,58 +30,29 @@ pub fn file_system(path: &Path) -> io::Result<FileSystem> {
     })
 }
 
-fn statistics(file: &File) -> io::Result<libc::statfs> {
-    // SAFETY: the answer is plain data, and the call writes only within it.
-    unsafe {
-        let mut found: libc::statfs = std::mem::zeroed();
-        if libc::fstatfs(file.as_raw_fd(), &mut found) < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(found)
-    }
-}
-
 /// On the file's file system. `None` if that has no size of its own.
 pub fn free_bytes(file: &File) -> Option<u64> {
-    let found = statistics(file).ok().filter(|found| found.f_blocks > 0)?;
+    let found = fstatfs(file).ok().filter(|found| found.f_blocks > 0)?;
     Some(found.f_bavail.saturating_mul(found.f_bsize as u64))
 }
 
 /// A file in memory that is on no file system.
 pub fn nameless_file() -> io::Result<File> {
-    // SAFETY: the name is a C string, and nobody else has the new descriptor.
-    unsafe {
-        match libc::memfd_create(c"sidelane".as_ptr(), libc::MFD_CLOEXEC) {
-            ..0 => Err(io::Error::last_os_error()),
-            descriptor => Ok(File::from_raw_fd(descriptor)),
-        }
-    }
+    Ok(memfd_create("sidelane", MemfdFlags::CLOEXEC)?.into())
 }
 
 /// Backs the start of a file with pages, and lengthens it if need be.
 pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
-    loop {
-        // SAFETY: it touches no memory of this process.
-        if unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, bytes.cast_signed()) } == 0 {
-            return Ok(());
-        }
-        let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
-        }
-    }
+    Ok(rustix::io::retry_on_intr(|| fallocate(file, FallocateFlags::empty(), 0, bytes))?)
 }
 
 pub fn user() -> u32 {
-    // SAFETY: it can't fail and touches no memory.
-    unsafe { libc::geteuid() }
+    rustix::process::geteuid().as_raw()
 }
 
 /// Counts on while no balancer runs, and while the machine sleeps.
 pub fn millis_since_boot() -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: it writes only `time`, and every kernel that DPDK supports has this clock.
-    unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut time) };
+    let time = clock_gettime(ClockId::Boottime);
     time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
 }
 
@@ -103,7 +65,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(file: &File) -> io::Result<Self> {
-        let (map, page) = (MmapRaw::map_raw(file)?, statistics(file)?.f_bsize as usize);
+        let (map, page) = (MmapRaw::map_raw(file)?, fstatfs(file)?.f_bsize as usize);
         // SAFETY: the guard goes before the mapping, of which nothing is read.
         Ok(Self { _guard: unsafe { Guard::new(map.as_ptr(), map.len(), page) }, map, page })
     }
