@@ -82,9 +82,15 @@ enum Command {
         without_multi_cluster: bool,
     },
     /// Prints the completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to complete for
+        shell: clap_complete::Shell,
+    },
     /// Writes the man pages, one for each command, into a directory
-    Man { directory: PathBuf },
+    Man {
+        /// Where to write them
+        directory: PathBuf,
+    },
 }
 
 /// An error in what the user gave, as opposed to a failure.

@@ -1,9 +1,12 @@
-//! What the roles count, and the listener of `--metrics`. `docs/reference/metrics.md` is the reference.
+//! What the roles count, and the listener of `--metrics`. `scripts/reference` makes the manual's
+//! table from the list in this file.
 
+use std::hash::Hash;
 use std::sync::LazyLock;
 
 use axum::http::header;
 use axum::routing::get;
+use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -17,83 +20,95 @@ use crate::model::family;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
-/// No label has a name that a tenant chose, so the series don't grow with the cluster.
-pub struct Metrics {
-    watch_events: Counters,
-    watch_errors: Counters,
-    writes: Counters,
-    pub leader: Gauge,
-    pub queued_services: Gauge,
-    pub plan_seconds: Histogram,
-    pub unserved_services: Gauge,
-    pub networks: NetworkGauges,
-    pub dataplane_configured: Gauge,
-    pub push_seconds: Histogram,
-    pub push_errors: Counter,
-    pub networks_left_out: Gauge,
-    pub failed_pods: Gauge,
-}
+/// Declares each metric under the roles that serve it, with its help as its comment.
+macro_rules! metrics {
+    ($($roles:pat => { $(#[doc = $help:literal] $name:ident: $type:ty = $new:expr,)* })*) => {
+        pub struct Metrics {
+            $($(#[doc = $help] pub $name: $type,)*)*
+        }
 
-type Counters = Family<[(&'static str, String); 1], Counter>;
+        impl Metrics {
+            fn unused() -> Self {
+                Self { $($($name: $new,)*)* }
+            }
 
-type Gauges<const LABELS: usize> = Family<[(&'static str, String); LABELS], Gauge>;
-
-/// The figures of each ServiceNetwork's status.
-#[derive(Default)]
-pub struct NetworkGauges {
-    balancers: Gauges<1>,
-    errors: Gauges<1>,
-    size: Gauges<2>,
-    used: Gauges<2>,
-}
-
-impl NetworkGauges {
-    /// `None` if the network is gone.
-    pub fn set(&self, network: &str, status: Option<&NetworkStatus>) {
-        fn set<const N: usize>(
-            all: &Gauges<N>,
-            labels: [(&'static str, String); N],
-            value: Option<i64>,
-        ) {
-            match value {
-                Some(value) => _ = all.get_or_create(&labels).set(value),
-                None => _ = all.remove(&labels),
+            fn register(&self, registry: &mut Registry, role: Role) {
+                $(if matches!(role, $roles) {
+                    $(registry.register(stringify!($name), $help.trim(), self.$name.clone());)*
+                })*
             }
         }
-        let name = || ("network", network.to_owned());
-        set(&self.balancers, [name()], status.map(|it| it.serving_balancers as i64));
-        set(&self.errors, [name()], status.map(|it| it.errors as i64));
-        for wanted in ["IPv4", "IPv6"] {
-            let pools = status.iter().flat_map(|it| &it.pools);
-            let pools = pools.filter(|pool| family(pool.addresses.first()) == wanted);
-            let labels = || [name(), ("family", wanted.to_owned())];
-            set(&self.size, labels(), pools.clone().map(|it| it.size).reduce(i64::saturating_add));
-            set(&self.used, labels(), pools.map(|it| it.used).reduce(i64::saturating_add));
-        }
-    }
+    };
+}
 
-    pub fn clear(&self) {
-        self.balancers.clear();
-        self.errors.clear();
-        self.size.clear();
-        self.used.clear();
+// No label has a name that a tenant chose, so the series don't grow with the cluster.
+metrics! {
+    Role::Controller | Role::Agent | Role::Node => {
+        /// Changes, and whole lists, that watches have brought
+        watch_events: Family<ByResource, Counter> = Family::default(),
+        /// Lists and watches that failed
+        watch_errors: Family<ByResource, Counter> = Family::default(),
+        /// Writes to the API server: done, failed, or outdated and so planned again
+        writes: Family<ByResult, Counter> = Family::default(),
     }
+    Role::Controller => {
+        /// 1 on the replica that holds the lease
+        leader: Gauge = Gauge::default(),
+        /// Services whose writes are waiting, under way or to be tried again
+        queued_services: Gauge = Gauge::default(),
+        /// The time to work out one Service's writes
+        plan_seconds: Histogram = seconds(),
+        /// Services that could be forwarded, and that no balancer serves
+        unserved_services: Gauge = Gauge::default(),
+        /// The balancers that serve a ServiceNetwork
+        network_balancers: Family<ByNetwork, Gauge> = Family::default(),
+        /// A ServiceNetwork's mistakes, and its balancers that fail or that it doesn't fit
+        network_errors: Family<ByNetwork, Gauge> = Family::default(),
+        /// The addresses in a ServiceNetwork's pools
+        pool_addresses: Family<ByPool, Gauge> = Family::default(),
+        /// The pools' addresses that are VIPs or NAT sources
+        pool_used_addresses: Family<ByPool, Gauge> = Family::default(),
+    }
+    Role::Agent => {
+        /// 1 if the dataplane has what the agent last computed
+        dataplane_configured: Gauge = Gauge::default(),
+        /// The time that the dataplane took to accept a change
+        push_seconds: Histogram = seconds(),
+        /// Failed tries to reach or change the dataplane
+        push_errors: Counter = Counter::default(),
+        /// ServiceNetworks that are missing or don't fit the dataplane
+        networks_left_out: Gauge = Gauge::default(),
+    }
+    Role::Node => {
+        /// Pods whose set-up is being tried again
+        failed_pods: Gauge = Gauge::default(),
+    }
+}
 
-    fn register(&self, registry: &mut Registry) {
-        let Self { balancers, errors, size, used } = self;
-        registry.register("network_balancers", "The balancers that serve it", balancers.clone());
-        registry.register(
-            "network_errors",
-            "Its mistakes, and its balancers that fail",
-            errors.clone(),
-        );
-        registry.register("pool_addresses", "The addresses in its pools", size.clone());
-        registry.register(
-            "pool_used_addresses",
-            "Those that are VIPs or NAT sources",
-            used.clone(),
-        );
-    }
+#[derive(Clone, PartialEq, Eq, Hash, Debug, EncodeLabelSet)]
+pub struct ByResource {
+    resource: String,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Debug, EncodeLabelSet)]
+pub struct ByResult {
+    result: String,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Debug, EncodeLabelSet)]
+pub struct ByNetwork {
+    network: String,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Debug, EncodeLabelSet)]
+pub struct ByPool {
+    network: String,
+    family: &'static str,
+}
+
+/// From 100 µs to 26 s.
+fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(1e-4, 4.0, 10))
 }
 
 #[derive(Clone, Copy)]
@@ -126,23 +141,7 @@ impl Options {
 
 impl Metrics {
     fn new() -> Self {
-        // From 100 µs to 26 s.
-        let seconds = || Histogram::new(exponential_buckets(1e-4, 4.0, 10));
-        let metrics = Self {
-            watch_events: Counters::default(),
-            watch_errors: Counters::default(),
-            writes: Counters::default(),
-            leader: Gauge::default(),
-            queued_services: Gauge::default(),
-            plan_seconds: seconds(),
-            unserved_services: Gauge::default(),
-            networks: NetworkGauges::default(),
-            dataplane_configured: Gauge::default(),
-            push_seconds: seconds(),
-            push_errors: Counter::default(),
-            networks_left_out: Gauge::default(),
-            failed_pods: Gauge::default(),
-        };
+        let metrics = Self::unused();
         // A rate misses the first step of a series that doesn't start at 0.
         for result in ["done", "outdated", "failed"] {
             metrics.writes(result);
@@ -152,43 +151,41 @@ impl Metrics {
 
     /// The counters of a watch's events and of its errors.
     pub fn watch(&self, resource: &str) -> [Counter; 2] {
-        let labels = [("resource", resource.to_owned())];
+        let labels = ByResource { resource: resource.to_owned() };
         [&self.watch_events, &self.watch_errors].map(|family| family.get_or_create(&labels).clone())
     }
 
     pub fn writes(&self, result: &str) -> Counter {
-        self.writes.get_or_create(&[("result", result.to_owned())]).clone()
+        self.writes.get_or_create(&ByResult { result: result.to_owned() }).clone()
     }
 
-    fn register(&self, registry: &mut Registry, role: Role) {
-        macro_rules! register {
-            ($($field:ident: $help:literal),* $(,)?) => {{
-                $(registry.register(stringify!($field), $help, self.$field.clone());)*
-            }};
+    /// Follows a ServiceNetwork's status, which is `None` if the network is gone.
+    pub fn set_network(&self, network: &str, status: Option<&NetworkStatus>) {
+        fn set<L: Clone + Eq + Hash>(all: &Family<L, Gauge>, labels: &L, value: Option<i64>) {
+            match value {
+                Some(value) => _ = all.get_or_create(labels).set(value),
+                None => _ = all.remove(labels),
+            }
         }
-        register! {
-            watch_events: "Changes and whole lists that watches have brought",
-            watch_errors: "Lists and watches that failed",
-            writes: "Writes to the API server",
+        let labels = ByNetwork { network: network.to_owned() };
+        set(&self.network_balancers, &labels, status.map(|it| it.serving_balancers as i64));
+        set(&self.network_errors, &labels, status.map(|it| it.errors as i64));
+        for wanted in ["IPv4", "IPv6"] {
+            let pools = status.iter().flat_map(|it| &it.pools);
+            let pools = pools.filter(|pool| family(pool.addresses.first()) == wanted);
+            let labels = ByPool { network: network.to_owned(), family: wanted };
+            let size = pools.clone().map(|it| it.size).reduce(i64::saturating_add);
+            let used = pools.map(|it| it.used).reduce(i64::saturating_add);
+            set(&self.pool_addresses, &labels, size);
+            set(&self.pool_used_addresses, &labels, used);
         }
-        if matches!(role, Role::Controller) {
-            self.networks.register(registry);
-        }
-        match role {
-            Role::Controller => register! {
-                unserved_services: "Services that could be forwarded, and that no balancer serves",
-                leader: "Whether this replica holds the lease",
-                queued_services: "Services whose writes are waiting, under way or to be tried again",
-                plan_seconds: "The time to work out one Service's writes",
-            },
-            Role::Agent => register! {
-                dataplane_configured: "Whether the dataplane has what the agent last computed",
-                push_seconds: "The time that the dataplane took to accept a change",
-                push_errors: "Failed tries to reach or change the dataplane",
-                networks_left_out: "ServiceNetworks that are missing or don't fit the dataplane",
-            },
-            Role::Node => register! { failed_pods: "Pods whose set-up is being tried again" },
-        }
+    }
+
+    pub fn clear_networks(&self) {
+        self.network_balancers.clear();
+        self.network_errors.clear();
+        self.pool_addresses.clear();
+        self.pool_used_addresses.clear();
     }
 }
 

@@ -26,9 +26,13 @@ impl Sheet {
         let mut sheet = Self(Registry::default());
         let build =
             vec![("program", program.into()), ("version", env!("CARGO_PKG_VERSION").into())];
-        sheet.gauges("sidelane_build_info", "Always 1", [(build, 1.0)]);
+        sheet.gauges(
+            "sidelane_build_info",
+            "Always 1. The program is the dataplane or a role",
+            [(build, 1.0)],
+        );
         let suppressed = logs::suppressed() as f64;
-        sheet.counter("sidelane_log_messages_suppressed", "Messages over the limit", suppressed);
+        sheet.counter("sidelane_log_messages_suppressed", "Log lines left out", suppressed);
         if let Some((seconds, bytes)) = usage() {
             sheet.counter("process_cpu_seconds", "CPU time of all threads", seconds);
             sheet.gauge("process_resident_memory_bytes", "Memory outside huge pages", bytes);

@@ -1,8 +1,10 @@
 """The manual's references agree with the programs, and its configuration examples are valid."""
 
 import json
+import os
 import re
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -11,54 +13,43 @@ import yaml
 from offline.scene import sidelane
 from rig import ROOT, binary
 
-DOCS = ROOT / "docs/reference"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# The mappings that have a table of their own in configuration.md.
-TABLES = {
-    (): "Top level",
-    ("ports",): "Ports",
-    ("networks",): "Networks",
-    ("services",): "Services",
-    ("services", "backends"): "Backends",
-}
 
 
-def rows(page, heading):
-    """The cells of each table row in a section that starts with code."""
-    section = (DOCS / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return [line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| `")]
+def test_the_generated_tables_are_current():
+    command = [sys.executable, "-B", ROOT / "scripts/reference.py", "--check"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
-def code(text):
-    return re.findall(r"`([^`]+)`", text)
+def listed(page, marker):
+    """The first name in each row of a generated part, which is empty if there is no such part."""
+    text = (ROOT / "docs/reference" / page).read_text()
+    part = text.partition(f"<!-- begin {marker} -->")[2].partition("<!-- end")[0]
+    return re.findall(r"^\| \[?`([^`]+)`(?!.*\n\|---)", part, re.MULTILINE)
 
 
-def usage(program, *command):
-    return subprocess.check_output([binary(program), *command, "-h"], text=True)
-
-
-def options(program, *command):
-    """Each by its long name if it has one."""
-    found = re.findall(r"^ {2,6}(?:-\w, )?(--?[\w-]+)", usage(program, *command), re.MULTILINE)
-    return set(found) - {"--help", "--version"}
+def offered(*command):
+    """The subcommands, options and subjects in the short help, which the generator doesn't read."""
+    usage = subprocess.check_output([binary(command[0]), *command[1:], "-h"], text=True)
+    names = re.findall(r"^ {2,6}(?:-\w, )?([a-z-][\w-]*)", usage, re.MULTILINE)
+    if command[1:] == ("show",):
+        names += re.search(r"possible values: (.*?)]", usage)[1].split(", ")
+    return set(names) - {"help", "--help", "--version"}
 
 
 @pytest.mark.parametrize("program", ["sidelane", "sidelane-control"])
-def test_every_command_and_option_is_listed(program):
-    commands = set(re.findall(r"^  ([a-z]\S+)  ", usage(program), re.MULTILINE)) - {"help"}
-    common = options(program)
-    real = {command: options(program, command) - common for command in commands}
-    listed = {
-        code(row[0])[0].split()[0]: set(re.findall(r"(?<=[` ])--?[a-z][\w-]*", " ".join(row[:2])))
-        for row in rows("commands.md", program)
-    }
-    assert listed == real
-    assert all(f"`{option}" in (DOCS / "commands.md").read_text() for option in common)
+def test_every_command_option_and_subject_is_listed(program):
+    def names(marker):
+        rows = (re.match(r"(?:-\w, )?([a-z-][\w-]*)", it) for it in listed("commands.md", marker))
+        return {row[1] for row in rows if row}
 
-
-def test_every_subject_of_show_is_listed():
-    real = re.search(r"possible values: (.*?)]", usage("sidelane", "show"))[1].split(", ")
-    assert sorted(code(row[0])[0] for row in rows("commands.md", "show")) == sorted(real)
+    common = offered(program)
+    assert names(program) == common
+    for command in (name for name in common if not name.startswith("-")):
+        options = offered(program, command) - {it for it in common if it.startswith("-")}
+        assert names(f"{program} {command}") == options
 
 
 def keys_at(path):
@@ -72,21 +63,13 @@ def keys_at(path):
     return offer[1].split(", ") if offer else []
 
 
-@pytest.mark.parametrize(("path", "heading"), TABLES.items())
-def test_every_key_is_listed(path, heading):
-    meanings = {key: row[-1] for row in rows("configuration.md", heading) for key in code(row[0])}
-    assert sorted(meanings) == sorted(keys_at(path))
-
-    def unexplained(path, words):
-        for key in keys_at(path):
-            yield from [(*path, key)] if key not in words else unexplained((*path, key), words)
-
-    # A smaller mapping is described in its row, or on a page that the row links to.
-    for key, meaning in meanings.items():
-        if (*path, key) not in TABLES:
-            pages = [(DOCS / page).read_text() for page in re.findall(r"]\((\S+?\.md)", meaning)]
-            spans = [span for text in [meaning, *pages] for span in re.findall(r"`(.+?)`", text)]
-            assert list(unexplained((*path, key), re.findall(r"\w+", " ".join(spans)))) == []
+def test_every_key_is_listed():
+    paths = [()]
+    for path in paths:
+        keys = keys_at(path)
+        assert listed("configuration.md", " ".join(["keys", *path])) == keys, path
+        paths += [(*path, key) for key in keys]
+    assert ("networks", "bgp", "peers", "asn") in paths
 
 
 def examples(page):

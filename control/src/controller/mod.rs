@@ -61,7 +61,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             METRICS.leader.set(0);
             METRICS.queued_services.set(0);
             METRICS.unserved_services.set(0);
-            METRICS.networks.clear();
+            METRICS.clear_networks();
         }
     };
     let outcome = until_stopped(work, Ok(())).await;

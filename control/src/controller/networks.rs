@@ -85,11 +85,11 @@ impl Networks {
         for name in std::mem::take(&mut self.due) {
             let known = index.networks.get(&Name::new("", &name)).zip(self.coverage.get(&name));
             let Some((network, coverage)) = known else {
-                METRICS.networks.set(&name, None);
+                METRICS.set_network(&name, None);
                 continue;
             };
             let status = NetworkStatus::of(index, network, coverage, ledger, now);
-            METRICS.networks.set(&name, Some(&status));
+            METRICS.set_network(&name, Some(&status));
             let status = json!(status);
             if status != network.stored.status {
                 writes.push(Write::NetworkStatus(name, status));

@@ -16,7 +16,7 @@ pub struct Args {
     /// The configuration, or - for standard input
     #[arg(required_unless_present = "config")]
     file: Option<PathBuf>,
-    /// The same, named as for the other commands
+    /// Another way to give FILE
     #[arg(long, value_name = "FILE", conflicts_with = "file")]
     config: Option<PathBuf>,
     /// Print the configuration as it was understood, as JSON

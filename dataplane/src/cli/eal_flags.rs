@@ -17,7 +17,7 @@ pub struct EalFlags {
     /// The cores to use, as in 0-3,8. The first does the housekeeping and the others forward
     #[arg(short = 'l', value_name = "LIST", value_parser = core_list)]
     cores: Option<BTreeSet<u32>>,
-    /// The same as a hexadecimal mask
+    /// The cores of -l as a hexadecimal mask
     #[arg(short = 'c', value_name = "MASK", value_parser = core_mask, conflicts_with = "cores")]
     mask: Option<BTreeSet<u32>>,
     /// A PCI device for the next port
@@ -35,10 +35,10 @@ pub struct EalFlags {
     /// Megabytes for DPDK to take at once
     #[arg(short = 'm', value_name = "MB")]
     memory: Option<u32>,
-    /// The same for each NUMA node, as in 1024,0
+    /// Megabytes to take on each NUMA node, as in 1024,0
     #[arg(long, value_name = "MB,...")]
     socket_mem: Option<String>,
-    /// pa or va
+    /// How devices address memory: pa or va
     #[arg(long, value_name = "MODE")]
     iova_mode: Option<String>,
     // Scripts for testpmd have these, and sidelane always acts as they ask.

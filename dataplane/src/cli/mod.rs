@@ -66,9 +66,15 @@ enum Command {
     /// Send test traffic to a VIP, and report rate, loss, latency and the spread over backends
     Pktgen(pktgen::Args),
     /// Print the completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to complete for
+        shell: clap_complete::Shell,
+    },
     /// Write the man pages, one for each command, into a directory
-    Man { directory: std::path::PathBuf },
+    Man {
+        /// Where to write them
+        directory: std::path::PathBuf,
+    },
 }
 
 /// Why a command ended badly. `?` on any error gives `Failed`.

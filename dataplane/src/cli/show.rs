@@ -15,6 +15,7 @@ use super::remote::{Remote, Socket};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// What to print
     #[arg(ignore_case = true)]
     subject: Subject,
     /// Only what belongs to this network
@@ -30,18 +31,30 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Subject {
+    /// The version, the workers' cores, the state directory, and what became of the packets so far
     Status,
+    /// The configuration in force, as JSON
     Config,
+    /// Each port's link, driver, queues, RSS and counters
     Ports,
+    /// Each service's VIPs, ports, mode, ready backends and traffic
     Services,
+    /// Each backend's next hop, state, weight, share of new flows and traffic
     Backends,
+    /// Every tracked flow
     Connections,
+    /// What ARP and NDP have learnt
     #[value(alias = "neighbours")]
     Neighbors,
+    /// Which replica attracts each VIP and NAT address
     Owners,
+    /// BGP sessions, with their routes and their last error
     Bgp,
+    /// Dropped packets, by network and reason
     Drops,
+    /// How full each table is; `~` marks an estimate
     Tables,
+    /// The replicas with which flows are synced
     Peers,
 }
 

@@ -1,5 +1,5 @@
-//! The balancer's metrics, made at each scrape from what the socket shows. `docs/reference/metrics.md` is the
-//! reference.
+//! The balancer's metrics, made at each scrape from what the socket shows. `scripts/reference`
+//! makes the manual's table from the names, labels and help in this file.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +17,11 @@ const MOST_BACKENDS: usize = 4000;
 
 /// One family a line: its kind, name and help, and a row's value if that has one.
 macro_rules! families {
+    ($sheet:expr, { $($kind:ident $name:literal $help:literal: $value:expr),* $(,)? }) => {$(
+        if let Some(value) = Value::value($value) {
+            $sheet.$kind($name, $help, value);
+        }
+    )*};
     ($sheet:expr, $rows:expr, |$row:ident| $labels:expr, {
         $($kind:ident $name:literal $help:literal: $value:expr),* $(,)?
     }) => {$(
@@ -71,11 +76,7 @@ impl Exporter {
         self.answered = self.answered.max(status.totals.answered);
         (status.totals.forwarded, status.totals.answered) = (self.forwarded, self.answered);
         totals(&mut sheet, &status);
-        sheet.gauge(
-            "sidelane_ready",
-            "Whether /readyz passes",
-            dataplane.unready().is_empty().into(),
-        );
+        sheet.gauge("sidelane_ready", "1 if /readyz passes", dataplane.unready().is_empty().into());
         ports(&mut sheet, &dataplane.port_rows());
 
         presence(&mut sheet, dataplane.presence.owners(), &dataplane.presence.bgp.rows());
@@ -108,40 +109,32 @@ impl Exporter {
 
 fn totals(sheet: &mut Sheet, status: &Status) {
     let Status { totals, tables, .. } = status;
-    for (name, help, count) in [
-        ("sidelane_received_packets", "Packets that workers have handled", totals.received),
-        ("sidelane_forwarded_packets", "Packets sent on", totals.forwarded),
-        ("sidelane_answered_packets", "Packets that were replaced by an answer", totals.answered),
-        ("sidelane_generated_packets", "Frames sent unprompted", totals.generated),
-        ("sidelane_untracked_packets", "Packets sent by hash for want of room", totals.untracked),
-        ("sidelane_evicted_connections", "Entries that gave way to new flows", totals.evicted),
-        ("sidelane_config_changes", "Changes that have been accepted", tables.generation),
-    ] {
-        sheet.counter(name, help, count as f64);
-    }
-    sheet.gauge("sidelane_held_packets", "Packets that are waiting", totals.held as f64);
-    sheet.gauge(
-        "sidelane_huge_pages",
-        "Whether buffers are on huge pages",
-        status.huge_pages.into(),
-    );
+    families!(sheet, {
+        counter "sidelane_received_packets" "Packets received: the sum of those forwarded, answered, dropped and held": totals.received,
+        counter "sidelane_forwarded_packets" "Packets sent on to a backend, or back to a client": totals.forwarded,
+        counter "sidelane_answered_packets" "Packets answered with ARP, NDP, a ping's reply, a refusal or an error": totals.answered,
+        counter "sidelane_generated_packets" "Packets sent unprompted: solicitations, announcements, probes and extra fragments": totals.generated,
+        counter "sidelane_untracked_packets" "Packets sent by their hash alone, because the table had no room": totals.untracked,
+        counter "sidelane_evicted_connections" "Entries that gave way to new flows": totals.evicted,
+        counter "sidelane_config_changes" "Accepted changes to networks and services": tables.generation,
+        gauge "sidelane_held_packets" "Packets that are waiting, as for a next hop or a first fragment": totals.held,
+        gauge "sidelane_huge_pages" "1 if packet buffers are on huge pages": status.huge_pages,
+        gauge "sidelane_state_unsaved" "Tables, or the configuration, that found no room in the state directory":
+            status.state.as_ref().map(|state| state.unsaved.len()),
+    });
     families!(sheet, status.workers, |row| [("core", row.core.to_string())], {
         counters "sidelane_worker_packets" "Packets that the worker has handled": row.packets,
-        counters "sidelane_worker_busy_seconds" "The time in which it had packets": row.busy_seconds,
+        counters "sidelane_worker_busy_seconds" "Time spent on packets. Its rate is the worker's real load": row.busy_seconds,
     });
-    if let Some(state) = &status.state {
-        let help = "Tables, or the configuration, that found no room in the state directory";
-        sheet.gauge("sidelane_state_unsaved", help, state.unsaved.len() as f64);
-    }
 }
 
 fn ports(sheet: &mut Sheet, rows: &[PortRow]) {
     families!(sheet, rows, |row| [("port", row.name.clone())], {
-        gauges "sidelane_port_up" "Whether the link is up": row.link_up,
+        gauges "sidelane_port_up" "1 if the link is up": row.link_up,
         counters "sidelane_port_link_ups" "How often the link has come up": row.link_ups,
         counters "sidelane_port_receive_packets" "Frames received": row.rx_packets,
         counters "sidelane_port_receive_bytes" "Bytes received": row.rx_bytes,
-        counters "sidelane_port_receive_drops" "Frames that the device lost": row.rx_dropped,
+        counters "sidelane_port_receive_drops" "Frames that the device lost before a worker saw them": row.rx_dropped,
         counters "sidelane_port_transmit_packets" "Frames sent": row.tx_packets,
         counters "sidelane_port_transmit_bytes" "Bytes sent": row.tx_bytes,
         counters "sidelane_port_transmit_errors" "Frames that the device failed to send": row.tx_errors,
@@ -153,14 +146,14 @@ fn drops(sheet: &mut Sheet, rows: &[DropRow]) {
         [("network", row.network.clone().unwrap_or_default()), ("reason", row.reason.clone())]
     };
     families!(sheet, rows, |row| labels(row), {
-        counters "sidelane_dropped_packets" "Packets that went no further": row.packets,
+        counters "sidelane_dropped_packets" "Packets dropped. The network is empty for frames that belong to none": row.packets,
     });
 }
 
 fn tables(sheet: &mut Sheet, rows: &[TableRow]) {
     families!(sheet, rows, |row| [("table", row.name.clone())], {
         gauges "sidelane_table_entries" "Live entries, estimated from a sample": row.entries,
-        gauges "sidelane_table_capacity_entries" "The entries that it is sized for": row.capacity,
+        gauges "sidelane_table_capacity_entries" "The entries that the table is sized for": row.capacity,
     });
 }
 
@@ -181,32 +174,32 @@ fn presence(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
         *unowned += usize::from(row.owners.is_empty() && !is_routed);
     }
     families!(sheet, networks, |row| [("network", row.0.clone())], {
-        gauges "sidelane_held_addresses" "Addresses whose traffic this replica attracts": row.1.held,
-        gauges "sidelane_unowned_addresses" "Those for which it knows of no owner": row.1.unowned,
+        gauges "sidelane_held_addresses" "VIPs and NAT addresses that this replica owns or announces": row.1.held,
+        gauges "sidelane_unowned_addresses" "Addresses for which this replica knows of no owner. VIPs under BGP don't count": row.1.unowned,
     });
     let labels = |row: &BgpRow| [("network", row.network.clone()), ("peer", row.peer.to_string())];
     families!(sheet, sessions, |row| labels(row), {
-        gauges "sidelane_bgp_session_up" "Whether the session is established": row.is_established(),
-        gauges "sidelane_bgp_routes" "The addresses that it announces": row.routes,
+        gauges "sidelane_bgp_session_up" "1 if the session is established": row.is_established(),
+        gauges "sidelane_bgp_routes" "The addresses that the session announces": row.routes,
     });
 }
 
 fn sync(sheet: &mut Sheet, status: &SyncStatus, mut peers: Vec<PeerRow>) {
     families!(sheet, [status], |row| [], {
-        gauges "sidelane_sync_waiting_records" "Peers' records that name what isn't here": row.waiting,
+        gauges "sidelane_sync_waiting_records" "Peers' records that name a service or backend which this replica lacks": row.waiting,
         counters "sidelane_sync_refused_records" "Peers' records that found no room": row.refused,
-        counters "sidelane_sync_conflicts" "Flows that replicas had on different backends": row.conflicts,
-        counters "sidelane_sync_repairs" "Snapshots sent because a peer's digest stayed different": row.repairs,
+        counters "sidelane_sync_conflicts" "Flows that two replicas had on different backends": row.conflicts,
+        counters "sidelane_sync_repairs" "Snapshots sent because a peer's digest of flows stayed different": row.repairs,
     });
     peers.retain(|peer| peer.state != "self");
     families!(sheet, peers, |row| [("peer", row.address.clone())], {
-        gauges "sidelane_peer_synced" "Whether flows are being shared with it": row.state == "synced",
-        gauges "sidelane_peer_same_services" "Whether it sends new flows where this replica does":
+        gauges "sidelane_peer_synced" "1 if flows are being shared with the peer": row.state == "synced",
+        gauges "sidelane_peer_same_services" "1 if the peer would send new flows where this replica does":
             row.digests.as_ref().map(|theirs| theirs.services == status.digests.services),
-        gauges "sidelane_peer_lag_seconds" "The time for a change to be acknowledged": row.lag_seconds,
-        counters "sidelane_peer_sent_records" "Records sent to it": row.sent,
-        counters "sidelane_peer_received_records" "Records that came from it": row.received,
-        counters "sidelane_peer_gaps" "How often its queue ran over": row.gaps,
+        gauges "sidelane_peer_lag_seconds" "The time that the peer takes to apply and acknowledge a change": row.lag_seconds,
+        counters "sidelane_peer_sent_records" "Records sent to the peer": row.sent,
+        counters "sidelane_peer_received_records" "Records received from the peer": row.received,
+        counters "sidelane_peer_gaps" "How often the peer's queue ran over, so that it was sent a snapshot": row.gaps,
     });
 }
 
@@ -216,12 +209,12 @@ fn services(sheet: &mut Sheet, rows: &[ServiceRow]) {
     let labels =
         |row: &ServiceRow| [("network", row.network.clone()), ("service_name", row.name.clone())];
     families!(sheet, rows, |row| labels(row), {
-        counters "sidelane_service_packets" "Packets sent to its backends": row.packets,
-        counters "sidelane_service_bytes" "IP bytes sent to its backends": row.bytes,
-        gauges "sidelane_service_backends" "Its backends, in any state": row.backends,
-        gauges "sidelane_service_ready_backends" "Those that are ready and not taken out": row.ready,
-        gauges "sidelane_service_failing_backends" "Those that fail the health check": row.failing,
-        gauges "sidelane_service_fails_open" "Whether all fail it, so that all are used": row.fails_open,
+        counters "sidelane_service_packets" "Packets sent to the service's backends, past and present": row.packets,
+        counters "sidelane_service_bytes" "IP bytes sent to the service's backends": row.bytes,
+        gauges "sidelane_service_backends" "Backends in any state": row.backends,
+        gauges "sidelane_service_ready_backends" "Backends that are ready, and that no health check has taken out": row.ready,
+        gauges "sidelane_service_failing_backends" "Backends that fail the health check": row.failing,
+        gauges "sidelane_service_fails_open" "1 if all backends fail the health check, so that all are used": row.fails_open,
     });
 }
 
@@ -229,10 +222,10 @@ fn backends(sheet: &mut Sheet, rows: &[BackendRow]) {
     let labels =
         |row: &BackendRow| [("service_name", row.service.clone()), ("backend", row.name.clone())];
     families!(sheet, rows, |row| labels(row), {
-        counters "sidelane_backend_packets" "Packets sent to it": row.packets,
-        counters "sidelane_backend_bytes" "IP bytes sent to it": row.bytes,
-        gauges "sidelane_backend_share_ratio" "Its part of its service's new flows": row.share,
-        gauges "sidelane_backend_failing" "Whether it fails its health check":
+        counters "sidelane_backend_packets" "Packets sent to the backend": row.packets,
+        counters "sidelane_backend_bytes" "IP bytes sent to the backend": row.bytes,
+        gauges "sidelane_backend_share_ratio" "The backend's share of its service's new flows": row.share,
+        gauges "sidelane_backend_failing" "1 if the backend fails its health check; absent without a check":
             row.health.as_ref().map(|health| health.state == Health::Failing),
     });
 }

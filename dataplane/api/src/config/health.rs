@@ -9,15 +9,20 @@ use super::{ProbeProtocol, Protocol, ServicePort, Span};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HealthCheck {
+    /// The kind of probe: `arp` (NDP for IPv6), `ping`, `tcp` or `sctp`.
     pub protocol: ProbeProtocol,
-    /// The port at the backend. By default, the target of [`Self::default_port`].
+    /// The port at the backend. `target_port` is not applied to it. Default: where the service's
+    /// first port of that protocol leads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
+    /// The time between probes, from `50ms` to `1h`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub interval: Option<Span>,
+    /// How long to wait for an answer, from `20ms` to the interval. Default: the interval, but at
+    /// most `2s`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Span>,
-    /// The most that is added, at random, to each interval.
+    /// The most that is added, at random, to each interval. Default: a tenth of the interval.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub jitter: Option<Span>,
     /// The answers in a row after which a failing backend passes.
@@ -26,7 +31,7 @@ pub struct HealthCheck {
     /// The failures in a row after which a backend fails.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fall: Option<u8>,
-    /// With fewer backends that pass, BGP withdraws the service's VIPs.
+    /// If fewer backends than this pass, BGP withdraws the service's VIPs. With 0 it never does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_ready: Option<u32>,
 }

@@ -1,4 +1,7 @@
 //! The configuration model. Its field names are the keys of the configuration file.
+//!
+//! `scripts/reference` makes the manual's tables of keys from the fields' comments. A comment ends
+//! in "Default: ..." unless serde, or an accessor of the field's name, gives a plain value.
 
 mod bgp;
 mod health;
@@ -23,29 +26,41 @@ pub type Topology = BTreeMap<String, String>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The file's format. Only 1 exists. Default: 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<u32>,
+    /// Seeds the hash that picks backends. Give every replica the same seed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hash_seed: Option<u64>,
+    /// The CPUs that forward packets, with one worker on each. Default: chosen from the CPUs that
+    /// the process may use.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cores: Vec<u32>,
+    /// How many flows the connection table must hold, from 1 to 1,000,000,000.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub connections: Option<u64>,
-    /// Whether idle workers keep polling instead of backing off.
+    /// Whether idle workers keep polling instead of backing off. Default: `false`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spin: Option<bool>,
-    /// Whether packet buffers must (true) or must not (false) be on huge pages.
+    /// `true` insists on huge pages for packet buffers, and `false` does without them. Default:
+    /// used if there are enough.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub huge_pages: Option<bool>,
+    /// Labels that say where this balancer stands, such as `{zone: west}`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub topology: Topology,
+    /// More arguments for DPDK's EAL.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub eal: Vec<String>,
+    /// Copies flows to and from other replicas.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sync: Option<FlowSync>,
+    /// The devices to forward on. `run` needs at least one; `replay` and `explain` open none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<Port>,
+    /// The links on those ports, at most 4,000.
     pub networks: Vec<Network>,
+    /// What to balance, and over which backends.
     pub services: Vec<Service>,
 }
 
@@ -62,26 +77,35 @@ impl Config {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FlowSync {
+    /// The TCP address and port to listen on. It is the kernel's address, not a DPDK port's. `[::]`
+    /// includes IPv4.
     pub listen: SocketAddr,
+    /// Up to 256 addresses or names of replicas. A peer without a port has that of `listen`. The
+    /// list may include this replica.
     #[serde(default)]
     pub peers: Vec<String>,
+    /// A file of at least 16 bytes that all replicas share. A relative path starts at the
+    /// configuration's directory. `run` reads it at start; `check` does not.
     pub secret_file: PathBuf,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Port {
+    /// The name by which networks refer to the port.
     pub name: String,
-    /// A PCI address, a kernel interface or a DPDK vdev string.
+    /// A PCI address, a kernel interface or a DPDK vdev string. A `$NAME` at its start stands for
+    /// that environment variable, such as a device plugin's `$PCIDEVICE_INTEL_COM_N2`.
     pub device: String,
-    /// The largest MTU that the port is set up for, where a network added later needs more than
-    /// those at start.
+    /// From 576 to 9216, and fixed at start. Set it if you will add a network with a larger MTU
+    /// later. Default: a kernel interface's own, else the largest of 1500 and its networks'.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mtu: Option<u16>,
-    /// Whether workers always (true) or never (false) spread the port's flows among themselves.
+    /// Whether workers spread the port's flows among themselves. Default: only if the device can't.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub software_rss: Option<bool>,
-    /// The kernel interface whose frames the kernel relays to `device`. The link follows it.
+    /// A kernel interface whose frames the kernel relays to `device`. The port's link is down when
+    /// either one's is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub relayed_from: Option<String>,
 }
@@ -89,30 +113,45 @@ pub struct Port {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Network {
+    /// The name by which services refer to the network.
     pub name: String,
+    /// The port that the network is on. Default: the only port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<String>,
+    /// The tag as sidelane sees it, from 1 to 4094. Leave it out if a virtual function strips the
+    /// tag. Default: untagged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vlan: Option<u16>,
+    /// How traffic for the VIPs is attracted. `arp` answers and announces them by ARP and NDP,
+    /// `bgp` announces them to routers, and `none` does neither.
     #[serde(default)]
     pub announce: Announce,
+    /// The sessions for `announce: bgp`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bgp: Option<Bgp>,
+    /// The source of every frame. Default: the port's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mac: Option<Mac>,
+    /// From 576 to 9216. IPv6 needs at least 1280.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mtu: Option<u16>,
+    /// The balancer's own addresses, with prefix lengths. They are the source of ARP, tunnels and
+    /// NAT.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<IpNet>,
+    /// More source addresses for `full-nat`, at most 256 of each family.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nat_addresses: Vec<IpAddr>,
+    /// The ways to backends and clients outside the subnets of `addresses`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<Route>,
+    /// Static neighbours. All others are resolved by ARP and NDP.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub neighbors: Vec<Neighbor>,
+    /// Where clients stand, for the services' `locality`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clients: Vec<ClientPlace>,
-    /// Labels that count before the balancer's own `topology`, which an agent can't set.
+    /// Labels that replace the balancer's own on this network.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub topology: Topology,
 }
@@ -126,8 +165,9 @@ impl Network {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
+    /// The destination prefix.
     pub to: IpNet,
-    /// Without a gateway the prefix is on the link.
+    /// The gateway. Default: the prefix is on the link.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub via: Option<IpAddr>,
 }
@@ -135,53 +175,77 @@ pub struct Route {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Neighbor {
+    /// The neighbour's IP address.
     pub address: IpAddr,
+    /// Its MAC.
     pub mac: Mac,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClientPlace {
+    /// The clients' addresses.
     pub prefix: IpNet,
+    /// Their labels. A client has each label from the longest prefix that gives it.
     pub topology: Topology,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Service {
-    /// Unique among all services, on whichever network.
+    /// Unique among the services of all networks.
     pub name: String,
+    /// The network of its VIPs and backends. Default: the only network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<String>,
+    /// The IPv4 and IPv6 addresses that clients connect to. Services may share a VIP on different
+    /// ports.
     pub vips: Vec<IpAddr>,
-    /// Those of `vips` that BGP leaves out. They are served all the same.
+    /// Those of `vips` that are served, but not announced by BGP.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unannounced: Vec<IpAddr>,
+    /// The protocols and ports that it serves.
     pub ports: Vec<ServicePort>,
+    /// How packets reach a backend.
     #[serde(default)]
     pub mode: Mode,
+    /// What picks the backend: the client's address and both ports (`flow`), the address alone
+    /// (`source`), or the ports alone (`ports`).
     #[serde(default)]
     pub hash: HashInput,
+    /// Whether flows are remembered. With `false`, each packet goes by its hash alone. NAT and
+    /// multi-homing need tracking.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tracking: Option<bool>,
+    /// Whether to drop an SCTP path probe of an unknown association, instead of guessing its
+    /// backend. Needs an SCTP port. Default: `true` in an `association_group`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub multihoming: Option<bool>,
+    /// A name shared by services, on any networks, that are paths of the same SCTP associations.
+    /// They must all use the same NAT mode, or none may use NAT.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub association_group: Option<String>,
+    /// How long an open flow may be silent, from `1s` to `5d`. Default: depends on the protocol.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_timeout: Option<Span>,
     /// The UDP port on which backends take GUE.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gue_port: Option<u16>,
+    /// How long a client's address stays with one backend, from `1s` to `5d`. Needs `tracking`.
+    /// Default: off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub affinity: Option<Span>,
-    /// Rules, which a new flow tries in order.
+    /// Up to 8 rules that send a client to backends near it. A new flow tries them in order.
     #[serde(default, with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub locality: Vec<Locality>,
+    /// Up to 256 groups of backends. New flows are shared between the groups by weight, however
+    /// many backends each has.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<Group>,
+    /// Probes the backends, and takes out those that fail.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health_check: Option<HealthCheck>,
+    /// At most 65,535. Without any, clients are refused.
     #[serde(default)]
     pub backends: Vec<Backend>,
 }
@@ -223,8 +287,11 @@ impl Service {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ServicePort {
+    /// The transport protocol.
     pub protocol: Protocol,
+    /// A number, a range like `5000-5999`, or `any`.
     pub port: PortRange,
+    /// The port at the backend. Needs a NAT mode. Default: unchanged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_port: Option<u16>,
 }
@@ -232,16 +299,23 @@ pub struct ServicePort {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Locality {
+    /// `require` sends a client only to backends that have its value of `key`, and refuses it if
+    /// there are none. `prefer` falls back to the next rule, and in the end to all backends.
     pub policy: LocalityPolicy,
+    /// The label to compare.
     pub key: String,
+    /// Where a client without that label stands: `nowhere`, so that no backend is local to it, or
+    /// `here`, with the balancer.
     #[serde(default)]
     pub unknown: UnknownClient,
+    /// Whether a UDP flow moves when a local backend appears.
     #[serde(default)]
     pub rehome: bool,
-    /// Those of the service's VIPs at which the rule holds. An empty list means all.
+    /// The service's VIPs at which the rule holds. Default: all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub vips: Vec<IpAddr>,
-    /// Whether the rule holds only for clients of unknown place.
+    /// Whether the rule holds only for clients without the label. Needs `unknown: here`. With
+    /// `require`, a replica that has no ready local backend leaves those VIPs to the others.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub external: bool,
 }
@@ -268,7 +342,10 @@ impl fmt::Display for Locality {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Group {
+    /// The name by which backends refer to the group.
     pub name: String,
+    /// The group's share of new flows. With 0 it keeps its flows and gets no new ones. A group
+    /// without a ready backend yields its share to the others. Default: 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weight: Option<u16>,
 }
@@ -276,20 +353,32 @@ pub struct Group {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Backend {
+    /// The backend's identity in the hash, unique in the service. Default: its first address, else
+    /// its MAC.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// NAT, and `dsr` without `mac`, need an address in each family of the VIPs. A tunnel takes any
+    /// family in which the network has an address.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<IpAddr>,
+    /// The next hop's MAC. In `dsr` it is all that a backend needs. Default: resolved by ARP or
+    /// NDP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mac: Option<Mac>,
+    /// Its share of new flows, from 0 to 65,535. With 0 it keeps its flows and gets no new ones.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<u16>,
+    /// One of the service's `groups`, and required if there are any. `weight` then counts within
+    /// the group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
-    /// This backend's own target port for each of the service's ports.
+    /// This backend's own target for a port of the service, like `{80: 8081}`. Needs a NAT mode.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub target_ports: BTreeMap<u16, u16>,
+    /// `ready` or `draining`. A backend that drains keeps its flows, and gets new ones only if no
+    /// backend is ready.
     pub state: BackendState,
+    /// Labels that say where it stands.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub topology: Topology,
 }
