@@ -1,5 +1,6 @@
 """Writes these tests' inputs into the directory given, as the first corpus of the fuzz targets."""
 
+import ipaddress
 import struct
 import sys
 from pathlib import Path
@@ -10,8 +11,14 @@ from offline.scene import MODES, backend_address, backend_mac, ethernet
 from offline.test_neighbors import is_at, who_has
 from offline.test_oddities import decorated
 
-# The bits of a step's control byte, as in fuzz/fuzz_targets/engine.rs.
+# The bits of a step's control byte, as in fuzz/src.
 TWO_SECONDS, CHANGE, MIRROR, BATCH = 11, 0x20, 0x40, 0x80
+A_MOMENT = 7
+RELEASED_SYNC = Path(__file__).parents[2] / "dataplane/engine/tests/engine/replicas/flow-sync-1.txt"
+
+
+def steps(frames):
+    return b"".join(struct.pack("!BH", control, len(frame)) + frame for control, frame in frames)
 
 
 def stories(each):
@@ -39,19 +46,56 @@ def stories(each):
 
 def engine_seeds():
     for story in (story for each in flows() for story in stories(each)):
-        frames = [(control, ethernet(packet)) for control, packet in story]
-        steps = b"".join(struct.pack("!BH", control, len(f)) + f for control, f in frames)
-        yield from (bytes([mode]) + steps for mode in range(len(MODES)))
+        series = steps((control, ethernet(packet)) for control, packet in story)
+        yield from (bytes([mode]) + series for mode in range(len(MODES)))
+
+
+def sync_seeds():
+    """Each message that a release has sent, after its hello and twice, so that damage conflicts."""
+    lines = RELEASED_SYNC.read_text().splitlines()
+    hello, want, *rest = (bytes.fromhex(line)[4:] for line in lines if " " not in line)
+    affinity = b"\2\1\7vlan0-0\0\0\x08backend0\0\1" + bytes([0, 3, 0, 9, 7, 0, 10, 2, 0, 1])
+    for message in [*rest, affinity]:
+        start = [(0, hello), (0, want), (A_MOMENT, message)]
+        yield steps([*start, (A_MOMENT, message), (TWO_SECONDS, want), (A_MOMENT, message)])
+        yield steps([*start, (CHANGE, message), (CHANGE, want), (TWO_SECONDS, message)])
+
+
+def heartbeat(sequence, rank, flags):
+    """A bid for each address of the target's replica."""
+
+    def address(text):
+        parsed = ipaddress.ip_address(text)
+        return bytes([parsed.version]) + parsed.packed
+
+    addresses = [*map(address, ["192.0.2.10", "192.0.2.20", "192.0.2.21", "2001:db8::10"])]
+    header = b"SDLN\1\0" + struct.pack("!6sQQ", b"\2\0\0\0\0\2", 7, sequence) + b"\4peer"
+    bids = b"".join(each + bytes([rank, flags, 0]) for each in addresses)
+    return header + addresses[0] + addresses[-1] + struct.pack("!H", len(addresses)) + bids
+
+
+def heartbeat_seeds():
+    for rank in (0, 2, 255):
+        for flags in range(8):
+            yield steps(
+                (A_MOMENT, heartbeat(number, rank, flags * (number > 2))) for number in range(6)
+            )
 
 
 def main(corpus):
     configs = [*test_configuration.ALIKE.values(), *(row[0] for row in test_configuration.REFUSED)]
-    targets = {"config": configs, "capture": test_replay.FORMATS.values(), "engine": engine_seeds()}
+    targets = {
+        "config": configs,
+        "capture": test_replay.FORMATS.values(),
+        "engine": engine_seeds(),
+        "heartbeat": heartbeat_seeds(),
+        "sync": sync_seeds(),
+    }
     for target, seeds in targets.items():
         (corpus / target).mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds):
             content = seed.encode() if isinstance(seed, str) else seed
-            (corpus / target / f"seed-{number}").write_bytes(content)
+            (corpus / target / f"seed-{number:04}").write_bytes(content)
 
 
 if __name__ == "__main__":

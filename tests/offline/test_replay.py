@@ -105,10 +105,11 @@ FORMATS = {
     "cooked v2": capture(cooked_v2, 276),
     "raw ip": capture(bytes, 101),
     "bsd loopback": capture(lambda packet: b"\2\0\0\0" + packet, 0),
-    "gzip": gzip.compress(PLAIN),
-    "gzip in two members": gzip.compress(PLAIN[:100]) + gzip.compress(PLAIN[100:]),
+    "gzip": gzip.compress(PLAIN, mtime=0),
+    "gzip in two members": gzip.compress(PLAIN[:100], mtime=0)
+    + gzip.compress(PLAIN[100:], mtime=0),
     "pcapng": PCAPNG,
-    "gzipped pcapng": gzip.compress(PCAPNG),
+    "gzipped pcapng": gzip.compress(PCAPNG, mtime=0),
     "pcapng of several sections and interfaces": section("<", [(1, ethernet)], TIMED[:3])
     + section(">", [(113, cooked), (101, bytes), (1, ethernet)], TIMED[3:]),
 }

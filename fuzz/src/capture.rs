@@ -1,16 +1,14 @@
 //! Any file is read to its end or to an error, in frames of bounded size.
 
-#![no_main]
-
 // The reader belongs to the `sidelane` binary, which would bring DPDK with it.
-#[path = "../../dataplane/src/replay/capture.rs"]
-mod capture;
 #[path = "../../dataplane/src/replay/link.rs"]
 mod link;
+#[path = "../../dataplane/src/replay/capture.rs"]
+mod reader;
 
-use capture::{Capture, LARGEST_FRAME};
+use reader::{Capture, LARGEST_FRAME};
 
-libfuzzer_sys::fuzz_target!(|content: &[u8]| {
+pub fn run(content: &[u8]) {
     let Ok(mut capture) = Capture::open(content) else { return };
     while let Ok(Some(record)) = capture.next_record() {
         let frame = record.frame.unwrap_or_default();
@@ -18,4 +16,4 @@ libfuzzer_sys::fuzz_target!(|content: &[u8]| {
         assert!(u32::try_from(record.time.as_secs()).is_ok());
         assert!(!link::has_headers(&frame) || frame.len() >= 14 + 14);
     }
-});
+}

@@ -1,11 +1,9 @@
 //! Any file is refused with a remedy, or else the engine takes it and it reads back the same.
 
-#![no_main]
-
 use sidelane_api::load;
 use sidelane_engine::{Attachment, Balancer, Settings, Time};
 
-libfuzzer_sys::fuzz_target!(|content: &[u8]| {
+pub fn run(content: &[u8]) {
     let config = match load::bytes("input", content) {
         Ok(config) => config,
         Err(error) => {
@@ -25,4 +23,4 @@ libfuzzer_sys::fuzz_target!(|content: &[u8]| {
     let mut balancer =
         Balancer::new(Settings { hash_seed: 0, connections: 1, attachment }).unwrap();
     balancer.replace(config.networks, config.services, Time::from_millis(0)).unwrap();
-});
+}

@@ -1,13 +1,12 @@
 //! No series of frames, waits and changes makes the engine panic or lose count of a packet.
 //!
-//! The input is a byte that picks the service, then steps. A step is a byte of control, a length
-//! of two bytes, and a frame.
-
-#![no_main]
+//! The input is a byte that picks the service, then [`steps`].
 
 use sidelane_api::config::{BackendState, Config, Mode};
 use sidelane_api::load;
 use sidelane_engine::{Attachment, BURST, Balancer, HeapPacket, HeapPool, Settings, Time, Worker};
+
+use crate::steps::steps;
 
 // The bits of the first byte.
 const MODE: u8 = 0x07;
@@ -19,8 +18,6 @@ const ONE_FAMILY: u8 = 0x20;
 const OVER_IPV4: u8 = 0x80;
 
 // The bits of a step's control.
-/// The logarithm of the milliseconds to wait.
-const WAIT: u8 = 0x1f;
 /// Go on to the next set of backends.
 const CHANGE: u8 = 0x20;
 /// Answer what the engine sends. Replies under NAT are too hard to hit on by chance.
@@ -114,22 +111,18 @@ impl Bench {
     }
 }
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((&choice, mut steps)) = input.split_first() else { return };
+pub fn run(input: &[u8]) {
+    let Some((&choice, input)) = input.split_first() else { return };
     let attachment = Attachment::Replay { untagged: None };
     let mut balancer =
         Balancer::new(Settings { hash_seed: 0, connections: 8, attachment }).unwrap();
-    let (mut stage, mut millis) = (0, 0);
+    let mut stage = 0;
     let Config { networks, services, .. } = config(choice, stage);
     balancer.replace(networks, services, Time::from_millis(0)).unwrap();
     let (worker, burst) = (balancer.worker(), Vec::with_capacity(4 * BURST));
     let mut bench = Bench { balancer, worker, burst, received: 0, sent: 0 };
 
-    while let &[control, high, low, ref rest @ ..] = steps {
-        let frame;
-        (frame, steps) = rest.split_at(rest.len().min(u16::from_be_bytes([high, low]).into()));
-        millis += (1 << (control & WAIT)) - 1;
-        let now = Time::from_millis(millis);
+    for (control, now, frame) in steps(input) {
         if control & CHANGE != 0 {
             stage += 1;
             let Config { networks, services, .. } = config(choice, stage);
@@ -148,4 +141,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     bench.worker.abandon_held();
     bench.check();
     assert_eq!(bench.balancer.totals().held, 0);
-});
+}
