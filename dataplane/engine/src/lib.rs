@@ -26,13 +26,13 @@ mod time;
 mod wire;
 mod worker;
 
-pub use balancer::{Attachment, Balancer, Error, PortInfo, Settings};
-pub use compile::{Author, Draft, Drains, InForce, Room};
+pub use balancer::{Balancer, Configurator, Settings};
+pub use compile::{Attachment, Author, Change, Drains, Error, FreeMemory, PortInfo, RunningConfig};
 pub use drop_reason::DropReason;
 pub use health::HealthNews;
 pub use inspect::{Cursor, Flush};
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
-pub use persist::{NeededTable, Saved, Store};
+pub use persist::{NeededTable, Saved, StateStore};
 pub use snapshot::rcu;
 pub use time::Time;
 pub use wire::{offload, spread};

@@ -21,9 +21,7 @@ const SLICE: usize = 1024;
 
 pub struct Sweeper {
     is_live: bool,
-    /// The tables that any service has needed so far.
-    pub kinds: Vec<RecordKind>,
-    /// Those that had spilled keys when the last round ended.
+    /// The tables that had spilled keys when the last round ended.
     spilled: Vec<RecordKind>,
     /// When this round started, and the oldest generation that was in use then.
     round: Option<(Time, u64)>,
@@ -34,8 +32,7 @@ pub struct Sweeper {
 
 impl Sweeper {
     pub fn new(is_live: bool) -> Self {
-        let (kinds, spilled) = Default::default();
-        Self { is_live, kinds, spilled, round: None, done: 0, ticked: None }
+        Self { is_live, spilled: Vec::new(), round: None, done: 0, ticked: None }
     }
 
     fn period(&self, cx: &Context) -> Duration {
@@ -49,22 +46,27 @@ impl Sweeper {
 
     /// Sweeps what is due. At the end of a round it returns a generation: no entry names an id
     /// that was retired up to then.
-    pub fn tick(&mut self, cx: &Context, oldest_generation: u64) -> Option<u64> {
+    pub fn tick(
+        &mut self,
+        cx: &Context,
+        kinds: &[RecordKind],
+        oldest_generation: u64,
+    ) -> Option<u64> {
         let period = self.period(cx);
         let gap = cx.now.since(self.ticked.replace(cx.now).unwrap_or(cx.now));
         if gap >= if self.is_live { LEISURELY_PERIOD } else { period } {
-            self.sweep_after(cx, gap);
+            Self::sweep_after(cx, kinds, gap);
         }
 
         let (started, generation) = *self.round.get_or_insert((cx.now, oldest_generation));
         let (elapsed, period) = (u128::from(cx.now.millis_since(started)), period.as_millis());
-        let total: usize = self.kinds.iter().map(|&kind| cx.records.table(kind).buckets()).sum();
+        let total: usize = kinds.iter().map(|&kind| cx.records.table(kind).buckets()).sum();
         let due = (total as u128 * elapsed.min(period) / period) as usize;
         let slice = self.done..due.clamp(self.done, self.done + SLICE.max(total / SLICE));
         self.done = slice.end;
 
         let mut first = 0;
-        for &kind in self.kinds.iter().filter(|_| !slice.is_empty()) {
+        for &kind in kinds.iter().filter(|_| !slice.is_empty()) {
             let table = cx.records.table(kind);
             let within = |bucket: usize| bucket.saturating_sub(first).min(table.buckets());
             let buckets = within(slice.start)..within(slice.end);
@@ -75,7 +77,7 @@ impl Sweeper {
             first += table.buckets();
         }
         (self.done == total && elapsed >= period).then(|| {
-            self.spilled.clone_from(&self.kinds);
+            self.spilled = kinds.to_vec();
             self.spilled.retain(|&kind| cx.records.table(kind).age_marks());
             (self.round, self.done) = (None, 0);
             generation
@@ -84,13 +86,13 @@ impl Sweeper {
 
     /// Sweeps everything at once, since the clock has leapt. After a leap beyond every timeout the
     /// stamps may have wrapped, and say nothing.
-    fn sweep_after(&self, cx: &Context, gap: Duration) {
+    fn sweep_after(cx: &Context, kinds: &[RecordKind], gap: Duration) {
         let are_all_dead = gap.as_secs() > LONGEST_TIMEOUT.into();
         // Fragments hold nobody's room.
         let can_wait = |kind: &RecordKind| {
             matches!(kind, RecordKind::Fragments(_)) && gap < 4 * LEISURELY_PERIOD
         };
-        for &kind in self.kinds.iter().filter(|kind| !can_wait(kind)) {
+        for &kind in kinds.iter().filter(|kind| !can_wait(kind)) {
             let buckets = 0..cx.records.table(kind).buckets();
             sweep(cx, kind, buckets, |meta| are_all_dead || is_dead(cx, kind, meta));
         }

@@ -99,8 +99,6 @@ async fn run(args: Args) -> Result<(), Failure> {
             "no flow will survive a restart: {cause:#}; or give --state-dir or --no-state"
         );
     }
-    // The tables last as long as the process: to take them apart would only delay its exit.
-    std::mem::forget(runtime.dataplane.clone());
     crate::bgp::spawn(runtime.dataplane.presence.bgp.clone(), &args.socket)?;
     let reload = async {
         while hangup.recv().await.is_some() {
@@ -108,8 +106,8 @@ async fn run(args: Args) -> Result<(), Failure> {
                 tracing::warn!("there is no --config to read again");
                 continue;
             };
-            let (compiler, flags) = (&runtime.dataplane.compiler, args.eal.clone());
-            compiler.run(move |dataplane| dataplane.reload(&path, |it| flags.amend(it))).await;
+            let (changes, flags) = (&runtime.dataplane.changes, args.eal.clone());
+            changes.run(move |manager| manager.reload(&path, |it| flags.amend(it))).await;
         }
     };
     let life = async {

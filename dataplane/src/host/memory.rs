@@ -4,19 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use sidelane_engine::Room;
+use sidelane_engine::FreeMemory;
 
 use super::sysfs::{cgroups, number};
 
 /// Left for answers, housekeeping and the errors of estimates.
 const SPARE: u64 = 32 << 20;
 
-pub fn room() -> Room {
+pub fn room() -> FreeMemory {
     static CGROUPS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| cgroups(Path::new("/"), "memory"));
     room_under(Path::new("/proc"), &CGROUPS)
 }
 
-fn room_under(proc: &Path, cgroups: &[PathBuf]) -> Room {
+fn room_under(proc: &Path, cgroups: &[PathBuf]) -> FreeMemory {
     let read = |file| fs::read_to_string(proc.join(file)).unwrap_or_default();
     let on_host = field(&read("meminfo"), "MemAvailable:").map(|kibibytes| kibibytes << 10);
     let memory = cgroups.iter().filter_map(|cgroup| left_in(cgroup)).chain(on_host).min();
@@ -29,7 +29,7 @@ fn room_under(proc: &Path, cgroups: &[PathBuf]) -> Room {
     let address_space = kinds.into_iter().filter_map(left).min();
     // However little there is, a small change gets some of it.
     let usable = |free: Option<u64>| free.map_or(u64::MAX, |free| free - SPARE.min(free / 2));
-    Room { memory: usable(memory), address_space: usable(address_space) }
+    FreeMemory { memory: usable(memory), address_space: usable(address_space) }
 }
 
 /// Cached files count as free, since the kernel drops them before it kills.

@@ -1,17 +1,14 @@
 //! Changes to a running balancer, whether they come by signal or through the socket.
-//!
-//! All of this is for the [compiler's thread](super::compiler).
 
-use std::sync::atomic::Ordering::Relaxed;
-
+use parking_lot::MutexGuard;
 use sidelane_api::config::{Config, Network, Service};
 use sidelane_api::difference;
 use sidelane_api::key;
 use sidelane_api::messages::{Applied, ClientChanges, Preview, ServiceChanges};
 use sidelane_api::validate::Problem;
-use sidelane_engine::{Author, Draft, Error, Room};
+use sidelane_engine::{Author, Change, Error, FreeMemory};
 
-use super::{Dataplane, replication, revisions};
+use super::{ConfigManager, Dataplane, replication, revisions};
 use crate::host::memory;
 use crate::ports::{Facts, Filters, is_on};
 
@@ -27,90 +24,97 @@ pub enum Omitted {
     IsDefault,
 }
 
-impl Dataplane {
+impl ConfigManager {
     /// Replaces the networks and services, all or nothing.
-    pub fn apply(&self, config: Config, author: Author) -> Result<Applied, Error> {
+    pub fn apply(&mut self, config: Config, author: Author) -> Result<Applied, Error> {
         self.check_settings(&config, Omitted::Keeps)?;
         let revision = (author != Author::Agent).then(|| revisions::of(&config, None));
         let applied = self.replace(config, author, memory::room())?;
-        self.departs_from_file.store(true, Relaxed);
-        revision.into_iter().for_each(|revision| self.revisions.note(revision));
+        self.departs_from_file = true;
+        revision.into_iter().for_each(|revision| self.dataplane.revisions.note(revision));
         Ok(applied)
     }
 
     /// What [`Self::apply`] would change.
     pub fn preview(&self, mut config: Config, author: Author) -> Result<Preview, Error> {
         self.check_settings(&config, Omitted::Keeps)?;
-        let preview = |draft: &mut Draft| {
-            let drains_kept = draft.preview(&config.networks, &mut config.services, author)?;
-            let mut differences = self.other_peers(config.sync.as_ref());
-            differences.extend(difference::of_networks(&draft.base.networks(), &config.networks));
-            differences
-                .extend(difference::of_services(draft.base.services(), config.services.iter()));
-            Ok(Preview { differences, drains_kept })
-        };
-        Ok(self.with_draft(preview)?.0)
+        let drains_kept =
+            self.configurator.preview(&config.networks, &mut config.services, author)?;
+        let running = self.dataplane.running_config();
+        let mut differences = self.dataplane.other_peers(config.sync.as_ref());
+        differences.extend(difference::of_networks(&running.networks(), &config.networks));
+        differences.extend(difference::of_services(running.services(), config.services.iter()));
+        Ok(Preview { differences, drains_kept })
     }
 
-    pub fn change(&self, changes: ServiceChanges, author: Author) -> Result<Applied, Error> {
-        let (vips_stay, applied) = self.with_draft(|draft| {
-            let keeps_its_vips = |new: &Service| {
-                let old = draft.base.service(&new.name);
-                old.is_some_and(|old| (&old.network, &old.vips) == (&new.network, &new.vips))
-            };
-            let vips_stay = changes.delete.is_empty() && changes.put.iter().all(keeps_its_vips);
-            draft.room = memory::room();
-            draft.change(changes, author).map(|()| vips_stay)
-        })?;
-        self.departs_from_file.store(true, Relaxed);
+    pub fn change(&mut self, changes: ServiceChanges, author: Author) -> Result<Applied, Error> {
+        let base = self.dataplane.running_config();
+        let keeps_its_vips = |new: &Service| {
+            let old = base.service(&new.name);
+            old.is_some_and(|old| (&old.network, &old.vips) == (&new.network, &new.vips))
+        };
+        let vips_stay = changes.delete.is_empty() && changes.put.iter().all(keeps_its_vips);
+        let change = self.configurator.change(base, changes, author, memory::room())?;
+        let applied = self.commit(change);
+        self.departs_from_file = true;
         if !vips_stay {
             self.set_filters();
         }
         Ok(applied)
     }
 
-    pub fn change_clients(&self, changes: ClientChanges) -> Result<Applied, Error> {
-        let ((), applied) = self.with_draft(|draft| {
-            draft.room = memory::room();
-            draft.change_clients(changes)
-        })?;
-        self.departs_from_file.store(true, Relaxed);
-        Ok(applied)
+    pub fn change_clients(&mut self, changes: ClientChanges) -> Result<Applied, Error> {
+        let base = self.dataplane.running_config();
+        let change = self.configurator.change_clients(base, changes, memory::room())?;
+        self.departs_from_file = true;
+        Ok(self.commit(change))
     }
 
     pub(super) fn check_settings(&self, config: &Config, omitted: Omitted) -> Result<(), Error> {
-        let mut problems = changed_settings(&self.settings, config, omitted);
-        problems.extend(oversized(&self.ports.facts, &config.networks));
+        let mut problems = changed_settings(&self.dataplane.settings, config, omitted);
+        problems.extend(oversized(&self.dataplane.ports.facts, &config.networks));
         if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems)) }
     }
 
     pub(super) fn replace(
-        &self,
+        &mut self,
         config: Config,
         author: Author,
-        room: Room,
+        free: FreeMemory,
     ) -> Result<Applied, Error> {
-        let ((), applied) = self.with_draft(|draft| {
-            draft.room = room;
-            draft.replace(config.networks, config.services, author)?;
-            for (service, backend) in draft.drains().iter().take(MOST_LOGGED) {
-                tracing::info!(service, backend, "a backend stays drained until `undrain backend`");
-            }
-            Ok(())
-        })?;
-        self.follow_peers(config.sync);
+        let base = self.dataplane.running_config();
+        let change =
+            self.configurator.replace(base, config.networks, config.services, author, free)?;
+        for (service, backend) in self.configurator.drains().iter().take(MOST_LOGGED) {
+            tracing::info!(service, backend, "a backend stays drained until `undrain backend`");
+        }
+        let applied = self.commit(change);
+        self.dataplane.follow_peers(config.sync);
         self.set_filters();
         Ok(applied)
     }
 
+    /// The lock is held for a slice at a time.
+    fn commit(&self, change: Change) -> Applied {
+        let Dataplane { balancer, clock, .. } = &*self.dataplane;
+        let mut balancer = balancer.lock();
+        let applied = balancer.commit(change, clock.now());
+        loop {
+            MutexGuard::bump(&mut balancer);
+            if balancer.settle(clock.now()) {
+                return applied;
+            }
+        }
+    }
+
     fn set_filters(&self) {
-        let in_force = self.balancer.lock().in_force();
-        for (index, port) in self.ports.facts.iter().enumerate() {
-            let networks: Vec<_> =
-                in_force.links().iter().filter(|each| is_on(each, &port.name)).collect();
+        let (running, ports) = (self.dataplane.running_config(), &self.dataplane.ports);
+        for (index, port) in ports.facts.iter().enumerate() {
+            let networks = running.networks_without_clients().iter();
+            let networks: Vec<_> = networks.filter(|each| is_on(each, &port.name)).collect();
             // Only a card filters multicast, so no other port costs a walk through the services.
-            let services = in_force.services().take_while(|_| port.is_card);
-            self.ports.set_filters(index, Filters::new(port.mac, &networks, services));
+            let services = running.services().take_while(|_| port.is_card);
+            ports.set_filters(index, Filters::new(port.mac, &networks, services));
         }
     }
 }

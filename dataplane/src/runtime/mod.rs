@@ -15,12 +15,12 @@ mod sharing;
 mod stop;
 mod worker;
 
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::Context;
-use compiler::Compiler;
+use compiler::ChangeQueue;
+pub use compiler::ConfigManager;
 use crossbeam_utils::CachePadded;
 use operator::Desk;
 use outbox::Outbox;
@@ -43,10 +43,10 @@ use crate::ports::{Plan, Ports, near_cpus};
 use crate::state::{Keeper, State};
 use crate::sync::{self, FlowSyncer};
 
-/// What housekeeping, the socket and the signal handlers share.
+/// What the threads beside the workers share.
 pub struct Dataplane {
     pub balancer: Mutex<Balancer>,
-    pub compiler: Compiler,
+    pub changes: ChangeQueue,
     pub clock: Clock,
     pub sync: Option<FlowSyncer>,
     pub captures: Arc<Captures>,
@@ -56,10 +56,6 @@ pub struct Dataplane {
     ports: Ports,
     /// The configuration at start, without its networks and services.
     settings: Config,
-    /// Whether the file has ever had a network. If not, the tables are an agent's.
-    file_has_tables: AtomicBool,
-    /// Whether anything has come through the socket since the file was applied.
-    departs_from_file: AtomicBool,
     keeper: Option<Keeper>,
     huge_pages: bool,
     instance: String,
@@ -138,10 +134,12 @@ impl Runtime {
         let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;
         let outranks_file = restored.as_ref().is_some_and(|restored| restored.outranks_file);
         let sync = sync.map(|sync| sync.start(&mut balancer, clock)).transpose()?;
-        let (compiler, jobs) = Compiler::new();
+        let mut configurator = balancer.take_configurator();
+        restored.iter().for_each(|it| configurator.save_in(Box::new(it.keeper.clone())));
+        let (changes, jobs) = ChangeQueue::new();
         let dataplane = Arc::new(Dataplane {
             balancer: Mutex::new(balancer),
-            compiler,
+            changes,
             clock,
             sync,
             captures: Captures::new(cores.workers.len()),
@@ -150,16 +148,19 @@ impl Runtime {
             presence,
             ports,
             settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },
-            file_has_tables: AtomicBool::new(!config.networks.is_empty()),
-            departs_from_file: AtomicBool::new(false),
             keeper: restored.map(|restored| restored.keeper),
             huge_pages,
             instance: format!("{:016x}", random::word()),
             workers: cores.workers.iter().map(|&core| (core, Arc::default())).collect(),
         });
-        dataplane.begin(config, outranks_file)?;
-        dataplane.tend_state();
-        jobs.spawn(Arc::downgrade(&dataplane)).context("cannot start a thread")?;
+        let mut manager = ConfigManager {
+            dataplane: dataplane.clone(),
+            configurator,
+            file_has_tables: !config.networks.is_empty(),
+            departs_from_file: false,
+        };
+        manager.begin(config, outranks_file)?;
+        manager.spawn(jobs).context("cannot start a thread")?;
 
         let mut runtime = Self { dataplane, gate, stops: Vec::new(), threads: Vec::new() };
         runtime.spawn_threads(eal, lanes)?;

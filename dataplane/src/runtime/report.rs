@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_utils::CachePadded;
 use sidelane_api::config::Config;
 use sidelane_api::messages::{PortRow, Status, WorkerRow};
+use sidelane_engine::RunningConfig;
 
 use super::Dataplane;
 use super::worker::Load;
@@ -37,11 +38,15 @@ impl Dataplane {
         }
     }
 
+    pub fn running_config(&self) -> RunningConfig {
+        self.balancer.lock().running_config()
+    }
+
     pub fn config(&self) -> Config {
-        let in_force = self.balancer.lock().in_force();
+        let running = self.running_config();
         Config {
-            networks: in_force.networks(),
-            services: in_force.services().cloned().collect(),
+            networks: running.networks(),
+            services: running.services().cloned().collect(),
             sync: self.sync_setting(),
             ..self.settings.clone()
         }

@@ -23,7 +23,7 @@ use super::operator::{self, By, Chosen};
 use super::refusal::Refusal;
 use super::{capture, peers};
 use crate::host::memory;
-use crate::runtime::Dataplane;
+use crate::runtime::{ConfigManager, Dataplane};
 
 pub type Shared = State<Arc<Dataplane>>;
 pub type Content = Result<Bytes, BytesRejection>;
@@ -79,9 +79,9 @@ pub async fn answer<T: Serialize>(
 /// Answers a change. Changes wait for each other, and nothing else waits for them.
 async fn compile<T: Serialize>(
     State(dataplane): Shared,
-    work: impl FnOnce(&Dataplane) -> Result<T, Refusal> + Send + 'static,
+    work: impl FnOnce(&mut ConfigManager) -> Result<T, Refusal> + Send + 'static,
 ) -> Answer {
-    dataplane.compiler.run(|dataplane| Ok(Json(work(dataplane)?).into_response())).await
+    dataplane.changes.run(|manager| Ok(Json(work(manager)?).into_response())).await
 }
 
 pub fn read<T: DeserializeOwned>(body: Content) -> Result<T, Refusal> {
@@ -138,42 +138,42 @@ async fn config(shared: Shared) -> Answer {
 }
 
 async fn apply(shared: Shared, By(author): By, body: Content) -> Answer {
-    compile(shared, move |dataplane| Ok(dataplane.apply(read(body)?, author)?)).await
+    compile(shared, move |manager| Ok(manager.apply(read(body)?, author)?)).await
 }
 
 async fn preview(shared: Shared, By(author): By, body: Content) -> Answer {
-    compile(shared, move |dataplane| Ok(dataplane.preview(read(body)?, author)?)).await
+    compile(shared, move |manager| Ok(manager.preview(read(body)?, author)?)).await
 }
 
 async fn change(shared: Shared, By(author): By, body: Content) -> Answer {
-    compile(shared, move |dataplane| Ok(dataplane.change(read(body)?, author)?)).await
+    compile(shared, move |manager| Ok(manager.change(read(body)?, author)?)).await
 }
 
 async fn change_clients(shared: Shared, body: Content) -> Answer {
-    compile(shared, |dataplane| Ok(dataplane.change_clients(read(body)?)?)).await
+    compile(shared, |manager| Ok(manager.change_clients(read(body)?)?)).await
 }
 
 type Name = Result<Path<String>, axum::extract::rejection::PathRejection>;
 
 async fn put_service(shared: Shared, By(author): By, name: Name, body: Content) -> Answer {
-    compile(shared, move |dataplane| {
+    compile(shared, move |manager| {
         let (Path(name), service) = (name?, read::<Service>(body)?);
         if service.name != name {
             let cause = format!("the body names `{}` but the path names `{name}`", service.name);
             return Err(Refusal::invalid(vec![Problem::new("name", cause, "make them agree")]));
         }
-        Ok(dataplane.change(ServiceChanges { put: vec![service], delete: Vec::new() }, author)?)
+        Ok(manager.change(ServiceChanges { put: vec![service], delete: Vec::new() }, author)?)
     })
     .await
 }
 
 async fn delete_service(shared: Shared, By(author): By, name: Name) -> Answer {
-    compile(shared, move |dataplane| {
+    compile(shared, move |manager| {
         let Path(name) = name?;
-        if dataplane.balancer.lock().service_config(&name).is_none() {
+        if manager.dataplane.running_config().service(&name).is_none() {
             return Err(Refusal::unknown("service", &name));
         }
-        Ok(dataplane.change(ServiceChanges { put: Vec::new(), delete: vec![name] }, author)?)
+        Ok(manager.change(ServiceChanges { put: Vec::new(), delete: vec![name] }, author)?)
     })
     .await
 }

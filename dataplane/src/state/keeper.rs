@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sidelane_api::messages::StateStatus;
 use sidelane_engine::table::Recover;
-use sidelane_engine::{NeededTable, Saved, Store, Time};
+use sidelane_engine::{NeededTable, Saved, StateStore, Time};
 
 use super::directory::{Directory, Stamp, allocate_memory};
 use super::format::{HEADER, JOURNAL, table_file};
@@ -263,7 +263,7 @@ impl Keeper {
     }
 }
 
-impl Store for Keeper {
+impl StateStore for Keeper {
     fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
         self.with_books(|books| books.take_table(name, table))
     }

@@ -123,7 +123,7 @@ impl State {
         Time::from_millis(self.contents.last_reading.engine) + absence(self.contents)
     }
 
-    /// Gives a new balancer the earlier one's configuration and flows, and keeps its own from here on.
+    /// Gives a new balancer the earlier one's configuration and flows.
     pub fn restore(mut self, balancer: &mut Balancer, file: &Config) -> Result<Restored> {
         let (now, absence) = (self.now(), absence(self.contents));
         let is_same_file = FileDigest::of(file) == self.contents.file_digest;
@@ -141,7 +141,7 @@ impl State {
             restored => restored.is_some(),
         };
         let Self { directory, header, contents, .. } = self;
-        let mut needed: Vec<_> = balancer.needed_tables(now).collect();
+        let mut needed = balancer.needed_tables(now);
         needed.iter_mut().for_each(|table| table.is_of_format_1 = contents.version == 1);
         for name in directory.names()?.into_iter().filter(|name| format::is_table(name)) {
             // Nothing would sweep such a table before the ids in it are used again.
@@ -167,7 +167,6 @@ impl State {
             );
         }
         let keeper = Keeper::new(books);
-        balancer.keep_in(Box::new(keeper.clone()));
         Ok(Restored { keeper, outranks_file: has_configuration && !file_is_news })
     }
 }

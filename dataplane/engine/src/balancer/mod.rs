@@ -1,50 +1,32 @@
-//! The publishing side: it applies configurations, does the housekeeping and reports.
+//! Wires the parts of the slow side together. Each part owns its state, and none knows this layer.
 
-mod replicas;
+mod configurator;
+mod reports;
 
-use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use sidelane_api::config::{self, Mac};
-use sidelane_api::validate::Problem;
+pub use configurator::Configurator;
+use sidelane_api::config;
+use sidelane_api::messages::Applied;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::compile::publish::Succession;
-use crate::compile::{Compiler, Drains};
+use crate::compile::{
+    Attachment, Author, Change, Error, FreeMemory, RunningConfig, SnapshotPublisher, Transition,
+};
 use crate::conntrack::{Occupancy, Records};
 use crate::counters::Counters;
-use crate::election::NatSources;
+use crate::election::{Candidate, Identity, NatSources};
 use crate::flowsync::{self, Replica};
-use crate::health::Monitor;
-use crate::neighbor::{Announcer, NarrowPaths, Resolver};
+use crate::health::{HealthMonitor, HealthNews};
+use crate::inspect::Statistics;
+use crate::neighbor::NeighborDiscovery;
 use crate::neighbors::Neighbors;
 use crate::peers::{SendQueue, SyncState};
-use crate::persist::Store;
-use crate::snapshot::rcu::Publisher;
-use crate::snapshot::{Service, Tables};
+use crate::persist::{self, NeededTable, Saved};
 use crate::steer::{Context, Shared};
 use crate::sweeper::Sweeper;
 use crate::{Packet, Time, Worker};
-
-#[derive(Clone, Debug)]
-pub struct PortInfo {
-    pub name: String,
-    pub mac: Mac,
-}
-
-/// Where packets come from.
-#[derive(Clone, Debug)]
-pub enum Attachment {
-    Ports(Vec<PortInfo>),
-    /// A capture, as port 0. Any destination MAC is accepted, nothing is sent unprompted, and the
-    /// same input gives the same output. `untagged` names the network of untagged frames.
-    Replay {
-        untagged: Option<String>,
-    },
-}
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -53,55 +35,18 @@ pub struct Settings {
     pub attachment: Attachment,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
-    Invalid(Vec<Problem>),
-    #[error("{0}")]
-    Memory(String),
-}
-
-impl Error {
-    pub(crate) fn invalid(key: &str, cause: impl Display, remedy: impl Display) -> Self {
-        Self::Invalid(vec![Problem::new(key, cause, remedy)])
-    }
-}
-
 pub struct Balancer {
-    pub(crate) attachment: Attachment,
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) publisher: Publisher<Tables>,
-    pub(crate) networks: Arc<[config::Network]>,
-    pub(crate) services: Arc<BTreeMap<String, Arc<Service>>>,
-    pub(crate) drains: Drains,
-    /// The services that were compiled with other verdicts of their health check than the latest.
-    pub(crate) outdated: BTreeSet<String>,
-    /// The changes of backends that the resolver has yet to hear of.
-    pub(crate) unattached: VecDeque<Succession>,
-    /// No entry names an id that was retired up to this generation.
-    pub(crate) swept: u64,
-    pub(crate) compiler: Compiler,
-    pub(crate) resolver: Resolver,
-    pub(crate) narrow_paths: NarrowPaths,
-    pub(crate) announcer: Announcer,
-    pub(crate) nat_sources: NatSources,
-    pub(crate) sweeper: Sweeper,
-    pub(crate) health: Monitor,
-    /// The snapshots that were published for no change of the configuration.
-    pub(crate) republished: u64,
-    /// A snapshot's generation, and the bytes of its tables.
-    pub(crate) counted_bytes: Cell<Option<(u64, usize)>>,
-    /// Housekeeping's own, then each worker's.
-    pub(crate) counters: Vec<Arc<Counters>>,
-    /// By backend id: the traffic of the id's earlier holders.
-    pub(crate) inherited_traffic: Vec<[u64; 2]>,
-    /// By service id: the traffic of the backends that it no longer has.
-    pub(crate) departed_traffic: Vec<[u64; 2]>,
-    /// By network id, for each reason: the drops of the id's earlier holders.
-    pub(crate) inherited_drops: Vec<Vec<u64>>,
+    attachment: Attachment,
+    shared: Arc<Shared>,
+    /// Until a thread of its own takes it.
+    configurator: Option<Configurator>,
+    publisher: SnapshotPublisher,
+    discovery: NeighborDiscovery,
+    health: HealthMonitor,
+    sweeper: Sweeper,
+    statistics: Statistics,
     /// The source of whatever must be hard to guess.
-    pub(crate) seed: u64,
-    pub(crate) store: Option<Box<dyn Store>>,
+    seed: u64,
 }
 
 impl Balancer {
@@ -113,7 +58,7 @@ impl Balancer {
     /// Tables that outlast the balancer need a key for their hash that does too.
     pub fn with_key(settings: Settings, key: Option<[u64; 3]>) -> Result<Self, Error> {
         let Settings { hash_seed, connections, attachment } = settings;
-        let is_live = matches!(attachment, Attachment::Ports(_));
+        let is_live = attachment.is_live();
         let seed = if is_live { RandomState::new().hash_one(0) } else { 0 };
         let secret = key.unwrap_or([0, 1, 2].map(|purpose| derive(seed, purpose)));
         let reserve = || {
@@ -129,127 +74,192 @@ impl Balancer {
                 "cannot reserve tables for {connections} connections: {error}; lower `connections`"
             ))
         })?;
+        let (send_queue, sync_state) = (SendQueue::default(), SyncState::default());
+        let shared = Arc::new(Shared { records, room, neighbors, send_queue, sync_state });
         Ok(Self {
-            attachment,
-            shared: Arc::new(Shared {
-                records,
-                room,
-                neighbors,
-                send_queue: SendQueue::default(),
-                sync_state: SyncState::default(),
-            }),
-            publisher: Publisher::new(Tables::default()),
-            networks: Arc::default(),
-            services: Arc::default(),
-            drains: Drains::default(),
-            outdated: BTreeSet::new(),
-            unattached: VecDeque::new(),
-            swept: 0,
-            compiler: Compiler::new(hash_seed),
-            resolver: Resolver::new(is_live),
-            narrow_paths: NarrowPaths::default(),
-            announcer: Announcer::default(),
-            nat_sources: NatSources::new(),
+            configurator: Some(Configurator::new(attachment.clone(), shared.clone())),
+            publisher: SnapshotPublisher::new(shared.clone(), hash_seed),
+            discovery: NeighborDiscovery::new(is_live),
+            health: HealthMonitor::new(derive(seed, u64::MAX)),
             sweeper: Sweeper::new(is_live),
-            health: Monitor::new(derive(seed, u64::MAX)),
-            republished: 0,
-            counted_bytes: Cell::new(None),
-            counters: vec![Arc::new(counters)],
-            inherited_traffic: Vec::new(),
-            departed_traffic: Vec::new(),
-            inherited_drops: vec![Vec::new()],
+            statistics: Statistics::new(counters),
+            attachment,
+            shared,
             seed,
-            store: None,
         })
     }
 
     pub fn worker<P: Packet>(&mut self) -> Worker<P> {
-        let counters = self.add_counters();
+        let counters = self.statistics.add_thread();
         let ports = if let Attachment::Ports(ports) = &self.attachment { ports.len() } else { 1 };
-        let seed = derive(self.seed, 2 + self.counters.len() as u64);
+        let seed = derive(self.seed, 2 + self.statistics.threads() as u64);
         Worker::new(self.publisher.reader(), self.shared.clone(), counters, ports, seed)
     }
 
     /// Turns flow sync on. Call it before any worker runs.
     pub fn replica(&mut self, settings: flowsync::SyncSettings, now: Time) -> Replica {
-        let counters = self.add_counters();
+        let counters = self.statistics.add_thread();
         Replica::new(self.publisher.reader(), self.shared.clone(), counters, settings, now)
     }
 
-    fn add_counters(&mut self) -> Arc<Counters> {
-        let counters =
-            Arc::new(Counters::new().expect("there is address space for a thread's counters"));
-        self.counters.push(counters.clone());
-        counters
+    /// From now on the candidate decides which VIPs and NAT addresses are answered for, and
+    /// announces them. Call it before the first configuration.
+    pub fn candidate(&mut self, identity: Identity) -> Candidate {
+        self.discovery.leave_shared_addresses();
+        Candidate::new(self.publisher.reader(), self.shared.clone(), identity)
+    }
+
+    /// For a thread that prepares changes while another calls [`Self::tick`]. There is only one,
+    /// and [`Self::replace`] and [`Self::restore`] need it.
+    pub fn take_configurator(&mut self) -> Configurator {
+        self.configurator.take().expect("the configurator is taken once")
     }
 
     /// Says where the balancer stands. It holds for the services that are applied afterwards.
     pub fn stand_at(&mut self, topology: config::Topology) {
-        self.compiler.topology = topology;
+        self.publisher.stand_at(topology);
+    }
+
+    /// Limits the addresses from which new NAT flows get their ports. Old flows keep theirs.
+    pub fn set_nat_sources(&mut self, sources: NatSources) {
+        self.publisher.set_nat_sources(sources);
+    }
+
+    pub fn running_config(&self) -> RunningConfig {
+        self.publisher.running_config()
     }
 
     /// Without their clients.
     pub fn networks(&self) -> &[config::Network] {
-        &self.networks
+        self.publisher.networks()
     }
 
     /// In the order of their names.
     pub fn service_configs(&self) -> impl Iterator<Item = &config::Service> {
-        self.services.values().map(|service| &service.config)
+        self.publisher.services().values().map(|service| &service.config)
     }
 
-    pub fn service_config(&self, name: &str) -> Option<&config::Service> {
-        self.services.get(name).map(|service| &service.config)
+    /// Replaces all networks and services, or changes nothing.
+    pub fn replace(
+        &mut self,
+        networks: Vec<config::Network>,
+        services: Vec<config::Service>,
+        now: Time,
+    ) -> Result<Applied, Error> {
+        self.configure(now, |configurator, base| {
+            configurator.replace(base, networks, services, Author::Agent, FreeMemory::UNLIMITED)
+        })
+    }
+
+    /// Gives a new balancer an earlier one's networks and services, with their ids. Whether they
+    /// fit its ports is not checked.
+    ///
+    /// Every other id is free. So before the next change, each of [`Self::needed_tables`] must be
+    /// recovered, which removes the entries that have such ids, and all other tables discarded.
+    pub fn restore(&mut self, saved: Saved, now: Time) -> Result<Applied, Error> {
+        self.configure(now, |configurator, base| configurator.restore(base, saved))
+    }
+
+    pub fn needed_tables(&self, now: Time) -> Vec<NeededTable<'_>> {
+        persist::needed_tables(|| self.context(now), self.publisher.kinds())
+    }
+
+    /// Counts the connections again, after tables were filled behind the engine's back. Returns
+    /// whether that has changed the count.
+    pub fn recount(&self) -> bool {
+        self.shared.recount(self.publisher.kinds())
+    }
+
+    /// Makes a whole change on the caller's thread.
+    pub fn configure(
+        &mut self,
+        now: Time,
+        prepare: impl FnOnce(&mut Configurator, RunningConfig) -> Result<Change, Error>,
+    ) -> Result<Applied, Error> {
+        let configurator = self.configurator.as_mut().expect("no thread has the configurator");
+        let change = prepare(configurator, self.publisher.running_config())?;
+        let applied = self.commit(change, now);
+        while !self.settle(now) {}
+        Ok(applied)
+    }
+
+    /// Hands a change to the workers. Then call [`Self::settle`].
+    pub fn commit(&mut self, change: Change, now: Time) -> Applied {
+        // What is left over names ids that this change may take away.
+        while !self.settle(now) {}
+        let (applied, transition) = self.publisher.apply(change, now);
+        self.publish(transition, now);
+        applied
+    }
+
+    /// Gives a slice of the changed backends their next hops, and returns whether all have them.
+    /// Until then their packets take the slower way through the table of neighbours.
+    pub fn settle(&mut self, now: Time) -> bool {
+        self.discovery.attach_slice(self.publisher.tables(), now)
+    }
+
+    fn publish(&mut self, transition: Option<Transition>, now: Time) {
+        let Some(transition) = transition else { return };
+        let old = self.publisher.tables();
+        self.statistics.follow(old, &transition);
+        let Transition { next, successions, .. } = transition;
+        self.discovery.follow(old, &next, successions, &self.shared.neighbors, now);
+        self.publisher.publish(next);
     }
 
     /// Does the housekeeping that is due. Call it every few milliseconds; `send` takes a port and
     /// a frame.
     pub fn tick(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
-        if self.is_live() {
-            self.check_health(now, send);
-            self.renew_outdated(now);
-        }
-        self.publisher.reclaim();
-        self.settle(now);
-        let cx = Context::new(self.publisher.current(), &self.shared, &self.counters[0], now);
+        let mut generated = 0;
         let send = &mut |port, frame: &[u8]| {
-            cx.counters.generated.add(1);
+            generated += 1;
             send(port, frame);
         };
-        self.announcer.tick(cx.tables, now, send);
-        self.resolver.tick(&cx, send);
-        self.narrow_paths.tick(&cx);
-        let oldest = self
-            .publisher
-            .retired()
-            .first()
-            .map_or(cx.tables.generation, |tables| tables.generation);
-        if let Some(generation) = self.sweeper.tick(&cx, oldest) {
-            self.swept = generation;
-            self.compiler.prune();
+        if self.attachment.is_live() {
+            self.check_health(now, send);
         }
+        self.publisher.reclaim();
+        let counters = self.statistics.housekeeping();
+        let cx = Context::new(self.publisher.current(), &self.shared, counters, now);
+        self.discovery.tick(&cx, send);
+        counters.generated.add(generated);
+        let oldest = self.publisher.retired().first().map_or(cx.tables, Arc::as_ref);
+        if let Some(swept) =
+            self.sweeper.tick(&cx, self.publisher.kinds(), oldest.config_generation)
+        {
+            self.publisher.note_swept(swept);
+        }
+    }
+
+    fn check_health(&mut self, now: Time, send: &mut dyn FnMut(usize, &[u8])) {
+        let counters = self.statistics.housekeeping();
+        let cx = Context::new(self.publisher.current(), &self.shared, counters, now);
+        let verdicts = self.health.tick(&cx, send);
+        if let Some(services) = verdicts.unhealthy {
+            self.shared.neighbors.exchange.set_unhealthy(services);
+        }
+        for (service, backends) in verdicts.down {
+            self.publisher.set_down(service, backends);
+        }
+        let transition = self.publisher.renew_outdated(now);
+        self.publish(transition, now);
+    }
+
+    /// Takes what health checks have found since the last call.
+    pub fn health_news(&mut self) -> impl Iterator<Item = HealthNews> {
+        self.health.take_news()
     }
 
     /// Announces the port's addresses and resolves its neighbours again.
     pub fn link_up(&mut self, port: usize, now: Time) {
-        let tables = self.publisher.current().get();
-        self.announcer.plan(tables, now, |network, _| tables.networks[network].port == port);
-        self.resolver.restart(&tables.networks, now, |network| network.port == port);
+        self.discovery.link_up(self.publisher.tables(), port, now);
     }
 
-    pub(crate) fn tables(&self) -> &Tables {
-        self.publisher.current().get()
-    }
-
-    pub(crate) fn context(&self, now: Time) -> Context<'_> {
-        Context::new(self.publisher.current(), &self.shared, &self.counters[0], now)
-    }
-
-    pub(crate) fn is_live(&self) -> bool {
-        matches!(self.attachment, Attachment::Ports(_))
+    fn context(&self, now: Time) -> Context<'_> {
+        Context::new(self.publisher.current(), &self.shared, self.statistics.housekeeping(), now)
     }
 }
 
-pub(crate) fn derive(seed: u64, purpose: u64) -> u64 {
+fn derive(seed: u64, purpose: u64) -> u64 {
     xxh3_64([seed, purpose].map(u64::to_le_bytes).as_flattened())
 }

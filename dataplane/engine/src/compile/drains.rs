@@ -23,7 +23,7 @@ pub struct Drains(BTreeMap<String, BTreeSet<String>>);
 impl Drains {
     /// Drains these backends in a whole configuration. Returns the drains that remain, and how
     /// many backends the configuration would have made ready.
-    pub(crate) fn impose(&self, services: &mut [Service], author: Author) -> (Self, usize) {
+    pub(super) fn impose(&self, services: &mut [Service], author: Author) -> (Self, usize) {
         let (mut remaining, mut kept) = (Self::default(), 0);
         for service in services.iter_mut().filter(|_| author != Author::Agent) {
             let Some(drained) = self.0.get(&service.name) else { continue };
@@ -50,7 +50,7 @@ impl Drains {
         }
     }
 
-    pub(crate) fn forget(&mut self, service: &str) {
+    pub(super) fn forget(&mut self, service: &str) {
         self.0.remove(service);
     }
 

@@ -1,23 +1,26 @@
 //! The small ids by which entries name networks, services, frontends and backends.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::net::IpAddr;
 
-use crate::persist::saved::ServiceIds;
-use crate::snapshot::NetworkId;
+use serde::{Deserialize, Serialize};
+use sidelane_api::config::{self, Protocol};
+
+use crate::snapshot::{Backend, NetworkId, Service};
 use crate::table::Meta;
 
 /// Ids from 1 up to a limit. One that is given up stays out of use until no entry can name it.
-pub struct Ids {
+pub struct IdPool {
     limit: u32,
     /// The first id that has never been used.
     next: u32,
     /// The lowest is taken first, which keeps the arrays by id short.
     free: BTreeSet<u32>,
-    /// Each with the generation of the first snapshot that lacks it.
+    /// Each with the first generation of the configuration that lacks it.
     retired: VecDeque<(u64, u32)>,
 }
 
-impl Ids {
+impl IdPool {
     fn new(limit: u32) -> Self {
         Self { limit, next: 1, free: BTreeSet::new(), retired: VecDeque::new() }
     }
@@ -57,29 +60,44 @@ impl Ids {
     }
 }
 
+/// Later releases must read this from the journal.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ServiceIds {
+    pub service: u32,
+    pub scope: u32,
+    pub frontends: Vec<(IpAddr, Protocol, u32)>,
+    pub backends: BTreeMap<String, u32>,
+}
+
 /// The ids that an earlier process gave, by name.
 #[derive(Default)]
 pub struct Inheritance {
     pub networks: HashMap<String, u32>,
     pub services: HashMap<String, ServiceIds>,
+    pub last_scope: u32,
 }
 
-pub struct Registry {
-    pub networks: Ids,
-    pub services: Ids,
-    pub frontends: Ids,
-    pub backends: Ids,
+pub struct IdRegistry {
+    pub networks: IdPool,
+    pub services: IdPool,
+    pub frontends: IdPool,
+    pub backends: IdPool,
+    /// The scope of each association group.
+    groups: HashMap<String, u32>,
+    pub last_scope: u32,
     /// Only while the earlier process's configuration is being compiled.
-    pub inheritance: Option<Inheritance>,
+    inheritance: Option<Inheritance>,
 }
 
-impl Registry {
+impl IdRegistry {
     pub fn new() -> Self {
         Self {
-            networks: Ids::new(NetworkId::LIMIT),
-            services: Ids::new(Meta::OWNERS),
-            frontends: Ids::new(Meta::OWNERS),
-            backends: Ids::new(Meta::BACKENDS),
+            networks: IdPool::new(NetworkId::LIMIT),
+            services: IdPool::new(Meta::OWNERS),
+            frontends: IdPool::new(Meta::OWNERS),
+            backends: IdPool::new(Meta::BACKENDS),
+            groups: HashMap::new(),
+            last_scope: 0,
             inheritance: None,
         }
     }
@@ -96,8 +114,14 @@ impl Registry {
             backends: empty
                 .backends
                 .with(services().flat_map(|ids| ids.backends.values().copied()))?,
+            groups: empty.groups,
+            last_scope: inheritance.last_scope,
             inheritance: Some(inheritance),
         })
+    }
+
+    pub fn forget_inheritance(&mut self) {
+        self.inheritance = None;
     }
 
     pub fn inherited(&self, service: &str) -> Option<&ServiceIds> {
@@ -122,6 +146,39 @@ impl Registry {
         inherited.unwrap_or_else(|| self.backends.take())
     }
 
+    pub fn scope(&mut self, config: &config::Service, old: Option<&Service>) -> u32 {
+        if let Some(scope) = self.inherited(&config.name).map(|ids| ids.scope) {
+            self.groups.extend(config.association_group.clone().map(|group| (group, scope)));
+            return scope;
+        }
+        let mut fresh = || {
+            self.last_scope += 1;
+            self.last_scope
+        };
+        match (&config.association_group, old) {
+            (group, Some(old)) if *group == old.config.association_group => old.scope,
+            (Some(group), _) => *self.groups.entry(group.clone()).or_insert_with(fresh),
+            (None, _) => fresh(),
+        }
+    }
+
+    /// Retires the ids that `old` has and `new` lacks.
+    pub fn retire(&mut self, old: &Service, new: Option<&Service>, generation: u64) {
+        let kept: HashSet<_> = new.iter().flat_map(|new| &new.frontends).map(|it| it.id).collect();
+        for frontend in old.frontends.iter().filter(|old| !kept.contains(&old.id)) {
+            self.frontends.retire(frontend.id, generation);
+        }
+        let is_kept = |old: &Backend| {
+            new.and_then(|new| new.backend_named(&old.name)).is_some_and(|new| new.id == old.id)
+        };
+        for backend in old.backends.iter().filter(|backend| !is_kept(backend)) {
+            self.backends.retire(backend.id, generation);
+        }
+        if new.is_none() {
+            self.services.retire(old.id, generation);
+        }
+    }
+
     /// Frees the ids that were retired up to `generation`. No worker may have an older snapshot,
     /// and every table must have been swept since none had.
     pub fn release(&mut self, generation: u64) {
@@ -138,7 +195,7 @@ mod tests {
 
     #[test]
     fn an_id_is_reused_only_after_its_release() {
-        let mut ids = Ids::new(5);
+        let mut ids = IdPool::new(5);
         let [first, second] = [ids.take(), ids.take()];
         ids.retire(first, 7);
         ids.retire(second, 8);

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{self, BackendState, Locality, LocalityPolicy};
 
-use super::Compiler;
+use super::pools::PoolBuilder;
 use crate::snapshot::rendezvous::{Lot, MOST_MEMBERS};
 use crate::snapshot::{Backend, BackendsByLocation, LocalBackends, Network, Picker};
 
-impl Compiler {
-    pub(crate) fn places(
+impl PoolBuilder {
+    pub(super) fn by_location(
         &mut self,
         config: &config::Service,
         rule: &Locality,

@@ -1,18 +1,20 @@
 //! Makes the next snapshot of what has been compiled. Housekeeping waits meanwhile, so all that is
-//! slow is done before, in a draft, or afterwards in slices.
+//! slow is done before, by the compiler, or in slices.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use sidelane_api::config;
 use sidelane_api::messages::Applied;
 
-use super::Change;
-use crate::conntrack::Lifetime;
-use crate::neighbor::Resolver;
+use super::pools::PoolBuilder;
+use super::{Change, RunningConfig, service};
+use crate::Time;
+use crate::conntrack::{Lifetime, RecordKind};
+use crate::snapshot::rcu::{Publisher, Reader, Snapshot};
 use crate::snapshot::{Index, Networks, Service, Tables, set_by_id};
-use crate::{Balancer, Draft};
-use crate::{DropReason, Time};
+use crate::steer::Shared;
 
 /// A slice ends with the service that reaches one of these.
 const BACKENDS_A_SLICE: usize = 4096;
@@ -21,197 +23,213 @@ const MAGLEVS_A_SLICE: usize = 16;
 /// A service as it was and as it is.
 pub type Succession = (Option<Arc<Service>>, Option<Arc<Service>>);
 
-impl Balancer {
-    /// Puts the draft's change in force, if it has one. Then call [`Self::settle`].
-    pub fn commit(&mut self, draft: Draft, now: Time) -> Applied {
-        let Draft { base, kinds, compiler, store, drains, drains_kept, change, .. } = draft;
+/// A snapshot that no worker has seen yet.
+pub struct Transition {
+    pub next: Tables,
+    /// The services whose backends have come, gone or moved.
+    pub successions: Vec<Succession>,
+    /// Whether flows find or treat any service otherwise than before.
+    changes_fronts: bool,
+}
+
+/// Has the running configuration, and the snapshots that workers read it from.
+pub struct SnapshotPublisher {
+    shared: Arc<Shared>,
+    snapshots: Publisher<Tables>,
+    networks: Arc<[config::Network]>,
+    services: Arc<BTreeMap<String, Arc<Service>>>,
+    kinds: Vec<RecordKind>,
+    pools: PoolBuilder,
+    swept: u64,
+    /// The services that were compiled with other verdicts of their health check than the latest.
+    outdated: BTreeSet<String>,
+    /// By network: the addresses from which new NAT flows may get their ports.
+    nat_sources: BTreeMap<String, BTreeSet<IpAddr>>,
+}
+
+impl SnapshotPublisher {
+    pub fn new(shared: Arc<Shared>, hash_seed: u64) -> Self {
+        let (networks, services, kinds, swept, outdated, nat_sources) = Default::default();
+        let (snapshots, pools) = (Publisher::new(Tables::default()), PoolBuilder::new(hash_seed));
+        Self { shared, snapshots, networks, services, kinds, pools, swept, outdated, nat_sources }
+    }
+
+    pub fn reader(&mut self) -> Reader<Tables> {
+        self.snapshots.reader()
+    }
+
+    pub fn current(&self) -> Snapshot<'_, Tables> {
+        self.snapshots.current()
+    }
+
+    pub fn tables(&self) -> &Tables {
+        self.current().get()
+    }
+
+    /// The snapshots that workers still held when [`Self::reclaim`] looked, oldest first.
+    pub fn retired(&self) -> &[Arc<Tables>] {
+        self.snapshots.retired()
+    }
+
+    pub fn reclaim(&mut self) {
+        self.snapshots.reclaim();
+    }
+
+    /// Without their clients.
+    pub fn networks(&self) -> &[config::Network] {
+        &self.networks
+    }
+
+    pub fn services(&self) -> &BTreeMap<String, Arc<Service>> {
+        &self.services
+    }
+
+    /// The tables of records that any service has needed so far.
+    pub fn kinds(&self) -> &[RecordKind] {
+        &self.kinds
+    }
+
+    pub fn running_config(&self) -> RunningConfig {
+        RunningConfig {
+            tables: self.tables().clone(),
+            networks: self.networks.clone(),
+            services: self.services.clone(),
+            kinds: self.kinds.clone(),
+            pools: self.pools.fork(),
+            swept: self.swept,
+        }
+    }
+
+    pub fn stand_at(&mut self, topology: config::Topology) {
+        self.pools.topology = topology;
+    }
+
+    /// No entry names an id that was retired up to this generation of the configuration.
+    pub fn note_swept(&mut self, generation: u64) {
+        self.swept = generation;
+        self.pools.prune();
+    }
+
+    /// Takes the backends that fail a service's health check. Then call [`Self::renew_outdated`].
+    pub fn set_down(&mut self, service: String, backends: BTreeSet<String>) {
+        if self.pools.set_down(&service, backends) {
+            self.outdated.insert(service);
+        }
+    }
+
+    pub fn set_nat_sources(&mut self, sources: BTreeMap<String, BTreeSet<IpAddr>>) {
+        self.nat_sources = sources;
+        let networks = self.with_nat_sources(Networks::clone(&self.tables().networks));
+        // No id comes or goes, so the generation stays.
+        self.snapshots.publish(Tables { networks, ..self.tables().clone() });
+    }
+
+    fn with_nat_sources(&self, mut networks: Networks) -> Arc<Networks> {
+        for network in networks.iter_mut() {
+            network.limit_nat_sources(self.nat_sources.get(&network.config.name));
+        }
+        Arc::new(networks)
+    }
+
+    /// Makes a change part of the running configuration. Then [`Self::publish`] the transition.
+    pub fn apply(&mut self, change: Change, now: Time) -> (Applied, Option<Transition>) {
+        let generation = self.tables().config_generation;
+        if change.is_empty() {
+            return (Applied { generation, ..change.applied }, None);
+        }
+        let Change { networks, put, delete, new_kinds, tables, index, pools, applied, .. } = change;
         // Health checks may have changed the index, and the verdicts, while it was compiled.
-        let is_index_current = Arc::ptr_eq(&base.tables.index, &self.tables().index);
-        let new_index = change.as_ref().map(|change| change.tables.index.clone());
-        let new_index = new_index.filter(|index| !Arc::ptr_eq(index, &base.tables.index));
-        for name in change.iter().flat_map(|change| &change.put).map(|it| &it.config.name) {
-            if compiler.down_of(name) != self.compiler.down_of(name) {
-                self.outdated.insert(name.clone());
-            }
+        let index = index.filter(|_| Arc::ptr_eq(&tables.index, &self.tables().index));
+        let names = put.iter().map(|service| &service.config.name);
+        let outdated = names.filter(|name| pools.down_of(name) != self.pools.down_of(name));
+        self.outdated.extend(outdated.cloned());
+
+        self.kinds.extend(new_kinds);
+        let (mut transition, generation) = (self.successor(now), generation + 1);
+        (transition.next.clients, transition.next.config_generation) = (tables.clients, generation);
+        let has_new_networks = networks.is_some();
+        if let Some(configs) = networks {
+            transition.next.networks = self.with_nat_sources(Arc::unwrap_or_clone(tables.networks));
+            (self.networks, transition.changes_fronts) = (configs, true);
         }
-        drop(base);
-        self.compiler.take_back(compiler);
-        (self.sweeper.kinds, self.store, self.drains) = (kinds, store, drains);
-        let mut applied = Applied { drains_kept, ..Applied::default() };
-        if let Some(Change { networks, tables, put, delete, services_changed, tables_built }) =
-            change
-        {
-            // What is left over names ids that this change may take away.
-            while !self.settle(now) {}
-            let mut next = Tables { clients: tables.clients, ..self.successor(now) };
-            let has_new_networks = networks.is_some();
-            if let Some(configs) = networks {
-                self.set_networks(&mut next, configs, Arc::unwrap_or_clone(tables.networks), now);
-            }
-            let mut fronts_changed = has_new_networks || !delete.is_empty();
-            delete.iter().for_each(|name| self.remove(&mut next, name));
-            for service in put {
-                fronts_changed |= self.install(&mut next, service, has_new_networks);
-            }
-            if fronts_changed {
-                self.reindex(&mut next, new_index.filter(|_| is_index_current), now);
-            }
-            self.publish(next, now);
-            (applied.services_changed, applied.tables_built) = (services_changed, tables_built);
-        }
-        Applied { generation: self.generation(), ..applied }
+        delete.iter().for_each(|name| self.remove(&mut transition, name));
+        put.into_iter().for_each(|it| self.install(&mut transition, it, has_new_networks));
+        self.reindex(&mut transition, index);
+        (Applied { generation, ..applied }, Some(transition))
     }
 
-    /// Gives a slice of the changed backends their next hops, and returns whether all have them.
-    /// Until then their packets take the slower way through the table of neighbours.
-    pub fn settle(&mut self, now: Time) -> bool {
-        let current = self.publisher.current().get();
-        attach_slice(&mut self.unattached, &mut self.resolver, current, now);
-        self.unattached.is_empty()
-    }
-
-    /// Has services compiled again, because something besides their configuration has changed.
-    pub(crate) fn republish(&mut self, names: Vec<String>) {
-        self.outdated.extend(names);
-    }
-
-    /// Does a slice of that. It takes no new ids, so it needn't wait for a draft.
-    pub(crate) fn renew_outdated(&mut self, now: Time) {
-        if self.outdated.is_empty() {
-            return;
-        }
-        let (mut next, mut fronts_changed) = (self.successor(now), false);
-        let (mut backends, enough) = (0, self.compiler.maglevs_built + MAGLEVS_A_SLICE);
+    /// Compiles a slice of the outdated services again. Then [`Self::publish`] the transition.
+    pub fn renew_outdated(&mut self, now: Time) -> Option<Transition> {
+        let mut transition = (!self.outdated.is_empty()).then(|| self.successor(now))?;
+        let (mut backends, enough) = (0, self.pools.maglevs_built + MAGLEVS_A_SLICE);
         while backends < BACKENDS_A_SLICE
-            && self.compiler.maglevs_built < enough
+            && self.pools.maglevs_built < enough
             && let Some(name) = self.outdated.pop_first()
         {
-            let Some(old) = self.services.get(&name).cloned() else { continue };
-            let network = &next.networks[old.network];
-            let service = self.compiler.service(old.config.clone(), network, Some(&old));
-            backends += service.backends.len();
-            fronts_changed |= self.install(&mut next, Arc::new(service), false);
+            let Some(old) = self.services.get(&name) else { continue };
+            let new = service::renew(old, &transition.next.networks[old.network], &mut self.pools);
+            backends += new.backends.len();
+            self.install(&mut transition, Arc::new(new), false);
         }
-        if fronts_changed {
-            self.reindex(&mut next, None, now);
-        }
-        self.publish(next, now);
-        self.republished += 1;
+        self.reindex(&mut transition, None);
+        Some(transition)
     }
 
-    /// Counts the changes to the configuration, by which an agent notices those of others.
-    pub(crate) fn generation(&self) -> u64 {
-        self.tables().generation - self.republished
-    }
-
-    fn successor(&self, now: Time) -> Tables {
-        let current = self.tables();
-        Tables { generation: current.generation + 1, changed: now.second(), ..current.clone() }
-    }
-
-    fn publish(&mut self, mut next: Tables, now: Time) {
+    pub fn publish(&mut self, mut next: Tables) {
         if next.outdates_translations_of(self.tables()) {
             next.recheck_nat_until = next.changed + u64::from(Lifetime::STALE);
         }
-        attach_slice(&mut self.unattached, &mut self.resolver, &next, now);
-        self.publisher.publish(next);
-        self.publisher.reclaim();
+        self.snapshots.publish(next);
+        self.reclaim();
     }
 
-    fn set_networks(
-        &mut self,
-        next: &mut Tables,
-        configs: Arc<[config::Network]>,
-        networks: Networks,
-        now: Time,
-    ) {
-        let old = self.tables().networks.clone();
-        for gone in old.iter().filter(|old| networks.get(old.id).is_none()) {
-            self.compiler.registry.networks.retire(gone.id.0.into(), next.generation);
-        }
-        for id in networks.iter().map(|new| new.id).filter(|&id| old.get(id).is_none()) {
-            let inherited = DropReason::ALL.iter().map(|&it| self.raw_drops(id, it)).collect();
-            set_by_id(&mut self.inherited_drops, id.0.into(), inherited);
-        }
-        next.networks = Arc::new(self.with_nat_sources(networks));
-        self.resolver.set_networks(&next.networks, &self.shared.neighbors, now);
-        self.resolver.restart(&next.networks, now, |new| {
-            old.get(new.id).is_some_and(|old| old.link_differs(new))
-        });
-        self.networks = configs;
+    fn successor(&self, now: Time) -> Transition {
+        let current = self.tables();
+        let next =
+            Tables { generation: current.generation + 1, changed: now.second(), ..current.clone() };
+        Transition { next, successions: Vec::new(), changes_fronts: false }
     }
 
-    fn remove(&mut self, next: &mut Tables, name: &str) {
+    fn remove(&mut self, transition: &mut Transition, name: &str) {
         let Some(old) = Arc::make_mut(&mut self.services).remove(name) else { return };
-        self.compiler.retire(&old, None, next.generation);
-        next.services[old.id as usize] = None;
-        self.swap_backends(next, (Some(old), None));
+        self.pools.set_down(name, BTreeSet::new());
+        transition.next.services[old.id as usize] = None;
+        transition.changes_fronts = true;
+        transition.swap_backends((Some(old), None));
     }
 
-    /// Returns whether flows find or treat the service otherwise than before.
-    fn install(
-        &mut self,
-        next: &mut Tables,
-        service: Arc<Service>,
-        has_new_networks: bool,
-    ) -> bool {
-        service.frontends.iter().for_each(|frontend| self.shared.room.enrol(frontend));
-        let name = service.config.name.clone();
-        let old = Arc::make_mut(&mut self.services).insert(name, service.clone());
-        set_by_id(&mut next.services, service.id, Some(service.clone()));
-        old.iter().for_each(|old| self.compiler.retire(old, Some(&service), next.generation));
-        let has_new_front = old.as_ref().is_none_or(|old| !old.has_front_of(&service));
+    fn install(&mut self, transition: &mut Transition, new: Arc<Service>, has_new_networks: bool) {
+        new.frontends.iter().for_each(|frontend| self.shared.room.enrol(frontend));
+        if new.config.health_check.is_none() {
+            self.pools.set_down(&new.config.name, BTreeSet::new());
+        }
+        let old = Arc::make_mut(&mut self.services).insert(new.config.name.clone(), new.clone());
+        set_by_id(&mut transition.next.services, new.id, Some(new.clone()));
+        transition.changes_fronts |= old.as_ref().is_none_or(|old| !old.has_front_of(&new));
         // Unless backends come, go or move, workers keep the arrays that are in their caches.
-        if has_new_networks || old.as_ref().is_none_or(|old| !old.has_backends_of(&service)) {
-            let departed = old.as_ref().map_or([0, 0], |old| self.departed(old, &service));
-            set_by_id(&mut self.departed_traffic, service.id, departed);
-            self.swap_backends(next, (old, Some(service)));
+        if has_new_networks || old.as_ref().is_none_or(|old| !old.has_backends_of(&new)) {
+            transition.swap_backends((old, Some(new)));
         }
-        has_new_front
     }
 
-    fn swap_backends(&mut self, next: &mut Tables, (old, new): Succession) {
-        let backends = Arc::make_mut(&mut next.backends);
-        old.iter().flat_map(|old| &old.backends).for_each(|backend| backends.remove(backend));
-        if let Some(new) = &new {
-            for (position, backend) in new.backends.iter().enumerate() {
-                if self.tables().backends.position(backend.id).is_none() {
-                    let inherited = self.raw_traffic(backend.id);
-                    set_by_id(&mut self.inherited_traffic, backend.id, inherited);
-                }
-                backends.insert(new.id, position, backend);
-            }
-        }
-        self.unattached.push_back((old, new));
-    }
-
-    fn reindex(&mut self, next: &mut Tables, built: Option<Arc<Index>>, now: Time) {
+    fn reindex(&self, transition: &mut Transition, built: Option<Arc<Index>>) {
+        let Transition { next, changes_fronts: true, .. } = transition else { return };
         let services = self.services.values().map(|service| &**service);
         next.index = built.unwrap_or_else(|| Arc::new(Index::new(&next.networks, services)));
         let is_alone = self.shared.neighbors.exchange.is_alone();
         next.claims = Arc::new(next.claims.succeed(&next.networks, &next.index, is_alone));
-        if self.is_live() {
-            let old = self.publisher.current().get();
-            self.announcer.plan(next, now, |network, address| {
-                !old.index.role(network, address).is_claimed
-                    || old.networks[network].link_differs(&next.networks[network])
-            });
-        }
     }
 }
 
-fn attach_slice(
-    unattached: &mut VecDeque<Succession>,
-    resolver: &mut Resolver,
-    tables: &Tables,
-    now: Time,
-) {
-    let mut backends = 0;
-    while backends < BACKENDS_A_SLICE
-        && let Some((old, new)) = unattached.pop_front()
-    {
-        old.iter().for_each(|old| resolver.detach(old, new.as_deref()));
-        new.iter().for_each(|new| resolver.attach(new, tables, now));
-        backends += old.iter().chain(&new).map(|service| service.backends.len()).sum::<usize>();
+impl Transition {
+    fn swap_backends(&mut self, (old, new): Succession) {
+        let backends = Arc::make_mut(&mut self.next.backends);
+        old.iter().flat_map(|old| &old.backends).for_each(|backend| backends.remove(backend));
+        if let Some(new) = &new {
+            for (position, backend) in new.backends.iter().enumerate() {
+                backends.insert(new.id, position, backend);
+            }
+        }
+        self.successions.push((old, new));
     }
 }

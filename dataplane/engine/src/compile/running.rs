@@ -1,33 +1,29 @@
-//! The configuration in force at one moment, to be read without holding up the balancer.
+//! The configuration that runs at one moment, to be read without holding up the balancer.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sidelane_api::config::{self, ClientPlace};
+use sidelane_api::config;
 
-use crate::Balancer;
-use crate::snapshot::{Clients, Service, Tables};
+use super::pools::PoolBuilder;
+use super::with_clients;
+use crate::conntrack::RecordKind;
+use crate::snapshot::{Service, Tables};
 
-pub struct InForce {
+pub struct RunningConfig {
     pub(crate) tables: Tables,
     /// Without their clients.
     pub(crate) networks: Arc<[config::Network]>,
     pub(crate) services: Arc<BTreeMap<String, Arc<Service>>>,
+    /// The tables of records that any service has needed so far.
+    pub(crate) kinds: Vec<RecordKind>,
+    pub(super) pools: PoolBuilder,
+    /// No entry names an id that was retired up to this generation of the configuration.
+    pub(super) swept: u64,
 }
 
-impl Balancer {
-    pub fn in_force(&self) -> InForce {
-        InForce {
-            tables: self.tables().clone(),
-            networks: self.networks.clone(),
-            services: self.services.clone(),
-        }
-    }
-}
-
-impl InForce {
-    /// The networks without their clients.
-    pub fn links(&self) -> &[config::Network] {
+impl RunningConfig {
+    pub fn networks_without_clients(&self) -> &[config::Network] {
         &self.networks
     }
 
@@ -44,17 +40,8 @@ impl InForce {
     pub fn service(&self, name: &str) -> Option<&config::Service> {
         self.services.get(name).map(|service| &service.config)
     }
-}
 
-pub(crate) fn clients_of<'a>(network: &str, tables: &'a Tables) -> Option<&'a Clients> {
-    tables.clients(tables.networks.named(network)?.id)
-}
-
-pub(crate) fn with_clients(network: &config::Network, tables: &Tables) -> config::Network {
-    let known = clients_of(&network.name, tables).into_iter().flat_map(Clients::iter);
-    let mut clients: Vec<_> = known
-        .map(|(prefix, topology)| ClientPlace { prefix, topology: topology.clone() })
-        .collect();
-    clients.sort_unstable_by_key(|client| client.prefix);
-    config::Network { clients, ..network.clone() }
+    pub(super) fn has(&self, service: &config::Service) -> bool {
+        self.service(&service.name) == Some(service)
+    }
 }

@@ -41,7 +41,7 @@ impl Run {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Record {
+pub struct History {
     pub health: Health,
     run: Option<Run>,
     pub last_failure: Option<Failure>,
@@ -49,7 +49,7 @@ pub struct Record {
     pub is_at_fault: bool,
 }
 
-impl Record {
+impl History {
     pub fn note(&mut self, check: &HealthCheck, sent: Time, outcome: Result<(), Failure>) {
         let passed = outcome.is_ok();
         let fresh = Run { passed, length: 0, first: sent, last: sent };

@@ -14,7 +14,7 @@ use crate::wire::{Frame, ethernet, ip, probe, sctp, tcp};
 use crate::{HeapPacket, Packet};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Path {
+pub struct ProbePath {
     pub protocol: ProbeProtocol,
     /// Of the flows that go this way.
     pub family: usize,
@@ -27,15 +27,15 @@ pub struct Path {
 }
 
 /// What one probe sends.
-pub struct Frames {
+pub struct ProbeFrames {
     pub probe: Vec<u8>,
     /// Clears what the probe may have left at the backend.
     pub reset: Option<Vec<u8>>,
 }
 
-impl Path {
-    /// Every backend of a service has the same number of places in this list, and the same place
-    /// means the same VIP or family. A place is empty if the check can't reach the backend there.
+impl ProbePath {
+    /// Every backend of a service has the same number of positions in this list, and the same position
+    /// means the same VIP or family. A position is empty if the check can't reach the backend there.
     pub fn all(
         service: &Service,
         check: &HealthCheck,
@@ -70,10 +70,16 @@ impl Path {
     }
 
     /// `None` if the network has no address to send from, which validation rules out.
-    pub fn frames(&self, network: &Network, hop: Mac, port: u16, token: u32) -> Option<Frames> {
+    pub fn frames(
+        &self,
+        network: &Network,
+        hop: Mac,
+        port: u16,
+        token: u32,
+    ) -> Option<ProbeFrames> {
         if self.protocol == ProbeProtocol::Arp {
             let probe = solicitation(network, self.destination, hop).to_vec();
-            return Some(Frames { probe, reset: None });
+            return Some(ProbeFrames { probe, reset: None });
         }
         let (link, ports) = (network.link_to(hop), Ports::new(port, self.port));
         with_family!(self.destination, |to| self.datagrams(network, link, to, ports, token))
@@ -86,7 +92,7 @@ impl Path {
         destination: A,
         ports: Ports,
         token: u32,
-    ) -> Option<Frames> {
+    ) -> Option<ProbeFrames> {
         let source = network.asker(destination)?;
         // A backend that lacks the VIP may route the probe back to us, and another would answer.
         let hops = if self.mode.is_nat() { ip::DEFAULT_HOPS } else { 1 };
@@ -102,7 +108,7 @@ impl Path {
             _ => (probe::ping(link, header(ip::Layout::<A>::ICMP), token), None),
         };
         let carry = |frame: Frame| self.carry::<A>(network, link.length(), &frame, token);
-        Some(Frames { probe: carry(probe)?, reset: reset.and_then(carry) })
+        Some(ProbeFrames { probe: carry(probe)?, reset: reset.and_then(carry) })
     }
 
     fn carry<A: Address>(
@@ -125,7 +131,7 @@ impl Path {
     }
 }
 
-impl fmt::Display for Path {
+impl fmt::Display for ProbePath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { protocol, destination, port, .. } = *self;
         match protocol {

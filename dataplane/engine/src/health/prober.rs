@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sidelane_api::config::{HealthCheck, ProbeProtocol};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::history::Failure;
-use super::path::Path;
+use super::path::ProbePath;
 use crate::Time;
-use crate::balancer::derive;
 use crate::neighbors::{Echo, Neighbor};
 use crate::snapshot::Network;
 use crate::steer::Context;
@@ -19,21 +19,21 @@ const LONGEST_START: Duration = Duration::from_secs(5);
 
 /// Where to find a check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key {
+pub struct CheckId {
     pub backend: u32,
-    pub place: usize,
+    pub path_index: usize,
     pub serial: u64,
 }
 
 pub struct Outcome {
-    pub key: Key,
+    pub key: CheckId,
     pub sent: Time,
     pub result: Result<(), Failure>,
 }
 
 /// It outlives its check, so that its reset is sent in any case.
 struct Probe {
-    key: Key,
+    key: CheckId,
     sent: Time,
     deadline: Time,
     /// Whose ARP or NDP answers it, since those have no room for a token.
@@ -49,7 +49,7 @@ pub struct Prober {
     draws: u64,
     /// How many source ports were tried.
     source_ports: u64,
-    timers: BTreeSet<(Time, Key)>,
+    timers: BTreeSet<(Time, CheckId)>,
     /// By token, as are the next two.
     probes: BTreeMap<u32, Probe>,
     deadlines: BTreeSet<(Time, u32)>,
@@ -63,7 +63,7 @@ impl Prober {
 
     fn random(&mut self) -> u64 {
         self.draws += 1;
-        derive(self.seed, self.draws)
+        xxh3_64_with_seed(&self.draws.to_le_bytes(), self.seed)
     }
 
     fn up_to(&mut self, most: Duration) -> Duration {
@@ -72,14 +72,20 @@ impl Prober {
 
     /// Plans a new check's first probe, and returns its serial. Checks that start together are
     /// spread over their first interval.
-    pub fn start(&mut self, backend: u32, place: usize, check: &HealthCheck, now: Time) -> u64 {
+    pub fn start(
+        &mut self,
+        backend: u32,
+        path_index: usize,
+        check: &HealthCheck,
+        now: Time,
+    ) -> u64 {
         let due = now + self.up_to(check.interval().min(LONGEST_START));
-        self.timers.insert((due, Key { backend, place, serial: self.draws }));
+        self.timers.insert((due, CheckId { backend, path_index, serial: self.draws }));
         self.draws
     }
 
     /// A check whose probe is due. It gets no more unless [`Self::probe`] is called for it.
-    pub fn next_due(&mut self, now: Time) -> Option<Key> {
+    pub fn next_due(&mut self, now: Time) -> Option<CheckId> {
         self.timers.first().filter(|(due, _)| *due <= now)?;
         self.timers.pop_first().map(|(_, key)| key)
     }
@@ -88,9 +94,9 @@ impl Prober {
     pub fn probe(
         &mut self,
         cx: &Context,
-        key: Key,
+        key: CheckId,
         check: &HealthCheck,
-        path: Path,
+        path: ProbePath,
         network: &Network,
         send: &mut dyn FnMut(usize, &[u8]),
     ) -> Option<Outcome> {

@@ -6,46 +6,46 @@ use std::sync::Arc;
 use sidelane_api::config::HealthCheck;
 use sidelane_api::messages::Health;
 
-use super::history::Record;
-use super::path::Path;
+use super::history::History;
+use super::path::ProbePath;
 use crate::Time;
 use crate::snapshot::{Backend, Network, Service};
 
 pub struct Check {
-    /// Tells it from an earlier check in the same place, whose timer or probe may be left.
+    /// Tells it from an earlier check in the same position, whose timer or probe may be left.
     pub serial: u64,
-    pub path: Path,
-    pub record: Record,
+    pub path: ProbePath,
+    pub history: History,
 }
 
-pub struct Member {
-    /// As [`Path::all`] orders them.
+pub struct CheckedBackend {
+    /// As [`ProbePath::all`] orders them.
     pub checks: Vec<Option<Check>>,
     /// The verdict that was last logged.
     pub has_failed: bool,
 }
 
-impl Member {
-    fn records(&self) -> impl Iterator<Item = &Record> {
-        self.checks.iter().flatten().map(|check| &check.record)
+impl CheckedBackend {
+    fn histories(&self) -> impl Iterator<Item = &History> {
+        self.checks.iter().flatten().map(|check| &check.history)
     }
 
     fn is_at_fault(&self) -> bool {
-        self.records().any(|record| record.is_at_fault)
+        self.histories().any(|history| history.is_at_fault)
     }
 
     fn is_failing(&self) -> bool {
-        self.is_at_fault() || self.has_checks() && self.records().all(Record::is_failing)
+        self.is_at_fault() || self.has_checks() && self.histories().all(History::is_failing)
     }
 
     fn has_checks(&self) -> bool {
-        self.records().next().is_some()
+        self.histories().next().is_some()
     }
 
     pub fn health(&self) -> Health {
         if self.has_failed {
             Health::Failing
-        } else if self.records().any(|record| record.health == Health::Passing) {
+        } else if self.histories().any(|history| history.health == Health::Passing) {
             Health::Passing
         } else {
             Health::Unknown
@@ -57,25 +57,25 @@ impl Member {
         if !self.has_checks() {
             return Some("it is behind a router, where ARP and NDP can't reach it".into());
         }
-        let failing = self.checks.iter().flatten().filter(|check| check.record.is_failing());
-        let line = |check: &Check| Some(format!("{}: {}", check.path, check.record.last_failure?));
+        let failing = self.checks.iter().flatten().filter(|check| check.history.is_failing());
+        let line = |check: &Check| Some(format!("{}: {}", check.path, check.history.last_failure?));
         Some(failing.filter_map(line).collect::<Vec<_>>().join(", ")).filter(|it| !it.is_empty())
     }
 }
 
-pub struct Roster {
+pub struct CheckedService {
     pub service: Arc<Service>,
     pub check: HealthCheck,
     /// In the order of the service's backends.
-    pub members: Vec<Member>,
+    pub members: Vec<CheckedBackend>,
     pub fails_open: bool,
     /// When to judge again, if anything has been learned since the last time.
     pub review: Option<Time>,
 }
 
-impl Roster {
+impl CheckedService {
     /// Keeps what `old` knew of the paths that are the same. `start` gives a new check its serial,
-    /// for a backend's id and a place among its paths.
+    /// for a backend's id and a position among its paths.
     pub fn new(
         service: Arc<Service>,
         check: HealthCheck,
@@ -92,17 +92,17 @@ impl Roster {
             });
             let has_failed = before.as_ref().is_some_and(|before| before.has_failed);
             let mut known = before.map(|it| std::mem::take(&mut it.checks)).unwrap_or_default();
-            let paths = Path::all(&service, &check, backend, network).into_iter().enumerate();
-            let checks = paths.map(|(place, path)| {
+            let paths = ProbePath::all(&service, &check, backend, network).into_iter().enumerate();
+            let checks = paths.map(|(path_index, path)| {
                 let path = path?;
                 let is_same = |it: &Option<Check>| it.as_ref().is_some_and(|it| it.path == path);
                 let at = known.iter().position(is_same);
                 let kept = at.and_then(|at| known[at].take());
-                let serial = kept.as_ref().filter(|_| at == Some(place) && !is_retimed);
-                let serial = serial.map_or_else(|| start(backend.id, place), |it| it.serial);
-                Some(Check { serial, path, record: kept.map(|it| it.record).unwrap_or_default() })
+                let serial = kept.as_ref().filter(|_| at == Some(path_index) && !is_retimed);
+                let serial = serial.map_or_else(|| start(backend.id, path_index), |it| it.serial);
+                Some(Check { serial, path, history: kept.map(|it| it.history).unwrap_or_default() })
             });
-            Member { checks: checks.collect(), has_failed }
+            CheckedBackend { checks: checks.collect(), has_failed }
         };
         let members = service.backends.iter().map(member).collect();
         let fails_open = old.is_some_and(|old| old.fails_open);
@@ -115,8 +115,8 @@ impl Roster {
 
     /// Brings the verdicts up to date, and returns the positions of those that have changed.
     pub fn judge(&mut self) -> Vec<usize> {
-        let places = self.members.first().map_or(0, |member| member.checks.len());
-        (0..places).for_each(|place| self.find_fault(place));
+        let paths = self.members.first().map_or(0, |member| member.checks.len());
+        (0..paths).for_each(|path_index| self.find_fault(path_index));
 
         let mut changed = Vec::new();
         for (position, member) in self.members.iter_mut().enumerate() {
@@ -132,22 +132,24 @@ impl Roster {
         self.fails_open = takers.peek().is_some() && takers.all(|(_, member)| member.has_failed);
         if self.fails_open {
             // When they come back one by one, the first must not get the flows of all the others.
-            self.checks().for_each(|check| check.record.is_at_fault = false);
+            self.checks().for_each(|check| check.history.is_at_fault = false);
         }
         changed
     }
 
     /// A backend is at fault only if another answered on the same path while it did not. If none
     /// did, the fault may be our link's, or the check's.
-    fn find_fault(&mut self, place: usize) {
-        let answers = |member: &Member| member.checks[place].as_ref()?.record.answers();
+    fn find_fault(&mut self, path_index: usize) {
+        let answers =
+            |member: &CheckedBackend| member.checks[path_index].as_ref()?.history.answers();
         let Some(witness) = self.members.iter().filter_map(answers).min_by_key(|run| run.first)
         else {
             return;
         };
-        for check in self.members.iter_mut().filter_map(|member| member.checks[place].as_mut()) {
-            let record = &mut check.record;
-            record.is_at_fault |= record.failures().is_some_and(|run| run.overlaps(witness));
+        for check in self.members.iter_mut().filter_map(|member| member.checks[path_index].as_mut())
+        {
+            let history = &mut check.history;
+            history.is_at_fault |= history.failures().is_some_and(|run| run.overlaps(witness));
         }
     }
 

@@ -11,9 +11,8 @@ use crate::steer::sctp::SctpPath;
 use crate::steer::{self, Context};
 use crate::table::{Meta, Table, Words};
 use crate::wire::address::Address;
-use crate::{Balancer, Time};
 
-/// The buckets that one call of [`Balancer::connections`] reads.
+/// The buckets that one call of [`connections`] reads.
 const SLICE: usize = 1024;
 
 /// How far a listing of connections has come.
@@ -23,31 +22,33 @@ pub struct Cursor {
     bucket: usize,
 }
 
-impl Balancer {
-    /// The next slice of the connections, which may be empty, or `None` at the end.
-    pub fn connections(&self, cursor: &mut Cursor, now: Time) -> Option<Vec<ConnectionRow>> {
-        let kind = *self.sweeper.kinds.get(cursor.table)?;
-        let (cx, end) = (self.context(now), self.shared.records.table(kind).buckets());
-        let buckets = cursor.bucket..end.min(cursor.bucket + SLICE);
-        let (v4, v6) = (cx.records.of::<Ipv4Addr>(), cx.records.of::<Ipv6Addr>());
-        let rows = match kind {
-            RecordKind::Flows(0) => Some(connections(&cx, &v4.flows, &buckets, false)),
-            RecordKind::Flows(_) => Some(connections(&cx, &v6.flows, &buckets, false)),
-            RecordKind::Nat(0) => Some(connections(&cx, &v4.nat, &buckets, true)),
-            RecordKind::Nat(_) => Some(connections(&cx, &v6.nat, &buckets, true)),
-            RecordKind::Paths(0) => Some(connections(&cx, &v4.paths, &buckets, false)),
-            RecordKind::Paths(_) => Some(connections(&cx, &v6.paths, &buckets, false)),
-            _ => None,
-        };
-        *cursor = match rows {
-            Some(_) if buckets.end < end => Cursor { bucket: buckets.end, ..*cursor },
-            _ => Cursor { table: cursor.table + 1, bucket: 0 },
-        };
-        Some(rows.unwrap_or_default())
-    }
+/// The next slice of the connections, which may be empty, or `None` at the end.
+pub fn connections(
+    cx: &Context,
+    kinds: &[RecordKind],
+    cursor: &mut Cursor,
+) -> Option<Vec<ConnectionRow>> {
+    let kind = *kinds.get(cursor.table)?;
+    let end = cx.records.table(kind).buckets();
+    let buckets = cursor.bucket..end.min(cursor.bucket + SLICE);
+    let (v4, v6) = (cx.records.of::<Ipv4Addr>(), cx.records.of::<Ipv6Addr>());
+    let rows = match kind {
+        RecordKind::Flows(0) => Some(rows_of(cx, &v4.flows, &buckets, false)),
+        RecordKind::Flows(_) => Some(rows_of(cx, &v6.flows, &buckets, false)),
+        RecordKind::Nat(0) => Some(rows_of(cx, &v4.nat, &buckets, true)),
+        RecordKind::Nat(_) => Some(rows_of(cx, &v6.nat, &buckets, true)),
+        RecordKind::Paths(0) => Some(rows_of(cx, &v4.paths, &buckets, false)),
+        RecordKind::Paths(_) => Some(rows_of(cx, &v6.paths, &buckets, false)),
+        _ => None,
+    };
+    *cursor = match rows {
+        Some(_) if buckets.end < end => Cursor { bucket: buckets.end, ..*cursor },
+        _ => Cursor { table: cursor.table + 1, bucket: 0 },
+    };
+    Some(rows.unwrap_or_default())
 }
 
-fn connections<A: Address, V: Words>(
+fn rows_of<A: Address, V: Words>(
     cx: &Context,
     table: &Table<Tagged<A>, V>,
     buckets: &Range<usize>,

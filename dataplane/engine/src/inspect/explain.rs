@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use sidelane_api::config::{HashInput, Protocol};
 use sidelane_api::messages::{Explanation, Step, Verdict};
 
-use crate::Balancer;
+use super::Inspector;
 use crate::DropReason;
 use crate::conntrack::Signal;
 use crate::snapshot::{Backend, Frontend, Network, NextHop, Service};
@@ -17,31 +17,27 @@ use crate::wire::address::Address;
 use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
 
-pub struct Story<'a, A> {
-    balancer: &'a Balancer,
+pub struct Explainer<'a, A> {
+    inspector: &'a Inspector<'a>,
     cx: &'a Context<'a>,
     network: &'a Network,
     flow: Flow<A>,
     told: Explanation,
 }
 
-impl<'a, A: Address> Story<'a, A> {
-    pub fn tell(
-        balancer: &'a Balancer,
-        cx: &'a Context<'a>,
-        network: &'a Network,
-        flow: Flow<A>,
-    ) -> Explanation {
+impl<'a, A: Address> Explainer<'a, A> {
+    pub fn tell(inspector: &'a Inspector<'a>, network: &'a Network, flow: Flow<A>) -> Explanation {
         let told = Explanation { network: network.config.name.clone(), ..Explanation::default() };
-        let mut story = Self { balancer, cx, network, flow, told };
+        let cx = &inspector.cx;
+        let mut explainer = Self { inspector, cx, network, flow, told };
         let tag = network.config.vlan.map_or("untagged".into(), |vlan| format!("in VLAN {vlan}"));
         let (name, mac) = (&network.config.name, network.mac.mac());
-        story.say("network", format_args!("frames of {name} come {tag}, to {mac}"));
+        explainer.say("network", format_args!("frames of {name} come {tag}, to {mac}"));
         match cx.tables.index.frontend_of(network.id, &flow) {
-            Some(frontend) => story.request(frontend),
-            None => story.reply(),
+            Some(frontend) => explainer.request(frontend),
+            None => explainer.reply(),
         }
-        story.told
+        explainer.told
     }
 
     fn say(&mut self, topic: &str, text: impl Display) {
@@ -68,7 +64,7 @@ impl<'a, A: Address> Story<'a, A> {
         let course = self.entry(frontend, service);
         let chosen = course.map(|course| course.backend).or_else(|| self.choose(frontend, service));
         let backend = chosen.and_then(|id| self.cx.tables.backend(id)).map(|(_, backend)| backend);
-        let remark = self.balancer.health_remark(service);
+        let remark = self.health_remark(service);
         self.told.reason += &remark;
         let Some(backend) = backend else {
             self.told.verdict = Verdict::Refused;
@@ -97,6 +93,17 @@ impl<'a, A: Address> Story<'a, A> {
                     "dropped: replies have no route to {client}; add one to the network's `routes`"
                 );
             }
+        }
+    }
+
+    /// What to add to a sentence about the service's choice of backends.
+    fn health_remark(&self, service: &Service) -> String {
+        match service.backends.iter().filter(|backend| backend.is_down).count() {
+            0 if self.inspector.health.fails_open(service) => {
+                "; all backends fail the health check, so the service fails open".into()
+            }
+            0 => String::new(),
+            down => format!("; the health check has taken out {down}"),
         }
     }
 
@@ -197,7 +204,7 @@ impl<'a, A: Address> Story<'a, A> {
         facts.extend(config.topology.iter().map(|(key, value)| format!("{key}={value}")));
         self.say("backend", format_args!("{}: {}", backend.name, facts.join(", ")));
         self.told.backend = Some(backend.name.clone());
-        self.told.health = self.balancer.health_of(service, backend);
+        self.told.health = self.inspector.health.health_of(service, backend);
     }
 
     fn rewriting(
@@ -243,7 +250,7 @@ impl<'a, A: Address> Story<'a, A> {
         let text = match (hop, neighbor) {
             (Ok(hop), Some(address)) => format!("{address} is at {}", hop.mac()),
             (Ok(hop), None) => format!("the backend's MAC is given as {}", hop.mac()),
-            (Err(Stop::Neighbor(address)), _) if is_sought && self.balancer.is_live() => {
+            (Err(Stop::Neighbor(address)), _) if is_sought && self.inspector.is_live => {
                 let why = format!("the next hop {address} has not answered {asking}");
                 return self.drop("next hop", DropReason::Unresolved, why);
             }

@@ -4,9 +4,9 @@ use std::cell::Cell;
 
 use sidelane_api::messages::TableRow;
 
-use crate::Time;
 use crate::conntrack::RecordKind;
-use crate::{Balancer, sweeper};
+use crate::steer::Context;
+use crate::sweeper;
 
 /// The hash spreads entries evenly, so a table's start stands for all of it. Reading ends after
 /// this many entries, which tell within 2% or so, or after this many buckets.
@@ -14,33 +14,25 @@ const ENOUGH_ENTRIES: u64 = 4096;
 const ENOUGH_BUCKETS: usize = 1 << 16;
 const STEP: usize = 1024;
 
-impl Balancer {
-    /// One row for each table in use.
-    pub fn fill(&self, now: Time) -> Vec<TableRow> {
-        let cx = self.context(now);
-        let row = |&kind: &RecordKind| {
-            let (table, live) = (cx.records.table(kind), Cell::new(0));
-            let (all, mut read) = (table.buckets(), 0);
-            while read < all.min(ENOUGH_BUCKETS) && live.get() < ENOUGH_ENTRIES {
-                let slice = read..all.min(read + STEP);
-                read = slice.end;
-                // Removing is left to the sweeper, so that asking changes nothing.
-                table.inspect(slice, &|meta| {
-                    live.set(live.get() + u64::from(!sweeper::is_dead(&cx, kind, meta)));
-                });
-            }
-            TableRow {
-                name: kind.name(),
-                entries: live.get() * all as u64 / read as u64,
-                is_estimate: read < all,
-                capacity: table.capacity() as u64,
-            }
-        };
-        self.sweeper
-            .kinds
-            .iter()
-            .filter(|kind| !matches!(kind, RecordKind::Fragments(_)))
-            .map(row)
-            .collect()
-    }
+/// One row for each table in use.
+pub fn fill(cx: &Context, kinds: &[RecordKind]) -> Vec<TableRow> {
+    let row = |&kind: &RecordKind| {
+        let (table, live) = (cx.records.table(kind), Cell::new(0));
+        let (all, mut read) = (table.buckets(), 0);
+        while read < all.min(ENOUGH_BUCKETS) && live.get() < ENOUGH_ENTRIES {
+            let slice = read..all.min(read + STEP);
+            read = slice.end;
+            // Removing is left to the sweeper, so that asking changes nothing.
+            table.inspect(slice, &|meta| {
+                live.set(live.get() + u64::from(!sweeper::is_dead(cx, kind, meta)));
+            });
+        }
+        TableRow {
+            name: kind.name(),
+            entries: live.get() * all as u64 / read as u64,
+            is_estimate: read < all,
+            capacity: table.capacity() as u64,
+        }
+    };
+    kinds.iter().filter(|kind| !matches!(kind, RecordKind::Fragments(_))).map(row).collect()
 }

@@ -8,13 +8,12 @@ use sidelane_api::config::Protocol;
 use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::ConnectionRow;
 
-use crate::Time;
+use super::{Cursor, connections};
 use crate::conntrack::RecordKind;
 use crate::steer::{self, Context, affinity, flow, nat, sctp};
 use crate::table::{Entry, Meta, Place, Table, Words};
 use crate::wire::address::{Address, with_family};
 use crate::wire::transport::{Flow, Ports};
-use crate::{Balancer, Cursor};
 
 /// The buckets that one call reads.
 const SLICE: usize = 4096;
@@ -32,39 +31,40 @@ pub struct Flush {
     bucket: usize,
 }
 
-impl Balancer {
-    /// Does the next slice of a flush. Returns false at the end.
-    pub fn flush(&self, flush: &mut Flush, filter: &ConnectionFilter, now: Time) -> bool {
-        let cx = self.context(now);
-        if let Some(rows) = self.connections(&mut flush.listing, now) {
-            for row in rows.iter().filter(|row| filter.admits(row)) {
-                let done = with_family!(row.client.ip(), |client| forget(&cx, row, client, flush));
-                flush.connections += u64::from(done.is_some());
-            }
-            cx.enter_changes();
-            return true;
-        }
-        let kinds = &self.sweeper.kinds;
-        let Some(&kind) = kinds.get(flush.table).filter(|_| !flush.associations.is_empty()) else {
-            return false;
-        };
-        let (records, end) = (cx.records, cx.records.table(kind).buckets());
-        let slice = flush.bucket..end.min(flush.bucket + SLICE);
-        (flush.table, flush.bucket) =
-            if slice.end < end { (flush.table, slice.end) } else { (flush.table + 1, 0) };
-        let purge = Purge { cx: &cx, kind, slice, associations: &flush.associations };
-        match kind {
-            RecordKind::Paths(0) => purge.of(&records.of::<Ipv4Addr>().paths, |_, it| it.id),
-            RecordKind::Paths(_) => purge.of(&records.of::<Ipv6Addr>().paths, |_, it| it.id),
-            RecordKind::Tags => purge.of(&records.tags, |_, claim| claim.association.id),
-            RecordKind::Addresses => purge.of(&records.addresses, |_, claim| claim.association.id),
-            RecordKind::Legs => purge.of(&records.legs, |(id, _), _| id),
-            RecordKind::LegReplies => purge.of(&records.leg_replies, |_, (_, id)| id),
-            _ => {}
+/// Does the next slice of a flush. Returns false at the end.
+pub fn flush(
+    cx: &Context,
+    kinds: &[RecordKind],
+    flush: &mut Flush,
+    filter: &ConnectionFilter,
+) -> bool {
+    if let Some(rows) = connections(cx, kinds, &mut flush.listing) {
+        for row in rows.iter().filter(|row| filter.admits(row)) {
+            let done = with_family!(row.client.ip(), |client| forget(cx, row, client, flush));
+            flush.connections += u64::from(done.is_some());
         }
         cx.enter_changes();
-        true
+        return true;
     }
+    let Some(&kind) = kinds.get(flush.table).filter(|_| !flush.associations.is_empty()) else {
+        return false;
+    };
+    let (records, end) = (cx.records, cx.records.table(kind).buckets());
+    let slice = flush.bucket..end.min(flush.bucket + SLICE);
+    (flush.table, flush.bucket) =
+        if slice.end < end { (flush.table, slice.end) } else { (flush.table + 1, 0) };
+    let purge = Purge { cx, kind, slice, associations: &flush.associations };
+    match kind {
+        RecordKind::Paths(0) => purge.of(&records.of::<Ipv4Addr>().paths, |_, it| it.id),
+        RecordKind::Paths(_) => purge.of(&records.of::<Ipv6Addr>().paths, |_, it| it.id),
+        RecordKind::Tags => purge.of(&records.tags, |_, claim| claim.association.id),
+        RecordKind::Addresses => purge.of(&records.addresses, |_, claim| claim.association.id),
+        RecordKind::Legs => purge.of(&records.legs, |(id, _), _| id),
+        RecordKind::LegReplies => purge.of(&records.leg_replies, |_, (_, id)| id),
+        _ => {}
+    }
+    cx.enter_changes();
+    true
 }
 
 struct Purge<'a> {

@@ -1,4 +1,4 @@
-//! Who has a place among the neighbours that are kept for replies under NAT, and who gives it up.
+//! Which neighbours are kept for the sake of replies under NAT, and which of them give way.
 
 use std::collections::BTreeMap;
 
@@ -19,24 +19,25 @@ pub enum Standing {
 }
 
 #[derive(Default)]
-pub struct Residents {
-    places: BTreeMap<Neighbor, (Standing, u64)>,
+pub struct ClientCache {
+    standings: BTreeMap<Neighbor, (Standing, u64)>,
     /// For each standing, in the order of arrival.
     queues: [BTreeMap<u64, Neighbor>; 3],
     arrivals: u64,
 }
 
-impl Residents {
+impl ClientCache {
     fn queue(&self, standing: Standing) -> &BTreeMap<u64, Neighbor> {
         &self.queues[standing as usize]
     }
 
     pub fn contains(&self, neighbor: Neighbor) -> bool {
-        self.places.contains_key(&neighbor)
+        self.standings.contains_key(&neighbor)
     }
 
     pub fn has_room_for_volunteer(&self) -> bool {
-        self.places.len() < MOST_CLIENTS && self.queue(Standing::Volunteer).len() < MOST_VOLUNTEERS
+        self.standings.len() < MOST_CLIENTS
+            && self.queue(Standing::Volunteer).len() < MOST_VOLUNTEERS
     }
 
     /// Who must go before one that is needed can come, if there is no room.
@@ -44,26 +45,27 @@ impl Residents {
         let are_many_sought = self.queue(Standing::Sought).len() >= MANY_SOUGHT;
         let next = if are_many_sought { Standing::Sought } else { Standing::Resolved };
         let oldest = |standing| self.queue(standing).values().next().copied();
-        let is_full = self.places.len() >= MOST_CLIENTS;
+        let is_full = self.standings.len() >= MOST_CLIENTS;
         is_full.then(|| oldest(Standing::Volunteer).or_else(|| oldest(next))).flatten()
     }
 
     pub fn set(&mut self, neighbor: Neighbor, standing: Standing) {
         self.remove(neighbor);
         self.arrivals += 1;
-        self.places.insert(neighbor, (standing, self.arrivals));
+        self.standings.insert(neighbor, (standing, self.arrivals));
         self.queues[standing as usize].insert(self.arrivals, neighbor);
     }
 
     /// Notes that the neighbour's MAC is known.
     pub fn resolve(&mut self, neighbor: Neighbor) {
-        if self.places.get(&neighbor).is_some_and(|(standing, _)| *standing == Standing::Sought) {
+        if self.standings.get(&neighbor).is_some_and(|(standing, _)| *standing == Standing::Sought)
+        {
             self.set(neighbor, Standing::Resolved);
         }
     }
 
     pub fn remove(&mut self, neighbor: Neighbor) {
-        if let Some((standing, arrival)) = self.places.remove(&neighbor) {
+        if let Some((standing, arrival)) = self.standings.remove(&neighbor) {
             self.queues[standing as usize].remove(&arrival);
         }
     }

@@ -13,7 +13,7 @@ use crate::steer::Context;
 const MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct NarrowPaths {
+pub struct PathMtuDiscovery {
     /// Each one's MTU, and when that is forgotten.
     paths: BTreeMap<Neighbor, (u16, Time)>,
     by_expiry: BTreeSet<(Time, Neighbor)>,
@@ -22,7 +22,7 @@ pub struct NarrowPaths {
     far_ends: Option<(u64, BTreeSet<Neighbor>)>,
 }
 
-impl NarrowPaths {
+impl PathMtuDiscovery {
     pub fn tick(&mut self, cx: &Context) {
         while let Some(&(_, far_end)) = self.by_expiry.first().filter(|(end, _)| *end <= cx.now) {
             self.set(cx, far_end, None);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sidelane_api::config::Mac;
 use sidelane_api::messages::NeighborRow;
 
-use super::client_cache::{Residents, Standing};
+use super::client_cache::{ClientCache, Standing};
 use crate::Time;
 use crate::neighbors::{Claim, Event, Neighbor, Neighbors};
 use crate::snapshot::{Network, Networks, NextHop, Service, Tables};
@@ -46,7 +46,7 @@ pub struct Resolver {
     entries: BTreeMap<Neighbor, Entry>,
     timers: BTreeSet<(Time, Neighbor)>,
     /// The entries that are there for replies under NAT.
-    clients: Residents,
+    clients: ClientCache,
 }
 
 impl Resolver {
@@ -55,7 +55,7 @@ impl Resolver {
             is_eager,
             entries: BTreeMap::new(),
             timers: BTreeSet::new(),
-            clients: Residents::default(),
+            clients: ClientCache::default(),
         }
     }
 

@@ -1,13 +1,12 @@
 //! A configuration with the ids that it was given, as it is stored. Later releases must read this.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use sidelane_api::config::{self, Protocol};
+use sidelane_api::config;
 use sidelane_api::messages::ClientChanges;
 
-use crate::compile::Drains;
+use crate::compile::{Change, Compiler, Drains, Error, Inheritance, RunningConfig, ServiceIds};
 use crate::snapshot::Service;
 
 /// A change, or everything as a change from nothing.
@@ -15,17 +14,17 @@ use crate::snapshot::Service;
 pub struct Saved {
     /// All of them, if any has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) networks: Option<Vec<SavedNetwork>>,
+    pub(super) networks: Option<Vec<SavedNetwork>>,
     /// The changes to the clients that `networks` has. The first release saved neither.
     #[serde(default)]
-    pub(crate) clients: Option<Vec<ClientChanges>>,
+    pub(super) clients: Option<Vec<ClientChanges>>,
     /// All of them, if any has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) drains: Option<Drains>,
+    pub(super) drains: Option<Drains>,
     /// By name. `None` removes one.
-    pub(crate) services: BTreeMap<String, Option<SavedService>>,
+    pub(super) services: BTreeMap<String, Option<SavedService>>,
     /// Entries may have scopes that no service has any more.
-    pub(crate) last_scope: u32,
+    pub(super) last_scope: u32,
 }
 
 impl Saved {
@@ -67,8 +66,27 @@ impl Saved {
         drains.iter().next().is_some() || self.clients.iter().flatten().next().is_some()
     }
 
+    /// Has a new compiler build all of it, with the ids that it had.
+    pub(crate) fn compile(
+        mut self,
+        compiler: &mut Compiler,
+        base: &RunningConfig,
+    ) -> Result<Change, Error> {
+        let (mut networks, mut services) = (Vec::new(), Vec::new());
+        let mut inheritance = Inheritance { last_scope: self.last_scope, ..Inheritance::default() };
+        for SavedNetwork { id, config } in self.take_networks() {
+            inheritance.networks.insert(config.name.clone(), id);
+            networks.push(config);
+        }
+        for SavedService { ids, config } in self.services.into_values().flatten() {
+            inheritance.services.insert(config.name.clone(), ids);
+            services.push(config);
+        }
+        compiler.restore(base, networks, services, self.drains.unwrap_or_default(), inheritance)
+    }
+
     /// With their clients as they were last.
-    pub(crate) fn take_networks(&mut self) -> Vec<SavedNetwork> {
+    fn take_networks(&mut self) -> Vec<SavedNetwork> {
         let mut networks = self.networks.take().unwrap_or_default();
         let mut changes = BTreeMap::<_, Vec<_>>::new();
         for change in self.clients.take().unwrap_or_default() {
@@ -90,23 +108,15 @@ impl Saved {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct SavedNetwork {
+pub(super) struct SavedNetwork {
     pub id: u32,
     pub config: config::Network,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct SavedService {
+pub(super) struct SavedService {
     pub ids: ServiceIds,
     pub config: config::Service,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ServiceIds {
-    pub service: u32,
-    pub scope: u32,
-    pub frontends: Vec<(IpAddr, Protocol, u32)>,
-    pub backends: BTreeMap<String, u32>,
 }
 
 impl SavedService {

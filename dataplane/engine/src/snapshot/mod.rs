@@ -31,6 +31,8 @@ pub use crate::conntrack::{Frontend, NetworkId};
 #[derive(Clone, Default)]
 pub struct Tables {
     pub generation: u64,
+    /// Counts only the changes to the configuration, by which an agent notices those of others.
+    pub config_generation: u64,
     /// The second in which the change that made it was begun.
     pub changed: u64,
     /// Until this second, a translation that was stamped before the last change to any may pass for

@@ -27,6 +27,7 @@ pub struct Service {
     pub has_own_ports: bool,
 }
 
+#[derive(Clone)]
 pub struct Backend {
     pub id: u32,
     pub name: String,

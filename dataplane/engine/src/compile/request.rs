@@ -1,90 +1,30 @@
-//! A change, from its request until it is compiled and saved. That may take seconds, so it happens
-//! apart from the balancer, which goes on with its housekeeping. Everything that can fail comes
-//! before anything changes.
+//! Validates a change, and reduces it to what differs from the running configuration.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use sidelane_api::config;
 use sidelane_api::key;
-use sidelane_api::messages::{Applied, ClientChanges, ServiceChanges};
+use sidelane_api::messages::{ClientChanges, ServiceChanges};
 use sidelane_api::validate::{self, KeyPath, Problem};
 
-use super::build::Request;
-use super::{Author, Change, Compiler, Drains, InForce, Room};
-use crate::Time;
-use crate::conntrack::RecordKind;
-use crate::steer::Shared;
-use crate::{Attachment, Balancer, Error, Store};
+use super::ids::{IdRegistry, Inheritance};
+use super::{
+    Attachment, Author, Change, Compiler, Drains, Error, FreeMemory, RunningConfig, clients,
+};
 
-/// It has what only changes need, on loan. So there is one at a time, for one change, and it goes
-/// back through [`Balancer::commit`] whatever becomes of that.
-#[must_use]
-pub struct Draft {
-    pub base: InForce,
-    pub room: Room,
-    pub(crate) attachment: Attachment,
-    pub(crate) shared: Arc<Shared>,
-    /// No entry names an id that was retired up to this generation.
-    pub(crate) swept: u64,
-    pub(crate) kinds: Vec<RecordKind>,
-    pub(crate) compiler: Compiler,
-    pub(crate) store: Option<Box<dyn Store>>,
-    pub(crate) drains: Drains,
-    pub(crate) drains_kept: usize,
-    pub(crate) change: Option<Change>,
+/// Only what differs from the running configuration. With new networks, that is every service.
+#[derive(Default)]
+pub struct Request {
+    pub(super) networks: Option<Vec<config::Network>>,
+    pub(super) clients: Vec<ClientChanges>,
+    pub(super) put: Vec<config::Service>,
+    pub(super) delete: Vec<String>,
+    /// All that there are afterwards.
+    pub(super) drains: Drains,
+    pub(super) drains_kept: usize,
 }
 
-impl Balancer {
-    pub fn draft(&mut self) -> Draft {
-        Draft {
-            base: self.in_force(),
-            room: Room::UNLIMITED,
-            attachment: self.attachment.clone(),
-            shared: self.shared.clone(),
-            swept: self.swept,
-            kinds: self.sweeper.kinds.clone(),
-            compiler: self.compiler.lend(),
-            store: self.store.take(),
-            drains: std::mem::take(&mut self.drains),
-            drains_kept: 0,
-            change: None,
-        }
-    }
-
-    /// Replaces all networks and services, or changes nothing.
-    pub fn replace(
-        &mut self,
-        networks: Vec<config::Network>,
-        services: Vec<config::Service>,
-        now: Time,
-    ) -> Result<Applied, Error> {
-        self.at_once(now, |draft| draft.replace(networks, services, Author::Agent))
-    }
-
-    /// Adds, replaces and removes single services, or changes nothing.
-    pub fn change(&mut self, changes: ServiceChanges, now: Time) -> Result<Applied, Error> {
-        self.at_once(now, |draft| draft.change(changes, Author::Agent))
-    }
-
-    pub(crate) fn at_once(
-        &mut self,
-        now: Time,
-        write: impl FnOnce(&mut Draft) -> Result<(), Error>,
-    ) -> Result<Applied, Error> {
-        let mut draft = self.draft();
-        let outcome = write(&mut draft);
-        let applied = self.commit(draft, now);
-        while !self.settle(now) {}
-        outcome.map(|()| applied)
-    }
-}
-
-impl Draft {
-    pub fn drains(&self) -> &Drains {
-        &self.drains
-    }
-
+impl Compiler {
     /// Checks a whole configuration, and makes of its services what [`Self::replace`] would.
     /// Returns the number of drains that it keeps.
     pub fn preview(
@@ -99,27 +39,32 @@ impl Draft {
 
     /// Replaces all networks and services.
     pub fn replace(
-        &mut self,
+        &self,
+        base: &RunningConfig,
         mut networks: Vec<config::Network>,
         mut services: Vec<config::Service>,
         author: Author,
-    ) -> Result<(), Error> {
+    ) -> Result<Request, Error> {
         self.check(&networks, &services)?;
         let (drains, drains_kept) = self.drains.impose(&mut services, author);
         let kept: BTreeSet<_> = services.iter().map(|service| &service.name).collect();
-        let delete = self.base.services.keys().filter(|it| !kept.contains(it)).cloned().collect();
-        let clients = self.take_clients(&mut networks);
-        let networks = Some(networks).filter(|networks| **networks != *self.base.networks);
+        let delete = base.services.keys().filter(|it| !kept.contains(it)).cloned().collect();
+        let clients = clients::take_from(&mut networks, &base.tables);
+        let networks = Some(networks).filter(|networks| **networks != *base.networks);
         if networks.is_none() {
-            services.retain(|service| self.is_news(service));
+            services.retain(|service| !base.has(service));
         }
-        self.drains_kept = drains_kept;
-        self.build(Request { networks, clients, put: services, delete, drains })
+        Ok(Request { networks, clients, put: services, delete, drains, drains_kept })
     }
 
     /// Adds, replaces and removes single services.
-    pub fn change(&mut self, changes: ServiceChanges, author: Author) -> Result<(), Error> {
-        let (ServiceChanges { mut put, mut delete }, base) = (changes, &self.base);
+    pub fn change(
+        &self,
+        base: &RunningConfig,
+        changes: ServiceChanges,
+        author: Author,
+    ) -> Result<Request, Error> {
+        let ServiceChanges { mut put, mut delete } = changes;
         let mut problems = validate::services("put", &base.networks, &put);
         // Changes of backends, which are most, can't make services conflict.
         let same_front = |new: &config::Service| {
@@ -138,7 +83,7 @@ impl Draft {
         }
         refuse(problems)?;
 
-        put.retain(|service| self.is_news(service));
+        put.retain(|service| !base.has(service));
         delete.retain(|name| base.services.contains_key(name) && !names.contains(name));
         delete.sort_unstable();
         delete.dedup();
@@ -150,29 +95,46 @@ impl Draft {
                 _ => drains.follow(base.service(&service.name), service),
             }
         }
-        self.build(Request { put, delete, drains, ..Request::default() })
+        Ok(Request { put, delete, drains, ..Request::default() })
     }
 
     /// Adds, moves and removes single clients of a network.
-    pub fn change_clients(&mut self, changes: ClientChanges) -> Result<(), Error> {
-        if self.base.tables.networks.named(&changes.network).is_none() {
+    pub fn change_clients(
+        &self,
+        base: &RunningConfig,
+        changes: ClientChanges,
+    ) -> Result<Request, Error> {
+        if base.tables.networks.named(&changes.network).is_none() {
             let cause = format_args!("there is no network `{}`", changes.network);
             return Err(Error::invalid("network", cause, "name one that the balancer has"));
         }
         refuse(validate::clients("put", &changes.put))?;
-        let (clients, drains) = (Vec::from_iter(self.news_in(changes)), self.drains.clone());
-        self.build(Request { clients, drains, ..Request::default() })
+        let clients = Vec::from_iter(clients::news_in(changes, &base.tables));
+        Ok(Request { clients, drains: self.drains.clone(), ..Request::default() })
     }
 
-    /// Builds what an earlier process had.
-    pub(crate) fn restore(
+    /// Builds what an earlier process had, with its ids. Whether it fits the ports is not checked.
+    pub fn restore(
         &mut self,
+        base: &RunningConfig,
         mut networks: Vec<config::Network>,
         put: Vec<config::Service>,
         drains: Drains,
-    ) -> Result<(), Error> {
-        let clients = self.take_clients(&mut networks);
-        self.build(Request { networks: Some(networks), clients, put, delete: Vec::new(), drains })
+        ids: Inheritance,
+    ) -> Result<Change, Error> {
+        let mut problems = validate::networks(&networks);
+        problems.extend(validate::services("services", &networks, &put));
+        problems.extend(validate::conflicts(&networks, put.iter()));
+        refuse(problems)?;
+        self.ids = IdRegistry::inheriting(ids).ok_or_else(|| {
+            Error::invalid("", "an id is out of range or given twice", "start afresh")
+        })?;
+        let clients = clients::take_from(&mut networks, &base.tables);
+        let request =
+            Request { networks: Some(networks), clients, put, drains, ..Request::default() };
+        let change = self.build(base, request, FreeMemory::UNLIMITED, |_| 0);
+        self.ids.forget_inheritance();
+        change
     }
 
     fn check(
@@ -198,10 +160,6 @@ impl Draft {
         problems.extend(validate::conflicts(networks, services.iter()));
         refuse(problems)
     }
-
-    pub(crate) fn is_news(&self, service: &config::Service) -> bool {
-        self.base.service(&service.name) != Some(service)
-    }
 }
 
 /// Rewrites the key of a conflict that was found in a list of `untouched` services and the new ones.
@@ -212,6 +170,6 @@ fn in_terms_of_put(problem: Problem, untouched: usize) -> Problem {
     Problem { key: key.unwrap_or_else(|| "put".into()), ..problem }
 }
 
-pub(crate) fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
+fn refuse(problems: Vec<Problem>) -> Result<(), Error> {
     if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(validate::abridged(problems))) }
 }
