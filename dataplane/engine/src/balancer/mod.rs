@@ -21,7 +21,7 @@ use crate::flowsync::{self, Replica};
 use crate::health::{HealthMonitor, HealthNews};
 use crate::inspect::Statistics;
 use crate::neighbor::NeighborDiscovery;
-use crate::neighbors::Neighbors;
+use crate::neighbor_table::NeighborTable;
 use crate::peers::{SendQueue, SyncState};
 use crate::persist::{self, NeededTable, Saved};
 use crate::steer::{Context, Shared};
@@ -64,7 +64,7 @@ impl Balancer {
         let reserve = || {
             Ok((
                 Records::new(connections as usize, secret)?,
-                Neighbors::new(secret)?,
+                NeighborTable::new(secret)?,
                 Counters::new()?,
                 Occupancy::new(connections)?,
             ))

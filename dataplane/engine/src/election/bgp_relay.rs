@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::config::Protocol;
 
-use crate::neighbors::{Event, Neighbor, Neighbors};
+use crate::neighbor_table::{Event, Neighbor, NeighborTable};
 use crate::peers::is_routing;
 use crate::snapshot::Network;
 use crate::wire::address::Address;
@@ -37,7 +37,7 @@ pub fn inward(frame: &[u8]) -> Option<Vec<u8>> {
 /// The kernel's frame, as the port is to send it.
 pub fn outward(
     network: &Network,
-    neighbors: &Neighbors,
+    neighbors: &NeighborTable,
     frame: &[u8],
     resets: Resets,
 ) -> Option<Vec<u8>> {

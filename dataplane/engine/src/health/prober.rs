@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::history::Failure;
 use super::path::ProbePath;
 use crate::Time;
-use crate::neighbors::{Echo, Neighbor};
+use crate::neighbor_table::{Echo, Neighbor};
 use crate::snapshot::Network;
 use crate::steer::Context;
 use crate::wire::probe::{ProbeReply, SOURCE_PORTS};

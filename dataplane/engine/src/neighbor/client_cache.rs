@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::neighbors::{MOST_CLIENTS, Neighbor};
+use crate::neighbor_table::{MOST_CLIENTS, Neighbor};
 
 /// A volunteer that finds no room loses little: it is asked for when a packet needs it.
 const MOST_VOLUNTEERS: usize = 4096;

@@ -17,7 +17,7 @@ use sidelane_api::messages::NeighborRow;
 
 use crate::Time;
 use crate::compile::Succession;
-use crate::neighbors::Neighbors;
+use crate::neighbor_table::NeighborTable;
 use crate::snapshot::Tables;
 use crate::steer::Context;
 
@@ -51,7 +51,7 @@ impl NeighborDiscovery {
         old: &Tables,
         next: &Tables,
         successions: Vec<Succession>,
-        table: &Neighbors,
+        table: &NeighborTable,
         now: Time,
     ) {
         if !Arc::ptr_eq(&old.networks, &next.networks) {

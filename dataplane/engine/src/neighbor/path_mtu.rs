@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::Time;
-use crate::neighbors::Neighbor;
-use crate::path_mtus::MOST_PATHS;
+use crate::neighbor_table::{MOST_PATHS, Neighbor};
 use crate::snapshot::{NetworkId, Tables};
 use crate::steer::Context;
 

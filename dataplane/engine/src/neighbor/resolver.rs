@@ -9,7 +9,7 @@ use sidelane_api::messages::NeighborRow;
 
 use super::client_cache::{ClientCache, Standing};
 use crate::Time;
-use crate::neighbors::{Claim, Event, Neighbor, Neighbors};
+use crate::neighbor_table::{Claim, Event, Neighbor, NeighborTable};
 use crate::snapshot::{Network, Networks, NextHop, Service, Tables};
 use crate::steer::Context;
 use crate::wire::{Frame, arp, ndp};
@@ -85,7 +85,7 @@ impl Resolver {
     }
 
     /// Takes in the static neighbours and gateways. Every service must be attached anew afterwards.
-    pub fn set_networks(&mut self, networks: &Networks, shared: &Neighbors, now: Time) {
+    pub fn set_networks(&mut self, networks: &Networks, shared: &NeighborTable, now: Time) {
         let mut were_static = Vec::new();
         for (&neighbor, entry) in &mut self.entries {
             were_static.extend(entry.is_static.then_some(neighbor));

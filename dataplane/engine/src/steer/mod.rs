@@ -18,7 +18,7 @@ use sidelane_api::config::Protocol;
 
 use crate::conntrack::{Changes, Occupancy, RecordKind, Records, Signal, Tagged, may_reopen};
 use crate::counters::Counters;
-use crate::neighbors::{Neighbor, Neighbors};
+use crate::neighbor_table::{Neighbor, NeighborTable};
 use crate::peers::{SendQueue, SyncState};
 use crate::snapshot::rcu::Snapshot;
 use crate::snapshot::{Frontend, NetworkId, NextHop, Tables};
@@ -35,7 +35,7 @@ const SETTLING_SECONDS: u64 = 10;
 pub struct Shared {
     pub records: Records,
     pub room: Occupancy,
-    pub neighbors: Neighbors,
+    pub neighbors: NeighborTable,
     pub send_queue: SendQueue,
     pub sync_state: SyncState,
 }
@@ -102,7 +102,7 @@ pub struct Context<'a> {
     pub tables: &'a Tables,
     pub records: &'a Records,
     pub room: &'a Occupancy,
-    pub neighbors: &'a Neighbors,
+    pub neighbors: &'a NeighborTable,
     pub send_queue: &'a SendQueue,
     pub counters: &'a Counters,
     pub now: Time,

@@ -7,7 +7,7 @@ use sidelane_api::config::{Mac, Protocol};
 use super::general::{GeneralPath, Handled, Sent};
 use super::limits::AnswerClass;
 use crate::DropReason::{self, NeighborMessage, NoBackend, NoBuffer, RateLimited};
-use crate::neighbors::{Claim, Echo, Event, Neighbor};
+use crate::neighbor_table::{Claim, Echo, Event, Neighbor};
 use crate::wire::address::{Address, is_unicast};
 use crate::wire::ip::{self, Datagram, Layout};
 use crate::wire::sctp::{self, Chunk, Summary};

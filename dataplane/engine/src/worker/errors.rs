@@ -9,7 +9,7 @@ use super::limits::AnswerClass;
 use crate::DropReason::{
     PathMtu, TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
 };
-use crate::neighbors::Neighbor;
+use crate::neighbor_table::Neighbor;
 use crate::steer::{self, Plan, Stop, nat};
 use crate::wire::address::Address;
 use crate::wire::icmp::{self, IcmpType};

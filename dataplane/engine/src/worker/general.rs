@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use super::Scratch;
 use super::hold::Hold;
 use crate::DropReason::{self, NoRoute, NotIp, OtherMac, Truncated, UnknownNetwork, UnknownVip};
-use crate::neighbors::Neighbor;
+use crate::neighbor_table::Neighbor;
 use crate::snapshot::{AddressRole, Network};
 use crate::steer::{Context, Plan, Stop};
 use crate::wire::address::Address;

@@ -26,7 +26,7 @@ use limits::RateLimits;
 pub use trace::{Fate, Note, Trace};
 
 use crate::counters::Counters;
-use crate::neighbors::{Event, Neighbor};
+use crate::neighbor_table::{Event, Neighbor};
 use crate::snapshot::rcu::Reader;
 use crate::snapshot::{NetworkId, Tables};
 use crate::steer::ports::PortSearch;

@@ -2,7 +2,7 @@
 
 use super::general::{GeneralPath, Handled, Sent, client_hop};
 use crate::DropReason::ProbeAnswer;
-use crate::neighbors::Echo;
+use crate::neighbor_table::Echo;
 use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::wire::ip::Datagram;

@@ -1,13 +1,17 @@
-//! What workers and housekeeping tell each other about neighbours.
+//! The neighbours' MACs, which workers read, and the queues in which workers tell housekeeping of
+//! ARP, NDP and answers to probes. `neighbor` keeps the table current.
+
+mod path_mtus;
 
 use std::io;
 use std::net::IpAddr;
 
 use crossbeam_queue::ArrayQueue;
+pub use path_mtus::MOST_PATHS;
+use path_mtus::PathMtus;
 use sidelane_api::config::Mac;
 
 use crate::conntrack::AnyTagged;
-use crate::path_mtus::PathMtus;
 use crate::peers::Exchange;
 use crate::snapshot::NetworkId;
 use crate::table::atomic::AtomicU64;
@@ -60,7 +64,7 @@ enum Fact {
     Sought,
 }
 
-pub struct Neighbors {
+pub struct NeighborTable {
     /// Written by housekeeping alone.
     macs: Table<AnyTagged, u64>,
     changes: AtomicU64,
@@ -72,7 +76,7 @@ pub struct Neighbors {
     pub path_mtus: PathMtus,
 }
 
-impl Neighbors {
+impl NeighborTable {
     pub fn new(secret: [u64; 3]) -> io::Result<Self> {
         let macs = Table::new(4 * MOST_CLIENTS, secret)?;
         let (events, echoes) = (ArrayQueue::new(QUEUE), ArrayQueue::new(QUEUE));

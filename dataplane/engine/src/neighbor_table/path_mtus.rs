@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_queue::ArrayQueue;
 
+use super::Neighbor;
 use crate::conntrack::AnyTagged;
-use crate::neighbors::Neighbor;
 use crate::snapshot::{Network, NetworkId};
 use crate::table::{ANY_OWNER, Meta, Place, State, Table};
 
