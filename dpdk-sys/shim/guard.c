@@ -180,7 +180,7 @@ void *rte_zmalloc(const char *type, size_t size, unsigned int align)
 	return memory;
 }
 
-/* af_packet only sends: dataplane/src/dpdk/intake.rs receives in its place. */
+/* af_packet only sends: dataplane/src/dpdk/kernel_rx.rs receives in its place. */
 int setsockopt(int fd, int level, int name, const void *value, socklen_t length)
 {
 	static struct sock_filter nothing = BPF_STMT(BPF_RET, 0);

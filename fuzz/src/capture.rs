@@ -6,10 +6,10 @@ mod link;
 #[path = "../../dataplane/src/replay/capture.rs"]
 mod reader;
 
-use reader::{Capture, LARGEST_FRAME};
+use reader::{CaptureFile, LARGEST_FRAME};
 
 pub fn run(content: &[u8]) {
-    let Ok(mut capture) = Capture::open(content) else { return };
+    let Ok(mut capture) = CaptureFile::open(content) else { return };
     while let Ok(Some(record)) = capture.next_record() {
         let frame = record.frame.unwrap_or_default();
         assert!(frame.len() + record.missing <= LARGEST_FRAME + 14);

@@ -44,7 +44,7 @@ pub struct Limits {
 
 /// In the order in which connections give way to new ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Phase {
+enum ConnectionPhase {
     AwaitingClient(Instant),
     /// A listing or a capture goes at its reader's pace, however slow.
     Answering(Instant),
@@ -52,7 +52,7 @@ enum Phase {
 }
 
 struct Connection {
-    phase: watch::Receiver<Phase>,
+    phase: watch::Receiver<ConnectionPhase>,
     task: JoinHandle<()>,
 }
 
@@ -86,7 +86,7 @@ pub async fn serve<
         while connections.len() >= limits.connections && !close_idlest(&mut connections) {
             sleep(PAUSE).await;
         }
-        let (report, phase) = watch::channel(Phase::AwaitingClient(Instant::now()));
+        let (report, phase) = watch::channel(ConnectionPhase::AwaitingClient(Instant::now()));
         let server =
             Server { router: router.clone(), limits, bodies: bodies.clone(), phase: report };
         connections.push(Connection { phase, task: tokio::spawn(server.converse(stream)) });
@@ -98,7 +98,7 @@ pub async fn serve<
 /// Whether any was not being worked for.
 fn close_idlest(connections: &mut Vec<Connection>) -> bool {
     let phases = connections.iter().map(|connection| *connection.phase.borrow()).zip(0..);
-    let idlest = phases.min().filter(|(phase, _)| *phase != Phase::Working);
+    let idlest = phases.min().filter(|(phase, _)| *phase != ConnectionPhase::Working);
     idlest.inspect(|&(_, position)| connections.swap_remove(position).task.abort()).is_some()
 }
 
@@ -109,7 +109,7 @@ struct Server {
     limits: Limits,
     /// A permit for each byte of the large bodies of all connections.
     bodies: Arc<Semaphore>,
-    phase: watch::Sender<Phase>,
+    phase: watch::Sender<ConnectionPhase>,
 }
 
 impl Server {
@@ -117,7 +117,8 @@ impl Server {
         let mut phase = self.phase.subscribe();
         let expiry = async {
             loop {
-                let is_waiting = matches!(*phase.borrow_and_update(), Phase::AwaitingClient(_));
+                let is_waiting =
+                    matches!(*phase.borrow_and_update(), ConnectionPhase::AwaitingClient(_));
                 if timeout(PATIENCE, phase.changed()).await.is_err() && is_waiting {
                     return;
                 }
@@ -138,13 +139,13 @@ impl Server {
         let (head, body) = request.into_parts();
         let response = match self.receive(body).await {
             Ok(body) => {
-                self.phase.send_replace(Phase::Working);
+                self.phase.send_replace(ConnectionPhase::Working);
                 let request = Request::from_parts(head, Body::from(body));
                 TowerToHyperService::new(self.router).call(request).await?
             }
             Err((status, error)) => (self.limits.refuse)(status, error),
         };
-        self.phase.send_replace(Phase::Answering(Instant::now()));
+        self.phase.send_replace(ConnectionPhase::Answering(Instant::now()));
         let end = EndOfAnswer(self.phase);
         Ok(response.map(|body| {
             Body::new(body.map_err(move |error| {
@@ -204,10 +205,10 @@ impl AsRef<[u8]> for Received {
     }
 }
 
-struct EndOfAnswer(watch::Sender<Phase>);
+struct EndOfAnswer(watch::Sender<ConnectionPhase>);
 
 impl Drop for EndOfAnswer {
     fn drop(&mut self) {
-        self.0.send_replace(Phase::AwaitingClient(Instant::now()));
+        self.0.send_replace(ConnectionPhase::AwaitingClient(Instant::now()));
     }
 }

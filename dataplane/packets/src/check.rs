@@ -14,7 +14,7 @@ const REMEMBERED_FLOWS: usize = 1 << 24;
 /// What the subject is expected to do to a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Forwarding {
+pub enum Expectation {
     /// Only the MACs change.
     #[default]
     Dsr,
@@ -31,7 +31,7 @@ pub enum Forwarding {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Findings {
+pub struct CheckCounts {
     /// Forwarded frames that were looked at.
     pub checked: u64,
     /// Those that were malformed or wrongly rewritten.
@@ -47,25 +47,25 @@ pub struct Findings {
     pub backends: BTreeMap<String, u64>,
 }
 
-type Destination = ([u8; 6], Option<IpAddr>);
-type Fault = &'static str;
+type MacAndAddress = ([u8; 6], Option<IpAddr>);
+type Defect = &'static str;
 
 pub struct Checker {
     traffic: Traffic,
-    forwarding: Forwarding,
-    findings: Findings,
+    forwarding: Expectation,
+    findings: CheckCounts,
     /// A number from 1 for each destination, and its frames since the last report.
-    destinations: HashMap<Destination, (u32, u64)>,
+    destinations: HashMap<MacAndAddress, (u32, u64)>,
     /// Each flow's destination by that number; 0 while unknown.
     flows: Vec<u32>,
 }
 
 impl Checker {
-    pub fn new(traffic: Traffic, forwarding: Forwarding) -> Self {
+    pub fn new(traffic: Traffic, forwarding: Expectation) -> Self {
         Self {
             traffic,
             forwarding,
-            findings: Findings::default(),
+            findings: CheckCounts::default(),
             destinations: HashMap::new(),
             flows: Vec::new(),
         }
@@ -97,7 +97,7 @@ impl Checker {
     }
 
     /// What was found since the last call. The flows' backends stay known.
-    pub fn take_findings(&mut self) -> Findings {
+    pub fn take_findings(&mut self) -> CheckCounts {
         let mut findings = std::mem::take(&mut self.findings);
         for ((mac, address), (_, frames)) in &mut self.destinations {
             if *frames > 0 {
@@ -108,7 +108,7 @@ impl Checker {
         findings
     }
 
-    fn note(&mut self, flow: u32, destination: Destination) {
+    fn note(&mut self, flow: u32, destination: MacAndAddress) {
         let next = self.destinations.len() as u32 + 1;
         let (number, frames) = self.destinations.entry(destination).or_insert((next, 0));
         *frames += 1;
@@ -119,7 +119,7 @@ impl Checker {
         }
     }
 
-    fn trace(&self, frame: &[u8]) -> Result<Option<(u32, Destination)>, Fault> {
+    fn trace(&self, frame: &[u8]) -> Result<Option<(u32, MacAndAddress)>, Defect> {
         let ethernet =
             Ethernet2Slice::from_slice_without_fcs(frame).or(Err("no Ethernet header"))?;
         if ethernet.ether_type() == EtherType::ARP {
@@ -140,14 +140,16 @@ impl Checker {
         require(inner.payload_ip_number().0 == self.traffic.protocol as u8, "wrong protocol")?;
         let flow =
             flow_number(&inner, self.traffic.protocol).ok_or("truncated transport header")?;
-        if self.forwarding != Forwarding::L3dsr {
+        if self.forwarding != Expectation::L3dsr {
             transport_checksum(&inner)?;
         }
 
         let source = (inner.source_addr(), u16::from_be_bytes([segment[0], segment[1]]));
-        let keeps_source = self.forwarding != Forwarding::FullNat;
-        let keeps_vip =
-            !matches!(self.forwarding, Forwarding::Dnat | Forwarding::FullNat | Forwarding::L3dsr);
+        let keeps_source = self.forwarding != Expectation::FullNat;
+        let keeps_vip = !matches!(
+            self.forwarding,
+            Expectation::Dnat | Expectation::FullNat | Expectation::L3dsr
+        );
         require((source == self.traffic.client(flow)) == keeps_source, "wrong source")?;
         require(
             (inner.destination_addr() == self.traffic.vip_of(flow)) == keeps_vip,
@@ -155,26 +157,26 @@ impl Checker {
         )?;
         require(!keeps_vip || segment[2..4] == self.traffic.port.to_be_bytes(), "wrong port")?;
 
-        let address = (self.forwarding != Forwarding::Dsr).then(|| outer.destination_addr());
+        let address = (self.forwarding != Expectation::Dsr).then(|| outer.destination_addr());
         Ok(Some((flow, (ethernet.destination(), address))))
     }
 
-    fn unwrap_tunnel<'a>(&self, outer: &IpSlice<'a>) -> Result<IpSlice<'a>, Fault> {
+    fn unwrap_tunnel<'a>(&self, outer: &IpSlice<'a>) -> Result<IpSlice<'a>, Defect> {
         let (protocol, payload) = (outer.payload_ip_number(), outer.payload().payload);
         let (inner_protocol, [high, low]) = match self.traffic.vip {
             IpAddr::V4(_) => (IpNumber::IPV4, EtherType::IPV4.0.to_be_bytes()),
             IpAddr::V6(_) => (IpNumber::IPV6, EtherType::IPV6.0.to_be_bytes()),
         };
         match self.forwarding {
-            Forwarding::Ipip => {
+            Expectation::Ipip => {
                 require(protocol == inner_protocol, "not IP in IP")?;
                 ip(payload)
             }
-            Forwarding::Gre => {
+            Expectation::Gre => {
                 require(protocol == IpNumber::GRE, "not GRE")?;
                 ip(payload.strip_prefix(&[0, 0, high, low]).ok_or("wrong GRE header")?)
             }
-            Forwarding::Gue => {
+            Expectation::Gue => {
                 require(protocol == IpNumber::UDP, "not GUE")?;
                 let udp = UdpSlice::from_slice(payload).or(Err("truncated UDP"))?;
                 // A tunnel may leave its checksum out, over IPv6 too (RFC 6935).
@@ -190,7 +192,7 @@ impl Checker {
     }
 }
 
-fn ip(bytes: &[u8]) -> Result<IpSlice<'_>, Fault> {
+fn ip(bytes: &[u8]) -> Result<IpSlice<'_>, Defect> {
     let packet = IpSlice::from_slice(bytes).or(Err("malformed IP packet"))?;
     if let Some(header) = packet.ipv4().map(|packet| packet.header().to_header()) {
         require(header.calc_header_checksum() == header.header_checksum, "wrong IP checksum")?;
@@ -214,7 +216,7 @@ fn flow_number(packet: &IpSlice, protocol: Protocol) -> Option<u32> {
     }
 }
 
-fn transport_checksum(packet: &IpSlice) -> Result<(), Fault> {
+fn transport_checksum(packet: &IpSlice) -> Result<(), Defect> {
     let segment = packet.payload().payload;
     let addresses = (packet.source_addr(), packet.destination_addr());
     macro_rules! matches_its_checksum {
@@ -246,7 +248,7 @@ fn transport_checksum(packet: &IpSlice) -> Result<(), Fault> {
     require(good, "wrong transport checksum")
 }
 
-fn require(condition: bool, fault: Fault) -> Result<(), Fault> {
+fn require(condition: bool, fault: Defect) -> Result<(), Defect> {
     condition.then_some(()).ok_or(fault)
 }
 

@@ -13,9 +13,9 @@ mod stamp;
 mod traffic;
 
 pub use arrival::{Arrival, Destination};
-pub use check::{Checker, Findings, Forwarding};
+pub use check::{CheckCounts, Checker, Expectation};
 pub use make::{BURST, Maker, Stage};
-pub use neighbor::{Neighbor, NeighborMessage};
+pub use neighbor::{LinkPeer, NeighborMessage};
 pub use rate::Rate;
 pub use stamp::{Stamp, Stamper};
 pub use traffic::{Protocol, Scramble, Sizes, Traffic};

@@ -54,7 +54,7 @@ struct Model {
 }
 
 /// The varying fields of a burst, in network byte order, and their part in the checksums.
-struct Fields {
+struct BurstFields {
     client: [u32; BURST],
     vip: [u32; BURST],
     number: [u32; BURST],
@@ -64,7 +64,7 @@ struct Fields {
 }
 
 pub struct Maker {
-    fields: Fields,
+    fields: BurstFields,
     traffic: Traffic,
     first_vip: u32,
     models: Vec<Model>,
@@ -86,7 +86,7 @@ impl Maker {
         let models =
             lengths.iter().map(|&length| Model::new(&traffic, stage, length, spare)).collect();
         let (words, shorts) = ([0; BURST], [0; BURST]);
-        let fields = Fields {
+        let fields = BurstFields {
             client: words,
             vip: words,
             number: words,
@@ -163,7 +163,7 @@ impl Model {
     #[inline(always)]
     fn write<const V6: bool, const PROTOCOL: u8>(
         &self,
-        fields: &Fields,
+        fields: &BurstFields,
         index: usize,
         room: &mut &mut [u8],
     ) {

@@ -15,15 +15,15 @@ const TARGET_MAC_OPTION: [u8; 2] = [2, 1];
 const SHORTEST_FRAME: usize = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Neighbor {
+pub struct LinkPeer {
     pub address: IpAddr,
     pub mac: [u8; 6],
 }
 
 #[derive(Debug, PartialEq)]
 pub enum NeighborMessage {
-    WhoHas { target: IpAddr, asker: Neighbor },
-    IsAt(Neighbor),
+    WhoHas { target: IpAddr, asker: LinkPeer },
+    IsAt(LinkPeer),
 }
 
 impl NeighborMessage {
@@ -32,7 +32,7 @@ impl NeighborMessage {
         match (packet.net.as_ref()?, &packet.transport) {
             (NetSlice::Arp(arp), _) => {
                 let arp = arp.to_packet().try_eth_ipv4().ok()?;
-                let sender = Neighbor { address: arp.sender_ipv4.into(), mac: arp.sender_mac };
+                let sender = LinkPeer { address: arp.sender_ipv4.into(), mac: arp.sender_mac };
                 Some(match arp.operation {
                     ArpOperation::REQUEST if arp.sender_ipv4 != arp.target_ipv4 => {
                         Self::WhoHas { target: arp.target_ipv4.into(), asker: sender }
@@ -44,11 +44,11 @@ impl NeighborMessage {
                 let target = IpAddr::from(*icmp.payload().first_chunk::<16>()?);
                 match icmp.icmp_type() {
                     Icmpv6Type::NeighborSolicitation => {
-                        let asker = Neighbor { address: ip.header().source().into(), mac };
+                        let asker = LinkPeer { address: ip.header().source().into(), mac };
                         Some(Self::WhoHas { target, asker })
                     }
                     Icmpv6Type::NeighborAdvertisement(_) => {
-                        Some(Self::IsAt(Neighbor { address: target, mac }))
+                        Some(Self::IsAt(LinkPeer { address: target, mac }))
                     }
                     _ => None,
                 }
@@ -58,7 +58,7 @@ impl NeighborMessage {
     }
 }
 
-impl Neighbor {
+impl LinkPeer {
     /// The frame that asks everyone for `target`.
     pub fn ask(self, target: IpAddr) -> Vec<u8> {
         if target.is_ipv4() {

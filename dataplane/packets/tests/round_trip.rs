@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use sidelane_packets::{
-    Arrival, Checker, Forwarding, Maker, Protocol, Sizes, Stage, Stamp, Stamper, Traffic,
+    Arrival, Checker, Expectation, Maker, Protocol, Sizes, Stage, Stamp, Stamper, Traffic,
 };
 
 fn every_traffic() -> impl Iterator<Item = Traffic> {
@@ -24,7 +24,7 @@ fn sent_to(backend: u8, mut frame: Vec<u8>) -> Vec<u8> {
 #[test]
 fn frames_are_valid_and_can_be_traced_to_their_flows() {
     for traffic in every_traffic() {
-        let mut checker = Checker::new(traffic, Forwarding::Dsr);
+        let mut checker = Checker::new(traffic, Expectation::Dsr);
         checker.remember(1_000_000);
         for stage in [Stage::Opening, Stage::Established] {
             let mut maker = Maker::new(traffic, stage);
@@ -58,7 +58,7 @@ fn flows_are_distinct_and_reach_every_vip() {
 fn damage_a_missing_rewrite_and_a_move_are_noticed() {
     for traffic in every_traffic() {
         let frame = Maker::new(traffic, Stage::Established).frame(7);
-        let mut checker = Checker::new(traffic, Forwarding::Dsr);
+        let mut checker = Checker::new(traffic, Expectation::Dsr);
         checker.remember(8);
         let mut damaged = sent_to(1, frame.clone());
         damaged[60] ^= 1;
@@ -69,7 +69,7 @@ fn damage_a_missing_rewrite_and_a_move_are_noticed() {
         let found = checker.take_findings();
         assert_eq!((found.bad, found.moved, found.backends.len()), (2, 1, 2), "{traffic:?}");
 
-        use Forwarding::*;
+        use Expectation::*;
         for forwarding in [Ipip, Gre, Gue, Dnat, FullNat] {
             let mut checker = Checker::new(traffic, forwarding);
             checker.check(&sent_to(1, frame.clone()));
@@ -82,7 +82,7 @@ fn damage_a_missing_rewrite_and_a_move_are_noticed() {
 fn stamped_frames_of_any_length_stay_valid_and_are_recognised() {
     let sizes = (64..100).chain([1513, 9000]).map(Sizes::Exactly).chain([Sizes::Mix]);
     for traffic in sizes.flat_map(|sizes| every_traffic().map(move |it| Traffic { sizes, ..it })) {
-        let mut checker = Checker::new(traffic, Forwarding::Dsr);
+        let mut checker = Checker::new(traffic, Expectation::Dsr);
         for stage in [Stage::Opening, Stage::Established] {
             let mut stamper = Stamper::new(traffic, stage, 7);
             for flow in (0..1_000_000_u32).step_by(50_021) {

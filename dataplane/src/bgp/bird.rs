@@ -13,20 +13,20 @@ use anyhow::{Context, Result, bail};
 use sidelane_engine::election::Speaker;
 use tempfile::NamedTempFile;
 
-use super::script;
+use super::bird_config;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The state of a session that BIRD doesn't run.
 pub const DOWN: &str = "down";
 
 /// Where a balancer and its BIRD meet.
-pub struct Files {
+pub struct BirdFiles {
     pub socket: PathBuf,
     pub config: PathBuf,
     pub control: PathBuf,
 }
 
-impl Files {
+impl BirdFiles {
     pub fn beside(socket: &Path) -> Self {
         let [config, control] = ["bird.conf", "bird.ctl"].map(|it| socket.with_extension(it));
         Self { socket: socket.into(), config, control }
@@ -50,19 +50,19 @@ impl Files {
         std::fs::create_dir_all(directory)?;
         let mut draft = NamedTempFile::new_in(directory)?;
         draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        draft.write_all(script::Script(speakers).to_string().as_bytes())?;
+        draft.write_all(bird_config::BirdConfig(speakers).to_string().as_bytes())?;
         Ok(draft)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Session {
+pub struct BirdSession {
     pub state: String,
     pub detail: Option<String>,
 }
 
 pub struct Bird {
-    files: Files,
+    files: BirdFiles,
     /// What the file says.
     written: Option<Arc<Vec<Speaker>>>,
     connection: Option<BufReader<UnixStream>>,
@@ -72,7 +72,7 @@ pub struct Bird {
 }
 
 impl Bird {
-    pub fn new(files: Files) -> Self {
+    pub fn new(files: BirdFiles) -> Self {
         Self { files, written: None, connection: None, is_loaded: false, is_safe: false }
     }
 
@@ -82,7 +82,10 @@ impl Bird {
     }
 
     /// Has BIRD run these speakers, and gives its sessions by name.
-    pub fn configure(&mut self, speakers: &Arc<Vec<Speaker>>) -> Result<HashMap<String, Session>> {
+    pub fn configure(
+        &mut self,
+        speakers: &Arc<Vec<Speaker>>,
+    ) -> Result<HashMap<String, BirdSession>> {
         self.is_safe = false;
         if self.written.as_ref().is_none_or(|written| !Arc::ptr_eq(written, speakers)) {
             let path = &self.files.config;
@@ -107,7 +110,7 @@ impl Bird {
 
     fn connect(&mut self) -> Result<BufReader<UnixStream>> {
         self.is_loaded = false;
-        let Files { socket, control, .. } = &self.files;
+        let BirdFiles { socket, control, .. } = &self.files;
         let stream = match UnixStream::connect(control) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
@@ -152,7 +155,7 @@ fn reply(connection: &mut impl BufRead) -> Result<Vec<String>> {
 }
 
 /// Reads a row of `show protocols`: name, kind, table, state, time, BGP's state, and any error.
-fn session(line: &str) -> Option<(String, Session)> {
+fn session(line: &str) -> Option<(String, BirdSession)> {
     let words: Vec<_> = line.split_whitespace().collect();
     let [name, "BGP", _, _, _, rest @ ..] = &words[..] else { return None };
     let (state, detail) = match rest {
@@ -160,5 +163,5 @@ fn session(line: &str) -> Option<(String, Session)> {
         detail => (DOWN.into(), detail),
     };
     let detail = (!detail.is_empty()).then(|| detail.join(" "));
-    Some((name.to_string(), Session { state, detail }))
+    Some((name.to_string(), BirdSession { state, detail }))
 }

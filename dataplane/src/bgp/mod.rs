@@ -2,7 +2,7 @@
 //! BIRD's configuration, with a static route for each address to announce, and has it reloaded.
 
 mod bird;
-mod script;
+mod bird_config;
 mod tap;
 
 use std::collections::BTreeMap;
@@ -10,13 +10,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use bird::Files;
-use bird::{Bird, DOWN, Session};
+pub use bird::BirdFiles;
+use bird::{Bird, BirdSession, DOWN};
 use parking_lot::{Condvar, Mutex};
 use sidelane_api::config::{BgpPeer, Network};
 use sidelane_api::messages::{BgpRow, OwnerRow};
 use sidelane_engine::election::{LONGEST_FRAME, Speaker};
-use tap::{Plan, Tap};
+use tap::{Tap, TapPlan};
 
 /// How often BIRD is asked about its sessions, and what failed is tried again.
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -27,9 +27,9 @@ const FAREWELL: Duration = Duration::from_millis(50);
 
 /// What the thread that deals with BIRD shares with the others.
 #[derive(Default)]
-pub struct Shared {
-    wishes: Mutex<Wishes>,
-    wished: Condvar,
+pub struct BirdHandle {
+    desired: Mutex<Desired>,
+    changed: Condvar,
     /// By network.
     taps: Mutex<BTreeMap<String, Tap>>,
     rows: Mutex<Vec<BgpRow>>,
@@ -38,25 +38,25 @@ pub struct Shared {
 }
 
 #[derive(Default)]
-struct Wishes {
+struct Desired {
     speakers: Arc<Vec<Speaker>>,
     is_closed: bool,
     are_new: bool,
 }
 
-impl Shared {
+impl BirdHandle {
     pub fn want(&self, speakers: Vec<Speaker>) {
-        let mut wishes = self.wishes.lock();
-        if !wishes.is_closed && *wishes.speakers != speakers {
-            (wishes.speakers, wishes.are_new) = (speakers.into(), true);
-            self.wished.notify_one();
+        let mut desired = self.desired.lock();
+        if !desired.is_closed && *desired.speakers != speakers {
+            (desired.speakers, desired.are_new) = (speakers.into(), true);
+            self.changed.notify_one();
         }
     }
 
     /// Ends all sessions for good.
     pub fn close(&self) {
-        *self.wishes.lock() = Wishes { speakers: Arc::default(), is_closed: true, are_new: true };
-        self.wished.notify_one();
+        *self.desired.lock() = Desired { speakers: Arc::default(), is_closed: true, are_new: true };
+        self.changed.notify_one();
     }
 
     pub fn write(&self, network: &str, frame: &[u8]) {
@@ -86,7 +86,8 @@ impl Shared {
             let carries = |session: &BgpRow| {
                 session.network == row.network
                     && session.is_established()
-                    && speaker.is_some_and(|it| script::announces(it, session.peer, row.address))
+                    && speaker
+                        .is_some_and(|it| bird_config::announces(it, session.peer, row.address))
             };
             if !sessions.iter().any(carries) {
                 row.state = "withdrawn".into();
@@ -127,67 +128,67 @@ impl Shared {
 }
 
 /// Starts the thread, which sleeps while no network speaks BGP and ends with the process.
-pub fn spawn(shared: Arc<Shared>, socket: &Path) -> std::io::Result<()> {
-    let mut bird = Bird::new(Files::beside(socket));
+pub fn spawn(handle: Arc<BirdHandle>, socket: &Path) -> std::io::Result<()> {
+    let mut bird = Bird::new(BirdFiles::beside(socket));
     let run = move || {
         let mut speakers = Arc::default();
         loop {
-            let is_settled = reconcile(&shared, &mut bird, &speakers);
-            let mut wishes = shared.wishes.lock();
+            let is_settled = reconcile(&handle, &mut bird, &speakers);
+            let mut desired = handle.desired.lock();
             if is_settled && speakers.is_empty() {
-                shared.wished.wait_while(&mut wishes, |wishes| !wishes.are_new);
+                handle.changed.wait_while(&mut desired, |desired| !desired.are_new);
             } else {
-                shared.wished.wait_while_for(&mut wishes, |wishes| !wishes.are_new, INTERVAL);
+                handle.changed.wait_while_for(&mut desired, |desired| !desired.are_new, INTERVAL);
             }
-            wishes.are_new = false;
-            speakers = wishes.speakers.clone();
+            desired.are_new = false;
+            speakers = desired.speakers.clone();
         }
     };
     std::thread::Builder::new().name("bgp".into()).spawn(run).map(drop)
 }
 
 /// Brings BIRD and the taps in line with `speakers`, and tells whether BIRD is known to be.
-fn reconcile(shared: &Shared, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool {
+fn reconcile(handle: &BirdHandle, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>) -> bool {
     // BIRD comes first: it may still have the routes of a balancer that was killed, and would
     // announce them as soon as their tap is back.
     let sessions = bird.configure(speakers);
-    if speakers.is_empty() && shared.has_networks() {
+    if speakers.is_empty() && handle.has_networks() {
         std::thread::sleep(FAREWELL);
     }
     let plans: BTreeMap<_, _> =
-        speakers.iter().map(|it| (&it.network.name, Plan::of(it))).collect();
+        speakers.iter().map(|it| (&it.network.name, TapPlan::of(it))).collect();
     let is_outdated = |network: &String, tap: &mut Tap| plans.get(network) != Some(&tap.plan);
     // Closing one takes the kernel a while, so not under the lock.
-    let outdated: Vec<_> = shared.taps.lock().extract_if(.., is_outdated).collect();
+    let outdated: Vec<_> = handle.taps.lock().extract_if(.., is_outdated).collect();
     drop(outdated);
 
     let mut rows = Vec::new();
     for speaker in speakers.iter() {
         let (network, plan) = (&speaker.network.name, &plans[&speaker.network.name]);
         let mut trouble = sessions.as_ref().err().map(|error| format!("{error:#}"));
-        if bird.is_safe() && !shared.taps.lock().contains_key(network) {
+        if bird.is_safe() && !handle.taps.lock().contains_key(network) {
             match Tap::open(plan.clone()) {
-                Ok(tap) => drop(shared.taps.lock().insert(network.clone(), tap)),
+                Ok(tap) => drop(handle.taps.lock().insert(network.clone(), tap)),
                 Err(error) => trouble = Some(format!("{error:#}")),
             }
         }
         for peer in speaker.network.bgp.iter().flat_map(|bgp| &bgp.peers) {
-            let name = script::session_name(&plan.name, peer.address);
+            let name = bird_config::session_name(&plan.name, peer.address);
             let known = sessions.as_ref().ok().and_then(|sessions| sessions.get(&name));
             let session = match (&trouble, known) {
                 (None, Some(session)) => session.clone(),
-                _ => Session { state: DOWN.into(), detail: trouble.clone() },
+                _ => BirdSession { state: DOWN.into(), detail: trouble.clone() },
             };
             rows.push(row(speaker, peer, &plan.name, session));
         }
     }
-    log_changes(&shared.rows(), &rows);
-    *shared.rows.lock() = rows;
-    *shared.running.lock() = speakers.clone();
+    log_changes(&handle.rows(), &rows);
+    *handle.rows.lock() = rows;
+    *handle.running.lock() = speakers.clone();
     sessions.is_ok() || bird.is_safe()
 }
 
-fn row(speaker: &Speaker, peer: &BgpPeer, tap: &str, session: Session) -> BgpRow {
+fn row(speaker: &Speaker, peer: &BgpPeer, tap: &str, session: BirdSession) -> BgpRow {
     let mut row = BgpRow {
         network: speaker.network.name.clone(),
         peer: peer.address,
@@ -202,7 +203,7 @@ fn row(speaker: &Speaker, peer: &BgpPeer, tap: &str, session: Session) -> BgpRow
         row.routes = speaker
             .routes
             .iter()
-            .filter(|&&route| script::announces(speaker, peer.address, route))
+            .filter(|&&route| bird_config::announces(speaker, peer.address, route))
             .count();
     }
     row

@@ -23,7 +23,7 @@ use crate::host::sys;
 const RULE_PRIORITY: u32 = 179;
 
 #[derive(Clone, PartialEq)]
-pub struct Plan {
+pub struct TapPlan {
     pub name: String,
     /// The same at each start, so that the rules of a killed balancer are used again.
     table: u32,
@@ -44,7 +44,7 @@ pub fn name(network: &Network) -> String {
     format!("sl{:08x}", digest(network))
 }
 
-impl Plan {
+impl TapPlan {
     pub fn of(Speaker { network, mac, .. }: &Speaker) -> Self {
         Self {
             name: name(network),
@@ -104,12 +104,12 @@ impl Plan {
 }
 
 pub struct Tap {
-    pub plan: Plan,
+    pub plan: TapPlan,
     file: File,
 }
 
 impl Tap {
-    pub fn open(plan: Plan) -> Result<Self> {
+    pub fn open(plan: TapPlan) -> Result<Self> {
         let file = sys::create_tap(&plan.name).context(
             "cannot make a tap for BIRD; give the balancer CAP_NET_ADMIN and /dev/net/tun",
         )?;

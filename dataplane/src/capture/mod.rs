@@ -1,12 +1,12 @@
 //! Copies packets out of the workers, for `sidelane capture`.
 //!
-//! A capture gives each worker a `Session`: a filter, and rings for the copies. The worker hands
+//! A capture gives each worker a `CaptureSession`: a filter, and rings for the copies. The worker hands
 //! it back once nobody reads the rings, so that it is freed elsewhere.
 
 mod filter;
-mod observer;
 mod pcapng;
 mod session;
+mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,11 +15,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
-pub use observer::Observer;
-use pcapng::Writer;
-use session::{Reader, Session};
+use pcapng::PcapngWriter;
+use session::{CaptureSession, CopyReader};
 use sidelane_api::messages::CaptureQuery;
 use sidelane_api::validate::Problem;
+pub use worker::WorkerCaptures;
 
 use crate::dpdk::Clock;
 
@@ -32,13 +32,13 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// What the workers share with those who start captures.
 pub struct Captures {
     /// By worker: the sessions that it has yet to take.
-    new: Box<[ArrayQueue<Box<Session>>]>,
+    new: Box<[ArrayQueue<Box<CaptureSession>>]>,
     /// By worker: those that it has handed back.
-    ended: Box<[ArrayQueue<Box<Session>>]>,
+    ended: Box<[ArrayQueue<Box<CaptureSession>>]>,
     running: AtomicUsize,
 }
 
-pub enum Refused {
+pub enum CaptureRefusal {
     Invalid(Problem),
     TooMany,
 }
@@ -64,10 +64,10 @@ impl Captures {
 pub struct Capture {
     captures: Arc<Captures>,
     /// By worker.
-    readers: Vec<Reader>,
+    readers: Vec<CopyReader>,
     /// By port, the packets that the workers had no time or room for.
     missed: Arc<[AtomicU64]>,
-    writer: Writer,
+    writer: PcapngWriter,
 }
 
 impl Capture {
@@ -77,7 +77,7 @@ impl Capture {
         names: &[String],
         clock: Clock,
         query: &CaptureQuery,
-    ) -> Result<Self, Refused> {
+    ) -> Result<Self, CaptureRefusal> {
         let find = |name: &String| {
             names.iter().position(|known| known == name).ok_or_else(|| {
                 let remedy = format!("choose among {}", names.join(", "));
@@ -86,16 +86,29 @@ impl Capture {
         };
         // As for tcpdump.
         let is_one = |name: &&String| *name != "any" || names.contains(name);
-        let port =
-            query.port.as_ref().filter(is_one).map(find).transpose().map_err(Refused::Invalid)?;
+        let port = query
+            .port
+            .as_ref()
+            .filter(is_one)
+            .map(find)
+            .transpose()
+            .map_err(CaptureRefusal::Invalid)?;
         let missed: Arc<[AtomicU64]> = names.iter().map(|_| AtomicU64::new(0)).collect();
-        let pair =
-            |_| Ok(Session::new(filter::compile(&query.filter)?, port, query, missed.clone()));
-        let (sessions, readers): (Vec<_>, Vec<_>) =
-            captures.new.iter().map(pair).collect::<Result<_, _>>().map_err(Refused::Invalid)?;
+        let pair = |_| {
+            Ok(CaptureSession::new(filter::compile(&query.filter)?, port, query, missed.clone()))
+        };
+        let (sessions, readers): (Vec<_>, Vec<_>) = captures
+            .new
+            .iter()
+            .map(pair)
+            .collect::<Result<_, _>>()
+            .map_err(CaptureRefusal::Invalid)?;
 
         let one_more = |running| (running < MOST_CAPTURES).then_some(running + 1);
-        captures.running.fetch_update(Relaxed, Relaxed, one_more).map_err(|_| Refused::TooMany)?;
+        captures
+            .running
+            .fetch_update(Relaxed, Relaxed, one_more)
+            .map_err(|_| CaptureRefusal::TooMany)?;
         for (queue, session) in captures.new.iter().zip(sessions) {
             assert!(queue.push(session).is_ok(), "there is room for every running capture");
         }
@@ -103,7 +116,7 @@ impl Capture {
         while captures.new.iter().any(|queue| !queue.is_empty()) && start.elapsed() < PATIENCE {
             thread::sleep(TURN);
         }
-        let writer = Writer::new(names, clock);
+        let writer = PcapngWriter::new(names, clock);
         Ok(Self { captures, readers, missed, writer })
     }
 

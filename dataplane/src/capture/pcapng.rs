@@ -14,7 +14,7 @@ use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use pcap_file::pcapng::{PcapNgBlock, PcapNgWriter};
 use sidelane_engine::Fate;
 
-use super::session::{Record, Side};
+use super::session::{CopyDirection, CopyHeader};
 use crate::dpdk::Clock;
 
 const INBOUND: u32 = 1;
@@ -22,7 +22,7 @@ const OUTBOUND: u32 = 2;
 /// Names are the user's, and an option's length has 16 bits.
 const LONGEST_NAME: usize = 1000;
 
-pub struct Writer {
+pub struct PcapngWriter {
     blocks: PcapNgWriter<Vec<u8>>,
     clock: Clock,
     /// One moment by the cycle counter and by the calendar.
@@ -31,7 +31,7 @@ pub struct Writer {
     missed: Vec<u64>,
 }
 
-impl Writer {
+impl PcapngWriter {
     pub fn new(ports: &[String], clock: Clock) -> Self {
         let date = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let blocks = PcapNgWriter::new(Vec::new()).expect("memory takes a header");
@@ -63,12 +63,12 @@ impl Writer {
     pub fn packet(
         &mut self,
         worker: usize,
-        record: &Record,
+        record: &CopyHeader,
         bytes: &[u8],
         backend: Option<String>,
     ) {
         let (side, flags) =
-            if record.side == Side::In { ("in", INBOUND) } else { ("out", OUTBOUND) };
+            if record.side == CopyDirection::In { ("in", INBOUND) } else { ("out", OUTBOUND) };
         let verdict = match (record.fate, backend) {
             (Some(Fate::Forwarded), Some(backend)) => {
                 format!("forwarded to {}", shortened(&backend))

@@ -19,21 +19,21 @@ const RING_BYTES: usize = 4 << 20;
 const STAGE_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Side {
+pub enum CopyDirection {
     In,
     Out,
 }
 
 /// Describes a copy.
 #[derive(Clone, Copy)]
-pub struct Record {
+pub struct CopyHeader {
     pub cycles: u64,
     /// Of the tables that the worker had.
     pub generation: u64,
     pub port: usize,
     /// The same for a packet and the frames that it gave rise to.
     pub number: u64,
-    pub side: Side,
+    pub side: CopyDirection,
     /// None for a frame that the balancer sends unprompted.
     pub fate: Option<Fate>,
     pub was_held: bool,
@@ -42,57 +42,57 @@ pub struct Record {
     kept: usize,
 }
 
-impl Record {
+impl CopyHeader {
     pub fn is_to_be_explained(&self) -> bool {
-        (self.side, self.fate) == (Side::In, Some(Fate::Forwarded))
+        (self.side, self.fate) == (CopyDirection::In, Some(Fate::Forwarded))
     }
 }
 
 /// What the sessions of a worker share in one turn.
 #[derive(Default)]
-pub struct Moment {
+pub struct WorkerTurn {
     pub cycles: u64,
     pub generation: u64,
     /// The work that may still be done. One unit is about a run of the filter.
     pub budget: i64,
 }
 
-impl Moment {
+impl WorkerTurn {
     fn charge_for_copy(&mut self, bytes: usize) {
         self.budget -= 2 + bytes as i64 / 256;
     }
 }
 
 /// A packet of the burst that matched as it came.
-struct Staged {
+struct StagedCopy {
     index: usize,
     bytes: Range<usize>,
     length: usize,
 }
 
-pub struct Session {
+pub struct CaptureSession {
     filter: BpfProgram,
     port: Option<usize>,
     drops_only: bool,
     snap_length: usize,
     missed: Arc<[AtomicU64]>,
-    records: Producer<Record>,
+    records: Producer<CopyHeader>,
     bytes: Producer<u8>,
     stage: Vec<u8>,
-    staged: VecDeque<Staged>,
+    staged: VecDeque<StagedCopy>,
     /// How many of the burst's packets there was time to look at.
     examined: usize,
     numbered: u64,
 }
 
-pub struct Reader {
-    records: Consumer<Record>,
+pub struct CopyReader {
+    records: Consumer<CopyHeader>,
     bytes: Consumer<u8>,
 }
 
-impl Reader {
+impl CopyReader {
     /// The copies that are there now.
-    pub fn take(&mut self) -> impl Iterator<Item = (Record, Vec<u8>)> {
+    pub fn take(&mut self) -> impl Iterator<Item = (CopyHeader, Vec<u8>)> {
         (0..self.records.slots()).map_while(|_| {
             let record = self.records.pop().ok()?;
             let mut bytes = vec![0; record.kept];
@@ -102,13 +102,13 @@ impl Reader {
     }
 }
 
-impl Session {
+impl CaptureSession {
     pub fn new(
         filter: BpfProgram,
         port: Option<usize>,
         query: &CaptureQuery,
         missed: Arc<[AtomicU64]>,
-    ) -> (Box<Self>, Reader) {
+    ) -> (Box<Self>, CopyReader) {
         let (records, bytes) = (RingBuffer::new(RECORDS), RingBuffer::new(RING_BYTES));
         let session = Self {
             filter,
@@ -123,7 +123,7 @@ impl Session {
             examined: 0,
             numbered: 0,
         };
-        (Box::new(session), Reader { records: records.1, bytes: bytes.1 })
+        (Box::new(session), CopyReader { records: records.1, bytes: bytes.1 })
     }
 
     /// Whether its capture has ended, so that nobody reads the rings.
@@ -145,19 +145,19 @@ impl Session {
         }
     }
 
-    fn matches(&self, moment: &mut Moment, packet: &Mbuf) -> bool {
-        moment.budget -= 1;
+    fn matches(&self, turn: &mut WorkerTurn, packet: &Mbuf) -> bool {
+        turn.budget -= 1;
         self.filter.filter(packet.head())
     }
 
     /// Whether a dropped reply would have matched as it left.
-    fn matches_translated(&self, moment: &mut Moment, note: &Note<Mbuf>) -> bool {
-        moment.budget -= i64::from(!note.translated.is_empty());
+    fn matches_translated(&self, turn: &mut WorkerTurn, note: &Note<Mbuf>) -> bool {
+        turn.budget -= i64::from(!note.translated.is_empty());
         !note.translated.is_empty() && self.filter.filter(&note.translated)
     }
 
     /// Keeps the burst's matching packets as they came.
-    pub fn received(&mut self, moment: &mut Moment, port: usize, burst: &[Mbuf]) {
+    pub fn received(&mut self, turn: &mut WorkerTurn, port: usize, burst: &[Mbuf]) {
         self.stage.clear();
         self.staged.clear();
         self.examined = 0;
@@ -166,29 +166,29 @@ impl Session {
         }
         for (index, packet) in burst.iter().enumerate().take(BURST) {
             let (start, kept) = (self.stage.len(), packet.length().min(self.snap_length));
-            if moment.budget <= 0 || start + kept > STAGE_BYTES || self.records.is_full() {
+            if turn.budget <= 0 || start + kept > STAGE_BYTES || self.records.is_full() {
                 break;
             }
             self.examined += 1;
-            if self.matches(moment, packet) {
+            if self.matches(turn, packet) {
                 pieces(packet, kept).for_each(|piece| self.stage.extend_from_slice(piece));
                 let bytes = start..self.stage.len();
-                self.staged.push_back(Staged { index, bytes, length: packet.length() });
+                self.staged.push_back(StagedCopy { index, bytes, length: packet.length() });
                 // It will be copied twice more, as it came and as it leaves.
-                moment.charge_for_copy(3 * kept);
+                turn.charge_for_copy(3 * kept);
             }
         }
         self.miss(port, burst.len() - self.examined);
     }
 
     /// For a burst that was forwarded whole.
-    pub fn forwarded(&mut self, moment: &mut Moment, port: usize, out: &[Mbuf]) {
+    pub fn forwarded(&mut self, turn: &mut WorkerTurn, port: usize, out: &[Mbuf]) {
         for (index, frame) in out.chunks(1).enumerate().take(self.examined) {
-            self.of_burst(moment, port, index, Fate::Forwarded, frame);
+            self.of_burst(turn, port, index, Fate::Forwarded, frame);
         }
     }
 
-    pub fn noted(&mut self, moment: &mut Moment, notes: &[Note<Mbuf>], out: &[Mbuf]) {
+    pub fn noted(&mut self, turn: &mut WorkerTurn, notes: &[Note<Mbuf>], out: &[Mbuf]) {
         let mut indexes = 0..self.examined;
         for note @ Note { port, is_of_burst, fate, sent, dropped, .. } in notes {
             let (port, fate, sent) = (*port, *fate, &out[sent.clone()]);
@@ -196,35 +196,39 @@ impl Session {
                 if let Some(index) = indexes.next() {
                     let is_staged = self.staged.front().is_some_and(|it| it.index == index);
                     match dropped {
-                        Some(packet) if !is_staged && self.matches_translated(moment, note) => {
-                            let record = self.next_record(moment, port, Some(fate));
-                            self.copy(moment, Record { side: Side::In, ..record }, packet);
+                        Some(packet) if !is_staged && self.matches_translated(turn, note) => {
+                            let record = self.next_record(turn, port, Some(fate));
+                            self.copy(
+                                turn,
+                                CopyHeader { side: CopyDirection::In, ..record },
+                                packet,
+                            );
                         }
-                        _ => self.of_burst(moment, port, index, fate, sent),
+                        _ => self.of_burst(turn, port, index, fate, sent),
                     }
                 }
             } else if let Some(packet) = dropped.as_ref().filter(|_| self.wants(port)) {
                 let is_unsent = fate == Fate::Dropped(DropReason::TxFull);
-                let side = if is_unsent { Side::Out } else { Side::In };
-                let record = Record { side, ..self.next_record(moment, port, Some(fate)) };
-                if moment.budget > 0 && self.matches_translated(moment, note) {
-                    self.copy(moment, record, packet);
+                let side = if is_unsent { CopyDirection::Out } else { CopyDirection::In };
+                let record = CopyHeader { side, ..self.next_record(turn, port, Some(fate)) };
+                if turn.budget > 0 && self.matches_translated(turn, note) {
+                    self.copy(turn, record, packet);
                 } else {
-                    self.offer(moment, record, packet);
+                    self.offer(turn, record, packet);
                 }
             } else if self.wants_all_of(port) {
                 let record =
-                    Record { was_held: true, ..self.next_record(moment, port, Some(fate)) };
-                sent.iter().for_each(|frame| self.offer(moment, record, frame));
+                    CopyHeader { was_held: true, ..self.next_record(turn, port, Some(fate)) };
+                sent.iter().for_each(|frame| self.offer(turn, record, frame));
             }
         }
     }
 
-    pub fn generated(&mut self, moment: &mut Moment, port: usize, frames: &[Mbuf]) {
+    pub fn generated(&mut self, turn: &mut WorkerTurn, port: usize, frames: &[Mbuf]) {
         if self.wants_all_of(port) {
             for frame in frames {
-                let record = self.next_record(moment, port, None);
-                self.offer(moment, record, frame);
+                let record = self.next_record(turn, port, None);
+                self.offer(turn, record, frame);
             }
         }
     }
@@ -232,55 +236,60 @@ impl Session {
     /// A packet that matched as it came is followed out. Otherwise its frames may match themselves.
     fn of_burst(
         &mut self,
-        moment: &mut Moment,
+        turn: &mut WorkerTurn,
         port: usize,
         index: usize,
         fate: Fate,
         sent: &[Mbuf],
     ) {
-        let record = self.next_record(moment, port, Some(fate));
+        let record = self.next_record(turn, port, Some(fate));
         let staged = self.staged.pop_front_if(|staged| staged.index == index);
-        if let Some(Staged { bytes, length, .. }) = &staged {
+        if let Some(StagedCopy { bytes, length, .. }) = &staged {
             let stage = std::mem::take(&mut self.stage);
-            let record = Record { side: Side::In, length: *length, kept: bytes.len(), ..record };
+            let record = CopyHeader {
+                side: CopyDirection::In,
+                length: *length,
+                kept: bytes.len(),
+                ..record
+            };
             self.push(record, std::iter::once(&stage[bytes.clone()]));
             self.stage = stage;
         }
         for frame in sent {
-            if staged.is_some() || self.matches(moment, frame) {
-                self.copy(moment, record, frame);
+            if staged.is_some() || self.matches(turn, frame) {
+                self.copy(turn, record, frame);
             }
         }
     }
 
-    fn next_record(&mut self, moment: &Moment, port: usize, fate: Option<Fate>) -> Record {
+    fn next_record(&mut self, turn: &WorkerTurn, port: usize, fate: Option<Fate>) -> CopyHeader {
         self.numbered += 1;
-        let Moment { cycles, generation, .. } = *moment;
-        let (number, side, was_held) = (self.numbered, Side::Out, false);
-        Record { cycles, generation, port, number, side, fate, was_held, length: 0, kept: 0 }
+        let WorkerTurn { cycles, generation, .. } = *turn;
+        let (number, side, was_held) = (self.numbered, CopyDirection::Out, false);
+        CopyHeader { cycles, generation, port, number, side, fate, was_held, length: 0, kept: 0 }
     }
 
     /// Copies it if there is time and it matches.
-    fn offer(&mut self, moment: &mut Moment, record: Record, packet: &Mbuf) {
-        if moment.budget <= 0 {
+    fn offer(&mut self, turn: &mut WorkerTurn, record: CopyHeader, packet: &Mbuf) {
+        if turn.budget <= 0 {
             self.miss(record.port, 1);
-        } else if self.matches(moment, packet) {
-            self.copy(moment, record, packet);
+        } else if self.matches(turn, packet) {
+            self.copy(turn, record, packet);
         }
     }
 
-    fn copy(&mut self, moment: &mut Moment, record: Record, packet: &Mbuf) {
+    fn copy(&mut self, turn: &mut WorkerTurn, record: CopyHeader, packet: &Mbuf) {
         let (length, kept) = (packet.length(), packet.length().min(self.snap_length));
-        moment.charge_for_copy(kept);
-        self.push(Record { length, kept, ..record }, pieces(packet, kept));
+        turn.charge_for_copy(kept);
+        self.push(CopyHeader { length, kept, ..record }, pieces(packet, kept));
     }
 
-    fn push<'a>(&mut self, record: Record, pieces: impl Iterator<Item = &'a [u8]>) {
+    fn push<'a>(&mut self, record: CopyHeader, pieces: impl Iterator<Item = &'a [u8]>) {
         if self.records.is_full() || self.bytes.slots() < record.kept {
             return self.miss(record.port, 1);
         }
         let kept = pieces.map(|piece| self.bytes.push_partial_slice(piece).0.len()).sum();
-        let _ = self.records.push(Record { kept, ..record });
+        let _ = self.records.push(CopyHeader { kept, ..record });
     }
 }
 

@@ -4,13 +4,13 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use sidelane_api::client::Error;
-use sidelane_api::load::Source;
+use sidelane_api::load::ConfigSource;
 use sidelane_api::messages::{Applied, Preview};
 
 use super::Failure;
 use super::input::read_source;
-use super::output::{Format, Report, count, harmless};
-use super::remote::{Remote, Socket};
+use super::output::{OutputFormat, Printable, count, harmless};
+use super::remote::{Remote, SocketFlag};
 use crate::runtime::revisions;
 
 #[derive(clap::Args)]
@@ -21,12 +21,12 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketFlag,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-impl Report for Applied {
+impl Printable for Applied {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(
             out,
@@ -39,7 +39,7 @@ impl Report for Applied {
     }
 }
 
-impl Report for Preview {
+impl Printable for Preview {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         for difference in &self.differences {
             writeln!(out, "{}", harmless(&difference.to_string()))?;
@@ -75,7 +75,7 @@ pub fn main(args: Args) -> Result<(), Failure> {
 
 /// Gives the problems of a refusal their lines in the file.
 async fn with_places<T>(
-    source: &Source,
+    source: &ConfigSource,
     request: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
     match request.await {

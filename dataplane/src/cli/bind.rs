@@ -7,9 +7,9 @@ use anyhow::{Context, anyhow};
 use serde::Serialize;
 
 use super::Failure;
-use super::output::{Format, Report};
+use super::output::{OutputFormat, Printable};
 use crate::host::binding;
-use crate::host::links::Links;
+use crate::host::links::KernelLinks;
 use crate::host::pci::{self, PciDevice};
 
 #[derive(clap::Args)]
@@ -21,7 +21,7 @@ pub struct BindArgs {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct UnbindArgs {
     #[arg(value_name = "DEVICE", required = true)]
     devices: Vec<String>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Serialize)]
@@ -46,7 +46,8 @@ struct Moves(Vec<Move>);
 pub fn bind(BindArgs { devices, force, format }: BindArgs) -> Result<(), Failure> {
     let root = Path::new("/");
     let devices = find(root, &devices)?;
-    let links = Links::read().and_then(Links::with_routes).context("cannot read the routes")?;
+    let links =
+        KernelLinks::read().and_then(KernelLinks::with_routes).context("cannot read the routes")?;
     for device in devices.iter().filter(|device| !device.is_on_vfio()) {
         binding::check_fit(root, device)?;
         if let Some(loss) = binding::dependence(device, &links).filter(|_| !force) {
@@ -87,7 +88,7 @@ fn find(root: &Path, names: &[String]) -> Result<Vec<PciDevice>, Failure> {
 /// Stops at the first failure, and prints what was done before it.
 fn move_each(
     devices: &[PciDevice],
-    format: Format,
+    format: OutputFormat,
     step: impl Fn(&PciDevice) -> anyhow::Result<()>,
 ) -> Result<(), Failure> {
     let mut moves = Vec::new();
@@ -101,7 +102,7 @@ fn move_each(
     Ok(outcome?)
 }
 
-impl Report for Moves {
+impl Printable for Moves {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         self.0.iter().try_for_each(|Move { device, from, to }| match (from, to) {
             (_, None) => writeln!(out, "{device} has no driver; load its module to use it"),

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow};
 use sidelane_api::routes;
 
 use super::Failure;
-use crate::bgp::Files;
+use crate::bgp::BirdFiles;
 
 /// Debian puts it where only root's `PATH` looks.
 const PROGRAMS: [&str; 2] = ["bird", "/usr/sbin/bird"];
@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub fn main(Args { socket, more }: Args) -> Result<(), Failure> {
-    let files = Files::beside(&socket);
+    let files = BirdFiles::beside(&socket);
     files.ensure_config().with_context(|| {
         format!("cannot write {}; run as the balancer's user", files.config.display())
     })?;

@@ -17,8 +17,8 @@ use sidelane_api::messages::CaptureQuery;
 use tokio::sync::oneshot;
 
 use super::Failure;
-use super::output::{Format, Report, count};
-use super::remote::{Remote, Socket};
+use super::output::{OutputFormat, Printable, count};
+use super::remote::{Remote, SocketFlag};
 use crate::host::signals::StopSignals;
 
 /// How long a capture that has ended waits for its last write.
@@ -47,13 +47,13 @@ pub struct Args {
     #[arg(short, long, value_name = "BYTES", default_value_t = 0)]
     snap_length: usize,
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketFlag,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Serialize)]
-struct Summary {
+struct CaptureSummary {
     frames: u64,
     /// Packets that were forwarded as usual but not copied, whether or not they would have matched.
     missed: u64,
@@ -81,7 +81,7 @@ pub fn main(args: Args) -> Result<(), Failure> {
     eprintln!("capturing");
     let outcome = remote.wait(async { Ok(saver.run(&mut stream, ended).await) })?;
 
-    let summary = Summary { frames: saver.frames, missed: saver.missed.values().sum() };
+    let summary = CaptureSummary { frames: saver.frames, missed: saver.missed.values().sum() };
     if is_piped {
         format.write(&summary, &mut io::stderr())?
     } else {
@@ -183,7 +183,7 @@ impl Saver {
     }
 }
 
-impl Report for Summary {
+impl Printable for CaptureSummary {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "{} captured", count(self.frames as usize, "frame"))?;
         if self.missed > 0 {

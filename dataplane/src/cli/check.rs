@@ -9,7 +9,7 @@ use sidelane_api::load::Located;
 
 use super::Failure;
 use super::input::read_source;
-use super::output::{Format, Report, count};
+use super::output::{OutputFormat, Printable, count};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,38 +23,40 @@ pub struct Args {
     #[arg(long, conflicts_with = "json")]
     print: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Serialize)]
-struct Verdict<'a> {
+struct CheckReport<'a> {
     file: &'a str,
     valid: bool,
     problems: &'a [Located],
     #[serde(flatten)]
-    contents: Option<Contents>,
+    contents: Option<ConfigCounts>,
 }
 
 #[derive(Serialize)]
-struct Contents {
+struct ConfigCounts {
     networks: usize,
     services: usize,
     backends: usize,
 }
 
-impl Report for Verdict<'_> {
+impl Printable for CheckReport<'_> {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         // Problems go to standard error.
-        let Some(Contents { networks, services, backends }) = self.contents else { return Ok(()) };
+        let Some(ConfigCounts { networks, services, backends }) = self.contents else {
+            return Ok(());
+        };
         let counts = [(networks, "network"), (services, "service"), (backends, "backend")];
         let counts = counts.map(|(number, noun)| count(number, noun));
         writeln!(out, "{} is valid: {}", self.file, counts.join(", "))
     }
 }
 
-impl Report for Config {
+impl Printable for Config {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
-        Format { json: true }.write(self, out)
+        OutputFormat { json: true }.write(self, out)
     }
 }
 
@@ -64,16 +66,16 @@ pub fn main(args: Args) -> Result<(), Failure> {
     match read_source(&path).and_then(|source| source.config()) {
         Ok(config) if args.print => Ok(args.format.print(&config)?),
         Ok(config) => {
-            let contents = Some(Contents {
+            let contents = Some(ConfigCounts {
                 networks: config.networks.len(),
                 services: config.services.len(),
                 backends: config.services.iter().map(|service| service.backends.len()).sum(),
             });
-            Ok(args.format.print(&Verdict { file, valid: true, problems: &[], contents })?)
+            Ok(args.format.print(&CheckReport { file, valid: true, problems: &[], contents })?)
         }
         Err(error) => {
             let problems = error.problems();
-            args.format.print(&Verdict { file, valid: false, problems, contents: None })?;
+            args.format.print(&CheckReport { file, valid: false, problems, contents: None })?;
             Err(Failure::invalid(error))
         }
     }

@@ -9,8 +9,8 @@ use sidelane_api::config::{Config, Port};
 
 use super::Failure;
 use super::input::read_config;
-use super::output::{Columns, Format, Report, count};
-use crate::doctor::{self, Finding, Level};
+use super::output::{Columns, OutputFormat, Printable, count};
+use crate::doctor::{self, CheckResult, Level};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,11 +21,11 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Serialize)]
-struct Diagnosis(Vec<Finding>);
+struct Diagnosis(Vec<CheckResult>);
 
 pub fn main(Args { devices, config, format }: Args) -> Result<(), Failure> {
     let findings = match config {
@@ -52,10 +52,10 @@ fn with_ports(devices: Vec<String>) -> Config {
     Config { ports: devices.into_iter().map(port).collect(), ..Config::default() }
 }
 
-impl Report for Diagnosis {
+impl Printable for Diagnosis {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut rows = Vec::new();
-        for Finding { level, check, port, message, remedy } in &self.0 {
+        for CheckResult { level, check, port, message, remedy } in &self.0 {
             let level = match level {
                 Level::Ok => "ok",
                 Level::Warning => "warning",

@@ -10,8 +10,8 @@ use sidelane_engine::Time;
 
 use super::Failure;
 use super::input::{engine_failure, read_config, require_network};
-use super::output::{Columns, Format, Report};
-use super::remote::{Remote, Socket};
+use super::output::{Columns, OutputFormat, Printable};
+use super::remote::{Remote, SocketFlag};
 use crate::replay::offline_balancer;
 
 #[derive(clap::Args)]
@@ -31,16 +31,16 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketFlag,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 fn endpoint(text: &str) -> Result<SocketAddr, &'static str> {
     text.parse().map_err(|_| "write an address and a port, like 192.0.2.10:80 or [2001:db8::10]:80")
 }
 
-impl Report for Explanation {
+impl Printable for Explanation {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let or_none = |name: &Option<String>| Some(name.clone().unwrap_or_else(|| "none".into()));
         let verdict = match (self.verdict, &self.drop_reason) {

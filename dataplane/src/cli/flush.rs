@@ -7,8 +7,8 @@ use sidelane_api::filter::{ConnectionFilter, Endpoints};
 use sidelane_api::messages::Flushed;
 
 use super::Failure;
-use super::output::{Format, Report, count};
-use super::remote::{Remote, Socket};
+use super::output::{OutputFormat, Printable, count};
+use super::remote::{Remote, SocketFlag};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,15 +19,15 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
     #[command(flatten)]
-    filter: Filter,
+    filter: ConnectionFlags,
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketFlag,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(clap::Args)]
-pub struct Filter {
+pub struct ConnectionFlags {
     /// Only those of this service
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
@@ -45,14 +45,14 @@ pub struct Filter {
     vip: Option<Endpoints>,
 }
 
-impl Filter {
+impl ConnectionFlags {
     pub fn on(self, network: Option<String>) -> ConnectionFilter {
         let Self { service, backend, protocol, client, vip } = self;
         ConnectionFilter { network, service, backend, protocol, client, vip }
     }
 }
 
-impl Report for Flushed {
+impl Printable for Flushed {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "flushed {}", count(self.connections as usize, "connection"))
     }

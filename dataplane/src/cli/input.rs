@@ -4,16 +4,16 @@ use std::io;
 use std::path::Path;
 
 use sidelane_api::config::{Config, Network};
-use sidelane_api::load::{self, Source};
+use sidelane_api::load::{self, ConfigSource};
 
 use super::Failure;
 
 /// Reads a file, or standard input if the path is `-`.
-pub fn read_source(path: &Path) -> Result<Source, load::Error> {
+pub fn read_source(path: &Path) -> Result<ConfigSource, load::Error> {
     if path == "-" {
-        Source::stream("standard input", io::stdin().lock())
+        ConfigSource::stream("standard input", io::stdin().lock())
     } else {
-        Source::file(path)
+        ConfigSource::file(path)
     }
 }
 

@@ -15,23 +15,23 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result
 }
 
 /// A result that has a form for scripts and a form for people.
-pub trait Report: Serialize {
+pub trait Printable: Serialize {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()>;
 }
 
 #[derive(Clone, Copy, clap::Args)]
-pub struct Format {
+pub struct OutputFormat {
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
 }
 
-impl Format {
-    pub fn print(self, report: &impl Report) -> io::Result<()> {
+impl OutputFormat {
+    pub fn print(self, report: &impl Printable) -> io::Result<()> {
         print(|out| self.write(report, out))
     }
 
-    pub fn write(self, report: &impl Report, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write(self, report: &impl Printable, out: &mut dyn Write) -> io::Result<()> {
         if !self.json {
             return report.describe(out);
         }

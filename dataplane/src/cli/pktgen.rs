@@ -14,10 +14,10 @@ use sidelane_telemetry::logs;
 use tracing::level_filters::LevelFilter;
 
 use super::Failure;
-use super::output::{Columns, Format, Report};
+use super::output::{Columns, OutputFormat, Printable};
 use crate::host::signals::StopSignals;
 use crate::host::sys;
-use crate::pktgen::{Job, Latency, Outcome, Station};
+use crate::pktgen::{GeneratorPort, RoundTrips, TrafficJob, TrafficResult};
 
 const ETHERNET_HEADER: u16 = 14;
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
@@ -73,7 +73,7 @@ pub struct Args {
     #[arg(long)]
     no_huge: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 pub fn main(args: Args) -> Result<(), Failure> {
@@ -83,12 +83,12 @@ pub fn main(args: Args) -> Result<(), Failure> {
     }
     let port =
         Port { name: "pktgen".into(), device: args.device, mtu: args.mtu, ..Port::default() };
-    let station =
-        Station::new(port, args.core, args.no_huge.then_some(false), sys::allowed_cpus()?)
+    let generator =
+        GeneratorPort::new(port, args.core, args.no_huge.then_some(false), sys::allowed_cpus()?)
             .map_err(|problem| {
                 Failure::invalid(format!("{}; {}", problem.cause, problem.remedy))
             })?;
-    let (sizes, most) = (args.size, station.mtu() + ETHERNET_HEADER);
+    let (sizes, most) = (args.size, generator.mtu() + ETHERNET_HEADER);
     if sizes.longest() > most.into() {
         return Err(Failure::invalid(format!(
             "the port's MTU allows frames of only {most} bytes; lower --size, or raise --mtu"
@@ -100,7 +100,7 @@ pub fn main(args: Args) -> Result<(), Failure> {
         Protocol::Sctp => packets::Protocol::Sctp,
     };
     let rate = args.rate.is_finite().then_some(args.rate);
-    let job = Job {
+    let job = TrafficJob {
         protocol,
         vip,
         mac,
@@ -117,7 +117,7 @@ pub fn main(args: Args) -> Result<(), Failure> {
 
     logs::start(LevelFilter::INFO, logs::Format::Text);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(run(station, job))?;
+    let outcome = runtime.block_on(run(generator, job))?;
     if outcome.received == 0 {
         tracing::warn!(
             "nothing came back: see `sidelane show drops` on the balancer, and name its backends \
@@ -127,14 +127,14 @@ pub fn main(args: Args) -> Result<(), Failure> {
     Ok(args.format.print(&outcome)?)
 }
 
-async fn run(station: Station, job: Job) -> anyhow::Result<Outcome> {
+async fn run(generator: GeneratorPort, job: TrafficJob) -> anyhow::Result<TrafficResult> {
     let stop = Arc::new(AtomicBool::new(false));
     let (mut signals, signalled) = (StopSignals::new()?, stop.clone());
     tokio::spawn(async move {
         signals.next().await;
         signalled.store(true, Relaxed);
     });
-    tokio::task::spawn_blocking(move || station.run(&job, &stop)).await?
+    tokio::task::spawn_blocking(move || generator.run(&job, &stop)).await?
 }
 
 fn is_host(address: IpAddr) -> bool {
@@ -180,7 +180,7 @@ fn time(text: &str) -> Result<Duration, &'static str> {
     time.ok_or("write a time above 0 and up to 24h, like 500ms, 10s or 5m")
 }
 
-impl Report for Outcome {
+impl Printable for TrafficResult {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let Self { seconds, sent, sent_pps, received, received_pps, lost, .. } = self;
         writeln!(out, "sent      {sent} in {seconds:.2} s, {sent_pps:.0} a second")?;
@@ -196,7 +196,8 @@ impl Report for Outcome {
                 writeln!(out, "{name:10}{count} ({meaning})")?;
             }
         }
-        let Some(Latency { min_us, p50_us, p90_us, p99_us, p999_us, max_us }) = self.latency else {
+        let Some(RoundTrips { min_us, p50_us, p90_us, p99_us, p999_us, max_us }) = self.latency
+        else {
             return Ok(());
         };
         writeln!(

@@ -9,13 +9,13 @@ use tokio::runtime::Runtime;
 use super::Failure;
 
 #[derive(clap::Args)]
-pub struct Socket {
+pub struct SocketFlag {
     /// The running balancer's socket
     #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = DEFAULT_SOCKET)]
     socket: PathBuf,
 }
 
-impl From<&Path> for Socket {
+impl From<&Path> for SocketFlag {
     fn from(socket: &Path) -> Self {
         Self { socket: socket.into() }
     }
@@ -28,7 +28,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn new(Socket { socket }: Socket) -> Result<Self, Failure> {
+    pub fn new(SocketFlag { socket }: SocketFlag) -> Result<Self, Failure> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         Ok(Self { client: Client::new(socket), runtime })
     }

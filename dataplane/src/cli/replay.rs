@@ -13,9 +13,9 @@ use sidelane_api::config::{Config, Span};
 
 use super::Failure;
 use super::input::{engine_failure, read_config, require_network};
-use super::output::{Columns, Format, Report};
+use super::output::{Columns, OutputFormat, Printable};
 use super::show::meaning;
-use crate::replay::{self, Capture, Change, Destination, Replay, Summary};
+use crate::replay::{self, CaptureFile, PcapOutput, Replay, ReplaySummary, TimedChange};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 fn timed_file(text: &str) -> Result<(Duration, PathBuf), &'static str> {
@@ -48,7 +48,7 @@ fn timed_file(text: &str) -> Result<(Duration, PathBuf), &'static str> {
     Ok((after.ok_or(REMEDY)?, file.into()))
 }
 
-impl Report for Summary {
+impl Printable for ReplaySummary {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let (received, sent, dropped) = (self.received, self.sent, self.dropped.values());
         writeln!(out, "received {received}, sent {sent}, dropped {}", dropped.sum::<u64>())?;
@@ -77,12 +77,12 @@ pub fn main(mut args: Args) -> Result<(), Failure> {
     let (source, progress) = open(&args.input).map_err(|cause| {
         Failure::invalid(format_args!("cannot read {name}: {cause}; give a capture's path as IN"))
     })?;
-    let mut capture =
-        Capture::open(source).map_err(|error| Failure::invalid(format_args!("{name}: {error}")))?;
+    let mut capture = CaptureFile::open(source)
+        .map_err(|error| Failure::invalid(format_args!("{name}: {error}")))?;
     let replay = Replay::new(config, changes, args.network).map_err(engine_failure)?;
 
     let cannot_write = || format!("cannot write {}", args.output.display());
-    let mut destination = Destination::create(&args.output).with_context(cannot_write)?;
+    let mut destination = PcapOutput::create(&args.output).with_context(cannot_write)?;
     let outcome = replay.run(&mut capture, &mut destination);
     progress.finish_and_clear();
     let summary = match outcome {
@@ -104,7 +104,7 @@ pub fn main(mut args: Args) -> Result<(), Failure> {
 fn check_network_choice(
     choice: Option<&str>,
     config: &Config,
-    changes: &[Change],
+    changes: &[TimedChange],
 ) -> Result<(), Failure> {
     let stages = std::iter::once(config).chain(changes.iter().map(|change| &change.config));
     if let Some(name) = choice {
@@ -123,7 +123,7 @@ fn check_network_choice(
     Ok(())
 }
 
-fn read_change(after: Duration, path: &Path, first: &Config) -> Result<Change, Failure> {
+fn read_change(after: Duration, path: &Path, first: &Config) -> Result<TimedChange, Failure> {
     let config = read_config(path)?;
     let fixed = [
         ("hash_seed", config.hash_seed, first.hash_seed()),
@@ -143,7 +143,7 @@ fn read_change(after: Duration, path: &Path, first: &Config) -> Result<Change, F
             )));
         }
     }
-    Ok(Change { after, config })
+    Ok(TimedChange { after, config })
 }
 
 /// The file at `path`, or `standard` if the path is `-`.

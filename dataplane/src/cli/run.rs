@@ -71,8 +71,8 @@ async fn run(args: Args) -> Result<(), Failure> {
     let mut stop_signals = StopSignals::new()?;
 
     let source = match &args.config {
-        Some(path) => load::Source::file(path),
-        None => load::Source::stream("the command line", &b"{}"[..]),
+        Some(path) => load::ConfigSource::file(path),
+        None => load::ConfigSource::stream("the command line", &b"{}"[..]),
     };
     let source = source.map_err(Failure::invalid)?;
     let config = args.eal.amend(source.config().map_err(Failure::invalid)?);

@@ -9,28 +9,28 @@ use sidelane_api::messages::*;
 use sidelane_engine::DropReason;
 
 use super::Failure;
-use super::flush::Filter;
-use super::output::{self, Columns, Format, Report};
-use super::remote::{Remote, Socket};
+use super::flush::ConnectionFlags;
+use super::output::{self, Columns, OutputFormat, Printable};
+use super::remote::{Remote, SocketFlag};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// What to print
     #[arg(ignore_case = true)]
-    subject: Subject,
+    subject: ShowSubject,
     /// Only what belongs to this network
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
     #[command(flatten)]
-    filter: Filter,
+    filter: ConnectionFlags,
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketFlag,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Subject {
+enum ShowSubject {
     /// The version, the workers' cores, the state directory, and what became of the packets so far
     Status,
     /// The configuration in force, as JSON
@@ -65,8 +65,8 @@ pub fn main(Args { subject, network, filter, socket, format }: Args) -> Result<(
     let has_narrower_filter = filter != ConnectionFilter { network, service, ..Default::default() };
     let network = filter.network.as_deref();
     match subject {
-        Subject::Connections => connections(&remote, &filter, format)?,
-        Subject::Backends if filter.service.is_some() && !has_narrower_filter => {
+        ShowSubject::Connections => connections(&remote, &filter, format)?,
+        ShowSubject::Backends if filter.service.is_some() && !has_narrower_filter => {
             format.print(&backends_of_service(&remote, &filter)?)?
         }
         _ if filter.service.is_some() || has_narrower_filter => {
@@ -74,22 +74,22 @@ pub fn main(Args { subject, network, filter, socket, format }: Args) -> Result<(
                 "only connections can be filtered so, and backends by --service; leave the flag out",
             ));
         }
-        Subject::Status | Subject::Config | Subject::Tables | Subject::Peers
+        ShowSubject::Status | ShowSubject::Config | ShowSubject::Tables | ShowSubject::Peers
             if network.is_some() =>
         {
             return Err(Failure::invalid("this is of the whole balancer; leave out --network"));
         }
-        Subject::Status => format.print(&remote.wait(client.status())?)?,
-        Subject::Config => format.print(&remote.wait(client.config())?)?,
-        Subject::Ports => format.print(&remote.wait(client.ports(network))?)?,
-        Subject::Services => format.print(&remote.wait(client.services(network))?)?,
-        Subject::Backends => format.print(&remote.wait(client.backends(network))?)?,
-        Subject::Neighbors => format.print(&remote.wait(client.neighbors(network))?)?,
-        Subject::Owners => format.print(&remote.wait(client.owners(network))?)?,
-        Subject::Bgp => format.print(&remote.wait(client.bgp(network))?)?,
-        Subject::Drops => format.print(&remote.wait(client.drops(network))?)?,
-        Subject::Tables => format.print(&remote.wait(client.tables())?)?,
-        Subject::Peers => format.print(&remote.wait(client.peers())?)?,
+        ShowSubject::Status => format.print(&remote.wait(client.status())?)?,
+        ShowSubject::Config => format.print(&remote.wait(client.config())?)?,
+        ShowSubject::Ports => format.print(&remote.wait(client.ports(network))?)?,
+        ShowSubject::Services => format.print(&remote.wait(client.services(network))?)?,
+        ShowSubject::Backends => format.print(&remote.wait(client.backends(network))?)?,
+        ShowSubject::Neighbors => format.print(&remote.wait(client.neighbors(network))?)?,
+        ShowSubject::Owners => format.print(&remote.wait(client.owners(network))?)?,
+        ShowSubject::Bgp => format.print(&remote.wait(client.bgp(network))?)?,
+        ShowSubject::Drops => format.print(&remote.wait(client.drops(network))?)?,
+        ShowSubject::Tables => format.print(&remote.wait(client.tables())?)?,
+        ShowSubject::Peers => format.print(&remote.wait(client.peers())?)?,
     }
     Ok(())
 }
@@ -111,7 +111,11 @@ fn backends_of_service(
 }
 
 /// Prints rows as they arrive, since there may be millions.
-fn connections(remote: &Remote, filter: &ConnectionFilter, format: Format) -> Result<(), Failure> {
+fn connections(
+    remote: &Remote,
+    filter: &ConnectionFilter,
+    format: OutputFormat,
+) -> Result<(), Failure> {
     let mut stream = remote.wait(remote.client.connections(filter))?;
     let mut failure = None;
     let batches = std::iter::from_fn(|| {
@@ -134,19 +138,19 @@ fn connections(remote: &Remote, filter: &ConnectionFilter, format: Format) -> Re
     failure.map_or(Ok(()), Err)
 }
 
-trait Row: Serialize {
+trait ShowRow: Serialize {
     const HEADINGS: &[&str];
 
     fn cells(&self) -> Vec<String>;
 }
 
-impl<R: Row> Report for Vec<R> {
+impl<R: ShowRow> Printable for Vec<R> {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         write_table(std::iter::once(self), out)
     }
 }
 
-fn write_table<R: Row>(
+fn write_table<R: ShowRow>(
     batches: impl Iterator<Item = impl AsRef<[R]>>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
@@ -167,7 +171,7 @@ fn list(items: impl IntoIterator<Item = impl Display>) -> String {
 
 macro_rules! table {
     ($type:ty, $row:ident, { $($heading:literal: $cell:expr),* $(,)? }) => {
-        impl Row for $type {
+        impl ShowRow for $type {
             const HEADINGS: &[&str] = &[$($heading),*];
 
             fn cells(&self) -> Vec<String> {
@@ -288,7 +292,7 @@ pub fn meaning(reason: &str) -> &'static str {
     known.map_or("", |known| known.description())
 }
 
-impl Report for Status {
+impl Printable for Status {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let Self { totals, tables, state, .. } = self;
         let facts: [(&str, &dyn Display); _] = [

@@ -16,11 +16,11 @@ use sidelane_api::validate::Problem;
 
 use crate::host::binding::ENABLE_IOMMU;
 use crate::host::cores::{self, Cores};
-use crate::host::links::Links;
+use crate::host::links::KernelLinks;
 use crate::host::pci::PciDevice;
-use crate::host::sys::Interface;
+use crate::host::sys::KernelInterface;
 use crate::host::{offloads, privileges, sysfs};
-use crate::ports::{self, Kind, Plan, is_on};
+use crate::ports::{self, DeviceKind, PortPlan, is_on};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,7 +33,7 @@ pub enum Level {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Finding {
+pub struct CheckResult {
     pub level: Level,
     pub check: &'static str,
     pub port: Option<String>,
@@ -41,7 +41,7 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
-impl Finding {
+impl CheckResult {
     fn ok(check: &'static str, message: impl Display) -> Self {
         Self { level: Level::Ok, check, port: None, message: message.to_string(), remedy: None }
     }
@@ -63,7 +63,7 @@ impl Finding {
     }
 }
 
-impl Display for Finding {
+impl Display for CheckResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.port.iter().try_for_each(|port| write!(f, "port `{port}`: "))?;
         f.write_str(&self.message)?;
@@ -72,25 +72,30 @@ impl Display for Finding {
 }
 
 /// What is examined, and for what.
-struct Case<'a> {
+struct Checkup<'a> {
     /// Where `sys`, `proc` and `dev` are.
     root: &'a Path,
-    links: Links,
+    links: KernelLinks,
     config: &'a Config,
     cores: &'a Cores,
-    plans: &'a [Plan],
+    plans: &'a [PortPlan],
     /// Whoever has a card open is then not the balancer in question.
     is_starting: bool,
 }
 
-impl<'a> Case<'a> {
-    fn here(config: &'a Config, cores: &'a Cores, plans: &'a [Plan], is_starting: bool) -> Self {
-        let has_card = plans.iter().any(|plan| plan.device.kind == Kind::Pci);
-        let links = has_card.then(Links::read).and_then(Result::ok).unwrap_or_default();
+impl<'a> Checkup<'a> {
+    fn here(
+        config: &'a Config,
+        cores: &'a Cores,
+        plans: &'a [PortPlan],
+        is_starting: bool,
+    ) -> Self {
+        let has_card = plans.iter().any(|plan| plan.device.kind == DeviceKind::Pci);
+        let links = has_card.then(KernelLinks::read).and_then(Result::ok).unwrap_or_default();
         Self { root: Path::new("/"), links, config, cores, plans, is_starting }
     }
 
-    fn findings(&self) -> Vec<Finding> {
+    fn findings(&self) -> Vec<CheckResult> {
         let mut findings = vec![resources::huge_pages(self), resources::locked_memory(self)];
         for plan in self.plans {
             findings.extend(self.port(plan).into_iter().map(|finding| finding.on(&plan.name)));
@@ -98,17 +103,17 @@ impl<'a> Case<'a> {
         findings
     }
 
-    fn offloads(&self, plan: &Plan, name: &str, interface: &Interface) -> Finding {
+    fn offloads(&self, plan: &PortPlan, name: &str, interface: &KernelInterface) -> CheckResult {
         // A relay has the kernel finish every frame, and so has a veth with an XDP program.
         let driver = offloads::software_link(interface).filter(|_| plan.relayed_from.is_none());
         match (plan.device.kind, driver) {
-            (Kind::AfXdp, Some(driver)) if driver != "veth" => Finding::warning(
+            (DeviceKind::AfXdp, Some(driver)) if driver != "veth" => CheckResult::warning(
                 "offloads",
                 format!("{name} is a {driver}, where AF_XDP loses this machine's large segments"),
                 format!("write `device: {name}` for AF_PACKET"),
             ),
-            (Kind::AfPacket, Some(_)) if offloads::withholds_udp_segments(self.root) => {
-                Finding::warning(
+            (DeviceKind::AfPacket, Some(_)) if offloads::withholds_udp_segments(self.root) => {
+                CheckResult::warning(
                     "offloads",
                     format!(
                         "this kernel drops UDP that programs on this machine send to {name} in \
@@ -117,18 +122,18 @@ impl<'a> Case<'a> {
                     "use Linux 6.2 or later, if they do",
                 )
             }
-            _ => Finding::ok("offloads", format!("{name} works with any offloads")),
+            _ => CheckResult::ok("offloads", format!("{name} works with any offloads")),
         }
     }
 
-    fn port(&self, plan: &Plan) -> Vec<Finding> {
+    fn port(&self, plan: &PortPlan) -> Vec<CheckResult> {
         let mut findings = Vec::new();
         let card = plan.device.card(self.root);
         if let Some((name, interface)) = plan.device.interface().zip(plan.interface.as_ref()) {
             findings.push(self.offloads(plan, name, interface));
             if !privileges::may_configure_interfaces(self.root) {
                 let message = format!("DPDK must set the flags of {name}, and may not");
-                findings.push(Finding::failure("permissions", message, "grant CAP_NET_ADMIN"));
+                findings.push(CheckResult::failure("permissions", message, "grant CAP_NET_ADMIN"));
             }
         } else if let Some(card) = &card {
             let networks = self.config.networks.iter().filter(|it| is_on(it, &plan.name));
@@ -138,10 +143,14 @@ impl<'a> Case<'a> {
                 &self.links,
                 &networks.collect::<Vec<_>>(),
             ));
-        } else if plan.device.kind == Kind::Pci {
+        } else if plan.device.kind == DeviceKind::Pci {
             let message =
                 format!("there is no PCI device {} to be bound to vfio-pci", plan.device.name());
-            findings.push(Finding::failure("driver", message, "`sidelane doctor` lists the cards"));
+            findings.push(CheckResult::failure(
+                "driver",
+                message,
+                "`sidelane doctor` lists the cards",
+            ));
         }
         let node = card.and_then(|card| card.numa_node());
         findings.extend(node.into_iter().flat_map(|node| resources::numa(self, plan, node)));
@@ -150,7 +159,7 @@ impl<'a> Case<'a> {
 }
 
 /// Every check, for a balancer that would start here with `config`.
-pub fn examine(config: &Config) -> Result<Vec<Finding>> {
+pub fn examine(config: &Config) -> Result<Vec<CheckResult>> {
     let (allowed, quota) = cores::granted().context("cannot read the CPU affinity")?;
     let choose = |wanted| Cores::choose(wanted, &allowed, quota, &ports::near_cpus(config));
     let (cores, mut findings) = match choose(&config.cores) {
@@ -160,24 +169,26 @@ pub fn examine(config: &Config) -> Result<Vec<Finding>> {
         }
         Err(problem) => {
             let cores = choose(&[]).expect("the default is among the allowed CPUs");
-            (cores, vec![Finding::of_problem("cpuset", problem)])
+            (cores, vec![CheckResult::of_problem("cpuset", problem)])
         }
     };
     let (mut plans, mut unplanned) = (Vec::new(), Vec::new());
     for (index, port) in config.ports.iter().enumerate() {
-        match Plan::new(config, index, cores.workers.len() as u16) {
+        match PortPlan::new(config, index, cores.workers.len() as u16) {
             Ok(plan) => plans.push(plan),
-            Err(problem) => unplanned.push(Finding::of_problem("device", problem).on(&port.name)),
+            Err(problem) => {
+                unplanned.push(CheckResult::of_problem("device", problem).on(&port.name))
+            }
         }
     }
-    findings.extend(Case::here(config, &cores, &plans, false).findings());
+    findings.extend(Checkup::here(config, &cores, &plans, false).findings());
     Ok([findings, unplanned].concat())
 }
 
 /// Logs the ports' warnings, and fails with the faults that DPDK would trip over and not explain.
-pub fn before_start(config: &Config, cores: &Cores, plans: &[Plan]) -> Result<()> {
+pub fn before_start(config: &Config, cores: &Cores, plans: &[PortPlan]) -> Result<()> {
     let mut faults = Vec::new();
-    for finding in Case::here(config, cores, plans, true).findings() {
+    for finding in Checkup::here(config, cores, plans, true).findings() {
         match finding.level {
             Level::Failure => faults.push(finding.to_string()),
             Level::Warning if finding.port.is_some() => tracing::warn!("{finding}"),
@@ -192,15 +203,15 @@ pub fn before_start(config: &Config, cores: &Cores, plans: &[Plan]) -> Result<()
 }
 
 /// The addresses of the cards that are ready for DPDK, and a finding for each of the others.
-pub fn survey() -> (Vec<String>, Vec<Finding>) {
+pub fn survey() -> (Vec<String>, Vec<CheckResult>) {
     let root = Path::new("/");
     let (ready, others): (Vec<_>, Vec<_>) = PciDevice::network_cards(root)
         .into_iter()
         .partition(|card| card.is_on_vfio() || card.keeps_kernel_driver());
     let mut findings = vec![match sysfs::names_in("/sys/class/iommu").len() {
-        0 => Finding::warning("iommu", "there is none, and vfio-pci needs one", ENABLE_IOMMU),
-        _ => Finding::ok("iommu", "the machine has one"),
+        0 => CheckResult::warning("iommu", "there is none, and vfio-pci needs one", ENABLE_IOMMU),
+        _ => CheckResult::ok("iommu", "the machine has one"),
     }];
-    findings.extend(others.iter().map(|it| Finding::ok("driver", card::whereabouts(it))));
+    findings.extend(others.iter().map(|it| CheckResult::ok("driver", card::whereabouts(it))));
     (ready.into_iter().map(|card| card.address).collect(), findings)
 }

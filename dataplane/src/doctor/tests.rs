@@ -5,13 +5,13 @@ use std::fs;
 use sidelane_api::config::Port;
 
 use super::*;
-use crate::host::made_up::{CARD, MadeUp};
+use crate::host::fake_machine::{CARD, FakeMachine};
 
 const PAGES: &str = "hugepages/hugepages-2048kB/free_hugepages";
 
 /// Two NUMA nodes, with a card on the second that is ready for DPDK.
-fn machine(driver: &str) -> MadeUp {
-    let machine = MadeUp::with_card(driver);
+fn machine(driver: &str) -> FakeMachine {
+    let machine = FakeMachine::with_card(driver);
     machine.in_card("numa_node", "1\n");
     for (file, text) in [
         ("dev/vfio/vfio", ""),
@@ -28,22 +28,22 @@ fn machine(driver: &str) -> MadeUp {
 }
 
 /// The findings that are not good.
-fn faults(machine: &MadeUp) -> Vec<Finding> {
+fn faults(machine: &FakeMachine) -> Vec<CheckResult> {
     let port = Port { name: "a".into(), device: CARD.into(), ..Port::default() };
     let config = Config { ports: vec![port], huge_pages: Some(true), ..Config::default() };
-    let case = Case {
+    let case = Checkup {
         root: machine.root(),
-        links: Links::default(),
+        links: KernelLinks::default(),
         config: &config,
         cores: &Cores { workers: vec![3, 6], housekeeping: vec![0] },
-        plans: &[Plan::new(&config, 0, 2).unwrap()],
+        plans: &[PortPlan::new(&config, 0, 2).unwrap()],
         is_starting: false,
     };
     case.findings().into_iter().filter(|finding| finding.level != Level::Ok).collect()
 }
 
 #[track_caller]
-fn assert_only(machine: &MadeUp, level: Level, check: &str, words: &str) {
+fn assert_only(machine: &FakeMachine, level: Level, check: &str, words: &str) {
     let faults = faults(machine);
     let [fault] = &faults[..] else { panic!("{faults:#?}") };
     assert_eq!((fault.level, fault.check), (level, check));

@@ -2,11 +2,11 @@
 
 use sidelane_api::config::Network;
 
-use super::Finding;
-use crate::host::links::Links;
+use super::CheckResult;
+use crate::host::links::KernelLinks;
 use crate::host::pci::PciDevice;
 
-pub fn check(card: &PciDevice, links: &Links, networks: &[&Network]) -> Vec<Finding> {
+pub fn check(card: &PciDevice, links: &KernelLinks, networks: &[&Network]) -> Vec<CheckResult> {
     let Some((parent, number)) = card.physical_function() else { return Vec::new() };
     let link = parent.interfaces().iter().find_map(|name| links.named(name));
     let Some((link, settings)) = link.and_then(|it| Some((it, it.functions.get(number as usize)?)))
@@ -16,7 +16,7 @@ pub fn check(card: &PciDevice, links: &Links, networks: &[&Network]) -> Vec<Find
              namespace",
             parent.address
         );
-        return vec![Finding::ok("vf", message)];
+        return vec![CheckResult::ok("vf", message)];
     };
     let name = &link.name;
     let set = |setting| format!("run `ip link set {name} vf {number} {setting}`");
@@ -45,6 +45,7 @@ pub fn check(card: &PciDevice, links: &Links, networks: &[&Network]) -> Vec<Find
     let (trust, spoofing) = (switch(settings.is_trusted), switch(settings.checks_spoofing));
     let summary =
         format!("VF {number} of {name}, with trust {trust} and spoof checking {spoofing}");
-    let warnings = faults.into_iter().map(|(cause, remedy)| Finding::warning("vf", cause, remedy));
-    [Finding::ok("vf", summary)].into_iter().chain(warnings).collect()
+    let warnings =
+        faults.into_iter().map(|(cause, remedy)| CheckResult::warning("vf", cause, remedy));
+    [CheckResult::ok("vf", summary)].into_iter().chain(warnings).collect()
 }

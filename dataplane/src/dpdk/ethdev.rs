@@ -11,17 +11,17 @@ use dpdk_sys as sys;
 use sidelane_api::config::Mac;
 
 use super::log::checked;
-use super::{Eal, Gate, Limits, Mempool};
+use super::{DriverLimits, Eal, Mempool, PortAccess};
 
 /// The state of a port's link, for any thread to read.
 #[derive(Default)]
-pub struct Link {
+pub struct LinkState {
     queues: AtomicU16,
     ups: AtomicU64,
     resets: AtomicU64,
 }
 
-impl Link {
+impl LinkState {
     /// The queue pairs in use: none while the link is down.
     pub fn queues(&self) -> u16 {
         self.queues.load(Relaxed)
@@ -50,17 +50,17 @@ impl Link {
 
 /// What belongs to a port and outlasts its device.
 #[derive(Clone)]
-pub struct Wiring {
-    pub gate: Arc<Gate>,
-    /// The port's place in the gate.
+pub struct PortResources {
+    pub access: Arc<PortAccess>,
+    /// The port's number in `access`.
     pub index: usize,
     /// Used by this port alone.
     pub pool: Mempool,
-    pub link: Arc<Link>,
+    pub link: Arc<LinkState>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Setup {
+pub struct EthdevSetup {
     /// The most queue pairs to use.
     pub queues: u16,
     pub descriptors: u16,
@@ -71,7 +71,7 @@ pub struct Setup {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Counters {
+pub struct PortCounters {
     pub rx_packets: u64,
     pub rx_bytes: u64,
     /// All that the device lost, of which the next two are part.
@@ -83,7 +83,7 @@ pub struct Counters {
     pub tx_errors: u64,
 }
 
-impl Counters {
+impl PortCounters {
     pub fn merge(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
         Self {
             rx_packets: with(self.rx_packets, other.rx_packets),
@@ -99,12 +99,12 @@ impl Counters {
 }
 
 /// A device that its driver has accepted.
-pub struct Probed {
+pub struct ProbedDevice {
     id: u16,
     name: CString,
 }
 
-impl Probed {
+impl ProbedDevice {
     /// Finds the device that `devargs` names, or else creates it.
     pub fn new(_: Eal, devargs: &str) -> Result<Self> {
         let name = CString::new(devargs.split(',').next().unwrap_or_default())?;
@@ -129,17 +129,17 @@ impl Probed {
 pub struct Ethdev {
     pub(super) id: u16,
     name: CString,
-    pub(super) wiring: Wiring,
+    pub(super) resources: PortResources,
     pub(super) queues: u16,
 }
 
 impl Ethdev {
-    pub fn new(probed: Probed, wiring: Wiring) -> Self {
-        Self { id: probed.id, name: probed.name, wiring, queues: 0 }
+    pub fn new(probed: ProbedDevice, resources: PortResources) -> Self {
+        Self { id: probed.id, name: probed.name, resources, queues: 0 }
     }
 
     /// Configures the device, starts it and opens it to the workers.
-    pub fn bring_up(&mut self, setup: Setup) -> Result<()> {
+    pub fn bring_up(&mut self, setup: EthdevSetup) -> Result<()> {
         self.configure(setup)?;
         self.set_up_queues(setup, || {})?;
         if let Some(mtu) = setup.mtu.filter(|&mtu| mtu > 1500 && self.limits().needs_mtu_set()) {
@@ -150,7 +150,7 @@ impl Ethdev {
         self.start()?;
         // SAFETY: the port was closed, as a started device can't be configured. Now the device is
         // started, and `stop` closes the port before it stops the device.
-        unsafe { self.wiring.gate.open(self.wiring.index, self.id, self.queues) };
+        unsafe { self.resources.access.open(self.resources.index, self.id, self.queues) };
         Ok(())
     }
 
@@ -161,15 +161,15 @@ impl Ethdev {
         info
     }
 
-    pub fn limits(&self) -> Limits {
-        Limits::of(&self.info())
+    pub fn limits(&self) -> DriverLimits {
+        DriverLimits::of(&self.info())
     }
 
-    pub fn link(&self) -> Arc<Link> {
-        self.wiring.link.clone()
+    pub fn link(&self) -> Arc<LinkState> {
+        self.resources.link.clone()
     }
 
-    pub(super) fn configure(&mut self, setup: Setup) -> Result<()> {
+    pub(super) fn configure(&mut self, setup: EthdevSetup) -> Result<()> {
         let (info, limits) = (self.info(), self.limits());
         let queues = setup.queues.clamp(1, limits.queues);
         let mut conf = sys::rte_eth_conf::default();
@@ -194,8 +194,12 @@ impl Ethdev {
     }
 
     /// Calls `done` after each queue: receive, then transmit, pair by pair.
-    pub(super) fn set_up_queues(&mut self, setup: Setup, mut done: impl FnMut()) -> Result<()> {
-        let (id, pool) = (self.id, self.wiring.pool.as_ptr());
+    pub(super) fn set_up_queues(
+        &mut self,
+        setup: EthdevSetup,
+        mut done: impl FnMut(),
+    ) -> Result<()> {
+        let (id, pool) = (self.id, self.resources.pool.as_ptr());
         let (mut rx, mut tx) = (setup.descriptors, setup.descriptors);
         let mut rx_conf = self.info().default_rxconf;
         // Otherwise a full queue holds up the card's others.
@@ -223,19 +227,19 @@ impl Ethdev {
     }
 
     pub(super) fn stop(&mut self) {
-        self.wiring.gate.close(self.wiring.index);
-        self.wiring.link.set_queues(0);
+        self.resources.access.close(self.resources.index);
+        self.resources.link.set_queues(0);
         // SAFETY: no worker is in the driver. A failure leaves nothing to be done.
         let _ = checked(|| unsafe { sys::rte_eth_dev_stop(self.id) });
     }
 
     /// Makes free again the buffers that a stopped driver did not give back.
     pub(super) fn reclaim_buffers(&mut self) {
-        self.wiring.gate.recall_packets();
+        self.resources.access.recall_packets();
         // SAFETY: the pool is this port's alone, and the port is closed. No type enforces the rest:
         // only workers keep a memif port's buffers, they have all dropped them in `follow`, and they
         // take new ones only for a packet or an open queue of this port.
-        unsafe { sys::sl_pool_reclaim(self.wiring.pool.as_ptr()) }
+        unsafe { sys::sl_pool_reclaim(self.resources.pool.as_ptr()) }
     }
 
     /// The queue pairs in use if the link is up, else 0.
@@ -255,11 +259,11 @@ impl Ethdev {
         self.limits().driver
     }
 
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> PortCounters {
         let mut stats = sys::rte_eth_stats::default();
         // SAFETY: fills the structure, or leaves it zero.
         unsafe { sys::rte_eth_stats_get(self.id, &mut stats) };
-        Counters {
+        PortCounters {
             rx_packets: stats.ipackets,
             rx_bytes: stats.ibytes,
             rx_dropped: stats.imissed + stats.ierrors + stats.rx_nombuf,

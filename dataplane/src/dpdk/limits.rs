@@ -6,14 +6,14 @@ use dpdk_sys as sys;
 
 /// The traffic that a device spreads over its queues flow by flow.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Spreads {
+pub enum RssCoverage {
     Nothing,
     /// SCTP goes by its addresses at best, so one peer's associations share a queue.
     AllButSctp,
     Everything,
 }
 
-pub struct Limits {
+pub struct DriverLimits {
     pub driver: String,
     pub queues: u16,
     pub mtu: u16,
@@ -23,7 +23,7 @@ pub struct Limits {
     offers_vlan_filter: bool,
 }
 
-impl Limits {
+impl DriverLimits {
     pub(super) fn of(info: &sys::rte_eth_dev_info) -> Self {
         let name = info.driver_name;
         // SAFETY: a driver's name is a static string.
@@ -61,13 +61,13 @@ impl Limits {
         self.driver.contains("mlx")
     }
 
-    pub fn spreads(&self) -> Spreads {
+    pub fn spreads(&self) -> RssCoverage {
         match self.rss {
             // The hypervisor picks a queue for each flow.
-            0 if self.is_virtio() => Spreads::Everything,
-            0 => Spreads::Nothing,
-            rss if rss & sys::SL_RSS_SCTP == sys::SL_RSS_SCTP => Spreads::Everything,
-            _ => Spreads::AllButSctp,
+            0 if self.is_virtio() => RssCoverage::Everything,
+            0 => RssCoverage::Nothing,
+            rss if rss & sys::SL_RSS_SCTP == sys::SL_RSS_SCTP => RssCoverage::Everything,
+            _ => RssCoverage::AllButSctp,
         }
     }
 }
@@ -80,14 +80,14 @@ mod tests {
     fn each_driver_is_asked_only_for_what_suits_it() {
         let (flows, sctp) = (sys::SL_RSS_FLOWS, sys::SL_RSS_SCTP);
         for (driver, rss, spreads, filters_vlans) in [
-            (c"net_iavf", flows | sctp, Spreads::Everything, true),
-            (c"net_ixgbe_vf", flows, Spreads::AllButSctp, true),
-            (c"net_ixgbe", flows, Spreads::AllButSctp, false),
-            (c"mlx5_pci", flows, Spreads::AllButSctp, false),
-            (c"net_e1000_igb_vf", 0, Spreads::Nothing, true),
-            (c"net_virtio", 0, Spreads::Everything, true),
+            (c"net_iavf", flows | sctp, RssCoverage::Everything, true),
+            (c"net_ixgbe_vf", flows, RssCoverage::AllButSctp, true),
+            (c"net_ixgbe", flows, RssCoverage::AllButSctp, false),
+            (c"mlx5_pci", flows, RssCoverage::AllButSctp, false),
+            (c"net_e1000_igb_vf", 0, RssCoverage::Nothing, true),
+            (c"net_virtio", 0, RssCoverage::Everything, true),
         ] {
-            let limits = Limits::of(&sys::rte_eth_dev_info {
+            let limits = DriverLimits::of(&sys::rte_eth_dev_info {
                 driver_name: driver.as_ptr(),
                 flow_type_rss_offloads: rss,
                 rx_offload_capa: sys::SL_RX_VLAN_FILTER,

@@ -11,22 +11,22 @@ use anyhow::{Result, bail, ensure};
 use dpdk_sys as sys;
 use parking_lot::Mutex;
 
-use super::{Eal, Ethdev, Probed, Setup, Wiring};
+use super::{Eal, Ethdev, EthdevSetup, PortResources, ProbedDevice};
 
-/// By place in the gate. Every call into the driver but the bursts is made under this lock.
-static PORTS: Mutex<BTreeMap<usize, Port>> = Mutex::new(BTreeMap::new());
+/// By port number. Every call into the driver but the bursts is made under this lock.
+static PORTS: Mutex<BTreeMap<usize, MemifState>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
+pub enum MemifRole {
     Server,
     Client,
     ZeroCopyClient,
 }
 
-struct Port {
+struct MemifState {
     device: Ethdev,
-    role: Role,
-    setup: Setup,
+    role: MemifRole,
+    setup: EthdevSetup,
     /// The interrupt handles of the receive and the transmit queue, pair by pair.
     handles: Vec<*const sys::rte_intr_handle>,
     /// A client's control channel, and how often the link had come up when it was opened.
@@ -36,9 +36,9 @@ struct Port {
 }
 
 // SAFETY: the handles are read only under the lock, while the device exists.
-unsafe impl Send for Port {}
+unsafe impl Send for MemifState {}
 
-impl Port {
+impl MemifState {
     /// Opens the queue pairs that the peer has given rings. The driver would read the rest at
     /// offset 0, which is the first queue's ring.
     fn reopen(&self) {
@@ -46,16 +46,16 @@ impl Port {
         let has_ring = |&handle: &_| unsafe { sys::sl_memif_queue_has_ring(handle) };
         let pairs = self.handles.chunks(2).take(self.device.live_queues().into());
         let queues = pairs.take_while(|pair| pair.iter().all(has_ring)).count() as u16;
-        let Wiring { gate, index, link, .. } = &self.device.wiring;
+        let PortResources { access, index, link, .. } = &self.device.resources;
         // SAFETY: `guard` has closed the port. The rings stay until a handler runs or the device
         // stops, and both close it first.
-        unsafe { gate.open(*index, self.device.id, queues) };
+        unsafe { access.open(*index, self.device.id, queues) };
         link.set_queues(queues);
     }
 
     /// The driver leaves a client that has lost its server disconnected for good.
     fn dial(&mut self) -> Result<()> {
-        let ups = self.device.wiring.link.ups();
+        let ups = self.device.resources.link.ups();
         if let Some((channel, ups_before)) = self.attempt {
             // SAFETY: a port is reached only through `PORTS`, whose lock keeps the driver out.
             if unsafe { sys::sl_memif_channel_is_open(channel) } {
@@ -67,7 +67,7 @@ impl Port {
             if ups == ups_before {
                 return self.refused(farewell.as_deref().unwrap_or("no reason given"));
             }
-            if self.role == Role::ZeroCopyClient {
+            if self.role == MemifRole::ZeroCopyClient {
                 self.device.reclaim_buffers();
             }
         }
@@ -81,7 +81,7 @@ impl Port {
     fn refused(&mut self, reason: &str) -> Result<()> {
         let queues = self.device.queues;
         if queues > 1 && reason == "Invalid ring index" {
-            self.device.configure(Setup { queues: queues - 1, ..self.setup })?;
+            self.device.configure(EthdevSetup { queues: queues - 1, ..self.setup })?;
         }
         bail!("the memif server hung up on an offer of {queues} queue pairs: {reason}")
     }
@@ -102,8 +102,8 @@ unsafe extern "C" fn guard(handler: sys::rte_intr_callback_fn, argument: *mut c_
     let mut ports = PORTS.lock();
     // A listener outlives its port, and must not be served once that is gone.
     let (Some(handler), false) = (handler, ports.is_empty()) else { return };
-    for Port { device, .. } in ports.values() {
-        device.wiring.gate.close(device.wiring.index);
+    for MemifState { device, .. } in ports.values() {
+        device.resources.access.close(device.resources.index);
     }
     // SAFETY: this is the call that the interrupt thread was about to make.
     unsafe { handler(argument) };
@@ -117,35 +117,44 @@ unsafe extern "C" fn guard(handler: sys::rte_intr_callback_fn, argument: *mut c_
 pub struct Memif(usize);
 
 impl Memif {
-    pub fn open(eal: Eal, devargs: &str, role: Role, wiring: Wiring, setup: Setup) -> Result<Self> {
+    pub fn open(
+        eal: Eal,
+        devargs: &str,
+        role: MemifRole,
+        resources: PortResources,
+        setup: EthdevSetup,
+    ) -> Result<Self> {
         let mut ports = PORTS.lock();
         // SAFETY: the lock is held, and `guard` may run on any thread.
         let guarded = unsafe { sys::sl_memif_guard(Some(guard)) };
         ensure!(guarded, "this build lacks the memif guard; link DPDK dynamically");
         // SAFETY: the pool is never freed.
-        let addressable = unsafe { sys::sl_pool_in_first_region(wiring.pool.as_ptr()) };
+        let addressable = unsafe { sys::sl_pool_in_first_region(resources.pool.as_ptr()) };
         ensure!(
-            addressable || role != Role::ZeroCopyClient,
+            addressable || role != MemifRole::ZeroCopyClient,
             "zero-copy needs the packet pool on huge pages of one size and NUMA node; reserve \
              more of the smallest size, or drop `zero-copy=yes`"
         );
-        let index = wiring.index;
-        let mut device = Ethdev::new(Probed::new(eal, devargs)?, wiring);
+        let index = resources.index;
+        let mut device = Ethdev::new(ProbedDevice::new(eal, devargs)?, resources);
         device.configure(setup)?;
         let mut handles = Vec::new();
         // SAFETY: reads a variable of this thread.
         device.set_up_queues(setup, || handles.push(unsafe { sys::sl_memif_last_queue() }))?;
-        if role == Role::Server {
+        if role == MemifRole::Server {
             device.start()?;
         }
-        ports.insert(index, Port { device, role, setup, handles, attempt: None, farewell: None });
+        ports.insert(
+            index,
+            MemifState { device, role, setup, handles, attempt: None, farewell: None },
+        );
         Ok(Self(index))
     }
 
     /// Has a client without a connection try for one.
     pub fn maintain(&self) -> Result<()> {
         match PORTS.lock().get_mut(&self.0) {
-            Some(port) if port.role != Role::Server => port.dial(),
+            Some(port) if port.role != MemifRole::Server => port.dial(),
             _ => Ok(()),
         }
     }

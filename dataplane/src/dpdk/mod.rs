@@ -2,12 +2,12 @@
 
 #![allow(unsafe_code)]
 
+mod access;
 mod clock;
 mod eal;
 mod ethdev;
 mod filters;
-mod gate;
-mod intake;
+mod kernel_rx;
 mod limits;
 mod log;
 mod mbuf;
@@ -16,12 +16,12 @@ mod recovery;
 mod ring;
 mod xstats;
 
+pub use access::{PortAccess, QueuePair, WorkerQueues};
 pub use clock::Clock;
 pub use eal::Eal;
-pub use ethdev::{Counters, Ethdev, Link, Probed, Setup, Wiring};
-pub use gate::{Gate, Lane, Order, Queue};
-pub use intake::{Intake, IntakeSetup};
-pub use limits::{Limits, Spreads};
+pub use ethdev::{Ethdev, EthdevSetup, LinkState, PortCounters, PortResources, ProbedDevice};
+pub use kernel_rx::{KernelRx, KernelRxSetup};
+pub use limits::{DriverLimits, RssCoverage};
 pub use mbuf::{Mbuf, Mempool, PoolSize};
-pub use memif::{Memif, Role};
-pub use ring::Ring;
+pub use memif::{Memif, MemifRole};
+pub use ring::MbufRing;

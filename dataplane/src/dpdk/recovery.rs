@@ -9,7 +9,7 @@ use dpdk_sys as sys;
 use sidelane_engine::{Packet, Pool};
 
 use super::log::checked;
-use super::{Ethdev, Queue, Setup};
+use super::{Ethdev, EthdevSetup, QueuePair};
 
 unsafe extern "C" fn raise(_: u16, _: u32, flag: *mut c_void, _: *mut c_void) -> c_int {
     // SAFETY: the argument is the leaked flag that was registered.
@@ -30,7 +30,7 @@ impl Ethdev {
     }
 
     /// Stops the device, resets it if its driver can, and starts it. It stays closed on failure.
-    pub fn restart(&mut self, setup: Setup) -> Result<()> {
+    pub fn restart(&mut self, setup: EthdevSetup) -> Result<()> {
         self.stop();
         // SAFETY: the device is stopped, and is configured anew before it is used.
         checked(|| match unsafe { sys::rte_eth_dev_reset(self.id) } {
@@ -43,13 +43,13 @@ impl Ethdev {
 
     /// Sends one frame on a started device, taking it from the workers meanwhile.
     pub fn send_aside(&mut self, frame: &[u8]) {
-        let Some(mut packet) = self.wiring.pool.allocate(frame.len()) else { return };
+        let Some(mut packet) = self.resources.pool.allocate(frame.len()) else { return };
         packet.head_mut().copy_from_slice(frame);
-        if self.wiring.gate.close(self.wiring.index) {
+        if self.resources.access.close(self.resources.index) {
             // SAFETY: the port was open, so the device is started, and no worker is in it now.
             unsafe {
-                Queue::first_of(self.id).send(&mut vec![packet]);
-                self.wiring.gate.open(self.wiring.index, self.id, self.queues);
+                QueuePair::first_of(self.id).send(&mut vec![packet]);
+                self.resources.access.open(self.resources.index, self.id, self.queues);
             }
         }
     }

@@ -7,14 +7,14 @@ use dpdk_sys as sys;
 use super::Mbuf;
 
 /// A queue of packets, which lasts as long as the process.
-pub struct Ring(NonNull<sys::rte_ring>);
+pub struct MbufRing(NonNull<sys::rte_ring>);
 
 // SAFETY: the ring is made for many producers and consumers, and its packets are `Send`.
-unsafe impl Send for Ring {}
+unsafe impl Send for MbufRing {}
 // SAFETY: as above.
-unsafe impl Sync for Ring {}
+unsafe impl Sync for MbufRing {}
 
-impl Ring {
+impl MbufRing {
     /// The packets that it holds.
     pub const CAPACITY: usize = 1023;
 

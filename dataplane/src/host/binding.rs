@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::links::Links;
+use super::links::KernelLinks;
 use super::pci::{PciDevice, VFIO};
 
 pub const ENABLE_IOMMU: &str = "turn on VT-d or AMD-Vi in the firmware and boot with \
@@ -30,7 +30,7 @@ pub fn check_fit(root: &Path, device: &PciDevice) -> Result<()> {
 }
 
 /// What the machine would lose with this card's kernel driver.
-pub fn dependence(device: &PciDevice, links: &Links) -> Option<String> {
+pub fn dependence(device: &PciDevice, links: &KernelLinks) -> Option<String> {
     let (address, names) = (&device.address, device.interfaces());
     let known: Vec<_> = names.iter().filter_map(|name| links.named(name)).collect();
     if let Some((link, (route, exit))) =
@@ -104,25 +104,26 @@ fn write(path: &Path, text: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::links::{Link, Route};
-    use super::super::made_up::{CARD, MadeUp};
+    use super::super::fake_machine::{CARD, FakeMachine};
+    use super::super::links::{KernelLink, KernelRoute};
     use super::*;
 
     /// eth0 is in bond0, which has the VLAN bond0.7.
-    fn links_with_route_on(link: u32) -> Links {
-        let named = |index, name: &str| Link { index, name: name.into(), ..Link::default() };
+    fn links_with_route_on(link: u32) -> KernelLinks {
+        let named =
+            |index, name: &str| KernelLink { index, name: name.into(), ..KernelLink::default() };
         let links = vec![
-            Link { master: Some(2), ..named(1, "eth0") },
+            KernelLink { master: Some(2), ..named(1, "eth0") },
             named(2, "bond0"),
-            Link { parent: Some(2), ..named(3, "bond0.7") },
-            Link { master: Some(2), ..named(4, "eth1") },
+            KernelLink { parent: Some(2), ..named(3, "bond0.7") },
+            KernelLink { master: Some(2), ..named(4, "eth1") },
         ];
-        Links { links, routes: vec![Route { to: "default".into(), link }] }
+        KernelLinks { links, routes: vec![KernelRoute { to: "default".into(), link }] }
     }
 
     #[test]
     fn routes_count_on_the_card_and_on_what_is_built_on_it() {
-        let machine = MadeUp::with_card("ixgbe");
+        let machine = FakeMachine::with_card("ixgbe");
         machine.in_card("net/eth0/ifindex", "1");
         for (link, route) in [(1, "dev eth0"), (2, "dev bond0`"), (3, "dev bond0.7")] {
             assert!(
@@ -134,7 +135,7 @@ mod tests {
 
     #[test]
     fn an_interface_out_of_sight_is_taken_to_be_in_use() {
-        let machine = MadeUp::with_card("virtio-pci");
+        let machine = FakeMachine::with_card("virtio-pci");
         fs::create_dir_all(machine.card().path("virtio3/net")).unwrap();
         let found = dependence(&machine.card(), &links_with_route_on(4));
         assert!(found.unwrap().contains("another network namespace"));
@@ -142,11 +143,13 @@ mod tests {
 
     #[test]
     fn cards_that_do_not_belong_on_vfio_are_refused() {
-        let refusal = |machine: &MadeUp| {
+        let refusal = |machine: &FakeMachine| {
             check_fit(machine.root(), &machine.card()).err().map(|error| error.to_string())
         };
-        assert!(refusal(&MadeUp::with_card("mlx5_core")).unwrap().contains("needs no binding"));
-        let machine = MadeUp::with_card("ixgbe");
+        assert!(
+            refusal(&FakeMachine::with_card("mlx5_core")).unwrap().contains("needs no binding")
+        );
+        let machine = FakeMachine::with_card("ixgbe");
         assert_eq!(refusal(&machine), None);
         fs::remove_file(machine.card().path("iommu_group")).unwrap();
         assert!(refusal(&machine).unwrap().contains("intel_iommu=on"));
@@ -156,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_card_that_vfio_does_not_take_is_put_back() {
-        let machine = MadeUp::with_card("ixgbe");
+        let machine = FakeMachine::with_card("ixgbe");
         machine.write("sys/bus/pci/drivers/vfio-pci/bind", "");
         let error = bind(machine.root(), &machine.card()).unwrap_err().to_string();
         assert!(error.contains(&format!("did not take {CARD}")));

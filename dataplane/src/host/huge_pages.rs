@@ -10,13 +10,13 @@ use super::sysfs::{cgroups, names_in, number};
 
 /// What is to be had of one page size, in bytes.
 #[derive(Debug, PartialEq)]
-struct Supply {
+struct HugePageSupply {
     page: u64,
     free_on_host: u64,
     left_in_cgroup: Option<u64>,
 }
 
-impl Supply {
+impl HugePageSupply {
     fn available(&self) -> u64 {
         self.free_on_host.min(self.left_in_cgroup.unwrap_or(u64::MAX)) / self.page * self.page
     }
@@ -73,13 +73,13 @@ pub(super) fn sizes_in(hugepages: &Path) -> Vec<(u64, PathBuf)> {
     names_in(hugepages).into_iter().filter_map(size).collect()
 }
 
-fn supplies(root: &Path) -> Vec<Supply> {
+fn supplies(root: &Path) -> Vec<HugePageSupply> {
     let cgroups = cgroups(root, "hugetlb");
     let supply = |(page, directory): (u64, PathBuf)| {
         let promised = number(directory.join("resv_hugepages")).unwrap_or(0);
         let free = number(directory.join("free_hugepages"))?.saturating_sub(promised);
         let left_in_cgroup = cgroups.iter().filter_map(|cgroup| left_in(cgroup, page)).min();
-        Some(Supply { page, free_on_host: free * page, left_in_cgroup })
+        Some(HugePageSupply { page, free_on_host: free * page, left_in_cgroup })
     };
     sizes_in(&root.join("sys/kernel/mm/hugepages")).into_iter().filter_map(supply).collect()
 }

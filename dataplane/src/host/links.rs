@@ -11,7 +11,7 @@ use sidelane_api::config::Mac;
 use sidelane_netlink::Netlink;
 
 #[derive(Clone, Debug, Default)]
-pub struct Link {
+pub struct KernelLink {
     pub index: u32,
     pub name: String,
     pub is_up: bool,
@@ -34,19 +34,19 @@ pub struct VfSettings {
 }
 
 #[derive(Clone, Debug)]
-pub struct Route {
+pub struct KernelRoute {
     pub to: String,
     pub link: u32,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Links {
-    pub links: Vec<Link>,
+pub struct KernelLinks {
+    pub links: Vec<KernelLink>,
     /// Of every table, widest first, without those that each link gets by merely being up.
-    pub routes: Vec<Route>,
+    pub routes: Vec<KernelRoute>,
 }
 
-impl Links {
+impl KernelLinks {
     /// Without routes, of which a router has millions.
     pub fn read() -> io::Result<Self> {
         let mut question = LinkMessage::default();
@@ -69,12 +69,15 @@ impl Links {
         Ok(Self { routes: messages.iter().flat_map(routes).collect(), ..self })
     }
 
-    pub fn named(&self, name: &str) -> Option<&Link> {
+    pub fn named(&self, name: &str) -> Option<&KernelLink> {
         self.links.iter().find(|link| link.name == name)
     }
 
     /// A route through `link`, or through a bond, bridge or VLAN above it, and where it leaves.
-    pub fn route_over<'a>(&'a self, link: &'a Link) -> Option<(&'a Route, &'a Link)> {
+    pub fn route_over<'a>(
+        &'a self,
+        link: &'a KernelLink,
+    ) -> Option<(&'a KernelRoute, &'a KernelLink)> {
         let mut stack = vec![link];
         for level in 0.. {
             let Some(&lower) = stack.get(level) else { break };
@@ -86,7 +89,8 @@ impl Links {
                 }
             }
         }
-        let exit = |route: &Route| stack.iter().copied().find(|link| link.index == route.link);
+        let exit =
+            |route: &KernelRoute| stack.iter().copied().find(|link| link.index == route.link);
         self.routes.iter().find_map(|route| Some((route, exit(route)?)))
     }
 }
@@ -95,9 +99,9 @@ fn dump(question: Message) -> io::Result<Vec<Message>> {
     Netlink::route()?.request(question, NLM_F_DUMP)
 }
 
-fn link(message: LinkMessage) -> Link {
+fn link(message: LinkMessage) -> KernelLink {
     let is_up = message.header.flags.contains(LinkFlags::Up);
-    let mut link = Link { index: message.header.index, is_up, ..Link::default() };
+    let mut link = KernelLink { index: message.header.index, is_up, ..KernelLink::default() };
     let mut parent_is_elsewhere = false;
     for attribute in message.attributes {
         match attribute {
@@ -111,7 +115,7 @@ fn link(message: LinkMessage) -> Link {
             _ => {}
         }
     }
-    Link { parent: link.parent.filter(|_| !parent_is_elsewhere), ..link }
+    KernelLink { parent: link.parent.filter(|_| !parent_is_elsewhere), ..link }
 }
 
 fn vf_settings(facts: &[VfInfo]) -> VfSettings {
@@ -128,7 +132,7 @@ fn vf_settings(facts: &[VfInfo]) -> VfSettings {
     settings
 }
 
-fn routes(message: &RouteMessage) -> Vec<Route> {
+fn routes(message: &RouteMessage) -> Vec<KernelRoute> {
     let (mut destination, mut links) = (None::<IpAddr>, Vec::new());
     for attribute in &message.attributes {
         match attribute {
@@ -151,5 +155,5 @@ fn routes(message: &RouteMessage) -> Vec<Route> {
         Some(to) => format!("{to}/{}", message.header.destination_prefix_length),
         None => "default".into(),
     };
-    links.into_iter().map(|link| Route { to: to.clone(), link }).collect()
+    links.into_iter().map(|link| KernelRoute { to: to.clone(), link }).collect()
 }

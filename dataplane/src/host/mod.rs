@@ -2,10 +2,10 @@
 
 pub mod binding;
 pub mod cores;
+#[cfg(test)]
+pub mod fake_machine;
 pub mod huge_pages;
 pub mod links;
-#[cfg(test)]
-pub mod made_up;
 pub mod memory;
 pub mod numa;
 pub mod offloads;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::sys::Interface;
+use super::sys::KernelInterface;
 
 /// Drivers whose frames may come straight from a socket on this machine.
 const SOFTWARE_LINKS: [&str; 5] = ["veth", "macvlan", "ipvlan", "bridge", "netkit"];
@@ -10,7 +10,7 @@ const SOFTWARE_LINKS: [&str; 5] = ["veth", "macvlan", "ipvlan", "bridge", "netki
 const DESCRIBES_UDP_SEGMENTS: [u32; 2] = [6, 2];
 
 /// The interface's driver, if its frames may come straight from a socket on this machine.
-pub fn software_link(interface: &Interface) -> Option<&'static str> {
+pub fn software_link(interface: &KernelInterface) -> Option<&'static str> {
     let driver = interface.driver()?;
     SOFTWARE_LINKS.into_iter().find(|link| *link == driver)
 }

@@ -27,7 +27,7 @@ const TAG: usize = 4;
 const SLOT: usize = (1 << 16) + 192;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Traffic {
+enum SocketTraffic {
     /// The kernel can't describe its large segments, and drops them from a socket that asks it to.
     Sctp,
     /// With several queues they go to the first, as on a card. Its worker sends them too, so a
@@ -37,7 +37,7 @@ enum Traffic {
 }
 
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct SocketSetup {
     pub interface: i32,
     pub queues: u16,
     pub buffer_bytes: usize,
@@ -47,44 +47,44 @@ pub struct Wish {
 
 pub struct PacketSocket {
     socket: OwnedFd,
-    traffic: Traffic,
+    traffic: SocketTraffic,
 }
 
 impl PacketSocket {
     /// Each queue's sockets.
-    pub fn open(wish: Wish) -> io::Result<Vec<Vec<Self>>> {
-        let rest = Self::group(wish, Traffic::Rest, wish.queues)?;
-        let sctp = Self::group(wish, Traffic::Sctp, wish.queues)?;
+    pub fn open(setup: SocketSetup) -> io::Result<Vec<Vec<Self>>> {
+        let rest = Self::group(setup, SocketTraffic::Rest, setup.queues)?;
+        let sctp = Self::group(setup, SocketTraffic::Sctp, setup.queues)?;
         let mut queues: Vec<_> = rest.into_iter().zip(sctp).map(|(a, b)| vec![a, b]).collect();
-        if wish.queues > 1 {
-            queues[0].extend(Self::group(wish, Traffic::Heartbeats, 1)?);
+        if setup.queues > 1 {
+            queues[0].extend(Self::group(setup, SocketTraffic::Heartbeats, 1)?);
         }
         Ok(queues)
     }
 
     /// Sockets among which the kernel spreads the flows.
-    fn group(wish: Wish, traffic: Traffic, count: u16) -> io::Result<Vec<Self>> {
+    fn group(setup: SocketSetup, traffic: SocketTraffic, count: u16) -> io::Result<Vec<Self>> {
         let mut sockets = Vec::new();
         let mut group = None;
         for _ in 0..count {
-            let socket = Self::bind(wish, traffic)?;
+            let socket = Self::bind(setup, traffic)?;
             if count > 1 {
                 group = Some(socket.join(group)?);
             }
             sockets.push(socket);
         }
         // Only now, or each would have got its own copy of a frame.
-        sockets.iter().try_for_each(|socket| socket.filter(&mut program(wish, traffic)))?;
+        sockets.iter().try_for_each(|socket| socket.filter(&mut program(setup, traffic)))?;
         Ok(sockets)
     }
 
-    fn bind(wish: Wish, traffic: Traffic) -> io::Result<Self> {
+    fn bind(setup: SocketSetup, traffic: SocketTraffic) -> io::Result<Self> {
         let this = Self { socket: packet_socket()?, traffic };
         this.filter(&mut [statement(libc::BPF_RET, 0)])?;
         let socket = &this.socket;
         set_option(socket, SOL_PACKET, libc::PACKET_AUXDATA, 1)?;
         set_option(socket, SOL_PACKET, libc::PACKET_VNET_HDR, i32::from(this.has_notes()))?;
-        let bytes = i32::try_from(wish.buffer_bytes).unwrap_or(i32::MAX);
+        let bytes = i32::try_from(setup.buffer_bytes).unwrap_or(i32::MAX);
         // A user namespace is held to net.core.rmem_max.
         set_option(socket, SOL_SOCKET, libc::SO_RCVBUFFORCE, bytes)
             .or_else(|_| set_option(socket, SOL_SOCKET, libc::SO_RCVBUF, bytes))?;
@@ -93,7 +93,7 @@ impl PacketSocket {
             let address = libc::sockaddr_ll {
                 sll_family: libc::AF_PACKET as u16,
                 sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-                sll_ifindex: wish.interface,
+                sll_ifindex: setup.interface,
                 ..std::mem::zeroed()
             };
             let length = size_of_val(&address) as libc::socklen_t;
@@ -103,7 +103,7 @@ impl PacketSocket {
     }
 
     fn has_notes(&self) -> bool {
-        self.traffic == Traffic::Rest
+        self.traffic == SocketTraffic::Rest
     }
 
     /// Joins a group or founds one, and gives its id.
@@ -140,7 +140,7 @@ fn statement(code: u32, k: u32) -> sock_filter {
 }
 
 /// The classic BPF that passes this traffic. It sees frames without their VLAN tag.
-fn program(wish: Wish, traffic: Traffic) -> [sock_filter; 16] {
+fn program(setup: SocketSetup, traffic: SocketTraffic) -> [sock_filter; 16] {
     use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_LEN, BPF_RET};
     let (sctp, heartbeats, rest, nothing) = (12, 13, 14, 15);
     let load = |size, at| statement(BPF_LD | size | BPF_ABS, at);
@@ -152,7 +152,7 @@ fn program(wish: Wish, traffic: Traffic) -> [sock_filter; 16] {
     let pass = |kind| statement(BPF_RET, if kind == traffic { u32::MAX } else { 0 });
     [
         load(BPF_B, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE).cast_unsigned()),
-        jump(1, BPF_JEQ, libc::PACKET_OUTGOING.into(), if wish.outgoing { 2 } else { nothing }, 2),
+        jump(1, BPF_JEQ, libc::PACKET_OUTGOING.into(), if setup.outgoing { 2 } else { nothing }, 2),
         statement(BPF_LD | BPF_LEN, 0),
         jump(3, BPF_JGE, 24, 4, rest),
         load(BPF_H, 12),
@@ -164,25 +164,25 @@ fn program(wish: Wish, traffic: Traffic) -> [sock_filter; 16] {
         // IPv6's next header.
         load(BPF_B, 20),
         jump(10, BPF_JEQ, libc::IPPROTO_SCTP as u32, sctp, rest),
-        jump(11, BPF_JEQ, HEARTBEAT, if wish.queues > 1 { heartbeats } else { rest }, rest),
-        pass(Traffic::Sctp),
-        pass(Traffic::Heartbeats),
-        pass(Traffic::Rest),
+        jump(11, BPF_JEQ, HEARTBEAT, if setup.queues > 1 { heartbeats } else { rest }, rest),
+        pass(SocketTraffic::Sctp),
+        pass(SocketTraffic::Heartbeats),
+        pass(SocketTraffic::Rest),
         statement(BPF_RET, 0),
     ]
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Control {
+struct ControlMessage {
     header: libc::cmsghdr,
     data: libc::tpacket_auxdata,
 }
 
 /// The frames of one system call. The messages point into the other fields' allocations.
-pub struct Batch {
+pub struct RxBatch {
     bytes: Vec<u8>,
-    controls: Vec<Control>,
+    controls: Vec<ControlMessage>,
     _vectors: Vec<libc::iovec>,
     messages: Vec<libc::mmsghdr>,
     has_notes: bool,
@@ -190,18 +190,18 @@ pub struct Batch {
 }
 
 // SAFETY: its pointers lead only to what it owns.
-unsafe impl Send for Batch {}
+unsafe impl Send for RxBatch {}
 
 /// A frame of a batch.
-pub struct Arrival {
+pub struct RxFrame {
     bytes: Range<usize>,
     pub unfinished: Unfinished,
 }
 
-impl Batch {
+impl RxBatch {
     pub fn new() -> Self {
         // SAFETY: all three are plain data.
-        let (control, vector, message): (Control, _, _) = unsafe { std::mem::zeroed() };
+        let (control, vector, message): (ControlMessage, _, _) = unsafe { std::mem::zeroed() };
         let (mut bytes, mut controls) = (vec![0_u8; BATCH * SLOT], vec![control; BATCH]);
         let mut vectors: Vec<libc::iovec> = vec![vector; BATCH];
         let mut messages: Vec<libc::mmsghdr> = vec![message; BATCH];
@@ -211,7 +211,7 @@ impl Batch {
             let header = &mut message.msg_hdr;
             (header.msg_iov, header.msg_iovlen) = (vector, 1);
             header.msg_control = controls.as_mut_ptr().wrapping_add(index).cast();
-            header.msg_controllen = size_of::<Control>();
+            header.msg_controllen = size_of::<ControlMessage>();
         }
         Self { bytes, controls, _vectors: vectors, messages, has_notes: false, unread: 0..0 }
     }
@@ -230,11 +230,11 @@ impl Batch {
     }
 
     /// The next frame, with its VLAN tag back in place.
-    pub fn pop(&mut self) -> Option<Arrival> {
+    pub fn pop(&mut self) -> Option<RxFrame> {
         let index = self.unread.next()?;
         let (slot, extra) = (index * SLOT + TAG, self.controls[index].data);
         let message = &mut self.messages[index];
-        message.msg_hdr.msg_controllen = size_of::<Control>();
+        message.msg_hdr.msg_controllen = size_of::<ControlMessage>();
         let untagged = if self.has_notes { slot + NOTES } else { slot };
         let mut bytes = untagged..slot + message.msg_len as usize;
         let [flags, kind, _, _, s0, s1, c0, c1, f0, f1] =
@@ -262,11 +262,11 @@ impl Batch {
             let checksum = is_partial.then(|| Partial::of(&self.bytes[bytes.clone()])).flatten();
             Unfinished { checksum, segment: None }
         };
-        Some(Arrival { bytes, unfinished })
+        Some(RxFrame { bytes, unfinished })
     }
 
     /// Valid until the next refill.
-    pub fn frame(&self, arrival: &Arrival) -> &[u8] {
+    pub fn frame(&self, arrival: &RxFrame) -> &[u8] {
         &self.bytes[arrival.bytes.clone()]
     }
 }

@@ -85,12 +85,12 @@ pub fn create_tap(name: &str) -> io::Result<File> {
 }
 
 /// A kernel network interface. The modes set through this end when it is dropped.
-pub struct Interface {
+pub struct KernelInterface {
     name: String,
     socket: OwnedFd,
 }
 
-impl Interface {
+impl KernelInterface {
     pub fn open(name: &str) -> io::Result<Self> {
         request_for(name)?;
         Ok(Self { name: name.into(), socket: packet_socket()? })

@@ -4,13 +4,13 @@ use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 
 /// Dropping this puts them back, for a process that may end while a prompt has changed them.
-pub struct Saved(Termios);
+pub struct SavedTerminal(Termios);
 
-pub fn save() -> Option<Saved> {
-    tcgetattr(stdin()).ok().map(Saved)
+pub fn save() -> Option<SavedTerminal> {
+    tcgetattr(stdin()).ok().map(SavedTerminal)
 }
 
-impl Drop for Saved {
+impl Drop for SavedTerminal {
     fn drop(&mut self) {
         let _ = tcsetattr(stdin(), OptionalActions::Now, &self.0);
     }

@@ -18,7 +18,7 @@ const MOST_BACKENDS: usize = 4000;
 /// One family a line: its kind, name and help, and a row's value if that has one.
 macro_rules! families {
     ($sheet:expr, { $($kind:ident $name:literal $help:literal: $value:expr),* $(,)? }) => {$(
-        if let Some(value) = Value::value($value) {
+        if let Some(value) = SampleValue::value($value) {
             $sheet.$kind($name, $help, value);
         }
     )*};
@@ -27,19 +27,19 @@ macro_rules! families {
     }) => {$(
         $sheet.$kind($name, $help, $rows.iter().filter_map(|$row| {
             let labels: Labels = $labels.into();
-            Some((labels, Value::value($value)?))
+            Some((labels, SampleValue::value($value)?))
         }));
     )*};
 }
 
 /// What a sample can be made from.
-trait Value {
+trait SampleValue {
     fn value(self) -> Option<f64>;
 }
 
 macro_rules! numbers {
     ($($type:ty),*) => {$(
-        impl Value for $type {
+        impl SampleValue for $type {
             fn value(self) -> Option<f64> {
                 Some(self as f64)
             }
@@ -48,13 +48,13 @@ macro_rules! numbers {
 }
 numbers!(u64, usize, f64);
 
-impl Value for bool {
+impl SampleValue for bool {
     fn value(self) -> Option<f64> {
         Some(self.into())
     }
 }
 
-impl<T: Value> Value for Option<T> {
+impl<T: SampleValue> SampleValue for Option<T> {
     fn value(self) -> Option<f64> {
         self?.value()
     }
@@ -159,17 +159,17 @@ fn tables(sheet: &mut Sheet, rows: &[TableRow]) {
 
 /// How many of a network's addresses are of each kind.
 #[derive(Default)]
-struct Addresses {
+struct AddressCounts {
     held: usize,
     unowned: usize,
 }
 
 fn presence(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
-    let mut networks = BTreeMap::<String, Addresses>::new();
+    let mut networks = BTreeMap::<String, AddressCounts>::new();
     for row in addresses {
         // Who else announces a route, only the router knows.
         let is_routed = row.role == "vip" && sessions.iter().any(|it| it.network == row.network);
-        let Addresses { held, unowned } = networks.entry(row.network).or_default();
+        let AddressCounts { held, unowned } = networks.entry(row.network).or_default();
         *held += usize::from(matches!(row.state.as_str(), "owner" | "announced"));
         *unowned += usize::from(row.owners.is_empty() && !is_routed);
     }

@@ -17,7 +17,7 @@ use crate::socket::aside;
 /// Far longer than a throttled or busy CPU keeps a worker waiting.
 const HUNG: Duration = Duration::from_secs(10);
 
-type Verdict = (StatusCode, String);
+type ProbeAnswer = (StatusCode, String);
 
 pub fn router(dataplane: Arc<Dataplane>) -> Router {
     // One scrape at a time, so that many can't take the threads that the socket needs.
@@ -35,16 +35,16 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
 }
 
 /// Takes no lock, so that a long change of the tables doesn't get the process killed.
-async fn live(State(dataplane): State<Arc<Dataplane>>) -> Verdict {
+async fn live(State(dataplane): State<Arc<Dataplane>>) -> ProbeAnswer {
     let reason = |core| format!("the worker on core {core} has made no progress for {HUNG:?}");
     verdict(&dataplane.stuck_workers(HUNG).into_iter().map(reason).collect::<Vec<_>>())
 }
 
-async fn ready(State(dataplane): State<Arc<Dataplane>>) -> Verdict {
+async fn ready(State(dataplane): State<Arc<Dataplane>>) -> ProbeAnswer {
     verdict(&aside(move || dataplane.unready()).await)
 }
 
-fn verdict(reasons: &[String]) -> Verdict {
+fn verdict(reasons: &[String]) -> ProbeAnswer {
     match reasons {
         [] => (StatusCode::OK, "ok\n".into()),
         _ => (StatusCode::SERVICE_UNAVAILABLE, reasons.join("\n") + "\n"),

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use humantime::format_duration;
 use sidelane_packets::{
-    Arrival, BURST, Neighbor, NeighborMessage, Rate, Scramble, Stage, Stamper, Traffic,
+    Arrival, BURST, LinkPeer, NeighborMessage, Rate, Scramble, Stage, Stamper, Traffic,
 };
 
-use super::Job;
-use super::neighbors::StandIns;
-use super::tally::{Outcome, Tally, stamp_time};
-use super::wire::Wire;
+use super::TrafficJob;
+use super::link::GeneratorLink;
+use super::neighbors::EmulatedBackends;
+use super::tally::{TrafficResult, TrafficTally, stamp_time};
 use crate::host::random;
 
 /// How often the VIP is asked for. It is also the time that the balancer gets to learn the backends.
@@ -22,20 +22,25 @@ const ROUND: Duration = Duration::from_millis(200);
 const AFTER_A_SIGNAL: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(1);
 
-pub struct Generator<'a> {
-    job: &'a Job,
-    wire: Wire,
-    stand_ins: StandIns,
+pub struct Pktgen<'a> {
+    job: &'a TrafficJob,
+    wire: GeneratorLink,
+    emulated: EmulatedBackends,
     stop: &'a AtomicBool,
     /// Its MAC is zero until the VIP is found.
     traffic: Traffic,
     run: u16,
-    tally: Tally,
+    tally: TrafficTally,
     origin: Instant,
 }
 
-impl<'a> Generator<'a> {
-    pub fn new(job: &'a Job, wire: Wire, stand_ins: StandIns, stop: &'a AtomicBool) -> Self {
+impl<'a> Pktgen<'a> {
+    pub fn new(
+        job: &'a TrafficJob,
+        wire: GeneratorLink,
+        emulated: EmulatedBackends,
+        stop: &'a AtomicBool,
+    ) -> Self {
         let traffic = Traffic {
             protocol: job.protocol,
             vip: job.vip.ip(),
@@ -46,13 +51,13 @@ impl<'a> Generator<'a> {
         };
         // Never zero, which much other traffic ends in.
         let run = random::word() as u16 | 0x8000;
-        let tally = Tally::new(job.flows);
-        Self { job, wire, stand_ins, stop, traffic, run, tally, origin: Instant::now() }
+        let tally = TrafficTally::new(job.flows);
+        Self { job, wire, emulated, stop, traffic, run, tally, origin: Instant::now() }
     }
 
-    pub fn run(mut self) -> Result<Outcome> {
+    pub fn run(mut self) -> Result<TrafficResult> {
         self.find_balancer()?;
-        let backends: Vec<_> = self.stand_ins.all().copied().collect();
+        let backends: Vec<_> = self.emulated.all().copied().collect();
         for backend in &backends {
             self.wire.send_frame(&backend.advertise(None));
         }
@@ -80,7 +85,7 @@ impl<'a> Generator<'a> {
     fn find_balancer(&mut self) -> Result<()> {
         let (wait, vip) = (self.job.wait, self.traffic.vip);
         let is_found = |it: &Self| it.wire.is_up() && it.traffic.mac != [0; 6];
-        let client = Neighbor { address: self.traffic.client(0).0, mac: self.wire.mac.0 };
+        let client = LinkPeer { address: self.traffic.client(0).0, mac: self.wire.mac.0 };
         while !is_found(self) {
             ensure!(!self.stop.load(Relaxed), "stopped before anything was sent");
             let (is_late, wait) = (self.origin.elapsed() > wait, format_duration(wait));
@@ -112,7 +117,7 @@ impl<'a> Generator<'a> {
 
     /// Opens each flow in turn, then draws flows at random. Returns how long that took.
     fn send(&mut self) -> Duration {
-        let Job { flows, rate, duration, count, .. } = *self.job;
+        let TrafficJob { flows, rate, duration, count, .. } = *self.job;
         let [mut opening, mut established] = [Stage::Opening, Stage::Established]
             .map(|stage| Stamper::new(self.traffic, stage, self.run));
         let mut rate = rate.map(|pps| Rate::new(pps / 1e6));
@@ -155,9 +160,9 @@ impl<'a> Generator<'a> {
             }
             Some(Arrival::Answer) => self.tally.answered += 1,
             Some(Arrival::Neighbor(NeighborMessage::WhoHas { target, asker })) => {
-                replies.extend(self.stand_ins.get(target).map(|it| it.advertise(Some(asker))));
+                replies.extend(self.emulated.get(target).map(|it| it.advertise(Some(asker))));
             }
-            Some(Arrival::Neighbor(NeighborMessage::IsAt(Neighbor { address, mac })))
+            Some(Arrival::Neighbor(NeighborMessage::IsAt(LinkPeer { address, mac })))
                 if address == self.traffic.vip && self.traffic.mac == [0; 6] =>
             {
                 self.traffic.mac = mac;

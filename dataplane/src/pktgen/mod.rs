@@ -1,32 +1,32 @@
 //! A traffic generator on one port: it plays a balancer's clients, and takes what is forwarded.
 
 mod generator;
+mod link;
 mod neighbors;
 mod tally;
-mod wire;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use generator::Generator;
-use neighbors::StandIns;
+use generator::Pktgen;
+use link::GeneratorLink;
+use neighbors::EmulatedBackends;
 use sidelane_api::config::{Config, Mac, Network, Port};
 use sidelane_api::validate::Problem;
 use sidelane_packets::{Protocol, Sizes};
-pub use tally::{Latency, Outcome};
-use wire::Wire;
+pub use tally::{RoundTrips, TrafficResult};
 
 use crate::doctor;
-use crate::dpdk::{Eal, Gate};
+use crate::dpdk::{Eal, PortAccess};
 use crate::host::cores::{self, Cores};
 use crate::host::sys;
-use crate::ports::environment::Environment;
-use crate::ports::{Filters, Plan, Ports};
+use crate::ports::eal_options::EalOptions;
+use crate::ports::{OpenPorts, PortPlan, RxFilters};
 
 /// What to send, and for how long.
-pub struct Job {
+pub struct TrafficJob {
     pub protocol: Protocol,
     pub vip: SocketAddr,
     /// Where frames go. Without it, the VIP is looked for on the link.
@@ -47,13 +47,13 @@ pub struct Job {
 }
 
 /// The port and the CPU, as far as they can be checked before DPDK starts.
-pub struct Station {
+pub struct GeneratorPort {
     config: Config,
     cores: Cores,
-    plan: Plan,
+    plan: PortPlan,
 }
 
-impl Station {
+impl GeneratorPort {
     /// Without `core` the generator isn't pinned, so that the scheduler can keep it away from a
     /// balancer on the same machine.
     pub fn new(
@@ -72,7 +72,7 @@ impl Station {
             None => Cores { workers: allowed.clone(), housekeeping: allowed },
         };
         let config = Config { ports: vec![port], huge_pages, ..Config::default() };
-        Ok(Self { plan: Plan::new(&config, 0, 1)?, config, cores })
+        Ok(Self { plan: PortPlan::new(&config, 0, 1)?, config, cores })
     }
 
     pub fn mtu(&self) -> u16 {
@@ -80,29 +80,29 @@ impl Station {
     }
 
     /// Returns when the job is done, or soon after `stop` is set.
-    pub fn run(self, job: &Job, stop: &AtomicBool) -> Result<Outcome> {
+    pub fn run(self, job: &TrafficJob, stop: &AtomicBool) -> Result<TrafficResult> {
         let Self { config, cores, plan } = self;
         let plans = vec![plan];
         doctor::before_start(&config, &cores, &plans)?;
-        let arguments = Environment::choose(&config, &cores, &plans)?.arguments;
+        let arguments = EalOptions::choose(&config, &cores, &plans)?.arguments;
         let eal = Eal::init(&arguments)?;
-        let (gate, mut lanes) = Gate::new(1, 1);
-        let ports = Ports::open(eal, &gate, plans)?;
+        let (access, mut queues) = PortAccess::new(1, 1);
+        let ports = OpenPorts::open(eal, &access, plans)?;
         sys::pin(&cores.workers).context("cannot set the CPU affinity")?;
         let _registration = eal.register_thread()?;
 
-        let (port, stand_ins) = (&ports.facts[0], StandIns::new(&job.backends));
+        let (port, emulated) = (&ports.facts[0], EmulatedBackends::new(&job.backends));
         let own = Network { vlan: job.vlan, ..Network::default() };
-        let networks: Vec<_> = stand_ins.networks().chain([own]).collect();
+        let networks: Vec<_> = emulated.networks().chain([own]).collect();
         let networks: Vec<_> = networks.iter().collect();
-        ports.set_filters(0, Filters::new(port.mac, &networks, std::iter::empty()));
+        ports.set_filters(0, RxFilters::new(port.mac, &networks, std::iter::empty()));
         // The answer to this also means that the filters are set.
         let dropped_before = ports.counters()[0].rx_dropped;
 
-        // The generator takes the lane with it, which the port needs in order to close.
-        let wire = Wire::new(lanes.remove(0), port, job.vlan);
-        let outcome = Generator::new(job, wire, stand_ins, stop).run()?;
+        // The generator takes the queues with it, which the port needs in order to close.
+        let wire = GeneratorLink::new(queues.remove(0), port, job.vlan);
+        let outcome = Pktgen::new(job, wire, emulated, stop).run()?;
         let missed = ports.counters()[0].rx_dropped.saturating_sub(dropped_before);
-        Ok(Outcome { missed, ..outcome })
+        Ok(TrafficResult { missed, ..outcome })
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 use sidelane_api::config::Mac;
-use sidelane_packets::{Destination, Neighbor, Stamp};
+use sidelane_packets::{Destination, LinkPeer, Stamp};
 
 /// A stamp's unit, with which its 32 bits last for over two minutes.
 const TICK_NANOSECONDS: u64 = 32;
@@ -18,7 +18,7 @@ pub fn stamp_time(now: Duration) -> u32 {
 }
 
 #[derive(Serialize)]
-pub struct Outcome {
+pub struct TrafficResult {
     /// Spent sending.
     pub seconds: f64,
     pub sent: u64,
@@ -35,12 +35,12 @@ pub struct Outcome {
     pub answered: u64,
     /// Frames that went to another backend than their flow's previous one.
     pub moved: u64,
-    pub latency: Option<Latency>,
-    pub backends: Vec<Backend>,
+    pub latency: Option<RoundTrips>,
+    pub backends: Vec<BackendCount>,
 }
 
 #[derive(Serialize)]
-pub struct Latency {
+pub struct RoundTrips {
     pub min_us: f64,
     pub p50_us: f64,
     pub p90_us: f64,
@@ -50,7 +50,7 @@ pub struct Latency {
 }
 
 #[derive(Serialize)]
-pub struct Backend {
+pub struct BackendCount {
     pub address: Option<IpAddr>,
     pub mac: Mac,
     pub packets: u64,
@@ -59,7 +59,7 @@ pub struct Backend {
     pub flows: u64,
 }
 
-pub struct Tally {
+pub struct TrafficTally {
     pub sent: u64,
     pub unsent: u64,
     pub answered: u64,
@@ -72,7 +72,7 @@ pub struct Tally {
     flows: Vec<u32>,
 }
 
-impl Tally {
+impl TrafficTally {
     pub fn new(flows: u32) -> Self {
         Self {
             sent: 0,
@@ -104,14 +104,14 @@ impl Tally {
         self.round_trips.saturating_record(now.wrapping_sub(stamp.time).into());
     }
 
-    pub fn outcome(&self, elapsed: Duration, stand_ins: &[Neighbor]) -> Outcome {
+    pub fn outcome(&self, elapsed: Duration, emulated: &[LinkPeer]) -> TrafficResult {
         let Self { sent, unsent, answered, moved, .. } = *self;
         let (received, seconds) = (self.round_trips.len(), elapsed.as_secs_f64());
         let lost = sent.saturating_sub(received);
         let at = |quantile| {
             (self.round_trips.value_at_quantile(quantile) * TICK_NANOSECONDS) as f64 / 1e3
         };
-        let latency = (received > 0).then(|| Latency {
+        let latency = (received > 0).then(|| RoundTrips {
             min_us: at(0.0),
             p50_us: at(0.5),
             p90_us: at(0.9),
@@ -119,7 +119,7 @@ impl Tally {
             p999_us: at(0.999),
             max_us: at(1.0),
         });
-        Outcome {
+        TrafficResult {
             seconds,
             sent,
             sent_pps: sent as f64 / seconds,
@@ -132,13 +132,13 @@ impl Tally {
             answered,
             moved,
             latency,
-            backends: self.spread(stand_ins),
+            backends: self.spread(emulated),
         }
     }
 
-    fn spread(&self, stand_ins: &[Neighbor]) -> Vec<Backend> {
-        let row = |&(Destination { address, mac }, packets)| Backend {
-            address: address.or_else(|| Some(stand_ins.iter().find(|it| it.mac == mac)?.address)),
+    fn spread(&self, emulated: &[LinkPeer]) -> Vec<BackendCount> {
+        let row = |&(Destination { address, mac }, packets)| BackendCount {
+            address: address.or_else(|| Some(emulated.iter().find(|it| it.mac == mac)?.address)),
             mac: Mac(mac),
             packets,
             percent: percent(packets, self.round_trips.len()),
@@ -164,7 +164,7 @@ mod tests {
     #[test]
     fn frames_are_timed_by_their_own_stamps_despite_loss_disorder_and_a_wrap() {
         let at = |micros| stamp_time(Duration::from_micros(micros)).wrapping_sub(1000);
-        let mut tally = Tally::new(2);
+        let mut tally = TrafficTally::new(2);
         tally.sent = 4;
         for (flow, backend, sent, back) in [(1, 2, 20, 28), (0, 1, 0, 32), (0, 2, 24, 40)] {
             let destination = Destination { address: None, mac: [backend; 6] };

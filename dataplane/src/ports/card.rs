@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sidelane_api::config::Mac;
 
-use super::filters::Filters;
-use super::watchdog::{Advice, Watchdog};
-use crate::dpdk::{Counters, Ethdev, Link, Setup};
+use super::filters::RxFilters;
+use super::watchdog::{Watchdog, WatchdogAdvice};
+use crate::dpdk::{Ethdev, EthdevSetup, LinkState, PortCounters};
 
 /// Asking a VF for its link or its counters is a round trip to the PF.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -23,11 +23,11 @@ const LOOPBACK: [u8; 2] = [0x90, 0x00];
 pub struct Card {
     name: String,
     ethdev: Ethdev,
-    link: Arc<Link>,
-    setup: Setup,
+    link: Arc<LinkState>,
+    setup: EthdevSetup,
     mac: Mac,
     is_vf: bool,
-    filters: Filters,
+    filters: RxFilters,
     restores_tags: bool,
     needs_restart: &'static AtomicBool,
     /// For the drivers of VFs, which count in hardware.
@@ -36,12 +36,17 @@ pub struct Card {
     is_stopped: bool,
     next_check: Instant,
     /// Its counters as last read, and what it has counted across resets.
-    reading: Counters,
-    total: Counters,
+    reading: PortCounters,
+    total: PortCounters,
 }
 
 impl Card {
-    pub fn open(name: &str, mut ethdev: Ethdev, mut setup: Setup, has_pf: bool) -> Result<Self> {
+    pub fn open(
+        name: &str,
+        mut ethdev: Ethdev,
+        mut setup: EthdevSetup,
+        has_pf: bool,
+    ) -> Result<Self> {
         let (limits, needs_restart) = (ethdev.limits(), ethdev.watch_for_resets()?);
         let mtu = setup.mtu.unwrap_or(0);
         ensure!(
@@ -64,14 +69,14 @@ impl Card {
             setup,
             mac: ethdev.mac(),
             is_vf: has_pf || limits.is_vf(),
-            filters: Filters::default(),
+            filters: RxFilters::default(),
             restores_tags: false,
             needs_restart,
             watchdog: limits.is_vf().then(Watchdog::default),
             is_stopped: false,
             next_check: Instant::now(),
-            reading: Counters::default(),
-            total: Counters::default(),
+            reading: PortCounters::default(),
+            total: PortCounters::default(),
             ethdev,
         })
     }
@@ -81,7 +86,7 @@ impl Card {
         Some(&self.ethdev).filter(|_| !self.is_stopped)
     }
 
-    pub fn counters(&mut self) -> Counters {
+    pub fn counters(&mut self) -> PortCounters {
         if let Some(now) = self.ethdev().map(Ethdev::counters) {
             let step = now.merge(std::mem::replace(&mut self.reading, now), u64::saturating_sub);
             if !self.is_vf || step.rx_packets.max(step.tx_packets) < IMPOSSIBLE_STEP {
@@ -91,7 +96,7 @@ impl Card {
         self.total
     }
 
-    pub fn set_filters(&mut self, filters: Filters) {
+    pub fn set_filters(&mut self, filters: RxFilters) {
         let old = std::mem::replace(&mut self.filters, filters);
         if !self.is_stopped {
             self.program_filters(&old)
@@ -100,7 +105,7 @@ impl Card {
         }
     }
 
-    fn program_filters(&mut self, old: &Filters) -> Vec<String> {
+    fn program_filters(&mut self, old: &RxFilters) -> Vec<String> {
         let mut warnings = self.filters.program(old, &self.ethdev, self.is_vf);
         // Some PFs strip the tags that a VF asks for, whatever it says about stripping.
         if self.is_vf && self.filters.has_vlans() && !self.restores_tags {
@@ -126,10 +131,10 @@ impl Card {
         }
         let (queues, packets) = (self.ethdev.live_queues(), self.packets());
         let watchdog = self.watchdog.as_mut().filter(|_| queues > 0);
-        match watchdog.map_or(Advice::Rest, |watchdog| watchdog.check(packets)) {
-            Advice::Rest => {}
-            Advice::Probe => self.probe(),
-            Advice::Restart => return self.restart("the VF has a link but sends nothing"),
+        match watchdog.map_or(WatchdogAdvice::Rest, |watchdog| watchdog.check(packets)) {
+            WatchdogAdvice::Rest => {}
+            WatchdogAdvice::Probe => self.probe(),
+            WatchdogAdvice::Restart => return self.restart("the VF has a link but sends nothing"),
         }
         self.link.set_queues(if self.is_doubtful() { 0 } else { queues });
         Ok(())
@@ -140,7 +145,7 @@ impl Card {
     }
 
     fn packets(&mut self) -> u64 {
-        let Counters { rx_packets, tx_packets, .. } = self.counters();
+        let PortCounters { rx_packets, tx_packets, .. } = self.counters();
         rx_packets.wrapping_add(tx_packets)
     }
 
@@ -166,7 +171,7 @@ impl Card {
         }
         self.is_stopped = false;
         self.reading = self.ethdev.counters();
-        self.program_filters(&Filters::default());
+        self.program_filters(&RxFilters::default());
         let packets = self.packets();
         if let Some(watchdog) = &mut self.watchdog {
             watchdog.doubt(packets);

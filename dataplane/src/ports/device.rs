@@ -3,15 +3,15 @@
 use std::fmt::{self, Display};
 use std::path::Path;
 
-use crate::dpdk::Role;
+use crate::dpdk::MemifRole;
 use crate::host::pci::{self, PciDevice};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum DeviceKind {
     Pci,
     AfPacket,
     AfXdp,
-    Memif(Role),
+    Memif(MemifRole),
     Vhost,
     VirtioUser,
     OtherVirtual,
@@ -20,7 +20,7 @@ pub enum Kind {
 /// A device as DPDK names it.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub kind: Kind,
+    pub kind: DeviceKind,
     name: String,
     arguments: Vec<String>,
 }
@@ -31,32 +31,33 @@ impl Device {
         let mut parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
         let name = parts.next().unwrap_or_default().to_owned();
         let arguments = parts.map(String::from).collect();
-        let mut device = Self { kind: Kind::OtherVirtual, name, arguments };
+        let mut device = Self { kind: DeviceKind::OtherVirtual, name, arguments };
         let is = |driver: &str| device.name.starts_with(driver);
         if let Some(address) = pci::address(&device.name) {
-            (device.kind, device.name) = (Kind::Pci, address);
+            (device.kind, device.name) = (DeviceKind::Pci, address);
         } else if is("net_memif") {
-            device.kind = Kind::Memif(device.memif_role());
+            device.kind = DeviceKind::Memif(device.memif_role());
         } else if is("net_af_packet") || is("eth_af_packet") {
-            device.kind = Kind::AfPacket;
+            device.kind = DeviceKind::AfPacket;
         } else if is("net_af_xdp") {
-            device.kind = Kind::AfXdp;
+            device.kind = DeviceKind::AfXdp;
         } else if is("net_vhost") || is("eth_vhost") {
-            device.kind = Kind::Vhost;
+            device.kind = DeviceKind::Vhost;
         } else if is("net_virtio_user") || is("virtio_user") {
-            device.kind = Kind::VirtioUser;
+            device.kind = DeviceKind::VirtioUser;
         } else if !is("net_") && device.arguments.is_empty() {
             device.arguments.push(format!("iface={}", device.name));
-            (device.kind, device.name) = (Kind::AfPacket, format!("net_af_packet_port{index}"));
+            (device.kind, device.name) =
+                (DeviceKind::AfPacket, format!("net_af_packet_port{index}"));
         }
         device
     }
 
-    fn memif_role(&self) -> Role {
+    fn memif_role(&self) -> MemifRole {
         match (self.get("role"), self.get("zero-copy")) {
-            (Some("server" | "master"), _) => Role::Server,
-            (_, Some("yes")) => Role::ZeroCopyClient,
-            _ => Role::Client,
+            (Some("server" | "master"), _) => MemifRole::Server,
+            (_, Some("yes")) => MemifRole::ZeroCopyClient,
+            _ => MemifRole::Client,
         }
     }
 
@@ -68,7 +69,7 @@ impl Device {
     pub fn card(&self, root: &Path) -> Option<PciDevice> {
         match self.interface() {
             Some(name) => PciDevice::behind_interface(root, name),
-            None => PciDevice::find(root, &self.name).filter(|_| self.kind == Kind::Pci),
+            None => PciDevice::find(root, &self.name).filter(|_| self.kind == DeviceKind::Pci),
         }
     }
 
@@ -89,17 +90,17 @@ impl Device {
 
     /// The kernel interface that it attaches to.
     pub fn interface(&self) -> Option<&str> {
-        self.get("iface").filter(|_| matches!(self.kind, Kind::AfPacket | Kind::AfXdp))
+        self.get("iface").filter(|_| matches!(self.kind, DeviceKind::AfPacket | DeviceKind::AfXdp))
     }
 
     /// The socket file that the driver creates.
     pub fn listens_on(&self) -> Option<&Path> {
         let path = match self.kind {
-            Kind::Memif(Role::Server) if self.get("socket-abstract") == Some("no") => {
+            DeviceKind::Memif(MemifRole::Server) if self.get("socket-abstract") == Some("no") => {
                 self.get("socket").or(Some("/run/memif.sock"))
             }
-            Kind::Vhost if self.number("client").unwrap_or(0) == 0 => self.get("iface"),
-            Kind::VirtioUser if self.number("server").unwrap_or(0) != 0 => self.get("path"),
+            DeviceKind::Vhost if self.number("client").unwrap_or(0) == 0 => self.get("iface"),
+            DeviceKind::VirtioUser if self.number("server").unwrap_or(0) != 0 => self.get("path"),
             _ => None,
         };
         path.map(Path::new)
@@ -111,7 +112,7 @@ impl Device {
         let mut arguments = self.arguments.iter().map(String::as_str);
         let unknown =
             arguments.find(|pair| !pair.split_once('=').is_some_and(|(key, _)| known(key)));
-        unknown.filter(|_| matches!(self.kind, Kind::Memif(_)))
+        unknown.filter(|_| matches!(self.kind, DeviceKind::Memif(_)))
     }
 }
 
@@ -134,14 +135,14 @@ mod tests {
     fn each_spelling_finds_its_driver() {
         let zero_copy = "net_memif0,zero-copy=yes";
         for (text, kind, devargs) in [
-            ("3B:02.1", Kind::Pci, "0000:3b:02.1"),
-            ("0000:3b:02.1, rxq_cqe_comp_en=0", Kind::Pci, "0000:3b:02.1,rxq_cqe_comp_en=0"),
-            ("net1", Kind::AfPacket, "net_af_packet_port2,iface=net1"),
-            ("eth0.100", Kind::AfPacket, "net_af_packet_port2,iface=eth0.100"),
-            ("net_af_xdp0,iface=eth0", Kind::AfXdp, "net_af_xdp0,iface=eth0"),
-            ("net_memif0", Kind::Memif(Role::Client), "net_memif0"),
-            (zero_copy, Kind::Memif(Role::ZeroCopyClient), zero_copy),
-            ("net_null0", Kind::OtherVirtual, "net_null0"),
+            ("3B:02.1", DeviceKind::Pci, "0000:3b:02.1"),
+            ("0000:3b:02.1, rxq_cqe_comp_en=0", DeviceKind::Pci, "0000:3b:02.1,rxq_cqe_comp_en=0"),
+            ("net1", DeviceKind::AfPacket, "net_af_packet_port2,iface=net1"),
+            ("eth0.100", DeviceKind::AfPacket, "net_af_packet_port2,iface=eth0.100"),
+            ("net_af_xdp0,iface=eth0", DeviceKind::AfXdp, "net_af_xdp0,iface=eth0"),
+            ("net_memif0", DeviceKind::Memif(MemifRole::Client), "net_memif0"),
+            (zero_copy, DeviceKind::Memif(MemifRole::ZeroCopyClient), zero_copy),
+            ("net_null0", DeviceKind::OtherVirtual, "net_null0"),
         ] {
             let device = Device::parse(text, 2);
             assert_eq!((device.kind, device.to_string().as_str()), (kind, devargs));

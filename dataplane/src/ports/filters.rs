@@ -13,14 +13,14 @@ const GROUPS_OF_A_VF: usize = 30;
 const TRUST: &str = "`ip link set PF vf N trust on`";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Filters {
+pub struct RxFilters {
     pub macs: BTreeSet<Mac>,
     vlans: BTreeSet<u16>,
     /// Where IPv6 neighbours ask for our addresses.
     groups: BTreeSet<Mac>,
 }
 
-impl Filters {
+impl RxFilters {
     /// For the networks on a port whose MAC is `own`, and those of `services` that are on them.
     pub fn new<'a>(
         own: Mac,
@@ -143,7 +143,7 @@ mod tests {
         )
         .unwrap();
         let own = Mac([2, 0, 0, 0x11, 0x22, 0x33]);
-        let filters = Filters::new(own, &[&config.networks[0]], config.services.iter());
+        let filters = RxFilters::new(own, &[&config.networks[0]], config.services.iter());
         let groups: Vec<_> = filters.groups.iter().map(Mac::to_string).collect();
         let expected =
             ["33:33:00:00:00:01", "33:33:ff:01:00:02", "33:33:ff:11:22:33", "33:33:ff:ab:cd:ef"];

@@ -7,10 +7,10 @@ use sidelane_api::config::{Config, Mac, Network, Port};
 use sidelane_api::key;
 use sidelane_api::validate::Problem;
 
-use super::device::{Device, Kind, MEMIF_ARGUMENTS};
+use super::device::{Device, DeviceKind, MEMIF_ARGUMENTS};
 use super::variable;
-use crate::dpdk::{PoolSize, Ring, Role, Setup};
-use crate::host::sys::Interface;
+use crate::dpdk::{EthdevSetup, MbufRing, MemifRole, PoolSize};
+use crate::host::sys::KernelInterface;
 use crate::host::{numa, random};
 
 const DESCRIPTORS: u16 = 1024;
@@ -20,13 +20,13 @@ const FRAMING: u16 = 128;
 /// Buffers that a worker may have outside the rings: held packets, a burst, and its cache.
 const IN_A_WORKER: u32 = 1024 + 4 * sidelane_engine::BURST as u32 + 2 * PoolSize::CACHE;
 
-pub struct Plan {
+pub struct PortPlan {
     pub name: String,
     pub device: Device,
-    pub interface: Option<Interface>,
-    pub relayed_from: Option<Interface>,
+    pub interface: Option<KernelInterface>,
+    pub relayed_from: Option<KernelInterface>,
     pub mtu: u16,
-    pub setup: Setup,
+    pub setup: EthdevSetup,
     pub pool: PoolSize,
     pub software_rss: Option<bool>,
 }
@@ -44,7 +44,7 @@ pub fn near_cpus(config: &Config) -> Vec<u32> {
     nodes.flat_map(|node| numa::cpus(root, node)).collect()
 }
 
-impl Plan {
+impl PortPlan {
     pub fn new(config: &Config, index: usize, workers: u16) -> Result<Self, Problem> {
         let port = &config.ports[index];
         let of_device = |problem: Problem| problem.under(key!(ports[index].device));
@@ -69,11 +69,12 @@ impl Plan {
             // af_packet refuses buffers that are smaller than its ring's slots.
             frame: frame.max(device.number("framesz").unwrap_or(0).min(frame_size(LARGEST_MTU))),
         };
-        let setup = Setup {
+        let setup = EthdevSetup {
             queues,
             descriptors: DESCRIPTORS,
-            mtu: Some(mtu).filter(|_| !matches!(device.kind, Kind::Memif(_) | Kind::AfPacket)),
-            link_interrupt: device.kind == Kind::VirtioUser,
+            mtu: Some(mtu)
+                .filter(|_| !matches!(device.kind, DeviceKind::Memif(_) | DeviceKind::AfPacket)),
+            link_interrupt: device.kind == DeviceKind::VirtioUser,
         };
         Ok(Self {
             name: port.name.clone(),
@@ -90,7 +91,7 @@ impl Plan {
     /// The memory that AF_PACKET's receive and transmit rings lock.
     pub fn kernel_ring_bytes(&self) -> u64 {
         let number = |key| u64::from(self.device.number(key).unwrap_or(0));
-        let is_mapped = self.device.kind == Kind::AfPacket;
+        let is_mapped = self.device.kind == DeviceKind::AfPacket;
         if is_mapped { 2 * number("qpairs") * number("framecnt") * number("framesz") } else { 0 }
     }
 }
@@ -108,9 +109,9 @@ fn choose_mtu(config: &Config, port: &Port, kernel_mtu: Option<u16>) -> Result<u
 /// The queue pairs to ask for.
 fn count_queues(device: &Device, workers: u16) -> Result<u16, Problem> {
     let queues = match device.kind {
-        Kind::AfPacket => device.number("qpairs").unwrap_or(1),
-        Kind::AfXdp => device.number("queue_count").unwrap_or(1),
-        Kind::Vhost | Kind::VirtioUser => device.number("queues").unwrap_or(1),
+        DeviceKind::AfPacket => device.number("qpairs").unwrap_or(1),
+        DeviceKind::AfXdp => device.number("queue_count").unwrap_or(1),
+        DeviceKind::Vhost | DeviceKind::VirtioUser => device.number("queues").unwrap_or(1),
         _ => workers,
     };
     if queues > workers {
@@ -123,18 +124,21 @@ fn count_queues(device: &Device, workers: u16) -> Result<u16, Problem> {
 /// Enough that the pool doesn't run dry with every ring and every worker full.
 fn count_buffers(device: &Device, queues: u16, workers: u16, software_rss: Option<bool>) -> u32 {
     let in_a_queue_pair = match device.kind {
-        Kind::Memif(Role::ZeroCopyClient) => 2 << device.number("rsize").unwrap_or(10).min(14),
-        Kind::Memif(_) | Kind::AfPacket | Kind::Vhost => 0,
-        Kind::AfXdp => 8192,
-        Kind::VirtioUser => 2 * u32::from(device.number("queue_size").unwrap_or(DESCRIPTORS)),
-        Kind::Pci | Kind::OtherVirtual => 2 * u32::from(DESCRIPTORS),
+        DeviceKind::Memif(MemifRole::ZeroCopyClient) => {
+            2 << device.number("rsize").unwrap_or(10).min(14)
+        }
+        DeviceKind::Memif(_) | DeviceKind::AfPacket | DeviceKind::Vhost => 0,
+        DeviceKind::AfXdp => 8192,
+        DeviceKind::VirtioUser => 2 * u32::from(device.number("queue_size").unwrap_or(DESCRIPTORS)),
+        DeviceKind::Pci | DeviceKind::OtherVirtual => 2 * u32::from(DESCRIPTORS),
     };
     // What these drivers will grant isn't known yet.
-    let may_fall_short = matches!(device.kind, Kind::Pci | Kind::Memif(_) | Kind::OtherVirtual);
+    let may_fall_short =
+        matches!(device.kind, DeviceKind::Pci | DeviceKind::Memif(_) | DeviceKind::OtherVirtual);
     let may_be_shared = workers > 1 && software_rss.unwrap_or(queues < workers || may_fall_short);
     let pairs = u32::from(queues.max(1));
     let in_workers = if may_be_shared {
-        u32::from(workers) * (IN_A_WORKER + 2 * Ring::CAPACITY as u32)
+        u32::from(workers) * (IN_A_WORKER + 2 * MbufRing::CAPACITY as u32)
     } else {
         pairs * IN_A_WORKER
     };
@@ -151,14 +155,14 @@ fn check_arguments(device: &Device) -> Result<(), Problem> {
         let remedy = format!("write KEY=VALUE with one of {}", MEMIF_ARGUMENTS.join(", "));
         return Err(Problem::new("", format!("memif does not know `{argument}`"), remedy));
     }
-    if let Some(mac) = device.get("mac").filter(|_| device.kind != Kind::OtherVirtual) {
+    if let Some(mac) = device.get("mac").filter(|_| device.kind != DeviceKind::OtherVirtual) {
         // The drivers would fall back on a random address.
         if !mac.contains(':') || !mac.parse().is_ok_and(Mac::is_unicast) {
             let remedy = "write it like 02:00:00:00:00:01";
             return Err(Problem::new("", format!("`{mac}` is not a unicast MAC address"), remedy));
         }
     }
-    if device.kind == Kind::VirtioUser && device.get("path").is_none() {
+    if device.kind == DeviceKind::VirtioUser && device.get("path").is_none() {
         return Err(Problem::new("", "virtio-user has no `path`", "add path=SOCKET"));
     }
     Ok(())
@@ -166,7 +170,7 @@ fn check_arguments(device: &Device) -> Result<(), Problem> {
 
 fn fill_in_arguments(device: &mut Device, frame: u16, workers: u16) {
     match device.kind {
-        Kind::AfPacket => {
+        DeviceKind::AfPacket => {
             device.default_to("qpairs", workers);
             device.default_to("framecnt", DESCRIPTORS);
             if device.get("blocksz").is_none() && device.get("framesz").is_none() {
@@ -175,9 +179,9 @@ fn fill_in_arguments(device: &mut Device, frame: u16, workers: u16) {
             }
         }
         // The driver corrupts its ring once it has had to split a frame.
-        Kind::Memif(Role::Client) => device.default_to("bsize", frame),
+        DeviceKind::Memif(MemifRole::Client) => device.default_to("bsize", frame),
         // The address is needed before the peer comes, and must outlast the device.
-        Kind::VirtioUser => {
+        DeviceKind::VirtioUser => {
             let [a, b, c, d, e, ..] = random::word().to_le_bytes();
             device.default_to("mac", Mac([2, a, b, c, d, e]));
         }
@@ -185,9 +189,9 @@ fn fill_in_arguments(device: &mut Device, frame: u16, workers: u16) {
     }
 }
 
-fn open_interface(name: &str) -> Result<(Interface, u16), Problem> {
+fn open_interface(name: &str) -> Result<(KernelInterface, u16), Problem> {
     let open = || {
-        let interface = Interface::open(name)?;
+        let interface = KernelInterface::open(name)?;
         let mtu = interface.mtu()?.try_into().unwrap_or(u16::MAX);
         Ok((interface, mtu))
     };

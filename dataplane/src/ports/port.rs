@@ -7,19 +7,20 @@ use anyhow::{Context, Result};
 use sidelane_api::config::Mac;
 
 use super::card::Card;
-use super::device::{Device, Kind};
-use super::plan::Plan;
+use super::device::{Device, DeviceKind};
+use super::plan::PortPlan;
 use super::virtio_user::VirtioUser;
-use super::{Filters, RssPolicy};
+use super::{RssPolicy, RxFilters};
 use crate::dpdk::{
-    Counters, Eal, Ethdev, Gate, Intake, IntakeSetup, Link, Memif, Mempool, Probed, Spreads, Wiring,
+    Eal, Ethdev, KernelRx, KernelRxSetup, LinkState, Memif, Mempool, PortAccess, PortCounters,
+    PortResources, ProbedDevice, RssCoverage,
 };
 use crate::host::pci::PciDevice;
-use crate::host::sys::Interface;
+use crate::host::sys::KernelInterface;
 use crate::host::{offloads, socket_file};
 
 /// What is known of a port from the start.
-pub struct Facts {
+pub struct PortFacts {
     pub name: String,
     pub driver: String,
     pub mac: Mac,
@@ -29,7 +30,7 @@ pub struct Facts {
     pub numa_node: Option<u32>,
     pub rss: RssPolicy,
     pub pool: Mempool,
-    pub link: Arc<Link>,
+    pub link: Arc<LinkState>,
 }
 
 enum Driver {
@@ -40,76 +41,85 @@ enum Driver {
     VirtioUser(Box<VirtioUser>),
 }
 
-pub struct Port {
+pub struct OpenPort {
     name: String,
-    kind: Kind,
+    kind: DeviceKind,
     driver: Driver,
     /// Receives in the place of AF_PACKET's driver.
-    intake: Option<Intake>,
-    interface: Option<Interface>,
-    relayed_from: Option<Interface>,
-    link: Arc<Link>,
+    kernel_rx: Option<KernelRx>,
+    interface: Option<KernelInterface>,
+    relayed_from: Option<KernelInterface>,
+    link: Arc<LinkState>,
     /// The link's queues and count of ups, as last logged.
     logged: (u16, u64),
     /// Why the peer can't be reached, as last logged.
     complaint: String,
-    counters: Counters,
+    counters: PortCounters,
     promiscuous: bool,
 }
 
-impl Port {
-    pub fn open(eal: Eal, gate: &Arc<Gate>, index: usize, plan: Plan) -> Result<(Self, Facts)> {
-        let Plan { name, device, interface, relayed_from, mtu, setup, pool, software_rss } = plan;
+impl OpenPort {
+    pub fn open(
+        eal: Eal,
+        access: &Arc<PortAccess>,
+        index: usize,
+        plan: PortPlan,
+    ) -> Result<(Self, PortFacts)> {
+        let PortPlan { name, device, interface, relayed_from, mtu, setup, pool, software_rss } =
+            plan;
         let (kind, devargs) = (device.kind, device.to_string());
         let card = device.card(Path::new("/"));
         let numa_node = card.as_ref().and_then(PciDevice::numa_node);
-        let wire = |node| -> Result<Wiring> {
+        let wire = |node| -> Result<PortResources> {
             let pool = Mempool::new(eal, &format!("port{index}"), pool, node)
                 .context("no memory for its packet buffers")?;
-            Ok(Wiring { gate: gate.clone(), index, pool, link: Arc::default() })
+            Ok(PortResources { access: access.clone(), index, pool, link: Arc::default() })
         };
-        let (wiring, driver) = match kind {
-            Kind::Memif(role) => {
-                let wiring = wire(None)?;
-                (wiring.clone(), Driver::Memif(Memif::open(eal, &devargs, role, wiring, setup)?))
+        let (resources, driver) = match kind {
+            DeviceKind::Memif(role) => {
+                let resources = wire(None)?;
+                (
+                    resources.clone(),
+                    Driver::Memif(Memif::open(eal, &devargs, role, resources, setup)?),
+                )
             }
-            Kind::VirtioUser => {
-                let wiring = wire(None)?;
-                let port = VirtioUser::open(eal, device.clone(), wiring.clone(), setup)?;
-                (wiring, Driver::VirtioUser(Box::new(port)))
+            DeviceKind::VirtioUser => {
+                let resources = wire(None)?;
+                let port = VirtioUser::open(eal, device.clone(), resources.clone(), setup)?;
+                (resources, Driver::VirtioUser(Box::new(port)))
             }
             _ => {
-                let probed = Probed::new(eal, &devargs).context(probe_remedy(kind))?;
-                let wiring = wire(numa_node.map(u32::cast_signed).or(probed.numa_node()))?;
-                let mut ethdev = Ethdev::new(probed, wiring.clone());
-                if kind == Kind::Pci {
+                let probed = ProbedDevice::new(eal, &devargs).context(probe_remedy(kind))?;
+                let resources = wire(numa_node.map(u32::cast_signed).or(probed.numa_node()))?;
+                let mut ethdev = Ethdev::new(probed, resources.clone());
+                if kind == DeviceKind::Pci {
                     let has_pf = card.is_some_and(|card| card.physical_function().is_some());
-                    (wiring, Driver::Card(Box::new(Card::open(&name, ethdev, setup, has_pf)?)))
+                    (resources, Driver::Card(Box::new(Card::open(&name, ethdev, setup, has_pf)?)))
                 } else {
                     ethdev.bring_up(setup)?;
-                    (wiring, Driver::Plain(ethdev))
+                    (resources, Driver::Plain(ethdev))
                 }
             }
         };
-        let intake = match (&driver, &interface) {
+        let kernel_rx = match (&driver, &interface) {
             (Driver::Plain(ethdev), Some(interface)) => {
                 take_offloads(ethdev, &device, interface, mtu, pool.frame)?
             }
             _ => None,
         };
-        let Wiring { pool, link, .. } = wiring;
+        let PortResources { pool, link, .. } = resources;
         let is_kernel_interface = interface.is_some();
         let port = Self {
             name: name.clone(),
             kind,
             driver,
-            intake,
+            kernel_rx,
             interface,
             relayed_from,
             link: link.clone(),
             logged: (0, 0),
             complaint: String::new(),
-            counters: Counters::default(),
+            counters: PortCounters::default(),
             promiscuous: false,
         };
         let (driver, mac) = match port.with_device(|ethdev| (ethdev.driver(), ethdev.mac())) {
@@ -122,12 +132,13 @@ impl Port {
         port.accept_multicast();
         tracing::info!(port = name, driver, %mac, mtu, "opened");
         // With the others it is the kernel or the peer that picks a queue for each flow.
-        let is_card = kind == Kind::Pci;
+        let is_card = kind == DeviceKind::Pci;
         let spreads = port.with_device(|ethdev| ethdev.limits().spreads()).filter(|_| is_card);
-        let rss = RssPolicy { device: spreads.unwrap_or(Spreads::Everything), wish: software_rss };
+        let rss =
+            RssPolicy { device: spreads.unwrap_or(RssCoverage::Everything), wish: software_rss };
         Ok((
             port,
-            Facts {
+            PortFacts {
                 name,
                 driver,
                 mac,
@@ -143,7 +154,7 @@ impl Port {
     }
 
     /// Removes the socket file of an earlier run. Ports may share one, so this comes before any opens.
-    pub fn prepare(plan: &Plan) -> Result<()> {
+    pub fn prepare(plan: &PortPlan) -> Result<()> {
         plan.device.listens_on().map_or(Ok(()), socket_file::clear)
     }
 
@@ -161,8 +172,11 @@ impl Port {
         let outcome = match &mut self.driver {
             Driver::Card(card) => card.maintain(),
             Driver::Plain(ethdev) => {
-                let running =
-                    self.interface.iter().chain(&self.relayed_from).all(Interface::is_running);
+                let running = self
+                    .interface
+                    .iter()
+                    .chain(&self.relayed_from)
+                    .all(KernelInterface::is_running);
                 self.link.set_queues(if running { ethdev.live_queues() } else { 0 });
                 Ok(())
             }
@@ -180,14 +194,14 @@ impl Port {
         let cause = outcome.err().map(|error| format!("{error:#}").replace("\n ", ""));
         if let Some(cause) = cause.filter(|cause| *cause != self.complaint) {
             match self.kind {
-                Kind::Pci => tracing::warn!(port, "the device is not back yet ({cause})"),
+                DeviceKind::Pci => tracing::warn!(port, "the device is not back yet ({cause})"),
                 _ => tracing::info!(port, "waiting for the peer ({cause})"),
             }
             self.complaint = cause;
         }
     }
 
-    pub fn counters(&mut self) -> Counters {
+    pub fn counters(&mut self) -> PortCounters {
         if let Driver::Card(card) = &mut self.driver {
             return card.counters();
         }
@@ -195,8 +209,8 @@ impl Port {
         if let Driver::VirtioUser(port) = &self.driver {
             now = now.merge(port.earlier, u64::saturating_add);
         }
-        if let Some(intake) = &self.intake {
-            now = now.merge(intake.counters(), u64::saturating_add);
+        if let Some(kernel_rx) = &self.kernel_rx {
+            now = now.merge(kernel_rx.counters(), u64::saturating_add);
         }
         // memif reports zeros while it is disconnected.
         self.counters = self.counters.merge(now, u64::max);
@@ -205,15 +219,15 @@ impl Port {
 
     pub fn xstats(&self) -> Vec<(String, u64)> {
         let mut xstats = self.with_device(Ethdev::xstats).unwrap_or_default();
-        self.intake.iter().for_each(|intake| intake.amend(&mut xstats));
+        self.kernel_rx.iter().for_each(|kernel_rx| kernel_rx.amend(&mut xstats));
         xstats
     }
 
     /// Neighbour solicitations go to a multicast group for each address, and VIPs come and go.
     fn accept_multicast(&self) {
-        if let Err(error) = self
-            .open_filter(Interface::accept_all_multicast, |ethdev| ethdev.accept_all_multicast())
-        {
+        if let Err(error) = self.open_filter(KernelInterface::accept_all_multicast, |ethdev| {
+            ethdev.accept_all_multicast()
+        }) {
             tracing::warn!(
                 port = self.name,
                 "the device refuses all-multicast mode, so IPv6 neighbours may not find the VIPs \
@@ -222,7 +236,7 @@ impl Port {
         }
     }
 
-    pub fn set_filters(&mut self, filters: Filters) {
+    pub fn set_filters(&mut self, filters: RxFilters) {
         match &mut self.driver {
             Driver::Card(card) => card.set_filters(filters),
             _ if filters.macs.is_empty() => {}
@@ -235,8 +249,8 @@ impl Port {
         if std::mem::replace(&mut self.promiscuous, true) {
             return;
         }
-        if let Err(error) =
-            self.open_filter(Interface::accept_all_unicast, |ethdev| ethdev.accept_all_unicast())
+        if let Err(error) = self
+            .open_filter(KernelInterface::accept_all_unicast, |ethdev| ethdev.accept_all_unicast())
         {
             tracing::warn!(
                 port = self.name,
@@ -248,12 +262,12 @@ impl Port {
 
     fn open_filter(
         &self,
-        in_kernel: fn(&Interface) -> std::io::Result<()>,
+        in_kernel: fn(&KernelInterface) -> std::io::Result<()>,
         in_device: fn(&Ethdev) -> Result<()>,
     ) -> Result<()> {
         match (&self.interface, &self.driver) {
             (Some(interface), _) => Ok(in_kernel(interface)?),
-            (None, Driver::Plain(ethdev)) if self.kind != Kind::Vhost => in_device(ethdev),
+            (None, Driver::Plain(ethdev)) if self.kind != DeviceKind::Vhost => in_device(ethdev),
             // Shared memory has no filter, and a card keeps its own.
             _ => Ok(()),
         }
@@ -264,17 +278,17 @@ impl Port {
 fn take_offloads(
     ethdev: &Ethdev,
     device: &Device,
-    interface: &Interface,
+    interface: &KernelInterface,
     mtu: u16,
     room: u16,
-) -> Result<Option<Intake>> {
-    if device.kind == Kind::AfXdp {
+) -> Result<Option<KernelRx>> {
+    if device.kind == DeviceKind::AfXdp {
         if offloads::software_link(interface).is_some() {
             ethdev.recognize_unfinished_checksums()?;
         }
         return Ok(None);
     }
-    let setup = IntakeSetup {
+    let setup = KernelRxSetup {
         interface: interface.index()?,
         mtu,
         room,
@@ -282,16 +296,16 @@ fn take_offloads(
             * usize::from(room),
         bypasses_qdisc: device.number("qdisc_bypass") != Some(0),
     };
-    Intake::attach(ethdev, setup).map(Some)
+    KernelRx::attach(ethdev, setup).map(Some)
 }
 
-fn probe_remedy(kind: Kind) -> &'static str {
+fn probe_remedy(kind: DeviceKind) -> &'static str {
     match kind {
-        Kind::Pci => {
+        DeviceKind::Pci => {
             "no driver took the device; check that DPDK's driver for it is installed, and that a \
              VF's PF is up"
         }
-        Kind::AfXdp => {
+        DeviceKind::AfXdp => {
             "AF_XDP did not attach; run as root, or name the interface alone for AF_PACKET"
         }
         _ => "no driver took the device; check its arguments, and that the driver is installed",

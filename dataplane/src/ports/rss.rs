@@ -2,11 +2,11 @@
 
 use sidelane_api::messages::Rss;
 
-use crate::dpdk::Spreads;
+use crate::dpdk::RssCoverage;
 
 #[derive(Clone, Copy)]
 pub struct RssPolicy {
-    pub device: Spreads,
+    pub device: RssCoverage,
     /// The port's `software_rss`.
     pub wish: Option<bool>,
 }
@@ -17,19 +17,19 @@ impl RssPolicy {
         match (self.wish, self.device) {
             _ if workers == 1 || queues == 0 => Rss::None,
             (Some(true), _) => Rss::Software,
-            (Some(false), device) if queues == 1 || device == Spreads::Nothing => Rss::None,
+            (Some(false), device) if queues == 1 || device == RssCoverage::Nothing => Rss::None,
             (Some(false), _) => Rss::Device,
             (None, _) if usize::from(queues) < workers => Rss::Software,
-            (None, Spreads::Nothing) => Rss::Software,
-            (None, Spreads::AllButSctp) => Rss::SoftwareForSctp,
-            (None, Spreads::Everything) => Rss::Device,
+            (None, RssCoverage::Nothing) => Rss::Software,
+            (None, RssCoverage::AllButSctp) => Rss::SoftwareForSctp,
+            (None, RssCoverage::Everything) => Rss::Device,
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Spreads::*;
+    use super::RssCoverage::*;
     use super::*;
 
     #[test]

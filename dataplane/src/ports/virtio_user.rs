@@ -10,29 +10,34 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::device::Device;
-use crate::dpdk::{Counters, Eal, Ethdev, Probed, Setup, Wiring};
+use crate::dpdk::{Eal, Ethdev, EthdevSetup, PortCounters, PortResources, ProbedDevice};
 
 pub struct VirtioUser {
     eal: Eal,
     device: Device,
-    wiring: Wiring,
-    setup: Setup,
-    state: State,
+    resources: PortResources,
+    setup: EthdevSetup,
+    state: VirtioUserState,
     /// What the devices that were removed had counted.
-    pub earlier: Counters,
+    pub earlier: PortCounters,
 }
 
-enum State {
+enum VirtioUserState {
     Absent,
     /// As a server the driver blocks in its probe until the first peer connects.
-    Listening(JoinHandle<Result<Probed>>),
+    Listening(JoinHandle<Result<ProbedDevice>>),
     Attached(Ethdev),
 }
 
 impl VirtioUser {
-    pub fn open(eal: Eal, device: Device, wiring: Wiring, setup: Setup) -> Result<Self> {
-        let (state, earlier) = (State::Absent, Counters::default());
-        let mut port = Self { eal, device, wiring, setup, state, earlier };
+    pub fn open(
+        eal: Eal,
+        device: Device,
+        resources: PortResources,
+        setup: EthdevSetup,
+    ) -> Result<Self> {
+        let (state, earlier) = (VirtioUserState::Absent, PortCounters::default());
+        let mut port = Self { eal, device, resources, setup, state, earlier };
         if port.device.listens_on().is_some() {
             port.maintain()?;
         }
@@ -41,43 +46,43 @@ impl VirtioUser {
 
     pub fn ethdev(&self) -> Option<&Ethdev> {
         match &self.state {
-            State::Attached(ethdev) => Some(ethdev),
+            VirtioUserState::Attached(ethdev) => Some(ethdev),
             _ => None,
         }
     }
 
     pub fn maintain(&mut self) -> Result<()> {
         let is_server = self.device.listens_on().is_some();
-        self.state = match std::mem::replace(&mut self.state, State::Absent) {
-            State::Absent if is_server => self.listen()?,
-            State::Absent => {
+        self.state = match std::mem::replace(&mut self.state, VirtioUserState::Absent) {
+            VirtioUserState::Absent if is_server => self.listen()?,
+            VirtioUserState::Absent => {
                 let path = self.device.get("path").unwrap_or_default();
                 knock(Path::new(path)).with_context(|| format!("no vhost server at {path}"))?;
-                self.attach(Probed::new(self.eal, &self.device.to_string())?)?
+                self.attach(ProbedDevice::new(self.eal, &self.device.to_string())?)?
             }
-            State::Listening(probe) if probe.is_finished() => {
+            VirtioUserState::Listening(probe) if probe.is_finished() => {
                 self.attach(probe.join().expect("a panic aborts the process")?)?
             }
             // A client never connects a second time, so it is replaced.
-            State::Attached(ethdev) if !is_server && ethdev.live_queues() == 0 => {
+            VirtioUserState::Attached(ethdev) if !is_server && ethdev.live_queues() == 0 => {
                 self.earlier = self.earlier.merge(ethdev.counters(), u64::saturating_add);
                 // The driver has set an alarm to finish the disconnection, which needs the device.
                 self.eal.await_deferred_work();
-                State::Absent
+                VirtioUserState::Absent
             }
             unchanged => unchanged,
         };
-        self.wiring.link.set_queues(self.ethdev().map_or(0, Ethdev::live_queues));
+        self.resources.link.set_queues(self.ethdev().map_or(0, Ethdev::live_queues));
         Ok(())
     }
 
-    fn listen(&mut self) -> Result<State> {
+    fn listen(&mut self) -> Result<VirtioUserState> {
         let path = self.device.listens_on().expect("only a server listens");
         crate::host::socket_file::clear(path)?;
         let (eal, devargs) = (self.eal, self.device.to_string());
         let probe = thread::Builder::new()
             .name("virtio-listen".into())
-            .spawn(move || Probed::new(eal, &devargs))?;
+            .spawn(move || ProbedDevice::new(eal, &devargs))?;
         // Probes must not overlap in EAL. Once the socket exists, this one is past that part.
         while !probe.is_finished() && !path.exists() {
             thread::sleep(Duration::from_millis(1));
@@ -85,13 +90,13 @@ impl VirtioUser {
         if probe.is_finished() {
             return self.attach(probe.join().expect("a panic aborts the process")?);
         }
-        Ok(State::Listening(probe))
+        Ok(VirtioUserState::Listening(probe))
     }
 
-    fn attach(&self, probed: Probed) -> Result<State> {
-        let mut ethdev = Ethdev::new(probed, self.wiring.clone());
+    fn attach(&self, probed: ProbedDevice) -> Result<VirtioUserState> {
+        let mut ethdev = Ethdev::new(probed, self.resources.clone());
         ethdev.bring_up(self.setup)?;
-        Ok(State::Attached(ethdev))
+        Ok(VirtioUserState::Attached(ethdev))
     }
 }
 
@@ -111,7 +116,8 @@ fn knock(path: &Path) -> io::Result<()> {
 
 impl Drop for VirtioUser {
     fn drop(&mut self) {
-        if let (State::Listening(_), Some(path)) = (&self.state, self.device.listens_on()) {
+        if let (VirtioUserState::Listening(_), Some(path)) = (&self.state, self.device.listens_on())
+        {
             let _ = std::fs::remove_file(path);
         }
     }

@@ -6,7 +6,7 @@
 const PATIENCE: u32 = 4;
 
 #[derive(Debug, PartialEq)]
-pub enum Advice {
+pub enum WatchdogAdvice {
     Rest,
     Probe,
     Restart,
@@ -21,13 +21,13 @@ pub struct Watchdog {
 
 impl Watchdog {
     /// Takes the device's own count of the packets that it has received and sent.
-    pub fn check(&mut self, packets: u64) -> Advice {
+    pub fn check(&mut self, packets: u64) -> WatchdogAdvice {
         if std::mem::replace(&mut self.packets, packets) != packets {
             (self.unanswered, self.is_doubtful) = (0, false);
-            return Advice::Rest;
+            return WatchdogAdvice::Rest;
         }
         self.unanswered += 1;
-        if self.unanswered > PATIENCE { Advice::Restart } else { Advice::Probe }
+        if self.unanswered > PATIENCE { WatchdogAdvice::Restart } else { WatchdogAdvice::Probe }
     }
 
     /// After a restart, which succeeds even while the PF is down.
@@ -43,7 +43,7 @@ impl Watchdog {
 
 #[cfg(test)]
 mod tests {
-    use super::Advice::*;
+    use super::WatchdogAdvice::*;
     use super::*;
 
     #[test]

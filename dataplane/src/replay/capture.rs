@@ -8,7 +8,7 @@ use pcap_file::pcap::{PcapReadError, PcapReader, PcapTsResolution};
 use pcap_file::pcapng::blocks::{ENHANCED_PACKET_BLOCK, PACKET_BLOCK, SIMPLE_PACKET_BLOCK};
 use pcap_file::pcapng::{Block, PcapNgReadError, PcapNgReader};
 
-use super::link::Link;
+use super::link::LinkType;
 
 /// The largest snap length of tcpdump and Wireshark.
 pub const LARGEST_FRAME: usize = 262_144;
@@ -23,7 +23,7 @@ pub enum Error {
     NotACapture,
     #[error("it is compressed with {0}; unpack it, or pipe it in with - as IN")]
     Compressed(&'static str),
-    #[error("its link type {0} is not supported; capture {links}", links = Link::SUPPORTED)]
+    #[error("its link type {0} is not supported; capture {links}", links = LinkType::SUPPORTED)]
     LinkType(u32),
     #[error("it is cut off")]
     CutOff,
@@ -63,7 +63,7 @@ impl From<PcapNgReadError> for Error {
 }
 
 /// One captured frame.
-pub struct Record {
+pub struct CapturedFrame {
     /// Since 1970.
     pub time: Duration,
     /// As Ethernet. `None` if its interface has a link type that is not supported.
@@ -72,8 +72,13 @@ pub struct Record {
     pub missing: usize,
 }
 
-impl Record {
-    fn new(time: Duration, link: Option<Link>, data: &[u8], length: u32) -> Result<Self, Error> {
+impl CapturedFrame {
+    fn new(
+        time: Duration,
+        link: Option<LinkType>,
+        data: &[u8],
+        length: u32,
+    ) -> Result<Self, Error> {
         if data.len() > LARGEST_FRAME {
             return Err(Error::Damaged(format!("a frame of {} bytes", data.len())));
         }
@@ -85,15 +90,15 @@ impl Record {
     }
 }
 
-type Source<'a> = Box<dyn Read + 'a>;
+type PcapInput<'a> = Box<dyn Read + 'a>;
 
-pub enum Capture<'a> {
-    Pcap(PcapReader<Source<'a>>, Link),
+pub enum CaptureFile<'a> {
+    Pcap(PcapReader<PcapInput<'a>>, LinkType),
     /// With the time of the latest frame, for those that carry none.
-    PcapNg(PcapNgReader<Source<'a>>, Duration),
+    PcapNg(PcapNgReader<PcapInput<'a>>, Duration),
 }
 
-impl<'a> Capture<'a> {
+impl<'a> CaptureFile<'a> {
     /// Tells the format by the first bytes, whatever the file is called.
     pub fn open(source: impl Read + 'a) -> Result<Self, Error> {
         let (mut magic, mut source) = peek(source)?;
@@ -111,7 +116,10 @@ impl<'a> Capture<'a> {
             | [0x4d, 0x3c, 0xb2, 0xa1] => {
                 let reader = PcapReader::with_capacity(source, 2 * LARGEST_FRAME)?;
                 let number = reader.header().datalink.into();
-                Ok(Self::Pcap(reader, Link::from_number(number).ok_or(Error::LinkType(number))?))
+                Ok(Self::Pcap(
+                    reader,
+                    LinkType::from_number(number).ok_or(Error::LinkType(number))?,
+                ))
             }
             [0x28, 0xb5, 0x2f, 0xfd] => Err(Error::Compressed("zstd")),
             [0xfd, b'7', b'z', b'X'] => Err(Error::Compressed("xz")),
@@ -123,7 +131,7 @@ impl<'a> Capture<'a> {
     }
 
     /// The next frame, or `None` at the end. Nothing can be read after an error.
-    pub fn next_record(&mut self) -> Result<Option<Record>, Error> {
+    pub fn next_record(&mut self) -> Result<Option<CapturedFrame>, Error> {
         match self {
             Self::Pcap(reader, link) => next_in_pcap(reader, *link),
             Self::PcapNg(reader, latest) => next_in_pcapng(reader, latest),
@@ -132,13 +140,16 @@ impl<'a> Capture<'a> {
 }
 
 /// The first four bytes of `source`, and all of it still to be read.
-fn peek<'a>(mut source: impl Read + 'a) -> io::Result<(Vec<u8>, Source<'a>)> {
+fn peek<'a>(mut source: impl Read + 'a) -> io::Result<(Vec<u8>, PcapInput<'a>)> {
     let mut magic = Vec::new();
     source.by_ref().take(4).read_to_end(&mut magic)?;
     Ok((magic.clone(), Box::new(Cursor::new(magic).chain(source))))
 }
 
-fn next_in_pcap(reader: &mut PcapReader<Source>, link: Link) -> Result<Option<Record>, Error> {
+fn next_in_pcap(
+    reader: &mut PcapReader<PcapInput>,
+    link: LinkType,
+) -> Result<Option<CapturedFrame>, Error> {
     let resolution = reader.header().ts_resolution;
     // Raw, because real files break the rules on lengths and timestamps, to no harm.
     let Some(packet) = reader.next_raw_packet().transpose()? else { return Ok(None) };
@@ -150,13 +161,13 @@ fn next_in_pcap(reader: &mut PcapReader<Source>, link: Link) -> Result<Option<Re
         PcapTsResolution::NanoSecond => Duration::from_nanos(packet.ts_frac.into()),
     };
     let time = Duration::from_secs(packet.ts_sec.into()) + fraction;
-    Record::new(time, Some(link), &packet.data, packet.orig_len).map(Some)
+    CapturedFrame::new(time, Some(link), &packet.data, packet.orig_len).map(Some)
 }
 
 fn next_in_pcapng(
-    reader: &mut PcapNgReader<Source>,
+    reader: &mut PcapNgReader<PcapInput>,
     latest: &mut Duration,
-) -> Result<Option<Record>, Error> {
+) -> Result<Option<CapturedFrame>, Error> {
     while let Some((block, state)) = reader.next_raw_block().transpose()? {
         // Other blocks are not decoded, so a flaw in one costs no packet.
         if !matches!(block.type_, ENHANCED_PACKET_BLOCK | PACKET_BLOCK | SIMPLE_PACKET_BLOCK) {
@@ -171,10 +182,10 @@ fn next_in_pcapng(
         };
         *latest = time;
         let interface = state.interfaces().get(interface as usize);
-        let link = interface.and_then(|interface| Link::from_number(interface.linktype.into()));
+        let link = interface.and_then(|interface| LinkType::from_number(interface.linktype.into()));
         // A simple packet block's data includes its padding.
         let data = data.get(..length as usize).unwrap_or(data);
-        return Record::new(time, link, data, length).map(Some);
+        return CapturedFrame::new(time, link, data, length).map(Some);
     }
     Ok(None)
 }

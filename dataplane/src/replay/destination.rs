@@ -14,7 +14,7 @@ use super::capture::LARGEST_FRAME;
 
 type Sink = BufWriter<Box<dyn Write>>;
 
-pub struct Destination {
+pub struct PcapOutput {
     /// Until the first frame, whose timestamp decides the file's resolution.
     sink: Option<Sink>,
     writer: Option<PcapWriter<Sink>>,
@@ -22,7 +22,7 @@ pub struct Destination {
     rename: Option<(TempPath, PathBuf)>,
 }
 
-impl Destination {
+impl PcapOutput {
     /// `-` is standard output.
     pub fn create(path: &Path) -> io::Result<Self> {
         let mut rename = None;

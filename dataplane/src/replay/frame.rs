@@ -6,12 +6,12 @@ use super::link::has_headers;
 
 /// The engine sees zeros for the bytes that were not captured. They are left out again when the
 /// frame is written.
-pub struct Frame {
+pub struct ReplayFrame {
     packet: HeapPacket,
     missing: usize,
 }
 
-impl Frame {
+impl ReplayFrame {
     pub fn new(mut bytes: Vec<u8>, missing: usize) -> Self {
         // Zeros in place of headers would be a made-up flow, so such a frame stays short.
         let missing = if has_headers(&bytes) { missing } else { 0 };
@@ -26,7 +26,7 @@ impl Frame {
     }
 }
 
-impl Packet for Frame {
+impl Packet for ReplayFrame {
     fn head(&self) -> &[u8] {
         self.packet.head()
     }
@@ -53,12 +53,12 @@ impl Packet for Frame {
     }
 }
 
-pub struct Frames;
+pub struct ReplayPool;
 
-impl Pool for Frames {
-    type Packet = Frame;
+impl Pool for ReplayPool {
+    type Packet = ReplayFrame;
 
-    fn allocate(&mut self, length: usize) -> Option<Frame> {
-        HeapPool.allocate(length).map(|packet| Frame { packet, missing: 0 })
+    fn allocate(&mut self, length: usize) -> Option<ReplayFrame> {
+        HeapPool.allocate(length).map(|packet| ReplayFrame { packet, missing: 0 })
     }
 }

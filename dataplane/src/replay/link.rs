@@ -7,7 +7,7 @@ const DESTINATION: [u8; 6] = [0x02, 0, 0, 0, 0, 0x01];
 const SOURCE: [u8; 6] = [0x02, 0, 0, 0, 0, 0xfe];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Link {
+pub enum LinkType {
     Ethernet,
     /// Linux's "cooked" header, from `tcpdump -i any`.
     Cooked,
@@ -17,7 +17,7 @@ pub enum Link {
     RawIp,
 }
 
-impl Link {
+impl LinkType {
     pub const SUPPORTED: &str = "Ethernet, Linux cooked, BSD loopback or raw IP";
 
     /// `number` is from the registry of link types, perhaps with flags in its upper half.

@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::Duration;
 
-pub use capture::Capture;
-pub use destination::Destination;
-use frame::{Frame, Frames};
-use link::Link;
+pub use capture::CaptureFile;
+pub use destination::PcapOutput;
+use frame::{ReplayFrame, ReplayPool};
+use link::LinkType;
 use serde::Serialize;
 use sidelane_api::config::Config;
 use sidelane_engine::{Attachment, BURST, Balancer, Packet, Settings, Time, Worker};
@@ -32,13 +32,13 @@ pub enum Error {
 }
 
 /// Another configuration, for some time after the first packet.
-pub struct Change {
+pub struct TimedChange {
     pub after: Duration,
     pub config: Config,
 }
 
 #[derive(Default, Serialize)]
-pub struct Summary {
+pub struct ReplaySummary {
     pub received: u64,
     /// Frames written, answers and the balancer's own among them.
     pub sent: u64,
@@ -66,20 +66,20 @@ pub fn offline_balancer(
 
 pub struct Replay {
     balancer: Balancer,
-    worker: Worker<Frame>,
-    changes: VecDeque<Change>,
-    burst: Vec<Frame>,
+    worker: Worker<ReplayFrame>,
+    changes: VecDeque<TimedChange>,
+    burst: Vec<ReplayFrame>,
     /// The first packet's timestamp.
     origin: Option<Duration>,
     /// The engine's clock. It stands still while timestamps go backwards.
     elapsed: Duration,
-    summary: Summary,
+    summary: ReplaySummary,
 }
 
 impl Replay {
     pub fn new(
         config: Config,
-        mut changes: Vec<Change>,
+        mut changes: Vec<TimedChange>,
         untagged: Option<String>,
     ) -> Result<Self, sidelane_engine::Error> {
         let mut balancer = offline_balancer(config, untagged)?;
@@ -91,11 +91,15 @@ impl Replay {
             burst: Vec::with_capacity(4 * BURST),
             origin: None,
             elapsed: Duration::ZERO,
-            summary: Summary::default(),
+            summary: ReplaySummary::default(),
         })
     }
 
-    pub fn run(mut self, capture: &mut Capture, out: &mut Destination) -> Result<Summary, Error> {
+    pub fn run(
+        mut self,
+        capture: &mut CaptureFile,
+        out: &mut PcapOutput,
+    ) -> Result<ReplaySummary, Error> {
         let (mut snapped, mut foreign) = (0, 0);
         while let Some(record) = capture.next_record().unwrap_or_else(|error| {
             let packets = self.summary.received;
@@ -109,8 +113,8 @@ impl Replay {
                 foreign += 1;
                 continue;
             };
-            self.burst.push(Frame::new(frame, record.missing));
-            self.worker.process(self.now(), PORT, &mut self.burst, &mut Frames);
+            self.burst.push(ReplayFrame::new(frame, record.missing));
+            self.worker.process(self.now(), PORT, &mut self.burst, &mut ReplayPool);
             self.send_burst(record.time, out)?;
             self.keep_house(record.time, out)?;
         }
@@ -125,7 +129,7 @@ impl Replay {
         self.summary.warnings.push(warning);
     }
 
-    fn advance_to(&mut self, time: Duration, out: &mut Destination) -> Result<(), Error> {
+    fn advance_to(&mut self, time: Duration, out: &mut PcapOutput) -> Result<(), Error> {
         let origin = *self.origin.get_or_insert(time);
         let goal = time.saturating_sub(origin);
         while let Some(change) = self.changes.pop_front_if(|change| change.after <= goal) {
@@ -139,7 +143,7 @@ impl Replay {
         &mut self,
         goal: Duration,
         origin: Duration,
-        out: &mut Destination,
+        out: &mut PcapOutput,
     ) -> io::Result<()> {
         let mut step = FIRST_TICK;
         while goal.saturating_sub(self.elapsed) >= FIRST_TICK {
@@ -151,13 +155,14 @@ impl Replay {
         Ok(())
     }
 
-    fn keep_house(&mut self, time: Duration, out: &mut Destination) -> io::Result<()> {
+    fn keep_house(&mut self, time: Duration, out: &mut PcapOutput) -> io::Result<()> {
         let now = self.now();
-        self.balancer.tick(now, &mut |_, frame| self.burst.push(Frame::new(frame.to_vec(), 0)));
+        self.balancer
+            .tick(now, &mut |_, frame| self.burst.push(ReplayFrame::new(frame.to_vec(), 0)));
         self.send_burst(time, out)?;
         // One call gives back no more than a burst holds.
         loop {
-            self.worker.resume(now, PORT, &mut self.burst, &mut Frames);
+            self.worker.resume(now, PORT, &mut self.burst, &mut ReplayPool);
             if self.burst.is_empty() {
                 return Ok(());
             }
@@ -165,7 +170,7 @@ impl Replay {
         }
     }
 
-    fn send_burst(&mut self, time: Duration, out: &mut Destination) -> io::Result<()> {
+    fn send_burst(&mut self, time: Duration, out: &mut PcapOutput) -> io::Result<()> {
         for frame in self.burst.drain(..) {
             out.write(time, &frame.known_bytes(), frame.length())?;
             self.summary.sent += 1;
@@ -193,7 +198,7 @@ impl Replay {
         sum(self.balancer.drops().into_iter().map(|row| (row.reason, row.packets)))
     }
 
-    fn conclude(mut self, snapped: u64, foreign: u64) -> Summary {
+    fn conclude(mut self, snapped: u64, foreign: u64) -> ReplaySummary {
         self.worker.abandon_held();
         let (backends, mut drops) = (self.backend_counts(), self.drop_counts());
         drops.insert("unsupported_link_type".into(), foreign);
@@ -208,7 +213,7 @@ impl Replay {
             ));
         }
         if foreign > 0 {
-            let links = Link::SUPPORTED;
+            let links = LinkType::SUPPORTED;
             self.warn(format!("{foreign} packets have a link type other than {links}"));
         }
         if let Some(change) = self.changes.front() {

@@ -10,7 +10,7 @@ use sidelane_engine::{Author, Change, Error, FreeMemory};
 
 use super::{ConfigManager, Dataplane, replication, revisions};
 use crate::host::memory;
-use crate::ports::{Facts, Filters, is_on};
+use crate::ports::{PortFacts, RxFilters, is_on};
 
 /// The most lines of one kind that a change logs.
 pub(super) const MOST_LOGGED: usize = 100;
@@ -114,7 +114,7 @@ impl ConfigManager {
             let networks: Vec<_> = networks.filter(|each| is_on(each, &port.name)).collect();
             // Only a card filters multicast, so no other port costs a walk through the services.
             let services = running.services().take_while(|_| port.is_card);
-            ports.set_filters(index, Filters::new(port.mac, &networks, services));
+            ports.set_filters(index, RxFilters::new(port.mac, &networks, services));
         }
     }
 }
@@ -150,7 +150,7 @@ fn changed_settings(running: &Config, new: &Config, omitted: Omitted) -> Vec<Pro
 }
 
 /// The networks whose frames their port can't carry.
-fn oversized(ports: &[Facts], networks: &[Network]) -> Vec<Problem> {
+fn oversized(ports: &[PortFacts], networks: &[Network]) -> Vec<Problem> {
     let problem = |(index, network): (usize, &Network)| {
         let port = ports.iter().find(|port| is_on(network, &port.name))?;
         let mtu = network.mtu.filter(|&mtu| mtu > port.mtu)?;

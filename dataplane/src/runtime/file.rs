@@ -4,7 +4,7 @@ use std::path::Path;
 
 use sidelane_api::config::Config;
 use sidelane_api::difference::{self, Difference};
-use sidelane_api::load::Source;
+use sidelane_api::load::ConfigSource;
 use sidelane_api::messages::Applied;
 use sidelane_api::validate::{Problem, legible};
 use sidelane_engine::{Author, Error, FreeMemory, RunningConfig};
@@ -74,7 +74,7 @@ impl ConfigManager {
         path: &Path,
         amend: impl Fn(Config) -> Amended,
     ) -> anyhow::Result<Option<Applied>> {
-        let source = Source::file(path)?;
+        let source = ConfigSource::file(path)?;
         let config = source.config_within(memory::room().heap())?;
         let config = amend(config).map_err(|problems| source.locate(problems))?;
         let outcome = if !self.file_has_tables && config.networks.is_empty() {

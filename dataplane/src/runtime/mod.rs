@@ -33,13 +33,13 @@ use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
 use worker::{Load, Worker};
 
-use crate::capture::{Captures, Observer};
+use crate::capture::{Captures, WorkerCaptures};
 use crate::doctor;
-use crate::dpdk::{Clock, Eal, Gate, Lane};
+use crate::dpdk::{Clock, Eal, PortAccess, WorkerQueues};
 use crate::host::cores::{self, Cores};
 use crate::host::{random, sys};
-use crate::ports::environment::Environment;
-use crate::ports::{Plan, Ports, near_cpus};
+use crate::ports::eal_options::EalOptions;
+use crate::ports::{OpenPorts, PortPlan, near_cpus};
 use crate::state::{Keeper, State};
 use crate::sync::{self, FlowSyncer};
 
@@ -53,7 +53,7 @@ pub struct Dataplane {
     pub desk: Desk,
     pub revisions: Revisions,
     pub presence: Presence,
-    ports: Ports,
+    ports: OpenPorts,
     /// The configuration at start, without its networks and services.
     settings: Config,
     keeper: Option<Keeper>,
@@ -93,7 +93,7 @@ impl From<Error> for StartError {
 /// Dropping this stops the threads and closes the ports.
 pub struct Runtime {
     pub dataplane: Arc<Dataplane>,
-    gate: Arc<Gate>,
+    access: Arc<PortAccess>,
     /// The threads beside the workers end when these are dropped.
     stops: Vec<mpsc::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
@@ -107,18 +107,18 @@ impl Runtime {
         }
         let (allowed, quota) = cores::granted().context("cannot read the CPU affinity")?;
         let cores = Cores::choose(&config.cores, &allowed, quota, &near_cpus(&config))?;
-        let plan = |index| Plan::new(&config, index, cores.workers.len() as u16);
+        let plan = |index| PortPlan::new(&config, index, cores.workers.len() as u16);
         let plans = (0..config.ports.len()).map(plan).collect::<Result<Vec<_>, _>>()?;
         let sync = config.sync.as_ref().map(sync::Prepared::new).transpose()?;
         doctor::before_start(&config, &cores, &plans)?;
-        let Environment { huge_pages, arguments } = Environment::choose(&config, &cores, &plans)?;
+        let EalOptions { huge_pages, arguments } = EalOptions::choose(&config, &cores, &plans)?;
 
         // DPDK puts its own threads on the allowed CPUs that have no lcore: those of our workers.
         sys::pin(&cores.housekeeping).context("cannot set the CPU affinity")?;
         tracing::debug!("EAL arguments: {}", arguments.join(" "));
         let eal = Eal::init(&arguments)?;
-        let (gate, lanes) = Gate::new(plans.len(), cores.workers.len());
-        let ports = Ports::open(eal, &gate, plans)?;
+        let (access, queues) = PortAccess::new(plans.len(), cores.workers.len());
+        let ports = OpenPorts::open(eal, &access, plans)?;
 
         let infos =
             ports.facts.iter().map(|port| PortInfo { name: port.name.clone(), mac: port.mac });
@@ -162,23 +162,25 @@ impl Runtime {
         manager.begin(config, outranks_file)?;
         manager.spawn(jobs).context("cannot start a thread")?;
 
-        let mut runtime = Self { dataplane, gate, stops: Vec::new(), threads: Vec::new() };
-        runtime.spawn_threads(eal, lanes)?;
+        let mut runtime = Self { dataplane, access, stops: Vec::new(), threads: Vec::new() };
+        runtime.spawn_threads(eal, queues)?;
         tracing::info!(cores = cores::list(&cores.workers), huge_pages, "forwarding");
         Ok(runtime)
     }
 
-    fn spawn_threads(&mut self, eal: Eal, lanes: Vec<Lane>) -> anyhow::Result<()> {
+    fn spawn_threads(&mut self, eal: Eal, queues: Vec<WorkerQueues>) -> anyhow::Result<()> {
         let dataplane = self.dataplane.clone();
         let ports = &dataplane.ports.facts;
         let outboxes: Vec<_> = ports.iter().map(|_| Arc::new(Outbox::new())).collect();
         let policies: Vec<_> = ports.iter().map(|port| port.rss).collect();
-        let mut shares = Share::plan(&policies, lanes.len());
-        for (index, (lane, (core, load))) in lanes.into_iter().zip(&dataplane.workers).enumerate() {
+        let mut shares = Share::plan(&policies, queues.len());
+        for (index, (queues, (core, load))) in
+            queues.into_iter().zip(&dataplane.workers).enumerate()
+        {
             let worker = Worker {
                 engine: dataplane.balancer.lock().worker(),
-                lane,
-                observer: Observer::new(dataplane.captures.clone(), index, dataplane.clock),
+                queues,
+                observer: WorkerCaptures::new(dataplane.captures.clone(), index, dataplane.clock),
                 clock: dataplane.clock,
                 pools: ports.iter().map(|port| port.pool).collect(),
                 outboxes: if index == 0 { outboxes.clone() } else { Vec::new() },
@@ -219,7 +221,7 @@ fn spawn_worker(eal: Eal, core: u32, worker: Worker) -> anyhow::Result<JoinHandl
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.gate.stop();
+        self.access.stop();
         self.stops.clear();
         for thread in self.threads.drain(..) {
             let _ = thread.join();

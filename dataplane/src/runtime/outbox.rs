@@ -7,7 +7,7 @@ use crossbeam_queue::ArrayQueue;
 use sidelane_engine::election::LONGEST_FRAME;
 use sidelane_engine::{BURST, Packet, Pool, Time};
 
-use crate::dpdk::{Mbuf, Mempool, Queue};
+use crate::dpdk::{Mbuf, Mempool, QueuePair};
 
 const URGENT_FRAMES: usize = 128;
 const ORDINARY_FRAMES: usize = 8192;
@@ -69,7 +69,7 @@ impl Outbox {
     pub fn send_some(
         &self,
         now: Time,
-        queue: &mut Queue,
+        queue: &mut QueuePair,
         pool: &mut Mempool,
         scratch: &mut Vec<Mbuf>,
         watch: impl FnOnce(&[Mbuf]),

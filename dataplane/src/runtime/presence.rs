@@ -33,7 +33,7 @@ pub struct Presence {
     candidate: Mutex<Candidate>,
     is_leaving: AtomicBool,
     is_stuck: AtomicBool,
-    pub bgp: Arc<bgp::Shared>,
+    pub bgp: Arc<bgp::BirdHandle>,
 }
 
 impl Presence {

@@ -12,13 +12,13 @@ use sidelane_api::messages::Rss;
 use sidelane_engine::{BURST, Packet, spread};
 
 use super::worker::{Engine, transmit};
-use crate::dpdk::{Mbuf, Queue, Ring};
+use crate::dpdk::{Mbuf, MbufRing, QueuePair};
 use crate::ports::RssPolicy;
 
 /// One worker's rings on one port.
 struct Mailbox {
-    inbox: Ring,
-    outbox: Ring,
+    inbox: MbufRing,
+    outbox: MbufRing,
     /// Packets from the outbox that the device did not take, for their worker to count.
     unsent: AtomicUsize,
 }
@@ -42,7 +42,8 @@ impl Share {
     pub fn plan(policies: &[RssPolicy], workers: usize) -> Vec<Vec<Self>> {
         let mut shares: Vec<Vec<Self>> = (0..workers).map(|_| Vec::new()).collect();
         for (port, &policy) in policies.iter().enumerate().filter(|_| workers > 1) {
-            let mailbox = |_| Mailbox { inbox: Ring::new(), outbox: Ring::new(), unsent: 0.into() };
+            let mailbox =
+                |_| Mailbox { inbox: MbufRing::new(), outbox: MbufRing::new(), unsent: 0.into() };
             let mailboxes: Arc<[Mailbox]> = (0..workers).map(mailbox).collect();
             for (worker, shares) in shares.iter_mut().enumerate() {
                 shares.push(Self {
@@ -86,14 +87,14 @@ impl Share {
     pub fn receive(
         &mut self,
         engine: &mut Engine,
-        mut queue: Option<&mut Queue>,
+        mut queue: Option<&mut QueuePair>,
         packets: &mut Vec<Mbuf>,
     ) -> bool {
         if self.own().unsent.load(Relaxed) > 0 {
             engine.unsent(self.port, self.own().unsent.swap(0, Relaxed));
         }
         if self.sends_through_another() {
-            self.own().inbox.pop(packets, BURST.min(Ring::CAPACITY - self.own().outbox.len()));
+            self.own().inbox.pop(packets, BURST.min(MbufRing::CAPACITY - self.own().outbox.len()));
             return false;
         }
         let has_relayed = self.relay(queue.as_deref_mut());
@@ -104,7 +105,7 @@ impl Share {
     }
 
     /// Sends what is in the outboxes that this worker serves, or drops it if the port is closed.
-    fn relay(&mut self, mut queue: Option<&mut Queue>) -> bool {
+    fn relay(&mut self, mut queue: Option<&mut QueuePair>) -> bool {
         let step = if self.pairs == 0 { self.mailboxes.len() } else { self.pairs };
         let mut has_relayed = false;
         for mailbox in self.mailboxes[self.worker..].iter().step_by(step) {
@@ -121,8 +122,8 @@ impl Share {
         has_relayed
     }
 
-    fn deal(&mut self, engine: &mut Engine, queue: &mut Queue, own: &mut Vec<Mbuf>) -> bool {
-        let is_full = |mailbox: &Mailbox| mailbox.inbox.len() + BURST > Ring::CAPACITY;
+    fn deal(&mut self, engine: &mut Engine, queue: &mut QueuePair, own: &mut Vec<Mbuf>) -> bool {
+        let is_full = |mailbox: &Mailbox| mailbox.inbox.len() + BURST > MbufRing::CAPACITY;
         // Packets are safer in the device's queue. But SCTP alone must not hold up the rest.
         if self.rss == Rss::Software && self.mailboxes.iter().any(is_full) {
             return false;

@@ -10,8 +10,8 @@ use sidelane_engine::{BURST, Time};
 
 use super::outbox::Outbox;
 use super::sharing::Share;
-use crate::capture::Observer;
-use crate::dpdk::{Clock, Lane, Mbuf, Mempool, Order, Queue};
+use crate::capture::WorkerCaptures;
+use crate::dpdk::{Clock, Mbuf, Mempool, QueuePair, WorkerQueues};
 
 /// How long a worker goes on polling at full speed after its last packet.
 const SPIN_MILLIS: u64 = 100;
@@ -25,8 +25,8 @@ pub type Engine = sidelane_engine::Worker<Mbuf>;
 
 pub struct Worker {
     pub engine: Engine,
-    pub lane: Lane,
-    pub observer: Observer,
+    pub queues: WorkerQueues,
+    pub observer: WorkerCaptures,
     pub clock: Clock,
     /// By port.
     pub pools: Vec<Mempool>,
@@ -51,7 +51,7 @@ impl Worker {
     pub fn run(self) {
         let Self {
             mut engine,
-            mut lane,
+            mut queues,
             mut observer,
             clock,
             mut pools,
@@ -68,7 +68,7 @@ impl Worker {
                 engine.abandon_held();
                 shares.iter_mut().for_each(Share::abandon);
             };
-            if lane.follow(free_packets) == Order::Stop {
+            if queues.follow(free_packets).is_break() {
                 break;
             }
             let millis = clock.millis(cycles);
@@ -76,9 +76,9 @@ impl Worker {
             observer.follow(&mut engine, millis);
             let mut has_worked = false;
             for (port, pool) in pools.iter_mut().enumerate() {
-                let pairs = lane.pairs(port);
+                let pairs = queues.pairs(port);
                 let share = shares.get_mut(port).and_then(|it| it.is_needed(pairs).then_some(it));
-                let mut path = Path { port, queue: lane.queue(port), share };
+                let mut path = Path { port, queue: queues.queue(port), share };
                 // Held packets are older than those in the ring, so they go first.
                 engine.resume(now, port, &mut packets, pool);
                 observer.take_notes(&mut engine, &packets);
@@ -121,7 +121,7 @@ impl Worker {
 /// How this worker's packets come from a port and return to it, in one turn.
 struct Path<'a> {
     port: usize,
-    queue: Option<Queue<'a>>,
+    queue: Option<QueuePair<'a>>,
     /// Only while the workers spread this port's flows themselves.
     share: Option<&'a mut Share>,
 }
@@ -156,7 +156,7 @@ impl Path<'_> {
 
 /// Leaves in `packets` those that the device did not take.
 #[inline(always)]
-pub fn transmit(queue: &mut Queue, packets: &mut Vec<Mbuf>) {
+pub fn transmit(queue: &mut QueuePair, packets: &mut Vec<Mbuf>) {
     for _ in 0..SEND_TRIES {
         queue.send(packets);
         if packets.is_empty() {

@@ -10,7 +10,7 @@ use axum::response::IntoResponse;
 
 use super::refusal::Refusal;
 use super::routes::{Answer, Content, Shared, aside, read};
-use crate::capture::{Capture, MOST_CAPTURES, Refused};
+use crate::capture::{Capture, CaptureRefusal, MOST_CAPTURES};
 use crate::runtime::Dataplane;
 
 const PAUSE: Duration = Duration::from_millis(10);
@@ -43,11 +43,11 @@ fn next_blocks(capture: &mut Capture, dataplane: &Dataplane) -> Vec<u8> {
     })
 }
 
-impl From<Refused> for Refusal {
-    fn from(refused: Refused) -> Self {
+impl From<CaptureRefusal> for Refusal {
+    fn from(refused: CaptureRefusal) -> Self {
         match refused {
-            Refused::Invalid(problem) => Self::invalid(vec![problem]),
-            Refused::TooMany => Self::new(
+            CaptureRefusal::Invalid(problem) => Self::invalid(vec![problem]),
+            CaptureRefusal::TooMany => Self::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("{MOST_CAPTURES} captures are running already; end one"),
             ),

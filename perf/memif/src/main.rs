@@ -15,7 +15,7 @@ use clap::Parser;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
-use sidelane_packets::{Forwarding, Protocol, Sizes, Stage, Traffic};
+use sidelane_packets::{Expectation, Protocol, Sizes, Stage, Traffic};
 use signal_hook::consts::SIGINT;
 
 use crate::generator::Generator;
@@ -60,8 +60,8 @@ struct Measurement {
     #[arg(long, default_value = "small", value_parser = word::<Sizes>)]
     sizes: Sizes,
     /// What to expect back: dsr, ipip, gre, gue, dnat, full-nat or l3dsr.
-    #[arg(long, default_value = "dsr", value_parser = word::<Forwarding>)]
-    mode: Forwarding,
+    #[arg(long, default_value = "dsr", value_parser = word::<Expectation>)]
+    mode: Expectation,
     #[arg(long, default_value_t = 65_536)]
     flows: u32,
     /// Measures frames that each open a flow of their own.

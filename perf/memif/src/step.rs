@@ -2,7 +2,7 @@
 
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
-use sidelane_packets::{Findings, Forwarding, Stage, Traffic};
+use sidelane_packets::{CheckCounts, Expectation, Stage, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,7 +25,7 @@ pub enum Check {
 #[serde(default, deny_unknown_fields)]
 pub struct Step {
     pub traffic: Traffic,
-    pub mode: Forwarding,
+    pub mode: Expectation,
     pub stage: Stage,
     pub order: Order,
     /// The number of the first flow.
@@ -44,7 +44,7 @@ impl Default for Step {
     fn default() -> Self {
         Self {
             traffic: Traffic::default(),
-            mode: Forwarding::Dsr,
+            mode: Expectation::Dsr,
             stage: Stage::Established,
             order: Order::Scrambled,
             first: 0,
@@ -76,7 +76,7 @@ pub struct Outcome {
     /// Whether the subject hung up.
     pub disconnected: bool,
     #[serde(flatten)]
-    pub findings: Findings,
+    pub findings: CheckCounts,
 }
 
 /// From writing a frame to seeing it back.

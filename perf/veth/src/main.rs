@@ -13,7 +13,7 @@ use nix::sys::socket::{
 };
 use nix::sys::time::TimeVal;
 use nix::time::ClockId;
-use sidelane_packets::{BURST, Checker, Forwarding, Maker, Scramble, Stage, Traffic};
+use sidelane_packets::{BURST, Checker, Expectation, Maker, Scramble, Stage, Traffic};
 
 /// Loads a kernel that does DNAT between two veth pairs, and prints JSON.
 #[derive(Parser)]
@@ -62,7 +62,7 @@ fn flood(sender: &mut Sender, flows: u32, seconds: f64) -> Result<serde_json::Va
 fn check(sender: &mut Sender, interface: &str, flows: u32) -> Result<serde_json::Value> {
     let receiver = open(interface, Some(SockProtocol::EthAll))?;
     socket::setsockopt(&receiver, sockopt::ReceiveTimeout, &TimeVal::new(5, 0))?;
-    let mut checker = Checker::new(Traffic::default(), Forwarding::Dnat);
+    let mut checker = Checker::new(Traffic::default(), Expectation::Dnat);
     checker.remember(flows as usize);
     let mut frame = [0; 2048];
     for burst in (0..flows).chain(0..flows).collect::<Vec<_>>().chunks(BURST) {

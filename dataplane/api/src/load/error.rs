@@ -13,7 +13,7 @@ const WIDEST_EXCERPT: usize = 160;
 
 /// Both count from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Place {
+pub struct LineColumn {
     pub line: u32,
     pub column: u32,
 }
@@ -22,7 +22,7 @@ pub struct Place {
 pub struct Located {
     /// Absent if the problem is with the file as a whole.
     #[serde(flatten)]
-    pub place: Option<Place>,
+    pub place: Option<LineColumn>,
     #[serde(flatten)]
     pub problem: Problem,
 }
@@ -78,10 +78,10 @@ impl fmt::Display for Error {
             write!(f, "{separator}error: {}", self.file)?;
             separator = "\n";
             match place {
-                Some(Place { line, column }) => write!(f, ":{line}:{column}: {problem}")?,
+                Some(LineColumn { line, column }) => write!(f, ":{line}:{column}: {problem}")?,
                 None => write!(f, ": {problem}")?,
             }
-            if let (Some(Place { line, column }), Some(excerpt)) = (place, excerpt) {
+            if let (Some(LineColumn { line, column }), Some(excerpt)) = (place, excerpt) {
                 let column = (*column as usize).min(WIDEST_EXCERPT + 1);
                 write!(f, "\n{line:>6} | {excerpt}\n{:>6} | {:>column$}", "", "^")?;
             }

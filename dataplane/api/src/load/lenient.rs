@@ -6,27 +6,27 @@ use std::fmt::{self, Display};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use super::error::quoted;
-use super::tree::{Entry, Node, Value};
+use super::tree::{YamlEntry, YamlNode, YamlValue};
 use super::{MAX_TEXT, scalars};
 use crate::config::one_or_many;
 use crate::validate::{KeyStep, Problem};
 
-pub(super) fn read<T: DeserializeOwned>(root: &Node) -> Result<T, Problem> {
+pub(super) fn read<T: DeserializeOwned>(root: &YamlNode) -> Result<T, Problem> {
     // Top-level keys that start with `x-` are ignored, as a place to define anchors.
     let root = match &root.value {
-        Value::Map(entries) => {
+        YamlValue::Map(entries) => {
             let kept = entries.iter().filter(|entry| !entry.key.starts_with("x-"));
-            Value::Map(kept.cloned().collect())
+            YamlValue::Map(kept.cloned().collect())
         }
         other => other.clone(),
     };
-    T::deserialize(Reader(&root)).map_err(|refusal| refusal.0)
+    T::deserialize(YamlReader(&root)).map_err(|refusal| refusal.0)
 }
 
 #[derive(Debug)]
-struct Refusal(Problem);
+struct ReadError(Problem);
 
-impl Refusal {
+impl ReadError {
     fn new(cause: impl Display, remedy: impl Display) -> Self {
         Self(Problem::new("", cause, remedy))
     }
@@ -36,15 +36,15 @@ impl Refusal {
     }
 }
 
-impl Display for Refusal {
+impl Display for ReadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for ReadError {}
 
-impl de::Error for Refusal {
+impl de::Error for ReadError {
     /// The model's own parsers say "cause; remedy".
     fn custom<T: Display>(message: T) -> Self {
         let message = message.to_string();
@@ -59,37 +59,40 @@ impl de::Error for Refusal {
 }
 
 #[derive(Clone, Copy)]
-struct Reader<'a>(&'a Value<'a>);
+struct YamlReader<'a>(&'a YamlValue<'a>);
 
-impl<'a> Reader<'a> {
-    fn mismatch(self, wanted: &str, remedy: impl Display) -> Refusal {
+impl<'a> YamlReader<'a> {
+    fn mismatch(self, wanted: &str, remedy: impl Display) -> ReadError {
         let found = match self.0 {
-            Value::Empty => "nothing".into(),
-            Value::Scalar(text) => quoted(text),
-            Value::List(_) => "a list".into(),
-            Value::Map(_) => "a mapping".into(),
+            YamlValue::Empty => "nothing".into(),
+            YamlValue::Scalar(text) => quoted(text),
+            YamlValue::List(_) => "a list".into(),
+            YamlValue::Map(_) => "a mapping".into(),
         };
-        Refusal::new(format_args!("expected {wanted} but found {found}"), remedy)
+        ReadError::new(format_args!("expected {wanted} but found {found}"), remedy)
     }
 
-    fn text(self) -> Result<&'a str, Refusal> {
+    fn text(self) -> Result<&'a str, ReadError> {
         let remedy = match self.0 {
-            Value::Scalar(text) if text.len() <= MAX_TEXT => return Ok(text.trim()),
-            Value::Scalar(text) => {
+            YamlValue::Scalar(text) if text.len() <= MAX_TEXT => return Ok(text.trim()),
+            YamlValue::Scalar(text) => {
                 let cause = format_args!("{} is {} bytes long", quoted(text), text.len());
-                return Err(Refusal::new(cause, format_args!("shorten it to at most {MAX_TEXT}")));
+                return Err(ReadError::new(
+                    cause,
+                    format_args!("shorten it to at most {MAX_TEXT}"),
+                ));
             }
-            Value::Empty => "fill it in or remove it",
-            Value::List(_) => "give a single value, without brackets or `-`",
-            Value::Map(_) => "give a single value, in quotes if it holds or ends in a colon",
+            YamlValue::Empty => "fill it in or remove it",
+            YamlValue::List(_) => "give a single value, without brackets or `-`",
+            YamlValue::Map(_) => "give a single value, in quotes if it holds or ends in a colon",
         };
         Err(self.mismatch("one value", remedy))
     }
 
-    fn number(self, most: u64) -> Result<u64, Refusal> {
+    fn number(self, most: u64) -> Result<u64, ReadError> {
         match scalars::whole_number(self.text()?) {
             Some(number) if number <= most => Ok(number),
-            Some(number) => Err(Refusal::new(
+            Some(number) => Err(ReadError::new(
                 format_args!("{number} is too large"),
                 format_args!("use at most {most}"),
             )),
@@ -102,47 +105,47 @@ impl<'a> Reader<'a> {
 
 macro_rules! numbers {
     ($($method:ident: $type:ty),*) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
             visitor.visit_u64(self.number(<$type>::MAX.into())?)
         }
     )*};
 }
 
-impl<'de> de::Deserializer<'de> for Reader<'_> {
-    type Error = Refusal;
+impl<'de> de::Deserializer<'de> for YamlReader<'_> {
+    type Error = ReadError;
 
     /// Whatever is not a number, a boolean or a collection is read from its text.
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         let text = self.text()?;
-        visitor.visit_str(text).map_err(|Refusal(problem)| {
+        visitor.visit_str(text).map_err(|ReadError(problem)| {
             if !problem.remedy.is_empty() {
                 let cause = problem.cause.replacen(&format!("`{text}`"), &quoted(text), 1);
-                return Refusal::new(cause, problem.remedy);
+                return ReadError::new(cause, problem.remedy);
             }
             // Only the address types come from other crates, which offer no remedy.
             let (cause, remedy) = scalars::address_advice(text);
-            Refusal::new(format_args!("{} {cause}", quoted(text)), remedy)
+            ReadError::new(format_args!("{} {cause}", quoted(text)), remedy)
         })
     }
 
     numbers!(deserialize_u8: u8, deserialize_u16: u16, deserialize_u32: u32, deserialize_u64: u64);
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         let value = scalars::boolean(self.text()?);
         visitor.visit_bool(value.ok_or_else(|| self.mismatch("a boolean", "write true or false"))?)
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         // Keys with empty values never get here.
         visitor.visit_some(self)
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         match self.0 {
-            Value::List(items) => {
-                visitor.visit_seq(Items(items.iter().map(|item| &item.value).enumerate()))
+            YamlValue::List(items) => {
+                visitor.visit_seq(ListReader(items.iter().map(|item| &item.value).enumerate()))
             }
-            one => visitor.visit_seq(Items(std::iter::once(one).enumerate())),
+            one => visitor.visit_seq(ListReader(std::iter::once(one).enumerate())),
         }
     }
 
@@ -150,17 +153,17 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         self,
         name: &'static str,
         visitor: V,
-    ) -> Result<V::Value, Refusal> {
+    ) -> Result<V::Value, ReadError> {
         match (name, self.0) {
-            (one_or_many::NAME, Value::List(_)) => self.deserialize_seq(visitor),
+            (one_or_many::NAME, YamlValue::List(_)) => self.deserialize_seq(visitor),
             (one_or_many::NAME, _) => visitor.visit_some(self),
             _ => self.deserialize_any(visitor),
         }
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         match self.0 {
-            Value::Map(entries) => visitor.visit_map(Entries::new(entries)),
+            YamlValue::Map(entries) => visitor.visit_map(MapReader::new(entries)),
             _ => Err(self.mismatch("a mapping", "write it like {key: value}")),
         }
     }
@@ -170,14 +173,14 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         _name: &'static str,
         known: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Refusal> {
-        let Value::Map(entries) = self.0 else {
+    ) -> Result<V::Value, ReadError> {
+        let YamlValue::Map(entries) = self.0 else {
             let remedy = format_args!("write `key: value` with the keys {}", known.join(", "));
             return Err(self.mismatch("a mapping", remedy));
         };
         match entries.iter().find(|entry| !known.contains(&&*entry.key)) {
             Some(unknown) => Err(unknown_key(&unknown.key, known)),
-            None => visitor.visit_map(Entries::new(entries)),
+            None => visitor.visit_map(MapReader::new(entries)),
         }
     }
 
@@ -187,59 +190,60 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
     }
 }
 
-fn unknown_key(key: &str, known: &[&'static str]) -> Refusal {
+fn unknown_key(key: &str, known: &[&'static str]) -> ReadError {
     let remedy = match scalars::nearest(key, known) {
         _ if key.contains(':') => "put a space after the colon".into(),
         Some(nearest) => format!("did you mean `{nearest}`?"),
         None => format!("check its indentation, or use one of {}", known.join(", ")),
     };
     let key = quoted(key);
-    Refusal::new(format_args!("the key {key} is not known"), remedy).in_field(key.trim_matches('`'))
+    ReadError::new(format_args!("the key {key} is not known"), remedy)
+        .in_field(key.trim_matches('`'))
 }
 
-struct Items<I>(I);
+struct ListReader<I>(I);
 
-impl<'de, 'a, I: Iterator<Item = (usize, &'a Value<'a>)>> de::SeqAccess<'de> for Items<I> {
-    type Error = Refusal;
+impl<'de, 'a, I: Iterator<Item = (usize, &'a YamlValue<'a>)>> de::SeqAccess<'de> for ListReader<I> {
+    type Error = ReadError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Refusal> {
+    ) -> Result<Option<S::Value>, ReadError> {
         let Some((index, item)) = self.0.next() else { return Ok(None) };
-        let item = seed.deserialize(Reader(item));
-        item.map(Some).map_err(|Refusal(it)| Refusal(it.under(&[KeyStep::Index(index)][..])))
+        let item = seed.deserialize(YamlReader(item));
+        item.map(Some).map_err(|ReadError(it)| ReadError(it.under(&[KeyStep::Index(index)][..])))
     }
 }
 
-struct Entries<'a> {
-    rest: std::slice::Iter<'a, Entry<'a>>,
-    current: Option<&'a Entry<'a>>,
+struct MapReader<'a> {
+    rest: std::slice::Iter<'a, YamlEntry<'a>>,
+    current: Option<&'a YamlEntry<'a>>,
 }
 
-impl<'a> Entries<'a> {
-    fn new(entries: &'a [Entry<'a>]) -> Self {
+impl<'a> MapReader<'a> {
+    fn new(entries: &'a [YamlEntry<'a>]) -> Self {
         Self { rest: entries.iter(), current: None }
     }
 }
 
-impl<'de> de::MapAccess<'de> for Entries<'_> {
-    type Error = Refusal;
+impl<'de> de::MapAccess<'de> for MapReader<'_> {
+    type Error = ReadError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Refusal> {
-        self.current = self.rest.find(|entry| !matches!(entry.node.value, Value::Empty));
-        let Some(Entry { key, .. }) = self.current else { return Ok(None) };
-        let read = seed.deserialize(Reader(&Value::Scalar(key.as_ref().into())));
+    ) -> Result<Option<S::Value>, ReadError> {
+        self.current = self.rest.find(|entry| !matches!(entry.node.value, YamlValue::Empty));
+        let Some(YamlEntry { key, .. }) = self.current else { return Ok(None) };
+        let read = seed.deserialize(YamlReader(&YamlValue::Scalar(key.as_ref().into())));
         read.map(Some).map_err(|refusal| refusal.in_field(key))
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Refusal> {
-        let Some(Entry { key, node }) = self.current else {
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, ReadError> {
+        let Some(YamlEntry { key, node }) = self.current else {
             return seed.deserialize(().into_deserializer());
         };
-        seed.deserialize(Reader(&node.value)).map_err(|refusal| refusal.in_field(key))
+        seed.deserialize(YamlReader(&node.value)).map_err(|refusal| refusal.in_field(key))
     }
 }

@@ -12,11 +12,11 @@ mod source;
 mod text;
 mod tree;
 
-pub use error::{Error, Located, Place};
+pub use error::{Error, LineColumn, Located};
 use serde::de::DeserializeOwned;
 use size::Excess;
-pub use source::Source;
-use tree::Fault;
+pub use source::ConfigSource;
+use tree::ParseError;
 
 use crate::config::Config;
 use crate::validate::{self, Problem};
@@ -63,8 +63,8 @@ fn read<T: DeserializeOwned>(
     }
     let text = text::decode(content).map_err(|problem| Error::of_whole(name, problem))?;
     let root = tree::parse(&text, room).map_err(|fault| match *fault {
-        Fault::At(located) => Error::new(name, &text, [located]),
-        Fault::Memory => Error::of_excess(name, Excess::Memory(room)),
+        ParseError::At(located) => Error::new(name, &text, [located]),
+        ParseError::Memory => Error::of_excess(name, Excess::Memory(room)),
     })?;
     let problems = match lenient::read(&root) {
         Ok(value) => match validate(&value) {

@@ -79,13 +79,13 @@ impl Excess {
 /// Whether the content is JSON that can be read without a tree. It keeps nothing of what it reads.
 pub(super) fn is_plain_json(content: &[u8], room: u64) -> Result<bool, Excess> {
     let mut tally =
-        Tally { size: Size::default(), room, depth: 0, excess: None, may_be_list: false };
+        JsonSizer { size: Size::default(), room, depth: 0, excess: None, may_be_list: false };
     let is_plain = content.len() <= MAX_BYTES
         && (&mut tally).deserialize(&mut serde_json::Deserializer::from_slice(content)).is_ok();
     tally.excess.map_or(Ok(is_plain), Err)
 }
 
-struct Tally {
+struct JsonSizer {
     size: Size,
     room: u64,
     depth: usize,
@@ -120,7 +120,7 @@ fn takes_list(key: &str) -> bool {
     )
 }
 
-impl Tally {
+impl JsonSizer {
     fn grow<E: de::Error>(&mut self, by: Size) -> Result<(), E> {
         self.excess = self.size.grow(by, self.room).err();
         require(self.excess.is_none())
@@ -137,7 +137,7 @@ fn require<E: de::Error>(condition: bool) -> Result<(), E> {
     if condition { Ok(()) } else { Err(E::custom("past a limit")) }
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Tally {
+impl<'de> DeserializeSeed<'de> for &mut JsonSizer {
     type Value = ();
 
     fn deserialize<D: de::Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
@@ -154,7 +154,7 @@ macro_rules! without_text {
     )*};
 }
 
-impl<'de> Visitor<'de> for &mut Tally {
+impl<'de> Visitor<'de> for &mut JsonSizer {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -14,14 +14,14 @@ use crate::validate::{self, Problem};
 /// Of a rewrite: one for the change, and more for the aliases that it has reached.
 const MOST_STEPS: usize = 5;
 
-pub struct Source {
+pub struct ConfigSource {
     name: String,
     content: Vec<u8>,
     /// Where relative paths in it start, unless that is the working directory.
     directory: Option<PathBuf>,
 }
 
-impl Source {
+impl ConfigSource {
     pub fn file(path: &Path) -> Result<Self, Error> {
         let name = path.display().to_string();
         let absolute = std::path::absolute(path).ok();

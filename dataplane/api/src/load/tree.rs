@@ -8,42 +8,42 @@ use std::rc::Rc;
 use granit_parser::{Event, Marker, Options, Parser, ScalarStyle, StrInput};
 
 use super::MAX_DEPTH;
-use super::error::{Located, Place, quoted};
+use super::error::{LineColumn, Located, quoted};
 use super::size::{Excess, Size};
 use crate::validate::{KeyStep, Problem};
 
 #[derive(Clone)]
-pub(super) struct Node<'a> {
-    pub place: Place,
-    pub value: Value<'a>,
+pub(super) struct YamlNode<'a> {
+    pub place: LineColumn,
+    pub value: YamlValue<'a>,
 }
 
 #[derive(Clone)]
-pub(super) enum Value<'a> {
+pub(super) enum YamlValue<'a> {
     Empty,
     /// Always text: the model, not the spelling, says what is a number or a boolean.
     Scalar(Cow<'a, str>),
-    List(Rc<[Node<'a>]>),
-    Map(Rc<[Entry<'a>]>),
+    List(Rc<[YamlNode<'a>]>),
+    Map(Rc<[YamlEntry<'a>]>),
 }
 
 #[derive(Clone)]
-pub(super) struct Entry<'a> {
+pub(super) struct YamlEntry<'a> {
     pub key: Cow<'a, str>,
     /// Its place is the key's.
-    pub node: Node<'a>,
+    pub node: YamlNode<'a>,
 }
 
-impl Node<'_> {
+impl YamlNode<'_> {
     /// The place of a key like `services[2].mode`, or of as much of it as the document has.
-    pub fn locate(&self, key: &[KeyStep]) -> Place {
+    pub fn locate(&self, key: &[KeyStep]) -> LineColumn {
         let mut node = self;
         for step in key {
             let next = match (&node.value, step) {
-                (Value::List(items), KeyStep::Index(index)) => items.get(*index),
+                (YamlValue::List(items), KeyStep::Index(index)) => items.get(*index),
                 // One value stands for a list.
                 (_, KeyStep::Index(_)) => Some(node),
-                (Value::Map(entries), KeyStep::Field(name)) => {
+                (YamlValue::Map(entries), KeyStep::Field(name)) => {
                     entries.iter().find(|entry| entry.key == *name).map(|entry| &entry.node)
                 }
                 _ => None,
@@ -55,23 +55,26 @@ impl Node<'_> {
     }
 }
 
-pub(super) enum Fault {
+pub(super) enum ParseError {
     At(Located),
     Memory,
 }
 
-type Parsed<T> = Result<T, Box<Fault>>;
+type Parsed<T> = Result<T, Box<ParseError>>;
 
-fn fault(place: Place, cause: impl Display, remedy: impl Display) -> Box<Fault> {
-    Box::new(Fault::At(Located { place: Some(place), problem: Problem::new("", cause, remedy) }))
+fn fault(place: LineColumn, cause: impl Display, remedy: impl Display) -> Box<ParseError> {
+    Box::new(ParseError::At(Located {
+        place: Some(place),
+        problem: Problem::new("", cause, remedy),
+    }))
 }
 
 /// Parses the one document of `text`, in `room` bytes of memory.
-pub(super) fn parse(text: &str, room: u64) -> Parsed<Node<'_>> {
+pub(super) fn parse(text: &str, room: u64) -> Parsed<YamlNode<'_>> {
     // Another crate of the same build may turn on the parser's `comments` feature.
     let mut options = Options::default();
     options.set_emit_comments(false);
-    let mut builder = Builder {
+    let mut builder = TreeBuilder {
         text,
         parser: Parser::new_from_str_with_options(text, options),
         anchors: HashMap::new(),
@@ -88,7 +91,7 @@ pub(super) fn parse(text: &str, room: u64) -> Parsed<Node<'_>> {
             continue;
         }
         let node = builder.node(event, place, 0)?;
-        if !matches!(node.value, Value::Empty) && root.replace(node).is_some() {
+        if !matches!(node.value, YamlValue::Empty) && root.replace(node).is_some() {
             let remedy = "keep one document in a file: remove the `---` and merge the two, or if \
                           these are Kubernetes objects, give them to kubectl";
             return Err(fault(place, "a second YAML document starts here", remedy));
@@ -96,10 +99,10 @@ pub(super) fn parse(text: &str, room: u64) -> Parsed<Node<'_>> {
     }
     // A file that was emptied by accident must not remove every service.
     let remedy = "give `networks` and `services`; write `services: []` to have none";
-    root.ok_or_else(|| fault(Place { line: 1, column: 1 }, "it is empty", remedy))
+    root.ok_or_else(|| fault(LineColumn { line: 1, column: 1 }, "it is empty", remedy))
 }
 
-struct Builder<'a> {
+struct TreeBuilder<'a> {
     text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Anchored<'a>>,
@@ -109,21 +112,21 @@ struct Builder<'a> {
 
 #[derive(Clone)]
 struct Anchored<'a> {
-    value: Value<'a>,
+    value: YamlValue<'a>,
     size: Size,
     depth: usize,
 }
 
-impl<'a> Builder<'a> {
-    fn next(&mut self) -> Parsed<(Event<'a>, Place)> {
+impl<'a> TreeBuilder<'a> {
+    fn next(&mut self) -> Parsed<(Event<'a>, LineColumn)> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, place_of(&span.start))),
             Some(Err(error)) => Err(self.syntax_error(place_of(error.marker()), &error.info())),
-            None => Ok((Event::stream_end(), Place { line: 1, column: 1 })),
+            None => Ok((Event::stream_end(), LineColumn { line: 1, column: 1 })),
         }
     }
 
-    fn syntax_error(&self, place: Place, cause: &str) -> Box<Fault> {
+    fn syntax_error(&self, place: LineColumn, cause: &str) -> Box<ParseError> {
         // The parser reports these some lines from where they are.
         for (number, line) in (1..).zip(self.text.lines()) {
             let words = line.trim_start();
@@ -137,7 +140,7 @@ impl<'a> Builder<'a> {
                 }
                 _ => continue,
             };
-            return fault(Place { line: number, column: 1 }, cause, remedy);
+            return fault(LineColumn { line: number, column: 1 }, cause, remedy);
         }
         let remedy = if cause.contains("anchor") {
             "define an anchor (&name) before its alias (*name)"
@@ -149,7 +152,7 @@ impl<'a> Builder<'a> {
         fault(place, format_args!("this is not valid YAML or JSON: {cause}"), remedy)
     }
 
-    fn node(&mut self, event: Event<'a>, place: Place, depth: usize) -> Parsed<Node<'a>> {
+    fn node(&mut self, event: Event<'a>, place: LineColumn, depth: usize) -> Parsed<YamlNode<'a>> {
         if depth > MAX_DEPTH {
             return Err(too_deep(place));
         }
@@ -173,19 +176,24 @@ impl<'a> Builder<'a> {
             let (size, depth) = (self.size.since(before), depth_of(&value));
             self.anchors.insert(anchor, Anchored { value: value.clone(), size, depth });
         }
-        Ok(Node { place, value })
+        Ok(YamlNode { place, value })
     }
 
-    fn grow(&mut self, by: Size, place: Place) -> Parsed<()> {
+    fn grow(&mut self, by: Size, place: LineColumn) -> Parsed<()> {
         self.size.grow(by, self.room).map_err(|excess| match excess {
             Excess::Size => {
-                Box::new(Fault::At(Located { place: Some(place), problem: excess.problem() }))
+                Box::new(ParseError::At(Located { place: Some(place), problem: excess.problem() }))
             }
-            Excess::Memory(_) => Box::new(Fault::Memory),
+            Excess::Memory(_) => Box::new(ParseError::Memory),
         })
     }
 
-    fn scalar(&mut self, text: Cow<'a, str>, style: ScalarStyle, at: Place) -> Parsed<Value<'a>> {
+    fn scalar(
+        &mut self,
+        text: Cow<'a, str>,
+        style: ScalarStyle,
+        at: LineColumn,
+    ) -> Parsed<YamlValue<'a>> {
         self.grow(Size::of_text(&text), at)?;
         if text.contains(char::REPLACEMENT_CHARACTER) {
             let cause = format_args!("{} is not in UTF-8 or UTF-16", quoted(&text));
@@ -193,10 +201,10 @@ impl<'a> Builder<'a> {
         }
         let plain = matches!(style, ScalarStyle::Plain { .. });
         let null = plain && matches!(&*text, "~" | "null" | "Null" | "NULL");
-        Ok(if null || text.trim().is_empty() { Value::Empty } else { Value::Scalar(text) })
+        Ok(if null || text.trim().is_empty() { YamlValue::Empty } else { YamlValue::Scalar(text) })
     }
 
-    fn alias(&mut self, anchor: usize, place: Place, depth: usize) -> Parsed<Value<'a>> {
+    fn alias(&mut self, anchor: usize, place: LineColumn, depth: usize) -> Parsed<YamlValue<'a>> {
         let Some(anchored) = self.anchors.get(&anchor).cloned() else {
             return Err(fault(place, "this alias is inside its own anchor", "move it out"));
         };
@@ -208,33 +216,33 @@ impl<'a> Builder<'a> {
     }
 
     /// The next node of the open list or mapping, or `None` at its end.
-    fn child(&mut self, depth: usize) -> Parsed<Option<Node<'a>>> {
+    fn child(&mut self, depth: usize) -> Parsed<Option<YamlNode<'a>>> {
         match self.next()? {
             (Event::SequenceEnd { .. } | Event::MappingEnd { .. }, _) => Ok(None),
             (event, place) => self.node(event, place, depth + 1).map(Some),
         }
     }
 
-    fn list(&mut self, depth: usize) -> Parsed<Value<'a>> {
+    fn list(&mut self, depth: usize) -> Parsed<YamlValue<'a>> {
         let mut items = Vec::new();
         while let Some(item) = self.child(depth)? {
             items.push(item);
         }
-        Ok(Value::List(items.into()))
+        Ok(YamlValue::List(items.into()))
     }
 
-    fn map(&mut self, depth: usize) -> Parsed<Value<'a>> {
+    fn map(&mut self, depth: usize) -> Parsed<YamlValue<'a>> {
         let (mut entries, mut merged) = (Vec::new(), Vec::new());
-        while let Some(Node { place, value: key }) = self.child(depth)? {
-            let Value::Scalar(key) = key else {
+        while let Some(YamlNode { place, value: key }) = self.child(depth)? {
+            let YamlValue::Scalar(key) = key else {
                 let remedy = "write `key: value`; a template's {{ }} must be filled in first";
                 return Err(fault(place, "a key is missing or is not a word", remedy));
             };
-            let value = self.child(depth)?.map_or(Value::Empty, |node| node.value);
+            let value = self.child(depth)?.map_or(YamlValue::Empty, |node| node.value);
             if key == "<<" {
                 merge(&value, place, &mut merged)?;
             } else {
-                entries.push(Entry { key, node: Node { place, value } });
+                entries.push(YamlEntry { key, node: YamlNode { place, value } });
             }
         }
         let mut keys = HashSet::new();
@@ -244,35 +252,39 @@ impl<'a> Builder<'a> {
             return Err(fault(second.node.place, cause, remedy));
         }
         entries.extend(merged.into_iter().filter(|entry| keys.insert(entry.key.clone())));
-        Ok(Value::Map(entries.into()))
+        Ok(YamlValue::Map(entries.into()))
     }
 }
 
-fn merge<'a>(source: &Value<'a>, place: Place, into: &mut Vec<Entry<'a>>) -> Parsed<()> {
+fn merge<'a>(
+    source: &YamlValue<'a>,
+    place: LineColumn,
+    into: &mut Vec<YamlEntry<'a>>,
+) -> Parsed<()> {
     match source {
-        Value::Map(entries) => {
+        YamlValue::Map(entries) => {
             into.extend(entries.iter().cloned());
             Ok(())
         }
-        Value::List(items) => items.iter().try_for_each(|item| merge(&item.value, place, into)),
+        YamlValue::List(items) => items.iter().try_for_each(|item| merge(&item.value, place, into)),
         _ => Err(fault(place, "`<<` can merge only mappings", "write it like `<<: *defaults`")),
     }
 }
 
-fn depth_of(value: &Value) -> usize {
+fn depth_of(value: &YamlValue) -> usize {
     let below = match value {
-        Value::List(items) => items.iter().map(|item| depth_of(&item.value)).max(),
-        Value::Map(entries) => entries.iter().map(|entry| depth_of(&entry.node.value)).max(),
-        Value::Empty | Value::Scalar(_) => None,
+        YamlValue::List(items) => items.iter().map(|item| depth_of(&item.value)).max(),
+        YamlValue::Map(entries) => entries.iter().map(|entry| depth_of(&entry.node.value)).max(),
+        YamlValue::Empty | YamlValue::Scalar(_) => None,
     };
     below.map_or(0, |depth| depth + 1)
 }
 
-fn too_deep(place: Place) -> Box<Fault> {
+fn too_deep(place: LineColumn) -> Box<ParseError> {
     let cause = format_args!("nesting is past the limit of {MAX_DEPTH} levels");
     fault(place, cause, "look for brackets that are never closed")
 }
 
-fn place_of(marker: &Marker) -> Place {
-    Place { line: marker.line() as u32, column: marker.col() as u32 + 1 }
+fn place_of(marker: &Marker) -> LineColumn {
+    LineColumn { line: marker.line() as u32, column: marker.col() as u32 + 1 }
 }

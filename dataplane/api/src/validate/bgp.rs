@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Findings, KeyStep, family, repeats};
+use super::{KeyStep, Problems, family, repeats};
 use crate::config::{Announce, Bgp, Mode, Network, Service};
 use crate::key;
 
@@ -14,7 +14,7 @@ const BFD_INTERVALS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(20)..=Duration::from_secs(10);
 
 /// Keys are relative to the network.
-pub fn network(network: &Network, found: &mut Findings) {
+pub fn network(network: &Network, found: &mut Problems) {
     match (network.announce, &network.bgp) {
         (Announce::Bgp, Some(bgp)) => {
             session(bgp, found);
@@ -34,7 +34,7 @@ pub fn network(network: &Network, found: &mut Findings) {
     }
 }
 
-fn session(bgp: &Bgp, found: &mut Findings) {
+fn session(bgp: &Bgp, found: &mut Problems) {
     asn(key!(bgp.local_asn), bgp.local_asn, found);
     if bgp.router_id.is_some_and(|id| id.is_unspecified()) {
         found.add(key!(bgp.router_id), "0.0.0.0 is no router id", "give another, or leave it out");
@@ -51,13 +51,13 @@ fn session(bgp: &Bgp, found: &mut Findings) {
     }
 }
 
-fn asn(key: &[KeyStep], asn: u32, found: &mut Findings) {
+fn asn(key: &[KeyStep], asn: u32, found: &mut Problems) {
     if asn == 0 {
         found.add(key, "0 is not an AS number", "use one such as the private 64512 to 65534");
     }
 }
 
-fn peers(network: &Network, bgp: &Bgp, found: &mut Findings) {
+fn peers(network: &Network, bgp: &Bgp, found: &mut Problems) {
     if bgp.peers.is_empty() {
         found.add(key!(bgp.peers), "there is no peer", "give a router's `address` and `asn`");
     }
@@ -89,7 +89,7 @@ fn peers(network: &Network, bgp: &Bgp, found: &mut Findings) {
 }
 
 /// One kernel holds the sessions of all networks, and tells them apart by their addresses.
-pub fn sources(networks: &[Network], found: &mut Findings) {
+pub fn sources(networks: &[Network], found: &mut Problems) {
     let mut users = HashMap::new();
     for (index, network) in networks.iter().enumerate().filter(|(_, each)| each.bgp.is_some()) {
         for (at, own) in network.addresses.iter().map(|own| own.addr()).enumerate() {
@@ -106,7 +106,7 @@ pub fn sources(networks: &[Network], found: &mut Findings) {
 }
 
 /// Keys are relative to the service.
-pub fn service(service: &Service, network: &Network, found: &mut Findings) {
+pub fn service(service: &Service, network: &Network, found: &mut Problems) {
     if network.announce != Announce::Bgp {
         return;
     }

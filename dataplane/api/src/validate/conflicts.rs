@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Findings, Problem, repeats};
+use super::{Problem, Problems, repeats};
 use crate::config::{Network, PortRange, Service};
 use crate::key;
 
@@ -13,7 +13,7 @@ pub fn conflicts<'a>(
     services: impl Iterator<Item = &'a Service>,
 ) -> Vec<Problem> {
     let services: Vec<&Service> = services.collect();
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     for (index, name) in repeats(services.iter().map(|service| &service.name)) {
         found.add(
             key!(services[index].name),
@@ -32,7 +32,7 @@ pub fn same_front(one: &Service, other: &Service) -> bool {
         == (&other.network, &other.vips, &other.ports, other.mode, &other.association_group)
 }
 
-fn frontends(networks: &[Network], services: &[&Service], found: &mut Findings) {
+fn frontends(networks: &[Network], services: &[&Service], found: &mut Problems) {
     let only_network = if let [only] = networks { Some(&only.name) } else { None };
     let mut users = BTreeMap::<_, Vec<usize>>::new();
     for (index, service) in services.iter().enumerate() {
@@ -70,7 +70,7 @@ fn frontends(networks: &[Network], services: &[&Service], found: &mut Findings) 
     }
 }
 
-fn association_groups(services: &[&Service], found: &mut Findings) {
+fn association_groups(services: &[&Service], found: &mut Problems) {
     let mut founders = HashMap::new();
     for (index, service) in services.iter().enumerate() {
         let Some(group) = &service.association_group else { continue };

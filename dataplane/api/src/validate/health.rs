@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Findings, Problem, family};
+use super::{Problem, Problems, family};
 use crate::config::{HealthCheck, Network, ProbeProtocol, Service, Span};
 use crate::key;
 
@@ -14,7 +14,7 @@ const LEAST_TIMEOUT: Duration = Duration::from_millis(20);
 /// The part of a service's problems that its health check has. Keys are relative to the service.
 pub fn health_check(service: &Service, network: &Network) -> Vec<Problem> {
     let Some(check) = &service.health_check else { return Vec::new() };
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     timing(check, &mut found);
     port(service, check, &mut found);
     if check.protocol == ProbeProtocol::Arp {
@@ -31,7 +31,7 @@ pub fn health_check(service: &Service, network: &Network) -> Vec<Problem> {
     found.0
 }
 
-fn timing(check: &HealthCheck, found: &mut Findings) {
+fn timing(check: &HealthCheck, found: &mut Problems) {
     let interval = Span(check.interval());
     if !INTERVALS.contains(&interval.0) {
         let cause = format_args!("{interval} is out of range");
@@ -55,7 +55,7 @@ fn timing(check: &HealthCheck, found: &mut Findings) {
     }
 }
 
-fn port(service: &Service, check: &HealthCheck, found: &mut Findings) {
+fn port(service: &Service, check: &HealthCheck, found: &mut Problems) {
     let (key, protocol) = (key!(health_check.port), check.protocol);
     match (check.transport(), check.port) {
         (None, Some(_)) => {
@@ -75,7 +75,7 @@ fn port(service: &Service, check: &HealthCheck, found: &mut Findings) {
     }
 }
 
-fn source(service: &Service, network: &Network, found: &mut Findings) {
+fn source(service: &Service, network: &Network, found: &mut Problems) {
     let has_source = |vip| network.addresses.iter().any(|own| family(own.addr()) == family(vip));
     if let Some(&vip) = service.vips.iter().find(|&&vip| !has_source(vip)) {
         found.add(

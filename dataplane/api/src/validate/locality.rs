@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::service::TIMEOUTS;
-use super::{Findings, Problem, repeats};
+use super::{Problem, Problems, repeats};
 use crate::config::{ClientPlace, Locality, Service, Topology, UnknownClient};
 use crate::key;
 
@@ -12,7 +12,7 @@ const MAX_RULES: usize = 8;
 
 /// Checks a network's clients. Keys start with `list`.
 pub fn clients(list: &'static str, clients: &[ClientPlace]) -> Vec<Problem> {
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     for (index, client) in clients.iter().enumerate() {
         found.under(key!({ list }[index]), |found| topology(&client.topology, found));
         let address = client.prefix.addr();
@@ -27,7 +27,7 @@ pub fn clients(list: &'static str, clients: &[ClientPlace]) -> Vec<Problem> {
     found.0
 }
 
-pub(super) fn topology(topology: &Topology, found: &mut Findings) {
+pub(super) fn topology(topology: &Topology, found: &mut Problems) {
     for (label, value) in topology {
         found.name("topology", label);
         // Kubernetes lets a label's value be empty.
@@ -37,7 +37,7 @@ pub(super) fn topology(topology: &Topology, found: &mut Findings) {
     }
 }
 
-pub(super) fn service(service: &Service, found: &mut Findings) {
+pub(super) fn service(service: &Service, found: &mut Problems) {
     if let Some(timeout) = service.affinity {
         if !TIMEOUTS.contains(&timeout.0) {
             found.add("affinity", format_args!("{timeout} is out of range"), "use 1s to 5d");
@@ -59,7 +59,7 @@ pub(super) fn service(service: &Service, found: &mut Findings) {
     }
 }
 
-fn rule(service: &Service, rule: &Locality, found: &mut Findings) {
+fn rule(service: &Service, rule: &Locality, found: &mut Problems) {
     found.name("key", &rule.key);
     let vips: HashSet<_> = service.vips.iter().collect();
     for (index, vip) in rule.vips.iter().enumerate().filter(|(_, vip)| !vips.contains(vip)) {

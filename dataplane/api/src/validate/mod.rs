@@ -37,7 +37,7 @@ pub const MAX_CONNECTIONS: u64 = 1_000_000_000;
 
 /// Checks a whole configuration.
 pub fn config(config: &Config) -> Vec<Problem> {
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     settings(config, &mut found);
     ports(config, &mut found);
     let mut problems = found.0;
@@ -61,7 +61,7 @@ pub fn services(list: &'static str, networks: &[Network], services: &[Service]) 
     services.iter().enumerate().flat_map(check).take(MOST_PROBLEMS + 1).collect()
 }
 
-fn settings(config: &Config, found: &mut Findings) {
+fn settings(config: &Config, found: &mut Problems) {
     if let Some(version) = config.version.filter(|&version| version != 1) {
         found.add(
             "version",
@@ -86,7 +86,7 @@ fn settings(config: &Config, found: &mut Findings) {
     locality::topology(&config.topology, found);
 }
 
-fn ports(config: &Config, found: &mut Findings) {
+fn ports(config: &Config, found: &mut Problems) {
     for (index, port) in config.ports.iter().enumerate() {
         found.name(key!(ports[index].name), &port.name);
         if let Some(mtu) = port.mtu {
@@ -115,9 +115,9 @@ fn ports(config: &Config, found: &mut Findings) {
 
 /// The problems found so far, and the checks that several kinds of entry share.
 #[derive(Default)]
-struct Findings(Vec<Problem>);
+struct Problems(Vec<Problem>);
 
-impl Findings {
+impl Problems {
     fn add(&mut self, key: impl Into<KeyPath>, cause: impl Display, remedy: impl Display) {
         if !self.is_full() {
             self.0.push(Problem::new(key, cause, remedy));

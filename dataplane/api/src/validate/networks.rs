@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use super::{
-    Findings, MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, bgp, family, locality, one_of, repeats,
+    MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, Problems, bgp, family, locality, one_of, repeats,
 };
 use crate::config::Network;
 use crate::key;
 
 /// Checks the networks. Keys start with `networks`.
 pub fn networks(networks: &[Network]) -> Vec<Problem> {
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     if networks.len() > MAX_NETWORKS {
         found.add(
             "networks",
@@ -41,7 +41,7 @@ pub fn networks(networks: &[Network]) -> Vec<Problem> {
 
 /// Checks that each network has a place of its own on the ports with these names.
 pub fn attachments(ports: &[&str], networks: &[Network]) -> Vec<Problem> {
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     let mut places = HashMap::new();
     for (index, network) in networks.iter().enumerate() {
         let name = &network.name;
@@ -70,7 +70,7 @@ pub fn attachments(ports: &[&str], networks: &[Network]) -> Vec<Problem> {
     found.0
 }
 
-fn link(network: &Network, found: &mut Findings) {
+fn link(network: &Network, found: &mut Problems) {
     found.name("name", &network.name);
     found.mac("mac", network.mac);
     if let Some(vlan) = network.vlan.filter(|vlan| !(1..=4094).contains(vlan)) {
@@ -82,7 +82,7 @@ fn link(network: &Network, found: &mut Findings) {
     found.mtu("mtu", network.mtu(), has_ipv6);
 }
 
-fn addresses(network: &Network, found: &mut Findings) {
+fn addresses(network: &Network, found: &mut Problems) {
     let own = network.addresses.iter().map(|own| own.addr()).collect();
     for (key, list) in [("addresses", &own), ("nat_addresses", &network.nat_addresses)] {
         for (index, &address) in list.iter().enumerate() {
@@ -109,7 +109,7 @@ fn addresses(network: &Network, found: &mut Findings) {
     }
 }
 
-fn next_hops(network: &Network, found: &mut Findings) {
+fn next_hops(network: &Network, found: &mut Problems) {
     for (index, route) in network.routes.iter().enumerate() {
         let Some(via) = route.via else { continue };
         let key = key!(routes[index].via);

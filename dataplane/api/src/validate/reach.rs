@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr};
 
-use super::{Findings, Problem};
+use super::{Problem, Problems};
 use crate::config::{Backend, Config, IpNet, Mode, Network, Route, Service};
 use crate::key;
 
 /// These faults are refused where a person can put them right. The socket and the state directory
 /// take them, since one bad endpoint must not hold up all other services.
 pub fn reach(config: &Config) -> Vec<Problem> {
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     let subnets = subnets_of(&config.networks);
     let routes: HashMap<_, _> =
         config.networks.iter().map(|it| (&it.name, routes_of(it))).collect();

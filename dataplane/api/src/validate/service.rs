@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::conflicts::overlaps;
 use super::{
-    Findings, KeyPath, KeyStep, MAX_BACKENDS, Problem, bgp, family, locality, one_of, repeats,
+    KeyPath, KeyStep, MAX_BACKENDS, Problem, Problems, bgp, family, locality, one_of, repeats,
 };
 use crate::config::{Backend, Mode, Network, PortRange, Protocol, Service};
 use crate::key;
@@ -16,7 +16,7 @@ pub(super) const TIMEOUTS: std::ops::RangeInclusive<Duration> =
 
 /// Checks one service. Keys are relative to it.
 pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
-    let mut found = Findings::default();
+    let mut found = Problems::default();
     found.name("name", &service.name);
     vips(service, &mut found);
     ports(service, &mut found);
@@ -35,7 +35,7 @@ pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
     found.0
 }
 
-fn missing_network(service: &Service, networks: &[Network], found: &mut Findings) {
+fn missing_network(service: &Service, networks: &[Network], found: &mut Problems) {
     let cause = match &service.network {
         Some(name) => format!("there is no network `{name}`"),
         None => format!("service `{}` has no network", service.name),
@@ -47,7 +47,7 @@ fn missing_network(service: &Service, networks: &[Network], found: &mut Findings
     found.add("network", cause, remedy);
 }
 
-fn vips(service: &Service, found: &mut Findings) {
+fn vips(service: &Service, found: &mut Problems) {
     if service.vips.is_empty() {
         let cause = format_args!("service `{}` has no VIP", service.name);
         found.add("vips", cause, "give an IPv4 or IPv6 address");
@@ -66,7 +66,7 @@ fn vips(service: &Service, found: &mut Findings) {
     }
 }
 
-fn ports(service: &Service, found: &mut Findings) {
+fn ports(service: &Service, found: &mut Problems) {
     if service.ports.is_empty() {
         let cause = format_args!("service `{}` has no port", service.name);
         found.add("ports", cause, "give one, such as {protocol: tcp, port: 80}");
@@ -94,7 +94,7 @@ fn ports(service: &Service, found: &mut Findings) {
     }
 }
 
-fn needs_nat(key: &[KeyStep], service: &Service, found: &mut Findings) {
+fn needs_nat(key: &[KeyStep], service: &Service, found: &mut Problems) {
     found.add(
         key,
         format_args!(
@@ -105,7 +105,7 @@ fn needs_nat(key: &[KeyStep], service: &Service, found: &mut Findings) {
     );
 }
 
-fn options(service: &Service, found: &mut Findings) {
+fn options(service: &Service, found: &mut Problems) {
     let mode = service.mode;
     if mode.is_nat() && !service.tracking() {
         found.add(
@@ -127,7 +127,7 @@ fn options(service: &Service, found: &mut Findings) {
     }
 }
 
-fn associations(service: &Service, found: &mut Findings) {
+fn associations(service: &Service, found: &mut Problems) {
     let key = match &service.association_group {
         Some(group) => {
             found.name("association_group", group);
@@ -150,7 +150,7 @@ fn associations(service: &Service, found: &mut Findings) {
     }
 }
 
-fn groups(service: &Service, found: &mut Findings) {
+fn groups(service: &Service, found: &mut Problems) {
     if service.groups.len() > MAX_GROUPS {
         let cause = format_args!("there are {} groups", service.groups.len());
         found.add("groups", cause, format_args!("give a service at most {MAX_GROUPS}"));
@@ -164,7 +164,7 @@ fn groups(service: &Service, found: &mut Findings) {
     }
 }
 
-fn membership(service: &Service, backend: &Backend, found: &mut Findings) {
+fn membership(service: &Service, backend: &Backend, found: &mut Problems) {
     if service.groups.len() > MAX_GROUPS {
         return;
     }
@@ -182,7 +182,7 @@ fn membership(service: &Service, backend: &Backend, found: &mut Findings) {
     found.add("group", cause, remedy);
 }
 
-fn backends(service: &Service, found: &mut Findings) {
+fn backends(service: &Service, found: &mut Problems) {
     if service.backends.len() > MAX_BACKENDS {
         found.add(
             "backends",
@@ -225,7 +225,7 @@ fn covered_ports(service: &Service) -> Vec<PortRange> {
     ranges
 }
 
-fn backend(service: &Service, ports: &[PortRange], backend: &Backend, found: &mut Findings) {
+fn backend(service: &Service, ports: &[PortRange], backend: &Backend, found: &mut Problems) {
     if let Some(name) = &backend.name {
         found.name("name", name);
     }
@@ -247,7 +247,7 @@ fn backend(service: &Service, ports: &[PortRange], backend: &Backend, found: &mu
     locality::topology(&backend.topology, found);
 }
 
-fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut Findings) {
+fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut Problems) {
     for (index, &address) in backend.addresses.iter().enumerate() {
         found.address(key!(addresses[index]), address);
     }
@@ -270,7 +270,7 @@ fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut
     }
 }
 
-fn needs_of_network(service: &Service, network: &Network, found: &mut Findings) {
+fn needs_of_network(service: &Service, network: &Network, found: &mut Problems) {
     let (mode, name) = (service.mode, &network.name);
     let own: Vec<IpAddr> = network.addresses.iter().map(|own| own.addr()).collect();
     for vip in one_of_each_family(&service.vips) {

@@ -2,12 +2,12 @@
 
 use sidelane_api::messages::CounterSet::{Forwarding, Ports, Xstats};
 
-use super::grammar::Command;
-use super::{Session, edit, save, testpmd};
+use super::grammar::ShellCommand;
+use super::{Shell, edit, save, testpmd};
 
 macro_rules! commands {
     ($($pattern:literal: $help:literal => $run:expr,)*) => {
-        pub const COMMANDS: &[Command] = &[$(Command { pattern: $pattern, help: $help, run: $run }),*];
+        pub const COMMANDS: &[ShellCommand] = &[$(ShellCommand { pattern: $pattern, help: $help, run: $run }),*];
     };
 }
 
@@ -49,6 +49,6 @@ commands! {
 
     "load FILE": "runs the commands in a file" => |s, a| s.load(a[0].as_ref()),
     "help [WORD]...": "the commands that start with these words" => |_, a| super::help(a),
-    "quit": "ends the shell, and under `run -i` the balancer" => Session::quit,
-    "exit": "the same" => Session::quit,
+    "quit": "ends the shell, and under `run -i` the balancer" => Shell::quit,
+    "exit": "the same" => Shell::quit,
 }

@@ -12,11 +12,9 @@ use sidelane_api::config::{Config, Service};
 use sidelane_api::messages::Applied;
 use sidelane_api::{load, validate};
 
-use super::Session;
+use super::Shell;
 use crate::cli::Failure;
-use crate::cli::output::Format;
-
-type Outcome = Result<(), Failure>;
+use crate::cli::output::OutputFormat;
 
 /// `base` with pairs of a key and a value set in it.
 fn amended<T: DeserializeOwned>(base: impl Serialize, settings: &[String]) -> Result<T, Failure> {
@@ -68,7 +66,7 @@ fn port(text: &str) -> Result<Value, Failure> {
 
 /// Refuses what `check` would and the socket doesn't. Faults that were there before don't count,
 /// or they could not be put right one at a time.
-fn check_reach(before: &Config, after: &Config) -> Outcome {
+fn check_reach(before: &Config, after: &Config) -> Result<(), Failure> {
     let words = |config| {
         validate::reach(config).into_iter().map(|it| format!("{}; {}", it.cause, it.remedy))
     };
@@ -81,7 +79,7 @@ fn check_reach(before: &Config, after: &Config) -> Outcome {
     if new.is_empty() { Ok(()) } else { Err(Failure::Invalid(new.join("\n"))) }
 }
 
-impl Session {
+impl Shell {
     pub(super) fn config(&self) -> Result<Config, Failure> {
         self.remote.wait(self.remote.client.config())
     }
@@ -105,7 +103,7 @@ impl Session {
         }
     }
 
-    fn put(&self, service: &Service) -> Outcome {
+    fn put(&self, service: &Service) -> Result<(), Failure> {
         let before = self.config()?;
         let others = before.services.iter().filter(|other| other.name != service.name);
         let services = [service].into_iter().chain(others).cloned().collect();
@@ -114,14 +112,14 @@ impl Session {
         self.announce(self.remote.wait(self.remote.client.put_service(service))?)
     }
 
-    fn announce(&self, applied: Applied) -> Outcome {
-        Format { json: false }.print(&applied)?;
+    fn announce(&self, applied: Applied) -> Result<(), Failure> {
+        OutputFormat { json: false }.print(&applied)?;
         self.remote.warn_of_agent();
         Ok(())
     }
 }
 
-pub fn add_network(session: &mut Session, words: &[String]) -> Outcome {
+pub fn add_network(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let before = session.config()?;
     let mut after = before.clone();
     // A service that names no network is on the only one, which this ends.
@@ -136,7 +134,7 @@ pub fn add_network(session: &mut Session, words: &[String]) -> Outcome {
     session.announce(session.remote.wait(session.remote.client.replace(networks, services))?)
 }
 
-pub fn add_service(session: &mut Session, words: &[String]) -> Outcome {
+pub fn add_service(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let ports = list(&words[2]).into_iter().map(port).collect::<Result<Vec<_>, _>>()?;
     let base = json!({"name": words[0], "vips": list(&words[1]), "ports": ports});
     let service: Service = amended(base, &words[3..])?;
@@ -147,7 +145,7 @@ pub fn add_service(session: &mut Session, words: &[String]) -> Outcome {
     session.put(&service)
 }
 
-pub fn set_service(session: &mut Session, words: &[String]) -> Outcome {
+pub fn set_service(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let service: Service = amended(session.service(&words[0])?, &words[1..])?;
     if service.name != words[0] {
         return Err(Failure::invalid(
@@ -157,12 +155,12 @@ pub fn set_service(session: &mut Session, words: &[String]) -> Outcome {
     session.put(&service)
 }
 
-pub fn remove_service(session: &mut Session, words: &[String]) -> Outcome {
+pub fn remove_service(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let name = session.service(&words[0])?.name;
     session.announce(session.remote.wait(session.remote.client.delete_service(&name))?)
 }
 
-pub fn add_backend(session: &mut Session, words: &[String]) -> Outcome {
+pub fn add_backend(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let mut service = session.service(&words[0])?;
     let base = match words[2].parse::<sidelane_api::config::Mac>() {
         Ok(mac) => json!({"name": words[1], "mac": mac}),
@@ -172,17 +170,17 @@ pub fn add_backend(session: &mut Session, words: &[String]) -> Outcome {
     session.put(&service)
 }
 
-pub fn set_backend(session: &mut Session, words: &[String]) -> Outcome {
+pub fn set_backend(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let (mut service, position) = session.backend(&words[0], &words[1])?;
     service.backends[position] = amended(&service.backends[position], &words[2..])?;
     session.put(&service)
 }
 
-pub fn set_state(session: &mut Session, words: &[String], state: &str) -> Outcome {
+pub fn set_state(session: &mut Shell, words: &[String], state: &str) -> Result<(), Failure> {
     set_backend(session, &[words, &["state".into(), state.into()]].concat())
 }
 
-pub fn remove_backend(session: &mut Session, words: &[String]) -> Outcome {
+pub fn remove_backend(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let (mut service, position) = session.backend(&words[0], &words[1])?;
     service.backends.remove(position);
     session.put(&service)

@@ -3,14 +3,14 @@
 //! In a pattern, a word in capitals stands for any one word, and one that ends in `...` for the rest
 //! of the line.
 
-use super::Session;
+use super::Shell;
 use crate::cli::Failure;
 
-pub struct Command {
+pub struct ShellCommand {
     pub pattern: &'static str,
     pub help: &'static str,
     /// Takes the words that the pattern leaves open.
-    pub run: fn(&mut Session, &[String]) -> Result<(), Failure>,
+    pub run: fn(&mut Shell, &[String]) -> Result<(), Failure>,
 }
 
 fn is_open(part: &str) -> bool {
@@ -21,7 +21,7 @@ fn is_rest(part: &str) -> bool {
     part.ends_with("...")
 }
 
-impl Command {
+impl ShellCommand {
     /// The part of the pattern that takes the word at this position.
     fn part(&self, position: usize) -> Option<&'static str> {
         let mut parts = self.pattern.split(' ');
@@ -52,9 +52,9 @@ impl Command {
 
 /// The first command that takes the words, and its arguments.
 pub fn parse(
-    commands: &'static [Command],
+    commands: &'static [ShellCommand],
     words: &[String],
-) -> Result<(&'static Command, Vec<String>), String> {
+) -> Result<(&'static ShellCommand, Vec<String>), String> {
     let most = commands.iter().map(|command| command.spelling(words)).max().unwrap_or(0);
     if most == 0 {
         return Err(format!("there is no command `{}`; `help` lists them", words[0]));
@@ -70,15 +70,15 @@ pub fn parse(
 
 /// The commands that start with the words.
 pub fn starting_with<'a>(
-    commands: &'static [Command],
+    commands: &'static [ShellCommand],
     words: &'a [String],
-) -> impl Iterator<Item = &'static Command> + 'a {
+) -> impl Iterator<Item = &'static ShellCommand> + 'a {
     commands.iter().filter(move |command| command.fitting(words) == words.len())
 }
 
 /// What may follow the words: literal words, and the names of open ones with the arguments so far.
 pub fn next<'a>(
-    commands: &'static [Command],
+    commands: &'static [ShellCommand],
     words: &'a [String],
 ) -> impl Iterator<Item = Expected> + 'a {
     starting_with(commands, words).filter_map(|command| {

@@ -16,7 +16,7 @@ use clap::Parser;
 use commands::COMMANDS;
 
 use super::output::{self, Columns};
-use super::remote::{Remote, Socket};
+use super::remote::{Remote, SocketFlag};
 use super::{Cli, Failure};
 
 /// How deep `load` may nest. A file that loads itself ends here.
@@ -29,11 +29,11 @@ pub struct Args {
     /// A script to run instead of standard input
     file: Option<PathBuf>,
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketFlag,
 }
 
 pub fn main(Args { file, socket }: Args) -> Result<(), Failure> {
-    let mut session = Session::new(socket)?;
+    let mut session = Shell::new(socket)?;
     session.remote.wait(session.remote.client.status())?;
     match file.filter(|file| file != Path::new("-")) {
         Some(file) => session.load(&file),
@@ -43,8 +43,8 @@ pub fn main(Args { file, socket }: Args) -> Result<(), Failure> {
 }
 
 /// The prompt of `run -i`. A mistake never ends it, since that would end the balancer.
-pub fn attend(socket: Socket) -> Result<(), Failure> {
-    let mut session = Session::new(socket)?;
+pub fn attend(socket: SocketFlag) -> Result<(), Failure> {
+    let mut session = Shell::new(socket)?;
     if io::stdin().is_terminal() {
         return prompt::converse(&mut session);
     }
@@ -55,7 +55,7 @@ pub fn attend(socket: Socket) -> Result<(), Failure> {
     Ok(())
 }
 
-pub struct Session {
+pub struct Shell {
     remote: Remote,
     /// By port: the counters at its last `show port stats`.
     samples: HashMap<String, testpmd::Sample>,
@@ -63,8 +63,8 @@ pub struct Session {
     has_quit: bool,
 }
 
-impl Session {
-    fn new(socket: Socket) -> Result<Self, Failure> {
+impl Shell {
+    fn new(socket: SocketFlag) -> Result<Self, Failure> {
         Ok(Self {
             remote: Remote::new(socket)?,
             samples: HashMap::new(),

@@ -9,7 +9,7 @@ use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{CompletionType, Config, Context, Editor};
 
-use super::Session;
+use super::Shell;
 use super::commands::COMMANDS;
 use super::grammar::{self, Expected};
 use crate::cli::output::harmless;
@@ -21,7 +21,7 @@ const HISTORY: &str = ".sidelane_history";
 /// Tab must not hang the prompt on a balancer that doesn't answer.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub fn converse(session: &mut Session) -> Result<(), Failure> {
+pub fn converse(session: &mut Shell) -> Result<(), Failure> {
     // Without bracketed paste, pasted lines run one by one.
     let config = Config::builder().completion_type(CompletionType::List).bracketed_paste(false);
     let mut editor = Editor::<_, FileHistory>::with_config(config.auto_add_history(true).build())?;

@@ -7,15 +7,15 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 
 use sidelane_api::config::Config;
-use sidelane_api::load::Source;
+use sidelane_api::load::ConfigSource;
 use sidelane_api::{difference, validate};
 
-use super::Session;
+use super::Shell;
 use crate::cli::Failure;
-use crate::cli::output::Format;
+use crate::cli::output::OutputFormat;
 use crate::runtime::revisions;
 
-pub fn save(session: &mut Session, words: &[String]) -> Result<(), Failure> {
+pub fn save(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let (config, name) = (session.config()?, &words[0]);
     let cannot = |error| anyhow::anyhow!("cannot write {name}: {error}; choose another path");
     let path =
@@ -38,13 +38,13 @@ pub fn save(session: &mut Session, words: &[String]) -> Result<(), Failure> {
 
 fn as_json(config: &Config) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
-    Format { json: true }.write(config, &mut text)?;
+    OutputFormat { json: true }.write(config, &mut text)?;
     Ok(text)
 }
 
 /// The file's new content, and the configuration that is in it.
-fn edited(session: &Session, path: &Path, in_force: Config) -> Result<(Vec<u8>, Config), Failure> {
-    let source = Source::file(path).map_err(refusal)?;
+fn edited(session: &Shell, path: &Path, in_force: Config) -> Result<(Vec<u8>, Config), Failure> {
+    let source = ConfigSource::file(path).map_err(refusal)?;
     let written = source.config().map_err(refusal)?;
     // What is fixed at start may come from flags, or be meant for the next start.
     let wanted =

@@ -5,11 +5,9 @@ use std::time::Instant;
 
 use sidelane_api::messages::{CounterRow, CounterSet, PortRow};
 
-use super::Session;
+use super::Shell;
 use crate::cli::Failure;
 use crate::cli::output::{self, Columns, harmless};
-
-type Outcome = Result<(), Failure>;
 
 pub struct Sample {
     at: Instant,
@@ -17,7 +15,7 @@ pub struct Sample {
     counters: [u64; 4],
 }
 
-impl Session {
+impl Shell {
     /// The ports that a word names, with their numbers.
     fn ports(&self, word: &str) -> Result<Vec<(usize, PortRow)>, Failure> {
         let mut ports: Vec<_> =
@@ -33,14 +31,14 @@ impl Session {
         }
     }
 
-    fn counters(&self, set: CounterSet) -> Result<Counters, Failure> {
-        self.remote.wait(self.remote.client.counters(set)).map(Counters)
+    fn counters(&self, set: CounterSet) -> Result<CounterRows, Failure> {
+        self.remote.wait(self.remote.client.counters(set)).map(CounterRows)
     }
 }
 
-struct Counters(Vec<CounterRow>);
+struct CounterRows(Vec<CounterRow>);
 
-impl Counters {
+impl CounterRows {
     fn of<'a>(&'a self, port: Option<&'a PortRow>) -> impl Iterator<Item = &'a CounterRow> {
         self.0.iter().filter(move |row| row.port.as_ref() == port.map(|port| &port.name))
     }
@@ -62,7 +60,7 @@ fn fields(out: &mut dyn Write, fields: &[(&str, u64)]) -> io::Result<()> {
     writeln!(out, "  {}", fields.iter().map(field).collect::<String>().trim_end())
 }
 
-pub fn port_stats(session: &mut Session, words: &[String]) -> Outcome {
+pub fn port_stats(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let (ports, at) = (session.ports(&words[0])?, Instant::now());
     let cleared = session.counters(CounterSet::Ports)?;
     Ok(output::print(|out| {
@@ -95,7 +93,7 @@ pub fn port_stats(session: &mut Session, words: &[String]) -> Outcome {
     })?)
 }
 
-pub fn port_xstats(session: &mut Session, words: &[String]) -> Outcome {
+pub fn port_xstats(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let (ports, counters) = (session.ports(&words[0])?, session.counters(CounterSet::Xstats)?);
     Ok(output::print(|out| {
         for (number, port) in &ports {
@@ -112,7 +110,7 @@ fn link(port: &PortRow) -> &'static str {
     if port.link_up { "up" } else { "down" }
 }
 
-pub fn port_info(session: &mut Session, words: &[String]) -> Outcome {
+pub fn port_info(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let ports = session.ports(&words[0])?;
     Ok(output::print(|out| {
         for (number, port) in &ports {
@@ -136,7 +134,7 @@ pub fn port_info(session: &mut Session, words: &[String]) -> Outcome {
     })?)
 }
 
-pub fn port_summary(session: &mut Session, words: &[String]) -> Outcome {
+pub fn port_summary(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
     let mut rows =
         vec![["Port", "MAC Address", "Name", "Driver", "Status"].map(String::from).into()];
     for (number, port) in session.ports(&words[0])? {
@@ -146,7 +144,7 @@ pub fn port_summary(session: &mut Session, words: &[String]) -> Outcome {
     Ok(output::print(|out| Columns::default().write(&rows, out))?)
 }
 
-pub fn clear(session: &mut Session, set: CounterSet, word: &str) -> Outcome {
+pub fn clear(session: &mut Shell, set: CounterSet, word: &str) -> Result<(), Failure> {
     let (ports, remote) = (session.ports(word)?, &session.remote);
     let only = ports.first().filter(|_| word != "all").map(|(_, port)| port.name.as_str());
     remote.wait(remote.client.clear_counters(set, only))?;
@@ -160,7 +158,7 @@ pub fn clear(session: &mut Session, set: CounterSet, word: &str) -> Outcome {
     })?)
 }
 
-pub fn forwarding_stats(session: &Session) -> Outcome {
+pub fn forwarding_stats(session: &Shell) -> Result<(), Failure> {
     let (ports, counters) = (session.ports("all")?, session.counters(CounterSet::Forwarding)?);
     let block = |out: &mut dyn Write, ports: &[(usize, PortRow)]| {
         let sum = |name| ports.iter().map(|(_, port)| counters.get(Some(port), name)).sum::<u64>();
@@ -190,7 +188,7 @@ pub fn forwarding_stats(session: &Session) -> Outcome {
     })?)
 }
 
-pub fn forwarding_config(session: &Session) -> Outcome {
+pub fn forwarding_config(session: &Shell) -> Result<(), Failure> {
     let (ports, status) =
         (session.ports("all")?, session.remote.wait(session.remote.client.status())?);
     let polled = |queue| ports.iter().filter(move |(_, port)| queue < usize::from(port.queues));
@@ -213,11 +211,11 @@ pub fn forwarding_config(session: &Session) -> Outcome {
     })?)
 }
 
-fn say(text: &str) -> Outcome {
+fn say(text: &str) -> Result<(), Failure> {
     Ok(output::print(|out| writeln!(out, "{text}"))?)
 }
 
-pub fn start(session: &Session) -> Outcome {
+pub fn start(session: &Shell) -> Result<(), Failure> {
     let remote = &session.remote;
     if !remote.wait(remote.client.set_forwarding(true))?.changed {
         return say("Packet forwarding already started");
@@ -225,7 +223,7 @@ pub fn start(session: &Session) -> Outcome {
     forwarding_config(session)
 }
 
-pub fn stop(session: &Session) -> Outcome {
+pub fn stop(session: &Shell) -> Result<(), Failure> {
     let remote = &session.remote;
     if !remote.wait(remote.client.set_forwarding(false))?.changed {
         return say("Packet forwarding not started");

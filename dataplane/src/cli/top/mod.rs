@@ -16,7 +16,7 @@ use sidelane_api::client::{Client, Error};
 use sidelane_api::messages::{BackendRow, DropRow, PeerRow, PortRow, ServiceRow, Status, TableRow};
 
 use super::Failure;
-use super::remote::{Remote, Socket};
+use super::remote::{Remote, SocketFlag};
 use crate::host::signals::StopSignals;
 
 /// The first rates come after this long, whatever the interval.
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(short = 'd', long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
     interval: Duration,
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketFlag,
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
@@ -38,7 +38,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give seconds, from 0.1 to 3600")
 }
 
-struct Reading {
+struct StatusSample {
     at: Instant,
     status: Status,
     ports: Vec<PortRow>,
@@ -49,7 +49,7 @@ struct Reading {
     peers: Vec<PeerRow>,
 }
 
-impl Reading {
+impl StatusSample {
     async fn take(client: &Client) -> Result<Self, Error> {
         let status = client.status().await?;
         Ok(Self {
@@ -66,7 +66,7 @@ impl Reading {
 }
 
 enum News {
-    Reading(Box<Result<Reading, Error>>),
+    Reading(Box<Result<StatusSample, Error>>),
     Terminal(Event),
     End,
 }
@@ -76,7 +76,7 @@ pub fn main(Args { interval, socket }: Args) -> Result<(), Failure> {
         return Err(Failure::invalid("top needs a terminal; in scripts use `sidelane show`"));
     }
     let remote = Remote::new(socket)?;
-    let first = remote.wait(Reading::take(&remote.client))?;
+    let first = remote.wait(StatusSample::take(&remote.client))?;
     let (sender, news) = mpsc::channel();
     let keys = sender.clone();
     // Readings have a thread of their own, so that keys work while the balancer is slow.
@@ -103,7 +103,7 @@ pub fn main(Args { interval, socket }: Args) -> Result<(), Failure> {
 async fn read(client: &Client, interval: Duration, sender: &mpsc::Sender<News>) {
     tokio::time::sleep(FIRST_INTERVAL.min(interval)).await;
     loop {
-        let reading = tokio::time::timeout(PATIENCE, Reading::take(client)).await;
+        let reading = tokio::time::timeout(PATIENCE, StatusSample::take(client)).await;
         let reading = reading.unwrap_or(Err(Error::Broken("it does not answer".into())));
         if sender.send(News::Reading(Box::new(reading))).is_err() {
             return;
@@ -120,7 +120,11 @@ async fn signalled() {
     }
 }
 
-fn show(terminal: &mut DefaultTerminal, first: Reading, news: &Receiver<News>) -> io::Result<()> {
+fn show(
+    terminal: &mut DefaultTerminal,
+    first: StatusSample,
+    news: &Receiver<News>,
+) -> io::Result<()> {
     let mut rates = Rates::default();
     let mut screen = Screen::new(sections::compose(&first, &mut rates));
     loop {

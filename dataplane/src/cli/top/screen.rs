@@ -8,7 +8,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{LineGauge, Sparkline};
 use sidelane_api::client::Error;
 
-use super::sections::{Mood, Page, Picture, Section};
+use super::sections::{Page, Picture, Section, Severity};
 use crate::cli::output::harmless;
 
 const KEYS: &str = "q quit  1-7 or Tab one section  0 all  Up Down PgUp PgDn scroll  p pause";
@@ -129,10 +129,10 @@ fn draw_section(
         frame.render_widget(Line::from(range).right_aligned(), rest);
     }
     for (row, line) in section.rows.iter().skip(first).take(room).zip(lines) {
-        let (text, color) = match row.mood {
-            Mood::Calm => (Color::Reset, Color::Green),
-            Mood::Wary => (Color::Yellow, Color::Yellow),
-            Mood::Alarmed => (Color::Red, Color::Red),
+        let (text, color) = match row.severity {
+            Severity::Calm => (Color::Reset, Color::Green),
+            Severity::Wary => (Color::Yellow, Color::Yellow),
+            Severity::Alarmed => (Color::Red, Color::Red),
         };
         let (state, figures) =
             (harmless(&row.state).fg(text), row.figures.each_ref().map(|it| &**it));

@@ -3,18 +3,18 @@
 use sidelane_api::config::BackendState;
 use sidelane_api::messages::{BackendRow, Health, TableRow};
 
-use super::Reading;
+use super::StatusSample;
 use super::rates::{History, Rates};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mood {
+pub enum Severity {
     #[default]
     Calm,
     Wary,
     Alarmed,
 }
 
-impl Mood {
+impl Severity {
     fn when(self, condition: bool) -> Self {
         if condition { self } else { Self::Calm }
     }
@@ -30,10 +30,10 @@ pub enum Picture {
     Text(String),
 }
 
-pub struct Row {
+pub struct SectionRow {
     pub name: String,
     pub state: String,
-    pub mood: Mood,
+    pub severity: Severity,
     pub figures: [String; 3],
     pub picture: Picture,
 }
@@ -41,7 +41,7 @@ pub struct Row {
 pub struct Section {
     /// Of the name, the state, and the figures. The picture is of the last figure.
     pub headings: [&'static str; 5],
-    pub rows: Vec<Row>,
+    pub rows: Vec<SectionRow>,
 }
 
 pub struct Page {
@@ -50,7 +50,7 @@ pub struct Page {
     pub sections: Vec<Section>,
 }
 
-pub fn compose(reading: &Reading, rates: &mut Rates) -> Page {
+pub fn compose(reading: &StatusSample, rates: &mut Rates) -> Page {
     let (status, totals) = (&reading.status, &reading.status.totals);
     rates.begin(&status.instance, reading.at);
     let mut rate = |name: &str, counter: u64| short(rates.note(name.into(), counter as f64).now());
@@ -78,97 +78,109 @@ fn traffic(rates: &mut Rates, key: String, packets: u64, bytes: u64) -> (History
 }
 
 /// What needs attention comes first, then what is busiest.
-fn ranked(mut rows: Vec<Row>) -> Vec<Row> {
-    let recent = |row: &Row| match &row.picture {
+fn ranked(mut rows: Vec<SectionRow>) -> Vec<SectionRow> {
+    let recent = |row: &SectionRow| match &row.picture {
         Picture::Sparkline(history) => history.0.iter().rev().take(5).sum(),
         _ => 0.0,
     };
-    rows.sort_by(|a, b| b.mood.cmp(&a.mood).then(f32::total_cmp(&recent(b), &recent(a))));
+    rows.sort_by(|a, b| b.severity.cmp(&a.severity).then(f32::total_cmp(&recent(b), &recent(a))));
     rows
 }
 
-fn ports(reading: &Reading, rates: &mut Rates) -> Section {
+fn ports(reading: &StatusSample, rates: &mut Rates) -> Section {
     let rows = reading.ports.iter().map(|port| {
         let name = &port.name;
         let (received, bits) = traffic(rates, format!("rx {name}"), port.rx_packets, port.rx_bytes);
         let sent = rates.note(format!("tx {name}"), port.tx_packets as f64).now();
         let lost = (port.rx_dropped + port.tx_errors) as f64;
-        let (state, mood) = match rates.note(format!("lost {name}"), lost).now() {
-            _ if !port.link_up => ("down".into(), Mood::Alarmed),
-            0.0 => ("up".into(), Mood::Calm),
-            lost => (format!("{} lost/s", short(lost)), Mood::Wary),
+        let (state, severity) = match rates.note(format!("lost {name}"), lost).now() {
+            _ if !port.link_up => ("down".into(), Severity::Alarmed),
+            0.0 => ("up".into(), Severity::Calm),
+            lost => (format!("{} lost/s", short(lost)), Severity::Wary),
         };
         let figures = [short(sent), bits, short(received.now())];
-        Row { name: name.clone(), state, mood, figures, picture: Picture::Sparkline(received) }
+        SectionRow {
+            name: name.clone(),
+            state,
+            severity,
+            figures,
+            picture: Picture::Sparkline(received),
+        }
     });
     Section { headings: ["PORT", "LINK", "TX/S", "BIT/S", "RX/S"], rows: rows.collect() }
 }
 
-fn workers(reading: &Reading, rates: &mut Rates) -> Section {
+fn workers(reading: &StatusSample, rates: &mut Rates) -> Section {
     let rows = reading.status.workers.iter().map(|worker| {
         let name = format!("core {}", worker.core);
         let packets = rates.note(format!("worker {name}"), worker.packets as f64).now();
         let load = rates.note(format!("load {name}"), worker.busy_seconds);
         let each = if packets > 0.0 { short(1e9 * load.now() / packets) } else { "-".into() };
-        let mood = Mood::Wary.when(load.now() > 0.9);
+        let severity = Severity::Wary.when(load.now() > 0.9);
         // A turn counts when it ends, which for a starved worker may be readings after it began.
         let figures = [each, short(packets), percent(load.now().min(1.0))];
-        Row { name, state: String::new(), mood, figures, picture: Picture::Load(load) }
+        SectionRow { name, state: String::new(), severity, figures, picture: Picture::Load(load) }
     });
     Section { headings: ["WORKER", "", "NS/PKT", "PKT/S", "LOAD"], rows: rows.collect() }
 }
 
-fn services(reading: &Reading, rates: &mut Rates) -> Section {
+fn services(reading: &StatusSample, rates: &mut Rates) -> Section {
     let rows = reading.services.iter().map(|service| {
         let name = service.name.clone();
         let (packets, bits) =
             traffic(rates, format!("service {name}"), service.packets, service.bytes);
-        let (state, mood) = match service.ready {
-            _ if service.fails_open => ("fails open".into(), Mood::Alarmed),
-            0 => (service.mode.to_string(), Mood::Alarmed),
-            ready => (service.mode.to_string(), Mood::Wary.when(ready < service.backends)),
+        let (state, severity) = match service.ready {
+            _ if service.fails_open => ("fails open".into(), Severity::Alarmed),
+            0 => (service.mode.to_string(), Severity::Alarmed),
+            ready => (service.mode.to_string(), Severity::Wary.when(ready < service.backends)),
         };
         let figures =
             [format!("{}/{}", service.ready, service.backends), bits, short(packets.now())];
-        Row { name, state, mood, figures, picture: Picture::Sparkline(packets) }
+        SectionRow { name, state, severity, figures, picture: Picture::Sparkline(packets) }
     });
     let rows = ranked(rows.collect());
     Section { headings: ["SERVICE", "MODE", "READY", "BIT/S", "PKT/S"], rows }
 }
 
-fn condition(backend: &BackendRow) -> (&'static str, Mood) {
+fn condition(backend: &BackendRow) -> (&'static str, Severity) {
     match backend.health.as_ref().map(|health| health.state) {
-        Some(Health::Failing) => ("failing", Mood::Alarmed),
-        _ if backend.mac.is_none() => ("unresolved", Mood::Alarmed),
-        _ if backend.state == BackendState::Draining => ("draining", Mood::Wary),
-        Some(Health::Passing) => ("passing", Mood::Calm),
-        _ => ("ready", Mood::Calm),
+        Some(Health::Failing) => ("failing", Severity::Alarmed),
+        _ if backend.mac.is_none() => ("unresolved", Severity::Alarmed),
+        _ if backend.state == BackendState::Draining => ("draining", Severity::Wary),
+        Some(Health::Passing) => ("passing", Severity::Calm),
+        _ => ("ready", Severity::Calm),
     }
 }
 
-fn backends(reading: &Reading, rates: &mut Rates) -> Section {
+fn backends(reading: &StatusSample, rates: &mut Rates) -> Section {
     let rows = reading.backends.iter().map(|backend| {
         let key = format!("backend {}\n{}", backend.service, backend.name);
         let (packets, bits) = traffic(rates, key, backend.packets, backend.bytes);
-        let (name, (state, mood)) =
+        let (name, (state, severity)) =
             (format!("{}/{}", backend.service, backend.name), condition(backend));
         let figures = [percent(backend.share), bits, short(packets.now())];
-        Row { name, state: state.into(), mood, figures, picture: Picture::Sparkline(packets) }
+        SectionRow {
+            name,
+            state: state.into(),
+            severity,
+            figures,
+            picture: Picture::Sparkline(packets),
+        }
     });
     let rows = ranked(rows.collect());
     Section { headings: ["BACKEND", "HEALTH", "SHARE", "BIT/S", "PKT/S"], rows }
 }
 
-fn drops(reading: &Reading, rates: &mut Rates) -> Section {
+fn drops(reading: &StatusSample, rates: &mut Rates) -> Section {
     let rows = reading.drops.iter().map(|drop| {
         let state = drop.network.clone().unwrap_or("-".into());
         let packets = rates.note(format!("drop {} {state}", drop.reason), drop.packets as f64);
-        let mood = Mood::Wary.when(packets.now() > 0.0);
+        let severity = Severity::Wary.when(packets.now() > 0.0);
         let figures = [String::new(), short(drop.packets as f64), short(packets.now())];
-        Row {
+        SectionRow {
             name: drop.reason.clone(),
             state,
-            mood,
+            severity,
             figures,
             picture: Picture::Sparkline(packets),
         }
@@ -180,30 +192,33 @@ fn used(table: &TableRow) -> String {
     format!("{}{}", if table.is_estimate { "~" } else { "" }, short(table.entries as f64))
 }
 
-fn tables(reading: &Reading, _: &mut Rates) -> Section {
+fn tables(reading: &StatusSample, _: &mut Rates) -> Section {
     let mut tables: Vec<_> = reading.tables.iter().collect();
     tables.sort_by(|a, b| b.fill().total_cmp(&a.fill()));
-    let rows = tables.into_iter().map(|table| Row {
+    let rows = tables.into_iter().map(|table| SectionRow {
         name: table.name.clone(),
         state: String::new(),
-        mood: Mood::Wary.when(table.fill() > 0.8).max(Mood::Alarmed.when(table.fill() > 1.0)),
+        severity: Severity::Wary
+            .when(table.fill() > 0.8)
+            .max(Severity::Alarmed.when(table.fill() > 1.0)),
         figures: [short(table.capacity as f64), used(table), percent(table.fill())],
         picture: Picture::Bar(table.fill()),
     });
     Section { headings: ["TABLE", "", "ROOM", "USED", "FILL"], rows: rows.collect() }
 }
 
-fn peers(reading: &Reading, rates: &mut Rates) -> Section {
+fn peers(reading: &StatusSample, rates: &mut Rates) -> Section {
     let rows = reading.peers.iter().filter(|peer| peer.state != "self").map(|peer| {
         let name = peer.address.clone();
         let sent = rates.note(format!("to {name}"), peer.sent as f64);
         let received = rates.note(format!("from {name}"), peer.received as f64);
         let lag = peer.lag_seconds.map_or("-".into(), |seconds| short(seconds * 1e3));
-        let mood =
-            Mood::Wary.when(peer.state != "synced").max(Mood::Alarmed.when(peer.state == "down"));
+        let severity = Severity::Wary
+            .when(peer.state != "synced")
+            .max(Severity::Alarmed.when(peer.state == "down"));
         let figures = [lag, short(sent.now()), short(received.now())];
         let picture = peer.error.clone().map_or(Picture::Sparkline(received), Picture::Text);
-        Row { name, state: peer.state.clone(), mood, figures, picture }
+        SectionRow { name, state: peer.state.clone(), severity, figures, picture }
     });
     let rows = ranked(rows.collect());
     Section { headings: ["PEER", "SYNC", "LAG-MS", "OUT/S", "IN/S"], rows }

@@ -7,7 +7,7 @@ mod spelling;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use outline::{Entry, Part, Shape};
+use outline::{OutlineEntry, OutlinePart, OutlineShape};
 use serde_json::{Map, Value};
 
 use crate::difference::identity;
@@ -44,19 +44,19 @@ type Addition<'a> = (Option<&'a str>, &'a Value);
 
 impl Editor<'_> {
     /// Returns false if the part can't be made to fit, and so must be written anew.
-    fn value(&mut self, key: &str, part: &Part, old: &Value, new: &Value) -> bool {
+    fn value(&mut self, key: &str, part: &OutlinePart, old: &Value, new: &Value) -> bool {
         match (&part.shape, old, new) {
             _ if old == new => {}
-            (Shape::Map(entries), Value::Object(old), Value::Object(new)) => {
+            (OutlineShape::Map(entries), Value::Object(old), Value::Object(new)) => {
                 self.map(part, entries, old, new);
             }
-            (Shape::List(items), Value::Array(old), Value::Array(new))
+            (OutlineShape::List(items), Value::Array(old), Value::Array(new))
                 if items.len() == old.len() =>
             {
                 self.list(key, part, items, old, new);
             }
             // One value stands for a list.
-            (Shape::Map(_), Value::Array(old), Value::Array(new)) if new.len() == 1 => {
+            (OutlineShape::Map(_), Value::Array(old), Value::Array(new)) if new.len() == 1 => {
                 return old.first().is_some_and(|old| self.value("", part, old, &new[0]));
             }
             _ if part.is_block => return false,
@@ -70,8 +70,8 @@ impl Editor<'_> {
 
     fn map(
         &mut self,
-        part: &Part,
-        entries: &[Entry],
+        part: &OutlinePart,
+        entries: &[OutlineEntry],
         old: &Map<String, Value>,
         new: &Map<String, Value>,
     ) {
@@ -98,7 +98,14 @@ impl Editor<'_> {
         self.members(part, &spans, &kept, &additions);
     }
 
-    fn list(&mut self, key: &str, part: &Part, items: &[Part], old: &[Value], new: &[Value]) {
+    fn list(
+        &mut self,
+        key: &str,
+        part: &OutlinePart,
+        items: &[OutlinePart],
+        old: &[Value],
+        new: &[Value],
+    ) {
         let successors = successors(key, old, new);
         let (mut kept, mut is_added) = (Vec::new(), vec![true; new.len()]);
         for ((item, old), successor) in items.iter().zip(old).zip(successors) {
@@ -115,14 +122,14 @@ impl Editor<'_> {
     /// Removes the members that are not kept, and adds others after the last.
     fn members(
         &mut self,
-        part: &Part,
+        part: &OutlinePart,
         spans: &[Range<usize>],
         kept: &[bool],
         additions: &[Addition],
     ) {
         let removed = (0..spans.len()).filter(|&position| !kept[position]);
         if part.is_block {
-            let is_list = matches!(part.shape, Shape::List(_));
+            let is_list = matches!(part.shape, OutlineShape::List(_));
             removed.for_each(|position| self.comment_out(spans[position].clone(), is_list));
             let before = &self.text[self.line_start(spans[0].start)..spans[0].start];
             let indent = if is_list { indentation(before) } else { before.chars().count() };

@@ -4,33 +4,34 @@ use std::ops::Range;
 
 use granit_parser::{Event, Options, Parser, Span, StrInput, StructureStyle};
 
-pub struct Part {
+pub struct OutlinePart {
     /// In bytes.
     pub span: Range<usize>,
-    pub shape: Shape,
+    pub shape: OutlineShape,
     /// Whether it is laid out by lines and indentation, without brackets.
     pub is_block: bool,
 }
 
-pub enum Shape {
+pub enum OutlineShape {
     /// A scalar or an alias.
     Leaf,
-    List(Vec<Part>),
-    Map(Vec<Entry>),
+    List(Vec<OutlinePart>),
+    Map(Vec<OutlineEntry>),
 }
 
-pub struct Entry {
+pub struct OutlineEntry {
     pub key: String,
     /// From the key's start to the value's end.
     pub span: Range<usize>,
-    pub value: Part,
+    pub value: OutlinePart,
 }
 
 /// The text must have been loaded already, which bounds its depth.
-pub fn parse(text: &str) -> Option<Part> {
+pub fn parse(text: &str) -> Option<OutlinePart> {
     let mut options = Options::default();
     options.set_emit_comments(false);
-    let mut reader = Reader { text, parser: Parser::new_from_str_with_options(text, options) };
+    let mut reader =
+        OutlineReader { text, parser: Parser::new_from_str_with_options(text, options) };
     loop {
         let (event, span) = reader.next()?;
         if matches!(event, Event::MappingStart { .. }) {
@@ -39,24 +40,28 @@ pub fn parse(text: &str) -> Option<Part> {
     }
 }
 
-struct Reader<'a> {
+struct OutlineReader<'a> {
     text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> OutlineReader<'a> {
     fn next(&mut self) -> Option<(Event<'a>, Span)> {
         self.parser.next_event()?.ok()
     }
 
-    fn part(&mut self, event: &Event, span: Span) -> Option<Part> {
+    fn part(&mut self, event: &Event, span: Span) -> Option<OutlinePart> {
         let Range { start, end } = span.byte_range()?;
         let (is_map, style) = match event {
             Event::SequenceStart { style, .. } => (false, style),
             Event::MappingStart { style, .. } => (true, style),
             _ => {
                 let end = start + self.text[start..end].trim_end().len();
-                return Some(Part { span: start..end, shape: Shape::Leaf, is_block: false });
+                return Some(OutlinePart {
+                    span: start..end,
+                    shape: OutlineShape::Leaf,
+                    is_block: false,
+                });
             }
         };
         let is_block = matches!(style, StructureStyle::Block);
@@ -65,8 +70,9 @@ impl<'a> Reader<'a> {
             let (event, span) = self.next()?;
             if matches!(event, Event::SequenceEnd { .. } | Event::MappingEnd { .. }) {
                 let end = if is_block { end } else { span.byte_range()?.start + 1 };
-                let shape = if is_map { Shape::Map(entries) } else { Shape::List(items) };
-                return Some(Part { span: start..end, shape, is_block });
+                let shape =
+                    if is_map { OutlineShape::Map(entries) } else { OutlineShape::List(items) };
+                return Some(OutlinePart { span: start..end, shape, is_block });
             }
             let part = self.part(&event, span)?;
             if is_map {
@@ -80,7 +86,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn entry(&mut self, key: &str, place: Range<usize>) -> Option<Entry> {
+    fn entry(&mut self, key: &str, place: Range<usize>) -> Option<OutlineEntry> {
         let (event, span) = self.next()?;
         let mut value = self.part(&event, span)?;
         let after_colon = place.end + self.text[place.end..].find(':')? + 1;
@@ -88,6 +94,6 @@ impl<'a> Reader<'a> {
         if value.span.is_empty() || value.span.end <= after_colon {
             value.span = after_colon..after_colon;
         }
-        Some(Entry { key: key.into(), span: place.start..value.span.end, value })
+        Some(OutlineEntry { key: key.into(), span: place.start..value.span.end, value })
     }
 }

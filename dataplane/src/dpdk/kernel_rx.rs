@@ -16,11 +16,11 @@ use sidelane_engine::Packet;
 use sidelane_engine::offload::{Partial, Pieces};
 
 use super::log::{checked, errno_if};
-use super::{Counters, Ethdev, Mbuf, Mempool};
-use crate::host::packet_socket::{Arrival, Batch, PacketSocket, Wish};
+use super::{Ethdev, Mbuf, Mempool, PortCounters};
+use crate::host::packet_socket::{PacketSocket, RxBatch, RxFrame, SocketSetup};
 
 #[derive(Clone, Copy)]
-pub struct IntakeSetup {
+pub struct KernelRxSetup {
     /// The interface's index.
     pub interface: i32,
     pub mtu: u16,
@@ -33,7 +33,7 @@ pub struct IntakeSetup {
 }
 
 /// What a queue's worker and the port's thread share.
-struct Tap {
+struct KernelRxQueue {
     sockets: Vec<PacketSocket>,
     packets: AtomicU64,
     bytes: AtomicU64,
@@ -42,47 +42,49 @@ struct Tap {
 }
 
 /// The port's side of its receive queues.
-pub struct Intake {
-    taps: Vec<Arc<CachePadded<Tap>>>,
+pub struct KernelRx {
+    queues: Vec<Arc<CachePadded<KernelRxQueue>>>,
     missed: AtomicU64,
 }
 
-impl Intake {
+impl KernelRx {
     /// Has the device's queues receive through it for as long as the process lasts.
-    pub fn attach(ethdev: &Ethdev, setup: IntakeSetup) -> Result<Self> {
-        let IntakeSetup { interface, buffer_bytes, bypasses_qdisc: outgoing, .. } = setup;
-        let wish = Wish { interface, queues: ethdev.queues, buffer_bytes, outgoing };
-        let queues = PacketSocket::open(wish).context("cannot receive from the interface")?;
-        let mut taps = Vec::new();
-        for (queue, sockets) in (0..).zip(queues) {
+    pub fn attach(ethdev: &Ethdev, setup: KernelRxSetup) -> Result<Self> {
+        let KernelRxSetup { interface, buffer_bytes, bypasses_qdisc: outgoing, .. } = setup;
+        let socket_setup = SocketSetup { interface, queues: ethdev.queues, buffer_bytes, outgoing };
+        let all_sockets =
+            PacketSocket::open(socket_setup).context("cannot receive from the interface")?;
+        let mut queues = Vec::new();
+        for (queue, sockets) in (0..).zip(all_sockets) {
             let [packets, bytes, errors, no_buffers] = Default::default();
-            let tap = Tap { sockets, packets, bytes, errors, no_buffers };
-            let tap = Arc::new(CachePadded::new(tap));
-            taps.push(tap.clone());
-            let (pool, batch) = (ethdev.wiring.pool, Batch::new());
-            let reader = Box::new(Reader { tap, setup, pool, batch, turn: 0, current: None });
+            let shared = KernelRxQueue { sockets, packets, bytes, errors, no_buffers };
+            let shared = Arc::new(CachePadded::new(shared));
+            queues.push(shared.clone());
+            let (pool, batch) = (ethdev.resources.pool, RxBatch::new());
+            let reader =
+                Box::new(KernelRxReader { shared, setup, pool, batch, turn: 0, current: None });
             // SAFETY: the reader is `Send` and never freed, and only this queue's callback has it.
             unsafe { ethdev.on_receive(queue, Some(read), Box::into_raw(reader).cast())? };
         }
-        Ok(Self { taps, missed: AtomicU64::new(0) })
+        Ok(Self { queues, missed: AtomicU64::new(0) })
     }
 
-    fn total(&self, counter: impl Fn(&Tap) -> &AtomicU64) -> u64 {
-        self.taps.iter().map(|tap| counter(tap).load(Relaxed)).sum()
+    fn total(&self, counter: impl Fn(&KernelRxQueue) -> &AtomicU64) -> u64 {
+        self.queues.iter().map(|shared| counter(shared).load(Relaxed)).sum()
     }
 
     /// Those of receiving, which the driver knows nothing of.
-    pub fn counters(&self) -> Counters {
-        let sockets = self.taps.iter().flat_map(|tap| &tap.sockets);
+    pub fn counters(&self) -> PortCounters {
+        let sockets = self.queues.iter().flat_map(|shared| &shared.sockets);
         self.missed.fetch_add(sockets.map(PacketSocket::take_missed).sum(), Relaxed);
         let (rx_errors, rx_nombuf) = (self.total(|it| &it.errors), self.total(|it| &it.no_buffers));
-        Counters {
-            rx_packets: self.total(|tap| &tap.packets),
-            rx_bytes: self.total(|tap| &tap.bytes),
+        PortCounters {
+            rx_packets: self.total(|shared| &shared.packets),
+            rx_bytes: self.total(|shared| &shared.bytes),
             rx_dropped: self.missed.load(Relaxed) + rx_errors + rx_nombuf,
             rx_errors,
             rx_nombuf,
-            ..Counters::default()
+            ..PortCounters::default()
         }
     }
 
@@ -96,9 +98,9 @@ impl Intake {
             ("rx_errors".into(), all.rx_errors),
             ("rx_mbuf_allocation_errors".into(), all.rx_nombuf),
         ];
-        for (queue, tap) in self.taps.iter().enumerate() {
-            own.push((format!("rx_q{queue}_packets"), tap.packets.load(Relaxed)));
-            own.push((format!("rx_q{queue}_bytes"), tap.bytes.load(Relaxed)));
+        for (queue, shared) in self.queues.iter().enumerate() {
+            own.push((format!("rx_q{queue}_packets"), shared.packets.load(Relaxed)));
+            own.push((format!("rx_q{queue}_bytes"), shared.bytes.load(Relaxed)));
         }
         for (name, value) in xstats {
             *value = own.iter().find(|(own, _)| own == name).map_or(*value, |(_, own)| *own);
@@ -107,21 +109,21 @@ impl Intake {
 }
 
 /// A worker's side of one receive queue.
-struct Reader {
-    tap: Arc<CachePadded<Tap>>,
-    setup: IntakeSetup,
+struct KernelRxReader {
+    shared: Arc<CachePadded<KernelRxQueue>>,
+    setup: KernelRxSetup,
     pool: Mempool,
-    batch: Batch,
+    batch: RxBatch,
     /// The socket to read next. They take turns, so that a flood on one can't starve the others.
     turn: usize,
     /// A large segment may fill more than one burst.
-    current: Option<(Arrival, Pieces)>,
+    current: Option<(RxFrame, Pieces)>,
 }
 
-impl Reader {
+impl KernelRxReader {
     /// Gives `deliver` up to `most` packets.
     fn receive(&mut self, most: usize, mut deliver: impl FnMut(Mbuf)) {
-        let (mut packets, mut bytes, sockets) = (0, 0, self.tap.sockets.len());
+        let (mut packets, mut bytes, sockets) = (0, 0, self.shared.sockets.len());
         // A bit for each socket that may have more.
         let mut undrained = (1_u8 << sockets) - 1;
         // Frames that give no packet count too, so that a flood of them can't keep the worker here.
@@ -132,17 +134,17 @@ impl Reader {
                     (packets, bytes) = (packets + 1, bytes + packet.length());
                     deliver(packet);
                 } else {
-                    self.tap.no_buffers.fetch_add(1, Relaxed);
+                    self.shared.no_buffers.fetch_add(1, Relaxed);
                     lost += 1;
                 }
                 self.current.take_if(|(_, pieces)| pieces.is_done());
             } else if let Some(arrival) = self.batch.pop() {
-                let (frame, IntakeSetup { mtu, room, .. }) =
+                let (frame, KernelRxSetup { mtu, room, .. }) =
                     (self.batch.frame(&arrival), self.setup);
                 let pieces = Pieces::of(frame, arrival.unfinished, mtu.into(), room.into());
                 self.current = pieces.map(|pieces| (arrival, pieces));
                 if self.current.is_none() {
-                    self.tap.errors.fetch_add(1, Relaxed);
+                    self.shared.errors.fetch_add(1, Relaxed);
                     lost += 1;
                 }
             } else if undrained == 0 {
@@ -152,10 +154,10 @@ impl Reader {
                 if undrained & 1 << self.turn == 0 {
                     continue;
                 }
-                match self.batch.refill(&self.tap.sockets[self.turn]) {
+                match self.batch.refill(&self.shared.sockets[self.turn]) {
                     Ok(true) => {}
                     Err(error) if error.kind() == ErrorKind::InvalidInput => {
-                        self.tap.errors.fetch_add(1, Relaxed);
+                        self.shared.errors.fetch_add(1, Relaxed);
                         lost += 1;
                     }
                     _ => undrained &= !(1 << self.turn),
@@ -163,8 +165,8 @@ impl Reader {
             }
         }
         if packets > 0 {
-            self.tap.packets.fetch_add(packets as u64, Relaxed);
-            self.tap.bytes.fetch_add(bytes as u64, Relaxed);
+            self.shared.packets.fetch_add(packets as u64, Relaxed);
+            self.shared.bytes.fetch_add(bytes as u64, Relaxed);
         }
     }
 }
@@ -178,7 +180,7 @@ unsafe extern "C" fn read(
     reader: *mut c_void,
 ) -> u16 {
     // SAFETY: it is this queue's reader, and one thread at a time polls a queue.
-    let reader = unsafe { &mut *reader.cast::<Reader>() };
+    let reader = unsafe { &mut *reader.cast::<KernelRxReader>() };
     reader.receive((most - count).into(), |packet| {
         // SAFETY: the array has room for `most`, and `Mbuf` is a transparent pointer.
         unsafe { packets.cast::<Mbuf>().add(count.into()).write(packet) };

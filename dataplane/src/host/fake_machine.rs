@@ -8,9 +8,9 @@ use super::pci::PciDevice;
 
 pub const CARD: &str = "0000:3b:02.1";
 
-pub struct MadeUp(tempfile::TempDir);
+pub struct FakeMachine(tempfile::TempDir);
 
-impl MadeUp {
+impl FakeMachine {
     /// With one network card, alone in IOMMU group 7.
     pub fn with_card(driver: &str) -> Self {
         let machine = Self(tempfile::tempdir().unwrap());

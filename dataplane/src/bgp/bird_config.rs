@@ -22,9 +22,9 @@ router id 0.0.0.1;
 protocol device { }
 ";
 
-pub struct Script<'a>(pub &'a [Speaker]);
+pub struct BirdConfig<'a>(pub &'a [Speaker]);
 
-impl Display for Script<'_> {
+impl Display for BirdConfig<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(PREAMBLE)?;
         let speakers = self.0.iter().filter_map(|it| Some((it, it.network.bgp.as_ref()?)));

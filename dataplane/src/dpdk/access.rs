@@ -5,6 +5,7 @@
 //! closing, none is inside that port's driver.
 
 use std::marker::PhantomData;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -15,7 +16,7 @@ use dpdk_sys as sys;
 
 use super::Mbuf;
 
-pub struct Gate {
+pub struct PortAccess {
     revision: CachePadded<AtomicU64>,
     /// For each port, its DPDK id in the upper half and its usable queue pairs in the lower.
     ports: Box<[AtomicU32]>,
@@ -28,11 +29,11 @@ pub struct Gate {
     acknowledged: Box<[CachePadded<AtomicU64>]>,
 }
 
-impl Gate {
-    /// A gate with every port closed, and a lane for each worker. Closing a port waits for every
-    /// lane, so each must be either polled or dropped.
-    pub fn new(ports: usize, workers: usize) -> (Arc<Self>, Vec<Lane>) {
-        let gate = Arc::new(Self {
+impl PortAccess {
+    /// Every port starts closed. Closing one waits for every worker's queues, so each of those must
+    /// be either followed or dropped.
+    pub fn new(ports: usize, workers: usize) -> (Arc<Self>, Vec<WorkerQueues>) {
+        let access = Arc::new(Self {
             revision: CachePadded::default(),
             ports: (0..ports).map(|_| AtomicU32::new(0)).collect(),
             recalls: AtomicU64::new(0),
@@ -40,15 +41,15 @@ impl Gate {
             stopped: AtomicBool::new(false),
             acknowledged: (0..workers).map(|_| AtomicU64::new(u64::MAX).into()).collect(),
         });
-        let lane = |worker| Lane {
-            gate: gate.clone(),
+        let queues = |worker| WorkerQueues {
+            access: access.clone(),
             worker,
             revision: u64::MAX,
             recalls: 0,
             ports: vec![0; ports].into(),
         };
-        let lanes = (0..workers).map(lane).collect();
-        (gate, lanes)
+        let queues = (0..workers).map(queues).collect();
+        (access, queues)
     }
 
     /// Tells the workers to end.
@@ -98,59 +99,57 @@ impl Gate {
     }
 }
 
-/// One worker's side of the gate: its own queue pair on each open port.
-pub struct Lane {
-    gate: Arc<Gate>,
+/// One worker's own queue pair on each open port.
+pub struct WorkerQueues {
+    access: Arc<PortAccess>,
     worker: usize,
     revision: u64,
     recalls: u64,
-    /// The gate's entries, as of `revision`.
+    /// The ports' entries, as of `revision`.
     ports: Box<[u32]>,
 }
 
-#[derive(PartialEq)]
-pub enum Order {
-    Continue,
-    Stop,
-}
-
-impl Lane {
-    /// Follows changes to the ports. If `free_packets` is called, it must drop every `Mbuf` that
-    /// this worker has.
+impl WorkerQueues {
+    /// Follows changes to the ports, and breaks when the worker is to end. If `free_packets` is
+    /// called, it must drop every `Mbuf` that this worker has.
     #[inline(always)]
-    pub fn follow(&mut self, free_packets: impl FnOnce()) -> Order {
-        if self.gate.revision.load(Relaxed) == self.revision {
-            return Order::Continue;
+    pub fn follow(&mut self, free_packets: impl FnOnce()) -> ControlFlow<()> {
+        if self.access.revision.load(Relaxed) == self.revision {
+            return ControlFlow::Continue(());
         }
         self.catch_up(free_packets)
     }
 
     #[cold]
-    fn catch_up(&mut self, free_packets: impl FnOnce()) -> Order {
-        let gate = &*self.gate;
+    fn catch_up(&mut self, free_packets: impl FnOnce()) -> ControlFlow<()> {
+        let access = &*self.access;
         if self.revision == u64::MAX {
             // Nobody waits for a worker that hasn't begun. Going through `revision` means that a
             // closing either sees this store or is seen below.
-            gate.acknowledged[self.worker].store(0, Relaxed);
-            gate.revision.fetch_add(1, AcqRel);
+            access.acknowledged[self.worker].store(0, Relaxed);
+            access.revision.fetch_add(1, AcqRel);
         }
-        self.revision = gate.revision.load(Acquire);
-        for (copy, entry) in self.ports.iter_mut().zip(&gate.ports) {
-            *copy = if gate.is_paused() { 0 } else { entry.load(Acquire) };
+        self.revision = access.revision.load(Acquire);
+        for (copy, entry) in self.ports.iter_mut().zip(&access.ports) {
+            *copy = if access.is_paused() { 0 } else { entry.load(Acquire) };
         }
-        let recalls = gate.recalls.load(Relaxed);
+        let recalls = access.recalls.load(Relaxed);
         if std::mem::replace(&mut self.recalls, recalls) != recalls {
             free_packets();
         }
-        gate.acknowledged[self.worker].store(self.revision, Release);
-        if gate.stopped.load(Relaxed) { Order::Stop } else { Order::Continue }
+        access.acknowledged[self.worker].store(self.revision, Release);
+        if access.stopped.load(Relaxed) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
     }
 
     /// `None` if the port is closed, or has too few queues for this worker.
     #[inline(always)]
-    pub fn queue(&mut self, port: usize) -> Option<Queue<'_>> {
+    pub fn queue(&mut self, port: usize) -> Option<QueuePair<'_>> {
         let (device, index) = ((self.ports[port] >> 16) as u16, self.worker as u16);
-        (index < self.pairs(port)).then_some(Queue { device, index, lender: PhantomData })
+        (index < self.pairs(port)).then_some(QueuePair { device, index, lender: PhantomData })
     }
 
     /// The queue pairs that all workers together have on the port.
@@ -160,21 +159,21 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for WorkerQueues {
     fn drop(&mut self) {
-        self.gate.acknowledged[self.worker].store(u64::MAX, Release);
+        self.access.acknowledged[self.worker].store(u64::MAX, Release);
     }
 }
 
-/// A receive and a transmit queue that only this worker uses. It borrows the worker's side of the
-/// gate, so the worker can't acknowledge a closing while it has one.
-pub struct Queue<'a> {
+/// A receive and a transmit queue that only this worker uses. It borrows its [`WorkerQueues`],
+/// so the worker can't acknowledge a closing while it has one.
+pub struct QueuePair<'a> {
     device: u16,
     index: u16,
     lender: PhantomData<&'a mut ()>,
 }
 
-impl Queue<'_> {
+impl QueuePair<'_> {
     /// # Safety
     /// While this exists, `device` must be started and closed to the workers.
     pub(super) unsafe fn first_of(device: u16) -> Self {
@@ -217,21 +216,21 @@ mod tests {
 
     #[test]
     fn a_worker_has_its_queue_until_it_acknowledges_the_closing() {
-        let (gate, mut workers) = Gate::new(1, 2);
+        let (access, mut workers) = PortAccess::new(1, 2);
         // SAFETY: no queue is used, so the device need not exist.
-        unsafe { gate.open(0, 7, 1) };
-        let queue_of = |worker: &mut Lane| worker.queue(0).map(|it| (it.device, it.index));
+        unsafe { access.open(0, 7, 1) };
+        let queue_of = |worker: &mut WorkerQueues| worker.queue(0).map(|it| (it.device, it.index));
         workers.iter_mut().for_each(|worker| _ = worker.follow(|| {}));
         assert_eq!(workers.iter_mut().map(queue_of).collect::<Vec<_>>(), [Some((7, 0)), None]);
         let mut worker = workers.swap_remove(0);
         drop(workers);
-        let before = gate.revision.load(Acquire);
-        let closing = std::thread::spawn(move || gate.close(0));
-        while worker.gate.revision.load(Acquire) == before {
+        let before = access.revision.load(Acquire);
+        let closing = std::thread::spawn(move || access.close(0));
+        while worker.access.revision.load(Acquire) == before {
             std::thread::yield_now();
         }
         assert!(!closing.is_finished() && queue_of(&mut worker).is_some());
-        worker.follow(|| {});
+        _ = worker.follow(|| {});
         assert!(closing.join().unwrap() && queue_of(&mut worker).is_none());
     }
 }

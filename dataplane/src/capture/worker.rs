@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use sidelane_engine::Time;
+use sidelane_engine::{Time, Worker};
 
-use super::session::{Moment, Session};
+use super::session::{CaptureSession, WorkerTurn};
 use super::{Captures, MOST_CAPTURES};
 use crate::dpdk::{Clock, Mbuf};
-
-type Engine = sidelane_engine::Worker<Mbuf>;
 
 /// What all captures together may ask of a worker that is behind, in runs of a filter. Beyond it
 /// packets pass unseen, so that they cost it only a small part of its time.
@@ -20,7 +18,7 @@ const SAVED_MILLISECONDS: i64 = 20;
 const BACKLOG: usize = 32;
 const WORK_A_SHORT_BURST: i64 = 8 * BACKLOG as i64;
 
-pub struct Observer {
+pub struct WorkerCaptures {
     captures: Arc<Captures>,
     worker: usize,
     clock: Clock,
@@ -28,18 +26,18 @@ pub struct Observer {
         clippy::vec_box,
         reason = "the boxes come and go through queues, and are freed elsewhere"
     )]
-    sessions: Vec<Box<Session>>,
-    moment: Moment,
+    sessions: Vec<Box<CaptureSession>>,
+    turn: WorkerTurn,
     millis: u64,
     /// Whether a burst of this turn may have left packets waiting.
     is_behind: bool,
 }
 
-impl Observer {
+impl WorkerCaptures {
     pub fn new(captures: Arc<Captures>, worker: usize, clock: Clock) -> Self {
         let sessions = Vec::with_capacity(MOST_CAPTURES);
-        let moment = Moment::default();
-        Self { captures, worker, clock, sessions, moment, millis: 0, is_behind: false }
+        let turn = WorkerTurn::default();
+        Self { captures, worker, clock, sessions, turn, millis: 0, is_behind: false }
     }
 
     #[inline(always)]
@@ -49,14 +47,14 @@ impl Observer {
 
     /// Call it at the top of each turn.
     #[inline(always)]
-    pub fn follow(&mut self, engine: &mut Engine, millis: u64) {
+    pub fn follow(&mut self, engine: &mut Worker<Mbuf>, millis: u64) {
         if self.is_on() || !self.captures.new[self.worker].is_empty() {
             self.catch_up(engine, millis);
         }
     }
 
     #[cold]
-    fn catch_up(&mut self, engine: &mut Engine, millis: u64) {
+    fn catch_up(&mut self, engine: &mut Worker<Mbuf>, millis: u64) {
         for session in self.sessions.extract_if(.., |session| session.is_abandoned()) {
             let _ = self.captures.ended[self.worker].push(session);
         }
@@ -65,10 +63,10 @@ impl Observer {
         }
         engine.trace().is_on = self.is_on();
         let passed = millis.saturating_sub(std::mem::replace(&mut self.millis, millis)) as i64;
-        let budget = self.moment.budget + passed * WORK_A_MILLISECOND;
-        self.moment.budget = budget.min(SAVED_MILLISECONDS * WORK_A_MILLISECOND);
+        let budget = self.turn.budget + passed * WORK_A_MILLISECOND;
+        self.turn.budget = budget.min(SAVED_MILLISECONDS * WORK_A_MILLISECOND);
         if !std::mem::take(&mut self.is_behind) {
-            self.moment.budget = self.moment.budget.max(WORK_A_SHORT_BURST);
+            self.turn.budget = self.turn.budget.max(WORK_A_SHORT_BURST);
         }
     }
 
@@ -77,27 +75,27 @@ impl Observer {
     pub fn received(&mut self, port: usize, burst: &[Mbuf]) {
         if self.is_on() {
             self.is_behind |= burst.len() >= BACKLOG;
-            self.each(|session, moment| session.received(moment, port, burst));
+            self.each(|session, turn| session.received(turn, port, burst));
         }
     }
 
     /// After it has, with the frames to be sent.
     #[inline(always)]
-    pub fn processed(&mut self, engine: &mut Engine, port: usize, out: &[Mbuf]) {
+    pub fn processed(&mut self, engine: &mut Worker<Mbuf>, port: usize, out: &[Mbuf]) {
         if self.is_on() && engine.trace().notes().is_empty() {
-            self.moment.generation = engine.generation();
-            self.each(|session, moment| session.forwarded(moment, port, out));
+            self.turn.generation = engine.generation();
+            self.each(|session, turn| session.forwarded(turn, port, out));
         }
         self.take_notes(engine, out);
     }
 
     /// After anything else that may have sent or dropped a packet.
     #[inline(always)]
-    pub fn take_notes(&mut self, engine: &mut Engine, out: &[Mbuf]) {
+    pub fn take_notes(&mut self, engine: &mut Worker<Mbuf>, out: &[Mbuf]) {
         if self.is_on() && !engine.trace().notes().is_empty() {
-            self.moment.generation = engine.generation();
+            self.turn.generation = engine.generation();
             engine.translate_drops(Time::from_millis(self.millis));
-            self.each(|session, moment| session.noted(moment, engine.trace().notes(), out));
+            self.each(|session, turn| session.noted(turn, engine.trace().notes(), out));
             engine.trace().clear();
         }
     }
@@ -105,16 +103,16 @@ impl Observer {
     /// For frames that are sent unprompted.
     pub fn generated(&mut self, port: usize, frames: &[Mbuf]) {
         if self.is_on() {
-            self.each(|session, moment| session.generated(moment, port, frames));
+            self.each(|session, turn| session.generated(turn, port, frames));
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn each(&mut self, mut step: impl FnMut(&mut Session, &mut Moment)) {
-        self.moment.cycles = self.clock.cycles();
+    fn each(&mut self, mut step: impl FnMut(&mut CaptureSession, &mut WorkerTurn)) {
+        self.turn.cycles = self.clock.cycles();
         // Whoever comes first may use up the budget, so they take turns at that.
         self.sessions.rotate_left(1);
-        self.sessions.iter_mut().for_each(|session| step(session, &mut self.moment));
+        self.sessions.iter_mut().for_each(|session| step(session, &mut self.turn));
     }
 }

@@ -6,27 +6,27 @@ use sidelane_api::config::Mac;
 use sidelane_engine::{Packet, Pool};
 use sidelane_packets::{BURST, Stamper};
 
-use crate::dpdk::{Lane, Link, Mbuf, Mempool};
-use crate::ports::Facts;
+use crate::dpdk::{LinkState, Mbuf, Mempool, WorkerQueues};
+use crate::ports::PortFacts;
 
 /// The bytes of an Ethernet header's two addresses, and of the VLAN tag that may follow them.
 const MACS: usize = 12;
 const TAG: usize = 4;
 
-pub struct Wire {
+pub struct GeneratorLink {
     pub mac: Mac,
-    lane: Lane,
-    link: Arc<Link>,
+    queues: WorkerQueues,
+    link: Arc<LinkState>,
     pool: Mempool,
     vlan: Option<u16>,
     /// Empty between calls, so that the port can be taken away at any of them.
     packets: Vec<Mbuf>,
 }
 
-impl Wire {
-    pub fn new(lane: Lane, port: &Facts, vlan: Option<u16>) -> Self {
+impl GeneratorLink {
+    pub fn new(queues: WorkerQueues, port: &PortFacts, vlan: Option<u16>) -> Self {
         let packets = Vec::with_capacity(BURST);
-        Self { mac: port.mac, lane, link: port.link.clone(), pool: port.pool, vlan, packets }
+        Self { mac: port.mac, queues, link: port.link.clone(), pool: port.pool, vlan, packets }
     }
 
     pub fn is_up(&self) -> bool {
@@ -36,8 +36,8 @@ impl Wire {
     /// Shows `take` a burst of frames, and returns how many. The port's thread waits for this
     /// call whenever a peer comes or goes.
     pub fn receive(&mut self, mut take: impl FnMut(&[u8])) -> usize {
-        self.lane.follow(|| {});
-        if let Some(mut queue) = self.lane.queue(0) {
+        _ = self.queues.follow(|| {});
+        if let Some(mut queue) = self.queues.queue(0) {
             queue.receive(&mut self.packets, BURST as u16);
         }
         let count = self.packets.len();
@@ -85,7 +85,7 @@ impl Wire {
             }
         }
         let offered = self.packets.len();
-        if let Some(mut queue) = self.lane.queue(0) {
+        if let Some(mut queue) = self.queues.queue(0) {
             queue.send(&mut self.packets);
         }
         offered - self.packets.drain(..).count()

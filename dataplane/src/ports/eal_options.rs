@@ -5,23 +5,23 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use sidelane_api::config::Config;
 
-use super::{Kind, Plan};
+use super::{DeviceKind, PortPlan};
 use crate::host::cores::{self, Cores};
 use crate::host::huge_pages;
 
 /// For DPDK's own structures and the devices' rings.
 const OVERHEAD: u64 = 24 << 20;
 
-pub struct Environment {
+pub struct EalOptions {
     pub huge_pages: bool,
     pub arguments: Vec<String>,
 }
 
-impl Environment {
-    pub fn choose(config: &Config, cores: &Cores, plans: &[Plan]) -> Result<Self> {
+impl EalOptions {
+    pub fn choose(config: &Config, cores: &Cores, plans: &[PortPlan]) -> Result<Self> {
         let need = memory_needed(plans);
         let huge_pages = use_huge_pages(config, need)?;
-        let pci: Vec<_> = plans.iter().filter(|plan| plan.device.kind == Kind::Pci).collect();
+        let pci: Vec<_> = plans.iter().filter(|plan| plan.device.kind == DeviceKind::Pci).collect();
 
         // Workers are threads of our own, so EAL has only its main lcore, on housekeeping's CPUs.
         let mut line = format!("--lcores=0@({})", cores::list(&cores.housekeeping));
@@ -42,7 +42,7 @@ impl Environment {
     }
 }
 
-pub fn memory_needed(plans: &[Plan]) -> u64 {
+pub fn memory_needed(plans: &[PortPlan]) -> u64 {
     OVERHEAD + plans.iter().map(|plan| plan.pool.bytes()).sum::<u64>()
 }
 
