@@ -15,7 +15,7 @@ use crate::host::terminal;
 use crate::monitor;
 use crate::runtime::{Runtime, StartError};
 use crate::socket::Socket;
-use crate::state::{OpenError, State};
+use crate::state::{OpenError, SavedState};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -78,13 +78,16 @@ async fn run(args: Args) -> Result<(), Failure> {
     let config = args.eal.amend(source.config().map_err(Failure::invalid)?);
     let config = config.map_err(|problems| Failure::invalid(source.locate(problems)))?;
     let state =
-        args.state_dir.as_deref().map(State::open).transpose().map_err(|error| match error {
-            OpenError::Unsuitable(message) => Failure::Invalid(message),
-            OpenError::Failed(error) => Failure::Failed(error),
-        })?;
+        args.state_dir.as_deref().map(SavedState::open).transpose().map_err(
+            |error| match error {
+                OpenError::Unsuitable(message) => Failure::Invalid(message),
+                OpenError::Failed(error) => Failure::Failed(error),
+            },
+        )?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
     let monitor = args.metrics.map(Address::listen).transpose()?;
-    let default = (state.is_none() && !args.no_state).then(|| State::open_default(&args.socket));
+    let default =
+        (state.is_none() && !args.no_state).then(|| SavedState::open_default(&args.socket));
     let (state, obstacle) = match default.transpose() {
         Ok(default) => (state.or(default), None),
         Err(cause) => (None, Some(cause)),
@@ -99,7 +102,7 @@ async fn run(args: Args) -> Result<(), Failure> {
             "no flow will survive a restart: {cause:#}; or give --state-dir or --no-state"
         );
     }
-    crate::bgp::spawn(runtime.dataplane.presence.bgp.clone(), &args.socket)?;
+    crate::bgp::spawn(runtime.dataplane.failover.bgp.clone(), &args.socket)?;
     let reload = async {
         while hangup.recv().await.is_some() {
             let Some(path) = args.config.clone() else {

@@ -79,7 +79,7 @@ impl Exporter {
         sheet.gauge("sidelane_ready", "1 if /readyz passes", dataplane.unready().is_empty().into());
         ports(&mut sheet, &dataplane.port_rows());
 
-        presence(&mut sheet, dataplane.presence.owners(), &dataplane.presence.bgp.rows());
+        failover(&mut sheet, dataplane.failover.owners(), &dataplane.failover.bgp.rows());
         if let (Some(syncer), Some(status)) = (&dataplane.sync, &status.sync) {
             sync(&mut sheet, status, syncer.rows());
         }
@@ -164,7 +164,7 @@ struct AddressCounts {
     unowned: usize,
 }
 
-fn presence(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
+fn failover(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
     let mut networks = BTreeMap::<String, AddressCounts>::new();
     for row in addresses {
         // Who else announces a route, only the router knows.

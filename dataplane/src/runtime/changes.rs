@@ -8,7 +8,7 @@ use sidelane_api::messages::{Applied, ClientChanges, Preview, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Author, Change, Error, FreeMemory};
 
-use super::{ConfigManager, Dataplane, replication, revisions};
+use super::{ConfigManager, Dataplane, revisions, sync_peers};
 use crate::host::memory;
 use crate::ports::{PortFacts, RxFilters, is_on};
 
@@ -136,7 +136,7 @@ fn changed_settings(running: &Config, new: &Config, omitted: Omitted) -> Vec<Pro
         (
             "sync",
             new.sync.is_some(),
-            replication::fixed_part(new) == replication::fixed_part(running),
+            sync_peers::fixed_part(new) == sync_peers::fixed_part(running),
         ),
     ]
     .into_iter()

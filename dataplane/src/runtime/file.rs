@@ -103,10 +103,10 @@ impl ConfigManager {
         free: FreeMemory,
     ) -> Result<Applied, Error> {
         self.check_settings(&file, omitted)?;
-        let note = self.dataplane.keeper.clone().map(|keeper| (keeper, FileDigest::of(&file)));
+        let note = self.dataplane.store.clone().map(|store| (store, FileDigest::of(&file)));
         let before = self.dataplane.running_config();
         let applied = self.replace(file, Author::File, free)?;
-        note.inspect(|(keeper, digest)| keeper.note_file(*digest));
+        note.inspect(|(store, digest)| store.note_file(*digest));
         if std::mem::take(&mut self.departs_from_file) {
             let after = self.dataplane.running_config();
             log_overridden(&before, &after);

@@ -7,12 +7,12 @@ use std::time::Duration;
 use sidelane_engine::HealthNews;
 
 use super::Dataplane;
-use super::outbox::Outbox;
+use super::inject::InjectQueue;
 
 const INTERVAL: Duration = Duration::from_millis(5);
 
 /// Runs until the sender of `stop` is dropped.
-pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>) {
+pub fn run(dataplane: &Dataplane, inject_queues: &[Arc<InjectQueue>], stop: &Receiver<()>) {
     let ports = &dataplane.ports.facts;
     let mut ups = vec![0; ports.len()];
     let mut was_losing = false;
@@ -28,7 +28,7 @@ pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>)
         let mut lost = 0;
         balancer.tick(now, &mut |port, frame| {
             // What a dead link misses is sent again when it comes up.
-            if dataplane.ports.is_open(port) && !outboxes[port].push(frame) {
+            if dataplane.ports.is_open(port) && !inject_queues[port].push(frame) {
                 lost += 1;
             }
         });

@@ -2,36 +2,38 @@
 
 mod changes;
 mod compiler;
+mod counters;
+mod failover;
 mod file;
 mod housekeeping;
+mod inject;
 mod operator;
-mod outbox;
-mod presence;
 mod readiness;
-mod replication;
 mod report;
 pub mod revisions;
-mod sharing;
+mod software_rss;
 mod stop;
+mod sync_peers;
 mod worker;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::Context;
 use compiler::ChangeQueue;
 pub use compiler::ConfigManager;
+use counters::ClearedCounters;
 use crossbeam_utils::CachePadded;
-use operator::Desk;
-use outbox::Outbox;
+use failover::Failover;
+use inject::InjectQueue;
 use parking_lot::Mutex;
-use presence::Presence;
 use revisions::Revisions;
-use sharing::Share;
 use sidelane_api::config::Config;
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Attachment, Balancer, Error, PortInfo, Settings};
-use worker::{Load, Worker};
+use software_rss::SoftwareRss;
+use worker::{Worker, WorkerLoad};
 
 use crate::capture::{Captures, WorkerCaptures};
 use crate::doctor;
@@ -40,7 +42,7 @@ use crate::host::cores::{self, Cores};
 use crate::host::{random, sys};
 use crate::ports::eal_options::EalOptions;
 use crate::ports::{OpenPorts, PortPlan, near_cpus};
-use crate::state::{Keeper, State};
+use crate::state::{DirectoryStore, SavedState};
 use crate::sync::{self, FlowSyncer};
 
 /// What the threads beside the workers share.
@@ -50,17 +52,21 @@ pub struct Dataplane {
     pub clock: Clock,
     pub sync: Option<FlowSyncer>,
     pub captures: Arc<Captures>,
-    pub desk: Desk,
+    /// Whether an agent has called since the start.
+    pub has_agent: AtomicBool,
     pub revisions: Revisions,
-    pub presence: Presence,
+    pub failover: Failover,
     ports: OpenPorts,
     /// The configuration at start, without its networks and services.
     settings: Config,
-    keeper: Option<Keeper>,
+    store: Option<DirectoryStore>,
+    cleared_counters: Mutex<ClearedCounters>,
+    /// Held while forwarding is being stopped or started.
+    forwarding_switch: Mutex<()>,
     huge_pages: bool,
     instance: String,
     /// Each worker's core, and what it has done.
-    workers: Vec<(u32, Arc<CachePadded<Load>>)>,
+    workers: Vec<(u32, Arc<CachePadded<WorkerLoad>>)>,
 }
 
 pub enum StartError {
@@ -100,7 +106,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn start(config: Config, state: Option<State>) -> Result<Self, StartError> {
+    pub fn start(config: Config, state: Option<SavedState>) -> Result<Self, StartError> {
         if config.ports.is_empty() {
             let remedy = "add one, such as `ports: [{name: uplink, device: eth1}]`";
             return Err(Problem::new("ports", "there is no port to forward on", remedy).into());
@@ -127,15 +133,15 @@ impl Runtime {
             connections: config.connections(),
             attachment: Attachment::Ports(infos.collect()),
         };
-        let mut balancer = Balancer::with_key(settings, state.as_ref().map(State::hash_key))?;
-        let presence = Presence::new(&config, &mut balancer)?;
+        let mut balancer = Balancer::with_key(settings, state.as_ref().map(SavedState::hash_key))?;
+        let failover = Failover::new(&config, &mut balancer)?;
         balancer.stand_at(config.topology.clone());
-        let clock = Clock::new(&eal, state.as_ref().map(State::now).unwrap_or_default());
+        let clock = Clock::new(&eal, state.as_ref().map(SavedState::now).unwrap_or_default());
         let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;
         let outranks_file = restored.as_ref().is_some_and(|restored| restored.outranks_file);
         let sync = sync.map(|sync| sync.start(&mut balancer, clock)).transpose()?;
         let mut configurator = balancer.take_configurator();
-        restored.iter().for_each(|it| configurator.save_in(Box::new(it.keeper.clone())));
+        restored.iter().for_each(|it| configurator.save_in(Box::new(it.store.clone())));
         let (changes, jobs) = ChangeQueue::new();
         let dataplane = Arc::new(Dataplane {
             balancer: Mutex::new(balancer),
@@ -143,12 +149,14 @@ impl Runtime {
             clock,
             sync,
             captures: Captures::new(cores.workers.len()),
-            desk: Desk::default(),
+            has_agent: false.into(),
+            cleared_counters: Mutex::default(),
+            forwarding_switch: Mutex::default(),
             revisions: Revisions::default(),
-            presence,
+            failover,
             ports,
             settings: Config { networks: Vec::new(), services: Vec::new(), ..config.clone() },
-            keeper: restored.map(|restored| restored.keeper),
+            store: restored.map(|restored| restored.store),
             huge_pages,
             instance: format!("{:016x}", random::word()),
             workers: cores.workers.iter().map(|&core| (core, Arc::default())).collect(),
@@ -171,9 +179,9 @@ impl Runtime {
     fn spawn_threads(&mut self, eal: Eal, queues: Vec<WorkerQueues>) -> anyhow::Result<()> {
         let dataplane = self.dataplane.clone();
         let ports = &dataplane.ports.facts;
-        let outboxes: Vec<_> = ports.iter().map(|_| Arc::new(Outbox::new())).collect();
+        let inject_queues: Vec<_> = ports.iter().map(|_| Arc::new(InjectQueue::new())).collect();
         let policies: Vec<_> = ports.iter().map(|port| port.rss).collect();
-        let mut shares = Share::plan(&policies, queues.len());
+        let mut software_rss = SoftwareRss::plan(&policies, queues.len());
         for (index, (queues, (core, load))) in
             queues.into_iter().zip(&dataplane.workers).enumerate()
         {
@@ -183,21 +191,21 @@ impl Runtime {
                 observer: WorkerCaptures::new(dataplane.captures.clone(), index, dataplane.clock),
                 clock: dataplane.clock,
                 pools: ports.iter().map(|port| port.pool).collect(),
-                outboxes: if index == 0 { outboxes.clone() } else { Vec::new() },
-                shares: std::mem::take(&mut shares[index]),
+                inject_queues: if index == 0 { inject_queues.clone() } else { Vec::new() },
+                software_rss: std::mem::take(&mut software_rss[index]),
                 spin: dataplane.settings.spin.unwrap_or(false),
                 load: load.clone(),
             };
             self.threads.push(spawn_worker(eal, *core, worker)?);
         }
-        type Job = fn(&Dataplane, &[Arc<Outbox>], &mpsc::Receiver<()>);
+        type Job = fn(&Dataplane, &[Arc<InjectQueue>], &mpsc::Receiver<()>);
         let jobs: [(_, Job); 2] =
-            [("housekeeping", housekeeping::run), ("presence", presence::run)];
+            [("housekeeping", housekeeping::run), ("presence", failover::run)];
         for (name, job) in jobs {
             let (stop, stopped) = mpsc::channel();
             self.stops.push(stop);
-            let (dataplane, outboxes) = (dataplane.clone(), outboxes.clone());
-            let run = move || job(&dataplane, &outboxes, &stopped);
+            let (dataplane, inject_queues) = (dataplane.clone(), inject_queues.clone());
+            let run = move || job(&dataplane, &inject_queues, &stopped);
             self.threads.push(thread::Builder::new().name(name.into()).spawn(run)?);
         }
         Ok(())

@@ -1,34 +1,16 @@
-//! What an operator does by hand: stopping, flushing, and counters that can be cleared.
+//! What an operator does by hand: stopping and starting, and flushing.
 
-use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
-
-use parking_lot::Mutex;
 use sidelane_api::filter::ConnectionFilter;
-use sidelane_api::messages::{CounterRow, CounterSet};
-use sidelane_engine::{DropReason, Flush};
+use sidelane_api::messages::CounterSet;
+use sidelane_engine::Flush;
 
 use super::Dataplane;
-
-/// A counter's set, port and name.
-type Counter = (CounterSet, Option<String>, String);
-
-#[derive(Default)]
-pub struct Desk {
-    /// The counters as they were when they were cleared. The real ones never fall, since metrics
-    /// and `top` read them too.
-    cleared: Mutex<HashMap<Counter, u64>>,
-    /// Held while forwarding is being stopped or started.
-    switch: Mutex<()>,
-    /// Whether an agent has called since the start.
-    pub has_agent: AtomicBool,
-}
 
 impl Dataplane {
     /// Returns whether that is a change. To the other threads a stopped port has no link, so the
     /// balancer gives up its VIPs as it would then.
     pub fn set_forwarding(&self, running: bool) -> bool {
-        let _switch = self.desk.switch.lock();
+        let _switch = self.forwarding_switch.lock();
         if self.ports.is_paused() != running {
             return false;
         }
@@ -55,69 +37,5 @@ impl Dataplane {
         drop(balancer);
         tracing::info!(connections = flush.connections, "flushed through the socket");
         flush.connections
-    }
-
-    /// Since they were last cleared.
-    pub fn counters(&self, set: CounterSet) -> Vec<CounterRow> {
-        let (mut rows, cleared) = (self.whole_counters(set), self.desk.cleared.lock());
-        for row in &mut rows {
-            let before = cleared.get(&(set, row.port.clone(), row.name.clone()));
-            // A device that was reset counts from zero again.
-            row.value -= before.copied().filter(|&before| before <= row.value).unwrap_or(0);
-        }
-        rows
-    }
-
-    pub fn clear_counters(&self, set: CounterSet, port: Option<&str>) {
-        let rows = self.whole_counters(set).into_iter();
-        let rows = rows.filter(|row| port.is_none() || row.port.as_deref() == port);
-        self.desk.cleared.lock().extend(rows.map(|row| ((set, row.port, row.name), row.value)));
-    }
-
-    fn whole_counters(&self, set: CounterSet) -> Vec<CounterRow> {
-        let mut rows = Vec::new();
-        let mut add = |port: Option<&String>, counters: &[(&str, u64)]| {
-            let row = |&(name, value): &(&str, _)| CounterRow {
-                port: port.cloned(),
-                name: name.into(),
-                value,
-            };
-            rows.extend(counters.iter().map(row));
-        };
-        let names = self.ports.facts.iter().map(|port| Some(&port.name));
-        match set {
-            CounterSet::Ports => {
-                for (port, it) in names.zip(self.ports.counters()) {
-                    let missed = it.rx_dropped.saturating_sub(it.rx_errors + it.rx_nombuf);
-                    add(port, &[("rx_packets", it.rx_packets), ("rx_bytes", it.rx_bytes)]);
-                    add(port, &[("rx_missed", missed), ("rx_errors", it.rx_errors)]);
-                    add(port, &[("rx_nombuf", it.rx_nombuf), ("tx_errors", it.tx_errors)]);
-                    add(port, &[("tx_packets", it.tx_packets), ("tx_bytes", it.tx_bytes)]);
-                }
-            }
-            CounterSet::Xstats => {
-                for (port, xstats) in names.zip(self.ports.xstats()) {
-                    xstats.iter().for_each(|(name, value)| add(port, &[(name, *value)]));
-                }
-            }
-            CounterSet::Forwarding => {
-                let ports = self.port_rows();
-                let balancer = self.balancer.lock();
-                let (totals, mut unsent) = (balancer.totals(), balancer.drops());
-                unsent.retain(|row| row.reason == DropReason::TxFull.name());
-                for it in ports {
-                    let own = unsent
-                        .iter()
-                        .filter(|row| row.network.iter().any(|n| it.networks.contains(n)));
-                    let lost = it.tx_errors + own.map(|row| row.packets).sum::<u64>();
-                    let port = Some(&it.name);
-                    add(port, &[("rx_packets", it.rx_packets), ("rx_dropped", it.rx_dropped)]);
-                    add(port, &[("tx_packets", it.tx_packets), ("tx_dropped", lost)]);
-                }
-                add(None, &[("forwarded", totals.forwarded), ("answered", totals.answered)]);
-                add(None, &[("dropped", totals.dropped)]);
-            }
-        }
-        rows
     }
 }

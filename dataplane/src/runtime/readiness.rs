@@ -26,7 +26,7 @@ impl Dataplane {
                 reasons.push(format!("port `{}` has been given no network yet", port.name));
             }
         }
-        reasons.extend(self.presence.bgp.missing_sessions(balancer.networks()));
+        reasons.extend(self.failover.bgp.missing_sessions(balancer.networks()));
         reasons
     }
 }

@@ -9,14 +9,14 @@ use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_engine::RunningConfig;
 
 use super::Dataplane;
-use super::worker::Load;
+use super::worker::WorkerLoad;
 use crate::ports::is_on;
-use crate::state::Keeper;
+use crate::state::DirectoryStore;
 use crate::sync::FlowSyncer;
 
 impl Dataplane {
     pub fn status(&self) -> Status {
-        let row = |(core, load): &(u32, Arc<CachePadded<Load>>)| WorkerRow {
+        let row = |(core, load): &(u32, Arc<CachePadded<WorkerLoad>>)| WorkerRow {
             core: *core,
             packets: load.packets.load(Relaxed),
             busy_seconds: self.clock.seconds(load.busy_cycles.load(Relaxed)),
@@ -31,9 +31,9 @@ impl Dataplane {
             totals: balancer.totals(),
             tables: balancer.status(),
             workers: self.workers.iter().map(row).collect(),
-            state: self.keeper.as_ref().map(Keeper::status),
+            state: self.store.as_ref().map(DirectoryStore::status),
             stopped: self.ports.is_paused(),
-            has_agent: self.desk.has_agent.load(Relaxed),
+            has_agent: self.has_agent.load(Relaxed),
             sync,
         }
     }

@@ -30,26 +30,26 @@ impl Dataplane {
     }
 
     fn step_down(&self) {
-        let presence = &self.presence;
+        let failover = &self.failover;
         self.hand_over(LONGEST_HANDOVER);
-        let quiet = match (presence.bgp.is_speaking(), presence.has_addresses_to_hand_over()) {
+        let quiet = match (failover.bgp.is_speaking(), failover.has_addresses_to_hand_over()) {
             (true, _) => Some(QUIET_AFTER_BGP),
             (false, true) => Some(QUIET_AFTER_ARP),
             (false, false) => None,
         };
-        presence.withdraw();
+        failover.withdraw();
         if let Some(quiet) = quiet {
             tracing::info!("withdrawing; a second signal stops at once");
             if !within(PATIENCE, || {
-                !presence.has_addresses_to_hand_over() && !presence.bgp.is_announcing()
+                !failover.has_addresses_to_hand_over() && !failover.bgp.is_announcing()
             }) {
                 tracing::warn!("not every address was taken over or withdrawn in time");
             }
             self.drain(quiet);
             self.hand_over(PATIENCE);
         }
-        presence.bgp.close();
-        within(PATIENCE, || !presence.bgp.has_networks());
+        failover.bgp.close();
+        within(PATIENCE, || !failover.bgp.has_networks());
     }
 
     /// Gives the peers every flow, however young.

@@ -8,8 +8,8 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use sidelane_engine::{BURST, Time};
 
-use super::outbox::Outbox;
-use super::sharing::Share;
+use super::inject::InjectQueue;
+use super::software_rss::SoftwareRss;
 use crate::capture::WorkerCaptures;
 use crate::dpdk::{Clock, Mbuf, Mempool, QueuePair, WorkerQueues};
 
@@ -31,16 +31,16 @@ pub struct Worker {
     /// By port.
     pub pools: Vec<Mempool>,
     /// By port, for the first worker, which has a queue on every open port. Empty for the others.
-    pub outboxes: Vec<Arc<Outbox>>,
+    pub inject_queues: Vec<Arc<InjectQueue>>,
     /// By port. Empty for a lone worker.
-    pub shares: Vec<Share>,
+    pub software_rss: Vec<SoftwareRss>,
     pub spin: bool,
-    pub load: Arc<CachePadded<Load>>,
+    pub load: Arc<CachePadded<WorkerLoad>>,
 }
 
 /// What a worker has done so far.
 #[derive(Default)]
-pub struct Load {
+pub struct WorkerLoad {
     pub packets: AtomicU64,
     pub busy_cycles: AtomicU64,
     /// When it last went round its loop, in cycles.
@@ -55,8 +55,8 @@ impl Worker {
             mut observer,
             clock,
             mut pools,
-            outboxes,
-            mut shares,
+            inject_queues,
+            mut software_rss,
             spin,
             load,
         } = self;
@@ -66,7 +66,7 @@ impl Worker {
         loop {
             let free_packets = || {
                 engine.abandon_held();
-                shares.iter_mut().for_each(Share::abandon);
+                software_rss.iter_mut().for_each(SoftwareRss::abandon);
             };
             if queues.follow(free_packets).is_break() {
                 break;
@@ -77,8 +77,9 @@ impl Worker {
             let mut has_worked = false;
             for (port, pool) in pools.iter_mut().enumerate() {
                 let pairs = queues.pairs(port);
-                let share = shares.get_mut(port).and_then(|it| it.is_needed(pairs).then_some(it));
-                let mut path = Path { port, queue: queues.queue(port), share };
+                let rss =
+                    software_rss.get_mut(port).and_then(|it| it.is_needed(pairs).then_some(it));
+                let mut path = PortPath { port, queue: queues.queue(port), rss };
                 // Held packets are older than those in the ring, so they go first.
                 engine.resume(now, port, &mut packets, pool);
                 observer.take_notes(&mut engine, &packets);
@@ -96,9 +97,9 @@ impl Worker {
                     observer.take_notes(&mut engine, &[]);
                 }
                 let Some(queue) = &mut path.queue else { continue };
-                if let Some(outbox) = outboxes.get(port).filter(|outbox| !outbox.is_empty()) {
+                if let Some(inject) = inject_queues.get(port).filter(|inject| !inject.is_empty()) {
                     let watch = |all: &[Mbuf]| observer.generated(port, all);
-                    outbox.send_some(clock.now(), queue, pool, &mut packets, watch);
+                    inject.send_some(clock.now(), queue, pool, &mut packets, watch);
                 }
             }
             let start = std::mem::replace(&mut cycles, clock.cycles());
@@ -119,20 +120,20 @@ impl Worker {
 }
 
 /// How this worker's packets come from a port and return to it, in one turn.
-struct Path<'a> {
+struct PortPath<'a> {
     port: usize,
     queue: Option<QueuePair<'a>>,
     /// Only while the workers spread this port's flows themselves.
-    share: Option<&'a mut Share>,
+    rss: Option<&'a mut SoftwareRss>,
 }
 
-impl Path<'_> {
+impl PortPath<'_> {
     /// Returns whether there was anything to do.
     #[inline(always)]
     fn receive(&mut self, engine: &mut Engine, packets: &mut Vec<Mbuf>) -> bool {
-        match (&mut self.share, self.queue.as_mut()) {
-            (Some(share), queue) => {
-                return share.receive(engine, queue, packets) || !packets.is_empty();
+        match (&mut self.rss, self.queue.as_mut()) {
+            (Some(rss), queue) => {
+                return rss.receive(engine, queue, packets) || !packets.is_empty();
             }
             (None, Some(queue)) => queue.receive(packets, BURST as u16),
             (None, None) => {}
@@ -143,9 +144,9 @@ impl Path<'_> {
     /// Empties `packets`: what the device doesn't take is dropped and counted.
     #[inline(always)]
     fn send(&mut self, engine: &mut Engine, packets: &mut Vec<Mbuf>) {
-        match (&mut self.queue, &self.share) {
+        match (&mut self.queue, &self.rss) {
             (Some(queue), _) => transmit(queue, packets),
-            (None, Some(share)) => share.send(packets),
+            (None, Some(rss)) => rss.send(packets),
             (None, None) => {}
         }
         if !packets.is_empty() {

@@ -9,13 +9,13 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 
 use super::refusal::Refusal;
-use super::routes::{Answer, Content, Shared, aside, read};
+use super::routes::{Answer, DataplaneState, RawBody, aside, read};
 use crate::capture::{Capture, CaptureRefusal, MOST_CAPTURES};
 use crate::runtime::Dataplane;
 
 const PAUSE: Duration = Duration::from_millis(10);
 
-pub async fn capture(State(dataplane): Shared, body: Content) -> Answer {
+pub async fn capture(State(dataplane): DataplaneState, body: RawBody) -> Answer {
     let query = aside(|| read(body)).await?;
     let (captures, ports, clock) =
         (dataplane.captures.clone(), dataplane.port_names(), dataplane.clock);

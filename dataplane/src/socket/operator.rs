@@ -17,7 +17,7 @@ use sidelane_api::routes;
 use sidelane_engine::Author;
 
 use super::refusal::Refusal;
-use super::routes::{Answer, Content, Shared, answer, aside, read};
+use super::routes::{Answer, DataplaneState, RawBody, answer, aside, read};
 use crate::runtime::Dataplane;
 
 pub fn router() -> Router<Arc<Dataplane>> {
@@ -28,9 +28,9 @@ pub fn router() -> Router<Arc<Dataplane>> {
         .route(routes::REVISIONS, get(revisions).post(note_revision))
 }
 
-pub async fn notice_agent(State(dataplane): Shared, request: Request) -> Request {
+pub async fn notice_agent(State(dataplane): DataplaneState, request: Request) -> Request {
     if is_agent(request.headers()) {
-        dataplane.desk.has_agent.store(true, Relaxed);
+        dataplane.has_agent.store(true, Relaxed);
     }
     request
 }
@@ -40,9 +40,9 @@ fn is_agent(headers: &HeaderMap) -> bool {
 }
 
 /// Who has sent a change.
-pub struct By(pub Author);
+pub struct SentBy(pub Author);
 
-impl<S: Sync> FromRequestParts<S> for By {
+impl<S: Sync> FromRequestParts<S> for SentBy {
     type Rejection = Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
@@ -51,9 +51,9 @@ impl<S: Sync> FromRequestParts<S> for By {
 }
 
 /// A filter whose names exist, so that a slip isn't taken for "no such connections".
-pub struct Chosen(pub ConnectionFilter);
+pub struct CheckedFilter(pub ConnectionFilter);
 
-impl FromRequestParts<Arc<Dataplane>> for Chosen {
+impl FromRequestParts<Arc<Dataplane>> for CheckedFilter {
     type Rejection = Refusal;
 
     async fn from_request_parts(
@@ -83,17 +83,17 @@ pub fn check_names(dataplane: &Dataplane, filter: &ConnectionFilter) -> Result<(
     })
 }
 
-pub async fn flush(shared: Shared, Chosen(filter): Chosen) -> Answer {
+pub async fn flush(shared: DataplaneState, CheckedFilter(filter): CheckedFilter) -> Answer {
     answer(shared, move |dataplane| Ok(Flushed { connections: dataplane.flush(&filter) })).await
 }
 
-async fn tables(shared: Shared) -> Answer {
+async fn tables(shared: DataplaneState) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.balancer.lock().fill(dataplane.clock.now()))).await
 }
 
 type Set = Result<Path<CounterSet>, PathRejection>;
 
-async fn counters(shared: Shared, set: Set) -> Answer {
+async fn counters(shared: DataplaneState, set: Set) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.counters(set?.0))).await
 }
 
@@ -103,7 +103,7 @@ struct OnePort {
     port: Option<String>,
 }
 
-async fn clear(shared: Shared, set: Set, uri: Uri) -> Answer {
+async fn clear(shared: DataplaneState, set: Set, uri: Uri) -> Answer {
     answer(shared, move |dataplane| {
         let (Path(set), Query(OnePort { port })) = (set?, Query::try_from_uri(&uri)?);
         let ports = dataplane.port_rows();
@@ -116,7 +116,7 @@ async fn clear(shared: Shared, set: Set, uri: Uri) -> Answer {
     .await
 }
 
-async fn set_forwarding(shared: Shared, body: Content) -> Answer {
+async fn set_forwarding(shared: DataplaneState, body: RawBody) -> Answer {
     answer(shared, |dataplane| {
         let Forwarding { running } = read(body)?;
         Ok(Switched { changed: dataplane.set_forwarding(running) })
@@ -124,11 +124,11 @@ async fn set_forwarding(shared: Shared, body: Content) -> Answer {
     .await
 }
 
-async fn revisions(shared: Shared) -> Answer {
+async fn revisions(shared: DataplaneState) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.revisions.list())).await
 }
 
-async fn note_revision(shared: Shared, body: Content) -> Answer {
+async fn note_revision(shared: DataplaneState, body: RawBody) -> Answer {
     answer(shared, |dataplane| {
         let revision: Revision = read(body)?;
         dataplane.revisions.note(revision.clone());

@@ -5,7 +5,7 @@ use sidelane_api::messages::Peers;
 use sidelane_api::validate::check_peers;
 
 use super::refusal::Refusal;
-use super::routes::{Answer, Content, Shared, answer, read};
+use super::routes::{Answer, DataplaneState, RawBody, answer, read};
 use crate::runtime::Dataplane;
 use crate::sync::FlowSyncer;
 
@@ -14,11 +14,11 @@ fn syncer(dataplane: &Dataplane) -> Result<&FlowSyncer, Refusal> {
     dataplane.sync.as_ref().ok_or_else(|| Refusal::new(StatusCode::CONFLICT, error))
 }
 
-pub async fn list(shared: Shared) -> Answer {
+pub async fn list(shared: DataplaneState) -> Answer {
     answer(shared, |dataplane| Ok(syncer(dataplane)?.rows())).await
 }
 
-pub async fn set(shared: Shared, body: Content) -> Answer {
+pub async fn set(shared: DataplaneState, body: RawBody) -> Answer {
     answer(shared, |dataplane| {
         let (syncer, given) = (syncer(dataplane)?, read::<Peers>(body)?);
         let problems = check_peers(&given.peers);

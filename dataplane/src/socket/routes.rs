@@ -19,14 +19,14 @@ use sidelane_api::validate::Problem;
 use sidelane_api::{load, routes};
 use sidelane_engine::Cursor;
 
-use super::operator::{self, By, Chosen};
+use super::operator::{self, CheckedFilter, SentBy};
 use super::refusal::Refusal;
 use super::{capture, peers};
 use crate::host::memory;
 use crate::runtime::{ConfigManager, Dataplane};
 
-pub type Shared = State<Arc<Dataplane>>;
-pub type Content = Result<Bytes, BytesRejection>;
+pub type DataplaneState = State<Arc<Dataplane>>;
+pub type RawBody = Result<Bytes, BytesRejection>;
 pub type Answer = Result<Response, Refusal>;
 
 pub fn router(dataplane: Arc<Dataplane>) -> Router {
@@ -70,7 +70,7 @@ pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static)
 }
 
 pub async fn answer<T: Serialize>(
-    State(dataplane): Shared,
+    State(dataplane): DataplaneState,
     work: impl FnOnce(&Dataplane) -> Result<T, Refusal> + Send + 'static,
 ) -> Answer {
     aside(move || Ok(Json(work(&dataplane)?).into_response())).await
@@ -78,13 +78,13 @@ pub async fn answer<T: Serialize>(
 
 /// Answers a change. Changes wait for each other, and nothing else waits for them.
 async fn compile<T: Serialize>(
-    State(dataplane): Shared,
+    State(dataplane): DataplaneState,
     work: impl FnOnce(&mut ConfigManager) -> Result<T, Refusal> + Send + 'static,
 ) -> Answer {
     dataplane.changes.run(|manager| Ok(Json(work(manager)?).into_response())).await
 }
 
-pub fn read<T: DeserializeOwned>(body: Content) -> Result<T, Refusal> {
+pub fn read<T: DeserializeOwned>(body: RawBody) -> Result<T, Refusal> {
     let body = body?;
     Ok(load::body_within(&body, memory::room().heap())?)
 }
@@ -92,11 +92,11 @@ pub fn read<T: DeserializeOwned>(body: Content) -> Result<T, Refusal> {
 /// `?network=NAME`, checked to exist.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Filter {
+struct NetworkFilter {
     network: Option<String>,
 }
 
-impl FromRequestParts<Arc<Dataplane>> for Filter {
+impl FromRequestParts<Arc<Dataplane>> for NetworkFilter {
     type Rejection = Refusal;
 
     async fn from_request_parts(
@@ -114,8 +114,8 @@ impl FromRequestParts<Arc<Dataplane>> for Filter {
 }
 
 async fn list<T: Serialize + 'static>(
-    shared: Shared,
-    filter: Filter,
+    shared: DataplaneState,
+    filter: NetworkFilter,
     rows: fn(&Dataplane) -> Vec<T>,
     is_in: fn(&T, &str) -> bool,
 ) -> Answer {
@@ -129,33 +129,38 @@ async fn list<T: Serialize + 'static>(
     .await
 }
 
-async fn status(shared: Shared) -> Answer {
+async fn status(shared: DataplaneState) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.status())).await
 }
 
-async fn config(shared: Shared) -> Answer {
+async fn config(shared: DataplaneState) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.config())).await
 }
 
-async fn apply(shared: Shared, By(author): By, body: Content) -> Answer {
+async fn apply(shared: DataplaneState, SentBy(author): SentBy, body: RawBody) -> Answer {
     compile(shared, move |manager| Ok(manager.apply(read(body)?, author)?)).await
 }
 
-async fn preview(shared: Shared, By(author): By, body: Content) -> Answer {
+async fn preview(shared: DataplaneState, SentBy(author): SentBy, body: RawBody) -> Answer {
     compile(shared, move |manager| Ok(manager.preview(read(body)?, author)?)).await
 }
 
-async fn change(shared: Shared, By(author): By, body: Content) -> Answer {
+async fn change(shared: DataplaneState, SentBy(author): SentBy, body: RawBody) -> Answer {
     compile(shared, move |manager| Ok(manager.change(read(body)?, author)?)).await
 }
 
-async fn change_clients(shared: Shared, body: Content) -> Answer {
+async fn change_clients(shared: DataplaneState, body: RawBody) -> Answer {
     compile(shared, |manager| Ok(manager.change_clients(read(body)?)?)).await
 }
 
 type Name = Result<Path<String>, axum::extract::rejection::PathRejection>;
 
-async fn put_service(shared: Shared, By(author): By, name: Name, body: Content) -> Answer {
+async fn put_service(
+    shared: DataplaneState,
+    SentBy(author): SentBy,
+    name: Name,
+    body: RawBody,
+) -> Answer {
     compile(shared, move |manager| {
         let (Path(name), service) = (name?, read::<Service>(body)?);
         if service.name != name {
@@ -167,7 +172,7 @@ async fn put_service(shared: Shared, By(author): By, name: Name, body: Content) 
     .await
 }
 
-async fn delete_service(shared: Shared, By(author): By, name: Name) -> Answer {
+async fn delete_service(shared: DataplaneState, SentBy(author): SentBy, name: Name) -> Answer {
     compile(shared, move |manager| {
         let Path(name) = name?;
         if manager.dataplane.running_config().service(&name).is_none() {
@@ -178,37 +183,37 @@ async fn delete_service(shared: Shared, By(author): By, name: Name) -> Answer {
     .await
 }
 
-async fn ports(shared: Shared, filter: Filter) -> Answer {
+async fn ports(shared: DataplaneState, filter: NetworkFilter) -> Answer {
     list(shared, filter, Dataplane::port_rows, |row, name| row.networks.iter().any(|n| n == name))
         .await
 }
 
-async fn services(shared: Shared, filter: Filter) -> Answer {
+async fn services(shared: DataplaneState, filter: NetworkFilter) -> Answer {
     list(shared, filter, |d| d.balancer.lock().services(), |row, name| row.network == name).await
 }
 
-async fn backends(shared: Shared, filter: Filter) -> Answer {
+async fn backends(shared: DataplaneState, filter: NetworkFilter) -> Answer {
     list(shared, filter, |d| d.balancer.lock().backends(), |row, name| row.network == name).await
 }
 
-async fn neighbors(shared: Shared, filter: Filter) -> Answer {
+async fn neighbors(shared: DataplaneState, filter: NetworkFilter) -> Answer {
     list(shared, filter, |d| d.balancer.lock().neighbors(), |row, name| row.network == name).await
 }
 
-async fn owners(shared: Shared, filter: Filter) -> Answer {
-    list(shared, filter, |d| d.presence.owners(), |row, name| row.network == name).await
+async fn owners(shared: DataplaneState, filter: NetworkFilter) -> Answer {
+    list(shared, filter, |d| d.failover.owners(), |row, name| row.network == name).await
 }
 
-async fn bgp(shared: Shared, filter: Filter) -> Answer {
-    list(shared, filter, |d| d.presence.bgp.rows(), |row, name| row.network == name).await
+async fn bgp(shared: DataplaneState, filter: NetworkFilter) -> Answer {
+    list(shared, filter, |d| d.failover.bgp.rows(), |row, name| row.network == name).await
 }
 
-async fn drops(shared: Shared, filter: Filter) -> Answer {
+async fn drops(shared: DataplaneState, filter: NetworkFilter) -> Answer {
     let rows = |dataplane: &Dataplane| dataplane.balancer.lock().drops();
     list(shared, filter, rows, |row, name| row.network.as_deref() == Some(name)).await
 }
 
-async fn explain(shared: Shared, body: Content) -> Answer {
+async fn explain(shared: DataplaneState, body: RawBody) -> Answer {
     answer(shared, |dataplane| {
         let query = read(body)?;
         Ok(dataplane.balancer.lock().explain(&query, dataplane.clock.now())?)
@@ -218,7 +223,10 @@ async fn explain(shared: Shared, body: Content) -> Answer {
 
 /// Reads the table a slice at a time, as fast as the client takes it: memory stays small, and the
 /// lock is never held for long.
-async fn connections(State(dataplane): Shared, Chosen(filter): Chosen) -> Response {
+async fn connections(
+    State(dataplane): DataplaneState,
+    CheckedFilter(filter): CheckedFilter,
+) -> Response {
     let chunks = futures_util::stream::unfold(Cursor::default(), move |mut cursor| {
         let (dataplane, filter) = (dataplane.clone(), filter.clone());
         aside(move || {

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 
 use super::OpenError;
+use super::default_directory::DefaultDirectory;
 use super::format::{is_table, read_words};
-use super::home::Home;
 use super::sys::{self, FileSystem};
 use crate::host::{huge_pages, memory};
 
@@ -32,7 +32,7 @@ pub struct Directory {
     /// Files are a multiple of this long.
     pub page: u64,
     /// If nobody has asked for this directory.
-    pub home: Option<Home>,
+    pub default: Option<DefaultDirectory>,
     lock: RefCell<File>,
 }
 
@@ -72,7 +72,7 @@ impl Directory {
             match take_lock(&absolute) {
                 Ok(lock) => {
                     let lock = RefCell::new(lock);
-                    return Ok(Self { path: absolute, is_hugetlbfs, page, home: None, lock });
+                    return Ok(Self { path: absolute, is_hugetlbfs, page, default: None, lock });
                 }
                 Err(error) if error.kind() != ErrorKind::WouldBlock => {
                     Err(anyhow!(error).context(unusable()))?;
@@ -98,7 +98,7 @@ impl Directory {
         if matches!(file_system(&self.path)?, FileSystem::Other) {
             return Err(io::Error::other("it is no longer in memory"));
         }
-        self.home.iter().try_for_each(Home::make)?;
+        self.default.iter().try_for_each(DefaultDirectory::make)?;
         self.lock.replace(take_lock(&self.path)?);
         Ok(())
     }
@@ -216,7 +216,7 @@ impl Directory {
     pub fn remedy(&self) -> &'static str {
         if self.is_hugetlbfs {
             "add huge pages or raise the pod's hugepages-2Mi limit, or lower `connections`"
-        } else if self.home.is_some() {
+        } else if self.default.is_some() {
             "enlarge the tmpfs, lower `connections`, or give another --state-dir or --no-state"
         } else {
             "enlarge the tmpfs or raise the emptyDir's sizeLimit, or lower `connections`"

@@ -35,9 +35,9 @@ impl Damage {
 /// The secret of the tables' hash. It starts every checksum too, so that the files of two
 /// directories can't be mixed.
 #[derive(Clone, Copy)]
-pub struct Key(pub [u64; 3]);
+pub struct HashKey(pub [u64; 3]);
 
-impl Key {
+impl HashKey {
     pub fn checksum(self, bytes: &[u8]) -> u32 {
         let mut crc = crc32fast::Hasher::new();
         crc.update(&to_bytes(&self.0));

@@ -6,20 +6,20 @@ use std::io;
 use sidelane_api::config::Config;
 
 use super::directory::Directory;
-use super::format::{self, Damage, HEADER, Key};
-use super::sys::{self, Writer};
+use super::format::{self, Damage, HEADER, HashKey};
+use super::sys::{self, MappedFile};
 use crate::host::random;
 
 pub const VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"sidelane");
 /// For the parts that are read before the key is known.
-const NO_KEY: Key = Key([0; 3]);
+const NO_KEY: HashKey = HashKey([0; 3]);
 
 /// The magic and the version, sealed. Every later format must start with these too.
 const PREAMBLE: usize = 0;
 /// The key and the boot id, sealed.
 const IDENTITY: usize = 24;
-/// Twice a [`Reading`], sealed. They are written in turn, so that one is always whole.
+/// Twice a [`ClockReading`], sealed. They are written in turn, so that one is always whole.
 const READINGS: [usize; 2] = [72, 96];
 /// The [`FileDigest`] of the configuration file when it was last applied.
 const FILE_DIGEST: usize = 120;
@@ -28,7 +28,7 @@ const LENGTH: u64 = 128;
 /// The engine's clock and the machine's at one moment, in milliseconds. The engine's runs on the
 /// CPU's cycles and drifts, so a single epoch wouldn't do.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Reading {
+pub struct ClockReading {
     pub since_boot: u64,
     pub engine: u64,
 }
@@ -51,10 +51,10 @@ impl FileDigest {
 }
 
 #[derive(Clone, Copy)]
-pub struct Contents {
+pub struct HeaderContents {
     pub version: u64,
-    pub key: Key,
-    pub last_reading: Reading,
+    pub key: HashKey,
+    pub last_reading: ClockReading,
     pub file_digest: FileDigest,
 }
 
@@ -70,12 +70,12 @@ impl From<Damage> for Unusable {
     }
 }
 
-impl Contents {
+impl HeaderContents {
     pub fn fresh() -> Self {
         Self {
             version: VERSION,
-            key: Key(std::array::from_fn(|_| random::word())),
-            last_reading: Reading { since_boot: sys::millis_since_boot(), engine: 0 },
+            key: HashKey(std::array::from_fn(|_| random::word())),
+            last_reading: ClockReading { since_boot: sys::millis_since_boot(), engine: 0 },
             file_digest: FileDigest::NONE,
         }
     }
@@ -87,10 +87,10 @@ impl Contents {
             _ => return Err(Damage::new("it is not a header").into()),
         };
         let [key @ .., boot_high, boot_low] = NO_KEY.unseal::<5>(file, IDENTITY as u64)?;
-        let key = Key(key);
+        let key = HashKey(key);
         let readings = READINGS.iter().filter_map(|&offset| key.unseal(file, offset as u64).ok());
         let last_reading = readings
-            .map(|[since_boot, engine]| Reading { since_boot, engine })
+            .map(|[since_boot, engine]| ClockReading { since_boot, engine })
             .max()
             .ok_or(Damage::new("it has lost the time"))?;
         if [boot_high, boot_low] != boot_id() || last_reading.since_boot > sys::millis_since_boot()
@@ -102,16 +102,16 @@ impl Contents {
     }
 }
 
-pub struct Header {
-    writer: Writer,
-    key: Key,
+pub struct HeaderFile {
+    writer: MappedFile,
+    key: HashKey,
     readings: usize,
 }
 
-impl Header {
-    pub fn create(directory: &Directory, contents: Contents) -> io::Result<Self> {
-        let Contents { key, last_reading, file_digest, .. } = contents;
-        let writer = Writer::new(&directory.draft(LENGTH)?)?;
+impl HeaderFile {
+    pub fn create(directory: &Directory, contents: HeaderContents) -> io::Result<Self> {
+        let HeaderContents { key, last_reading, file_digest, .. } = contents;
+        let writer = MappedFile::new(&directory.draft(LENGTH)?)?;
         let mut header = Self { writer, key, readings: 0 };
         header.writer.write(PREAMBLE, &NO_KEY.seal(&[MAGIC, VERSION]));
         header.writer.write(IDENTITY, &NO_KEY.seal(&[&key.0[..], &boot_id()].concat()));
@@ -121,11 +121,15 @@ impl Header {
         Ok(header)
     }
 
-    pub fn reopen(directory: &Directory, file: &File, contents: Contents) -> io::Result<Self> {
+    pub fn reopen(
+        directory: &Directory,
+        file: &File,
+        contents: HeaderContents,
+    ) -> io::Result<Self> {
         directory.reserve(file, LENGTH)?;
         // The first reading must not go over the only one that is whole.
         let readings = contents.key.unseal::<2>(file, READINGS[0] as u64).is_ok().into();
-        Ok(Self { writer: Writer::new(file)?, key: contents.key, readings })
+        Ok(Self { writer: MappedFile::new(file)?, key: contents.key, readings })
     }
 
     /// Says that every table is of this release's format. The number and its checksum are one store.
@@ -133,7 +137,7 @@ impl Header {
         self.writer.write(PREAMBLE + 8, &NO_KEY.seal(&[MAGIC, VERSION])[8..]);
     }
 
-    pub fn note_time(&mut self, Reading { since_boot, engine }: Reading) {
+    pub fn note_time(&mut self, ClockReading { since_boot, engine }: ClockReading) {
         self.writer.write(READINGS[self.readings % 2], &self.key.seal(&[since_boot, engine]));
         self.readings += 1;
     }

@@ -10,23 +10,23 @@ use std::io;
 use sidelane_engine::Saved;
 
 use super::directory::Directory;
-use super::format::{self, Damage, JOURNAL, Key};
-use super::sys::Writer;
+use super::format::{self, Damage, HashKey, JOURNAL};
+use super::sys::MappedFile;
 
 const TEXT: usize = 8;
 /// The least room for changes. There is as much again as the first line takes, so writing that anew
 /// at most doubles their cost.
 const ROOM: usize = 128 << 10;
 
-pub struct Journal {
-    writer: Writer,
+pub struct JournalFile {
+    writer: MappedFile,
     length: usize,
     checksum: u32,
 }
 
-impl Journal {
+impl JournalFile {
     /// The sum of all changes.
-    pub fn read(file: &File, key: Key) -> Result<Saved, Damage> {
+    pub fn read(file: &File, key: HashKey) -> Result<Saved, Damage> {
         let [word] = format::read_words(file, 0)?;
         let (length, checksum) = (word as u32, (word >> 32) as u32);
         if u64::from(length) > file.metadata().map_err(Damage::new)?.len() {
@@ -45,10 +45,10 @@ impl Journal {
     }
 
     /// Replaces the journal, in one step.
-    pub fn create(directory: &Directory, key: Key, whole: &Saved) -> io::Result<Self> {
+    pub fn create(directory: &Directory, key: HashKey, whole: &Saved) -> io::Result<Self> {
         let line = line(whole);
         let capacity = u32::try_from(2 * line.len() + ROOM).map_err(io::Error::other)?;
-        let writer = Writer::new(&directory.draft(capacity.into())?)?;
+        let writer = MappedFile::new(&directory.draft(capacity.into())?)?;
         let mut journal = Self { writer, length: 0, checksum: key.checksum(&[]) };
         journal.write(&line);
         directory.commit(JOURNAL)?;
@@ -61,7 +61,7 @@ impl Journal {
         // A copy may have holes.
         directory.reserve(file, file.metadata()?.len())?;
         let (length, checksum) = (word as u32 as usize, (word >> 32) as u32);
-        Ok(Self { writer: Writer::new(file)?, length, checksum })
+        Ok(Self { writer: MappedFile::new(file)?, length, checksum })
     }
 
     /// Whether there was room.

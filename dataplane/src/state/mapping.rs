@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use sidelane_engine::table::Recover;
 
-use super::sys::Writer;
+use super::sys::MappedFile;
 
 const SIGNALS: [c_int; 2] = [libc::SIGBUS, libc::SIGSEGV];
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
@@ -25,7 +25,7 @@ const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Free while `start` is 0.
-struct Slot {
+struct GuardedRange {
     start: AtomicUsize,
     end: AtomicUsize,
     /// Where the memory that stands in for the file begins.
@@ -34,8 +34,8 @@ struct Slot {
 }
 
 /// More than there are kinds of table.
-static SLOTS: [Slot; 64] = [const {
-    Slot {
+static SLOTS: [GuardedRange; 64] = [const {
+    GuardedRange {
         start: AtomicUsize::new(0),
         end: AtomicUsize::new(0),
         intact_end: AtomicUsize::new(0),
@@ -45,9 +45,9 @@ static SLOTS: [Slot; 64] = [const {
 static EARLIER_HANDLERS: OnceLock<[libc::sigaction; 2]> = OnceLock::new();
 
 /// Covers a mapping for as long as it exists.
-pub struct Guard(&'static Slot);
+pub struct FaultGuard(&'static GuardedRange);
 
-impl Guard {
+impl FaultGuard {
     /// `page` is the file system's.
     ///
     /// # Safety
@@ -55,8 +55,9 @@ impl Guard {
     /// The bytes must stay mapped for as long as anything touches them, and may turn to zeros.
     pub unsafe fn new(start: *const u8, bytes: usize, page: usize) -> Self {
         EARLIER_HANDLERS.get_or_init(|| SIGNALS.map(install));
-        let claim =
-            |slot: &&Slot| slot.start.compare_exchange(0, start.addr(), SeqCst, SeqCst).is_ok();
+        let claim = |slot: &&GuardedRange| {
+            slot.start.compare_exchange(0, start.addr(), SeqCst, SeqCst).is_ok()
+        };
         let guard = Self(SLOTS.iter().find(claim).expect("there is a slot for each file"));
         guard.cover(bytes, page);
         guard
@@ -79,7 +80,7 @@ impl Guard {
     pub fn move_table(&self, table: &dyn Recover, file: &File) -> io::Result<()> {
         let (start, bytes) = (table.start(), bytes_of(table));
         assert_eq!(start.addr(), self.0.start.load(SeqCst));
-        let mut writer = Writer::new(file)?;
+        let mut writer = MappedFile::new(file)?;
         // Page faults are taken now, while nobody waits.
         writer.populate();
         for offset in (0..bytes).step_by(PAGE) {
@@ -105,7 +106,7 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for FaultGuard {
     fn drop(&mut self) {
         self.0.end.store(0, SeqCst);
         self.0.start.store(0, SeqCst);
@@ -132,7 +133,7 @@ fn install(signal: c_int) -> libc::sigaction {
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid description.
     let (is_fault, address) = unsafe { ((*info).si_code > 0, (*info).si_addr()) };
-    let covers = |slot: &&Slot| {
+    let covers = |slot: &&GuardedRange| {
         let start = slot.start.load(SeqCst);
         is_fault && start != 0 && (start..slot.end.load(SeqCst)).contains(&address.addr())
     };
@@ -151,7 +152,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void
 }
 
 /// Replaces the pages from this address on. Of threads that fault together, one does it.
-fn stand_in(slot: &Slot, address: *mut c_void) -> bool {
+fn stand_in(slot: &GuardedRange, address: *mut c_void) -> bool {
     let from = address.map_addr(|address| address - address % slot.page.load(SeqCst));
     let length = slot.intact_end.fetch_min(from.addr(), SeqCst).saturating_sub(from.addr());
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;

@@ -3,13 +3,13 @@
 //! The process may be killed at any instant, so a file gets its name only when it is whole, and
 //! afterwards changes by single words.
 
+mod default_directory;
 mod directory;
 mod format;
 mod header;
-mod home;
 mod journal;
-mod keeper;
 mod mapping;
+mod store;
 mod sys;
 mod tables;
 
@@ -17,16 +17,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use default_directory::DefaultDirectory;
 use directory::Directory;
 use format::{HEADER, JOURNAL};
 pub use header::FileDigest;
-use header::{Contents, Header, Unusable};
-use home::Home;
-use journal::Journal;
-use keeper::Books;
-pub use keeper::Keeper;
+use header::{HeaderContents, HeaderFile, Unusable};
+use journal::JournalFile;
 use sidelane_api::config::Config;
 use sidelane_engine::{Balancer, Saved, Time};
+pub use store::DirectoryStore;
+use store::OpenFiles;
 
 /// Longer than any timeout, and short enough that no entry's time has wrapped round.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(6 * 24 * 60 * 60);
@@ -34,7 +34,7 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(6 * 24 * 60 * 60);
 /// A process that was killed a moment ago has the lock until the kernel has torn it down.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// Longer, since the holder has given up the socket, and so is known to be on its way out.
-const HOME_PATIENCE: Duration = Duration::from_secs(5);
+const DEFAULT_LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 pub enum OpenError {
     /// The directory is of the wrong kind.
@@ -49,21 +49,21 @@ impl From<anyhow::Error> for OpenError {
 }
 
 /// A directory that is locked and read, before there is a balancer to take up what it has.
-pub struct State {
+pub struct SavedState {
     directory: Directory,
-    header: Header,
-    contents: Contents,
+    header: HeaderFile,
+    contents: HeaderContents,
     saved: Option<Saved>,
 }
 
 /// A balancer's start from a state directory.
 pub struct Restored {
-    pub keeper: Keeper,
+    pub store: DirectoryStore,
     /// Whether what was applied last is newer than the configuration file, or all that there is.
     pub outranks_file: bool,
 }
 
-impl State {
+impl SavedState {
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         Self::read(Directory::lock(path, LOCK_PATIENCE)?)
     }
@@ -71,11 +71,12 @@ impl State {
     /// The default directory of the balancer that has this socket.
     pub fn open_default(socket: &Path) -> Result<Self> {
         let open = || {
-            let home = Home::of(socket).and_then(|home| home.make().map(|()| home));
-            let home = home.context("cannot make a state directory in /dev/shm")?;
-            let mut directory = Directory::lock(&home.path, HOME_PATIENCE)?;
-            home.remove_abandoned();
-            directory.home = Some(home);
+            let default =
+                DefaultDirectory::of(socket).and_then(|default| default.make().map(|()| default));
+            let default = default.context("cannot make a state directory in /dev/shm")?;
+            let mut directory = Directory::lock(&default.path, DEFAULT_LOCK_PATIENCE)?;
+            default.remove_abandoned();
+            directory.default = Some(default);
             Self::read(directory)
         };
         open().map_err(|error| match error {
@@ -90,9 +91,9 @@ impl State {
             format!("cannot write in {}; {}", path.display(), directory.remedy())
         };
         let file = directory.open(HEADER)?;
-        let cause = match file.as_ref().map(|file| (file, Contents::read(file))) {
+        let cause = match file.as_ref().map(|file| (file, HeaderContents::read(file))) {
             Some((file, Ok(contents))) => {
-                let header = Header::reopen(&directory, file, contents)
+                let header = HeaderFile::reopen(&directory, file, contents)
                     .with_context(|| cannot(&directory))?;
                 directory.discard_draft();
                 let saved = read_journal(&directory, contents)?;
@@ -109,8 +110,9 @@ impl State {
             None => "has no header".into(),
         };
         set_aside(&directory, |_| true, &cause)?;
-        let contents = Contents::fresh();
-        let header = Header::create(&directory, contents).with_context(|| cannot(&directory))?;
+        let contents = HeaderContents::fresh();
+        let header =
+            HeaderFile::create(&directory, contents).with_context(|| cannot(&directory))?;
         Ok(Self { directory, header, contents, saved: None })
     }
 
@@ -129,7 +131,7 @@ impl State {
         let is_same_file = FileDigest::of(file) == self.contents.file_digest;
         // Another file on the same socket may be meant for another job.
         let file_is_news =
-            !is_same_file && (!file.networks.is_empty() || self.directory.home.is_some());
+            !is_same_file && (!file.networks.is_empty() || self.directory.default.is_some());
         let is_migrated =
             is_same_file && self.saved.as_mut().is_some_and(|it| it.complete_from(file));
         let has_configuration = match self.saved.take().map(|saved| balancer.restore(saved, now)) {
@@ -151,34 +153,34 @@ impl State {
             }
         }
 
-        let mut books = Books::new(directory, contents, header);
+        let mut files = OpenFiles::new(directory, contents, header);
         if has_configuration && !is_migrated {
-            books.reopen_journal();
+            files.reopen_journal();
         }
-        books.restore_tables(needed)?;
-        books.note_migrated();
+        files.restore_tables(needed)?;
+        files.note_migrated();
         balancer.recount();
         if has_configuration {
             tracing::info!(
                 services = balancer.service_configs().count(),
-                connections = books.restored_connections,
+                connections = files.restored_connections,
                 "restored the state in {}",
-                books.directory.path.display()
+                files.directory.path.display()
             );
         }
-        let keeper = Keeper::new(books);
-        Ok(Restored { keeper, outranks_file: has_configuration && !file_is_news })
+        let store = DirectoryStore::new(files);
+        Ok(Restored { store, outranks_file: has_configuration && !file_is_news })
     }
 }
 
 /// How long no balancer has run.
-fn absence(contents: Contents) -> Duration {
+fn absence(contents: HeaderContents) -> Duration {
     Duration::from_millis(sys::millis_since_boot() - contents.last_reading.since_boot)
 }
 
 /// `None` if there is none to be believed. Then no table is left either.
-fn read_journal(directory: &Directory, contents: Contents) -> Result<Option<Saved>> {
-    let cause = match directory.open(JOURNAL)?.map(|file| Journal::read(&file, contents.key)) {
+fn read_journal(directory: &Directory, contents: HeaderContents) -> Result<Option<Saved>> {
+    let cause = match directory.open(JOURNAL)?.map(|file| JournalFile::read(&file, contents.key)) {
         Some(Ok(saved)) => return Ok(Some(saved)),
         Some(Err(damage)) => format!("has a damaged journal ({damage})"),
         None => "has no journal".into(),

@@ -12,7 +12,7 @@ use memmap2::{Advice, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, fstatfs, memfd_create, statfs};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::mapping::Guard;
+use super::mapping::FaultGuard;
 
 pub enum FileSystem {
     Tmpfs { page: u64 },
@@ -57,17 +57,17 @@ pub fn millis_since_boot() -> u64 {
 }
 
 /// The only way to write a file on hugetlbfs. The file must have all of its pages.
-pub struct Writer {
-    _guard: Guard,
+pub struct MappedFile {
+    _guard: FaultGuard,
     map: MmapRaw,
     page: usize,
 }
 
-impl Writer {
+impl MappedFile {
     pub fn new(file: &File) -> io::Result<Self> {
         let (map, page) = (MmapRaw::map_raw(file)?, fstatfs(file)?.f_bsize as usize);
         // SAFETY: the guard goes before the mapping, of which nothing is read.
-        Ok(Self { _guard: unsafe { Guard::new(map.as_ptr(), map.len(), page) }, map, page })
+        Ok(Self { _guard: unsafe { FaultGuard::new(map.as_ptr(), map.len(), page) }, map, page })
     }
 
     pub fn page(&self) -> usize {

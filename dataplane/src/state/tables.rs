@@ -9,8 +9,8 @@ use sidelane_engine::NeededTable;
 use sidelane_engine::table::{Layout, Recover, Recovered, RecoveryError};
 
 use super::directory::Directory;
-use super::format::{Damage, Key, table_file};
-use super::sys::Writer;
+use super::format::{Damage, HashKey, table_file};
+use super::sys::MappedFile;
 
 /// The checksum of the table's name and the four words of its layout, sealed.
 const TRAILER: u64 = 48;
@@ -21,12 +21,12 @@ pub fn mebibytes(table: &dyn Recover) -> u64 {
 }
 
 #[derive(Clone, Copy)]
-pub struct Tables<'a> {
+pub struct TableFiles<'a> {
     pub directory: &'a Directory,
-    pub key: Key,
+    pub key: HashKey,
 }
 
-impl Tables<'_> {
+impl TableFiles<'_> {
     /// Moves an empty table into a new file.
     pub fn create(self, name: &str, table: &dyn Recover) -> io::Result<()> {
         self.draft(name, table)?;
@@ -41,7 +41,7 @@ impl Tables<'_> {
     pub fn blank(self, name: &str, table: &dyn Recover) -> io::Result<File> {
         let Layout { key_words, value_words, words, fingerprint } = table.layout();
         let file = self.directory.draft(8 * words + TRAILER)?;
-        let mut writer = Writer::new(&file)?;
+        let mut writer = MappedFile::new(&file)?;
         let name = self.key.checksum(name.as_bytes()).into();
         let trailer = self.key.seal(&[name, key_words, value_words, words, fingerprint]);
         writer.write(writer.capacity() - trailer.len(), &trailer);

@@ -1,4 +1,4 @@
-//! Carries the other threads' frames to a worker, since a transmit queue has one user.
+//! Carries the frames that other threads make to a worker, since a transmit queue has one user.
 
 use std::iter::from_fn;
 use std::time::Duration;
@@ -18,12 +18,12 @@ const LONGEST_PROBE: usize = 158;
 const SHELF_LIFE: Duration = Duration::from_millis(250);
 
 /// Frames lie in the ring itself, so the worker frees nothing and housekeeping holds no mbuf.
-struct Frame<const ROOM: usize> {
+struct QueuedFrame<const ROOM: usize> {
     length: u16,
     bytes: [u8; ROOM],
 }
 
-impl<const ROOM: usize> Frame<ROOM> {
+impl<const ROOM: usize> QueuedFrame<ROOM> {
     fn new(frame: &[u8]) -> Option<Self> {
         let mut bytes = [0; ROOM];
         bytes.get_mut(..frame.len())?.copy_from_slice(frame);
@@ -37,25 +37,25 @@ impl<const ROOM: usize> Frame<ROOM> {
     }
 }
 
-pub struct Outbox {
+pub struct InjectQueue {
     /// Heartbeats, BGP and BFD, which must not wait behind thousands of probes.
-    urgent: ArrayQueue<(Time, Frame<LONGEST_FRAME>)>,
-    ordinary: ArrayQueue<Frame<LONGEST_PROBE>>,
+    urgent: ArrayQueue<(Time, QueuedFrame<LONGEST_FRAME>)>,
+    ordinary: ArrayQueue<QueuedFrame<LONGEST_PROBE>>,
 }
 
-impl Outbox {
+impl InjectQueue {
     pub fn new() -> Self {
         Self { urgent: ArrayQueue::new(URGENT_FRAMES), ordinary: ArrayQueue::new(ORDINARY_FRAMES) }
     }
 
     /// Whether there was room.
     pub fn push(&self, frame: &[u8]) -> bool {
-        Frame::new(frame).is_some_and(|frame| self.ordinary.push(frame).is_ok())
+        QueuedFrame::new(frame).is_some_and(|frame| self.ordinary.push(frame).is_ok())
     }
 
     /// Without room, the oldest gives way.
     pub fn push_urgent(&self, frame: &[u8], now: Time) {
-        Frame::new(frame).and_then(|frame| self.urgent.force_push((now + SHELF_LIFE, frame)));
+        QueuedFrame::new(frame).and_then(|frame| self.urgent.force_push((now + SHELF_LIFE, frame)));
     }
 
     /// Plain loads, where finding out through `pop` would take a fence.

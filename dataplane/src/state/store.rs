@@ -11,24 +11,24 @@ use sidelane_engine::{NeededTable, Saved, StateStore, Time};
 
 use super::directory::{Directory, Stamp, allocate_memory};
 use super::format::{HEADER, JOURNAL, table_file};
-use super::header::{Contents, FileDigest, Header, Reading};
-use super::journal::Journal;
-use super::mapping::{Guard, bytes_of};
+use super::header::{ClockReading, FileDigest, HeaderContents, HeaderFile};
+use super::journal::JournalFile;
+use super::mapping::{FaultGuard, bytes_of};
 use super::sys;
-use super::tables::{self, Tables};
+use super::tables::{self, TableFiles};
 
 /// What is unsaved if the header or the journal is.
 const CONFIGURATION: &str = "configuration";
 
 /// The open files, and what has become of the attempts to write them.
-pub(super) struct Books {
+pub(super) struct OpenFiles {
     pub directory: Directory,
-    contents: Contents,
-    header: Header,
+    contents: HeaderContents,
+    header: HeaderFile,
     /// `None` while the file lacks a change.
-    journal: Option<Journal>,
+    journal: Option<JournalFile>,
     /// By table.
-    guards: HashMap<String, Guard>,
+    guards: HashMap<String, FaultGuard>,
     /// Of the files that this process has open, by their names.
     stamps: HashMap<String, Stamp>,
     /// The files that somebody else has removed or changed, until they are written again.
@@ -38,9 +38,9 @@ pub(super) struct Books {
     unsaved: BTreeSet<String>,
 }
 
-impl Books {
-    pub fn new(directory: Directory, contents: Contents, header: Header) -> Self {
-        let mut books = Self {
+impl OpenFiles {
+    pub fn new(directory: Directory, contents: HeaderContents, header: HeaderFile) -> Self {
+        let mut files = Self {
             directory,
             contents,
             header,
@@ -51,18 +51,18 @@ impl Books {
             restored_connections: 0,
             unsaved: BTreeSet::new(),
         };
-        books.watch(HEADER);
-        books
+        files.watch(HEADER);
+        files
     }
 
-    fn tables(&self) -> Tables<'_> {
-        Tables { directory: &self.directory, key: self.contents.key }
+    fn tables(&self) -> TableFiles<'_> {
+        TableFiles { directory: &self.directory, key: self.contents.key }
     }
 
     /// If this fails, the journal is written anew.
     pub fn reopen_journal(&mut self) {
         let file = self.directory.open(JOURNAL).ok().flatten();
-        self.journal = file.and_then(|file| Journal::reopen(&self.directory, &file).ok());
+        self.journal = file.and_then(|file| JournalFile::reopen(&self.directory, &file).ok());
         self.watch(JOURNAL);
     }
 
@@ -79,7 +79,7 @@ impl Books {
                 }
                 Ok(None) => absent.push(needed),
                 // State that nobody has asked for must not keep a balancer from starting.
-                Err(error) if self.directory.home.is_some() => {
+                Err(error) if self.directory.default.is_some() => {
                     tracing::warn!(
                         "the flows in {} choose their backends again: {error:#}",
                         needed.name
@@ -104,7 +104,7 @@ impl Books {
     }
 
     fn guard(&mut self, name: &str, table: &dyn Recover) {
-        self.guards.insert(name.into(), Guard::of_table(table, self.directory.page as usize));
+        self.guards.insert(name.into(), FaultGuard::of_table(table, self.directory.page as usize));
     }
 
     fn watch(&mut self, file: &str) {
@@ -192,12 +192,15 @@ impl Books {
             self.directory.hold()?;
             if self.lost.contains(HEADER) {
                 let file_digest = FileDigest::NONE;
-                self.header =
-                    Header::create(&self.directory, Contents { file_digest, ..self.contents })?;
+                self.header = HeaderFile::create(
+                    &self.directory,
+                    HeaderContents { file_digest, ..self.contents },
+                )?;
                 self.watch(HEADER);
             }
             if self.journal.is_none() {
-                self.journal = Some(Journal::create(&self.directory, self.contents.key, &whole())?);
+                self.journal =
+                    Some(JournalFile::create(&self.directory, self.contents.key, &whole())?);
                 self.watch(JOURNAL);
             }
             io::Result::Ok(())
@@ -233,29 +236,29 @@ impl Books {
 }
 
 #[derive(Clone)]
-pub struct Keeper {
-    books: Arc<Mutex<Books>>,
+pub struct DirectoryStore {
+    files: Arc<Mutex<OpenFiles>>,
     /// A copy, so that nobody who asks waits for a file to be written.
     status: Arc<Mutex<StateStatus>>,
 }
 
-impl Keeper {
-    pub(super) fn new(books: Books) -> Self {
-        Self { status: Arc::new(Mutex::new(books.status())), books: Arc::new(Mutex::new(books)) }
+impl DirectoryStore {
+    pub(super) fn new(files: OpenFiles) -> Self {
+        Self { status: Arc::new(Mutex::new(files.status())), files: Arc::new(Mutex::new(files)) }
     }
 
-    fn with_books<T>(&self, work: impl FnOnce(&mut Books) -> T) -> T {
-        let mut books = self.books.lock();
-        let outcome = work(&mut books);
-        *self.status.lock() = books.status();
+    fn with_files<T>(&self, work: impl FnOnce(&mut OpenFiles) -> T) -> T {
+        let mut files = self.files.lock();
+        let outcome = work(&mut files);
+        *self.status.lock() = files.status();
         outcome
     }
 
     /// Notes that the configuration file has been applied.
     pub fn note_file(&self, digest: FileDigest) {
-        let mut books = self.books.lock();
-        books.contents.file_digest = digest;
-        books.note_file();
+        let mut files = self.files.lock();
+        files.contents.file_digest = digest;
+        files.note_file();
     }
 
     pub fn status(&self) -> StateStatus {
@@ -263,16 +266,16 @@ impl Keeper {
     }
 }
 
-impl StateStore for Keeper {
+impl StateStore for DirectoryStore {
     fn take_table(&mut self, name: &str, table: &dyn Recover) -> bool {
-        self.with_books(|books| books.take_table(name, table))
+        self.with_files(|files| files.take_table(name, table))
     }
 
     fn save(&mut self, change: &Saved, whole: &dyn Fn() -> Saved) {
-        self.with_books(|books| {
-            books.journal.take_if(|journal| !journal.append(change));
-            if books.journal.is_none() && !books.unsaved.contains(CONFIGURATION) {
-                books.rewrite_configuration(whole);
+        self.with_files(|files| {
+            files.journal.take_if(|journal| !journal.append(change));
+            if files.journal.is_none() && !files.unsaved.contains(CONFIGURATION) {
+                files.rewrite_configuration(whole);
             }
         });
     }
@@ -283,15 +286,16 @@ impl StateStore for Keeper {
         tables: &[(String, &dyn Recover)],
         whole: &dyn Fn() -> Saved,
     ) -> bool {
-        self.with_books(|books| {
-            let has_changed = books.notice_losses();
-            let reading = Reading { since_boot: sys::millis_since_boot(), engine: now.as_millis() };
-            books.contents.last_reading = reading;
-            books.header.note_time(reading);
-            books.rewrite_configuration(whole);
+        self.with_files(|files| {
+            let has_changed = files.notice_losses();
+            let reading =
+                ClockReading { since_boot: sys::millis_since_boot(), engine: now.as_millis() };
+            files.contents.last_reading = reading;
+            files.header.note_time(reading);
+            files.rewrite_configuration(whole);
             for (name, table) in tables {
-                if books.unsaved.contains(name) || books.lost.contains(&table_file(name)) {
-                    books.rewrite_table(name, *table);
+                if files.unsaved.contains(name) || files.lost.contains(&table_file(name)) {
+                    files.rewrite_table(name, *table);
                 }
             }
             has_changed
@@ -299,10 +303,10 @@ impl StateStore for Keeper {
     }
 
     fn is_current(&self) -> bool {
-        self.books.lock().journal.is_some()
+        self.files.lock().journal.is_some()
     }
 
     fn has_own_memory(&self) -> bool {
-        self.books.lock().directory.is_hugetlbfs
+        self.files.lock().directory.is_hugetlbfs
     }
 }

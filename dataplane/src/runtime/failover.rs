@@ -1,5 +1,5 @@
-//! The thread that attracts traffic, or keeps it away: heartbeats, announcements, and the frames
-//! of BGP and BFD. It never waits for the balancer's lock, which a large change holds for long.
+//! The thread named `presence`, which attracts traffic or keeps it away: heartbeats, announcements,
+//! and the frames of BGP and BFD. It never waits long for the balancer's lock.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use sidelane_engine::election::{
 };
 
 use super::Dataplane;
-use super::outbox::Outbox;
+use super::inject::InjectQueue;
 use crate::bgp;
 use crate::host::random;
 
@@ -29,14 +29,14 @@ const STUCK: Duration = Duration::from_millis(400);
 /// How long after a worker runs again its frames for BIRD are taken to be old ones.
 const BACKLOG: Duration = Duration::from_millis(50);
 
-pub struct Presence {
+pub struct Failover {
     candidate: Mutex<Candidate>,
     is_leaving: AtomicBool,
     is_stuck: AtomicBool,
     pub bgp: Arc<bgp::BirdHandle>,
 }
 
-impl Presence {
+impl Failover {
     pub fn new(config: &Config, balancer: &mut Balancer) -> Result<Self, Problem> {
         let secret = config.sync.as_ref().map(|sync| sync.secret()).transpose()?;
         let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
@@ -72,10 +72,10 @@ impl Presence {
 impl Dataplane {
     /// Why it wants no traffic, apart from its links and its peers' flows.
     pub(super) fn obstacle(&self) -> Option<&'static str> {
-        if self.presence.is_leaving.load(Relaxed) {
+        if self.failover.is_leaving.load(Relaxed) {
             Some("it is stopping")
         } else {
-            self.presence.is_stuck.load(Relaxed).then_some("a worker is stuck")
+            self.failover.is_stuck.load(Relaxed).then_some("a worker is stuck")
         }
     }
 
@@ -91,7 +91,7 @@ impl Dataplane {
 }
 
 /// Looks out for stuck workers.
-struct Watch {
+struct StallWatch {
     last_look: Instant,
     /// When the whole process has stood still, the workers get time to show that they run again.
     awake_since: Instant,
@@ -99,9 +99,9 @@ struct Watch {
     backlog_until: Instant,
 }
 
-impl Watch {
+impl StallWatch {
     fn look(&mut self, dataplane: &Dataplane) {
-        let (now, is_stuck) = (Instant::now(), &dataplane.presence.is_stuck);
+        let (now, is_stuck) = (Instant::now(), &dataplane.failover.is_stuck);
         if now - std::mem::replace(&mut self.last_look, now) > STUCK / 2 {
             self.awake_since = now;
         }
@@ -121,42 +121,42 @@ impl Watch {
 }
 
 /// Runs until the sender of `stop` is dropped.
-pub fn run(dataplane: &Dataplane, outboxes: &[Arc<Outbox>], stop: &Receiver<()>) {
-    let (presence, ports) = (&dataplane.presence, &dataplane.ports.facts);
+pub fn run(dataplane: &Dataplane, inject_queues: &[Arc<InjectQueue>], stop: &Receiver<()>) {
+    let (failover, ports) = (&dataplane.failover, &dataplane.ports.facts);
     // What finds no room is said again, like what the link loses.
-    let outbox = |port: usize| dataplane.ports.is_open(port).then(|| &outboxes[port]);
+    let inject = |port: usize| dataplane.ports.is_open(port).then(|| &inject_queues[port]);
     let send = |port, frame: &[u8]| {
-        _ = outbox(port).map(|outbox| outbox.push_urgent(frame, dataplane.clock.now()))
+        _ = inject(port).map(|inject| inject.push_urgent(frame, dataplane.clock.now()))
     };
     let resets =
         |port: usize| if ports[port].is_kernel_interface { Resets::Drop } else { Resets::Pass };
     let (mut wanted_sources, mut sources) = (NatSources::new(), NatSources::new());
     let start = Instant::now();
-    let mut watch = Watch { last_look: start, awake_since: start, backlog_until: start };
+    let mut watch = StallWatch { last_look: start, awake_since: start, backlog_until: start };
     loop {
         watch.look(dataplane);
         let link = |port| dataplane.ports.is_open(port).then(|| ports[port].link.ups());
         let links: Vec<_> = (0..ports.len()).map(link).collect();
         let obstacle = dataplane.obstacle();
 
-        let mut candidate = presence.candidate.lock();
+        let mut candidate = failover.candidate.lock();
         let fitness = Fitness { obstacle, links: &links };
         let has_news =
             candidate.tick(dataplane.clock.now(), &fitness, &mut |effect| match effect {
                 Effect::Send { port, frame } => send(port, frame),
                 Effect::Announce { port, frame } => {
-                    _ = outbox(port).map(|outbox| outbox.push(frame))
+                    _ = inject(port).map(|inject| inject.push(frame))
                 }
                 Effect::ToKernel { .. } if Instant::now() < watch.backlog_until => {}
-                Effect::ToKernel { network, frame } => presence.bgp.write(network, frame),
+                Effect::ToKernel { network, frame } => failover.bgp.write(network, frame),
                 news => log(news),
             });
-        presence.bgp.read(|network, frame| {
+        failover.bgp.read(|network, frame| {
             candidate.relay(network, frame, resets).inspect(|(port, frame)| send(*port, frame));
         });
         if has_news {
             wanted_sources = candidate.nat_sources();
-            presence.bgp.want(candidate.speakers());
+            failover.bgp.want(candidate.speakers());
         }
         drop(candidate);
 

@@ -1,7 +1,7 @@
 //! RSS in software, for a port whose device can't give every worker its share.
 //!
-//! A worker with a queue deals what it receives to the workers' inboxes by a hash of the flow. One
-//! without a queue leaves its output in its outbox, for one that has a queue to send. A flow takes
+//! A worker with a queue deals what it receives to the workers' rx rings by a hash of the flow. One
+//! without a queue leaves its output in its tx ring, for one that has a queue to send. A flow takes
 //! the same rings every time, so its packets stay in order.
 
 use std::sync::Arc;
@@ -16,19 +16,19 @@ use crate::dpdk::{Mbuf, MbufRing, QueuePair};
 use crate::ports::RssPolicy;
 
 /// One worker's rings on one port.
-struct Mailbox {
-    inbox: MbufRing,
-    outbox: MbufRing,
-    /// Packets from the outbox that the device did not take, for their worker to count.
+struct WorkerRings {
+    rx: MbufRing,
+    tx: MbufRing,
+    /// Packets from `tx` that the device did not take, for their worker to count.
     unsent: AtomicUsize,
 }
 
-/// One worker's part in sharing one port.
-pub struct Share {
+/// One worker's part in spreading one port's flows.
+pub struct SoftwareRss {
     port: usize,
     worker: usize,
     policy: RssPolicy,
-    mailboxes: Arc<[Mailbox]>,
+    rings: Arc<[WorkerRings]>,
     /// The port's open queue pairs, and what follows from them.
     pairs: usize,
     rss: Rss,
@@ -37,20 +37,20 @@ pub struct Share {
     scratch: Vec<Mbuf>,
 }
 
-impl Share {
-    /// By worker, then by port. A lone worker has no shares.
+impl SoftwareRss {
+    /// By worker, then by port. A lone worker has none.
     pub fn plan(policies: &[RssPolicy], workers: usize) -> Vec<Vec<Self>> {
-        let mut shares: Vec<Vec<Self>> = (0..workers).map(|_| Vec::new()).collect();
+        let mut all: Vec<Vec<Self>> = (0..workers).map(|_| Vec::new()).collect();
         for (port, &policy) in policies.iter().enumerate().filter(|_| workers > 1) {
-            let mailbox =
-                |_| Mailbox { inbox: MbufRing::new(), outbox: MbufRing::new(), unsent: 0.into() };
-            let mailboxes: Arc<[Mailbox]> = (0..workers).map(mailbox).collect();
-            for (worker, shares) in shares.iter_mut().enumerate() {
-                shares.push(Self {
+            let rings =
+                |_| WorkerRings { rx: MbufRing::new(), tx: MbufRing::new(), unsent: 0.into() };
+            let rings: Arc<[WorkerRings]> = (0..workers).map(rings).collect();
+            for (worker, by_port) in all.iter_mut().enumerate() {
+                by_port.push(Self {
                     port,
                     worker,
                     policy,
-                    mailboxes: mailboxes.clone(),
+                    rings: rings.clone(),
                     pairs: 0,
                     rss: Rss::None,
                     piles: (0..workers).map(|_| Vec::with_capacity(BURST)).collect(),
@@ -58,26 +58,25 @@ impl Share {
                 });
             }
         }
-        shares
+        all
     }
 
-    fn own(&self) -> &Mailbox {
-        &self.mailboxes[self.worker]
+    fn own(&self) -> &WorkerRings {
+        &self.rings[self.worker]
     }
 
     /// Whether there is anything to do, with `pairs` queue pairs open.
     #[inline]
     pub fn is_needed(&mut self, pairs: u16) -> bool {
         if std::mem::replace(&mut self.pairs, pairs.into()) != usize::from(pairs) {
-            self.rss = self.policy.with(pairs, self.mailboxes.len());
+            self.rss = self.policy.with(pairs, self.rings.len());
         }
-        // A port that is no longer shared may have left something behind.
+        // A port that is no longer spread may have left something behind.
         matches!(self.rss, Rss::Software | Rss::SoftwareForSctp)
-            || self.own().inbox.len() + self.own().outbox.len() + self.own().unsent.load(Relaxed)
-                > 0
+            || self.own().rx.len() + self.own().tx.len() + self.own().unsent.load(Relaxed) > 0
     }
 
-    /// Whether this worker's output goes through its outbox.
+    /// Whether this worker's output goes through its tx ring.
     fn sends_through_another(&self) -> bool {
         self.pairs > 0 && self.worker >= self.pairs
     }
@@ -94,28 +93,28 @@ impl Share {
             engine.unsent(self.port, self.own().unsent.swap(0, Relaxed));
         }
         if self.sends_through_another() {
-            self.own().inbox.pop(packets, BURST.min(MbufRing::CAPACITY - self.own().outbox.len()));
+            self.own().rx.pop(packets, BURST.min(MbufRing::CAPACITY - self.own().tx.len()));
             return false;
         }
         let has_relayed = self.relay(queue.as_deref_mut());
         // Half, so that neither source starves the other.
-        self.own().inbox.pop(packets, BURST / 2);
+        self.own().rx.pop(packets, BURST / 2);
         let has_dealt = queue.is_some_and(|queue| self.deal(engine, queue, packets));
         has_relayed || has_dealt
     }
 
-    /// Sends what is in the outboxes that this worker serves, or drops it if the port is closed.
+    /// Sends what is in the tx rings that this worker serves, or drops it if the port is closed.
     fn relay(&mut self, mut queue: Option<&mut QueuePair>) -> bool {
-        let step = if self.pairs == 0 { self.mailboxes.len() } else { self.pairs };
+        let step = if self.pairs == 0 { self.rings.len() } else { self.pairs };
         let mut has_relayed = false;
-        for mailbox in self.mailboxes[self.worker..].iter().step_by(step) {
-            mailbox.outbox.pop(&mut self.scratch, BURST);
+        for rings in self.rings[self.worker..].iter().step_by(step) {
+            rings.tx.pop(&mut self.scratch, BURST);
             has_relayed |= !self.scratch.is_empty();
             if let Some(queue) = queue.as_deref_mut().filter(|_| !self.scratch.is_empty()) {
                 transmit(queue, &mut self.scratch);
             }
             if !self.scratch.is_empty() {
-                mailbox.unsent.fetch_add(self.scratch.len(), Relaxed);
+                rings.unsent.fetch_add(self.scratch.len(), Relaxed);
                 self.scratch.clear();
             }
         }
@@ -123,9 +122,9 @@ impl Share {
     }
 
     fn deal(&mut self, engine: &mut Engine, queue: &mut QueuePair, own: &mut Vec<Mbuf>) -> bool {
-        let is_full = |mailbox: &Mailbox| mailbox.inbox.len() + BURST > MbufRing::CAPACITY;
+        let is_full = |rings: &WorkerRings| rings.rx.len() + BURST > MbufRing::CAPACITY;
         // Packets are safer in the device's queue. But SCTP alone must not hold up the rest.
-        if self.rss == Rss::Software && self.mailboxes.iter().any(is_full) {
+        if self.rss == Rss::Software && self.rings.iter().any(is_full) {
             return false;
         }
         queue.receive(&mut self.scratch, (BURST - own.len()) as u16);
@@ -143,9 +142,9 @@ impl Share {
                 None => own.push(packet),
             }
         }
-        for (pile, mailbox) in self.piles.iter_mut().zip(&*self.mailboxes) {
+        for (pile, rings) in self.piles.iter_mut().zip(&*self.rings) {
             if !pile.is_empty() {
-                mailbox.inbox.push(pile);
+                rings.rx.push(pile);
             }
             if !pile.is_empty() {
                 engine.turn_away(self.port, pile);
@@ -157,15 +156,15 @@ impl Share {
     /// For a worker without a queue. Leaves in `packets` what can't be sent.
     pub fn send(&self, packets: &mut Vec<Mbuf>) {
         if self.sends_through_another() {
-            self.own().outbox.push(packets);
+            self.own().tx.push(packets);
         }
     }
 
     /// Frees what a closed port has left in this worker's rings.
     pub fn abandon(&mut self) {
-        while self.pairs == 0 && self.own().inbox.len() + self.own().outbox.len() > 0 {
+        while self.pairs == 0 && self.own().rx.len() + self.own().tx.len() > 0 {
             self.relay(None);
-            self.mailboxes[self.worker].inbox.pop(&mut self.scratch, BURST);
+            self.rings[self.worker].rx.pop(&mut self.scratch, BURST);
             self.scratch.clear();
         }
     }

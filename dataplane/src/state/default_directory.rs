@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::directory::Directory;
 use super::format::HEADER;
-use super::header::{Contents, Unusable};
+use super::header::{HeaderContents, Unusable};
 use super::{LONGEST_ABSENCE, sys};
 
 /// A link to the socket, which shows whose directory it is.
@@ -22,14 +22,14 @@ const SOCKET: &str = "socket";
 /// A service manager may remove the socket's directory for the moment of a restart.
 const LONGEST_RESTART: Duration = Duration::from_secs(60);
 
-pub struct Home {
+pub struct DefaultDirectory {
     pub path: PathBuf,
     /// It has those of all the user's balancers.
     parent: PathBuf,
     socket: PathBuf,
 }
 
-impl Home {
+impl DefaultDirectory {
     /// The socket must exist.
     pub fn of(socket: &Path) -> io::Result<Self> {
         let socket = socket.canonicalize()?;
@@ -74,7 +74,7 @@ impl Home {
 
 /// `None` if this release can't tell.
 fn unused_for(directory: &Directory) -> Option<Duration> {
-    match directory.open(HEADER).ok()?.map(|header| Contents::read(&header)) {
+    match directory.open(HEADER).ok()?.map(|header| HeaderContents::read(&header)) {
         Some(Ok(contents)) => Some(super::absence(contents)),
         Some(Err(Unusable::Newer(_))) => None,
         _ => directory.path.metadata().ok()?.modified().ok()?.elapsed().ok(),
