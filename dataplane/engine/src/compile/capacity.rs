@@ -6,6 +6,7 @@ use sidelane_api::config::{self, Mac, Protocol};
 
 use super::ids::IdRegistry;
 use super::{Error, Request, RunningConfig, service};
+use crate::snapshot::maglev::Maglev;
 use crate::snapshot::{Listening, Network, NetworkId};
 
 /// What a part of the configuration takes once it is compiled, checked, resolved and saved.
@@ -80,6 +81,10 @@ pub fn check_memory(
     let mut heap = CLIENT * clients
         + request.put.iter().map(footprint).sum::<usize>()
         + index_bytes(base, request);
+    let most = request.put.iter().map(most_maglev_bytes).sum::<Option<usize>>();
+    if most.is_some_and(|most| (heap + tables + most) as u64 <= free.heap()) {
+        return Ok(());
+    }
     // Counting the Maglev tables takes some of that memory itself.
     if heap as u64 <= free.heap() {
         heap += maglev_bytes(base, &request.put);
@@ -96,6 +101,12 @@ pub fn check_memory(
         need.div_ceil(1 << 20),
         free >> 20
     )))
+}
+
+/// Counting a service's tables takes as long as compiling it. Most services have one at most.
+fn most_maglev_bytes(service: &config::Service) -> Option<usize> {
+    let is_flat = service.groups.is_empty() && service.locality.is_empty();
+    is_flat.then(|| Maglev::bytes_for(service.backends.len()))
 }
 
 fn maglev_bytes(base: &RunningConfig, services: &[config::Service]) -> usize {
