@@ -1,5 +1,6 @@
 //! The agent, which configures one dataplane, and `render`, which prints what it would push.
 
+mod admitted;
 mod bgp;
 mod clients;
 mod links;
@@ -148,7 +149,7 @@ pub async fn render(options: RenderOptions) -> anyhow::Result<()> {
         notices.iter().for_each(|notice| warn!("{service}: {}", notice.message));
     }
     let (networks, _) = table.networks_with_clients(usize::MAX);
-    let services = table.services.into_values().collect();
+    let services = table.services.values().cloned().collect();
     let config = Config { networks, services, ..Config::default() };
     if options.json {
         print(&serde_json::to_string_pretty(&config)?)

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sidelane_api::config::{Network, Service};
-use sidelane_api::key;
 use sidelane_api::messages::{ClientChanges, ServiceChanges};
 use sidelane_api::validate;
 
+use super::admitted::Admitted;
 use super::bgp;
 use super::clients::Clients;
 use super::links::Links;
@@ -27,11 +27,9 @@ pub struct Table {
     pub refused: BTreeMap<String, Notice>,
     /// What this balancer alone has against a Service, with the Service's network.
     troubles: BTreeMap<Name, (String, Vec<Notice>)>,
-    pub services: BTreeMap<Name, Service>,
-    /// Valid by themselves, but in conflict with one of `services`.
-    blocked: BTreeMap<Name, Service>,
-    /// Why each of those is.
-    conflicts: BTreeMap<Name, Notice>,
+    pub services: Admitted,
+    /// Valid by themselves, but in conflict with one of `services`, as each notice says.
+    blocked: BTreeMap<Name, (Service, Notice)>,
     clients: Clients,
     /// Whether the dataplane's own `topology` names its node.
     pub knows_its_node: bool,
@@ -62,19 +60,20 @@ impl Table {
             difference.networks = self.update_networks(index, links, ports);
             difference.concerns_report = true;
         }
-        let mut fronts_changed = false;
+        let (mut waiting, mut fronts_changed, mut had_rules) = (Vec::new(), false, false);
         for name in dirty.services {
             let mut notices = Vec::new();
             let new = self.compute(index, &name, &mut notices);
             let notices = status::digest(notices);
             self.note_troubles(index, &name, &notices, &mut difference);
             difference.notices.insert(name.clone(), notices);
-            self.blocked.remove(&name);
+            let known = self.blocked.remove(&name).map(|(_, conflict)| conflict);
             let old = self.services.get(&name);
             if old == new.as_ref() {
                 continue;
             }
             difference.services.insert(name.clone());
+            had_rules |= old.is_some_and(|old| !old.locality.is_empty());
             match new {
                 // A change of backends, the common one, cannot bring a conflict.
                 Some(new) if old.is_some_and(|old| validate::same_front(old, &new)) => {
@@ -83,15 +82,16 @@ impl Table {
                 _ => {
                     fronts_changed = true;
                     self.services.remove(&name);
-                    self.blocked.extend(new.map(|new| (name, new)));
+                    waiting.extend(new.map(|new| (name, new, known)));
                 }
             }
         }
         if fronts_changed {
-            self.admit(index, &mut difference);
+            self.admit(index, waiting, &mut difference);
         }
         // Rules and the labels that they ask for must reach the dataplane together.
-        let may_differ = dirty.networks || !difference.services.is_empty();
+        let mut changed = difference.services.iter().filter_map(|name| self.services.get(name));
+        let may_differ = dirty.networks || had_rules || changed.any(|it| !it.locality.is_empty());
         if may_differ && self.clients.rebuild(index, self.services.values(), dirty.networks) {
             difference.networks = true;
         } else {
@@ -105,8 +105,8 @@ impl Table {
         let own = self.troubles.iter().flat_map(|(name, (network, notices))| {
             notices.iter().map(move |notice| (name, network.as_str(), notice))
         });
-        own.chain(self.blocked.iter().filter_map(|(name, service)| {
-            Some((name, service.network.as_deref()?, self.conflicts.get(name)?))
+        own.chain(self.blocked.iter().filter_map(|(name, (service, conflict))| {
+            Some((name, service.network.as_deref()?, conflict))
         }))
     }
 
@@ -228,32 +228,32 @@ impl Table {
         Some(service)
     }
 
-    /// Lets in the blocked Services that conflict with none. Those already in stay.
-    fn admit(&mut self, index: &Index, difference: &mut Difference) {
-        let mut waiting: Vec<_> = std::mem::take(&mut self.blocked).into_iter().collect();
-        let known = std::mem::take(&mut self.conflicts);
-        waiting.sort_by_key(|(name, _)| index.services.get(name).map(|service| service.created));
-        loop {
-            let all = self.services.values().chain(waiting.iter().map(|(_, service)| service));
-            let problems = validate::conflicts(&self.networks, all);
-            let later = problems.iter().filter_map(|problem| {
-                let (position, _) = problem.key.item_of(key!(services))?;
-                Some((position.checked_sub(self.services.len())?, problem))
-            });
-            let Some((position, problem)) = later.min_by_key(|(position, _)| *position) else {
-                break;
+    /// Lets in the waiting and the blocked Services that conflict with none, the oldest first. Those
+    /// already in stay. Each comes with the conflict that it was known to have.
+    fn admit(
+        &mut self,
+        index: &Index,
+        mut waiting: Vec<(Name, Service, Option<Notice>)>,
+        difference: &mut Difference,
+    ) {
+        let blocked = std::mem::take(&mut self.blocked).into_iter();
+        waiting.extend(blocked.map(|(name, (service, known))| (name, service, Some(known))));
+        waiting.sort_by_cached_key(|(name, ..)| index.services.get(name).map(|it| it.seniority()));
+        for (name, service, known) in waiting {
+            let problem = self.services.conflict(&self.networks, &service);
+            let conflict =
+                problem.map(|it| Notice::new(Reason::BalancerCannotServe, it.cause, it.remedy));
+            difference.concerns_report |= known != conflict;
+            let Some(conflict) = conflict else {
+                difference.services.insert(name.clone());
+                self.services.insert(name, service);
+                continue;
             };
-            let (name, service) = waiting.remove(position);
-            let notice = Notice::new(Reason::BalancerCannotServe, &problem.cause, &problem.remedy);
-            if known.get(&name) != Some(&notice) {
-                difference.new_troubles.push((name.clone(), notice.clone()));
+            if known.as_ref() != Some(&conflict) {
+                difference.new_troubles.push((name.clone(), conflict.clone()));
             }
-            difference.notices.entry(name.clone()).or_default().push(notice.clone());
-            self.conflicts.insert(name.clone(), notice);
-            self.blocked.insert(name, service);
+            difference.notices.entry(name.clone()).or_default().push(conflict.clone());
+            self.blocked.insert(name, (service, conflict));
         }
-        difference.concerns_report |= known != self.conflicts;
-        difference.services.extend(waiting.iter().map(|(name, _)| name.clone()));
-        self.services.extend(waiting);
     }
 }
