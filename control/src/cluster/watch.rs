@@ -1,6 +1,6 @@
 //! Watches that keep an [`Index`] filled.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
 
@@ -204,7 +204,7 @@ impl<U> Feed<U> {
     {
         let mut events = watcher::watcher(api, config).boxed();
         // A list is handed over whole, so that nothing acts on a part of it.
-        let mut listed = HashMap::new();
+        let mut listed = BTreeMap::new();
         let mut pause = FIRST_PAUSE;
         let (mut optional, mut is_missing) = (self.optional, false);
         let (whose, prefix) = if self.on_broker { ("the broker's ", "broker_") } else { ("", "") };
@@ -217,7 +217,7 @@ impl<U> Feed<U> {
                     continue;
                 }
                 Ok(Event::InitApply(object)) => {
-                    listed.insert(Name::of(object.meta()), Record::from(object));
+                    listed.insert(Name::of(object.meta()), Box::new(object.into()));
                     continue;
                 }
                 Ok(Event::InitDone) => Change::All(std::mem::take(&mut listed)),
@@ -233,7 +233,7 @@ impl<U> Feed<U> {
                         continue;
                     }
                     is_missing = true;
-                    let _ = self.updates.send(wrap(Change::All(HashMap::new()))).await;
+                    let _ = self.updates.send(wrap(Change::All(BTreeMap::new()))).await;
                     continue;
                 }
                 Err(error) => {

@@ -1,6 +1,5 @@
 //! What east keeps of west's two slices while the broker is filled again.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -45,7 +44,7 @@ impl East {
             east.publish(id, true);
         }
         east.inventory = Some(inventory::published(&east.view, "west"));
-        east.apply(Update::Published(Change::All(HashMap::new())));
+        east.apply(Update::Published(Change::All(Default::default())));
         east
     }
 

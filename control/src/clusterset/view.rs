@@ -154,7 +154,7 @@ impl View {
             Change::One(_, None) => {}
             Change::All(all) => {
                 self.peers.forgive_silence();
-                all.into_values().for_each(|it| self.peers.hear(it, false, now));
+                all.into_values().for_each(|it| self.peers.hear(*it, false, now));
             }
         }
         let after = self.peers.lives();
@@ -241,7 +241,7 @@ impl<T: PartialEq> Shelf<T> {
                 let gone = self.objects.keys().filter(|name| !listed.contains_key(name));
                 let gone: Vec<_> = gone.cloned().collect();
                 gone.into_iter().for_each(|name| self.set(name, None, dirty));
-                listed.into_iter().for_each(|(name, new)| self.set(name, Some(new), dirty));
+                listed.into_iter().for_each(|(name, new)| self.set(name, Some(*new), dirty));
                 self.listed = true;
             }
         }

@@ -56,6 +56,8 @@ pub fn taken_as(
         _ => None,
     };
     let (namespace, pod) = match claimant {
+        // Its only use is the pod's own.
+        Claimant::Pod(_) if !index.is_shared(key) => return None,
         Claimant::Pod(name) => (&*name.namespace, Some(name)),
         Claimant::Slice { namespace } => (namespace, None),
     };

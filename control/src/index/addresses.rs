@@ -1,6 +1,6 @@
 //! Which objects use each address and MAC.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use ahash::RandomState;
@@ -50,11 +50,19 @@ pub struct Use {
 pub type Usages = Vec<(Key, Usage)>;
 
 #[derive(Default)]
-pub struct Uses(HashMap<Key, Vec<Use>, RandomState>);
+pub struct Uses {
+    all: HashMap<Key, Vec<Use>, RandomState>,
+    /// The keys that have several.
+    shared: HashSet<Key, RandomState>,
+}
 
 impl Uses {
     pub fn of(&self, key: Key) -> &[Use] {
-        self.0.get(&key).map_or(&[], Vec::as_slice)
+        self.all.get(&key).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_shared(&self, key: Key) -> bool {
+        self.shared.contains(&key)
     }
 
     /// Gives the keys whose uses may have changed. A key that the object had before keeps its time.
@@ -64,18 +72,24 @@ impl Uses {
         }
         let mut began = HashMap::new();
         for (key, usage) in &old {
-            let Some(uses) = self.0.get_mut(key) else { continue };
+            let Some(uses) = self.all.get_mut(key) else { continue };
             let ended = uses.extract_if(.., |it| it.object == *object && it.usage == *usage);
             began.extend(ended.map(|it| (*key, it.since)));
+            if uses.len() < 2 {
+                self.shared.remove(key);
+            }
             if uses.is_empty() {
-                self.0.remove(key);
+                self.all.remove(key);
             }
         }
         let keys = old.iter().chain(&new).map(|(key, _)| *key).collect();
         for (key, usage) in new {
             let since = began.get(&key).copied().unwrap_or(now);
-            let uses = self.0.entry(key).or_insert_with(|| Vec::with_capacity(1));
+            let uses = self.all.entry(key).or_insert_with(|| Vec::with_capacity(1));
             uses.push(Use { object: object.clone(), usage, since });
+            if uses.len() > 1 {
+                self.shared.insert(key);
+            }
         }
         keys
     }

@@ -6,7 +6,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use self::addresses::{Key, Usage, Use, Uses};
@@ -25,8 +25,9 @@ use crate::model::{Name, digest, keys};
 pub enum Change<T> {
     /// An object as it is now, or `None` if it is gone.
     One(Name, Option<Box<T>>),
-    /// A fresh list. What it lacks is gone, whether or not we saw it go.
-    All(HashMap<Name, T>),
+    /// A fresh list. What it lacks is gone, whether or not we saw it go. Taken in the order of
+    /// their names, its objects go into the index's ordered sets with few misses of the cache.
+    All(BTreeMap<Name, Box<T>>),
 }
 
 pub enum Update {
@@ -146,6 +147,11 @@ impl Index {
         self.uses.of(key)
     }
 
+    /// Whether an address or MAC has more than one use. Few have, so this is cheap to ask.
+    pub fn is_shared(&self, key: Key) -> bool {
+        self.uses.is_shared(key)
+    }
+
     /// The Warnings that a Service and its pods show on its account.
     pub fn warnings_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &Warning)> {
         let names = self.warnings_by_service.get(service);
@@ -187,11 +193,11 @@ impl Index {
         store: fn(&mut Self) -> &mut Store<T>,
         changed: fn(&mut Self, &Name, Option<T>),
     ) -> bool {
-        let set = |index: &mut Self, name: Name, new: Option<T>| {
+        let set = |index: &mut Self, name: Name, new: Option<Box<T>>| {
             let objects = &mut store(index).objects;
-            if objects.get(&name).map(Box::as_ref) != new.as_ref() {
+            if objects.get(&name) != new.as_ref() {
                 let old = match new {
-                    Some(new) => objects.insert(name.clone(), Box::new(new)),
+                    Some(new) => objects.insert(name.clone(), new),
                     None => objects.remove(&name),
                 };
                 changed(index, &name, old.map(|old| *old));
@@ -199,7 +205,7 @@ impl Index {
         };
         match change {
             Change::One(name, new) => {
-                set(self, name, new.map(|new| *new));
+                set(self, name, new);
                 false
             }
             Change::All(listed) => {
