@@ -45,12 +45,11 @@ impl JournalFile {
     }
 
     /// Replaces the journal, in one step.
-    pub fn create(directory: &Directory, key: HashKey, whole: &Saved) -> io::Result<Self> {
-        let line = line(whole);
+    pub fn create(directory: &Directory, key: HashKey, line: &[u8]) -> io::Result<Self> {
         let capacity = u32::try_from(2 * line.len() + ROOM).map_err(io::Error::other)?;
         let writer = MappedFile::new(&directory.draft(capacity.into())?)?;
         let mut journal = Self { writer, length: 0, checksum: key.checksum(&[]) };
-        journal.write(&line);
+        journal.write(line);
         directory.commit(JOURNAL)?;
         Ok(journal)
     }
@@ -65,11 +64,10 @@ impl JournalFile {
     }
 
     /// Whether there was room.
-    pub fn append(&mut self, change: &Saved) -> bool {
-        let line = line(change);
+    pub fn append(&mut self, line: &[u8]) -> bool {
         let fits = TEXT + self.length + line.len() <= self.writer.capacity();
         if fits {
-            self.write(&line);
+            self.write(line);
         }
         fits
     }
@@ -81,10 +79,4 @@ impl JournalFile {
         (self.length, self.checksum) = (self.length + line.len(), crc.finalize());
         self.writer.commit(0, u64::from(self.checksum) << 32 | self.length as u64);
     }
-}
-
-fn line(change: &Saved) -> Vec<u8> {
-    let mut line = serde_json::to_vec(change).expect("its maps have keys that JSON can hold");
-    line.push(b'\n');
-    line
 }

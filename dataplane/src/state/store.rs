@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sidelane_api::messages::StateStatus;
 use sidelane_engine::table::Recover;
-use sidelane_engine::{NeededTable, Saved, StateStore, Time};
+use sidelane_engine::{NeededTable, StateStore, Time};
 
 use super::directory::{Directory, Stamp, allocate_memory};
 use super::format::{HEADER, JOURNAL, table_file};
@@ -187,7 +187,7 @@ impl OpenFiles {
 
     /// Writes the header and the journal where they are wanting. A journal that lacks changes stays
     /// until its successor is whole: it is still true of the backends that it has.
-    fn rewrite_configuration(&mut self, whole: &dyn Fn() -> Saved) {
+    fn rewrite_configuration(&mut self, whole: &dyn Fn() -> Vec<u8>) {
         let mut rewrite = || {
             self.directory.hold()?;
             if self.lost.contains(HEADER) {
@@ -271,7 +271,7 @@ impl StateStore for DirectoryStore {
         self.with_files(|files| files.take_table(name, table))
     }
 
-    fn save(&mut self, change: &Saved, whole: &dyn Fn() -> Saved) {
+    fn save(&mut self, change: &[u8], whole: &dyn Fn() -> Vec<u8>) {
         self.with_files(|files| {
             files.journal.take_if(|journal| !journal.append(change));
             if files.journal.is_none() && !files.unsaved.contains(CONFIGURATION) {
@@ -284,7 +284,7 @@ impl StateStore for DirectoryStore {
         &mut self,
         now: Time,
         tables: &[(String, &dyn Recover)],
-        whole: &dyn Fn() -> Saved,
+        whole: &dyn Fn() -> Vec<u8>,
     ) -> bool {
         self.with_files(|files| {
             let has_changed = files.notice_losses();

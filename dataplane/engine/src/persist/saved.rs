@@ -9,9 +9,10 @@ use sidelane_api::messages::ClientChanges;
 use crate::compile::{Change, Compiler, Drains, Error, Inheritance, RunningConfig, ServiceIds};
 use crate::snapshot::Service;
 
-/// A change, or everything as a change from nothing.
+/// A change, or everything as a change from nothing. It is written with the text of each service
+/// for `S`.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Saved {
+pub struct Saved<S = Option<SavedService>> {
     /// All of them, if any has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) networks: Option<Vec<SavedNetwork>>,
@@ -22,7 +23,7 @@ pub struct Saved {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) drains: Option<Drains>,
     /// By name. `None` removes one.
-    pub(super) services: BTreeMap<String, Option<SavedService>>,
+    pub(super) services: BTreeMap<String, S>,
     /// Entries may have scopes that no service has any more.
     pub(super) last_scope: u32,
 }
@@ -114,7 +115,7 @@ pub(super) struct SavedNetwork {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct SavedService {
+pub struct SavedService {
     pub ids: ServiceIds,
     pub config: config::Service,
 }
