@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use sidelane_api::config::Config;
 use sidelane_api::load;
+use sidelane_api::messages::OwnerState;
 use sidelane_engine::election::{Candidate, Effect, Fitness, Heartbeat, HeartbeatKey, Identity};
 use sidelane_engine::{Attachment, Balancer, HeapPacket, HeapPool, Settings, Time};
 
@@ -75,5 +76,5 @@ pub fn run(input: &[u8]) {
         tick(&mut candidate, end + Duration::from_millis(millis));
     }
     let states: Vec<_> = candidate.rows().into_iter().map(|row| row.state).collect();
-    assert_eq!(states, ["owner"; 4]);
+    assert_eq!(states, [OwnerState::Owner; 4]);
 }

@@ -186,16 +186,33 @@ pub struct NeighborRow {
 pub struct OwnerRow {
     pub network: String,
     pub address: IpAddr,
-    /// `vip` or `nat`.
-    pub role: String,
-    /// Of this replica: `owner`, `standby`, `listening`, `announced` (by BGP) or `withdrawn`.
-    pub state: String,
+    pub role: OwnerRole,
+    pub state: OwnerState,
     /// More than one only while the address changes hands. Of a BGP route, only this replica.
     pub owners: Vec<ReplicaName>,
     /// Those that could take it over.
     pub standby: Vec<ReplicaName>,
     /// Why this replica doesn't want the traffic.
     pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OwnerRole {
+    Vip,
+    Nat,
+}
+
+/// What this replica is to an address.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OwnerState {
+    Owner,
+    Standby,
+    Listening,
+    /// By BGP.
+    Announced,
+    Withdrawn,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -220,17 +237,27 @@ pub struct BgpRow {
     pub bfd: bool,
     /// The tap through which BIRD speaks.
     pub interface: String,
-    /// BGP's own, in lower case, or `down`.
-    pub state: String,
+    pub state: BgpState,
     /// The addresses that it announces.
     pub routes: usize,
     /// What went wrong last.
     pub detail: Option<String>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BgpState {
+    /// BIRD doesn't run the session.
+    Down,
+    Established,
+    /// BIRD's word for any other state, in lower case.
+    #[serde(untagged)]
+    Other(String),
+}
+
 impl BgpRow {
     pub fn is_established(&self) -> bool {
-        self.state == "established"
+        self.state == BgpState::Established
     }
 }
 
@@ -375,8 +402,7 @@ pub struct SyncStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PeerRow {
     pub address: String,
-    /// `self`, `connecting`, `down`, `loading` (a snapshot is under way) or `synced`.
-    pub state: String,
+    pub state: PeerState,
     /// How long a change takes to be applied by the peer and acknowledged.
     pub lag_seconds: Option<f64>,
     pub digests: Option<Digests>,
@@ -387,6 +413,19 @@ pub struct PeerRow {
     pub gaps: u64,
     /// Why it is down.
     pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PeerState {
+    #[serde(rename = "self")]
+    Itself,
+    #[default]
+    Connecting,
+    Down,
+    /// A snapshot is under way.
+    Loading,
+    Synced,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -451,11 +490,17 @@ pub enum Rss {
     SoftwareForSctp,
 }
 
-impl fmt::Display for Rss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
+macro_rules! display_as_in_json {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
 }
+
+display_as_in_json!(OwnerRole, BgpState, OwnerState, PeerState, Rss);
 
 /// The body of every answer that is not a success. Invalid input has status 400, and an unknown
 /// name 404.

@@ -10,14 +10,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use sidelane_api::messages::BgpState;
 use sidelane_engine::election::Speaker;
 use tempfile::NamedTempFile;
 
 use super::bird_config;
 
 const PATIENCE: Duration = Duration::from_secs(2);
-/// The state of a session that BIRD doesn't run.
-pub const DOWN: &str = "down";
 
 /// Where a balancer and its BIRD meet.
 pub struct BirdFiles {
@@ -57,7 +56,7 @@ impl BirdFiles {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct BirdSession {
-    pub state: String,
+    pub state: BgpState,
     pub detail: Option<String>,
 }
 
@@ -159,8 +158,12 @@ fn session(line: &str) -> Option<(String, BirdSession)> {
     let words: Vec<_> = line.split_whitespace().collect();
     let [name, "BGP", _, _, _, rest @ ..] = &words[..] else { return None };
     let (state, detail) = match rest {
-        [state, detail @ ..] if !state.ends_with(':') => (state.to_lowercase(), detail),
-        detail => (DOWN.into(), detail),
+        ["Established", detail @ ..] => (BgpState::Established, detail),
+        ["Down", detail @ ..] => (BgpState::Down, detail),
+        [state, detail @ ..] if !state.ends_with(':') => {
+            (BgpState::Other(state.to_lowercase()), detail)
+        }
+        detail => (BgpState::Down, detail),
     };
     let detail = (!detail.is_empty()).then(|| detail.join(" "));
     Some((name.to_string(), BirdSession { state, detail }))

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use bird::BirdFiles;
-use bird::{Bird, BirdSession, DOWN};
+use bird::{Bird, BirdSession};
 use parking_lot::{Condvar, Mutex};
 use sidelane_api::config::{BgpPeer, Network};
-use sidelane_api::messages::{BgpRow, OwnerRow};
+use sidelane_api::messages::{BgpRow, BgpState, OwnerRow, OwnerState};
 use sidelane_engine::election::{LONGEST_FRAME, Speaker};
 use tap::{Tap, TapPlan};
 
@@ -81,7 +81,7 @@ impl BirdHandle {
     /// Corrects the rows of VIPs that are to be announced, but that no session carries.
     pub fn mark_unannounced(&self, owners: &mut [OwnerRow]) {
         let (speakers, sessions) = (self.running.lock().clone(), self.rows());
-        for row in owners.iter_mut().filter(|row| row.state == "announced") {
+        for row in owners.iter_mut().filter(|row| row.state == OwnerState::Announced) {
             let speaker = speakers.iter().find(|speaker| speaker.network.name == row.network);
             let carries = |session: &BgpRow| {
                 session.network == row.network
@@ -90,7 +90,7 @@ impl BirdHandle {
                         .is_some_and(|it| bird_config::announces(it, session.peer, row.address))
             };
             if !sessions.iter().any(carries) {
-                row.state = "withdrawn".into();
+                row.state = OwnerState::Withdrawn;
                 row.reason = Some("no BGP session carries it; see `sidelane show bgp`".into());
                 row.owners.clear();
             }
@@ -103,7 +103,7 @@ impl BirdHandle {
 
     /// Whether BIRD runs any session. One that isn't shown as established may be so by now.
     pub fn is_speaking(&self) -> bool {
-        self.rows.lock().iter().any(|row| row.state != DOWN)
+        self.rows.lock().iter().any(|row| row.state != BgpState::Down)
     }
 
     pub fn has_networks(&self) -> bool {
@@ -177,7 +177,7 @@ fn reconcile(handle: &BirdHandle, bird: &mut Bird, speakers: &Arc<Vec<Speaker>>)
             let known = sessions.as_ref().ok().and_then(|sessions| sessions.get(&name));
             let session = match (&trouble, known) {
                 (None, Some(session)) => session.clone(),
-                _ => BirdSession { state: DOWN.into(), detail: trouble.clone() },
+                _ => BirdSession { state: BgpState::Down, detail: trouble.clone() },
             };
             rows.push(row(speaker, peer, &plan.name, session));
         }

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use sidelane_api::messages::{
-    BackendRow, BgpRow, DropRow, Health, OwnerRow, PeerRow, PortRow, ServiceRow, Status,
-    SyncStatus, TableRow,
+    BackendRow, BgpRow, DropRow, Health, OwnerRole, OwnerRow, OwnerState, PeerRow, PeerState,
+    PortRow, ServiceRow, Status, SyncStatus, TableRow,
 };
 use sidelane_telemetry::metrics::{Labels, Sheet};
 
@@ -168,9 +168,10 @@ fn failover(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
     let mut networks = BTreeMap::<String, AddressCounts>::new();
     for row in addresses {
         // Who else announces a route, only the router knows.
-        let is_routed = row.role == "vip" && sessions.iter().any(|it| it.network == row.network);
+        let is_routed =
+            row.role == OwnerRole::Vip && sessions.iter().any(|it| it.network == row.network);
         let AddressCounts { held, unowned } = networks.entry(row.network).or_default();
-        *held += usize::from(matches!(row.state.as_str(), "owner" | "announced"));
+        *held += usize::from(matches!(row.state, OwnerState::Owner | OwnerState::Announced));
         *unowned += usize::from(row.owners.is_empty() && !is_routed);
     }
     families!(sheet, networks, |row| [("network", row.0.clone())], {
@@ -191,9 +192,9 @@ fn sync(sheet: &mut Sheet, status: &SyncStatus, mut peers: Vec<PeerRow>) {
         counters "sidelane_sync_conflicts" "Flows that two replicas had on different backends": row.conflicts,
         counters "sidelane_sync_repairs" "Snapshots sent because a peer's digest of flows stayed different": row.repairs,
     });
-    peers.retain(|peer| peer.state != "self");
+    peers.retain(|peer| peer.state != PeerState::Itself);
     families!(sheet, peers, |row| [("peer", row.address.clone())], {
-        gauges "sidelane_peer_synced" "1 if flows are being shared with the peer": row.state == "synced",
+        gauges "sidelane_peer_synced" "1 if flows are being shared with the peer": row.state == PeerState::Synced,
         gauges "sidelane_peer_same_services" "1 if the peer would send new flows where this replica does":
             row.digests.as_ref().map(|theirs| theirs.services == status.digests.services),
         gauges "sidelane_peer_lag_seconds" "The time that the peer takes to apply and acknowledge a change": row.lag_seconds,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use sidelane_api::messages::PeerRow;
+use sidelane_api::messages::{PeerRow, PeerState};
 use sidelane_engine::Time;
 use sidelane_engine::flowsync::{PeerDiscovery, Replica, SessionId};
 
@@ -53,13 +53,13 @@ impl PeerList {
     }
 
     pub fn rows(&self, listen: SocketAddr, replica: &Replica, now: Time) -> Vec<PeerRow> {
-        let bare = |state: &str, error: Option<&String>| PeerRow {
-            state: state.into(),
+        let bare = |state, error: Option<&String>| PeerRow {
+            state,
             error: error.cloned(),
             ..PeerRow::default()
         };
         let (address, digests) = (listen.to_string(), Some(replica.status().digests));
-        let mut rows = vec![PeerRow { address, digests, ..bare("self", None) }];
+        let mut rows = vec![PeerRow { address, digests, ..bare(PeerState::Itself, None) }];
         let mut shown = BTreeSet::new();
         for (address, dial) in &self.dials {
             let row = match dial {
@@ -67,8 +67,8 @@ impl PeerList {
                     shown.insert(id);
                     row
                 }
-                Dial::Connecting | Dial::Open(_) => bare("connecting", None),
-                Dial::Down(error) | Dial::Cut(error) => bare("down", Some(error)),
+                Dial::Connecting | Dial::Open(_) => bare(PeerState::Connecting, None),
+                Dial::Down(error) | Dial::Cut(error) => bare(PeerState::Down, Some(error)),
                 Dial::Itself => continue,
             };
             rows.push(PeerRow { address: address.to_string(), ..row });
@@ -81,7 +81,7 @@ impl PeerList {
         for (name, error) in
             self.resolved.iter().filter_map(|(name, found)| Some((name, found.as_ref().err()?)))
         {
-            rows.push(PeerRow { address: name.clone(), ..bare("down", Some(error)) });
+            rows.push(PeerRow { address: name.clone(), ..bare(PeerState::Down, Some(error)) });
         }
         rows
     }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::rc::Rc;
 
-use granit_parser::{Event, Marker, Options, Parser, ScalarStyle, StrInput};
+use granit_parser::{ErrorKind, Event, Marker, Options, Parser, ScalarStyle, StrInput};
 
 use super::MAX_DEPTH;
 use super::error::{LineColumn, Located, quoted};
@@ -121,12 +121,30 @@ impl<'a> TreeBuilder<'a> {
     fn next(&mut self) -> Parsed<(Event<'a>, LineColumn)> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, place_of(&span.start))),
-            Some(Err(error)) => Err(self.syntax_error(place_of(error.marker()), &error.info())),
+            Some(Err(error)) => {
+                Err(self.syntax_error(place_of(error.marker()), &error.info(), Some(error.kind())))
+            }
             None => Ok((Event::stream_end(), LineColumn { line: 1, column: 1 })),
         }
     }
 
-    fn syntax_error(&self, place: LineColumn, cause: &str) -> Box<ParseError> {
+    fn syntax_error(
+        &self,
+        place: LineColumn,
+        cause: &str,
+        kind: Option<&ErrorKind>,
+    ) -> Box<ParseError> {
+        use ErrorKind::*;
+        let blames_tab = matches!(
+            kind,
+            Some(
+                TabNotAllowed
+                    | TabInIndentation
+                    | TabInBlockIndentation
+                    | TabAtBlockScalarStart
+                    | TabInPlainScalar
+            )
+        );
         // The parser reports these some lines from where they are.
         for (number, line) in (1..).zip(self.text.lines()) {
             let words = line.trim_start();
@@ -135,19 +153,23 @@ impl<'a> TreeBuilder<'a> {
             let (cause, remedy) = match words.as_bytes() {
                 [b'`', b'`', b'`', ..] => ("this is a Markdown code fence", "remove both fences"),
                 [b'/', b'/' | b'*', ..] if before => ("this is no YAML comment", "start it with #"),
-                _ if tabbed && number >= place.line && cause.contains("tab") => {
+                _ if tabbed && number >= place.line && blames_tab => {
                     ("this line is indented with a tab", "indent with spaces, not tabs")
                 }
                 _ => continue,
             };
             return fault(LineColumn { line: number, column: 1 }, cause, remedy);
         }
-        let remedy = if cause.contains("anchor") {
-            "define an anchor (&name) before its alias (*name)"
-        } else if cause.contains("limit") {
-            return too_deep(place);
-        } else {
-            "check the indentation, quotes and brackets here and just above"
+        let remedy = match kind {
+            Some(UnknownAnchor | MissingAnchorOrAliasName) => {
+                "define an anchor (&name) before its alias (*name)"
+            }
+            Some(
+                RecursionLimitExceeded
+                | DirectiveByteLimitExceeded { .. }
+                | TooManyReservedDirectiveParams { .. },
+            ) => return too_deep(place),
+            _ => "check the indentation, quotes and brackets here and just above",
         };
         fault(place, format_args!("this is not valid YAML or JSON: {cause}"), remedy)
     }
@@ -170,7 +192,7 @@ impl<'a> TreeBuilder<'a> {
             Event::SequenceStart { .. } => self.list(depth)?,
             Event::MappingStart { .. } => self.map(depth)?,
             Event::Alias { anchor_id, .. } => self.alias(anchor_id, place, depth)?,
-            _ => return Err(self.syntax_error(place, "a value is missing")),
+            _ => return Err(self.syntax_error(place, "a value is missing", None)),
         };
         if let Some(anchor) = anchor {
             let (size, depth) = (self.size.since(before), depth_of(&value));

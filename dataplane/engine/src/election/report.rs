@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use sidelane_api::messages::{OwnerRow, ReplicaName};
+use sidelane_api::messages::{OwnerRole, OwnerRow, OwnerState, ReplicaName};
 
 use super::candidate::{LACKS_FLOWS, Membership};
 use super::rules::{Purpose, Seat, Tenure};
@@ -10,24 +10,25 @@ use crate::snapshot::Network;
 
 pub fn of(network: &Network, member: &Membership, own_name: &str) -> Vec<OwnerRow> {
     let own = ReplicaName { name: own_name.into(), mac: network.mac.mac() };
-    let row = |address, role: &str, state: &str, reason: Option<&str>| OwnerRow {
+    let row = |address, role, state, reason: Option<&str>| OwnerRow {
         network: network.config.name.clone(),
         address,
-        role: role.into(),
-        state: state.into(),
+        role,
+        state,
         owners: Vec::new(),
         standby: Vec::new(),
         reason: reason.map(Into::into),
     };
     let elected = |(&address, seat): (&IpAddr, &Seat)| {
-        let role = if seat.offer.purpose == Purpose::NatSource { "nat" } else { "vip" };
+        let role =
+            if seat.offer.purpose == Purpose::NatSource { OwnerRole::Nat } else { OwnerRole::Vip };
         let defers = member.is_behind && !seat.tenure.answers();
         let obstacle = member.obstacle.or(defers.then_some(LACKS_FLOWS));
         let state = match seat.tenure {
-            Tenure::Sole | Tenure::Contested => "owner",
-            _ if obstacle.is_some() => "withdrawn",
-            _ if seat.is_listening() => "listening",
-            _ => "standby",
+            Tenure::Sole | Tenure::Contested => OwnerState::Owner,
+            _ if obstacle.is_some() => OwnerState::Withdrawn,
+            _ if seat.is_listening() => OwnerState::Listening,
+            _ => OwnerState::Standby,
         };
         let mut row = row(address, role, state, obstacle);
         let rivals = seat.rivals.iter().map(|&(rival, bid)| {
@@ -48,8 +49,11 @@ pub fn of(network: &Network, member: &Membership, own_name: &str) -> Vec<OwnerRo
     };
     let routed =
         |(&vip, why_not): (&IpAddr, &Option<&str>)| match member.routing_obstacle.or(*why_not) {
-            None => OwnerRow { owners: vec![own.clone()], ..row(vip, "vip", "announced", None) },
-            reason => row(vip, "vip", "withdrawn", reason),
+            None => OwnerRow {
+                owners: vec![own.clone()],
+                ..row(vip, OwnerRole::Vip, OwnerState::Announced, None)
+            },
+            reason => row(vip, OwnerRole::Vip, OwnerState::Withdrawn, reason),
         };
     member.routed.iter().map(routed).chain(member.election.seats().iter().map(elected)).collect()
 }

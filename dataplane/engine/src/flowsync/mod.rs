@@ -34,7 +34,7 @@ use context::{LocalState, SyncContext};
 use message::{SyncMessage, VERSION};
 use protocol::{HandoverStage, SyncProtocol};
 use session::PeerSession;
-use sidelane_api::messages::{PeerRow, SyncStatus};
+use sidelane_api::messages::{PeerRow, PeerState, SyncStatus};
 
 use crate::Time;
 use crate::counters::Counters;
@@ -216,8 +216,8 @@ impl Replica {
         let sessions = || self.protocol.sessions.values().filter(|each| each.peer == Some(peer));
         let is_synced = sessions().any(PeerSession::has_loaded)
             && sessions().any(|each| each.is_subscribed && !each.owes_snapshot());
-        let state = if is_synced { "synced" } else { "loading" };
-        let mut row = PeerRow { state: state.into(), ..PeerRow::default() };
+        let state = if is_synced { PeerState::Synced } else { PeerState::Loading };
+        let mut row = PeerRow { state, ..PeerRow::default() };
         sessions().for_each(|session| session.report(&mut row, now));
         Some((peer, row))
     }

@@ -1,7 +1,7 @@
 //! What the screen says, before it is fitted to a terminal.
 
 use sidelane_api::config::BackendState;
-use sidelane_api::messages::{BackendRow, Health, TableRow};
+use sidelane_api::messages::{BackendRow, Health, PeerState, TableRow};
 
 use super::StatusSample;
 use super::rates::{History, Rates};
@@ -208,17 +208,17 @@ fn tables(reading: &StatusSample, _: &mut Rates) -> Section {
 }
 
 fn peers(reading: &StatusSample, rates: &mut Rates) -> Section {
-    let rows = reading.peers.iter().filter(|peer| peer.state != "self").map(|peer| {
+    let rows = reading.peers.iter().filter(|peer| peer.state != PeerState::Itself).map(|peer| {
         let name = peer.address.clone();
         let sent = rates.note(format!("to {name}"), peer.sent as f64);
         let received = rates.note(format!("from {name}"), peer.received as f64);
         let lag = peer.lag_seconds.map_or("-".into(), |seconds| short(seconds * 1e3));
         let severity = Severity::Wary
-            .when(peer.state != "synced")
-            .max(Severity::Alarmed.when(peer.state == "down"));
+            .when(peer.state != PeerState::Synced)
+            .max(Severity::Alarmed.when(peer.state == PeerState::Down));
         let figures = [lag, short(sent.now()), short(received.now())];
         let picture = peer.error.clone().map_or(Picture::Sparkline(received), Picture::Text);
-        SectionRow { name, state: peer.state.clone(), severity, figures, picture }
+        SectionRow { name, state: peer.state.to_string(), severity, figures, picture }
     });
     let rows = ranked(rows.collect());
     Section { headings: ["PEER", "SYNC", "LAG-MS", "OUT/S", "IN/S"], rows }

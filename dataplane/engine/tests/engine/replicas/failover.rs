@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 
 use sidelane_api::config::{Mac, Mode, Network, Protocol, Service};
+use sidelane_api::messages::OwnerState;
 use sidelane_engine::election::{Candidate, Effect, Fitness, HeartbeatKey, Identity};
 use sidelane_engine::flowsync::Progress;
 
@@ -135,7 +136,7 @@ impl Schedule<'_> {
         let mut rows = self.presences[node].candidate.iter().flat_map(Candidate::rows);
         self.is_forwarding(node)
             && !self.is_current(node)
-            && rows.all(|row| row.state == "withdrawn" && !row.owners.is_empty())
+            && rows.all(|row| row.state == OwnerState::Withdrawn && !row.owners.is_empty())
     }
 
     /// What a replica sends for a frame at once.
@@ -388,7 +389,7 @@ impl Schedule<'_> {
                     let owner = it.owners.get(&row.address).map(|&node| mac(node));
                     row.standby.len() == NODES - 1
                         && row.owners.iter().map(|owner| owner.mac).eq(owner)
-                        && row.state != "listening"
+                        && row.state != OwnerState::Listening
                 })
         };
         (0..NODES).for_each(|node| self.start(node));

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use sidelane_api::config::{Mode, Protocol, Service, Span};
+use sidelane_api::messages::PeerState;
 
 use super::cluster::{Cluster, preferring};
 use super::seeds::{self, Running};
@@ -230,7 +231,9 @@ impl Schedule<'_> {
         self.run_until("the tables to be the same", |cluster| {
             (cluster.millis - start).is_multiple_of(500)
                 && cluster.agrees()
-                && pairs().all(|(a, b)| cluster.row(a, b).is_some_and(|row| row.state == "synced"))
+                && pairs().all(|(a, b)| {
+                    cluster.row(a, b).is_some_and(|row| row.state == PeerState::Synced)
+                })
                 && {
                     let flows = cluster.open_flows(0);
                     flows.len() >= live && (1..NODES).all(|node| cluster.open_flows(node) == flows)
