@@ -12,7 +12,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use sidelane_telemetry::Address;
+use sidelane_telemetry::ListenAddress;
 use sidelane_telemetry::metrics::{CONTENT_TYPE, Sheet};
 
 use crate::compute::network_status::NetworkStatus;
@@ -123,7 +123,7 @@ pub enum Role {
 pub struct Options {
     /// Where to serve /metrics, /livez and /readyz over HTTP, as 127.0.0.1:9465 or :9465
     #[arg(long, value_name = "ADDR")]
-    metrics: Option<Address>,
+    metrics: Option<ListenAddress>,
 }
 
 impl Options {

@@ -5,13 +5,13 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
 
 #[derive(Clone, Copy)]
-pub enum Address {
+pub enum ListenAddress {
     /// `:PORT`, for every address of the families that the kernel has.
     Any(u16),
     One(SocketAddr),
 }
 
-impl FromStr for Address {
+impl FromStr for ListenAddress {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -23,7 +23,7 @@ impl FromStr for Address {
     }
 }
 
-impl Address {
+impl ListenAddress {
     /// A listener that doesn't block.
     pub fn listen(self) -> io::Result<TcpListener> {
         let bound = match self {

@@ -34,7 +34,7 @@ const LARGE_BODIES: usize = 4;
 const PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct HttpLimits {
     pub connections: usize,
     pub body: usize,
     pub free_memory: fn() -> u64,
@@ -59,7 +59,7 @@ struct Connection {
 /// For `--metrics`, which anybody may reach, and which takes no bodies.
 pub async fn serve_metrics(listener: TcpListener, router: Router) {
     let refuse = |status, error| (status, error).into_response();
-    let limits = Limits { connections: 64, body: 0, free_memory: || 0, refuse };
+    let limits = HttpLimits { connections: 64, body: 0, free_memory: || 0, refuse };
     serve(|| listener.accept(), router, limits).await
 }
 
@@ -70,7 +70,7 @@ pub async fn serve<
 >(
     accept: impl Fn() -> F,
     router: Router,
-    limits: Limits,
+    limits: HttpLimits,
 ) -> ! {
     let bodies = Arc::new(Semaphore::new(LARGE_BODIES * limits.body));
     let mut connections = Vec::<Connection>::new();
@@ -106,7 +106,7 @@ fn close_idlest(connections: &mut Vec<Connection>) -> bool {
 #[derive(Clone)]
 struct Server {
     router: Router,
-    limits: Limits,
+    limits: HttpLimits,
     /// A permit for each byte of the large bodies of all connections.
     bodies: Arc<Semaphore>,
     phase: watch::Sender<ConnectionPhase>,

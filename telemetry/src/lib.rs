@@ -6,5 +6,5 @@ pub mod http;
 pub mod logs;
 pub mod metrics;
 
-pub use address::Address;
+pub use address::ListenAddress;
 pub use escape::harmless;

@@ -15,7 +15,7 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// The unit of times in /proc, which is the same on every Linux.
 const TICKS_A_SECOND: f64 = 100.0;
 
-pub type Labels = Vec<(&'static str, String)>;
+pub type MetricLabels = Vec<(&'static str, String)>;
 
 /// The values of one scrape. Since it is made afresh, what is removed leaves no series behind.
 pub struct Sheet(pub Registry);
@@ -53,15 +53,20 @@ impl Sheet {
         &mut self,
         name: &str,
         help: &str,
-        all: impl IntoIterator<Item = (Labels, f64)>,
+        all: impl IntoIterator<Item = (MetricLabels, f64)>,
     ) {
-        let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
+        let family = Family::<MetricLabels, Counter<f64, AtomicU64>>::default();
         all.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
         self.0.register(name, help, family);
     }
 
-    pub fn gauges(&mut self, name: &str, help: &str, all: impl IntoIterator<Item = (Labels, f64)>) {
-        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+    pub fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        all: impl IntoIterator<Item = (MetricLabels, f64)>,
+    ) {
+        let family = Family::<MetricLabels, Gauge<f64, AtomicU64>>::default();
         all.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
         self.0.register(name, help, family);
     }

@@ -171,7 +171,7 @@ impl Client {
     }
 
     pub async fn set_forwarding(&self, running: bool) -> Result<Switched, Error> {
-        self.call(Method::PUT, routes::FORWARDING, &Forwarding { running }).await
+        self.call(Method::PUT, routes::FORWARDING, &ForwardingSwitch { running }).await
     }
 
     pub async fn capture(&self, query: &CaptureQuery) -> Result<CaptureStream, Error> {

@@ -315,7 +315,7 @@ pub struct Explanation {
     pub nat_source: Option<SocketAddr>,
     /// Every step on the way, in order.
     #[serde(default)]
-    pub story: Vec<Step>,
+    pub story: Vec<ExplanationStep>,
 }
 
 /// What becomes of a flow's next packet.
@@ -330,7 +330,7 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Step {
+pub struct ExplanationStep {
     pub topic: String,
     pub text: String,
 }

@@ -40,7 +40,7 @@ pub const TABLES: &str = "/v1/tables";
 /// `GET` gives the `CounterRow`s of a `CounterSet`. `DELETE` clears them, or with `?port=NAME` those
 /// of one port.
 pub const COUNTERS: &str = "/v1/counters/{set}";
-/// `PUT` takes `Forwarding` and gives `Switched`.
+/// `PUT` takes `ForwardingSwitch` and gives `Switched`.
 pub const FORWARDING: &str = "/v1/forwarding";
 /// `POST` takes a `CaptureQuery` and streams pcapng.
 pub const CAPTURE: &str = "/v1/capture";

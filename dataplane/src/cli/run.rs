@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use sidelane_api::{load, routes};
-use sidelane_telemetry::{Address, logs};
+use sidelane_telemetry::{ListenAddress, logs};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::Targets;
 
@@ -30,7 +30,7 @@ pub struct Args {
     socket_group: Option<u32>,
     /// Where to serve /metrics, /livez and /readyz over HTTP, as 127.0.0.1:9464 or :9464
     #[arg(long, value_name = "ADDR")]
-    metrics: Option<Address>,
+    metrics: Option<ListenAddress>,
     /// What to log: a level, or levels by part, as in `info,dpdk=debug`
     #[arg(long, value_name = "LEVELS", env = "SIDELANE_LOG", default_value = "info")]
     log: String,
@@ -85,7 +85,7 @@ async fn run(args: Args) -> Result<(), Failure> {
             },
         )?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
-    let monitor = args.metrics.map(Address::listen).transpose()?;
+    let monitor = args.metrics.map(ListenAddress::listen).transpose()?;
     let default =
         (state.is_none() && !args.no_state).then(|| SavedState::open_default(&args.socket));
     let (state, obstacle) = match default.transpose() {

@@ -105,7 +105,7 @@ fn write(path: &Path, text: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::super::fake_machine::{CARD, FakeMachine};
-    use super::super::links::{KernelLink, KernelRoute};
+    use super::super::links::{InterfaceRoute, KernelLink};
     use super::*;
 
     /// eth0 is in bond0, which has the VLAN bond0.7.
@@ -118,7 +118,7 @@ mod tests {
             KernelLink { parent: Some(2), ..named(3, "bond0.7") },
             KernelLink { master: Some(2), ..named(4, "eth1") },
         ];
-        KernelLinks { links, routes: vec![KernelRoute { to: "default".into(), link }] }
+        KernelLinks { links, routes: vec![InterfaceRoute { to: "default".into(), link }] }
     }
 
     #[test]

@@ -34,7 +34,7 @@ pub struct VfSettings {
 }
 
 #[derive(Clone, Debug)]
-pub struct KernelRoute {
+pub struct InterfaceRoute {
     pub to: String,
     pub link: u32,
 }
@@ -43,7 +43,7 @@ pub struct KernelRoute {
 pub struct KernelLinks {
     pub links: Vec<KernelLink>,
     /// Of every table, widest first, without those that each link gets by merely being up.
-    pub routes: Vec<KernelRoute>,
+    pub routes: Vec<InterfaceRoute>,
 }
 
 impl KernelLinks {
@@ -77,7 +77,7 @@ impl KernelLinks {
     pub fn route_over<'a>(
         &'a self,
         link: &'a KernelLink,
-    ) -> Option<(&'a KernelRoute, &'a KernelLink)> {
+    ) -> Option<(&'a InterfaceRoute, &'a KernelLink)> {
         let mut stack = vec![link];
         for level in 0.. {
             let Some(&lower) = stack.get(level) else { break };
@@ -90,7 +90,7 @@ impl KernelLinks {
             }
         }
         let exit =
-            |route: &KernelRoute| stack.iter().copied().find(|link| link.index == route.link);
+            |route: &InterfaceRoute| stack.iter().copied().find(|link| link.index == route.link);
         self.routes.iter().find_map(|route| Some((route, exit(route)?)))
     }
 }
@@ -132,7 +132,7 @@ fn vf_settings(facts: &[VfInfo]) -> VfSettings {
     settings
 }
 
-fn routes(message: &RouteMessage) -> Vec<KernelRoute> {
+fn routes(message: &RouteMessage) -> Vec<InterfaceRoute> {
     let (mut destination, mut links) = (None::<IpAddr>, Vec::new());
     for attribute in &message.attributes {
         match attribute {
@@ -155,5 +155,5 @@ fn routes(message: &RouteMessage) -> Vec<KernelRoute> {
         Some(to) => format!("{to}/{}", message.header.destination_prefix_length),
         None => "default".into(),
     };
-    links.into_iter().map(|link| KernelRoute { to: to.clone(), link }).collect()
+    links.into_iter().map(|link| InterfaceRoute { to: to.clone(), link }).collect()
 }

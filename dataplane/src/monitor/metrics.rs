@@ -7,7 +7,7 @@ use sidelane_api::messages::{
     BackendRow, BgpRow, DropRow, Health, OwnerRole, OwnerRow, OwnerState, PeerRow, PeerState,
     PortRow, ServiceRow, Status, SyncStatus, TableRow,
 };
-use sidelane_telemetry::metrics::{Labels, Sheet};
+use sidelane_telemetry::metrics::{MetricLabels, Sheet};
 
 use crate::runtime::Dataplane;
 
@@ -26,7 +26,7 @@ macro_rules! families {
         $($kind:ident $name:literal $help:literal: $value:expr),* $(,)?
     }) => {$(
         $sheet.$kind($name, $help, $rows.iter().filter_map(|$row| {
-            let labels: Labels = $labels.into();
+            let labels: MetricLabels = $labels.into();
             Some((labels, SampleValue::value($value)?))
         }));
     )*};

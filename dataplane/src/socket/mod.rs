@@ -15,14 +15,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use axum::response::IntoResponse;
 use sidelane_api::load;
-use sidelane_telemetry::http::{self, Limits};
+use sidelane_telemetry::http::{self, HttpLimits};
 
 use self::refusal::Refusal;
 pub use self::routes::aside;
 use crate::host::{memory, socket_file, sys};
 use crate::runtime::Dataplane;
 
-const LIMITS: Limits = Limits {
+const LIMITS: HttpLimits = HttpLimits {
     connections: 128,
     body: load::MAX_BYTES,
     free_memory: || memory::room().heap(),

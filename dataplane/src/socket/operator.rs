@@ -12,7 +12,7 @@ use axum::http::{HeaderMap, Uri, header};
 use axum::routing::{get, put};
 use serde::Deserialize;
 use sidelane_api::filter::ConnectionFilter;
-use sidelane_api::messages::{CounterSet, Flushed, Forwarding, Revision, Switched};
+use sidelane_api::messages::{CounterSet, Flushed, ForwardingSwitch, Revision, Switched};
 use sidelane_api::routes;
 use sidelane_engine::Author;
 
@@ -118,7 +118,7 @@ async fn clear(shared: DataplaneState, set: Set, uri: Uri) -> Answer {
 
 async fn set_forwarding(shared: DataplaneState, body: RawBody) -> Answer {
     answer(shared, |dataplane| {
-        let Forwarding { running } = read(body)?;
+        let ForwardingSwitch { running } = read(body)?;
         Ok(Switched { changed: dataplane.set_forwarding(running) })
     })
     .await

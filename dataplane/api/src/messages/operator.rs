@@ -49,7 +49,7 @@ pub struct CounterRow {
 /// `PUT /v1/forwarding`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Forwarding {
+pub struct ForwardingSwitch {
     pub running: bool,
 }
 

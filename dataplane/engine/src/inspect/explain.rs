@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 
 use sidelane_api::config::{HashInput, Protocol};
-use sidelane_api::messages::{Explanation, Step, Verdict};
+use sidelane_api::messages::{Explanation, ExplanationStep, Verdict};
 
 use super::Inspector;
 use crate::DropReason;
@@ -41,7 +41,7 @@ impl<'a, A: Address> Explainer<'a, A> {
     }
 
     fn say(&mut self, topic: &str, text: impl Display) {
-        self.told.story.push(Step { topic: topic.into(), text: text.to_string() });
+        self.told.story.push(ExplanationStep { topic: topic.into(), text: text.to_string() });
     }
 
     fn drop(&mut self, topic: &str, reason: DropReason, why: String) {

@@ -24,9 +24,9 @@ pub struct Rates {
 
 /// A counter's rates, the latest last. There is none before its second reading.
 #[derive(Clone, Default)]
-pub struct History(pub Vec<f32>);
+pub struct RateHistory(pub Vec<f32>);
 
-impl History {
+impl RateHistory {
     pub fn now(&self) -> f64 {
         self.0.last().copied().unwrap_or(0.0).into()
     }
@@ -42,14 +42,14 @@ impl Rates {
     }
 
     /// A counter that is new has counted up from zero, and one that has fallen tells nothing.
-    pub fn note(&mut self, key: String, counter: f64) -> History {
+    pub fn note(&mut self, key: String, counter: f64) -> RateHistory {
         let mut series = self.earlier.remove(&key).unwrap_or_default();
         if let Some(seconds) = self.seconds {
             series.rates.push_back(((counter - series.counter).max(0.0) / seconds) as f32);
             series.rates.drain(..series.rates.len().saturating_sub(HISTORY));
         }
         series.counter = counter;
-        let history = History(series.rates.iter().copied().collect());
+        let history = RateHistory(series.rates.iter().copied().collect());
         self.current.insert(key, series);
         history
     }

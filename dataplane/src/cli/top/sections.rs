@@ -4,7 +4,7 @@ use sidelane_api::config::BackendState;
 use sidelane_api::messages::{BackendRow, Health, PeerState, TableRow};
 
 use super::StatusSample;
-use super::rates::{History, Rates};
+use super::rates::{RateHistory, Rates};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -22,9 +22,9 @@ impl Severity {
 
 pub enum Picture {
     /// Scaled to its own peak.
-    Sparkline(History),
+    Sparkline(RateHistory),
     /// Scaled to 1.
-    Load(History),
+    Load(RateHistory),
     /// From 0 to 1.
     Bar(f64),
     Text(String),
@@ -72,7 +72,7 @@ pub fn compose(reading: &StatusSample, rates: &mut Rates) -> Page {
 }
 
 /// The rates of packets, and the present one of bits.
-fn traffic(rates: &mut Rates, key: String, packets: u64, bytes: u64) -> (History, String) {
+fn traffic(rates: &mut Rates, key: String, packets: u64, bytes: u64) -> (RateHistory, String) {
     let bits = rates.note(format!("bits {key}"), 8.0 * bytes as f64).now();
     (rates.note(key, packets as f64), short(bits))
 }
