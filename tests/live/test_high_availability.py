@@ -11,7 +11,7 @@ import pytest
 from scapy.layers.l2 import Ether
 from scapy.layers.sctp import SCTP
 
-from rig import annex, wait_for
+from rig import annex, guest, wait_for
 from rig.addressing import addresses
 from rig.crowd import Crowd
 from rig.echo import PORT, Tcp, Udp
@@ -19,7 +19,6 @@ from rig.lab import Lab
 from rig.replicas import partitioned, sync, wait_for_agreement, wait_for_state
 from rig.routed import VIPS, Routed
 
-EACH = 1000
 # So many more of each are opened during the partition.
 MORE = 100
 # The associations whose paths are looked at.
@@ -56,7 +55,7 @@ def signalling(backends):
 class Story:
     """`breaks` has the connections to surviving backends that broke, by chapter and protocol."""
 
-    def __init__(self, site, size=EACH, **settings):
+    def __init__(self, site, size, **settings):
         self.size = size
         self.site, self.settings, self.has_sync = site, settings, "sync" in settings
         *self.replicas, self.spare = site.replicas
@@ -171,7 +170,11 @@ def replicas_by_association(tap):
 
 
 def wait_for_paths(site, count):
-    wait_for(lambda: site.annex.working_paths() == 2 * count, "both paths of all to work")
+    def all_work():
+        # Asking costs the guest the time in which it would probe them.
+        return site.annex.working_paths() == 2 * count or time.sleep(0.5)
+
+    wait_for(all_work, "both paths of all to work", guest.PATIENCE)
 
 
 def open_with_split_paths(site, crowd, least):
@@ -184,15 +187,16 @@ def open_with_split_paths(site, crowd, least):
         assert sum(len(macs) == 2 for macs in replicas_by_association(tap)) >= least
 
 
-def test_no_connection_to_a_surviving_backend_breaks(site, tmp_path):
-    with Story(site, sync=sync(site.replicas, tmp_path)) as story:
+@pytest.mark.parametrize("each", [200, pytest.param(1000, marks=pytest.mark.full)])
+def test_no_connection_to_a_surviving_backend_breaks(site, tmp_path, each):
+    with Story(site, each, sync=sync(site.replicas, tmp_path)) as story:
         # Two thirds, by chance.
         open_with_split_paths(site, story.crowds["sctp"], least=20)
         story.begin()
-        wait_for_paths(site, EACH)
+        wait_for_paths(site, each)
         story.change_backends_and_kill()
         story.go_on()
-        wait_for_paths(site, EACH + MORE)
+        wait_for_paths(site, each + MORE)
 
 
 def test_associations_under_nat_have_their_paths_through_two_replicas(site, tmp_path):
@@ -234,9 +238,9 @@ def test_associations_under_nat_have_their_paths_through_two_replicas(site, tmp_
         site.wait_for_routes([])
 
 
+@pytest.mark.full
 def test_without_sync_the_same_run_breaks_connections(site):
     """It ends where the run with sync would have failed."""
-    # Second paths that reach no backend are probed every second. More would overload a slow guest.
     with Story(site, size=300) as story:
         story.begin()
         story.change_backends_and_kill()

@@ -7,7 +7,6 @@ import json
 import random
 import socket
 import tempfile
-import warnings
 from pathlib import Path
 
 import pytest
@@ -24,6 +23,8 @@ from rig.guest import PATIENCE
 from rig.lab import Lab
 from rig.peers import patch_panel
 from rig.site import Site
+
+pytestmark = pytest.mark.full
 
 DATA = random.Random(1).randbytes(100_000)
 SENDER, BACKEND, TAGGED_VIP = "02:00:00:00:00:77", "02:00:00:00:00:88", "192.0.2.1"
@@ -108,28 +109,12 @@ def config(sites):
 
 
 @pytest.fixture(scope="module")
-def balancer(guest, panel, sidelane, config):
+def balancer(guest, sidelane, config):
     """With the one capability that a pod needs for vfio."""
-
-    def start():
-        assert sidelane("bind", VIRTIO, *VFS)[0] == 0
-        confined = ["env", f"{VARIABLE}={VFS[0]}", "setpriv", "--bounding-set=-all,+ipc_lock"]
-        made = guest.call(Balancer, config, confined)
-        wait_for(lambda: made.check_alive() or "forwarding" in made.log, "the start", PATIENCE)
-        return made
-
-    try:
-        balancer = start()
-    except ChildProcessError as error:
-        # The whole emulated machine can freeze while its cards are set up. It gets one more boot.
-        if "the guest does not answer" not in str(error):
-            raise
-        warnings.warn(str(error), stacklevel=1)
-        guest.power_off()
-        panel.process.kill()
-        panel.start()
-        guest.boot()
-        balancer = start()
+    assert sidelane("bind", VIRTIO, *VFS)[0] == 0
+    confined = ["env", f"{VARIABLE}={VFS[0]}", "setpriv", "--bounding-set=-all,+ipc_lock"]
+    balancer = guest.call(Balancer, config, confined)
+    wait_for(lambda: balancer.check_alive() or "forwarding" in balancer.log, "the start", PATIENCE)
     yield balancer
     print(balancer.log)
 

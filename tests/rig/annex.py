@@ -56,10 +56,12 @@ class Annex(Lab):
             "link set eth0 up",
             *(f"route add default via {via}" for via in addresses(1, network)),
         )
-        sctp.hurry(host)
-        host.sysctl("sctp/hb_interval", 30_000)
-        # With its short timers, a client would give up opening after 8 s.
-        host.sysctl("sctp/max_init_retransmits", 100)
+        # An emulated CPU can fall seconds behind. Shorter timers would then bury it in
+        # retransmissions, and a path that was given up would wait 30 s for its next probe.
+        for name, value in {"rto_initial": 1000, "rto_max": 4000}.items():
+            host.sysctl(f"sctp/{name}", value)
+        for limit in ("max_init_retransmits", "path_max_retrans", "association_max_retrans"):
+            host.sysctl(f"sctp/{limit}", 1000)
         # Linux would keep the client's private address out of an association with a public VIP.
         host.sysctl("sctp/addr_scope_policy", 0)
         return host

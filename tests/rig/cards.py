@@ -40,15 +40,8 @@ class Cards(Guest):
             "-device pcie-root-port,id=riser,chassis=1",
             "-device igb,id=igb,bus=riser,netdev=i,romfile=",
         ]
-        self._switch, self._hardware = switch, " ".join(options).split()
-        self.boot()
-
-    def boot(self) -> None:
-        super().__init__(self._switch, 0, self._hardware, "intel_iommu=on iommu=pt")
+        super().__init__(switch, 0, " ".join(options).split(), "intel_iommu=on iommu=pt")
         self.pf: str = self.call(prepare)
-
-    def power_off(self) -> None:
-        self._qemu.kill()
 
     def set_cable(self, card: str, plugged: bool) -> None:
         """`card` is `virtio` or `igb`."""

@@ -112,7 +112,9 @@ def _command(agent_socket: Path, cards: int, kernel_options: str) -> list[str | 
         f'-- "{os.path.realpath(sys.executable)}" -S -m rig.guest_agent',
     ]
     options = [
-        "-nodefaults -display none -no-reboot -accel tcg -cpu max -m 768",
+        "-nodefaults -display none -no-reboot -cpu max -m 768",
+        # With a thread for each CPU, QEMU can abort when one of them remaps a card's memory.
+        "-accel tcg,thread=single",
         "-chardev stdio,id=console,signal=off -serial chardev:console",
         "-device virtio-serial-pci -device virtserialport,chardev=agent",
         "-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",

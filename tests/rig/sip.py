@@ -74,7 +74,9 @@ def _listen(host: Host, *command: str | Path) -> Process:
 def _sipp(own: str, port: int) -> list[str]:
     """For one call. It ends with status 0 if that went as its scenario says."""
     limits = f"-m 1 -timeout {PATIENCE - 5:g} -timeout_error"
-    return f"sipp -nostdin {limits} -s {USER} -i {own} -p {port}".split()
+    # A message that is slow to arrive is sent again, and SIPp would end the call at the late copy.
+    repeats = "-default_behaviors all,-abortunexp"
+    return f"sipp -nostdin {limits} {repeats} -s {USER} -i {own} -p {port}".split()
 
 
 def start_registrar(host: Host, own: str) -> None:
