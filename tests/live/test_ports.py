@@ -117,7 +117,9 @@ def descriptors(process):
     return len(os.listdir(f"/proc/{process.pid}/fd"))
 
 
-@pytest.mark.parametrize("role", ["server", "client", "client,zero-copy=yes"])
+@pytest.mark.parametrize(
+    "role", ["server", "client", pytest.param("client,zero-copy=yes", marks=pytest.mark.full)]
+)
 def test_memif_survives_a_hundred_kills_of_its_peer_under_load(socket_path, role):
     def start_peer():
         if role == "server":
