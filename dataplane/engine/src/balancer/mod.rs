@@ -171,7 +171,7 @@ impl Balancer {
     }
 
     /// Makes a whole change on the caller's thread.
-    pub fn configure(
+    fn configure(
         &mut self,
         now: Time,
         prepare: impl FnOnce(&mut Configurator, RunningConfig) -> Result<Change, Error>,

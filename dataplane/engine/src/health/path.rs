@@ -34,8 +34,8 @@ pub struct ProbeFrames {
 }
 
 impl ProbePath {
-    /// Every backend of a service has the same number of positions in this list, and the same position
-    /// means the same VIP or family. A position is empty if the check can't reach the backend there.
+    /// The list is equally long for every backend of a service, and the same position means the
+    /// same VIP or family. A position is empty if the check can't reach the backend there.
     pub fn all(
         service: &Service,
         check: &HealthCheck,

@@ -17,7 +17,7 @@ const ANNOUNCEMENTS_A_TICK: usize = 128;
 #[derive(Default)]
 pub struct Announcer {
     due: BTreeSet<(Time, NetworkId, IpAddr)>,
-    /// Whether a claimant announces the addresses that replicas share.
+    /// Whether the election announces the addresses that replicas share.
     pub leaves_shared: bool,
 }
 
