@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use sidelane_api::config::{Mode, PortRange, Protocol, Route};
 use tracing::{info, warn};
 
-use crate::InvalidInput;
+use crate::cli::InvalidInput;
 use crate::model::{has_family, is_routable};
 use crate::setup::{self, Failure, HostedVip, Journal, LAST_ROUTED_PORT, Outcome};
 

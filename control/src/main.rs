@@ -4,6 +4,7 @@
 //! functions of [`compute`] derive what should be, and each role writes its part of that.
 
 mod agent;
+mod cli;
 mod cluster;
 mod clusterset;
 mod compute;
@@ -23,15 +24,15 @@ mod testing;
 mod uninstall;
 mod whois;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, anyhow};
 use clap::{CommandFactory, Parser, Subcommand};
 use sidelane_telemetry::logs;
-use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
+
+use self::cli::{InvalidInput, print, until_stopped};
 
 /// Planning a large Service is mostly small allocations, for which the C library's is slow.
 #[global_allocator]
@@ -93,11 +94,6 @@ enum Command {
     },
 }
 
-/// An error in what the user gave, as opposed to a failure.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct InvalidInput(String);
-
 #[tokio::main(worker_threads = 2)]
 async fn main() -> ExitCode {
     let arguments = Arguments::parse();
@@ -150,26 +146,4 @@ fn man(directory: &Path) -> anyhow::Result<()> {
     std::fs::create_dir_all(directory)
         .and_then(|()| clap_mangen::generate_to(Arguments::command(), directory))
         .with_context(|| format!("cannot write to {}; name another directory", directory.display()))
-}
-
-/// Prints a result. A reader that has had enough, such as `head`, is no failure.
-fn print(text: &str) -> anyhow::Result<()> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
-}
-
-/// Runs until SIGTERM or SIGINT, which a container's first process would otherwise ignore.
-async fn until_stopped(
-    work: impl Future<Output = anyhow::Result<()>>,
-    if_stopped: anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    tokio::select! {
-        outcome = work => outcome,
-        _ = terminate.recv() => if_stopped,
-        _ = interrupt.recv() => if_stopped,
-    }
 }

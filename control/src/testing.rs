@@ -11,12 +11,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sidelane_api::config;
 
-use crate::cluster::objects;
-use crate::cluster::write::{Write, seconds};
 use crate::compute::forwarding;
 use crate::compute::members::resolve;
 use crate::controller::planner::Planner;
 use crate::index::{Change, Index, Update};
+use crate::model::objects;
+use crate::model::write::{Write, seconds};
 use crate::model::{Name, joined, keys};
 
 /// An object is named `namespace/name`, or stands in the namespace `a`.

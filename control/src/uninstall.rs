@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use crate::cluster::queue::NAMES_AT_ONCE;
 use crate::cluster::watch::{Scope, Watches};
-use crate::cluster::write::{Error, MERGE, Write, delete, request, seconds};
+use crate::cluster::write::{Error, MERGE, delete, request};
 use crate::cluster::{self, lease};
 use crate::compute::network_status::{NetworkStatus, SERVED};
 use crate::compute::status::Status;
@@ -23,6 +23,7 @@ use crate::model::configured::Configured;
 use crate::model::network::ServiceNetwork;
 use crate::model::slice::Origin;
 use crate::model::survey::Survey;
+use crate::model::write::{Write, seconds};
 use crate::model::{Name, keys};
 
 /// For each wait. A node that is down must not hold up the rest.

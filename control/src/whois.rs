@@ -5,12 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::bail;
 use serde::Serialize;
 
+use crate::cli::{InvalidInput, print};
+use crate::cluster;
 use crate::cluster::watch::{Scope, Watches};
 use crate::compute::callers::{Claim, claims, claims_on, strongest};
 use crate::index::Index;
 use crate::model::network::ServiceNetwork;
 use crate::model::{Name, joined, parse_address};
-use crate::{InvalidInput, cluster, print};
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use sidelane_api::config::Network;
 use sidelane_api::validate;
 
-use crate::InvalidInput;
+use crate::cli::InvalidInput;
 use crate::compute::forwarding::Link;
 use crate::configure::addresses::Addresses;
 

@@ -27,10 +27,11 @@ use self::peers::{PeerOptions, Replicas};
 use self::pusher::Pusher;
 use self::reporter::{Letter, Reporter};
 use self::table::Table;
+use crate::cli::{InvalidInput, print, until_stopped};
+use crate::cluster;
 use crate::cluster::watch::{Scope, Watches};
 use crate::index::Index;
 use crate::metrics::{self, METRICS, Role};
-use crate::{InvalidInput, cluster, print, until_stopped};
 
 /// A restarted dataplane forwards nothing until we notice it.
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);

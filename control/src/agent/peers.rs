@@ -4,7 +4,7 @@ use sidelane_api::client::{Client, Error};
 use sidelane_api::messages::{Peers, Status};
 use tracing::{info, warn};
 
-use crate::InvalidInput;
+use crate::cli::InvalidInput;
 use crate::index::Index;
 use crate::model::pod::Phase;
 use crate::model::selector::Selector;

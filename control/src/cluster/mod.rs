@@ -1,7 +1,6 @@
 //! Talking to the Kubernetes API.
 
 pub mod lease;
-pub mod objects;
 pub mod queue;
 pub mod watch;
 pub mod write;

@@ -15,10 +15,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::objects;
 use crate::index::{Change, Index, Update};
 use crate::metrics::METRICS;
-use crate::model::{Name, keys};
+use crate::model::{Name, keys, objects};
 
 /// How long one watch request lasts.
 pub const RENEWAL: Duration = Duration::from_secs(60);

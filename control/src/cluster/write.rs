@@ -1,50 +1,18 @@
-//! Writes to the API, as values: pure code makes them, and [`Write::send`] carries them out.
+//! Carries out writes.
 
 use std::time::Duration;
 
 use http::Method;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::jiff::Timestamp;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use crate::metrics::METRICS;
 use crate::model::Name;
+use crate::model::write::Write;
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const JSON: &str = "application/json";
 pub const MERGE: &str = "application/merge-patch+json";
-
-#[derive(Debug, PartialEq)]
-pub enum Write {
-    /// Creates the slice if it has no resource version, else replaces that version.
-    Slice(Box<EndpointSlice>),
-    DeleteSlice {
-        name: Name,
-        version: String,
-    },
-    DeleteEndpoints(Name),
-    /// A merge patch of the status, which holds only for this resource version.
-    ServiceStatus {
-        name: Name,
-        version: String,
-        status: Value,
-    },
-    /// One entry of a strategic merge patch of the conditions.
-    PodCondition {
-        name: Name,
-        uid: String,
-        condition: Value,
-    },
-    Event(Value),
-    DeleteEvent(Name),
-    /// Replaces the whole status of the ServiceNetwork of that name.
-    NetworkStatus(String, Value),
-    DeleteLease {
-        name: Name,
-        version: String,
-    },
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -58,18 +26,6 @@ pub enum Error {
 }
 
 impl Write {
-    /// The Event that it creates (`true`) or deletes. Nothing waits for that, or fails with it.
-    pub fn event(&self) -> Option<(Name, bool)> {
-        match self {
-            Self::Event(event) => {
-                let field = |key| event["metadata"][key].as_str().unwrap_or_default();
-                Some((Name::new(field("namespace"), field("name")), true))
-            }
-            Self::DeleteEvent(name) => Some((name.clone(), false)),
-            _ => None,
-        }
-    }
-
     pub async fn send(&self, client: &kube::Client) -> Result<(), Error> {
         const SLICES: &str = "/apis/discovery.k8s.io/v1";
         let path = |api: &str, plural: &str, name: &Name| {
@@ -172,9 +128,4 @@ pub async fn request<Answer: DeserializeOwned>(
         METRICS.writes(result).inc();
     }
     outcome
-}
-
-/// A time as most fields of the API hold it.
-pub fn seconds(time: Timestamp) -> String {
-    format!("{time:.0}")
 }

@@ -34,11 +34,12 @@ use self::objects::{ServiceExport, ServiceImport};
 use self::peers::RENEWALS;
 use self::view::{Update, View};
 use self::writer::Writer;
+use crate::cli::InvalidInput;
+use crate::cluster;
 use crate::cluster::lease::Lease;
 use crate::cluster::watch::{BACKLOG, Feed, everything};
 use crate::cluster::write::Error;
 use crate::model::{Labels, Name, keys};
-use crate::{InvalidInput, cluster};
 
 const BROKER_ACCESS: &str =
     "check --broker-kubeconfig, and the role in deploy/multi-cluster/broker.yaml";

@@ -14,11 +14,11 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use super::offer::{self, Offer, Port};
-use crate::cluster::objects::resource;
-use crate::cluster::write::seconds;
 use crate::model::condition::Condition;
+use crate::model::objects::resource;
 use crate::model::service::{Selection, Service};
 use crate::model::slice::{Origin, Slice};
+use crate::model::write::seconds;
 use crate::model::{Labels, keys, label};
 
 pub const API_VERSION: &str = "multicluster.x-k8s.io/v1alpha1";

@@ -11,9 +11,10 @@ use tracing::{debug, warn};
 
 use super::objects::API_VERSION;
 use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
-use crate::cluster::write::{Error, Write, delete, request};
+use crate::cluster::write::{Error, delete, request};
 use crate::model::Name;
 use crate::model::slice::Slice;
+use crate::model::write::Write;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {

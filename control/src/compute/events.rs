@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cluster::write::{Write, seconds};
 use crate::index::Index;
+use crate::model::write::{Write, seconds};
 use crate::model::{Name, Notice, digest, keys};
 
 /// Of an object's name in its Event's, which must leave room for an id within 253 characters.

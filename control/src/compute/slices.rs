@@ -9,11 +9,11 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 
 use super::members::{Member, Resolved};
-use crate::cluster::write::Write;
 use crate::index::Index;
 use crate::model::pod::Pod;
 use crate::model::service::Selection;
 use crate::model::slice::{Origin, Slice};
+use crate::model::write::Write;
 use crate::model::{Name, Notice, Reason, digest, family, keys, protocol_name};
 
 /// As in Kubernetes' own slices: a tenth of the limit, so that a change is a small write.

@@ -11,11 +11,11 @@ use super::allocation::Allocation;
 use super::coverage::Coverage;
 use super::members::Resolved;
 use super::{forwarding, slices};
-use crate::cluster::write::Write;
 use crate::index::Index;
 use crate::model::condition::Condition;
 use crate::model::record::{Grant, Record};
 use crate::model::service::{Selection, Service};
+use crate::model::write::Write;
 use crate::model::{Notice, Reason, keys};
 
 /// Pods come after their Service, so their lack is no mistake until it has lasted this long.

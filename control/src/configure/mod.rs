@@ -24,11 +24,12 @@ use self::addresses::Addresses;
 use self::choice::Chosen;
 use self::memory::Limits;
 use self::port::Evidence;
+use crate::cli::InvalidInput;
 use crate::cluster::write::{Error, request};
 use crate::model::network_status;
 use crate::model::{Labels, Name, joined, keys};
 use crate::setup::relay::{self, Links};
-use crate::{InvalidInput, cluster, files, setup};
+use crate::{cluster, files, setup};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -13,11 +13,12 @@ use tracing::{info, warn};
 use self::networks::StatusWriter;
 use self::planner::Planner;
 use self::writer::Writer;
+use crate::cli::until_stopped;
 use crate::cluster::lease::Lease;
 use crate::cluster::watch::{Scope, Watches};
 use crate::index::Index;
 use crate::metrics::{self, METRICS, Role};
-use crate::{cluster, clusterset, until_stopped};
+use crate::{cluster, clusterset};
 
 #[derive(clap::Args)]
 pub struct Options {

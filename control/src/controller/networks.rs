@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
-use crate::cluster::write::{Error, Write};
+use crate::cluster::write::Error;
 use crate::compute::allocation::Ledger;
 use crate::compute::coverage::Coverage;
 use crate::compute::network_status::NetworkStatus;
@@ -17,6 +17,7 @@ use crate::compute::survey::{self, Families};
 use crate::index::Index;
 use crate::metrics::METRICS;
 use crate::model::Name;
+use crate::model::write::Write;
 
 /// Changes to a status within this time are written together.
 const TICK: Duration = Duration::from_millis(250);

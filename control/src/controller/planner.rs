@@ -6,12 +6,12 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use sidelane_api::config::Mode;
 
 use super::networks::Networks;
-use crate::cluster::write::Write;
 use crate::compute::allocation::Ledger;
 use crate::compute::members::resolve;
 use crate::compute::status::Status;
 use crate::compute::{events, slices};
 use crate::index::Index;
+use crate::model::write::Write;
 use crate::model::{Name, family};
 
 /// An Event's write is not repeated sooner, whether it has failed or has yet to show in the watch.

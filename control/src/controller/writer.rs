@@ -9,10 +9,11 @@ use tracing::{debug, warn};
 
 use super::rests::Rests;
 use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
-use crate::cluster::write::{Error, Write};
+use crate::cluster::write::Error;
 use crate::index::Index;
 use crate::model::Name;
 use crate::model::slice::Origin;
+use crate::model::write::Write;
 
 /// How long the watches get to show us our own writes.
 const ECHO: Duration = Duration::from_secs(5);

@@ -13,6 +13,8 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 use sidelane_api::config::{self, Backend, BackendState, Locality, Mode, Span};
 
+use crate::cli::{InvalidInput, print};
+use crate::cluster;
 use crate::cluster::watch::{Scope, Watches};
 use crate::cluster::write::{Error, request};
 use crate::compute::forwarding;
@@ -21,7 +23,6 @@ use crate::index::Index;
 use crate::model::pod::{Phase, Pod};
 use crate::model::service::Selection;
 use crate::model::{Name, Notice, Reason, joined, keys};
-use crate::{InvalidInput, cluster, print};
 
 /// Of the pods that are on the network and not selected, this many are named.
 const BYSTANDERS: usize = 10;

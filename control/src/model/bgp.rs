@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sidelane_api::config::{Announce, Bgp, BgpPeer, Span};
 
-use crate::cluster::objects;
+use super::objects;
 
 /// `left_out` takes each part that can't be used, and its remedy.
 pub fn read(

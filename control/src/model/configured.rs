@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use sidelane_api::config::Mode;
 
 use super::network_status::Attachment;
+use super::objects::PodCondition;
 use super::{joined, keys};
-use crate::cluster::objects::PodCondition;
 
 /// The reasons that mark a message as being in this format.
 const SET_UP: &str = "SetUpByNode";

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::Value;
 
+use super::objects;
 use super::parse_address;
 use super::range::Range;
-use crate::cluster::objects;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ipam {

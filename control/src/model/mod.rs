@@ -10,6 +10,7 @@ pub mod keys;
 pub mod network;
 pub mod network_status;
 mod notice;
+pub mod objects;
 pub mod placement;
 pub mod pod;
 pub mod pools;
@@ -24,6 +25,7 @@ pub mod settings;
 pub mod slice;
 pub mod survey;
 mod userspace;
+pub mod write;
 
 use std::collections::BTreeMap;
 use std::fmt;

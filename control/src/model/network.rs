@@ -8,12 +8,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use sidelane_api::config::{Announce, Bgp, Route};
 
+use super::objects;
 use super::pools::{Pools, RestrictedPool};
 use super::range::{Range, within};
 use super::selector::Selector;
 use super::survey::Survey;
 use super::{Labels, Name, Notice, Reason, bgp, has_family, is_routable};
-use crate::cluster::objects;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceNetwork {

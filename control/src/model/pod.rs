@@ -7,8 +7,8 @@ use sidelane_api::config::{Mac, Protocol};
 
 use super::configured::Configured;
 use super::network_status::{self, Attachment};
+use super::objects;
 use super::{Labels, Name, is_routable, items, keys, parse_address, protocol};
-use crate::cluster::objects;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pod {

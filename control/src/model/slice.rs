@@ -2,8 +2,8 @@
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
+use super::objects;
 use super::{Labels, Name, import, keys};
-use crate::cluster::objects;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slice {

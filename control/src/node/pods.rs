@@ -12,12 +12,13 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tracing::{info, warn};
 
 use super::cri::{Runtime, Sandbox};
-use crate::cluster::write::{Error, Write, seconds};
+use crate::cluster::write::Error;
 use crate::compute::duties::Assignment;
 use crate::index::Index;
 use crate::model::Name;
 use crate::model::configured::Configured;
 use crate::model::pod::{Phase, Pod, SetupBy};
+use crate::model::write::{Write, seconds};
 use crate::setup::{self, Duty, Failure, Journal, Outcome};
 
 pub struct Pods {
