@@ -192,7 +192,7 @@ impl World {
             Write::ServiceStatus { name, status, .. } => {
                 (Kind::Service, name, json!({"status": status}))
             }
-            Write::Event(ref event) => (Kind::Event, write.event().unwrap().0, event.clone()),
+            Write::Event(event) => (Kind::Event, Name::of(&event.metadata), json!(event)),
             Write::DeleteEvent(name) => (Kind::Event, name, Value::Null),
             Write::NetworkStatus(name, status) => {
                 let name = Name::new("", &name);

@@ -1,30 +1,34 @@
 //! `uninstall`: stops the roles that write, and takes back what would otherwise stay and be false.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::{StreamExt, stream};
-use http::Method;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
-use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use kube::Api;
+use kube::api::{DeleteParams, PartialObjectMeta};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use crate::cluster::api::{self, Error};
 use crate::cluster::queue::NAMES_AT_ONCE;
 use crate::cluster::watch::{Scope, Watches};
-use crate::cluster::write::{Error, MERGE, delete, request};
 use crate::cluster::{self, lease};
+use crate::clusterset;
 use crate::compute::network_status::{NetworkStatus, SERVED};
 use crate::compute::status::Status;
 use crate::index::Index;
+use crate::model::Name;
 use crate::model::condition::Condition;
 use crate::model::configured::Configured;
 use crate::model::network::ServiceNetwork;
 use crate::model::slice::Origin;
 use crate::model::survey::Survey;
 use crate::model::write::{Write, seconds};
-use crate::model::{Name, keys};
 
 /// For each wait. A node that is down must not hold up the rest.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -33,7 +37,6 @@ const POLL: Duration = Duration::from_millis(250);
 const FOR_CLIENTS: Duration = Duration::from_secs(3);
 /// Of writing, where objects change meanwhile.
 const ROUNDS: usize = 5;
-const JSON: &str = "application/json";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -44,12 +47,13 @@ pub struct Options {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let (client, (home, _)) = (cluster::connect().await?, lease::home(options.namespace));
-    let workloads = format!("/apis/apps/v1/namespaces/{home}");
     // First, so that nothing is stopped by somebody who lacks the rights to finish.
     let (mut index, mut watches) = list(&client, &home).await?;
-    stop(&client, &format!("{workloads}/deployments/sidelane-controller")).await?;
-    let election = format!("{}/{}", lease::path(&home), lease::ELECTION);
-    delete(&client, &election, None).await.context("cannot delete the controller's Lease")?;
+    stop::<Deployment>(api::within(&client, &home), "sidelane-controller").await?;
+    let election = Name::new(&home, lease::ELECTION);
+    api::delete::<Lease>(&client, &election, None)
+        .await
+        .context("cannot delete the controller's Lease")?;
 
     write(&client, &home, |index| index.networks.iter().filter_map(retire).collect()).await?;
     let undone = async {
@@ -66,10 +70,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     drop((index, watches));
     sleep(FOR_CLIENTS).await;
-    stop(&client, &format!("{workloads}/daemonsets/sidelane-node")).await?;
+    stop::<DaemonSet>(api::within(&client, &home), "sidelane-node").await?;
 
     write(&client, &home, |index| leftovers(index, Timestamp::now())).await?;
-    clear_clusterset(&client).await.context("cannot clear the status of exports and imports")?;
+    clusterset::clear_status(&client)
+        .await
+        .context("cannot clear the status of exports and imports")?;
     info!("sidelane's status is gone; take its readiness gate out of your pods' templates");
     Ok(())
 }
@@ -82,25 +88,21 @@ async fn list(client: &kube::Client, home: &str) -> anyhow::Result<(Index, Watch
 }
 
 /// Deletes a workload, and waits for its pods to end.
-async fn stop(client: &kube::Client, path: &str) -> anyhow::Result<()> {
-    let options = json!({"propagationPolicy": "Foreground"});
-    match request::<IgnoredAny>(client, Method::DELETE, path, JSON, Some(&options)).await {
-        Err(Error::NotFound) => return Ok(()),
-        deleted => deleted.context("cannot stop a role; run this as an administrator")?,
-    };
-    let exists = async || {
-        !matches!(
-            request::<IgnoredAny>(client, Method::GET, path, JSON, None).await,
-            Err(Error::NotFound)
-        )
-    };
+async fn stop<K: Clone + Debug>(
+    workloads: Api<PartialObjectMeta<K>>,
+    name: &str,
+) -> anyhow::Result<()> {
+    let deleted = api::write(workloads.delete(name, &DeleteParams::foreground())).await;
+    if api::found(deleted).context("cannot stop a role; run this as an administrator")?.is_none() {
+        return Ok(());
+    }
     let gone = async {
-        while exists().await {
+        while !matches!(api::read(workloads.get(name)).await, Err(Error::NotFound)) {
             sleep(POLL).await;
         }
     };
     if timeout(PATIENCE, gone).await.is_err() {
-        warn!("some pods of {path} have not ended; check their nodes");
+        warn!("some pods of {name} have not ended; check their nodes");
     }
     Ok(())
 }
@@ -169,27 +171,4 @@ fn leftovers(index: &Index, now: Timestamp) -> Vec<Write> {
         });
     }
     writes
-}
-
-/// A controller that could not read exports and imports has not written them either.
-async fn clear_clusterset(client: &kube::Client) -> Result<(), Error> {
-    const API: &str = "/apis/multicluster.x-k8s.io/v1alpha1";
-    let path = format!("{API}/serviceimports?labelSelector={}", keys::OWNER);
-    let Ok(imports) = request::<Value>(client, Method::GET, &path, JSON, None).await else {
-        return Ok(());
-    };
-    // Each export of ours has its import here. Others may be another implementation's.
-    for import in imports["items"].as_array().into_iter().flatten() {
-        let field = |key| import["metadata"][key].as_str().unwrap_or_default();
-        let Name { namespace, name } = Name::new(field("namespace"), field("name"));
-        for plural in ["serviceexports", "serviceimports"] {
-            let path = format!("{API}/namespaces/{namespace}/{plural}/{name}/status");
-            let patch = json!({"status": null});
-            match request::<IgnoredAny>(client, Method::PATCH, &path, MERGE, Some(&patch)).await {
-                Ok(_) | Err(Error::NotFound) => {}
-                Err(error) => return Err(error),
-            }
-        }
-    }
-    Ok(())
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use http::Method;
-use serde::de::IgnoredAny;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::api::Patch;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -14,8 +14,8 @@ use tracing::warn;
 use super::links::Links;
 use super::pusher::Health;
 use super::table::Table;
+use crate::cluster::api::{self, Error};
 use crate::cluster::lease;
-use crate::cluster::write::{Error, delete, request};
 use crate::index::Index;
 use crate::model::report::{NetworkReport, Refusal, Report, TERM};
 use crate::model::{Name, digest, keys};
@@ -97,11 +97,9 @@ impl Reporter {
         let _ = letters.changed().await;
         let mut has_failed = false;
         loop {
-            let lease = self.lease(&letters.borrow_and_update());
-            let (path, content) = (self.path() + "?force=true", "application/apply-patch+yaml");
-            match request::<IgnoredAny>(&self.client, Method::PATCH, &path, content, Some(&lease))
-                .await
-            {
+            let lease = Patch::Apply(self.lease(&letters.borrow_and_update()));
+            let leases = api::within::<Lease>(&self.client, &self.namespace);
+            match api::write(leases.patch(&self.name, &api::patch_params().force(), &lease)).await {
                 Err(Error::NotFound) if let Some(fallback) = self.fallback.take() => {
                     self.namespace = fallback.into();
                     continue;
@@ -121,11 +119,9 @@ impl Reporter {
 
     /// If this fails, the report runs out.
     pub async fn withdraw(&self) {
-        let _ = timeout(Duration::from_secs(2), delete(&self.client, &self.path(), None)).await;
-    }
-
-    fn path(&self) -> String {
-        format!("{}/{}", lease::path(&self.namespace), self.name)
+        let name = Name::new(&self.namespace, &self.name);
+        let _ =
+            timeout(Duration::from_secs(2), api::delete::<Lease>(&self.client, &name, None)).await;
     }
 
     fn lease(&self, (report, pod): &Letter) -> Value {

@@ -6,14 +6,16 @@
 
 use std::time::Duration;
 
-use http::Method;
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use k8s_openapi::api::coordination::v1 as coordination;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
+use kube::Api;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
-use super::write::{Error, request};
-use crate::model::{Labels, Name};
+use super::api::{self, Error, post_params};
+use crate::model::{Labels, Name, lease_term};
 use crate::probes;
 
 pub const ELECTION: &str = "sidelane-controller";
@@ -32,10 +34,6 @@ pub fn host_name() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
 }
 
-pub fn path(namespace: &str) -> String {
-    format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")
-}
-
 pub struct Lease {
     client: kube::Client,
     namespace: String,
@@ -48,9 +46,9 @@ pub struct Lease {
     identity: String,
     duration: Duration,
     /// The version last seen, and since when.
-    seen: Option<(Value, Instant)>,
+    seen: Option<(Option<String>, Instant)>,
     /// The reference by which Kubernetes deletes the lease along with our service account.
-    owner: Option<Value>,
+    owner: Option<OwnerReference>,
 }
 
 impl Lease {
@@ -135,10 +133,12 @@ impl Lease {
     /// Lets a standby take over at once. If this fails, the lease runs out.
     pub async fn release(&self) {
         let release = async {
-            let mut lease = self.call(Method::GET, None).await?;
-            if lease["spec"]["holderIdentity"] == self.identity {
-                lease["spec"]["holderIdentity"] = "".into();
-                self.call(Method::PUT, Some(&lease)).await?;
+            let leases = self.leases();
+            let mut lease = api::read(leases.get(&self.name)).await?;
+            let holder = &mut lease.spec.get_or_insert_default().holder_identity;
+            if holder.as_ref() == Some(&self.identity) {
+                *holder = Some(String::new());
+                api::write(leases.replace(&self.name, &post_params(), &lease)).await?;
             }
             Ok::<_, Error>(())
         };
@@ -147,58 +147,58 @@ impl Lease {
 
     /// Takes or renews the lease, unless another holds it.
     pub async fn claim(&mut self) -> Result<bool, Error> {
-        let (method, mut lease) = match self.call(Method::GET, None).await {
-            Ok(lease) => (Method::PUT, lease),
-            Err(Error::NotFound) => {
-                (Method::POST, json!({"metadata": {"name": self.name, "labels": self.labels}}))
-            }
-            Err(error) => return Err(error),
-        };
-        let version = &lease["metadata"]["resourceVersion"];
-        self.seen.take_if(|(seen, _)| seen != version);
+        let leases = self.leases();
+        let mut lease = api::found(api::read(leases.get(&self.name)).await)?.unwrap_or_else(|| {
+            let (name, labels) = (Some(self.name.clone()), Some(self.labels.clone()));
+            let metadata = ObjectMeta { name, labels, ..ObjectMeta::default() };
+            coordination::Lease { metadata, spec: None }
+        });
+        let version = lease.metadata.resource_version.clone();
+        self.seen.take_if(|(seen, _)| *seen != version);
         let unchanged =
             self.seen.get_or_insert_with(|| (version.clone(), Instant::now())).1.elapsed();
-        let spec = &mut lease["spec"];
-        let now = format!("{:.6}", Timestamp::now());
-        let holder = spec["holderIdentity"].as_str().unwrap_or_default();
+        let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
+        let holder = spec.holder_identity.as_deref().unwrap_or_default();
         if holder != self.identity {
-            let term = Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or(0));
-            if !holder.is_empty() && unchanged < term {
+            if !holder.is_empty() && unchanged < lease_term(spec).unwrap_or_default() {
                 return Ok(false);
             }
-            spec["holderIdentity"] = self.identity.as_str().into();
-            spec["acquireTime"] = now.as_str().into();
-            spec["leaseTransitions"] =
-                spec["leaseTransitions"].as_u64().map_or(0, |n| n + 1).into();
+            spec.holder_identity = Some(self.identity.clone());
+            spec.acquire_time = now.clone();
+            spec.lease_transitions =
+                Some(spec.lease_transitions.map_or(0, |n| n.saturating_add(1)));
         }
-        spec["renewTime"] = now.into();
-        spec["leaseDurationSeconds"] = self.duration.as_secs().into();
+        spec.renew_time = now;
+        spec.lease_duration_seconds = self.duration.as_secs().try_into().ok();
         if !self.annotations.is_empty() {
-            lease["metadata"]["annotations"] = json!(self.annotations);
+            lease.metadata.annotations = Some(self.annotations.clone());
         }
         if let Some(owner) = &self.owner {
-            lease["metadata"]["ownerReferences"] = json!([owner]);
+            lease.metadata.owner_references = Some(vec![owner.clone()]);
         }
-        self.call(method, Some(&lease)).await.map(|_| true)
+        match version {
+            Some(_) => api::write(leases.replace(&self.name, &post_params(), &lease)).await?,
+            None => api::write(leases.create(&post_params(), &lease)).await?,
+        };
+        Ok(true)
     }
 
     /// `None` unless we run as a service account of the lease's namespace.
-    async fn own_account(&self) -> Option<Value> {
-        let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-        let review: Value =
-            request(&self.client, Method::POST, path, "application/json", Some(&json!({})))
-                .await
-                .ok()?;
-        let user = &review["status"]["userInfo"];
+    async fn own_account(&self) -> Option<OwnerReference> {
+        let reviews = Api::<SelfSubjectReview>::all(self.client.clone());
+        let review = api::write(reviews.create(&post_params(), &Default::default())).await.ok()?;
+        let user = review.status?.user_info?;
         let prefix = format!("system:serviceaccount:{}:", self.namespace);
-        let (name, uid) =
-            (user["username"].as_str()?.strip_prefix(&prefix)?, user["uid"].as_str()?);
-        Some(json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": name, "uid": uid}))
+        Some(OwnerReference {
+            api_version: "v1".into(),
+            kind: "ServiceAccount".into(),
+            name: user.username?.strip_prefix(&prefix)?.into(),
+            uid: user.uid?,
+            ..OwnerReference::default()
+        })
     }
 
-    async fn call(&self, method: Method, body: Option<&Value>) -> Result<Value, Error> {
-        let leases = path(&self.namespace);
-        let path = if method == Method::POST { leases } else { format!("{leases}/{}", self.name) };
-        request(&self.client, method, &path, "application/json", body).await
+    fn leases(&self) -> Api<coordination::Lease> {
+        api::within(&self.client, &self.namespace)
     }
 }

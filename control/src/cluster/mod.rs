@@ -1,9 +1,10 @@
 //! Talking to the Kubernetes API.
 
+pub mod api;
 pub mod lease;
 pub mod queue;
 pub mod watch;
-pub mod write;
+mod write;
 
 use anyhow::Context;
 

@@ -49,7 +49,7 @@ fn remove(view: &View, name: &Name) -> Vec<Step> {
         steps.extend(
             import
                 .and_then(|it| it.metadata.resource_version.clone())
-                .map(|version| Step::Delete { kind: Kind::Import, name: name.clone(), version }),
+                .map(|version| Step::DeleteImport(name.clone(), version)),
         );
     }
     steps
@@ -66,7 +66,7 @@ fn our_service<'a>(view: &'a View, import: &Name, service: &Name) -> Option<&'a 
 
 fn delete_service(view: &View, import: &Name, name: Name) -> Option<Step> {
     let version = our_service(view, import, &name)?.version.clone();
-    Some(Step::Delete { kind: Kind::Service, name, version })
+    Some(Step::DeleteService(name, version))
 }
 
 fn imported_slices(view: &View, name: &Name, wanted: Vec<EndpointSlice>) -> Vec<Step> {

@@ -23,8 +23,10 @@ use k8s_openapi::api::coordination::v1 as coordination;
 use k8s_openapi::api::core::v1::{Namespace, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
+use kube::api::{ListParams, Patch};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client};
+use serde_json::json;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
@@ -36,9 +38,9 @@ use self::view::{Update, View};
 use self::writer::Writer;
 use crate::cli::InvalidInput;
 use crate::cluster;
+use crate::cluster::api::{self, Error};
 use crate::cluster::lease::Lease;
 use crate::cluster::watch::{BACKLOG, Feed, everything};
-use crate::cluster::write::Error;
 use crate::model::{Labels, Name, keys};
 
 const BROKER_ACCESS: &str =
@@ -164,8 +166,8 @@ fn watch_broker(member: &Membership, updates: &mpsc::Sender<Update>) -> JoinSet<
     let Membership { broker, namespace, .. } = member;
     let feed = || Feed::new(broker, updates, BROKER_ACCESS).on_broker();
     let ours = || everything().labels(&format!("{},{}", keys::OWNER, keys::SOURCE_CLUSTER));
-    let slices = Api::<EndpointSlice>::namespaced(broker.clone(), namespace);
-    let leases = Api::<coordination::Lease>::namespaced(broker.clone(), namespace);
+    let slices = api::within::<EndpointSlice>(broker, namespace);
+    let leases = api::within::<coordination::Lease>(broker, namespace);
     let mut tasks = JoinSet::new();
     tasks.spawn(feed().run_on(slices, ours(), Update::Published));
     tasks.spawn(feed().run_on(leases, ours(), Update::Lease));
@@ -210,4 +212,22 @@ async fn renew(
         last = Some(outcome.clone());
         let _ = updates.send(Update::Renewal(outcome)).await;
     }
+}
+
+/// Takes back the status of our exports and imports. A controller that could not read them has not
+/// written them either.
+pub async fn clear_status(client: &Client) -> Result<(), Error> {
+    let (all, ours) =
+        (Api::<ServiceImport>::all(client.clone()), ListParams::default().labels(keys::OWNER));
+    let Ok(imports) = api::read(all.list(&ours)).await else { return Ok(()) };
+    let (params, patch) = (&api::patch_params(), &Patch::Merge(json!({"status": null})));
+    // Each export of ours has its import here. Others may be another implementation's.
+    for import in imports {
+        let Name { namespace, name } = Name::of(&import.metadata);
+        let exports = api::within::<ServiceExport>(client, &namespace);
+        api::found(api::write(exports.patch_status(&name, params, patch)).await)?;
+        let imports = api::within::<ServiceImport>(client, &namespace);
+        api::found(api::write(imports.patch_status(&name, params, patch)).await)?;
+    }
+    Ok(())
 }

@@ -19,7 +19,7 @@ use crate::model::objects::resource;
 use crate::model::service::{Selection, Service};
 use crate::model::slice::{Origin, Slice};
 use crate::model::write::seconds;
-use crate::model::{Labels, keys, label};
+use crate::model::{Labels, keys, label, lease_term};
 
 pub const API_VERSION: &str = "multicluster.x-k8s.io/v1alpha1";
 
@@ -196,11 +196,10 @@ pub struct Lease {
 impl From<coordination::Lease> for Lease {
     fn from(coordination::Lease { metadata, spec }: coordination::Lease) -> Self {
         let spec = spec.unwrap_or_default();
-        let seconds = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
         Self {
             cluster: label(&metadata, keys::SOURCE_CLUSTER).unwrap_or_default().into(),
+            term: lease_term(&spec),
             renewed: spec.renew_time.map(|time| time.0).unwrap_or_default(),
-            term: seconds.map(Duration::from_secs),
             inventory: metadata.annotations.and_then(|mut all| all.remove(keys::INVENTORY)),
         }
     }

@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use http::Method;
+use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
-use super::objects::API_VERSION;
+use super::objects::{ServiceExport, ServiceImport};
+use crate::cluster::api::{self, Error};
 use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
-use crate::cluster::write::{Error, delete, request};
 use crate::model::Name;
 use crate::model::slice::Slice;
 use crate::model::write::Write;
@@ -34,11 +36,9 @@ pub enum Step {
         seen: Option<String>,
         forms: Vec<Value>,
     },
-    Delete {
-        kind: Kind,
-        name: Name,
-        version: String,
-    },
+    /// Each with the version to delete.
+    DeleteService(Name, String),
+    DeleteImport(Name, String),
 }
 
 /// The steps from the slices that are ours to those that are wanted. Deletions come last, so that
@@ -176,9 +176,11 @@ async fn carry_out(
         let outcome = match step {
             Step::Slice(Write::DeleteSlice { .. }) if new.pause.is_some() => continue,
             Step::Slice(write) => write.send(client).await,
-            Step::Delete { kind, name, version } => {
-                let (_, _, path) = kind.locate(&name);
-                delete(client, &path, Some(&version)).await
+            Step::DeleteService(name, version) => {
+                api::delete::<Service>(client, &name, Some(&version)).await
+            }
+            Step::DeleteImport(name, version) => {
+                api::delete::<ServiceImport>(client, &name, Some(&version)).await
             }
             Step::Apply { kind, name, seen, forms } => {
                 let key = (kind, name);
@@ -210,41 +212,30 @@ async fn apply(
     exists: bool,
     forms: &[Value],
 ) -> Result<Option<String>, Error> {
-    let (api_version, kind_name, path) = kind.locate(name);
+    let resource = match kind {
+        Kind::Service => ApiResource::erase::<Service>(&()),
+        Kind::Import | Kind::ImportStatus => ApiResource::erase::<ServiceImport>(&()),
+        Kind::ExportStatus => ApiResource::erase::<ServiceExport>(&()),
+    };
+    let objects = Api::<DynamicObject>::namespaced_with(client.clone(), &name.namespace, &resource);
     // An object that somebody else has just made is not taken from them.
-    let path = format!("{path}?force={exists}");
-    let mut forms = forms.iter().peekable();
+    let params = &PatchParams { force: exists, ..api::patch_params() };
+    let is_unfit =
+        |cause: &str| ["not declared in schema", "spec.ips"].iter().any(|it| cause.contains(it));
+    let (name, mut forms) = (&*name.name, forms.iter().peekable());
     loop {
         let mut body = forms.next().expect("a step has a form").clone();
-        body["apiVersion"] = api_version.into();
-        body["kind"] = kind_name.into();
-        body["metadata"]["name"] = json!(&*name.name);
-        let content = "application/apply-patch+yaml";
-        let is_unfit = |cause: &str| {
-            ["not declared in schema", "spec.ips"].iter().any(|it| cause.contains(it))
+        body["apiVersion"] = json!(resource.api_version);
+        body["kind"] = json!(resource.kind);
+        body["metadata"]["name"] = json!(name);
+        let patch = &Patch::Apply(body);
+        let answer = match kind {
+            Kind::Service | Kind::Import => api::write(objects.patch(name, params, patch)).await,
+            _ => api::write(objects.patch_status(name, params, patch)).await,
         };
-        match request::<Value>(client, Method::PATCH, &path, content, Some(&body)).await {
+        match answer {
             Err(Error::Other(cause)) if is_unfit(&cause) && forms.peek().is_some() => {}
-            answer => {
-                return Ok(answer?["metadata"]["resourceVersion"].as_str().map(str::to_owned));
-            }
+            answer => return Ok(answer?.metadata.resource_version),
         }
-    }
-}
-
-impl Kind {
-    /// An object's API version, kind and path.
-    fn locate(self, Name { namespace, name }: &Name) -> (&'static str, &'static str, String) {
-        let (root, version, kind, plural, part) = match self {
-            Self::Service => ("api", "v1", "Service", "services", ""),
-            Self::Import => ("apis", API_VERSION, "ServiceImport", "serviceimports", ""),
-            Self::ImportStatus => {
-                ("apis", API_VERSION, "ServiceImport", "serviceimports", "/status")
-            }
-            Self::ExportStatus => {
-                ("apis", API_VERSION, "ServiceExport", "serviceexports", "/status")
-            }
-        };
-        (version, kind, format!("/{root}/{version}/namespaces/{namespace}/{plural}/{name}{part}"))
     }
 }

@@ -4,11 +4,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
 
 use crate::index::Index;
-use crate::model::write::{Write, seconds};
+use crate::model::write::Write;
 use crate::model::{Name, Notice, digest, keys};
 
 /// Of an object's name in its Event's, which must leave room for an id within 253 characters.
@@ -47,7 +48,7 @@ pub fn update(index: &Index, name: &Name, notices: &[Notice], now: Timestamp) ->
     writes.extend(wanted.into_iter().map(|(missing, (subject, notice))| {
         let mut event =
             event(&missing, subject, ["Warning", notice.reason.as_str(), &notice.message], now);
-        event["metadata"]["labels"] = json!({keys::OWNER: &*name.name});
+        event.metadata.labels = Some([(keys::OWNER.into(), name.name.to_string())].into());
         Write::Event(event)
     }));
     writes
@@ -68,16 +69,21 @@ fn event(
     subject: Subject,
     [severity, reason, message]: [&str; 3],
     now: Timestamp,
-) -> Value {
+) -> Box<Event> {
     let (kind, object, uid) = subject;
-    json!({
-        "metadata": {"name": &*name.name, "namespace": &*name.namespace},
-        "involvedObject": {
-            "apiVersion": "v1", "kind": kind, "uid": uid,
-            "namespace": &*object.namespace, "name": &*object.name,
+    Box::new(Event {
+        metadata: name.metadata(),
+        involved_object: ObjectReference {
+            api_version: Some("v1".into()),
+            ..object.reference(kind, uid)
         },
-        "type": severity, "reason": reason, "message": message,
-        "source": {"component": "sidelane-controller"},
-        "count": 1, "firstTimestamp": seconds(now), "lastTimestamp": seconds(now),
+        type_: Some(severity.into()),
+        reason: Some(reason.into()),
+        message: Some(message.into()),
+        source: Some(EventSource { component: Some("sidelane-controller".into()), host: None }),
+        count: Some(1),
+        first_timestamp: Some(Time(now)),
+        last_timestamp: Some(Time(now)),
+        ..Event::default()
     })
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ahash::AHashMap;
-use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 
@@ -186,13 +185,7 @@ fn endpoint(index: &Index, resolved: &Resolved, (member, pod): Holder, ip: IpAdd
         hostname: dns_name.map(|(hostname, _)| hostname.clone()),
         node_name: pod.node.clone(),
         zone: pod.node.as_ref().and_then(|node| index.node_label(node, keys::ZONE)).map(Into::into),
-        target_ref: Some(ObjectReference {
-            kind: Some("Pod".into()),
-            namespace: Some(pod.name.namespace.to_string()),
-            name: Some(pod.name.name.to_string()),
-            uid: Some(pod.uid.clone()),
-            ..ObjectReference::default()
-        }),
+        target_ref: Some(pod.name.reference("Pod", &pod.uid)),
         ..Endpoint::default()
     }
 }

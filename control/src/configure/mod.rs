@@ -14,8 +14,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use http::Method;
 use ipnet::IpNet;
+use kube::api::{ApiResource, DynamicObject, ListParams};
+use kube::{Api, Resource};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
@@ -25,9 +27,9 @@ use self::choice::Chosen;
 use self::memory::Limits;
 use self::port::Evidence;
 use crate::cli::InvalidInput;
-use crate::cluster::write::{Error, request};
+use crate::cluster::api;
 use crate::model::network_status;
-use crate::model::{Labels, Name, joined, keys};
+use crate::model::{Labels, Name, joined, keys, objects};
 use crate::setup::relay::{self, Links};
 use crate::{cluster, files, setup};
 
@@ -64,7 +66,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = cluster::connect().await?;
     let name = Name::new(&options.pod_namespace, &options.pod_name);
     let (pod, attachments) = attached_pod(&client, &name, options.wait).await?;
-    let networks = get(&client, "/apis/sidelane.io/v1alpha1/servicenetworks").await?;
+    let networks =
+        read(untyped::<objects::ServiceNetwork>(&client).list(&ListParams::default())).await?;
     let addresses_file = options.output.join("addresses.json");
     // An earlier run has taken the addresses, and with them their lengths, off the interfaces.
     let earlier = Addresses::read(&addresses_file).unwrap_or_default();
@@ -78,7 +81,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             interface,
             attachment,
             status,
-            definition: get(&client, &definition_path(&attachment.network)).await?,
+            definition: get::<objects::AttachmentDefinition>(&client, &attachment.network).await?,
             networks: networks["items"].as_array().map_or(&[], Vec::as_slice),
             kernel: held.is_some().then(|| links.kind(interface)).transpose()?,
             driver: status["device-info"]["pci"]["pci-address"].as_str().and_then(pci_driver),
@@ -157,11 +160,10 @@ async fn attached_pod(
     name: &Name,
     seconds: u16,
 ) -> anyhow::Result<(Value, Vec<Chosen>)> {
-    let path = format!("/api/v1/namespaces/{}/pods/{}", name.namespace, name.name);
     let deadline = Instant::now() + Duration::from_secs(seconds.into());
     let mut told = false;
     loop {
-        let pod = get(client, &path).await?;
+        let pod = get::<objects::Pod>(client, name).await?;
         if pod.is_null() {
             bail!("there is no pod {name}; set POD_NAME and POD_NAMESPACE from the downward API");
         }
@@ -191,16 +193,24 @@ async fn attached_pod(
     }
 }
 
-/// Null if there is no such object.
-async fn get(client: &kube::Client, path: &str) -> anyhow::Result<Value> {
-    match request(client, Method::GET, path, "application/json", None).await {
-        Err(Error::NotFound) => Ok(Value::Null),
-        answer => answer.map_err(|error| anyhow!("{error}; check the API server and the roles")),
-    }
+/// Gives objects whole, where our types keep a few fields.
+fn untyped<K: Resource<DynamicType = ()>>(client: &kube::Client) -> Api<DynamicObject> {
+    Api::all_with(client.clone(), &ApiResource::erase::<K>(&()))
 }
 
-fn definition_path(Name { namespace, name }: &Name) -> String {
-    format!("/apis/k8s.cni.cncf.io/v1/namespaces/{namespace}/network-attachment-definitions/{name}")
+async fn get<K: Resource<DynamicType = ()>>(
+    client: &kube::Client,
+    name: &Name,
+) -> anyhow::Result<Value> {
+    read(untyped::<K>(client).constrain(&name.namespace).get(&name.name)).await
+}
+
+/// Null if there is no such object.
+async fn read(
+    request: impl Future<Output = kube::Result<impl Serialize>>,
+) -> anyhow::Result<Value> {
+    let found = api::found(api::read(request).await);
+    Ok(json!(found.map_err(|error| anyhow!("{error}; check the API server and the roles"))?))
 }
 
 fn port_overrides(ports: Option<Value>) -> Result<Vec<Map<String, Value>>, InvalidInput> {

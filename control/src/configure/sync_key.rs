@@ -7,11 +7,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use http::Method;
 use k8s_openapi::api::core::v1::Secret;
+use kube::api::Patch;
 use serde_json::json;
 
-use crate::cluster::write::{Error, request};
+use crate::cluster::api::{self, Error};
 use crate::model::Name;
 
 const ENTRY: &str = "key";
@@ -30,9 +30,9 @@ pub async fn fetch(client: &kube::Client, secret: &Name, file: &Path) -> anyhow:
 }
 
 async fn settle(client: &kube::Client, name: &Name) -> anyhow::Result<Vec<u8>> {
-    let path = format!("/api/v1/namespaces/{}/secrets/{}", name.namespace, name.name);
+    let secrets = api::within::<Secret>(client, &name.namespace);
     for _ in 0..10 {
-        let secret: Secret = request(client, Method::GET, &path, "application/json", None).await?;
+        let secret = api::read(secrets.get(&name.name)).await?;
         if let Some(key) = secret.data.and_then(|mut data| data.remove(ENTRY)) {
             return Ok(key.0);
         }
@@ -42,8 +42,9 @@ async fn settle(client: &kube::Client, name: &Name) -> anyhow::Result<Vec<u8>> {
             "metadata": {"resourceVersion": version, "annotations": {MADE_HERE: "true"}},
             "stringData": {ENTRY: random_key()?},
         });
-        let kind = "application/merge-patch+json";
-        match request::<Secret>(client, Method::PATCH, &path, kind, Some(&patch)).await {
+        match api::write(secrets.patch(&name.name, &api::patch_params(), &Patch::Merge(patch)))
+            .await
+        {
             Ok(_) | Err(Error::Conflict) => {}
             Err(error) => return Err(error.into()),
         }

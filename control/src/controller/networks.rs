@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
-use crate::cluster::write::Error;
+use crate::cluster::api::Error;
 use crate::compute::allocation::Ledger;
 use crate::compute::coverage::Coverage;
 use crate::compute::network_status::NetworkStatus;

@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
 use super::rests::Rests;
+use crate::cluster::api::Error;
 use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
-use crate::cluster::write::Error;
 use crate::index::Index;
 use crate::model::Name;
 use crate::model::slice::Origin;

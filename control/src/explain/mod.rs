@@ -4,25 +4,26 @@
 mod tenant;
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt::{self, Display};
+use std::fmt::{self, Debug, Display};
 use std::net::IpAddr;
 
 use anyhow::Context;
-use http::Method;
+use kube::api::ListParams;
+use kube::{Api, Resource};
 use serde::Serialize;
-use serde::de::IgnoredAny;
+use serde::de::DeserializeOwned;
 use sidelane_api::config::{self, Backend, BackendState, Locality, Mode, Span};
 
 use crate::cli::{InvalidInput, print};
 use crate::cluster;
+use crate::cluster::api::{self, Error};
 use crate::cluster::watch::{Scope, Watches};
-use crate::cluster::write::{Error, request};
 use crate::compute::forwarding;
 use crate::compute::members::{Access, Member, Resolved, resolve};
 use crate::index::Index;
 use crate::model::pod::{Phase, Pod};
 use crate::model::service::Selection;
-use crate::model::{Name, Notice, Reason, joined, keys};
+use crate::model::{Name, Notice, Reason, joined, keys, objects};
 
 /// Of the pods that are on the network and not selected, this many are named.
 const BYSTANDERS: usize = 10;
@@ -109,15 +110,17 @@ pub async fn run(Options { service, json }: Options) -> anyhow::Result<()> {
 }
 
 async fn may_read_the_cluster(client: &kube::Client) -> bool {
-    let kinds = ["pods", "nodes", "namespaces"].map(|plural| format!("/api/v1/{plural}"));
-    for path in kinds.into_iter().chain(["/apis/sidelane.io/v1alpha1/servicenetworks".into()]) {
-        let path = format!("{path}?limit=1");
-        let answer = request::<IgnoredAny>(client, Method::GET, &path, "application/json", None);
-        if matches!(answer.await, Err(Error::Other(_))) {
-            return false;
-        }
+    async fn may_list<K>(client: &kube::Client) -> bool
+    where
+        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+    {
+        let (all, one) = (Api::<K>::all(client.clone()), ListParams::default().limit(1));
+        !matches!(api::read(all.list(&one)).await, Err(Error::Other(_)))
     }
-    true
+    may_list::<objects::Pod>(client).await
+        && may_list::<objects::Node>(client).await
+        && may_list::<objects::Namespace>(client).await
+        && may_list::<objects::ServiceNetwork>(client).await
 }
 
 impl Story {

@@ -31,7 +31,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use k8s_openapi::api::coordination::v1::LeaseSpec;
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use notice::{Notice, Reason};
 use sidelane_api::config::Protocol;
@@ -54,6 +57,17 @@ impl Name {
     pub fn of(meta: &ObjectMeta) -> Self {
         let (namespace, name) = (meta.namespace.as_deref(), meta.name.as_deref());
         Self::new(namespace.unwrap_or_default(), name.unwrap_or_default())
+    }
+
+    pub fn metadata(&self) -> ObjectMeta {
+        let (namespace, name) = (Some(self.namespace.to_string()), Some(self.name.to_string()));
+        ObjectMeta { namespace, name, ..ObjectMeta::default() }
+    }
+
+    pub fn reference(&self, kind: &str, uid: &str) -> ObjectReference {
+        let (namespace, name) = (Some(self.namespace.to_string()), Some(self.name.to_string()));
+        let (kind, uid) = (Some(kind.into()), Some(uid.into()));
+        ObjectReference { kind, namespace, name, uid, ..ObjectReference::default() }
     }
 
     /// Reads `namespace/name`, or a bare name that stands in `namespace`.
@@ -124,4 +138,9 @@ pub fn protocol(text: Option<&str>) -> Protocol {
 
 pub fn protocol_name(protocol: Protocol) -> String {
     protocol.as_str().to_uppercase()
+}
+
+/// How long a Lease counts unless it is renewed.
+pub fn lease_term(spec: &LeaseSpec) -> Option<Duration> {
+    Some(Duration::from_secs(spec.lease_duration_seconds?.try_into().ok()?))
 }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::coordination::v1::Lease;
 use serde::{Deserialize, Serialize};
 
-use super::keys;
+use super::{keys, lease_term};
 
 /// How long a report counts unless it is renewed.
 pub const TERM: Duration = Duration::from_secs(20);
@@ -58,10 +58,9 @@ impl From<Lease> for Balancer {
     fn from(Lease { metadata, spec }: Lease) -> Self {
         let spec = spec.unwrap_or_default();
         let text = metadata.annotations.as_ref().and_then(|all| all.get(keys::REPORT));
-        let seconds = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
         Self {
+            term: lease_term(&spec).unwrap_or(TERM),
             name: spec.holder_identity.unwrap_or_default(),
-            term: seconds.map_or(TERM, Duration::from_secs),
             report: text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
         }

@@ -1,5 +1,6 @@
 //! Writes to the API, as values. Pure code makes them, and `cluster::write` carries them out.
 
+use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
@@ -27,7 +28,7 @@ pub enum Write {
         uid: String,
         condition: Value,
     },
-    Event(Value),
+    Event(Box<Event>),
     DeleteEvent(Name),
     /// Replaces the whole status of the ServiceNetwork of that name.
     NetworkStatus(String, Value),
@@ -41,10 +42,7 @@ impl Write {
     /// The Event that it creates (`true`) or deletes. Nothing waits for that, or fails with it.
     pub fn event(&self) -> Option<(Name, bool)> {
         match self {
-            Self::Event(event) => {
-                let field = |key| event["metadata"][key].as_str().unwrap_or_default();
-                Some((Name::new(field("namespace"), field("name")), true))
-            }
+            Self::Event(event) => Some((Name::of(&event.metadata), true)),
             Self::DeleteEvent(name) => Some((name.clone(), false)),
             _ => None,
         }

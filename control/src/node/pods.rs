@@ -12,7 +12,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tracing::{info, warn};
 
 use super::cri::{Runtime, Sandbox};
-use crate::cluster::write::Error;
+use crate::cluster::api::Error;
 use crate::compute::duties::Assignment;
 use crate::index::Index;
 use crate::model::Name;
