@@ -58,8 +58,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         }));
     }
     // A slip in the flags must not undo a set-up that works.
-    let duties: Vec<_> = vips[kept..].iter().map(HostedVip::duty).collect();
-    setup::rehearse(&duties)?.map_err(|failure: Failure| InvalidInput(failure.to_string()))?;
+    let setups: Vec<_> = vips[kept..].iter().map(HostedVip::setup).collect();
+    setup::rehearse(&setups)?.map_err(|failure: Failure| InvalidInput(failure.to_string()))?;
     for (at, outcome) in set_up(&vips, &mut journal)?.into_iter().enumerate() {
         match outcome {
             Ok(None) => info!("set up for {} in mode {}", vips[at].vip, vips[at].mode),
@@ -81,7 +81,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 
 fn set_up(vips: &[HostedVip], journal: &mut Journal) -> anyhow::Result<Vec<Outcome>> {
     journal.set_vips(vips);
-    setup::converge(&vips.iter().map(HostedVip::duty).collect::<Vec<_>>(), journal)
+    setup::converge(&vips.iter().map(HostedVip::setup).collect::<Vec<_>>(), journal)
 }
 
 fn check(options: &Options) -> Result<(), String> {

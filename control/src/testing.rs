@@ -49,7 +49,7 @@ pub fn change<Object: DeserializeOwned, T: From<Object>>(name: &Name, object: &V
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum ApiKind {
     Network,
     Namespace,
     Attachment,
@@ -64,7 +64,7 @@ pub enum Kind {
 pub struct World {
     pub index: Index,
     pub now: Timestamp,
-    objects: BTreeMap<(Kind, Name), Value>,
+    objects: BTreeMap<(ApiKind, Name), Value>,
     planner: Option<Planner>,
     count: u32,
 }
@@ -82,15 +82,15 @@ impl World {
             "attachments": ["a/lan"], "namespaces": ["a", "b"],
             "vipPools": ["10.1.0.192/28"], "podSubnets": ["10.1.0.0/24"],
         });
-        self.patch(Kind::Network, "/lan", json!({"spec": merged(usual, spec)}));
+        self.patch(ApiKind::Network, "/lan", json!({"spec": merged(usual, spec)}));
     }
 
-    pub fn get(&self, kind: Kind, text: &str) -> &Value {
+    pub fn get(&self, kind: ApiKind, text: &str) -> &Value {
         self.objects.get(&(kind, name(text))).unwrap_or(&Value::Null)
     }
 
     /// Creates or changes an object. `null` deletes it.
-    pub fn patch(&mut self, kind: Kind, text: &str, patch: Value) {
+    pub fn patch(&mut self, kind: ApiKind, text: &str, patch: Value) {
         self.count += 1;
         let name = name(text);
         let old = self.objects.remove(&(kind, name.clone())).unwrap_or_else(|| {
@@ -119,7 +119,7 @@ impl World {
                 "ipFamilies": ["IPv4"], "clusterIPs": [format!("10.96.{}.{}", self.count / 200, self.count % 200 + 1)],
             },
         });
-        self.patch(Kind::Service, text, merged(usual, patch));
+        self.patch(ApiKind::Service, text, merged(usual, patch));
     }
 
     /// A ready pod that sets itself up. Its app is its name up to the dash.
@@ -130,7 +130,7 @@ impl World {
             "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
         });
         self.patch(
-            Kind::Pod,
+            ApiKind::Pod,
             text,
             merged(merged(usual, attached(json!({"ips": [address]}))), patch),
         );
@@ -143,7 +143,7 @@ impl World {
             "metadata": {"labels": {keys::SERVICE_NAME: &*name(service).name}},
             "addressType": "IPv4", "ports": [{"port": 80}], "endpoints": endpoints,
         });
-        self.patch(Kind::Slice, service, slice);
+        self.patch(ApiKind::Slice, service, slice);
     }
 
     /// A replica that serves `lan`, unless `patch` says otherwise.
@@ -151,7 +151,11 @@ impl World {
         let lan = merged(json!({"serving": true, "addresses": [address]}), patch);
         let report = json!({"sharesFlows": true, "networks": {"lan": lan}});
         let lease = annotated(json!({keys::REPORT: report.to_string()}));
-        self.patch(Kind::Lease, holder, merged(lease, json!({"spec": {"holderIdentity": holder}})));
+        self.patch(
+            ApiKind::Lease,
+            holder,
+            merged(lease, json!({"spec": {"holderIdentity": holder}})),
+        );
     }
 
     /// A new controller takes over.
@@ -174,7 +178,7 @@ impl World {
             let due = planner.due(&mut self.index, self.now);
             let mut writes: Vec<_> =
                 due.iter().flat_map(|it| planner.plan(&self.index, it, self.now)).collect();
-            writes.extend(planner.networks.writes(&self.index, &planner.ledger, self.now));
+            writes.extend(planner.networks.writes(&self.index, &planner.allocator, self.now));
             if due.is_empty() && writes.is_empty() {
                 self.planner = Some(planner);
                 return count;
@@ -187,17 +191,17 @@ impl World {
 
     fn take(&mut self, write: Write) {
         let (kind, name, patch) = match write {
-            Write::Slice(slice) => (Kind::Slice, Name::of(&slice.metadata), json!(slice)),
-            Write::DeleteSlice { name, .. } => (Kind::Slice, name, Value::Null),
+            Write::Slice(slice) => (ApiKind::Slice, Name::of(&slice.metadata), json!(slice)),
+            Write::DeleteSlice { name, .. } => (ApiKind::Slice, name, Value::Null),
             Write::ServiceStatus { name, status, .. } => {
-                (Kind::Service, name, json!({"status": status}))
+                (ApiKind::Service, name, json!({"status": status}))
             }
-            Write::Event(event) => (Kind::Event, Name::of(&event.metadata), json!(event)),
-            Write::DeleteEvent(name) => (Kind::Event, name, Value::Null),
+            Write::Event(event) => (ApiKind::Event, Name::of(&event.metadata), json!(event)),
+            Write::DeleteEvent(name) => (ApiKind::Event, name, Value::Null),
             Write::NetworkStatus(name, status) => {
                 let name = Name::new("", &name);
-                self.objects.get_mut(&(Kind::Network, name.clone())).unwrap()["status"].take();
-                (Kind::Network, name, json!({"status": status}))
+                self.objects.get_mut(&(ApiKind::Network, name.clone())).unwrap()["status"].take();
+                (ApiKind::Network, name, json!({"status": status}))
             }
             other => panic!("{other:?}"),
         };
@@ -218,7 +222,7 @@ impl World {
 
     pub fn network_status(&mut self) -> Value {
         self.settle();
-        self.get(Kind::Network, "/lan")["status"].clone()
+        self.get(ApiKind::Network, "/lan")["status"].clone()
     }
 
     /// The names of an object's Events, and each as `REASON: MESSAGE`.
@@ -248,20 +252,22 @@ pub fn attached(entry: Value) -> Value {
     annotated(json!({keys::NETWORK_STATUS[0]: json!([entry]).to_string()}))
 }
 
-fn update(kind: Kind, name: &Name, object: &Value) -> Update {
+fn update(kind: ApiKind, name: &Name, object: &Value) -> Update {
     match kind {
-        Kind::Network => Update::Network(change::<objects::ServiceNetwork, _>(name, object)),
-        Kind::Namespace => Update::Namespace(change::<objects::Namespace, _>(name, object)),
-        Kind::Attachment => Update::Ipam(change::<objects::AttachmentDefinition, _>(name, object)),
-        Kind::Service => Update::Service(change::<core::Service, _>(name, object)),
-        Kind::Pod => Update::Pod(change::<objects::Pod, _>(name, object)),
-        Kind::Slice => Update::Slice(change::<EndpointSlice, _>(name, object)),
-        Kind::Lease => Update::Balancer(change::<Lease, _>(name, object)),
-        // The watch picks Events by their label.
-        Kind::Event if object["type"] == "Normal" => {
-            Update::Warning(Change::One(name.clone(), None))
+        ApiKind::Network => Update::Network(change::<objects::ServiceNetwork, _>(name, object)),
+        ApiKind::Namespace => Update::Namespace(change::<objects::Namespace, _>(name, object)),
+        ApiKind::Attachment => {
+            Update::Ipam(change::<objects::AttachmentDefinition, _>(name, object))
         }
-        Kind::Event => Update::Warning(change::<core::Event, _>(name, object)),
+        ApiKind::Service => Update::Service(change::<core::Service, _>(name, object)),
+        ApiKind::Pod => Update::Pod(change::<objects::Pod, _>(name, object)),
+        ApiKind::Slice => Update::Slice(change::<EndpointSlice, _>(name, object)),
+        ApiKind::Lease => Update::Balancer(change::<Lease, _>(name, object)),
+        // The watch picks Events by their label.
+        ApiKind::Event if object["type"] == "Normal" => {
+            Update::Event(Change::One(name.clone(), None))
+        }
+        ApiKind::Event => Update::Event(change::<core::Event, _>(name, object)),
     }
 }
 

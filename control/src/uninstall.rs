@@ -23,11 +23,11 @@ use crate::compute::network_status::{NetworkStatus, SERVED};
 use crate::compute::status::Status;
 use crate::index::Index;
 use crate::model::Name;
+use crate::model::addressing::Addressing;
 use crate::model::condition::Condition;
 use crate::model::configured::Configured;
 use crate::model::network::ServiceNetwork;
 use crate::model::slice::Origin;
-use crate::model::survey::Survey;
 use crate::model::write::{Write, seconds};
 
 /// For each wait. A node that is down must not hold up the rest.
@@ -136,13 +136,14 @@ async fn write(
 /// addresses for a later installation.
 fn retire(network: &ServiceNetwork) -> Option<Write> {
     let served = Condition::new(SERVED, false, "Uninstalled", "sidelane is uninstalled");
-    let nat_addresses = network.survey.nat_addresses.clone();
+    let nat_addresses = network.addressing.nat_addresses.clone();
     let status = NetworkStatus {
         conditions: vec![served.over(&[], network.stored.generation, Timestamp::now())],
-        survey: Survey { nat_addresses, uninstalled: true, ..Survey::default() },
+        addressing: Addressing { nat_addresses, uninstalled: true, ..Addressing::default() },
         ..NetworkStatus::default()
     };
-    (!network.survey.uninstalled).then(|| Write::NetworkStatus(network.name.clone(), json!(status)))
+    (!network.addressing.uninstalled)
+        .then(|| Write::NetworkStatus(network.name.clone(), json!(status)))
 }
 
 fn leftovers(index: &Index, now: Timestamp) -> Vec<Write> {
@@ -150,7 +151,7 @@ fn leftovers(index: &Index, now: Timestamp) -> Vec<Write> {
     for service in index.services.iter() {
         writes.extend(Status::uninstalled(service).patch(service, now));
         writes.extend(
-            index.warnings_of(&service.name).map(|(name, _)| Write::DeleteEvent(name.clone())),
+            index.events_of(&service.name).map(|(name, _)| Write::DeleteEvent(name.clone())),
         );
     }
     let slices =

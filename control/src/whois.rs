@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::cli::{InvalidInput, print};
 use crate::cluster;
 use crate::cluster::watch::{Scope, Watches};
-use crate::compute::callers::{Claim, claims, claims_on, strongest};
+use crate::compute::pod_addresses::{AddressClaim, claims, claims_on, strongest};
 use crate::index::Index;
 use crate::model::network::ServiceNetwork;
 use crate::model::{Name, joined, parse_address};
@@ -46,7 +46,7 @@ struct Caller<'a> {
 
 pub async fn run(Options { network, address, json }: Options) -> anyhow::Result<()> {
     let mut index = Index::default();
-    Watches::start(&cluster::connect().await?, Scope::Callers).try_list(&mut index).await?;
+    Watches::start(&cluster::connect().await?, Scope::Whois).try_list(&mut index).await?;
     let (service_network, mut found) = claims_in(&index, &network)?;
     found.retain(|claim| claim.address == address);
     let claim = match strongest(found)[..] {
@@ -58,7 +58,7 @@ pub async fn run(Options { network, address, json }: Options) -> anyhow::Result<
             joined(rivals.iter().map(|claim| &claim.pod.name))
         ),
     };
-    let Claim { pod, attachment, .. } = claim;
+    let AddressClaim { pod, attachment, .. } = claim;
     let caller = Caller {
         address,
         pod: &pod.name.name,
@@ -77,7 +77,7 @@ pub async fn run(Options { network, address, json }: Options) -> anyhow::Result<
 fn claims_in<'a>(
     index: &'a Index,
     network: &str,
-) -> Result<(Option<&'a ServiceNetwork>, Vec<Claim<'a>>), InvalidInput> {
+) -> Result<(Option<&'a ServiceNetwork>, Vec<AddressClaim<'a>>), InvalidInput> {
     let on = |it| (Some(it), index.pods.iter().flat_map(|pod| claims_on(index, it, pod)).collect());
     if let Some(service_network) = index.networks.get(&Name::new("", network)) {
         return Ok(on(service_network));

@@ -4,11 +4,11 @@ use sidelane_api::config::{Announce, Network};
 use sidelane_api::key;
 use sidelane_api::validate;
 
-use crate::model::{Notice, Reason};
+use crate::model::{Reason, Warning};
 
 /// Leaves out the routers that this balancer can't reach, or else BGP, and tells of the first.
 /// One wrong router must not cost the network its other sessions, or its forwarding.
-pub fn fit(network: &mut Network, others: &[Network]) -> Option<Notice> {
+pub fn fit(network: &mut Network, others: &[Network]) -> Option<Warning> {
     network.bgp.as_ref()?;
     let mut speakers: Vec<_> = others.iter().filter(|other| other.bgp.is_some()).cloned().collect();
     let (own, mut first) = (speakers.len(), None);
@@ -28,7 +28,7 @@ pub fn fit(network: &mut Network, others: &[Network]) -> Option<Notice> {
                 format!("the VIPs of ServiceNetwork {name} are not announced")
             }
         };
-        first.get_or_insert(Notice::new(
+        first.get_or_insert(Warning::new(
             Reason::BalancerCannotServe,
             format_args!("{effect}: {}", problem.cause),
             "give each balancer an address of its own beside the routers, or correct spec.bgp or \

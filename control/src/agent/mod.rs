@@ -2,8 +2,8 @@
 
 mod admitted;
 mod bgp;
+mod bindings;
 mod clients;
-mod links;
 mod peers;
 mod ports;
 mod pusher;
@@ -22,10 +22,10 @@ use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 use tracing::{info, warn};
 
-use self::links::{LinkOptions, Links};
+use self::bindings::{BindingOptions, NetworkBindings};
 use self::peers::{PeerOptions, Replicas};
 use self::pusher::Pusher;
-use self::reporter::{Letter, Reporter};
+use self::reporter::{OwnedReport, Reporter};
 use self::table::Table;
 use crate::cli::{InvalidInput, print, until_stopped};
 use crate::cluster;
@@ -39,7 +39,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    links: LinkOptions,
+    bindings: BindingOptions,
     #[command(flatten)]
     peers: PeerOptions,
     /// The dataplane's socket
@@ -56,21 +56,21 @@ pub struct Options {
 #[derive(clap::Args)]
 pub struct RenderOptions {
     #[command(flatten)]
-    links: LinkOptions,
+    bindings: BindingOptions,
     /// Prints JSON instead of YAML
     #[arg(long)]
     json: bool,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let links = options.links.links()?;
+    let bindings = options.bindings.bindings()?;
     let replicas = Replicas::new(options.peers)?;
     let client = cluster::connect().await?;
     options.metrics.serve(Role::Agent)?;
     let mut reporter = Reporter::new(client.clone(), options.lease_namespace, &options.socket);
     let pusher = Pusher::new(Client::for_agent(options.socket), replicas);
-    let (letters, to_report) = watch::channel(Letter::default());
-    let serving = serve(client, links, pusher, reporter.clone(), letters);
+    let (reports, to_report) = watch::channel(OwnedReport::default());
+    let serving = serve(client, bindings, pusher, reporter.clone(), reports);
     let work = async {
         tokio::join!(serving, reporter.run(to_report));
         Ok(())
@@ -80,18 +80,20 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     outcome
 }
 
-fn index_for(links: &Links) -> Index {
-    Index::for_balancer(links.iter().map(|(name, link)| (name.as_str(), link.addresses.as_slice())))
+fn index_for(bindings: &NetworkBindings) -> Index {
+    Index::for_balancer(
+        bindings.iter().map(|(name, binding)| (name.as_str(), binding.addresses.as_slice())),
+    )
 }
 
 async fn serve(
     client: kube::Client,
-    links: Links,
+    bindings: NetworkBindings,
     mut pusher: Pusher,
     reporter: Reporter,
-    letters: watch::Sender<Letter>,
+    reports: watch::Sender<OwnedReport>,
 ) {
-    let mut index = index_for(&links);
+    let mut index = index_for(&bindings);
     let mut watches = Watches::start(&client, Scope::Agent);
     // A push from partial caches would take backends away from a running dataplane.
     watches.list(&mut index).await;
@@ -104,7 +106,7 @@ async fn serve(
         let dirty = index.take_dirty();
         pusher.replicas.update(&index);
         table.knows_its_node = pusher.knows_its_node();
-        let difference = table.update(&index, &links, pusher.ports(), dirty);
+        let difference = table.update(&index, &bindings, pusher.ports(), dirty);
         pusher.push(&table, &difference).await;
         METRICS.networks_left_out.set(table.absent.len() as i64);
         METRICS.dataplane_configured.set(pusher.has_pushed().into());
@@ -112,8 +114,8 @@ async fn serve(
             absent.clone_from(&table.absent);
             absent.iter().for_each(|why| warn!("{why}"));
         }
-        for (name, notice) in &difference.new_troubles {
-            warn!("{name}: {}", notice.message);
+        for (name, warning) in &difference.new_troubles {
+            warn!("{name}: {}", warning.message);
         }
         if difference.concerns_report {
             reported_health = None;
@@ -122,9 +124,9 @@ async fn serve(
             let is_known = pusher.has_pushed() || pusher.health.failure.is_some();
             if is_known && reported_health.as_ref() != Some(&pusher.health) {
                 reported_health = Some(pusher.health.clone());
-                let letter =
-                    (reporter::report(&table, &links, &pusher.health), reporter.own_pod(&index));
-                letters.send_if_modified(|last| std::mem::replace(last, letter) != *last);
+                let report =
+                    (reporter::report(&table, &bindings, &pusher.health), reporter.own_pod(&index));
+                reports.send_if_modified(|last| std::mem::replace(last, report) != *last);
             }
             tokio::select! {
                 () = watches.follow(&mut index) => {}
@@ -138,16 +140,16 @@ async fn serve(
 }
 
 pub async fn render(options: RenderOptions) -> anyhow::Result<()> {
-    let links = options.links.links()?;
-    let mut index = index_for(&links);
+    let bindings = options.bindings.bindings()?;
+    let mut index = index_for(&bindings);
     Watches::start(&cluster::connect().await?, Scope::Agent).try_list(&mut index).await?;
     let (mut table, dirty) = (Table::default(), index.take_dirty());
-    let notices = table.update(&index, &links, None, dirty).notices;
+    let warnings = table.update(&index, &bindings, None, dirty).warnings;
     if !table.absent.is_empty() {
         return Err(InvalidInput(table.absent.join("\n")).into());
     }
-    for (service, notices) in notices {
-        notices.iter().for_each(|notice| warn!("{service}: {}", notice.message));
+    for (service, warnings) in warnings {
+        warnings.iter().for_each(|warning| warn!("{service}: {}", warning.message));
     }
     let (networks, _) = table.networks_with_clients(usize::MAX);
     let services = table.services.values().cloned().collect();

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::links::Links;
+use super::bindings::NetworkBindings;
 use super::pusher::Health;
 use super::table::Table;
 use crate::cluster::api::{self, Error};
@@ -27,15 +27,15 @@ const ROOM_FOR_MESSAGES: usize = 30_000;
 const ROOM_FOR_NAMES: usize = 180_000;
 const UNTOLD: &str = "a balancer cannot serve it; ask the administrator to see its agent's log";
 
-pub fn report(table: &Table, links: &Links, health: &Health) -> Report {
+pub fn report(table: &Table, bindings: &NetworkBindings, health: &Health) -> Report {
     let (mut for_messages, mut for_names) = (ROOM_FOR_MESSAGES, ROOM_FOR_NAMES);
     let fits = |room: &mut usize, text: &str| {
         room.checked_sub(text.len() + 4).map(|it| *room = it).is_some()
     };
     let mut groups = BTreeMap::<_, Vec<String>>::new();
-    for (service, network, notice) in table.troubles() {
+    for (service, network, warning) in table.troubles() {
         let whole = table.services.get(service).is_none_or(|it| it.backends.is_empty());
-        let mut key = (network, notice.message.as_str(), whole);
+        let mut key = (network, warning.message.as_str(), whole);
         if !groups.contains_key(&key) && !fits(&mut for_messages, key.1) {
             key.1 = UNTOLD;
         }
@@ -45,8 +45,8 @@ pub fn report(table: &Table, links: &Links, health: &Health) -> Report {
         }
     }
     let mut networks = BTreeMap::new();
-    for (name, link) in links {
-        let outage = health.outage(link.port.as_deref());
+    for (name, binding) in bindings {
+        let outage = health.outage(binding.port.as_deref());
         let refusals = groups.extract_if(.., |(network, ..), _| network == name);
         let refusal = |((_, message, whole), services): ((_, &str, _), _)| Refusal {
             message: message.into(),
@@ -55,8 +55,8 @@ pub fn report(table: &Table, links: &Links, health: &Health) -> Report {
         };
         let report = NetworkReport {
             serving: outage.is_none() && table.networks.iter().any(|it| it.name == *name),
-            addresses: link.addresses.clone(),
-            misfit: table.refused.get(name).map(|notice| notice.message.clone()),
+            addresses: binding.addresses.clone(),
+            misfit: table.refused.get(name).map(|warning| warning.message.clone()),
             outage,
             refusals: refusals.map(refusal).collect(),
         };
@@ -66,7 +66,7 @@ pub fn report(table: &Table, links: &Links, health: &Health) -> Report {
 }
 
 /// A report, and the UID of our pod if that can own the Lease.
-pub type Letter = (Report, Option<String>);
+pub type OwnedReport = (Report, Option<String>);
 
 #[derive(Clone)]
 pub struct Reporter {
@@ -92,12 +92,12 @@ impl Reporter {
         index.pods.get(&Name::new(&self.namespace, &self.holder)).map(|pod| pod.uid.clone())
     }
 
-    /// Writes each new letter, and renews the last. Forwarding never waits for this.
-    pub async fn run(&mut self, mut letters: watch::Receiver<Letter>) {
-        let _ = letters.changed().await;
+    /// Writes each new report, and renews the last. Forwarding never waits for this.
+    pub async fn run(&mut self, mut reports: watch::Receiver<OwnedReport>) {
+        let _ = reports.changed().await;
         let mut has_failed = false;
         loop {
-            let lease = Patch::Apply(self.lease(&letters.borrow_and_update()));
+            let lease = Patch::Apply(self.lease(&reports.borrow_and_update()));
             let leases = api::within::<Lease>(&self.client, &self.namespace);
             match api::write(leases.patch(&self.name, &api::patch_params().force(), &lease)).await {
                 Err(Error::NotFound) if let Some(fallback) = self.fallback.take() => {
@@ -113,7 +113,7 @@ impl Reporter {
                 outcome => has_failed = outcome.is_err(),
             }
             sleep(PAUSE).await;
-            let _ = timeout(if has_failed { TERM / 16 } else { TERM / 4 }, letters.changed()).await;
+            let _ = timeout(if has_failed { TERM / 16 } else { TERM / 4 }, reports.changed()).await;
         }
     }
 
@@ -124,7 +124,7 @@ impl Reporter {
             timeout(Duration::from_secs(2), api::delete::<Lease>(&self.client, &name, None)).await;
     }
 
-    fn lease(&self, (report, pod): &Letter) -> Value {
+    fn lease(&self, (report, pod): &OwnedReport) -> Value {
         let owner =
             |uid| json!({"apiVersion": "v1", "kind": "Pod", "name": self.holder, "uid": uid});
         json!({

@@ -8,13 +8,13 @@ use sidelane_api::validate;
 
 use super::admitted::Admitted;
 use super::bgp;
+use super::bindings::NetworkBindings;
 use super::clients::Clients;
-use super::links::Links;
 use super::ports::Ports;
 use crate::compute::members::{Access, resolve};
 use crate::compute::{forwarding, status};
 use crate::index::{Dirty, Index};
-use crate::model::{Name, Notice, Reason, keys};
+use crate::model::{Name, Reason, Warning, keys};
 
 #[derive(Default)]
 pub struct Table {
@@ -24,12 +24,12 @@ pub struct Table {
     /// Why a ServiceNetwork that we should serve is not among `networks`.
     pub absent: Vec<String>,
     /// What to tell the Services of a network that is not served, or not in full, by the network's name.
-    pub refused: BTreeMap<String, Notice>,
+    pub refused: BTreeMap<String, Warning>,
     /// What this balancer alone has against a Service, with the Service's network.
-    troubles: BTreeMap<Name, (String, Vec<Notice>)>,
+    troubles: BTreeMap<Name, (String, Vec<Warning>)>,
     pub services: Admitted,
-    /// Valid by themselves, but in conflict with one of `services`, as each notice says.
-    blocked: BTreeMap<Name, (Service, Notice)>,
+    /// Valid by themselves, but in conflict with one of `services`, as each warning says.
+    blocked: BTreeMap<Name, (Service, Warning)>,
     clients: Clients,
     /// Whether the dataplane's own `topology` names its node.
     pub knows_its_node: bool,
@@ -41,9 +41,9 @@ pub struct Difference {
     pub services: BTreeSet<Name>,
     pub clients: Vec<ClientChanges>,
     /// All that is wrong with each Service that was looked at.
-    pub notices: BTreeMap<Name, Vec<Notice>>,
+    pub warnings: BTreeMap<Name, Vec<Warning>>,
     /// Those of the table's troubles that it did not have before.
-    pub new_troubles: Vec<(Name, Notice)>,
+    pub new_troubles: Vec<(Name, Warning)>,
     pub concerns_report: bool,
 }
 
@@ -51,22 +51,22 @@ impl Table {
     pub fn update(
         &mut self,
         index: &Index,
-        links: &Links,
+        bindings: &NetworkBindings,
         ports: Option<&Ports>,
         dirty: Dirty,
     ) -> Difference {
         let mut difference = Difference::default();
         if dirty.networks || self.networks.is_empty() {
-            difference.networks = self.update_networks(index, links, ports);
+            difference.networks = self.update_networks(index, bindings, ports);
             difference.concerns_report = true;
         }
         let (mut waiting, mut fronts_changed, mut had_rules) = (Vec::new(), false, false);
         for name in dirty.services {
-            let mut notices = Vec::new();
-            let new = self.compute(index, &name, &mut notices);
-            let notices = status::digest(notices);
-            self.note_troubles(index, &name, &notices, &mut difference);
-            difference.notices.insert(name.clone(), notices);
+            let mut warnings = Vec::new();
+            let new = self.compute(index, &name, &mut warnings);
+            let warnings = status::gravest(warnings);
+            self.note_troubles(index, &name, &warnings, &mut difference);
+            difference.warnings.insert(name.clone(), warnings);
             let known = self.blocked.remove(&name).map(|(_, conflict)| conflict);
             let old = self.services.get(&name);
             if old == new.as_ref() {
@@ -101,9 +101,9 @@ impl Table {
     }
 
     /// What keeps this balancer from serving a Service in full, with the Service's network.
-    pub fn troubles(&self) -> impl Iterator<Item = (&Name, &str, &Notice)> {
-        let own = self.troubles.iter().flat_map(|(name, (network, notices))| {
-            notices.iter().map(move |notice| (name, network.as_str(), notice))
+    pub fn troubles(&self) -> impl Iterator<Item = (&Name, &str, &Warning)> {
+        let own = self.troubles.iter().flat_map(|(name, (network, warnings))| {
+            warnings.iter().map(move |warning| (name, network.as_str(), warning))
         });
         own.chain(self.blocked.iter().filter_map(|(name, (service, conflict))| {
             Some((name, service.network.as_deref()?, conflict))
@@ -114,19 +114,19 @@ impl Table {
         &mut self,
         index: &Index,
         name: &Name,
-        notices: &[Notice],
+        warnings: &[Warning],
         difference: &mut Difference,
     ) {
-        let is_trouble = |it: &&Notice| {
+        let is_trouble = |it: &&Warning| {
             it.reason == Reason::BalancerCannotServe
                 && !self.refused.values().any(|common| common == *it)
         };
-        let new: Vec<_> = notices.iter().filter(is_trouble).cloned().collect();
+        let new: Vec<_> = warnings.iter().filter(is_trouble).cloned().collect();
         let old = self.troubles.remove(name).map(|(_, old)| old).unwrap_or_default();
         difference.concerns_report |=
             !old.is_empty() || !new.is_empty() || self.blocked.contains_key(name);
-        let fresh = new.iter().filter(|notice| !old.contains(notice));
-        difference.new_troubles.extend(fresh.map(|notice| (name.clone(), notice.clone())));
+        let fresh = new.iter().filter(|warning| !old.contains(warning));
+        difference.new_troubles.extend(fresh.map(|warning| (name.clone(), warning.clone())));
         let spec =
             index.services.get(name).and_then(|it| it.spec.as_ref()).filter(|_| !new.is_empty());
         if let Some(network) = spec.and_then(|spec| index.network_of(&spec.network)) {
@@ -161,14 +161,19 @@ impl Table {
         }
     }
 
-    fn update_networks(&mut self, index: &Index, links: &Links, ports: Option<&Ports>) -> bool {
+    fn update_networks(
+        &mut self,
+        index: &Index,
+        bindings: &NetworkBindings,
+        ports: Option<&Ports>,
+    ) -> bool {
         self.absent.clear();
         self.refused.clear();
         let mut wanted = Vec::new();
-        for (name, link) in links {
+        for (name, binding) in bindings {
             match index.networks.get(&Name::new("", name)) {
                 Some(it) => {
-                    wanted.push((forwarding::network(it, link), it.created, link.misfit(it)))
+                    wanted.push((forwarding::network(it, binding), it.created, binding.misfit(it)))
                 }
                 None => {
                     let remedy = "create it, or correct --network";
@@ -184,7 +189,7 @@ impl Table {
         let mut networks = Vec::new();
         for (mut network, _, foreign) in wanted {
             let without_bgp = bgp::fit(&mut network, &networks);
-            self.refused.extend(without_bgp.map(|notice| (network.name.clone(), notice)));
+            self.refused.extend(without_bgp.map(|warning| (network.name.clone(), warning)));
             let invalid = validate::networks(std::slice::from_ref(&network)).into_iter().next();
             let Some(problem) = foreign.or(invalid).or_else(|| ports?.misfit(&network, &networks))
             else {
@@ -192,9 +197,9 @@ impl Table {
                 continue;
             };
             let cause = format!("ServiceNetwork {} is not served: {}", network.name, problem.cause);
-            let notice = Notice::new(Reason::BalancerCannotServe, cause, problem.remedy);
-            self.absent.push(notice.message.clone());
-            self.refused.insert(network.name, notice);
+            let warning = Warning::new(Reason::BalancerCannotServe, cause, problem.remedy);
+            self.absent.push(warning.message.clone());
+            self.refused.insert(network.name, warning);
         }
         networks.sort_by(|one, other| one.name.cmp(&other.name));
         let changed = self.networks != networks || self.ports.as_ref() != ports;
@@ -207,18 +212,18 @@ impl Table {
         self.ports.is_some() && self.networks.iter().any(same)
     }
 
-    fn compute(&self, index: &Index, name: &Name, notices: &mut Vec<Notice>) -> Option<Service> {
+    fn compute(&self, index: &Index, name: &Name, warnings: &mut Vec<Warning>) -> Option<Service> {
         let service = index.services.get(name)?;
         let spec = service.spec.as_ref().filter(|spec| spec.forwarding.is_some())?;
         let wanted = &Access::of(index, service, spec).network()?.name;
-        notices.extend(self.refused.get(wanted).cloned());
+        warnings.extend(self.refused.get(wanted).cloned());
         let network = self.networks.iter().find(|network| network.name == *wanted)?;
         let resolved = resolve(index, service)?;
-        notices.extend(resolved.notices.iter().cloned());
-        let service = forwarding::service(&resolved, network, notices)?;
+        warnings.extend(resolved.warnings.iter().cloned());
+        let service = forwarding::service(&resolved, network, warnings)?;
         let is_placed = self.knows_its_node || network.topology.contains_key(keys::HOSTNAME);
         if !is_placed && service.locality.iter().any(|rule| rule.external) {
-            notices.push(Notice::new(
+            warnings.push(Warning::new(
                 Reason::BalancerCannotServe,
                 "externalTrafficPolicy is Local, but a balancer does not know its node, and so \
                  refuses clients from outside",
@@ -233,7 +238,7 @@ impl Table {
     fn admit(
         &mut self,
         index: &Index,
-        mut waiting: Vec<(Name, Service, Option<Notice>)>,
+        mut waiting: Vec<(Name, Service, Option<Warning>)>,
         difference: &mut Difference,
     ) {
         let blocked = std::mem::take(&mut self.blocked).into_iter();
@@ -242,7 +247,7 @@ impl Table {
         for (name, service, known) in waiting {
             let problem = self.services.conflict(&self.networks, &service);
             let conflict =
-                problem.map(|it| Notice::new(Reason::BalancerCannotServe, it.cause, it.remedy));
+                problem.map(|it| Warning::new(Reason::BalancerCannotServe, it.cause, it.remedy));
             difference.concerns_report |= known != conflict;
             let Some(conflict) = conflict else {
                 difference.services.insert(name.clone());
@@ -252,7 +257,7 @@ impl Table {
             if known.as_ref() != Some(&conflict) {
                 difference.new_troubles.push((name.clone(), conflict.clone()));
             }
-            difference.notices.entry(name.clone()).or_default().push(conflict.clone());
+            difference.warnings.entry(name.clone()).or_default().push(conflict.clone());
             self.blocked.insert(name, (service, conflict));
         }
     }

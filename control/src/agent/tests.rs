@@ -2,39 +2,42 @@
 
 use serde_json::{Value, json};
 
+use super::bindings::NetworkBindings;
 use super::index_for;
-use super::links::Links;
 use super::pusher::Health;
 use super::reporter::report;
 use super::table::{Difference, Table};
-use crate::compute::forwarding::Link;
+use crate::compute::forwarding::NetworkBinding;
 use crate::model::report::NetworkReport;
 use crate::model::{joined, keys};
-use crate::testing::{Kind, World, annotated, assert_has, name};
+use crate::testing::{ApiKind, World, annotated, assert_has, name};
 
 struct Agent {
     world: World,
-    links: Links,
+    bindings: NetworkBindings,
     table: Table,
 }
 
 impl Agent {
     fn new(addresses: &[&str], spec: Value) -> Self {
         let addresses = addresses.iter().map(|it| it.parse().unwrap()).collect();
-        let links = Links::from([("lan".into(), Link { addresses, ..Link::default() })]);
+        let bindings = NetworkBindings::from([(
+            "lan".into(),
+            NetworkBinding { addresses, ..NetworkBinding::default() },
+        )]);
         let mut world = World::default();
-        world.index = index_for(&links);
+        world.index = index_for(&bindings);
         world.add_network(spec);
-        Self { world, links, table: Table::default() }
+        Self { world, bindings, table: Table::default() }
     }
 
     fn update(&mut self) -> Difference {
         let dirty = self.world.index.take_dirty();
-        self.table.update(&self.world.index, &self.links, None, dirty)
+        self.table.update(&self.world.index, &self.bindings, None, dirty)
     }
 
     fn report(&self, health: &Health) -> NetworkReport {
-        report(&self.table, &self.links, health).networks["lan"].clone()
+        report(&self.table, &self.bindings, health).networks["lan"].clone()
     }
 }
 
@@ -58,11 +61,15 @@ fn a_pod_changes_one_service_and_a_networks_status_only_what_it_must() {
     ["web", "db"].into_iter().for_each(|it| agent.world.service(it, json!({})));
     assert!(agent.update().networks);
     agent.world.pod("web-0", "10.1.0.10", json!({}));
-    agent.world.patch(Kind::Network, "/lan", json!({"status": {"poolUsage": "2/16"}}));
+    agent.world.patch(ApiKind::Network, "/lan", json!({"status": {"poolUsage": "2/16"}}));
     let difference = agent.update();
     assert!(!difference.networks && !difference.concerns_report);
-    assert_eq!(joined(difference.notices.keys()), "a/web");
-    agent.world.patch(Kind::Network, "/lan", json!({"status": {"natAddresses": ["10.1.0.207"]}}));
+    assert_eq!(joined(difference.warnings.keys()), "a/web");
+    agent.world.patch(
+        ApiKind::Network,
+        "/lan",
+        json!({"status": {"natAddresses": ["10.1.0.207"]}}),
+    );
     assert!(agent.update().networks);
     assert_eq!(joined(&agent.table.networks[0].nat_addresses), "10.1.0.207");
 }
@@ -81,7 +88,7 @@ fn what_it_cannot_serve_is_reported_until_it_can() {
     assert_eq!(joined(report.refusals.iter().flat_map(|it| &it.services)), "a/nat, a/clash");
 
     for (service, left) in [("first", 1), ("nat", 0)] {
-        agent.world.patch(Kind::Service, service, Value::Null);
+        agent.world.patch(ApiKind::Service, service, Value::Null);
         assert!(agent.update().concerns_report);
         assert_eq!(agent.report(&Health::default()).refusals.len(), left);
     }

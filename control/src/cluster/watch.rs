@@ -37,7 +37,7 @@ pub enum Scope<'a> {
     /// What a tenant may read of one namespace.
     Tenant(&'a str),
     /// Only what tells whose an address is.
-    Callers,
+    Whois,
     Node(&'a str),
 }
 
@@ -71,7 +71,7 @@ impl Watches {
                 watch!(feed, objects::Pod, all(), Pod);
                 watch!(feed, EndpointSlice, all(), Slice);
                 watch!(feed, objects::Node, all(), Node);
-                watch!(feed, core::Event, all().labels(keys::OWNER), Warning);
+                watch!(feed, core::Event, all().labels(keys::OWNER), Event);
                 // A tenant could forge a report in any other namespace.
                 let leases = Api::<Lease>::namespaced(client.clone(), home);
                 tasks.spawn(feed.clone().run_on(
@@ -100,7 +100,7 @@ impl Watches {
                 let slices = Api::<EndpointSlice>::namespaced(client.clone(), namespace);
                 tasks.spawn(feed().run_on(slices, all(), Update::Slice));
             }
-            Scope::Callers => {
+            Scope::Whois => {
                 watch!(optional, objects::ServiceNetwork, all(), Network);
                 watch!(feed, objects::Pod, all(), Pod);
             }
@@ -109,7 +109,7 @@ impl Watches {
                 watch!(feed, objects::Pod, all().fields(&format!("spec.nodeName={node}")), Pod);
             }
         }
-        if !matches!(scope, Scope::Callers | Scope::Tenant(_)) {
+        if !matches!(scope, Scope::Whois | Scope::Tenant(_)) {
             watch!(feed, Service, all(), Service);
             watch!(feed, objects::Namespace, all(), Namespace);
         }

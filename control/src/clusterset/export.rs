@@ -4,10 +4,10 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
 use super::merge::merge;
-use super::objects::Carrier;
+use super::objects::ClustersetSlice;
 use super::sources::{self, Source};
 use super::view::View;
-use super::writer::{Kind, Step, slice_steps};
+use super::writer::{ApplyTarget, Step, slice_steps};
 use crate::model::condition::Condition;
 use crate::model::{Name, keys};
 
@@ -20,8 +20,8 @@ pub fn publish(view: &View, name: &Name, namespace: &str) -> Vec<Step> {
     let mut wanted = Vec::new();
     if let Some(Ok(source)) = sources::own(view, name) {
         let stem = format!("{}-{}", name.name, name.namespace);
-        for part in &source.parts {
-            let mut slice = source.copy(part, name, namespace, &stem);
+        for exported in &source.slices {
+            let mut slice = source.copy(exported, name, namespace, &stem);
             let labels = slice.metadata.labels.get_or_insert_default();
             labels.insert(keys::SOURCE_NAMESPACE.into(), name.namespace.to_string());
             wanted.push(slice);
@@ -60,14 +60,17 @@ pub fn status(
     let plain = json!({"status": {"conditions": conditions}});
     let seen = export.metadata.resource_version.clone();
     Some(Step::Apply {
-        kind: Kind::ExportStatus,
+        target: ApplyTarget::ExportStatus,
         name: name.clone(),
         seen,
         forms: vec![full, plain],
     })
 }
 
-fn published<'a>(view: &'a View, name: &Name) -> impl Iterator<Item = &'a Carrier> + use<'a> {
+fn published<'a>(
+    view: &'a View,
+    name: &Name,
+) -> impl Iterator<Item = &'a ClustersetSlice> + use<'a> {
     view.published
         .about(name)
         .filter(|it| it.slice.label(keys::SOURCE_CLUSTER) == Some(&view.cluster))
@@ -81,7 +84,7 @@ fn readiness(view: &View, name: &Name, own: &Source, failure: Option<&str>) -> O
         Some(trouble) => Condition::new("Ready", false, "Failed", trouble),
         None if known && !view.published.listed => return None,
         // Endpoints on their way do not count, or every pod's change would rewrite this twice.
-        None if published(view, name).any(|it| it.offer.as_ref() == Some(&own.offer)) => {
+        None if published(view, name).any(|it| it.info.as_ref() == Some(&own.info)) => {
             Condition::new("Ready", true, "Exported", "the endpoints are in the broker")
         }
         None => {

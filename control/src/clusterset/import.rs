@@ -12,7 +12,7 @@ use super::merge::{Merged, merge};
 use super::objects::{API_VERSION, LocalService, ServiceImport};
 use super::sources::Source;
 use super::view::View;
-use super::writer::{Kind, Step, slice_steps};
+use super::writer::{ApplyTarget, Step, slice_steps};
 use crate::model::condition::Condition;
 use crate::model::import::{dns_service, vip_service, weights};
 use crate::model::settings::is_unknown;
@@ -117,15 +117,15 @@ impl Plan<'_> {
         let (name, dns) = (self.name, dns_service(self.name));
         let mut slices = Vec::new();
         for source in self.sources {
-            for part in &source.parts {
-                let mut slice = source.copy(part, name, &name.namespace, &name.name);
+            for exported in &source.slices {
+                let mut slice = source.copy(exported, name, &name.namespace, &name.name);
                 slice.metadata.owner_references = Some(vec![owner.clone()]);
                 let labels = slice.metadata.labels.get_or_insert_default();
                 labels.insert(keys::HEADLESS.into(), String::new());
                 if !self.is_taken(&dns) {
                     labels.insert(keys::SERVICE_NAME.into(), dns.name.to_string());
                 }
-                slice.ports = slice.ports.map(|ports| self.merged.rename(&source.offer, &ports));
+                slice.ports = slice.ports.map(|ports| self.merged.rename(&source.info, &ports));
                 // Another cluster's node may have the name of one of ours.
                 if source.cluster != self.view.cluster {
                     slice.endpoints.iter_mut().for_each(|endpoint| endpoint.node_name = None);
@@ -144,7 +144,7 @@ impl Plan<'_> {
         body["metadata"]["ownerReferences"] = json!([owner]);
         body["spec"]["ports"] = json!(self.merged.ports());
         let seen = self.view.services.get(&name).map(|service| service.version.clone());
-        Some(Step::Apply { kind: Kind::Service, name, seen, forms: vec![body] })
+        Some(Step::Apply { target: ApplyTarget::Service, name, seen, forms: vec![body] })
     }
 
     fn balanced(&self, settings: Labels) -> Value {
@@ -184,7 +184,7 @@ impl Plan<'_> {
         let mut newest = form(2, "");
         newest["spec"]["ipFamilies"] = json!(self.families(&vips[..vips.len().min(2)]));
         Step::Apply {
-            kind: Kind::Import,
+            target: ApplyTarget::Import,
             name: self.name.clone(),
             seen: old.and_then(|old| old.metadata.resource_version.clone()),
             forms: vec![newest, form(2, ""), form(2, "session"), form(1, "session")],
@@ -205,7 +205,7 @@ impl Plan<'_> {
         let clusters: Vec<_> = live.map(|source| json!({"cluster": source.cluster})).collect();
         let ready = import.status.updated(&self.readiness(import), &import.metadata, now);
         Step::Apply {
-            kind: Kind::ImportStatus,
+            target: ApplyTarget::ImportStatus,
             name: self.name.clone(),
             seen: import.metadata.resource_version.clone(),
             forms: vec![

@@ -3,7 +3,7 @@
 use k8s_openapi::api::discovery::v1::EndpointPort;
 use serde_json::Value;
 
-use super::offer::{Offer, Port};
+use super::export_info::{ExportInfo, Port};
 use super::sources::Source;
 use crate::model::joined;
 
@@ -15,7 +15,7 @@ const PROPERTIES: [(&str, &str); 4] = [
 ];
 
 pub struct Merged<'a> {
-    pub oldest: &'a Offer,
+    pub oldest: &'a ExportInfo,
     /// The union of all ports, less those whose name or number an older export has taken.
     ports: Vec<Port>,
     /// A reason and a message for each thing on which the clusters differ.
@@ -28,14 +28,14 @@ pub fn merge<'a>(sources: &'a [Source<'a>]) -> Option<Merged<'a>> {
     let voters: Vec<_> = sources.iter().filter(|source| all_dropped || !source.dropped).collect();
     let oldest = *voters.first()?;
     let mut ports = Vec::<Port>::new();
-    for port in voters.iter().flat_map(|source| &source.offer.ports) {
+    for port in voters.iter().flat_map(|source| &source.info.ports) {
         if ports.iter().all(|taken| taken.name != port.name && !taken.collides(port)) {
             ports.push(port.clone());
         }
     }
     let mut conflicts = Vec::new();
-    let mut compare = |reason, what: &str, differs: &dyn Fn(&Offer, &Offer) -> bool| {
-        let others = voters.iter().filter(|source| differs(&source.offer, &oldest.offer));
+    let mut compare = |reason, what: &str, differs: &dyn Fn(&ExportInfo, &ExportInfo) -> bool| {
+        let others = voters.iter().filter(|source| differs(&source.info, &oldest.info));
         let (others, winner) = (joined(others.map(|source| source.cluster)), oldest.cluster);
         if !others.is_empty() {
             let message = format!(
@@ -53,7 +53,7 @@ pub fn merge<'a>(sources: &'a [Source<'a>]) -> Option<Merged<'a>> {
     compare("LabelsConflict", "exportedLabels", &|a, b| a.labels != b.labels);
     compare("AnnotationsConflict", "exportedAnnotations", &|a, b| a.annotations != b.annotations);
     conflicts.extend(family_conflict(&voters));
-    Some(Merged { oldest: &oldest.offer, ports, conflicts })
+    Some(Merged { oldest: &oldest.info, ports, conflicts })
 }
 
 fn family_conflict(voters: &[&Source]) -> Option<(&'static str, String)> {
@@ -81,12 +81,12 @@ impl Merged<'_> {
     }
 
     /// A slice's ports under the names that they have in the import, by which they are matched.
-    pub fn rename(&self, offer: &Offer, ports: &[EndpointPort]) -> Vec<EndpointPort> {
+    pub fn rename(&self, info: &ExportInfo, ports: &[EndpointPort]) -> Vec<EndpointPort> {
         let mut renamed = Vec::<EndpointPort>::new();
         for port in ports {
             let name = port.name.as_deref().unwrap_or_default();
             let protocol = port.protocol.as_deref().unwrap_or("TCP");
-            let own = offer.ports.iter().find(|own| own.name == name);
+            let own = info.ports.iter().find(|own| own.name == name);
             let by_name = |it: &&Port| {
                 (it.name == name || self.name_of(it) == name) && it.protocol == protocol
             };

@@ -4,11 +4,11 @@
 //! the rest of the controller with watches of its own, and a broker's troubles delay nothing else.
 
 mod export;
+mod export_info;
 mod import;
 mod inventory;
 mod merge;
 mod objects;
-mod offer;
 mod peers;
 mod sources;
 #[cfg(test)]

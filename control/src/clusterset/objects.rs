@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tracing::warn;
 
-use super::offer::{self, Offer, Port};
+use super::export_info::{self, ExportInfo, Port};
 use crate::model::condition::Condition;
 use crate::model::objects::resource;
 use crate::model::service::{Selection, Service};
@@ -102,8 +102,8 @@ pub struct LocalService {
     /// The import that we made it for.
     pub import: Option<String>,
     pub external_name: bool,
-    /// Its part of an offer.
-    pub offer: Offer,
+    /// What an export of it would say.
+    pub info: ExportInfo,
     /// Whose slices hold its endpoints.
     pub origins: &'static [Origin],
     pub dual_stack: bool,
@@ -128,12 +128,12 @@ impl From<core::Service> for LocalService {
         Self {
             import,
             external_name: spec.type_.as_deref() == Some("ExternalName"),
-            offer: Offer {
-                version: offer::VERSION,
+            info: ExportInfo {
+                version: export_info::VERSION,
                 headless: spec.cluster_ip.as_deref() == Some("None"),
                 ports,
                 properties: properties.map(|(key, value)| (key.into(), value)).collect(),
-                ..Offer::default()
+                ..ExportInfo::default()
             },
             // On a secondary network, the primary addresses that Kubernetes adds are not its own.
             origins: match service.spec.as_ref().map(|spec| &spec.selection) {
@@ -158,27 +158,28 @@ fn port(port: core::ServicePort) -> Port {
     }
 }
 
-/// A slice, with the offer that it carries if it is an exported or imported one.
+/// A slice, with the `ExportInfo` that it carries if it is an exported or imported one.
 #[derive(PartialEq)]
-pub struct Carrier {
+pub struct ClustersetSlice {
     pub slice: Slice,
-    pub offer: Option<Offer>,
+    pub info: Option<ExportInfo>,
 }
 
-impl From<EndpointSlice> for Carrier {
+impl From<EndpointSlice> for ClustersetSlice {
     fn from(object: EndpointSlice) -> Self {
         let slice = Slice::from(object);
-        let text = slice.object.metadata.annotations.as_ref().and_then(|all| all.get(keys::OFFER));
-        let offer = text.and_then(|text| Offer::parse(text));
-        if offer.is_none() && slice.origin == Origin::Exported {
+        let text =
+            slice.object.metadata.annotations.as_ref().and_then(|all| all.get(keys::EXPORT_INFO));
+        let info = text.and_then(|text| ExportInfo::parse(text));
+        if info.is_none() && slice.origin == Origin::Exported {
             warn!(
                 "the broker's slice {} is left out, since its {} cannot be read; \
                  run the same release in all clusters",
                 slice.name(),
-                keys::OFFER
+                keys::EXPORT_INFO
             );
         }
-        Self { slice, offer }
+        Self { slice, info }
     }
 }
 

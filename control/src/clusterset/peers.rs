@@ -17,7 +17,7 @@ pub const RENEWALS: u32 = 5;
 const UNHEARD: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Life {
+pub enum Liveness {
     /// It may have died before we began to watch.
     Unproven,
     Alive,
@@ -40,18 +40,18 @@ pub struct Peers {
 struct Peer {
     lease: Lease,
     silence: Duration,
-    life: Life,
+    liveness: Liveness,
 }
 
 impl Peers {
     pub fn new(own: String, term: Duration) -> Self {
         let stranger =
-            Peer { lease: Lease::default(), silence: Duration::ZERO, life: Life::Unproven };
+            Peer { lease: Lease::default(), silence: Duration::ZERO, liveness: Liveness::Unproven };
         Self { own, term, known: BTreeMap::new(), stranger, unheard: 0, settling: RENEWALS }
     }
 
-    pub fn life(&self, cluster: &str) -> Life {
-        self.known.get(cluster).unwrap_or(&self.stranger).life
+    pub fn liveness(&self, cluster: &str) -> Liveness {
+        self.known.get(cluster).unwrap_or(&self.stranger).liveness
     }
 
     pub fn inventory(&self, cluster: &str) -> Option<&str> {
@@ -64,9 +64,9 @@ impl Peers {
     }
 
     /// Every verdict, with the strangers' under an empty name.
-    pub fn lives(&self) -> BTreeMap<String, Life> {
-        let known = self.known.iter().map(|(cluster, peer)| (cluster.clone(), peer.life));
-        known.chain([(String::new(), self.stranger.life)]).collect()
+    pub fn verdicts(&self) -> BTreeMap<String, Liveness> {
+        let known = self.known.iter().map(|(cluster, peer)| (cluster.clone(), peer.liveness));
+        known.chain([(String::new(), self.stranger.liveness)]).collect()
     }
 
     /// Takes in a lease that was listed, or that the watch saw being written.
@@ -81,12 +81,12 @@ impl Peers {
         // Clocks can only spare us the wait for a renewal; they never drop a cluster.
         let recent =
             now.duration_since(lease.renewed).unsigned_abs() < lease.term.unwrap_or(self.term);
-        let life = match old {
+        let liveness = match old {
             Some(old) if old.renewed == lease.renewed => return,
-            None if !watched && !recent => Life::Unproven,
-            _ => Life::Alive,
+            None if !watched && !recent => Liveness::Unproven,
+            _ => Liveness::Alive,
         };
-        self.known.insert(lease.cluster.clone(), Peer { lease, silence: Duration::ZERO, life });
+        self.known.insert(lease.cluster.clone(), Peer { lease, silence: Duration::ZERO, liveness });
     }
 
     /// What a fresh list of the broker lacks may have been lost rather than withdrawn.
@@ -118,7 +118,7 @@ impl Peers {
         for peer in self.known.values_mut().chain([&mut self.stranger]) {
             // The first tick may come at once after its renewal, so it counts only from the next.
             if peer.silence >= peer.lease.term.unwrap_or(self.term) {
-                peer.life = Life::Dead;
+                peer.liveness = Liveness::Dead;
             }
             peer.silence += self.term / RENEWALS;
         }
@@ -149,19 +149,19 @@ mod tests {
         peers.hear(lease("west", 0), false, at(1));
         peers.hear(lease("west", 0), false, at(86_400));
         tick(&mut peers, RENEWALS);
-        assert_eq!(peers.life("west"), Life::Alive);
+        assert_eq!(peers.liveness("west"), Liveness::Alive);
         tick(&mut peers, 1);
-        assert_eq!([peers.life("west"), peers.life("unseen")], [Life::Dead; 2]);
+        assert_eq!([peers.liveness("west"), peers.liveness("unseen")], [Liveness::Dead; 2]);
         peers.hear(lease("west", 0), false, at(1));
-        assert_eq!(peers.life("west"), Life::Dead);
+        assert_eq!(peers.liveness("west"), Liveness::Dead);
     }
 
     #[test]
     fn a_wrong_clock_costs_one_renewal() {
         let mut peers = Peers::new("east".into(), TERM);
         peers.hear(lease("west", 0), false, at(86_400));
-        assert_eq!(peers.life("west"), Life::Unproven);
+        assert_eq!(peers.liveness("west"), Liveness::Unproven);
         peers.hear(lease("west", 6), true, at(86_406));
-        assert_eq!(peers.life("west"), Life::Alive);
+        assert_eq!(peers.liveness("west"), Liveness::Alive);
     }
 }

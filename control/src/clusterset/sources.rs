@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::objects::Carrier;
-use super::offer::Offer;
-use super::peers::Life;
+use super::export_info::ExportInfo;
+use super::objects::ClustersetSlice;
+use super::peers::Liveness;
 use super::view::View;
 use crate::model::slice::Origin;
 use crate::model::{Labels, Name, digest, keys, label};
@@ -15,18 +15,18 @@ use crate::model::{Labels, Name, digest, keys, label};
 /// One cluster's export.
 pub struct Source<'a> {
     pub cluster: &'a str,
-    pub offer: Offer,
+    pub info: ExportInfo,
     pub manager: &'a str,
     /// A dropped cluster has no endpoints here, but it keeps the import and its VIP in being.
     pub dropped: bool,
-    pub parts: Vec<Part<'a>>,
+    pub slices: Vec<ExportedSlice<'a>>,
 }
 
 /// One of the exported Service's slices. Each is copied as it is, so a change is a small write.
-pub struct Part<'a> {
+pub struct ExportedSlice<'a> {
     /// Ends the name of each of its copies.
     pub id: String,
-    /// `None` carries the offer of a Service that has no slices.
+    /// `None` carries the `ExportInfo` of a Service that has no slices.
     pub slice: Option<&'a EndpointSlice>,
 }
 
@@ -34,9 +34,9 @@ pub struct Part<'a> {
 #[derive(Default)]
 struct Copies<'a> {
     /// In the broker.
-    published: Vec<&'a Carrier>,
+    published: Vec<&'a ClustersetSlice>,
     /// In this cluster. They stand in while the broker may have lost its own.
-    imported: Vec<&'a Carrier>,
+    imported: Vec<&'a ClustersetSlice>,
 }
 
 /// Why a ServiceExport is not valid: a reason and a message.
@@ -45,9 +45,9 @@ pub type Invalid = (&'static str, String);
 /// All exports of a name, the oldest first.
 pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
     let mut copies = BTreeMap::<&str, Copies>::new();
-    let remote_cluster = |copy: &'a Carrier| {
+    let remote_cluster = |copy: &'a ClustersetSlice| {
         let cluster = copy.slice.label(keys::SOURCE_CLUSTER).unwrap_or_default();
-        (cluster != view.cluster && copy.offer.is_some()).then_some(cluster)
+        (cluster != view.cluster && copy.info.is_some()).then_some(cluster)
     };
     for copy in view.published.about(name) {
         if let Some(cluster) = remote_cluster(copy) {
@@ -60,12 +60,13 @@ pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
         }
     }
     let remote = copies.into_iter().filter_map(|(cluster, Copies { published, imported })| {
-        let life = view.peers.life(cluster);
-        let dropped = life == Life::Dead || life == Life::Unproven && imported.is_empty();
+        let liveness = view.peers.liveness(cluster);
+        let dropped =
+            liveness == Liveness::Dead || liveness == Liveness::Unproven && imported.is_empty();
         // A cluster publishes its slices again one by one, so each is judged by itself.
-        let ids: BTreeSet<_> = published.iter().map(|copy| part_id(copy)).collect();
-        let stands_in = |copy: &&Carrier| {
-            let id = part_id(copy);
+        let ids: BTreeSet<_> = published.iter().map(|copy| slice_id(copy)).collect();
+        let stands_in = |copy: &&ClustersetSlice| {
+            let id = slice_id(copy);
             !dropped && !ids.contains(&id) && !view.trusts_absence(cluster, &id)
         };
         let copies: Vec<_> =
@@ -73,15 +74,19 @@ pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
         let first = copies.first()?;
         Some(Source {
             cluster,
-            offer: first.offer.clone()?,
+            info: first.info.clone()?,
             manager: first.slice.label(keys::MANAGED_BY).unwrap_or(keys::OUR_MANAGER),
             dropped,
-            parts: copies.iter().filter(|_| !dropped).map(|copy| Part::of_copy(copy)).collect(),
+            slices: copies
+                .iter()
+                .filter(|_| !dropped)
+                .map(|copy| ExportedSlice::of_copy(copy))
+                .collect(),
         })
     });
     // Our own endpoints do not pass through the broker, so they stay fresh while it is down.
     let mut sources: Vec<_> = remote.chain(own(view, name).and_then(Result::ok)).collect();
-    sources.sort_by_key(|source| (source.offer.created, source.cluster));
+    sources.sort_by_key(|source| (source.info.created, source.cluster));
     sources
 }
 
@@ -113,38 +118,44 @@ pub fn own<'a>(view: &'a View, name: &Name) -> Option<Result<Source<'a>, Invalid
         format!("{:016x}", digest(&[&view.cluster, &name.namespace, &name.name, slice, family]))
     };
     let slices = view.slices.about(name).map(|it| &it.slice);
-    let mut parts: Vec<_> = slices
+    let mut slices: Vec<_> = slices
         .filter(|it| service.origins.contains(&it.origin) && it.object.address_type != "FQDN")
-        .map(|it| Part {
+        .map(|it| ExportedSlice {
             id: id(&it.name().name, &it.object.address_type),
             slice: Some(&it.object),
         })
         .collect();
-    if parts.is_empty() {
-        parts.push(Part { id: id("", ""), slice: None });
+    if slices.is_empty() {
+        slices.push(ExportedSlice { id: id("", ""), slice: None });
     }
-    let offer = Offer {
+    let info = ExportInfo {
         created: export.metadata.creation_timestamp.as_ref().map(|it| it.0).unwrap_or_default(),
         labels: export.spec.exported_labels.clone(),
         annotations: export.spec.exported_annotations.clone(),
-        ..service.offer.clone()
+        ..service.info.clone()
     };
-    Some(Ok(Source { cluster: &view.cluster, offer, manager, dropped: false, parts }))
+    Some(Ok(Source { cluster: &view.cluster, info, manager, dropped: false, slices }))
 }
 
-impl<'a> Part<'a> {
-    fn of_copy(copy: &'a Carrier) -> Self {
-        Self { id: part_id(copy), slice: Some(&copy.slice.object) }
+impl<'a> ExportedSlice<'a> {
+    fn of_copy(copy: &'a ClustersetSlice) -> Self {
+        Self { id: slice_id(copy), slice: Some(&copy.slice.object) }
     }
 }
 
-pub fn part_id(copy: &Carrier) -> String {
+pub fn slice_id(copy: &ClustersetSlice) -> String {
     copy.slice.name().name.rsplit('-').next().unwrap_or_default().into()
 }
 
 impl Source<'_> {
-    /// A copy of one part, with the labels that it has wherever it is.
-    pub fn copy(&self, part: &Part, service: &Name, namespace: &str, stem: &str) -> EndpointSlice {
+    /// A copy of one slice, with the labels that it has wherever it is.
+    pub fn copy(
+        &self,
+        exported: &ExportedSlice,
+        service: &Name,
+        namespace: &str,
+        stem: &str,
+    ) -> EndpointSlice {
         let labels = [
             (keys::EXPORTED_NAME, &*service.name),
             (keys::SOURCE_CLUSTER, self.cluster),
@@ -155,21 +166,21 @@ impl Source<'_> {
         let unhinted = |endpoint: &Endpoint| Endpoint { hints: None, ..endpoint.clone() };
         EndpointSlice {
             metadata: ObjectMeta {
-                name: Some(format!("{stem}-{}-{}", self.cluster, part.id)),
+                name: Some(format!("{stem}-{}-{}", self.cluster, exported.id)),
                 namespace: Some(namespace.into()),
                 labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
-                annotations: Some(Labels::from([(keys::OFFER.into(), self.offer.to_json())])),
+                annotations: Some(Labels::from([(keys::EXPORT_INFO.into(), self.info.to_json())])),
                 ..ObjectMeta::default()
             },
-            address_type: part.slice.map_or("IPv4", |slice| &slice.address_type).into(),
-            ports: part.slice.and_then(|slice| slice.ports.clone()),
-            endpoints: part.slice.iter().flat_map(|it| &it.endpoints).map(unhinted).collect(),
+            address_type: exported.slice.map_or("IPv4", |slice| &slice.address_type).into(),
+            ports: exported.slice.and_then(|slice| slice.ports.clone()),
+            endpoints: exported.slice.iter().flat_map(|it| &it.endpoints).map(unhinted).collect(),
         }
     }
 
     /// The address families in which it has endpoints.
     pub fn families(&self) -> Vec<&str> {
-        let slices = || self.parts.iter().filter_map(|part| part.slice);
+        let slices = || self.slices.iter().filter_map(|exported| exported.slice);
         let has = |family: &&str| {
             slices().any(|it| it.address_type == *family && !it.endpoints.is_empty())
         };

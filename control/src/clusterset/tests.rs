@@ -6,7 +6,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::objects::{Carrier, Lease};
+use super::objects::{ClustersetSlice, Lease};
 use super::peers::RENEWALS;
 use super::view::{Update, View};
 use super::{inventory, sources};
@@ -21,14 +21,14 @@ struct East {
     second: i64,
 }
 
-fn copy(namespace: &str, id: &str, exists: bool) -> Change<Carrier> {
+fn copy(namespace: &str, id: &str, exists: bool) -> Change<ClustersetSlice> {
     let name = name(&format!("{namespace}/shop-west-{id}"));
     let mut labels =
         json!({keys::OWNER: "shop", keys::EXPORTED_NAME: "shop", keys::SOURCE_CLUSTER: "west"});
     if namespace == "broker" {
         labels[keys::SOURCE_NAMESPACE] = "a".into();
     }
-    let annotations = json!({keys::OFFER: r#"{"version":1}"#});
+    let annotations = json!({keys::EXPORT_INFO: r#"{"version":1}"#});
     let metadata = json!({"name": &*name.name, "namespace": namespace, "labels": labels, "annotations": annotations});
     let slice = json!({"metadata": metadata, "addressType": "IPv4", "endpoints": []});
     change::<EndpointSlice, _>(&name, if exists { &slice } else { &Value::Null })
@@ -69,8 +69,8 @@ impl East {
             };
             self.apply(Update::Lease(Change::One(name(cluster), Some(lease.into()))));
         }
-        let parts = sources::of(&self.view, &name("shop")).into_iter().flat_map(|it| it.parts);
-        let mut ids: Vec<_> = parts.map(|part| part.id).collect();
+        let slices = sources::of(&self.view, &name("shop")).into_iter().flat_map(|it| it.slices);
+        let mut ids: Vec<_> = slices.map(|exported| exported.id).collect();
         ids.sort();
         joined(ids)
     }

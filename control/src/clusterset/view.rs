@@ -7,9 +7,11 @@ use k8s_openapi::jiff::Timestamp;
 use tracing::{info, warn};
 
 use super::inventory;
-use super::objects::{Carrier, Lease, LocalService, Namespace, ServiceExport, ServiceImport};
-use super::peers::{Life, Peers};
-use super::sources::part_id;
+use super::objects::{
+    ClustersetSlice, Lease, LocalService, Namespace, ServiceExport, ServiceImport,
+};
+use super::peers::{Liveness, Peers};
+use super::sources::slice_id;
 use crate::index::Change;
 use crate::model::import::{DNS_SUFFIX, VIP_SUFFIX};
 use crate::model::slice::Origin;
@@ -20,9 +22,9 @@ pub enum Update {
     Export(Change<ServiceExport>),
     Import(Change<ServiceImport>),
     Service(Change<LocalService>),
-    Slice(Change<Carrier>),
+    Slice(Change<ClustersetSlice>),
     /// A slice in the broker.
-    Published(Change<Carrier>),
+    Published(Change<ClustersetSlice>),
     Lease(Change<Lease>),
     /// How an attempt to renew our own lease ended.
     Renewal(Result<(), String>),
@@ -30,12 +32,12 @@ pub enum Update {
 
 pub struct View {
     pub cluster: String,
-    namespaces: Shelf<Namespace>,
-    pub exports: Shelf<ServiceExport>,
-    pub imports: Shelf<ServiceImport>,
-    pub services: Shelf<LocalService>,
-    pub slices: Shelf<Carrier>,
-    pub published: Shelf<Carrier>,
+    namespaces: Cache<Namespace>,
+    pub exports: Cache<ServiceExport>,
+    pub imports: Cache<ServiceImport>,
+    pub services: Cache<LocalService>,
+    pub slices: Cache<ClustersetSlice>,
+    pub published: Cache<ClustersetSlice>,
     pub peers: Peers,
     /// `None` until the broker has been tried.
     pub renewal: Option<Result<(), String>>,
@@ -51,12 +53,12 @@ impl View {
         Self {
             peers: Peers::new(cluster.clone(), term),
             cluster,
-            namespaces: Shelf::new(|name, _| Some(name.clone())),
-            exports: Shelf::new(|name, _| Some(name.clone())),
-            imports: Shelf::new(|name, _| Some(name.clone())),
-            services: Shelf::new(import_of_service),
-            slices: Shelf::new(service_of_slice),
-            published: Shelf::new(service_of_published),
+            namespaces: Cache::new(|name, _| Some(name.clone())),
+            exports: Cache::new(|name, _| Some(name.clone())),
+            imports: Cache::new(|name, _| Some(name.clone())),
+            services: Cache::new(import_of_service),
+            slices: Cache::new(service_of_slice),
+            published: Cache::new(service_of_published),
             renewal: None,
             complete: BTreeSet::new(),
             withdrawn: BTreeSet::new(),
@@ -125,7 +127,7 @@ impl View {
         }
     }
 
-    fn note_published(&mut self, change: Change<Carrier>) {
+    fn note_published(&mut self, change: Change<ClustersetSlice>) {
         match &change {
             Change::All(_) => {
                 self.peers.begin_settling();
@@ -135,7 +137,7 @@ impl View {
             }
             Change::One(name, None) => {
                 let withdrawn = self.published.get(name).and_then(|old| {
-                    Some((old.slice.label(keys::SOURCE_CLUSTER)?.to_owned(), part_id(old)))
+                    Some((old.slice.label(keys::SOURCE_CLUSTER)?.to_owned(), slice_id(old)))
                 });
                 let is_open =
                     |(it, _): &(String, _)| *it != self.cluster && !self.complete.contains(it);
@@ -148,7 +150,7 @@ impl View {
     }
 
     fn hear(&mut self, change: Change<Lease>, now: Timestamp) {
-        let (before, were_complete) = (self.peers.lives(), self.complete.len());
+        let (before, were_complete) = (self.peers.verdicts(), self.complete.len());
         match change {
             Change::One(_, Some(lease)) => self.peers.hear(*lease, true, now),
             Change::One(_, None) => {}
@@ -157,9 +159,9 @@ impl View {
                 all.into_values().for_each(|it| self.peers.hear(*it, false, now));
             }
         }
-        let after = self.peers.lives();
-        for (cluster, &life) in after.iter().filter(|(cluster, _)| !cluster.is_empty()) {
-            match (before.get(cluster) == Some(&Life::Dead), life == Life::Dead) {
+        let after = self.peers.verdicts();
+        for (cluster, &liveness) in after.iter().filter(|(cluster, _)| !cluster.is_empty()) {
+            match (before.get(cluster) == Some(&Liveness::Dead), liveness == Liveness::Dead) {
                 (false, true) => warn!("cluster {cluster} is dropped: its lease has run out"),
                 (true, false) => info!("cluster {cluster} is back"),
                 _ => {}
@@ -193,26 +195,26 @@ fn import_of_service(name: &Name, service: &LocalService) -> Option<Name> {
     Some(Name::new(&name.namespace, service.import.as_deref().or_else(by_name)?))
 }
 
-fn service_of_slice(name: &Name, Carrier { slice, .. }: &Carrier) -> Option<Name> {
+fn service_of_slice(name: &Name, ClustersetSlice { slice, .. }: &ClustersetSlice) -> Option<Name> {
     match slice.origin {
         Origin::Imported => Some(Name::new(&name.namespace, slice.label(keys::EXPORTED_NAME)?)),
         _ => slice.service.clone(),
     }
 }
 
-fn service_of_published(_: &Name, Carrier { slice, .. }: &Carrier) -> Option<Name> {
+fn service_of_published(_: &Name, ClustersetSlice { slice, .. }: &ClustersetSlice) -> Option<Name> {
     Some(Name::new(slice.label(keys::SOURCE_NAMESPACE)?, slice.label(keys::EXPORTED_NAME)?))
 }
 
 /// The objects of one kind, by their own name and by that of the export or import that they bear on.
-pub struct Shelf<T> {
+pub struct Cache<T> {
     objects: HashMap<Name, T>,
     subject: fn(&Name, &T) -> Option<Name>,
     by_subject: HashMap<Name, BTreeSet<Name>>,
     pub listed: bool,
 }
 
-impl<T: PartialEq> Shelf<T> {
+impl<T: PartialEq> Cache<T> {
     fn new(subject: fn(&Name, &T) -> Option<Name>) -> Self {
         Self { objects: HashMap::new(), subject, by_subject: HashMap::new(), listed: false }
     }

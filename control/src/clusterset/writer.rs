@@ -19,7 +19,7 @@ use crate::model::slice::Slice;
 use crate::model::write::Write;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum ApplyTarget {
     Service,
     Import,
     ImportStatus,
@@ -31,7 +31,7 @@ pub enum Step {
     /// A server-side apply, which leaves users' annotations and others' conditions as they are.
     /// `forms` after the first are for older definitions of the kind, which lack some fields.
     Apply {
-        kind: Kind,
+        target: ApplyTarget,
         name: Name,
         seen: Option<String>,
         forms: Vec<Value>,
@@ -77,17 +77,17 @@ pub struct Writer {
     queue: Queue,
     /// The names that are being written or are pausing, and whether each must be planned again.
     busy: HashMap<Name, bool>,
-    writing: JoinSet<(Name, Memory)>,
+    writing: JoinSet<(Name, LastPlan)>,
     pausing: JoinSet<Name>,
-    memories: HashMap<Name, Memory>,
+    last_plans: HashMap<Name, LastPlan>,
 }
 
 /// What is kept of one name's last plan.
 #[derive(Clone, Default)]
-struct Memory {
+struct LastPlan {
     /// What was applied to each object, and the version that this gave. While both are the same,
     /// there is nothing to do, whatever the API server has added or left out.
-    applied: HashMap<(Kind, Name), (Value, Option<String>)>,
+    applied: HashMap<(ApplyTarget, Name), (Value, Option<String>)>,
     /// The pause before the next attempt, if this one failed.
     pause: Option<Duration>,
     failure: Option<String>,
@@ -95,8 +95,8 @@ struct Memory {
 
 impl Writer {
     pub fn new(client: kube::Client) -> Self {
-        let (queue, busy, writing, pausing, memories) = Default::default();
-        Self { client, queue, busy, writing, pausing, memories }
+        let (queue, busy, writing, pausing, last_plans) = Default::default();
+        Self { client, queue, busy, writing, pausing, last_plans }
     }
 
     pub fn enqueue(&mut self, names: impl IntoIterator<Item = Name>) {
@@ -104,7 +104,7 @@ impl Writer {
     }
 
     pub fn failure(&self, name: &Name) -> Option<&str> {
-        self.memories.get(name)?.failure.as_deref()
+        self.last_plans.get(name)?.failure.as_deref()
     }
 
     /// Plans the names that are due, and starts writing.
@@ -117,14 +117,14 @@ impl Writer {
                 continue;
             }
             let (steps, client) = (plan(&name), self.client.clone());
-            if steps.is_empty() && !self.memories.contains_key(&name) {
+            if steps.is_empty() && !self.last_plans.contains_key(&name) {
                 continue;
             }
-            let memory = self.memories.get(&name).cloned().unwrap_or_default();
+            let last = self.last_plans.get(&name).cloned().unwrap_or_default();
             self.busy.insert(name.clone(), false);
             self.writing.spawn(async move {
-                let memory = carry_out(&client, &name, steps, memory).await;
-                (name, memory)
+                let last = carry_out(&client, &name, steps, last).await;
+                (name, last)
             });
         }
     }
@@ -133,9 +133,9 @@ impl Writer {
     pub async fn progress(&mut self) -> Option<Name> {
         tokio::select! {
             Some(done) = self.writing.join_next() => {
-                let (name, memory) = done.expect("writing cannot panic");
-                let changed = self.failure(&name) != memory.failure.as_deref();
-                self.finish(name.clone(), memory);
+                let (name, last) = done.expect("writing cannot panic");
+                let changed = self.failure(&name) != last.failure.as_deref();
+                self.finish(name.clone(), last);
                 changed.then_some(name)
             }
             Some(Ok(name)) = self.pausing.join_next() => {
@@ -147,8 +147,8 @@ impl Writer {
         }
     }
 
-    fn finish(&mut self, name: Name, memory: Memory) {
-        if let Some(pause) = memory.pause {
+    fn finish(&mut self, name: Name, last: LastPlan) {
+        if let Some(pause) = last.pause {
             let name = name.clone();
             self.pausing.spawn(async move {
                 tokio::time::sleep(pause).await;
@@ -157,10 +157,10 @@ impl Writer {
         } else if self.busy.remove(&name) == Some(true) {
             self.enqueue([name.clone()]);
         }
-        if memory.pause.is_none() && memory.applied.is_empty() {
-            self.memories.remove(&name);
+        if last.pause.is_none() && last.applied.is_empty() {
+            self.last_plans.remove(&name);
         } else {
-            self.memories.insert(name, memory);
+            self.last_plans.insert(name, last);
         }
     }
 }
@@ -169,9 +169,9 @@ async fn carry_out(
     client: &kube::Client,
     subject: &Name,
     steps: Vec<Step>,
-    mut old: Memory,
-) -> Memory {
-    let mut new = Memory::default();
+    mut old: LastPlan,
+) -> LastPlan {
+    let mut new = LastPlan::default();
     for step in steps {
         let outcome = match step {
             Step::Slice(Write::DeleteSlice { .. }) if new.pause.is_some() => continue,
@@ -182,11 +182,11 @@ async fn carry_out(
             Step::DeleteImport(name, version) => {
                 api::delete::<ServiceImport>(client, &name, Some(&version)).await
             }
-            Step::Apply { kind, name, seen, forms } => {
-                let key = (kind, name);
+            Step::Apply { target, name, seen, forms } => {
+                let key = (target, name);
                 let version = match old.applied.remove(&key) {
                     Some((body, version)) if body == forms[0] && version == seen => Ok(version),
-                    _ => apply(client, kind, &key.1, seen.is_some(), &forms).await,
+                    _ => apply(client, target, &key.1, seen.is_some(), &forms).await,
                 };
                 version.map(|version| drop(new.applied.insert(key, (forms[0].clone(), version))))
             }
@@ -207,15 +207,15 @@ async fn carry_out(
 /// Gives the object's new version.
 async fn apply(
     client: &kube::Client,
-    kind: Kind,
+    target: ApplyTarget,
     name: &Name,
     exists: bool,
     forms: &[Value],
 ) -> Result<Option<String>, Error> {
-    let resource = match kind {
-        Kind::Service => ApiResource::erase::<Service>(&()),
-        Kind::Import | Kind::ImportStatus => ApiResource::erase::<ServiceImport>(&()),
-        Kind::ExportStatus => ApiResource::erase::<ServiceExport>(&()),
+    let resource = match target {
+        ApplyTarget::Service => ApiResource::erase::<Service>(&()),
+        ApplyTarget::Import | ApplyTarget::ImportStatus => ApiResource::erase::<ServiceImport>(&()),
+        ApplyTarget::ExportStatus => ApiResource::erase::<ServiceExport>(&()),
     };
     let objects = Api::<DynamicObject>::namespaced_with(client.clone(), &name.namespace, &resource);
     // An object that somebody else has just made is not taken from them.
@@ -229,8 +229,10 @@ async fn apply(
         body["kind"] = json!(resource.kind);
         body["metadata"]["name"] = json!(name);
         let patch = &Patch::Apply(body);
-        let answer = match kind {
-            Kind::Service | Kind::Import => api::write(objects.patch(name, params, patch)).await,
+        let answer = match target {
+            ApplyTarget::Service | ApplyTarget::Import => {
+                api::write(objects.patch(name, params, patch)).await
+            }
             _ => api::write(objects.patch_status(name, params, patch)).await,
         };
         match answer {

@@ -1,7 +1,7 @@
 //! Hands out the addresses of the pools.
 //!
-//! The lasting record is each Service's [`Grant`]. The ledger is rebuilt from those, and adds the
-//! grants that are still being written, so that no address is given twice meanwhile.
+//! The lasting record is each Service's [`Grant`]. The allocator is rebuilt from those, and adds
+//! the grants that are still being written, so that no address is given twice meanwhile.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -18,7 +18,7 @@ use crate::model::range::Range;
 use crate::model::record::Grant;
 use crate::model::service::{Service, Spec};
 use crate::model::settings::VipRequest;
-use crate::model::{Name, Notice, Reason, family, joined, protocol_name};
+use crate::model::{Name, Reason, Warning, family, joined, protocol_name};
 
 /// How many of a network's freed addresses are remembered.
 const MOST_RESTING: usize = 256;
@@ -30,7 +30,7 @@ const MOST_SKIPPED: usize = 1 << 16;
 type Place = (String, IpAddr);
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct VipAllocator {
     holders: BTreeMap<Place, Vec<Holder>>,
     held: HashMap<Name, BTreeSet<Place>>,
     /// Searches go on from a pool's latest address.
@@ -44,7 +44,7 @@ pub struct Ledger {
 
 /// A Service that wants addresses on a network.
 #[derive(Clone, Copy)]
-struct Applicant<'a> {
+struct Requester<'a> {
     index: &'a Index,
     service: &'a Service,
     network: &'a ServiceNetwork,
@@ -63,24 +63,24 @@ pub struct Allocation {
     pub grant: Option<Grant>,
     /// What `status.loadBalancer` should list, if it is ours to fill.
     pub ingress: Option<Vec<IpAddr>>,
-    pub notices: Vec<Notice>,
+    pub warnings: Vec<Warning>,
 }
 
-impl Ledger {
+impl VipAllocator {
     pub fn load(index: &Index) -> Self {
         let mut services: Vec<_> = index.services.iter().collect();
         services.sort_by_key(|service| (service.ingress.is_empty(), service.seniority()));
         let ours = || services.iter().filter_map(|it| Some((*it, it.spec.as_deref()?)));
-        let mut ledger = Self::default();
+        let mut allocator = Self::default();
         for network in index.networks.iter() {
             let resting = Vec::deserialize(&network.stored.status["restingAddresses"]);
-            ledger.resting.insert(network.name.clone(), resting.unwrap_or_default());
+            allocator.resting.insert(network.name.clone(), resting.unwrap_or_default());
         }
         for service in &services {
             let Some(grant) = service.grant() else { continue };
             for &address in &grant.addresses {
                 // If two Services' ports have come to clash, the younger is told when it is planned.
-                let _ = ledger.claim(service, &grant.network, address);
+                let _ = allocator.claim(service, &grant.network, address);
             }
         }
         // Those that name an address, or show one, go before those that would take any.
@@ -88,17 +88,17 @@ impl Ledger {
             let any = |it: &_| matches!(it, &Some(VipRequest::Any(_)));
             let takes_any = spec.forwarding.as_ref().is_some_and(|it| any(&it.load_balancer));
             if !takes_any || !service.ingress.is_empty() {
-                ledger.allocate(index, service, spec);
+                allocator.allocate(index, service, spec);
             }
         }
-        ledger
+        allocator
     }
 
     /// Decides a Service's addresses. Those that it had stay reserved until [`Self::release`].
     pub fn allocate(&mut self, index: &Index, service: &Service, spec: &Spec) -> Allocation {
         // A slip in a name, or a ServiceNetwork being recreated, costs no VIP.
         let kept =
-            |ingress| Allocation { grant: service.grant().cloned(), ingress, notices: Vec::new() };
+            |ingress| Allocation { grant: service.grant().cloned(), ingress, warnings: Vec::new() };
         let Some(settings) = &spec.forwarding else {
             return if spec.misspelt_proxy { kept(None) } else { Allocation::default() };
         };
@@ -110,26 +110,26 @@ impl Ledger {
                 return kept(no_ingress.map(|_| service.ingress_addresses().collect()));
             }
         };
-        let (applicant, mut notices) = (Applicant { index, service, network }, Vec::new());
-        let external = self.take_all(applicant, &settings.external_ips, &mut notices);
+        let (requester, mut warnings) = (Requester { index, service, network }, Vec::new());
+        let external = self.take_all(requester, &settings.external_ips, &mut warnings);
         let held = self.held.get(&service.name).into_iter().flatten();
         let held = held.filter(|(name, _)| *name == network.name).map(|(_, address)| *address);
         let mut former: Vec<_> = service.ingress_addresses().collect();
         let shown = former.len();
         former.extend(held.filter(|address| !settings.external_ips.contains(address)));
         let ingress = settings.load_balancer.as_ref().map(|request| match request {
-            VipRequest::Any(families) => self.take_any(applicant, families, &former, &mut notices),
-            VipRequest::Exactly(asked) => match self.take_all(applicant, asked, &mut notices) {
+            VipRequest::Any(families) => self.take_any(requester, families, &former, &mut warnings),
+            VipRequest::Exactly(asked) => match self.take_all(requester, asked, &mut warnings) {
                 // A request that fails leaves the Service with what it had.
                 taken if taken.is_empty() => {
-                    self.take_all(applicant, &former[..shown], &mut Vec::new())
+                    self.take_all(requester, &former[..shown], &mut Vec::new())
                 }
                 taken => taken,
             },
         });
         let addresses: BTreeSet<_> = ingress.iter().flatten().chain(&external).copied().collect();
-        notices.extend(addresses.iter().filter(|&&it| !applicant.is_offered(it)).map(|address| {
-            Notice::new(
+        warnings.extend(addresses.iter().filter(|&&it| !requester.is_offered(it)).map(|address| {
+            Warning::new(
                 Reason::AddressNotGranted,
                 format_args!(
                     "ServiceNetwork {} no longer offers {address}, which the Service keeps",
@@ -139,7 +139,7 @@ impl Ledger {
             )
         }));
         let grant = Grant { network: network.name.clone(), addresses: Vec::from_iter(addresses) };
-        Allocation { grant: Some(grant).filter(|it| !it.addresses.is_empty()), ingress, notices }
+        Allocation { grant: Some(grant).filter(|it| !it.addresses.is_empty()), ingress, warnings }
     }
 
     pub fn take_changed(&mut self) -> BTreeSet<String> {
@@ -193,34 +193,34 @@ impl Ledger {
         !freed.is_empty()
     }
 
-    fn holds(&self, Applicant { service, network, .. }: Applicant, address: IpAddr) -> bool {
+    fn holds(&self, Requester { service, network, .. }: Requester, address: IpAddr) -> bool {
         let held = self.held.get(&service.name);
         held.is_some_and(|held| held.contains(&(network.name.clone(), address)))
     }
 
     fn take_all(
         &mut self,
-        applicant: Applicant,
+        requester: Requester,
         addresses: &[IpAddr],
-        notices: &mut Vec<Notice>,
+        warnings: &mut Vec<Warning>,
     ) -> Vec<IpAddr> {
-        let mut take = |address| self.take(applicant, address).map_err(|it| notices.push(it));
+        let mut take = |address| self.take(requester, address).map_err(|it| warnings.push(it));
         addresses.iter().copied().filter(|&address| take(address).is_ok()).collect()
     }
 
     /// One address of each family, keeping `former` ones where it can.
     fn take_any(
         &mut self,
-        applicant: Applicant,
+        requester: Requester,
         families: &[String],
         former: &[IpAddr],
-        notices: &mut Vec<Notice>,
+        warnings: &mut Vec<Warning>,
     ) -> Vec<IpAddr> {
-        let pools = || applicant.network.pools.of(&applicant.service.name.namespace, false);
+        let pools = || requester.network.pools.of(&requester.service.name.namespace, false);
         let pooled = |name: &&str| pools().any(|pool| family(pool.first()) == *name);
-        let held = former.iter().find(|&&it| self.holds(applicant, it));
+        let held = former.iter().find(|&&it| self.holds(requester, it));
         let has =
-            |name: &&str| former.iter().any(|&it| family(it) == *name && self.holds(applicant, it));
+            |name: &&str| former.iter().any(|&it| family(it) == *name && self.holds(requester, it));
         let mut families: Vec<&str> = families.iter().map(String::as_str).collect();
         // The cluster's families need not be those of a secondary network.
         match (held, pools().next()) {
@@ -233,13 +233,13 @@ impl Ledger {
         let mut taken = Vec::new();
         for wanted in families {
             let mut former = former.iter().copied().filter(|&address| family(address) == wanted);
-            let kept = former.find(|&address| self.take(applicant, address).is_ok());
-            match kept.or_else(|| self.take_free(applicant, wanted)) {
+            let kept = former.find(|&address| self.take(requester, address).is_ok());
+            match kept.or_else(|| self.take_free(requester, wanted)) {
                 Some(address) => taken.push(address),
                 None => {
                     let state = if pooled(&wanted) { "has used up its" } else { "has no" };
-                    let name = &applicant.network.name;
-                    notices.push(Notice::new(
+                    let name = &requester.network.name;
+                    warnings.push(Warning::new(
                         Reason::PoolExhausted,
                         format_args!(
                             "ServiceNetwork {name} {state} {wanted} pool for this namespace"
@@ -252,8 +252,8 @@ impl Ledger {
         taken
     }
 
-    fn take_free(&mut self, applicant: Applicant, wanted: &str) -> Option<IpAddr> {
-        let Applicant { index, service, network } = applicant;
+    fn take_free(&mut self, requester: Requester, wanted: &str) -> Option<IpAddr> {
+        let Requester { index, service, network } = requester;
         let (name, namespace) = (&network.name, &service.name.namespace);
         let pools = || network.pools.of(namespace, false).filter(|it| family(it.first()) == wanted);
         let is_free = |&it: &IpAddr| {
@@ -274,15 +274,15 @@ impl Ledger {
         self.claim(service, name, address).ok().map(|()| address)
     }
 
-    fn take(&mut self, applicant: Applicant, address: IpAddr) -> Result<(), Notice> {
+    fn take(&mut self, requester: Requester, address: IpAddr) -> Result<(), Warning> {
         // A Service keeps an address until it lets go, whatever becomes of the pools.
-        if !self.holds(applicant, address) {
-            applicant.may_have(address)?;
+        if !self.holds(requester, address) {
+            requester.may_have(address)?;
         }
-        self.claim(applicant.service, &applicant.network.name, address)
+        self.claim(requester.service, &requester.network.name, address)
     }
 
-    fn claim(&mut self, service: &Service, network: &str, address: IpAddr) -> Result<(), Notice> {
+    fn claim(&mut self, service: &Service, network: &str, address: IpAddr) -> Result<(), Warning> {
         let spec = service.spec.as_deref();
         let own = Holder {
             service: service.name.clone(),
@@ -296,7 +296,7 @@ impl Ledger {
         let mut others = holders.iter().filter(|other| other.service != own.service);
         if let Some((holder, remedy)) = others.find_map(|other| objection(&own, other)) {
             let cause = format_args!("{address} on ServiceNetwork {network} is in use by {holder}");
-            return Err(Notice::new(Reason::AddressInUse, cause, remedy));
+            return Err(Warning::new(Reason::AddressInUse, cause, remedy));
         }
         if holders.is_empty() {
             self.resting.entry(network.into()).or_default().retain(|&it| it != address);
@@ -309,14 +309,14 @@ impl Ledger {
     }
 }
 
-impl Applicant<'_> {
+impl Requester<'_> {
     fn is_offered(self, address: IpAddr) -> bool {
         let asked = self.service.forwarding().is_some_and(|it| it.asks_for(address));
         self.network.offers(address, &self.service.name.namespace, asked)
     }
 
     /// Whether the network allows it an address, whichever Services hold that.
-    fn may_have(self, address: IpAddr) -> Result<(), Notice> {
+    fn may_have(self, address: IpAddr) -> Result<(), Warning> {
         let Self { index, service, network } = self;
         let name = &network.name;
         let user = uses_on(index, network, Key::Address(address)).find_map(|it| match it.usage {
@@ -328,12 +328,12 @@ impl Applicant<'_> {
             network.reserved_as(address).or(user).filter(|_| network.pools.contain(address))
         {
             let cause = format_args!("{address} on ServiceNetwork {name} is {what}");
-            return Err(Notice::new(Reason::AddressInUse, cause, "ask for another address"));
+            return Err(Warning::new(Reason::AddressInUse, cause, "ask for another address"));
         }
         if self.is_offered(address) {
             return Ok(());
         }
-        Err(Notice::new(
+        Err(Warning::new(
             Reason::AddressNotGranted,
             format_args!(
                 "{address} is not among the VIPs that ServiceNetwork {name} offers this namespace"

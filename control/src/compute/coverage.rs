@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::survey::Families;
+use super::addressing::Families;
 use super::trust::NO_SUBNETS;
 use crate::index::Index;
 use crate::model::network::ServiceNetwork;
-use crate::model::{Name, Notice, Reason};
+use crate::model::{Name, Reason, Warning};
 
 #[derive(Default, PartialEq)]
 pub struct Coverage {
@@ -20,16 +20,16 @@ pub struct Coverage {
 #[derive(Default, PartialEq)]
 pub struct Common {
     /// Why no balancer serves the network.
-    pub outage: Option<Notice>,
-    pub misfits: BTreeSet<Notice>,
+    pub outage: Option<Warning>,
+    pub misfits: BTreeSet<Warning>,
     /// For the Services in `full-nat`.
-    pub lacks_nat: Option<Notice>,
+    pub lacks_nat: Option<Warning>,
 }
 
 #[derive(Default, PartialEq)]
 pub struct Refused {
     by_all: bool,
-    notices: BTreeSet<Notice>,
+    warnings: BTreeSet<Warning>,
 }
 
 impl Coverage {
@@ -37,7 +37,7 @@ impl Coverage {
     pub fn of(index: &Index, network: &ServiceNetwork, lacks_nat: &Families) -> Self {
         let name = &network.name;
         let reports: Vec<_> = index.reports_on(name).map(|(_, report)| report).collect();
-        let relay = |message: &String| Notice::relayed(Reason::BalancerCannotServe, message);
+        let relay = |message: &String| Warning::relayed(Reason::BalancerCannotServe, message);
         let serving = reports.iter().filter(|it| it.serving).count();
         let mut refused = BTreeMap::<Name, Refused>::new();
         let mut refusers = BTreeMap::<Name, BTreeSet<usize>>::new();
@@ -48,7 +48,7 @@ impl Coverage {
                     refusers.extend((refusal.whole && report.serving).then_some(at));
                     let entry = refused.entry(service).or_default();
                     entry.by_all = refusers.len() == serving;
-                    entry.notices.insert(relay(&refusal.message));
+                    entry.warnings.insert(relay(&refusal.message));
                 }
             }
         }
@@ -57,11 +57,13 @@ impl Coverage {
             let cause = format!("no balancer serves ServiceNetwork {name}");
             let start = "ask the administrator to start one for it";
             match trouble.min() {
-                Some(trouble) => Notice::relayed(Reason::NotServed, &format!("{cause}: {trouble}")),
-                None if network.believed().is_some() => {
-                    Notice::new(Reason::NotServed, cause, start)
+                Some(trouble) => {
+                    Warning::relayed(Reason::NotServed, &format!("{cause}: {trouble}"))
                 }
-                None => Notice::new(
+                None if network.believed().is_some() => {
+                    Warning::new(Reason::NotServed, cause, start)
+                }
+                None => Warning::new(
                     Reason::NotServed,
                     cause,
                     format_args!("{start}, and to {NO_SUBNETS}"),
@@ -69,7 +71,7 @@ impl Coverage {
             }
         });
         let lacks_nat = lacks_nat.first().map(|family| {
-            Notice::new(
+            Warning::new(
                 Reason::NatSourceMissing,
                 format_args!(
                     "full-nat connections end with their balancer's pod, since the vipPools of \
@@ -83,17 +85,17 @@ impl Coverage {
     }
 
     /// What balancers have against a Service.
-    pub fn notices(&self, service: &Name) -> impl Iterator<Item = &Notice> {
-        let own = self.refused.get(service).into_iter().flat_map(|it| &it.notices);
+    pub fn warnings(&self, service: &Name) -> impl Iterator<Item = &Warning> {
+        let own = self.refused.get(service).into_iter().flat_map(|it| &it.warnings);
         self.common.misfits.iter().chain(own)
     }
 
     /// Why no balancer serves a Service, if none does.
-    pub fn outage(&self, service: &Name) -> Option<Notice> {
+    pub fn outage(&self, service: &Name) -> Option<Warning> {
         self.common.outage.clone().or_else(|| {
-            let why = self.refused.get(service).filter(|it| it.by_all)?.notices.first()?;
+            let why = self.refused.get(service).filter(|it| it.by_all)?.warnings.first()?;
             let message = format!("no balancer serves the Service: {}", why.message);
-            Some(Notice::relayed(Reason::NotServed, &message))
+            Some(Warning::relayed(Reason::NotServed, &message))
         })
     }
 }

@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::index::Index;
 use crate::model::write::Write;
-use crate::model::{Name, Notice, digest, keys};
+use crate::model::{Name, Warning, digest, keys};
 
 /// Of an object's name in its Event's, which must leave room for an id within 253 characters.
 const LONGEST_STEM: usize = 200;
@@ -18,36 +18,36 @@ const LONGEST_STEM: usize = 200;
 /// What shows an Event: a kind, a name and a UID.
 type Subject<'a> = (&'static str, &'a Name, &'a str);
 
-pub fn update(index: &Index, name: &Name, notices: &[Notice], now: Timestamp) -> Vec<Write> {
+pub fn update(index: &Index, name: &Name, warnings: &[Warning], now: Timestamp) -> Vec<Write> {
     let own = index.services.get(name).map(|it| ("Service", name, it.uid.as_str()));
     let mut wanted = BTreeMap::new();
-    for (own, notice) in own.into_iter().cycle().zip(notices) {
-        let pod = notice.pod.as_ref().map(|(name, uid)| ("Pod", name, uid.as_str()));
+    for (own, warning) in own.into_iter().cycle().zip(warnings) {
+        let pod = warning.pod.as_ref().map(|(name, uid)| ("Pod", name, uid.as_str()));
         for subject in std::iter::once(own).chain(pod) {
-            let id = digest(&[own.2, subject.2, &notice.message]);
-            wanted.insert(event_name(subject, id), (subject, notice));
+            let id = digest(&[own.2, subject.2, &warning.message]);
+            wanted.insert(event_name(subject, id), (subject, warning));
         }
     }
-    let causes: BTreeSet<_> = notices.iter().map(|notice| cause_in(&notice.message)).collect();
+    let causes: BTreeSet<_> = warnings.iter().map(|warning| cause_in(&warning.message)).collect();
     let mut writes = Vec::new();
-    for (stale, warning) in index.warnings_of(name) {
+    for (stale, told) in index.events_of(name) {
         if wanted.remove(stale).is_some() {
             continue;
         }
-        let cause = cause_in(&warning.message);
+        let cause = cause_in(&told.message);
         // With another remedy it is still the same mistake.
         let remains = causes.contains(cause);
-        if let Some(own) = own.filter(|(_, _, uid)| *uid == warning.subject && !remains) {
-            let rest = if notices.is_empty() { "; no mistake remains" } else { "" };
-            let name = event_name(own, digest(&[&warning.uid]));
+        if let Some(own) = own.filter(|(_, _, uid)| *uid == told.subject && !remains) {
+            let rest = if warnings.is_empty() { "; no mistake remains" } else { "" };
+            let name = event_name(own, digest(&[&told.uid]));
             let message = format!("no longer so: {cause}{rest}");
             writes.push(Write::Event(event(&name, own, ["Normal", "Resolved", &message], now)));
         }
         writes.push(Write::DeleteEvent(stale.clone()));
     }
-    writes.extend(wanted.into_iter().map(|(missing, (subject, notice))| {
+    writes.extend(wanted.into_iter().map(|(missing, (subject, warning))| {
         let mut event =
-            event(&missing, subject, ["Warning", notice.reason.as_str(), &notice.message], now);
+            event(&missing, subject, ["Warning", warning.reason.as_str(), &warning.message], now);
         event.metadata.labels = Some([(keys::OWNER.into(), name.name.to_string())].into());
         Write::Event(event)
     }));

@@ -20,7 +20,7 @@ pub fn waits(index: &Index, pod: &Pod) -> Vec<String> {
             Access::Unlisted => !resolved.spec.network.name.is_empty(),
             Access::Denied => false,
         };
-        let why = resolved.notices.iter().rfind(|notice| notice.pod.is_some());
+        let why = resolved.warnings.iter().rfind(|warning| warning.pod.is_some());
         let why =
             why.map_or("it is not on the network yet; wait for it to start", |it| &it.message);
         (has_network && resolved.members.is_empty()).then(|| Configured::wait_line(&name.name, why))

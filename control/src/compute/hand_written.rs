@@ -5,20 +5,20 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort};
 use sidelane_api::config::Topology;
 
-use super::callers;
 use super::members::{Member, Resolved};
-use super::trust::{self, Claimant};
+use super::pod_addresses;
+use super::trust::{self, EndpointSource};
 use crate::index::Index;
 use crate::model::service::{Port, Spec};
 use crate::model::slice::{Origin, Slice};
 use crate::model::{
-    Notice, Reason, is_routable, joined, keys, parse_address, protocol, protocol_name,
+    Reason, Warning, is_routable, joined, keys, parse_address, protocol, protocol_name,
 };
 
 pub fn add(resolved: &mut Resolved, index: &Index) {
     let slices = index.slices_of(&resolved.service.name);
     if slices.iter().any(|slice| slice.origin == Origin::SelectedMirror) {
-        resolved.notices.push(Notice::new(
+        resolved.warnings.push(Warning::new(
             Reason::AddressNotBelieved,
             "the Endpoints object is the one that Kubernetes made from a former spec.selector, \
              with primary addresses",
@@ -41,10 +41,10 @@ pub fn add(resolved: &mut Resolved, index: &Index) {
         for endpoint in slice.endpoints() {
             let address = endpoint.addresses.first().and_then(|text| parse_address(text));
             let Some(address) = address.filter(|&address| is_routable(address)) else { continue };
-            let claimant = Claimant::Slice { namespace: &resolved.service.name.namespace };
-            let objection = |network| trust::objection(index, network, address, claimant, &owner);
-            if let Some(notice) = resolved.access.network().and_then(objection) {
-                resolved.notices.push(notice);
+            let source = EndpointSource::Slice { namespace: &resolved.service.name.namespace };
+            let objection = |network| trust::objection(index, network, address, source, &owner);
+            if let Some(warning) = resolved.access.network().and_then(objection) {
+                resolved.warnings.push(warning);
                 continue;
             }
             // A name is all that ties an IPv4 endpoint to its IPv6 twin.
@@ -81,12 +81,13 @@ pub fn add(resolved: &mut Resolved, index: &Index) {
     if slices.iter().any(|slice| !slice.endpoints().is_empty()) {
         let unmatched = |port: &&Port| slices.iter().all(|slice| target(port, slice).is_none());
         let unmatched = resolved.spec.ports.iter().filter(unmatched);
-        resolved.notices.extend(unmatched.map(|port| mismatch(port, &offered)));
+        resolved.warnings.extend(unmatched.map(|port| mismatch(port, &offered)));
     }
 }
 
 fn topology(index: &Index, spec: &Spec, endpoint: &Endpoint) -> Topology {
-    let mut topology = callers::topology(index, endpoint.node_name.as_deref(), spec.node_labels());
+    let mut topology =
+        pod_addresses::topology(index, endpoint.node_name.as_deref(), spec.node_labels());
     let zone = endpoint.zone.clone().filter(|_| spec.node_labels().any(|key| key == keys::ZONE));
     topology.extend(zone.map(|zone| (keys::ZONE.into(), zone)));
     topology
@@ -101,7 +102,7 @@ fn target(port: &Port, slice: &Slice) -> Option<u16> {
     found.port.map_or(Some(port.port), |number| number.try_into().ok().filter(|&it| it != 0))
 }
 
-fn mismatch(port: &Port, offered: &[&EndpointPort]) -> Notice {
+fn mismatch(port: &Port, offered: &[&EndpointPort]) -> Warning {
     let named = |name: &str| match name {
         "" => "no name".to_owned(),
         name => format!("name {name}"),
@@ -118,7 +119,7 @@ fn mismatch(port: &Port, offered: &[&EndpointPort]) -> Notice {
     offered.dedup();
     let offered = if offered.is_empty() { "none".into() } else { joined(offered) };
     let (name, protocol) = (named(&port.name), protocol_name(port.protocol));
-    Notice::new(
+    Warning::new(
         Reason::PortMismatch,
         format_args!(
             "the Service's port {} ({name}, protocol {protocol}) does not match the ports of its \

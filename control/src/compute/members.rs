@@ -4,23 +4,23 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{Mac, Mode, Protocol, Topology};
 
-use super::trust::{self, Claimant};
-use super::{callers, hand_written};
+use super::trust::{self, EndpointSource};
+use super::{hand_written, pod_addresses};
 use crate::index::Index;
 use crate::index::addresses::Key;
+use crate::model::multus::Attachment;
 use crate::model::network::ServiceNetwork;
-use crate::model::network_status::Attachment;
 use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::model::selector::Selector;
 use crate::model::service::{Port, Selection, Service, Spec, Target};
-use crate::model::{Notice, Reason, keys, protocol_name};
+use crate::model::{Reason, Warning, keys, protocol_name};
 
 pub struct Resolved<'a> {
     pub service: &'a Service,
     pub spec: &'a Spec,
     pub access: Access<'a>,
     pub members: Vec<Member<'a>>,
-    pub notices: Vec<Notice>,
+    pub warnings: Vec<Warning>,
 }
 
 /// What a Service may do with the ServiceNetwork of its attachment.
@@ -88,28 +88,28 @@ fn resolve_among<'a>(
 ) -> Option<Resolved<'a>> {
     let spec = service.spec.as_deref()?;
     let access = Access::of(index, service, spec);
-    let notices = spec.notices.clone();
-    let mut resolved = Resolved { service, spec, access, members: Vec::new(), notices };
+    let warnings = spec.warnings.clone();
+    let mut resolved = Resolved { service, spec, access, members: Vec::new(), warnings };
     let (namespace, attachment) = (&service.name.namespace, &spec.network);
     match access {
         Access::Denied => {
             let network = &index.network_of(attachment)?.name;
-            resolved.notices.push(Notice::new(
+            resolved.warnings.push(Warning::new(
                 Reason::NetworkNotGranted,
                 format_args!("namespace {namespace} may not use ServiceNetwork {network}"),
                 "ask the administrator to add it to that network's spec.namespaces or namespaceSelector",
             ));
             return Some(resolved);
         }
-        // The Service's own notices say that it names none.
+        // The Service's own warnings say that it names none.
         Access::Unlisted if attachment.name.is_empty() => {}
-        Access::Unlisted if spec.forwarding.is_some() => resolved.notices.push(Notice::new(
+        Access::Unlisted if spec.forwarding.is_some() => resolved.warnings.push(Warning::new(
             Reason::UnknownNetwork,
             format_args!("no ServiceNetwork lists the network {attachment}, so nothing forwards"),
             "correct the name, or ask the administrator to add it to a ServiceNetwork's attachments",
         )),
         Access::Granted(network) if spec.forwarding.is_some() => {
-            resolved.notices.extend(network.notices.iter().cloned());
+            resolved.warnings.extend(network.warnings.iter().cloned());
         }
         _ => {}
     }
@@ -210,14 +210,14 @@ impl<'a> Resolved<'a> {
         if let Some(Err(cause)) = &pod.attachments {
             let cause = format_args!("the network-status of pod {name} cannot be read: {cause}");
             let remedy = "check the CNI plugin that reported it, and recreate the pod";
-            return self.tell(pod, Notice::new(Reason::InvalidNetworkStatus, cause, remedy));
+            return self.tell(pod, Warning::new(Reason::InvalidNetworkStatus, cause, remedy));
         }
         let chosen = |it: &&Attachment| spec.interface.is_none() || it.interface == spec.interface;
         let mut attachments =
             pod.attachments().iter().filter(|it| on_network(it)).filter(chosen).peekable();
         if attachments.peek().is_none() {
             let by = spec.interface.as_ref().map(|it| format!(" by {it}")).unwrap_or_default();
-            return self.tell(pod, Notice::new(
+            return self.tell(pod, Warning::new(
                 Reason::PodNotAttached,
                 format_args!("pod {name} is not attached to the network {}{by}", spec.network),
                 format_args!(
@@ -229,7 +229,7 @@ impl<'a> Resolved<'a> {
         for (key, expected) in &pod.settings.unreadable {
             let cause = format_args!("the annotation {key} of pod {name} cannot be read");
             let remedy = format_args!("give {expected}");
-            self.tell(pod, Notice::new(Reason::InvalidAnnotation, cause, remedy));
+            self.tell(pod, Warning::new(Reason::InvalidAnnotation, cause, remedy));
         }
         let ports = self.ports_of(pod);
         if !ports.is_empty() && ports.iter().all(Option::is_none) {
@@ -256,7 +256,7 @@ impl<'a> Resolved<'a> {
                 ports: ports.clone(),
                 serving: pod.ready,
                 terminating: pod.terminating,
-                topology: callers::topology(index, pod.node.as_deref(), spec.node_labels()),
+                topology: pod_addresses::topology(index, pod.node.as_deref(), spec.node_labels()),
             });
         }
     }
@@ -272,30 +272,30 @@ impl<'a> Resolved<'a> {
         let mut addresses = pod.addresses_on(attachment).to_vec();
         let mut mac = attachment.mac.or(pod.settings.mac);
         if let Some(network) = self.access.network() {
-            let (claimant, mut objections) = (Claimant::Pod(&pod.name), Vec::new());
+            let (source, mut objections) = (EndpointSource::Pod(&pod.name), Vec::new());
             // One annotation lists the addresses of all of a pod's networks.
             if attachment.addresses.is_empty() && addresses.iter().any(|&it| network.believes(it)) {
                 addresses.retain(|&address| network.believes(address));
             }
             addresses.retain(|&address| {
-                let objection = trust::objection(index, network, address, claimant, name);
+                let objection = trust::objection(index, network, address, source, name);
                 objection.map(|it| objections.push(it)).is_none()
             });
             let is_taken =
-                |it: &mut Mac| trust::taken_as(index, network, Key::Mac(*it), claimant).is_some();
+                |it: &mut Mac| trust::taken_as(index, network, Key::Mac(*it), source).is_some();
             // Under ipvlan a node's pods all have one MAC, and only dsr sends to it.
             if let Some(mac) = mac.take_if(is_taken)
                 && (addresses.is_empty()
                     || self.spec.forwarding.is_some() && self.mode() == Mode::Dsr)
             {
-                objections.push(Notice::new(
+                objections.push(Warning::new(
                     Reason::AddressNotBelieved,
                     format_args!("{mac} of {name} is in use by a pod of another namespace"),
                     "give the pod a MAC of its own",
                 ));
             }
             let is_refused = !objections.is_empty() && addresses.is_empty();
-            objections.into_iter().for_each(|notice| self.tell(pod, notice));
+            objections.into_iter().for_each(|warning| self.tell(pod, warning));
             if is_refused {
                 return None;
             }
@@ -304,7 +304,7 @@ impl<'a> Resolved<'a> {
         if addresses.is_empty() && (mac.is_none() || self.spec.forwarding.is_none()) {
             self.tell(
                 pod,
-                Notice::new(
+                Warning::new(
                     Reason::BackendLeftOut,
                     format_args!("pod {name} has no address on the network {}", attachment.network),
                     format_args!(
@@ -326,7 +326,7 @@ impl<'a> Resolved<'a> {
                 let (name, protocol) = (&pod.name.name, protocol_name(port.protocol));
                 self.tell(
                     pod,
-                    Notice::new(
+                    Warning::new(
                         Reason::PortMismatch,
                         format_args!("pod {name} has no {protocol} port named {target}"),
                         "name that port in one of its containers, or correct the targetPort",
@@ -339,9 +339,9 @@ impl<'a> Resolved<'a> {
     }
 
     /// Notes a mistake in a pod, unless that is terminating and so past mending.
-    fn tell(&mut self, pod: &Pod, notice: Notice) {
+    fn tell(&mut self, pod: &Pod, warning: Warning) {
         if !pod.terminating {
-            self.notices.push(notice.about(pod));
+            self.warnings.push(warning.about(pod));
         }
     }
 }

@@ -6,17 +6,17 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::allocation::Ledger;
+use super::allocation::VipAllocator;
 use super::coverage::Coverage;
-use super::status::{digest, validity};
+use super::status::{gravest, validity};
 use super::trust::NO_SUBNETS;
 use crate::index::Index;
+use crate::model::addressing::Addressing;
 use crate::model::condition::Condition;
 use crate::model::network::ServiceNetwork;
 use crate::model::range::Range;
 use crate::model::report::NetworkReport;
-use crate::model::survey::Survey;
-use crate::model::{Notice, Reason};
+use crate::model::{Reason, Warning};
 
 pub const SERVED: &str = "Served";
 /// A DaemonSet has one on each node. Those with errors are listed first.
@@ -35,7 +35,7 @@ pub struct NetworkStatus {
     /// The longest at rest first.
     pub resting_addresses: Vec<IpAddr>,
     #[serde(flatten)]
-    pub survey: Survey,
+    pub addressing: Addressing,
     /// Its own mistakes, and the balancers that have errors.
     #[serde(skip)]
     pub errors: usize,
@@ -60,7 +60,7 @@ impl NetworkStatus {
         index: &Index,
         network: &ServiceNetwork,
         coverage: &Coverage,
-        ledger: &Ledger,
+        allocator: &VipAllocator,
         now: Timestamp,
     ) -> Self {
         let reports = index.reports_on(&network.name);
@@ -84,7 +84,7 @@ impl NetworkStatus {
         let conditions = [validity("Valid", &mistakes), served];
         let conditions = conditions.map(|it| it.over(&old, network.stored.generation, now)).into();
 
-        let pools = pools(network, ledger);
+        let pools = pools(network, allocator);
         let used: i64 = pools.iter().map(|pool| pool.used).sum();
         let pool_usage = match pools.iter().fold(0, |sum, pool| pool.size.saturating_add(sum)) {
             size @ ..1_000_000 => format!("{used}/{size}"),
@@ -96,8 +96,8 @@ impl NetworkStatus {
             balancers,
             pools,
             pool_usage,
-            resting_addresses: ledger.resting(&network.name).to_vec(),
-            survey: network.survey.clone(),
+            resting_addresses: allocator.resting(&network.name).to_vec(),
+            addressing: network.addressing.clone(),
             errors,
         }
     }
@@ -106,10 +106,10 @@ impl NetworkStatus {
 /// Any reader of JSON can hold this.
 const LARGEST_SIZE: u128 = 1 << 53;
 
-fn pools(network: &ServiceNetwork, ledger: &Ledger) -> Vec<PoolStatus> {
+fn pools(network: &ServiceNetwork, allocator: &VipAllocator) -> Vec<PoolStatus> {
     let usage = |addresses: Range| {
-        let nat = network.survey.nat_addresses.iter().filter(|&&it| addresses.contains(it));
-        let used = ledger.count(&network.name, addresses) + nat.count();
+        let nat = network.addressing.nat_addresses.iter().filter(|&&it| addresses.contains(it));
+        let used = allocator.count(&network.name, addresses) + nat.count();
         PoolStatus { addresses, size: addresses.size().min(LARGEST_SIZE) as i64, used: used as i64 }
     };
     network.pools.all().into_iter().map(usage).collect()
@@ -128,20 +128,20 @@ fn balancer(name: &str, report: &NetworkReport) -> BalancerStatus {
     BalancerStatus { name: name.into(), serving: report.serving, errors }
 }
 
-fn mistakes(index: &Index, network: &ServiceNetwork, coverage: &Coverage) -> Vec<Notice> {
-    let mut notices = network.notices.clone();
+fn mistakes(index: &Index, network: &ServiceNetwork, coverage: &Coverage) -> Vec<Warning> {
+    let mut warnings = network.warnings.clone();
     for attachment in &network.attachments {
         if let Some(owner) = index.network_of(attachment).filter(|it| it.name != network.name) {
             let cause =
                 format_args!("{attachment} belongs to the older ServiceNetwork {}", owner.name);
-            notices.push(Notice::new(Reason::InvalidNetwork, cause, "list it in one of them"));
+            warnings.push(Warning::new(Reason::InvalidNetwork, cause, "list it in one of them"));
         }
     }
-    let subnets = network.believed().unwrap_or(&network.survey.pod_subnets);
+    let subnets = network.believed().unwrap_or(&network.addressing.pod_subnets);
     if subnets.is_empty() {
         let cause = "no subnet of its pods is known, so no balancer believes an endpoint's address";
-        notices.push(Notice::new(Reason::AddressNotBelieved, cause, NO_SUBNETS));
+        warnings.push(Warning::new(Reason::AddressNotBelieved, cause, NO_SUBNETS));
     }
-    notices.extend(coverage.common.lacks_nat.clone());
-    digest(notices)
+    warnings.extend(coverage.common.lacks_nat.clone());
+    gravest(warnings)
 }

@@ -13,7 +13,7 @@ use crate::model::pod::Pod;
 use crate::model::service::Selection;
 use crate::model::slice::{Origin, Slice};
 use crate::model::write::Write;
-use crate::model::{Name, Notice, Reason, digest, family, keys, protocol_name};
+use crate::model::{Name, Reason, Warning, digest, family, keys, protocol_name};
 
 /// As in Kubernetes' own slices: a tenth of the limit, so that a change is a small write.
 const SLICE_SIZE: usize = 100;
@@ -80,14 +80,14 @@ pub fn update(index: &Index, resolved: &Resolved) -> Vec<Write> {
 }
 
 /// Warns of slices that somebody else keeps beside ours.
-pub fn strangers(index: &Index, resolved: &Resolved) -> Option<Notice> {
+pub fn strangers(index: &Index, resolved: &Resolved) -> Option<Warning> {
     let spec = resolved.spec;
     let slices = index.slices_of(&resolved.service.name);
     let stranger = slices.iter().find(|slice| slice.origin == Origin::HandWritten)?;
     matches!(spec.selection, Selection::Pods(_)).then(|| {
         let effect = if spec.headless { "DNS will mix in its addresses" } else { "it is not used" };
         let name = stranger.name().name;
-        Notice::new(
+        Warning::new(
             Reason::NotHonoured,
             format_args!(
                 "the Service has a selector and the hand-written slice {name}, so {effect}"

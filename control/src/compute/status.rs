@@ -16,14 +16,14 @@ use crate::model::condition::Condition;
 use crate::model::record::{Grant, Record};
 use crate::model::service::{Selection, Service};
 use crate::model::write::Write;
-use crate::model::{Notice, Reason, keys};
+use crate::model::{Reason, Warning, keys};
 
 /// Pods come after their Service, so their lack is no mistake until it has lasted this long.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
 /// A mistake in a Deployment of a thousand pods needs no thousand Events.
-const NOTICES_PER_REASON: usize = 8;
-/// With the limit on a notice's length, this keeps a message within the API's 32 KiB.
-const NOTICES: usize = 30;
+const WARNINGS_PER_REASON: usize = 8;
+/// With the limit on a warning's length, this keeps a message within the API's 32 KiB.
+const WARNINGS: usize = 30;
 
 /// What the controller has to say about a Service. The default, nothing, is for one not ours.
 #[derive(Default)]
@@ -33,9 +33,9 @@ pub struct Status {
     /// Whether `status.loadBalancer` stays as it is, though it is not ours to fill.
     keeps_ingress: bool,
     /// Its own mistakes, and what the balancers have against it.
-    notices: Vec<Notice>,
+    warnings: Vec<Warning>,
     /// Why it has no endpoint that takes traffic.
-    lack: Option<Notice>,
+    lack: Option<Warning>,
 }
 
 impl Status {
@@ -46,17 +46,17 @@ impl Status {
         coverage: Option<&Coverage>,
     ) -> Self {
         let (name, forwards) = (&resolved.service.name, resolved.spec.forwarding.is_some());
-        let mut mistakes = resolved.notices.clone();
-        mistakes.extend(allocation.notices.into_iter().chain(slices::strangers(index, resolved)));
+        let mut mistakes = resolved.warnings.clone();
+        mistakes.extend(allocation.warnings.into_iter().chain(slices::strangers(index, resolved)));
         let forwarded = forwarding::ideal_service(resolved, &mut mistakes);
-        let mut notices = digest(mistakes);
-        let valid = validity(keys::VALID, &notices);
+        let mut warnings = gravest(mistakes);
+        let valid = validity(keys::VALID, &warnings);
 
         let coverage = coverage.filter(|_| forwarded.is_some());
         let outage = coverage.and_then(|it| it.outage(name));
-        notices.extend(coverage.iter().flat_map(|it| it.notices(name)).chain(&outage).cloned());
+        warnings.extend(coverage.iter().flat_map(|it| it.warnings(name)).chain(&outage).cloned());
         let is_nat = forwarded.as_ref().is_some_and(|it| it.mode == Mode::FullNat);
-        notices.extend(coverage.filter(|_| is_nat).and_then(|it| it.common.lacks_nat.clone()));
+        warnings.extend(coverage.filter(|_| is_nat).and_then(|it| it.common.lacks_nat.clone()));
 
         let is_refused = forwards && forwarded.is_none();
         let set_up =
@@ -94,7 +94,7 @@ impl Status {
             conditions,
             ingress: allocation.ingress,
             keeps_ingress,
-            notices: digest(notices),
+            warnings: gravest(warnings),
             lack,
         }
     }
@@ -111,16 +111,20 @@ impl Status {
     }
 
     pub fn is_unserved(&self) -> bool {
-        self.notices.iter().any(|notice| notice.reason == Reason::NotServed)
+        self.warnings.iter().any(|warning| warning.reason == Reason::NotServed)
     }
 
     /// What its Events should say now, and when that changes by itself.
-    pub fn warnings(&self, service: &Service, now: Timestamp) -> (Vec<Notice>, Option<Timestamp>) {
+    pub fn for_events(
+        &self,
+        service: &Service,
+        now: Timestamp,
+    ) -> (Vec<Warning>, Option<Timestamp>) {
         let unready = service.condition(keys::READY).filter(|it| it.status == "False");
         let due = unready.and_then(|it| it.last_transition_time.0.checked_add(GRACE).ok());
         let due = due.filter(|_| self.lack.is_some());
         let lack = self.lack.iter().filter(|_| due.is_some_and(|due| due <= now));
-        let all = self.notices.iter().chain(&service.stray).chain(lack);
+        let all = self.warnings.iter().chain(&service.stray).chain(lack);
         (all.cloned().collect(), due.filter(|&due| now < due))
     }
 
@@ -163,42 +167,42 @@ fn ingress(address: &IpAddr) -> LoadBalancerIngress {
     }
 }
 
-/// Puts notices in order, and leaves out repeats and the excess.
-pub fn digest(mut notices: Vec<Notice>) -> Vec<Notice> {
-    notices.sort();
-    notices.dedup();
-    let by_reason = notices.chunk_by(|one, other| one.reason == other.reason);
+/// Puts warnings in order, and leaves out repeats and the excess.
+pub fn gravest(mut warnings: Vec<Warning>) -> Vec<Warning> {
+    warnings.sort();
+    warnings.dedup();
+    let by_reason = warnings.chunk_by(|one, other| one.reason == other.reason);
     by_reason
-        .flat_map(|alike| alike.iter().take(NOTICES_PER_REASON))
-        .take(NOTICES)
+        .flat_map(|alike| alike.iter().take(WARNINGS_PER_REASON))
+        .take(WARNINGS)
         .cloned()
         .collect()
 }
 
 /// `mistakes` are the gravest first.
-pub fn validity(kind: &'static str, mistakes: &[Notice]) -> Condition {
-    let lines: Vec<_> = mistakes.iter().map(|notice| notice.message.as_str()).collect();
+pub fn validity(kind: &'static str, mistakes: &[Warning]) -> Condition {
+    let lines: Vec<_> = mistakes.iter().map(|warning| warning.message.as_str()).collect();
     match mistakes.first() {
-        Some(gravest) => Condition::new(kind, false, gravest.reason.as_str(), lines.join("\n")),
+        Some(first) => Condition::new(kind, false, first.reason.as_str(), lines.join("\n")),
         None => Condition::new(kind, true, "Valid", "every setting is honoured"),
     }
 }
 
 /// `set_up` is whether a backend takes new flows, where the Service is forwarded.
-fn lack(index: &Index, resolved: &Resolved, set_up: bool) -> Option<Notice> {
+fn lack(index: &Index, resolved: &Resolved, set_up: bool) -> Option<Warning> {
     if resolved.members.iter().any(|member| resolved.is_ready(member)) {
         let cause = "no ready pod is set up for the mode";
         return (!set_up)
-            .then(|| Notice::new(Reason::AwaitingSetup, cause, "check that the node role runs"));
+            .then(|| Warning::new(Reason::AwaitingSetup, cause, "check that the node role runs"));
     }
     let namespace = &resolved.service.name.namespace;
     Some(match &resolved.spec.selection {
-        Selection::Pods(selector) if index.select(namespace, selector).is_empty() => Notice::new(
+        Selection::Pods(selector) if index.select(namespace, selector).is_empty() => Warning::new(
             Reason::NoPodSelected,
             format_args!("the selector {selector} matches no pod in namespace {namespace}"),
             "correct it or the pods' labels, or start the pods",
         ),
-        _ => Notice::new(
+        _ => Warning::new(
             Reason::NoReadyEndpoints,
             "no endpoint on the network is ready",
             "check the selector and the pods",

@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use crate::index::Index;
 use crate::index::addresses::{Key, Usage, Use};
+use crate::model::addressing::SubnetSource;
 use crate::model::network::ServiceNetwork;
 use crate::model::range::within;
-use crate::model::survey::Basis;
-use crate::model::{Name, Notice, Reason, joined};
+use crate::model::{Name, Reason, Warning, joined};
 
 pub const NO_SUBNETS: &str = "set podSubnets in the ServiceNetwork, give its attachments IPAM with \
                               ranges, or give the balancers addresses on it";
@@ -36,12 +36,12 @@ fn is_on(index: &Index, network: &ServiceNetwork, usage: &Usage) -> bool {
 
 /// Who names an endpoint: a pod itself, or a Service's slice.
 #[derive(Clone, Copy)]
-pub enum Claimant<'a> {
+pub enum EndpointSource<'a> {
     Pod(&'a Name),
     Slice { namespace: &'a str },
 }
 
-/// What an address or MAC is already, if that keeps it from the claimant.
+/// What an address or MAC is already, if that keeps it from `source`.
 ///
 /// Between pods of two namespaces, a plugin's report comes before a pod's own word, a pod that
 /// stays before one on its way out, and then the first to have had it.
@@ -49,17 +49,17 @@ pub fn taken_as(
     index: &Index,
     network: &ServiceNetwork,
     key: Key,
-    claimant: Claimant,
+    source: EndpointSource,
 ) -> Option<&'static str> {
     let weakness = |it: &Use| match it.usage {
         Usage::Pod { declared, terminating, .. } => Some((declared, terminating, it.since)),
         _ => None,
     };
-    let (namespace, pod) = match claimant {
+    let (namespace, pod) = match source {
         // Its only use is the pod's own.
-        Claimant::Pod(_) if !index.is_shared(key) => return None,
-        Claimant::Pod(name) => (&*name.namespace, Some(name)),
-        Claimant::Slice { namespace } => (namespace, None),
+        EndpointSource::Pod(_) if !index.is_shared(key) => return None,
+        EndpointSource::Pod(name) => (&*name.namespace, Some(name)),
+        EndpointSource::Slice { namespace } => (namespace, None),
     };
     let own = || {
         uses_on(index, network, key).filter(|it| Some(&it.object) == pod).filter_map(weakness).min()
@@ -81,36 +81,36 @@ pub fn objection(
     index: &Index,
     network: &ServiceNetwork,
     address: IpAddr,
-    claimant: Claimant,
+    source: EndpointSource,
     owner: &str,
-) -> Option<Notice> {
-    let notice = |cause: String, remedy: &str| {
-        Some(Notice::new(
+) -> Option<Warning> {
+    let warning = |cause: String, remedy: &str| {
+        Some(Warning::new(
             Reason::AddressNotBelieved,
             format_args!("{address} of {owner} {cause}"),
             remedy,
         ))
     };
-    let taken = || taken_as(index, network, Key::Address(address), claimant);
+    let taken = || taken_as(index, network, Key::Address(address), source);
     if let Some(what) = network.reserved_as(address).or_else(taken) {
-        return notice(format!("is {what}"), "give the endpoint an address of its own");
+        return warning(format!("is {what}"), "give the endpoint an address of its own");
     }
     let subnets = network.believed().filter(|subnets| !within(subnets, address))?;
     let name = &network.name;
-    let default = match network.survey.pod_subnets_from {
+    let default = match network.addressing.pod_subnets_from {
         _ if network.pod_subnets.is_some() => {
             let remedy = "use an address within them, or ask the administrator to add its subnet";
-            return notice(format!("is outside the podSubnets of ServiceNetwork {name}"), remedy);
+            return warning(format!("is outside the podSubnets of ServiceNetwork {name}"), remedy);
         }
         _ if subnets.is_empty() => {
             let cause =
                 format!("is not believed, since no subnet of ServiceNetwork {name} is known");
-            return notice(cause, &format!("ask the administrator to {NO_SUBNETS}"));
+            return warning(cause, &format!("ask the administrator to {NO_SUBNETS}"));
         }
-        Some(Basis::Ipam) => "IPAM ranges",
+        Some(SubnetSource::Ipam) => "IPAM ranges",
         _ => "subnets",
     };
-    notice(
+    warning(
         format!("is outside the {default} of ServiceNetwork {name} [{}]", joined(subnets)),
         "use an address within them, or ask the administrator to set the network's podSubnets",
     )

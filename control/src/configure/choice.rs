@@ -3,13 +3,13 @@
 use serde_json::Value;
 
 use crate::model::Name;
-use crate::model::network_status::Attachment;
+use crate::model::multus::Attachment;
 
 /// The chart asks for the interfaces `sidelane1` and so on, since Multus gives `net1` to the first
 /// of its `defaultNetworks`.
 const OUR_INTERFACES: &str = "sidelane";
 
-pub struct Chosen {
+pub struct PortAttachment {
     pub port: String,
     pub interface: String,
     pub attachment: Attachment,
@@ -22,10 +22,10 @@ pub struct Chosen {
 pub fn choose(
     requests: Vec<(String, Name)>,
     mut attached: Vec<(Attachment, Value)>,
-) -> Result<Vec<Chosen>, Name> {
+) -> Result<Vec<PortAttachment>, Name> {
     let chosen = |port: String, (attachment, status): (Attachment, Value)| {
         let interface = attachment.interface.clone().unwrap_or_else(|| port.clone());
-        Chosen { port, interface, attachment, status }
+        PortAttachment { port, interface, attachment, status }
     };
     if requests.is_empty() {
         let name = |it: &Attachment, n| it.interface.clone().unwrap_or_else(|| format!("net{n}"));

@@ -23,12 +23,12 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use self::addresses::Addresses;
-use self::choice::Chosen;
+use self::choice::PortAttachment;
 use self::memory::Limits;
-use self::port::Evidence;
+use self::port::AttachmentFacts;
 use crate::cli::InvalidInput;
 use crate::cluster::api;
-use crate::model::network_status;
+use crate::model::multus;
 use crate::model::{Labels, Name, joined, keys, objects};
 use crate::setup::relay::{self, Links};
 use crate::{cluster, files, setup};
@@ -75,9 +75,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut overrides = port_overrides(config.remove("ports"))?;
     let (mut ports, mut addresses, mut handovers) = (Vec::new(), Addresses::default(), Vec::new());
     let mut links = Links::open()?;
-    for (number, Chosen { port: name, interface, attachment, status }) in (1..).zip(&attachments) {
+    for (number, PortAttachment { port: name, interface, attachment, status }) in
+        (1..).zip(&attachments)
+    {
         let held = setup::addresses_on(interface)?;
-        let evidence = Evidence {
+        let facts = AttachmentFacts {
             interface,
             attachment,
             status,
@@ -89,10 +91,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         };
         let given = overrides.iter().position(|port| port["name"] == *name);
         let given = given.map(|at| overrides.remove(at)).unwrap_or_default();
-        let port = evidence.port(name, number, given).map_err(|cause| {
+        let port = facts.port(name, number, given).map_err(|cause| {
             InvalidInput(format!("attachment {} ({interface}): {cause}", attachment.network))
         })?;
-        let own = evidence.addresses();
+        let own = facts.addresses();
         info!("port {name} is {}, with the addresses [{}]", port["device"], joined(&own));
         if let Some(mut addresses) = held {
             addresses.retain(|address| own.contains(address));
@@ -159,7 +161,7 @@ async fn attached_pod(
     client: &kube::Client,
     name: &Name,
     seconds: u16,
-) -> anyhow::Result<(Value, Vec<Chosen>)> {
+) -> anyhow::Result<(Value, Vec<PortAttachment>)> {
     let deadline = Instant::now() + Duration::from_secs(seconds.into());
     let mut told = false;
     loop {
@@ -170,10 +172,10 @@ async fn attached_pod(
         let annotations: Labels =
             serde_json::from_value(pod["metadata"]["annotations"].clone()).unwrap_or_default();
         let keep = |attachment, status: &Value| (attachment, status.clone());
-        let attachments = network_status::read_with(&annotations, &name.namespace, keep)
+        let attachments = multus::read_with(&annotations, &name.namespace, keep)
             .transpose()
             .map_err(|cause| anyhow!("the pod's network-status cannot be read: {cause}"))?;
-        let requests = network_status::requests(&annotations, &name.namespace);
+        let requests = multus::requests(&annotations, &name.namespace);
         let missing = match choice::choose(requests, attachments.unwrap_or_default()) {
             Ok(chosen) if !chosen.is_empty() => return Ok((pod, chosen)),
             Ok(_) => "secondary network".into(),

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::{Map, Value};
 use tracing::warn;
 
-use crate::model::network_status::Attachment;
+use crate::model::multus::Attachment;
 use crate::setup::relay::{self, LinkKind};
 
 const RESOURCE_NAME: &str = "k8s.v1.cni.cncf.io/resourceName";
@@ -14,7 +14,7 @@ const RESOURCE_NAME: &str = "k8s.v1.cni.cncf.io/resourceName";
 const SHARING_DRIVERS: [&str; 1] = ["mlx5_core"];
 
 /// All that is known of an attachment.
-pub struct Evidence<'a> {
+pub struct AttachmentFacts<'a> {
     pub interface: &'a str,
     pub attachment: &'a Attachment,
     /// Its entry in `network-status`.
@@ -31,7 +31,7 @@ pub struct Evidence<'a> {
     pub known: Vec<IpNet>,
 }
 
-impl Evidence<'_> {
+impl AttachmentFacts<'_> {
     /// Fills in what `given` leaves out. The error is a cause with its remedy.
     pub fn port(
         &self,
@@ -204,7 +204,7 @@ mod tests {
             ("mlx5_core", true, "0000:3b:02.1"),
             ("iavf", true, "net1"),
         ] {
-            let evidence = Evidence {
+            let facts = AttachmentFacts {
                 interface: "net1",
                 attachment: &attachment,
                 status: &status,
@@ -214,7 +214,7 @@ mod tests {
                 driver: Some(driver.into()),
                 known: Vec::new(),
             };
-            assert_eq!(evidence.device("net1").as_deref(), Ok(device), "{driver}");
+            assert_eq!(facts.device("net1").as_deref(), Ok(device), "{driver}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 mod networks;
 pub mod planner;
-mod rests;
+mod throttle;
 mod writer;
 
 use std::time::{Duration, Instant};
@@ -90,7 +90,7 @@ async fn lead(client: kube::Client, home: String) {
         if planner.has_more(Timestamp::now()) {
             continue;
         }
-        statuses.start(&index, &mut planner.networks, &planner.ledger);
+        statuses.start(&index, &mut planner.networks, &planner.allocator);
         METRICS.queued_services.set(writer.backlog() as i64);
         METRICS.unserved_services.set(planner.unserved.len() as i64);
         tokio::select! {

@@ -1,4 +1,4 @@
-//! Keeps up each ServiceNetwork's survey, coverage and status, and drops silent balancers' reports.
+//! Keeps up each ServiceNetwork's addressing, coverage and status, and drops silent balancers' reports.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -10,10 +10,10 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
 use crate::cluster::api::Error;
-use crate::compute::allocation::Ledger;
+use crate::compute::addressing::{self, Families};
+use crate::compute::allocation::VipAllocator;
 use crate::compute::coverage::Coverage;
 use crate::compute::network_status::NetworkStatus;
-use crate::compute::survey::{self, Families};
 use crate::index::Index;
 use crate::metrics::METRICS;
 use crate::model::Name;
@@ -28,8 +28,8 @@ pub struct Networks {
     coverage: HashMap<String, Coverage>,
     /// The families in which Services have used `full-nat`.
     nat_families: HashMap<String, Families>,
-    /// Whether those have grown since the last survey.
-    pub wants_survey: bool,
+    /// Whether those have grown since the addressing was worked out.
+    pub addressing_is_stale: bool,
     /// Those whose status may be out of date.
     due: BTreeSet<String>,
 }
@@ -41,22 +41,23 @@ impl Networks {
 
     pub fn need_nat(&mut self, network: &str, families: impl Iterator<Item = &'static str>) {
         let known = self.nat_families.entry(network.into()).or_default();
-        families.for_each(|family| self.wants_survey |= known.insert(family));
+        families.for_each(|family| self.addressing_is_stale |= known.insert(family));
     }
 
-    /// Surveys every network, and marks the Services that this concerns.
-    pub fn survey(&mut self, index: &mut Index, ledger: &Ledger) {
-        self.wants_survey = false;
+    /// Works out every network's addressing, and marks the Services that this concerns.
+    pub fn update_addressing(&mut self, index: &mut Index, allocator: &VipAllocator) {
+        self.addressing_is_stale = false;
         let names: BTreeSet<_> = index.networks.iter().map(|it| it.name.clone()).collect();
         self.coverage.retain(|name, _| names.contains(name));
         self.nat_families.retain(|name, _| names.contains(name));
         for name in &names {
             let key = Name::new("", name);
             let Some(network) = index.networks.get(&key) else { continue };
-            let mut found = survey::of(index, network);
+            let mut found = addressing::of(index, network);
             let wanted = self.nat_families.entry(name.clone()).or_default();
-            let lacking = survey::add_nat_addresses(index, network, ledger, wanted, &mut found);
-            index.set_survey(&key, found);
+            let lacking =
+                addressing::add_nat_addresses(index, network, allocator, wanted, &mut found);
+            index.set_addressing(&key, found);
             let Some(network) = index.networks.get(&key) else { continue };
             let new = Coverage::of(index, network, &lacking);
             let old = self.coverage.remove(name).unwrap_or_default();
@@ -81,7 +82,12 @@ impl Networks {
         self.coverage.values().any(|it| it.common.lacks_nat.is_some())
     }
 
-    pub fn writes(&mut self, index: &Index, ledger: &Ledger, now: Timestamp) -> Vec<Write> {
+    pub fn writes(
+        &mut self,
+        index: &Index,
+        allocator: &VipAllocator,
+        now: Timestamp,
+    ) -> Vec<Write> {
         let mut writes = Vec::new();
         for name in std::mem::take(&mut self.due) {
             let known = index.networks.get(&Name::new("", &name)).zip(self.coverage.get(&name));
@@ -89,7 +95,7 @@ impl Networks {
                 METRICS.set_network(&name, None);
                 continue;
             };
-            let status = NetworkStatus::of(index, network, coverage, ledger, now);
+            let status = NetworkStatus::of(index, network, coverage, allocator, now);
             METRICS.set_network(&name, Some(&status));
             let status = json!(status);
             if status != network.stored.status {
@@ -127,13 +133,13 @@ impl StatusWriter {
         sleep_until(self.next_tick).await;
     }
 
-    pub fn start(&mut self, index: &Index, networks: &mut Networks, ledger: &Ledger) {
+    pub fn start(&mut self, index: &Index, networks: &mut Networks, allocator: &VipAllocator) {
         let now = Instant::now();
         if now < self.next_tick || !self.batch.is_empty() {
             return;
         }
         self.next_tick = now + TICK;
-        let mut writes = networks.writes(index, ledger, Timestamp::now());
+        let mut writes = networks.writes(index, allocator, Timestamp::now());
         self.heard.retain(|name, (version, _)| {
             index.balancers.get(name).is_some_and(|it| it.version == *version)
         });

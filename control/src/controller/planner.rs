@@ -6,7 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use sidelane_api::config::Mode;
 
 use super::networks::Networks;
-use crate::compute::allocation::Ledger;
+use crate::compute::allocation::VipAllocator;
 use crate::compute::members::resolve;
 use crate::compute::status::Status;
 use crate::compute::{events, slices};
@@ -19,7 +19,7 @@ const EVENT_PAUSE: SignedDuration = SignedDuration::from_secs(10);
 
 #[derive(Default)]
 pub struct Planner {
-    pub ledger: Ledger,
+    pub allocator: VipAllocator,
     pub networks: Networks,
     /// The Services that could be forwarded, and that no balancer serves.
     pub unserved: HashSet<Name>,
@@ -34,8 +34,8 @@ pub struct Planner {
 impl Planner {
     pub fn new(index: &mut Index) -> Self {
         let mut planner = Self::default();
-        planner.networks.survey(index, &planner.ledger);
-        planner.ledger = Ledger::load(index);
+        planner.networks.update_addressing(index, &planner.allocator);
+        planner.allocator = VipAllocator::load(index);
         planner
     }
 
@@ -49,11 +49,11 @@ impl Planner {
             if !self.wanting.is_empty() && dirty.addresses.iter().any(is_pooled) {
                 services.extend(self.wanting.drain());
             }
-            self.networks.touch(dirty.statuses.into_iter().chain(self.ledger.take_changed()));
-            if !(dirty.networks || dirty.surveys || self.networks.wants_survey) {
+            self.networks.touch(dirty.statuses.into_iter().chain(self.allocator.take_changed()));
+            if !(dirty.networks || dirty.addressing || self.networks.addressing_is_stale) {
                 break;
             }
-            self.networks.survey(index, &self.ledger);
+            self.networks.update_addressing(index, &self.allocator);
         }
         while self.alarms.first().is_some_and(|(time, _)| *time <= now) {
             services.extend(self.alarms.pop_first().map(|(_, name)| name));
@@ -63,7 +63,8 @@ impl Planner {
 
     /// Whether [`Self::due`] has more to give though nothing else has changed.
     pub fn has_more(&self, now: Timestamp) -> bool {
-        self.networks.wants_survey || self.alarms.first().is_some_and(|(time, _)| *time <= now)
+        self.networks.addressing_is_stale
+            || self.alarms.first().is_some_and(|(time, _)| *time <= now)
     }
 
     /// The writes that one Service needs, in order.
@@ -76,10 +77,10 @@ impl Planner {
             // The garbage collector is removing its slices, and would fight over new ones.
             Some(resolved) if resolved.service.deleted => return Vec::new(),
             Some(resolved) => {
-                let before = self.ledger.terms(name);
-                let allocation = self.ledger.allocate(index, resolved.service, resolved.spec);
-                terms_changed = !before.is_empty() && before != self.ledger.terms(name);
-                if !allocation.notices.is_empty() {
+                let before = self.allocator.terms(name);
+                let allocation = self.allocator.allocate(index, resolved.service, resolved.spec);
+                terms_changed = !before.is_empty() && before != self.allocator.terms(name);
+                if !allocation.warnings.is_empty() {
                     self.wanting.insert(name.clone());
                 }
                 let network = resolved.access.network().map(|network| &network.name);
@@ -94,13 +95,14 @@ impl Planner {
         };
         self.unserved.extend(status.is_unserved().then(|| name.clone()));
         let patch = service.and_then(|service| status.patch(service, now));
-        let freed = patch.is_none() && self.ledger.release(name, service.and_then(|it| it.grant()));
+        let freed =
+            patch.is_none() && self.allocator.release(name, service.and_then(|it| it.grant()));
         if freed || terms_changed {
             self.alarms.extend(self.wanting.drain().map(|name| (now, name)));
-            self.networks.wants_survey |= self.networks.lack_nat();
+            self.networks.addressing_is_stale |= self.networks.lack_nat();
         }
         writes.extend(patch);
-        let (warnings, later) = service.map(|it| status.warnings(it, now)).unwrap_or_default();
+        let (warnings, later) = service.map(|it| status.for_events(it, now)).unwrap_or_default();
         self.alarms.extend(later.map(|time| (time, name.clone())));
         writes.extend(self.unsent(name, events::update(index, name, &warnings, now), now));
         writes

@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
-use super::rests::Rests;
+use super::throttle::PlanThrottle;
 use crate::cluster::api::Error;
 use crate::cluster::queue::{NAMES_AT_ONCE, Queue, next_pause};
 use crate::index::Index;
@@ -28,7 +28,7 @@ pub struct Writer {
     waiting: HashMap<Name, Wait>,
     /// The latest pause of each Service whose writes fail.
     pauses: HashMap<Name, Duration>,
-    rests: Rests,
+    throttle: PlanThrottle,
     next_tick: Instant,
 }
 
@@ -96,7 +96,7 @@ impl Writer {
             tasks: JoinSet::new(),
             waiting: HashMap::new(),
             pauses: HashMap::new(),
-            rests: Rests::default(),
+            throttle: PlanThrottle::default(),
             next_tick: Instant::now(),
         }
     }
@@ -106,14 +106,14 @@ impl Writer {
     }
 
     /// The Services that are queued, being written, or waiting: to see their writes, to try again,
-    /// or for the end of a rest.
+    /// or for the end of a cooldown.
     pub fn backlog(&self) -> usize {
-        let resting = self.rests.put_off().filter(|name| !self.waiting.contains_key(name));
-        let begun = self.writing.iter().chain(self.waiting.keys()).chain(resting);
+        let throttled = self.throttle.put_off().filter(|name| !self.waiting.contains_key(name));
+        let begun = self.writing.iter().chain(self.waiting.keys()).chain(throttled);
         self.queue.len() + begun.filter(|name| !self.queue.contains(name)).count()
     }
 
-    /// A Service that is passed over here is queued again when its writes, wait or rest end.
+    /// A Service that is passed over here is queued again when its writes, wait or cooldown end.
     pub fn next_service(&mut self, index: &Index) -> Option<Name> {
         while self.writing.len() < NAMES_AT_ONCE {
             let name = self.queue.pop()?;
@@ -122,7 +122,7 @@ impl Writer {
             });
             if !waits
                 && !self.writing.contains(&name)
-                && !self.rests.puts_off(&name, Instant::now())
+                && !self.throttle.puts_off(&name, Instant::now())
             {
                 self.waiting.remove(&name);
                 return Some(name);
@@ -133,7 +133,7 @@ impl Writer {
 
     /// `cost` is how long it took to plan the writes.
     pub fn start(&mut self, service: Name, writes: Vec<Write>, cost: Duration, index: &Index) {
-        self.rests.planned(&service, cost, Instant::now());
+        self.throttle.planned(&service, cost, Instant::now());
         if writes.is_empty() {
             self.pauses.remove(&service);
             return;
@@ -147,11 +147,11 @@ impl Writer {
     pub async fn progress(&mut self) {
         tokio::select! {
             Some(outcome) = self.tasks.join_next() => self.finish(outcome.expect("writing cannot panic")),
-            () = sleep_until(self.next_tick), if !self.waiting.is_empty() || !self.rests.is_empty() => {
+            () = sleep_until(self.next_tick), if !self.waiting.is_empty() || !self.throttle.is_empty() => {
                 let now = Instant::now();
                 self.next_tick = now + TICK;
                 let over = self.waiting.extract_if(|_, wait| wait.until <= now);
-                let over: Vec<_> = over.map(|(name, _)| name).chain(self.rests.end(now)).collect();
+                let over: Vec<_> = over.map(|(name, _)| name).chain(self.throttle.end(now)).collect();
                 self.enqueue(over);
             }
             else => std::future::pending().await,

@@ -23,7 +23,7 @@ use crate::compute::members::{Access, Member, Resolved, resolve};
 use crate::index::Index;
 use crate::model::pod::{Phase, Pod};
 use crate::model::service::Selection;
-use crate::model::{Name, Notice, Reason, joined, keys, objects};
+use crate::model::{Name, Reason, Warning, joined, keys, objects};
 
 /// Of the pods that are on the network and not selected, this many are named.
 const BYSTANDERS: usize = 10;
@@ -39,7 +39,7 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
-struct Story {
+struct Explanation {
     service: String,
     attachment: String,
     service_network: Option<String>,
@@ -105,8 +105,8 @@ pub async fn run(Options { service, json }: Options) -> anyhow::Result<()> {
     if is_tenant {
         tenant::defer_to_controller(&index, &mut resolved);
     }
-    let story = Story::of(&index, &resolved, is_tenant);
-    print(&if json { serde_json::to_string_pretty(&story)? } else { story.to_string() })
+    let explanation = Explanation::of(&index, &resolved, is_tenant);
+    print(&if json { serde_json::to_string_pretty(&explanation)? } else { explanation.to_string() })
 }
 
 async fn may_read_the_cluster(client: &kube::Client) -> bool {
@@ -123,18 +123,18 @@ async fn may_read_the_cluster(client: &kube::Client) -> bool {
         && may_list::<objects::ServiceNetwork>(client).await
 }
 
-impl Story {
+impl Explanation {
     fn of(index: &Index, resolved: &Resolved, is_tenant: bool) -> Self {
         let (name, spec, network) =
             (&resolved.service.name, resolved.spec, resolved.access.network());
-        let mut notices = resolved.notices.clone();
-        let forwarded = forwarding::ideal_service(resolved, &mut notices);
+        let mut warnings = resolved.warnings.clone();
+        let forwarded = forwarding::ideal_service(resolved, &mut warnings);
         let forwarded = forwarded.filter(|_| !is_tenant || !tenant::is_refused(resolved.service));
         // Without the network and the nodes, only the controller's word on the Service is sound.
-        notices.retain(|notice| !is_tenant || notice.pod.is_some());
+        warnings.retain(|warning| !is_tenant || warning.pod.is_some());
         let ready = resolved.service.condition(keys::READY);
         let not_served = ready.filter(|it| it.reason == Reason::NotServed.as_str());
-        let mut story = Self {
+        let mut explanation = Self {
             service: name.to_string(),
             attachment: spec.network.to_string(),
             service_network: network.map(|it| it.name.clone()).filter(|it| !it.is_empty()),
@@ -144,7 +144,7 @@ impl Story {
                 None => summary(resolved, forwarded.as_ref()),
             },
             not_served: not_served.map(|it| it.message.clone()),
-            problems: problems(resolved, &notices),
+            problems: problems(resolved, &warnings),
             endpoints: Vec::new(),
             left_out: Vec::new(),
             not_selected: not_selected(index, resolved),
@@ -156,17 +156,17 @@ impl Story {
                 affinity: service.affinity,
             }),
         };
-        story.sort_members(resolved, forwarded.as_ref(), &notices);
-        story.add_other_pods(index, resolved, &notices);
-        story.left_out.sort_by(|one, other| one.name.cmp(&other.name));
-        story
+        explanation.sort_members(resolved, forwarded.as_ref(), &warnings);
+        explanation.add_other_pods(index, resolved, &warnings);
+        explanation.left_out.sort_by(|one, other| one.name.cmp(&other.name));
+        explanation
     }
 
     fn sort_members(
         &mut self,
         resolved: &Resolved,
         forwarded: Option<&config::Service>,
-        notices: &[Notice],
+        warnings: &[Warning],
     ) {
         let backends = forwarded.iter().flat_map(|service| &service.backends);
         let backends: HashMap<_, _> = backends.map(|it| (it.identity(), it)).collect();
@@ -175,7 +175,7 @@ impl Story {
             let (takes_new_flows, state) = match (forwarded, backends.get(&name)) {
                 (Some(_), Some(backend)) => as_backend(member, backend),
                 (Some(_), None) => {
-                    let told = pod.and_then(|pod| said_of(pod, notices));
+                    let told = pod.and_then(|pod| said_of(pod, warnings));
                     let reason = told.unwrap_or_else(|| why_no_backend(member).into());
                     self.left_out.push(LeftOut { name, reason });
                     continue;
@@ -189,14 +189,14 @@ impl Story {
     }
 
     /// The pods that the selector picks, and that did not become members.
-    fn add_other_pods(&mut self, index: &Index, resolved: &Resolved, notices: &[Notice]) {
+    fn add_other_pods(&mut self, index: &Index, resolved: &Resolved, warnings: &[Warning]) {
         let Some(selector) = resolved.service.selector() else { return };
         let members: BTreeSet<_> =
             resolved.members.iter().filter_map(|member| Some(&member.pod?.0.name)).collect();
         let selected = index.select(&resolved.service.name.namespace, selector);
         for pod in selected.into_iter().filter(|pod| !members.contains(&pod.name)) {
             let reason =
-                said_of(pod, notices).unwrap_or_else(|| why_no_member(resolved, pod).into());
+                said_of(pod, warnings).unwrap_or_else(|| why_no_member(resolved, pod).into());
             self.left_out.push(LeftOut { name: pod.name.name.to_string(), reason });
         }
     }
@@ -219,12 +219,12 @@ fn summary(resolved: &Resolved, forwarded: Option<&config::Service>) -> String {
 }
 
 /// The problems that aren't about one pod. Only the controller knows why it withholds an address.
-fn problems(resolved: &Resolved, notices: &[Notice]) -> Vec<String> {
-    let (of_pods, own): (Vec<_>, Vec<_>) = notices.iter().partition(|it| it.pod.is_some());
-    let mut problems: BTreeSet<_> = own.iter().map(|notice| notice.message.clone()).collect();
+fn problems(resolved: &Resolved, warnings: &[Warning]) -> Vec<String> {
+    let (of_pods, own): (Vec<_>, Vec<_>) = warnings.iter().partition(|it| it.pod.is_some());
+    let mut problems: BTreeSet<_> = own.iter().map(|warning| warning.message.clone()).collect();
     match resolved.service.condition(keys::VALID) {
         Some(valid) if valid.status == "False" => {
-            let is_new = |line: &&str| of_pods.iter().all(|notice| notice.message != *line);
+            let is_new = |line: &&str| of_pods.iter().all(|warning| warning.message != *line);
             problems.extend(valid.message.lines().filter(is_new).map(str::to_owned));
         }
         Some(_) => {}
@@ -236,10 +236,10 @@ fn problems(resolved: &Resolved, notices: &[Notice]) -> Vec<String> {
     problems.into_iter().collect()
 }
 
-fn said_of(pod: &Pod, notices: &[Notice]) -> Option<String> {
-    let is_about = |it: &&Notice| it.pod.as_ref().is_some_and(|(name, _)| *name == pod.name);
+fn said_of(pod: &Pod, warnings: &[Warning]) -> Option<String> {
+    let is_about = |it: &&Warning| it.pod.as_ref().is_some_and(|(name, _)| *name == pod.name);
     // The last one is the reason: those before it, as of a bad annotation, leave no pod out.
-    notices.iter().rfind(is_about).map(|notice| notice.message.clone())
+    warnings.iter().rfind(is_about).map(|warning| warning.message.clone())
 }
 
 fn as_backend(member: &Member, backend: &Backend) -> (bool, &'static str) {
@@ -308,7 +308,7 @@ fn not_selected(index: &Index, resolved: &Resolved) -> Vec<LeftOut> {
     pods.into_iter().take(BYSTANDERS).map(bystander).collect()
 }
 
-impl Display for Story {
+impl Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fact = |name: &str, text: &dyn Display| writeln!(f, "{name:10}{text}");
         fact("service", &format_args!("{}: {}", self.service, self.summary))?;

@@ -8,7 +8,7 @@ use crate::index::{Change, Index, Update};
 use crate::model::network::ServiceNetwork;
 use crate::model::service::Service;
 use crate::model::slice::Origin;
-use crate::model::{Name, Notice, Reason, keys, parse_address};
+use crate::model::{Name, Reason, Warning, keys, parse_address};
 
 /// The addresses in the slices that the controller keeps for a Service.
 fn published(index: &Index, service: &Name) -> HashSet<IpAddr> {
@@ -67,7 +67,7 @@ pub fn defer_to_controller(index: &Index, resolved: &mut Resolved) {
         } else if let Some((pod, _)) = member.pod {
             let why =
                 said.unwrap_or("the controller has not published it; see the Service's Events");
-            resolved.notices.push(Notice::relayed(Reason::AddressNotBelieved, why).about(pod));
+            resolved.warnings.push(Warning::relayed(Reason::AddressNotBelieved, why).about(pod));
         }
     }
 }

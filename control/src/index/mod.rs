@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use self::addresses::{Key, Usage, Use, Uses};
-use self::networks::Amendments;
+use self::networks::AddressingOverrides;
 use self::store::{Groups, Store};
-use crate::model::event::Warning;
+use crate::model::event::WarningEvent;
 use crate::model::ipam::Ipam;
 use crate::model::network::ServiceNetwork;
 use crate::model::pod::Pod;
@@ -41,7 +41,7 @@ pub enum Update {
     Namespace(Change<Labelled>),
     Ipam(Change<Ipam>),
     Balancer(Change<Balancer>),
-    Warning(Change<Warning>),
+    Event(Change<WarningEvent>),
 }
 
 /// What has to be computed again.
@@ -49,7 +49,7 @@ pub enum Update {
 pub struct Dirty {
     pub networks: bool,
     /// Whether an attachment's IPAM or a balancer's report has changed.
-    pub surveys: bool,
+    pub addressing: bool,
     /// The networks whose objects have changed, if only in their status.
     pub statuses: BTreeSet<String>,
     /// Those that pods or slices have begun or ceased to use.
@@ -70,12 +70,12 @@ pub struct Index {
     namespaces: Store<Labelled>,
     pub ipams: Store<Ipam>,
     pub balancers: Store<Balancer>,
-    warnings: Store<Warning>,
-    warnings_by_service: Groups<Name>,
+    events: Store<WarningEvent>,
+    events_by_service: Groups<Name>,
     uses: Uses,
     /// Counts the updates since the first list of pods.
     updates: u64,
-    amendments: Amendments,
+    overrides: AddressingOverrides,
     /// Pods under each of their labels and under their namespace. The keys are hashes; a
     /// collision only adds candidates.
     pods_by_label: Groups<u64>,
@@ -93,7 +93,7 @@ impl Index {
         self.updates += u64::from(self.pods.listed);
         match update {
             Update::Network(mut change) => {
-                self.amendments.amend(&mut change);
+                self.overrides.apply(&mut change);
                 self.change(change, |it| &mut it.networks, Self::network_changed)
             }
             Update::Service(change) => {
@@ -107,14 +107,12 @@ impl Index {
                 self.change(change, |it| &mut it.namespaces, Self::namespace_changed)
             }
             Update::Ipam(change) => {
-                self.change(change, |it| &mut it.ipams, |it, _, _| it.dirty.surveys = true)
+                self.change(change, |it| &mut it.ipams, |it, _, _| it.dirty.addressing = true)
             }
             Update::Balancer(change) => {
                 self.change(change, |it| &mut it.balancers, Self::balancer_changed)
             }
-            Update::Warning(change) => {
-                self.change(change, |it| &mut it.warnings, Self::warning_changed)
-            }
+            Update::Event(change) => self.change(change, |it| &mut it.events, Self::event_changed),
         }
     }
 
@@ -153,9 +151,9 @@ impl Index {
     }
 
     /// The Warnings that a Service and its pods show on its account.
-    pub fn warnings_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &Warning)> {
-        let names = self.warnings_by_service.get(service);
-        names.filter_map(|name| Some((name, self.warnings.get(name)?)))
+    pub fn events_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &WarningEvent)> {
+        let names = self.events_by_service.get(service);
+        names.filter_map(|name| Some((name, self.events.get(name)?)))
     }
 
     /// The pods that a selector picks, by name.
@@ -219,13 +217,13 @@ impl Index {
         }
     }
 
-    fn warning_changed(&mut self, name: &Name, old: Option<Warning>) {
-        if let Some(Warning { service, .. }) = old {
-            self.warnings_by_service.remove(service.clone(), name);
+    fn event_changed(&mut self, name: &Name, old: Option<WarningEvent>) {
+        if let Some(WarningEvent { service, .. }) = old {
+            self.events_by_service.remove(service.clone(), name);
             self.dirty.services.insert(service);
         }
-        if let Some(Warning { service, .. }) = self.warnings.get(name) {
-            self.warnings_by_service.insert(service.clone(), name);
+        if let Some(WarningEvent { service, .. }) = self.events.get(name) {
+            self.events_by_service.insert(service.clone(), name);
             self.dirty.services.insert(service.clone());
         }
     }

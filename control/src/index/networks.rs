@@ -7,61 +7,63 @@ use ipnet::IpNet;
 use super::addresses::Key;
 use super::{Change, Index};
 use crate::model::Name;
+use crate::model::addressing::Addressing;
 use crate::model::network::ServiceNetwork;
 use crate::model::report::{Balancer, NetworkReport};
 use crate::model::slice::Labelled;
-use crate::model::survey::Survey;
 
 /// What a role knows of the networks before their status shows it.
 #[derive(Default)]
-pub struct Amendments {
+pub struct AddressingOverrides {
     /// The controller's.
-    surveys: HashMap<Name, Survey>,
+    addressing: HashMap<Name, Addressing>,
     /// An agent's.
     own_addresses: HashMap<Name, Vec<IpNet>>,
 }
 
-impl Amendments {
-    pub fn amend(&self, change: &mut Change<ServiceNetwork>) {
-        let amend = |name: &Name, network: &mut ServiceNetwork| {
-            if let Some(survey) = self.surveys.get(name) {
-                network.survey = survey.clone();
+impl AddressingOverrides {
+    pub fn apply(&self, change: &mut Change<ServiceNetwork>) {
+        let apply = |name: &Name, network: &mut ServiceNetwork| {
+            if let Some(addressing) = self.addressing.get(name) {
+                network.addressing = addressing.clone();
             }
             if let Some(addresses) = self.own_addresses.get(name) {
-                network.survey.add_balancer(addresses);
+                network.addressing.add_balancer(addresses);
             }
         };
         match change {
-            Change::One(name, network) => network.iter_mut().for_each(|it| amend(name, it)),
-            Change::All(all) => all.iter_mut().for_each(|(name, it)| amend(name, it)),
+            Change::One(name, network) => network.iter_mut().for_each(|it| apply(name, it)),
+            Change::All(all) => all.iter_mut().for_each(|(name, it)| apply(name, it)),
         }
     }
 }
 
 impl Index {
     /// For a balancer with these addresses on each network.
-    pub fn for_balancer<'a>(links: impl Iterator<Item = (&'a str, &'a [IpNet])>) -> Self {
-        let own_addresses = links.map(|(name, own)| (Name::new("", name), own.to_vec())).collect();
+    pub fn for_balancer<'a>(bindings: impl Iterator<Item = (&'a str, &'a [IpNet])>) -> Self {
+        let own_addresses =
+            bindings.map(|(name, own)| (Name::new("", name), own.to_vec())).collect();
         Self {
-            amendments: Amendments { own_addresses, ..Amendments::default() },
+            overrides: AddressingOverrides { own_addresses, ..AddressingOverrides::default() },
             ..Self::default()
         }
     }
 
-    pub fn set_survey(&mut self, name: &Name, survey: Survey) {
+    pub fn set_addressing(&mut self, name: &Name, addressing: Addressing) {
         let Some(network) = self.networks.objects.get_mut(name) else { return };
-        self.amendments.surveys.insert(name.clone(), survey.clone());
-        if network.survey != survey {
+        self.overrides.addressing.insert(name.clone(), addressing.clone());
+        if network.addressing != addressing {
             let old = (**network).clone();
-            network.survey = survey;
+            network.addressing = addressing;
             self.network_changed(name, Some(old));
         }
     }
 
     /// The ServiceNetwork that lists an attachment; of several, the oldest.
     pub fn network_of(&self, attachment: &Name) -> Option<&ServiceNetwork> {
-        let lists =
-            |it: &&ServiceNetwork| it.attachments.contains(attachment) && !it.survey.uninstalled;
+        let lists = |it: &&ServiceNetwork| {
+            it.attachments.contains(attachment) && !it.addressing.uninstalled
+        };
         self.networks.iter().filter(lists).min_by_key(|network| (network.created, &network.name))
     }
 
@@ -101,11 +103,11 @@ impl Index {
         self.dirty.statuses.insert(name.name.to_string());
         let new = self.networks.get(name);
         if new.is_none() {
-            self.amendments.surveys.remove(name);
+            self.overrides.addressing.remove(name);
         }
         let Some((mut old, new)) = old.zip(new) else { return self.touch_networks() };
-        let has = new.survey.balancer_addresses.clone();
-        let had = std::mem::replace(&mut old.survey.balancer_addresses, has.clone());
+        let has = new.addressing.balancer_addresses.clone();
+        let had = std::mem::replace(&mut old.addressing.balancer_addresses, has.clone());
         old.stored.clone_from(&new.stored);
         self.dirty.networks |= old != *new;
         let [had, has] = [had, has].map(BTreeSet::from_iter);
@@ -126,6 +128,6 @@ impl Index {
     /// A renewal alone changes nothing.
     pub(super) fn balancer_changed(&mut self, name: &Name, old: Option<Balancer>) {
         let new = self.balancers.get(name);
-        self.dirty.surveys |= old.as_ref().map(|it| &it.report) != new.map(|it| &it.report);
+        self.dirty.addressing |= old.as_ref().map(|it| &it.report) != new.map(|it| &it.report);
     }
 }

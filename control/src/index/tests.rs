@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::addresses::Key;
 use super::{Change, Update};
 use crate::model::{joined, keys};
-use crate::testing::{Kind, World, annotated};
+use crate::testing::{ApiKind, World, annotated};
 
 fn world() -> World {
     let mut world = World::new(json!({"namespaceSelector": {"matchLabels": {"may": "yes"}}}));
@@ -24,11 +24,11 @@ fn dirty(world: &mut World) -> String {
 #[test]
 fn a_pod_concerns_the_services_that_select_it_before_or_after() {
     let mut world = world();
-    world.patch(Kind::Pod, "web-0", json!({"status": {"conditions": []}}));
+    world.patch(ApiKind::Pod, "web-0", json!({"status": {"conditions": []}}));
     assert_eq!(dirty(&mut world), "a/web");
-    world.patch(Kind::Pod, "web-0", json!({"metadata": {"labels": {"app": "db"}}}));
+    world.patch(ApiKind::Pod, "web-0", json!({"metadata": {"labels": {"app": "db"}}}));
     assert_eq!(dirty(&mut world), "a/db, a/web");
-    world.patch(Kind::Pod, "web-0", annotated(json!({"unread": "by us"})));
+    world.patch(ApiKind::Pod, "web-0", annotated(json!({"unread": "by us"})));
     assert_eq!(dirty(&mut world), "");
 }
 
@@ -39,18 +39,18 @@ fn an_address_concerns_those_who_name_it() {
     assert_eq!(dirty(&mut world), "a/db");
     world.service("b/new", json!({"spec": {"clusterIPs": ["10.1.0.10"]}}));
     assert_eq!(dirty(&mut world), "a/web, b/new");
-    world.patch(Kind::Network, "/lan", json!({"status": {"balancerAddresses": ["10.1.0.12"]}}));
+    world.patch(ApiKind::Network, "/lan", json!({"status": {"balancerAddresses": ["10.1.0.12"]}}));
     assert_eq!(dirty(&mut world), "b/web");
 }
 
 #[test]
 fn a_networks_usage_and_a_reports_renewal_concern_no_service() {
     let mut world = world();
-    world.patch(Kind::Network, "/lan", json!({"status": {"poolUsage": "3/16"}}));
+    world.patch(ApiKind::Network, "/lan", json!({"status": {"poolUsage": "3/16"}}));
     assert_eq!(dirty(&mut world), "");
     for is_news in [true, false] {
         world.balancer("lb", "10.1.0.2/24", json!({}));
-        assert_eq!(world.index.take_dirty().surveys, is_news);
+        assert_eq!(world.index.take_dirty().addressing, is_news);
     }
     world.add_network(json!({"mtu": 9000}));
     assert_eq!(dirty(&mut world), "a/db, a/web, b/web, c/web");
@@ -60,7 +60,7 @@ fn a_networks_usage_and_a_reports_renewal_concern_no_service() {
 fn a_namespace_concerns_its_services_when_its_admission_changes() {
     let mut world = world();
     for (labels, marked) in [(json!({"other": "1"}), ""), (json!({"may": "yes"}), "c/web")] {
-        world.patch(Kind::Namespace, "/c", json!({"metadata": {"labels": labels}}));
+        world.patch(ApiKind::Namespace, "/c", json!({"metadata": {"labels": labels}}));
         assert_eq!(dirty(&mut world), marked);
     }
 }
@@ -71,7 +71,7 @@ fn a_service_that_goes_concerns_the_pods_at_its_gate() {
     let gated = json!({"spec": {"readinessGates": [{"conditionType": keys::CONFIGURED}]}});
     world.pod("web-1", "10.1.0.20", gated);
     world.index.take_dirty();
-    world.patch(Kind::Service, "web", Value::Null);
+    world.patch(ApiKind::Service, "web", Value::Null);
     assert_eq!(joined(world.index.take_dirty().pods), "a/web-1");
 }
 

@@ -16,7 +16,7 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 use sidelane_api::config::Mode;
 
-use super::network_status::Attachment;
+use super::multus::Attachment;
 use super::objects::PodCondition;
 use super::{joined, keys};
 

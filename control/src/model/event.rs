@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Event;
 use super::{Name, keys, label};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Warning {
+pub struct WarningEvent {
     pub uid: String,
     pub service: Name,
     /// The UID of the Service or pod that shows it.
@@ -13,7 +13,7 @@ pub struct Warning {
     pub message: String,
 }
 
-impl From<Event> for Warning {
+impl From<Event> for WarningEvent {
     fn from(event: Event) -> Self {
         let service = label(&event.metadata, keys::OWNER).unwrap_or_default();
         Self {

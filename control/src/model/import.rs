@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Name, Notice, Reason, digest, keys};
+use super::{Name, Reason, Warning, digest, keys};
 
 pub const DNS_SUFFIX: &str = "-clusterset";
 pub const VIP_SUFFIX: &str = "-clusterset-vip";
@@ -29,7 +29,7 @@ fn derived(Name { namespace, name }: &Name, suffix: &str) -> Name {
 
 /// Reads `east=3,west=1`, or the same as a YAML or JSON map. A bad item costs only itself, so that
 /// a slip sends no traffic to another cluster that is drained.
-pub fn weights(text: &str, notices: &mut Vec<Notice>) -> BTreeMap<String, u16> {
+pub fn weights(text: &str, warnings: &mut Vec<Warning>) -> BTreeMap<String, u16> {
     let bare = |text: &str| {
         text.trim_matches(|c: char| c.is_whitespace() || "{}\"'".contains(c)).to_owned()
     };
@@ -45,7 +45,7 @@ pub fn weights(text: &str, notices: &mut Vec<Notice>) -> BTreeMap<String, u16> {
             }
             _ => "cannot be read",
         };
-        notices.push(Notice::new(
+        warnings.push(Warning::new(
             Reason::InvalidAnnotation,
             format_args!("`{}` in {} {fault}", item.trim(), keys::CLUSTER_WEIGHTS),
             "give each cluster one weight from 0 to 65535, like east=3,west=1",

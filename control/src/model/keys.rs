@@ -61,7 +61,7 @@ pub const OWNER: &str = "sidelane.io/owner";
 pub const EXPORTED_NAME: &str = "multicluster.kubernetes.io/service-name";
 pub const SOURCE_CLUSTER: &str = "multicluster.kubernetes.io/source-cluster";
 pub const SOURCE_NAMESPACE: &str = "sidelane.io/source-namespace";
-pub const OFFER: &str = "sidelane.io/export";
+pub const EXPORT_INFO: &str = "sidelane.io/export";
 
 /// On a cluster's Lease in the broker.
 pub const INVENTORY: &str = "sidelane.io/inventory";

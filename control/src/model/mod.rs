@@ -1,5 +1,6 @@
 //! What we keep of each watched object, read and checked once as it arrives.
 
+pub mod addressing;
 mod bgp;
 pub mod condition;
 pub mod configured;
@@ -7,9 +8,8 @@ pub mod event;
 pub mod import;
 pub mod ipam;
 pub mod keys;
+pub mod multus;
 pub mod network;
-pub mod network_status;
-mod notice;
 pub mod objects;
 pub mod placement;
 pub mod pod;
@@ -23,8 +23,8 @@ pub mod selector;
 pub mod service;
 pub mod settings;
 pub mod slice;
-pub mod survey;
 mod userspace;
+mod warning;
 pub mod write;
 
 use std::collections::BTreeMap;
@@ -36,8 +36,8 @@ use std::time::Duration;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-pub use notice::{Notice, Reason};
 use sidelane_api::config::Protocol;
+pub use warning::{Reason, Warning};
 
 /// Labels or annotations.
 pub type Labels = BTreeMap<String, String>;

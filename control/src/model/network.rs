@@ -8,12 +8,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use sidelane_api::config::{Announce, Bgp, Route};
 
+use super::addressing::Addressing;
 use super::objects;
 use super::pools::{Pools, RestrictedPool};
 use super::range::{Range, within};
 use super::selector::Selector;
-use super::survey::Survey;
-use super::{Labels, Name, Notice, Reason, bgp, has_family, is_routable};
+use super::{Labels, Name, Reason, Warning, bgp, has_family, is_routable};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceNetwork {
@@ -21,7 +21,7 @@ pub struct ServiceNetwork {
     pub created: Option<Timestamp>,
     pub attachments: Vec<Name>,
     pub pools: Pools,
-    /// `None` leaves them to the survey.
+    /// `None` leaves them to `addressing`.
     pub pod_subnets: Option<Vec<Range>>,
     pub namespaces: Vec<String>,
     pub namespace_selector: Option<Selector>,
@@ -32,8 +32,8 @@ pub struct ServiceNetwork {
     pub vlan: Option<u16>,
     pub mtu: Option<u16>,
     /// What was left out of it. Each of its Services shows these.
-    pub notices: Vec<Notice>,
-    pub survey: Survey,
+    pub warnings: Vec<Warning>,
+    pub addressing: Addressing,
     pub stored: Stored,
 }
 
@@ -52,10 +52,10 @@ impl ServiceNetwork {
     }
 
     /// Where endpoints may be. `None` while no balancer has told its subnets, and so none forwards:
-    /// each agent adds its own to its copy of the survey.
+    /// each agent adds its own to its copy of `addressing`.
     pub fn believed(&self) -> Option<&[Range]> {
-        let surveyed = self.survey.pod_subnets_from.map(|_| &self.survey.pod_subnets);
-        self.pod_subnets.as_ref().or(surveyed).map(Vec::as_slice)
+        let found = self.addressing.pod_subnets_from.map(|_| &self.addressing.pod_subnets);
+        self.pod_subnets.as_ref().or(found).map(Vec::as_slice)
     }
 
     pub fn believes(&self, address: IpAddr) -> bool {
@@ -63,7 +63,7 @@ impl ServiceNetwork {
     }
 
     pub fn is_nat_source(&self, address: IpAddr) -> bool {
-        within(&self.nat_pools, address) || self.survey.nat_addresses.contains(&address)
+        within(&self.nat_pools, address) || self.addressing.nat_addresses.contains(&address)
     }
 
     /// What an address is, if it is the network's own and so neither a VIP nor an endpoint.
@@ -71,10 +71,10 @@ impl ServiceNetwork {
         let mut routers = self.bgp.iter().flat_map(|bgp| &bgp.peers);
         if self.routes.iter().any(|route| route.via == Some(address))
             || routers.any(|peer| peer.address == address)
-            || self.survey.gateways.contains(&address)
+            || self.addressing.gateways.contains(&address)
         {
             Some("a gateway")
-        } else if self.survey.balancer_addresses.binary_search(&address).is_ok() {
+        } else if self.addressing.balancer_addresses.binary_search(&address).is_ok() {
             Some("a balancer's address")
         } else {
             self.is_nat_source(address).then_some("a balancer's NAT address")
@@ -92,10 +92,10 @@ impl ServiceNetwork {
 impl From<objects::ServiceNetwork> for ServiceNetwork {
     fn from(object: objects::ServiceNetwork) -> Self {
         let (name, spec) = (object.metadata.name.unwrap_or_default(), object.spec);
-        let mut notices = Vec::new();
+        let mut warnings = Vec::new();
         let mut left_out = |what: String, remedy: &str| {
             let cause = format_args!("{what} of ServiceNetwork {name} is left out");
-            notices.push(Notice::new(Reason::InvalidNetwork, cause, remedy));
+            warnings.push(Warning::new(Reason::InvalidNetwork, cause, remedy));
         };
         let mut ranges = |field: &str, list: &[String]| -> Vec<Range> {
             let read = |text: &String| {
@@ -134,8 +134,8 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
             spec.attachments.iter().map(|text| Name::parse(text, "default")).collect();
         let homes = attachments.iter().filter(|_| spec.namespace_selector.is_none());
         let homes = homes.map(|each| each.namespace.to_string()).collect();
-        let mut survey = Survey::deserialize(&object.status).unwrap_or_default();
-        survey.balancer_addresses.sort_unstable();
+        let mut addressing = Addressing::deserialize(&object.status).unwrap_or_default();
+        addressing.balancer_addresses.sort_unstable();
         Self {
             name,
             created: object.metadata.creation_timestamp.map(|time| time.0),
@@ -150,8 +150,8 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
             bgp,
             vlan: spec.vlan,
             mtu: spec.mtu,
-            notices,
-            survey,
+            warnings,
+            addressing,
             stored: Stored { generation: object.metadata.generation, status: object.status },
         }
     }

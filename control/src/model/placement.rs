@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::ServiceSpec;
 use sidelane_api::config::{Locality, LocalityPolicy, UnknownClient};
 
-use super::{Notice, Reason, keys};
+use super::{Reason, Warning, keys};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
@@ -22,9 +22,9 @@ pub struct Placement {
 
 impl Placement {
     /// Reads Kubernetes' fields, once the annotations are in.
-    pub fn read_fields(&mut self, spec: &ServiceSpec, notices: &mut Vec<Notice>) {
+    pub fn read_fields(&mut self, spec: &ServiceSpec, warnings: &mut Vec<Warning>) {
         let mut tell = |cause: &str, remedy: &str| {
-            notices.push(Notice::new(Reason::NotHonoured, cause, remedy));
+            warnings.push(Warning::new(Reason::NotHonoured, cause, remedy));
         };
         self.internal_local = spec.internal_traffic_policy.as_deref() == Some("Local");
         self.external_local = spec.external_traffic_policy.as_deref() == Some("Local");

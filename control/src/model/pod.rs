@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use sidelane_api::config::{Mac, Protocol};
 
 use super::configured::Configured;
-use super::network_status::{self, Attachment};
+use super::multus::{self, Attachment};
 use super::objects;
 use super::{Labels, Name, is_routable, items, keys, parse_address, protocol};
 
@@ -182,7 +182,7 @@ impl From<objects::Pod> for Pod {
             host_network: spec.host_network,
             primary_addresses: status.pod_ips.iter().filter_map(|it| it.ip.parse().ok()).collect(),
             named_ports: named_ports.collect(),
-            attachments: network_status::read(&annotations, &name.namespace),
+            attachments: multus::read(&annotations, &name.namespace),
             settings: PodSettings::read(&annotations),
             configured: condition(keys::CONFIGURED).map(Configured::read),
             gated: spec.readiness_gates.iter().any(|gate| gate.condition_type == keys::CONFIGURED),

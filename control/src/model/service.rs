@@ -11,7 +11,7 @@ use sidelane_api::config::Protocol;
 use super::record::{Grant, Record};
 use super::selector::{Selector, is_word};
 use super::settings::{Settings, is_unknown};
-use super::{Labels, Name, Notice, Reason, is_near_miss, keys, protocol};
+use super::{Labels, Name, Reason, Warning, is_near_miss, keys, protocol};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
@@ -25,7 +25,7 @@ pub struct Service {
     pub ingress: Vec<core::LoadBalancerIngress>,
     pub record: Record,
     /// Why it gets no VIP, though it has our class or proxy name and we take it for another's.
-    pub stray: Option<Notice>,
+    pub stray: Option<Warning>,
     /// Present if the Service is ours.
     pub spec: Option<Box<Spec>>,
 }
@@ -48,7 +48,7 @@ pub struct Spec {
     pub forwarding: Option<Settings>,
     /// Whether its proxy name is a slip for ours.
     pub misspelt_proxy: bool,
-    pub notices: Vec<Notice>,
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,7 +76,7 @@ pub enum Target {
 
 /// Whose annotations a Service carries.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Form {
+pub enum AnnotationStyle {
     Sidelane,
     Multus,
     Danm,
@@ -142,9 +142,9 @@ fn has_our_class(spec: &core::ServiceSpec) -> bool {
     spec.load_balancer_class.as_deref() == Some(keys::OUR_CLASS)
 }
 
-fn stray(spec: Option<&Spec>, proxy: Option<&str>, our_class: bool) -> Option<Notice> {
+fn stray(spec: Option<&Spec>, proxy: Option<&str>, our_class: bool) -> Option<Warning> {
     match (spec, proxy) {
-        (None, _) if our_class || proxy == Some(keys::OUR_PROXY) => Some(Notice::new(
+        (None, _) if our_class || proxy == Some(keys::OUR_PROXY) => Some(Warning::new(
             Reason::UnknownNetwork,
             "the Service has sidelane's class or proxy name but names no network, so nothing serves it",
             format_args!("name the network in {}", keys::NETWORK),
@@ -158,8 +158,8 @@ fn stray(spec: Option<&Spec>, proxy: Option<&str>, our_class: bool) -> Option<No
     }
 }
 
-fn other_proxy(proxy: &str) -> Notice {
-    Notice::new(
+fn other_proxy(proxy: &str) -> Warning {
+    Warning::new(
         Reason::MissingProxyName,
         format_args!(
             "the proxy name is `{proxy}`, so sidelane neither forwards it nor gives it a VIP"
@@ -189,34 +189,39 @@ impl Spec {
         annotations: &Labels,
         spec: &core::ServiceSpec,
     ) -> Option<Self> {
-        let forms = [(keys::NETWORK, Form::Sidelane), (keys::MULTUS_NETWORK, Form::Multus)];
-        let mut forms = forms.into_iter().chain(keys::DANM_NETWORKS.map(|key| (key, Form::Danm)));
-        let named = forms.find_map(|(key, form)| Some((key, form, annotations.get(key)?.as_str())));
+        let styles = [
+            (keys::NETWORK, AnnotationStyle::Sidelane),
+            (keys::MULTUS_NETWORK, AnnotationStyle::Multus),
+        ];
+        let mut styles =
+            styles.into_iter().chain(keys::DANM_NETWORKS.map(|key| (key, AnnotationStyle::Danm)));
+        let named =
+            styles.find_map(|(key, style)| Some((key, style, annotations.get(key)?.as_str())));
         let proxy = labels.get(keys::PROXY_NAME).map(String::as_str);
         let misspelt_proxy = proxy.filter(|proxy| is_near_miss(proxy, keys::OUR_PROXY));
         // kube-proxy leaves such a Service alone too, so nobody else would tell of the slip.
         let is_meant =
             proxy == Some(keys::OUR_PROXY) || misspelt_proxy.is_some() || has_our_class(spec);
         let misspelt = annotations.keys().find(|key| is_unknown(key)).filter(|_| is_meant);
-        let (key, form, written) =
-            named.or(misspelt.map(|key| (key.as_str(), Form::Sidelane, "")))?;
-        let form = if labels.contains_key(keys::IMPORT) { Form::Import } else { form };
+        let (key, style, written) =
+            named.or(misspelt.map(|key| (key.as_str(), AnnotationStyle::Sidelane, "")))?;
+        let style = if labels.contains_key(keys::IMPORT) { AnnotationStyle::Import } else { style };
         let network = Name::parse(written, &name.namespace);
-        let mut notices = Vec::from_iter(misspelt_proxy.map(other_proxy));
-        let mut selection = match form {
-            Form::Import => Selection::HandWritten,
-            _ => selection(annotations, spec, &mut notices),
+        let mut warnings = Vec::from_iter(misspelt_proxy.map(other_proxy));
+        let mut selection = match style {
+            AnnotationStyle::Import => Selection::HandWritten,
+            _ => selection(annotations, spec, &mut warnings),
         };
         if named.is_none() {
             selection = Selection::Nothing;
-            notices.push(Notice::new(
+            warnings.push(Warning::new(
                 Reason::UnknownNetwork,
                 format_args!("the Service names no network, and {key} is not a known annotation"),
                 format_args!("name the network in {}", keys::NETWORK),
             ));
         } else if !is_word(&network.namespace, 63) || !is_word(&network.name, 253) {
             selection = Selection::Nothing;
-            notices.push(Notice::new(
+            warnings.push(Warning::new(
                 Reason::UnknownNetwork,
                 format_args!("`{written}` in {key} is not a network's name"),
                 "name one NetworkAttachmentDefinition, as name or namespace/name",
@@ -226,13 +231,13 @@ impl Spec {
         if external_name {
             selection = Selection::Nothing;
             let cause = "type ExternalName is an alias in DNS and has no endpoints";
-            notices.push(Notice::new(Reason::NotHonoured, cause, "use type ClusterIP"));
+            warnings.push(Warning::new(Reason::NotHonoured, cause, "use type ClusterIP"));
         }
 
         let headless = spec.cluster_ip.as_deref() == Some("None");
         let kubernetes_selects = spec.selector.as_ref().is_some_and(|labels| !labels.is_empty());
         if headless && kubernetes_selects {
-            notices.push(Notice::new(
+            warnings.push(Warning::new(
                 Reason::PrimaryAddressesInDNS,
                 "Kubernetes publishes the primary addresses of the pods that spec.selector picks, \
                  so DNS will mix them with the secondary ones",
@@ -248,7 +253,7 @@ impl Spec {
             Some(_) => false,
         };
         let forwards = ours && !headless && !external_name;
-        let settings = Settings::read(form, proxy, annotations, spec, forwards, &mut notices);
+        let settings = Settings::read(style, proxy, annotations, spec, forwards, &mut warnings);
         // With `spec.selector`, the families are the primary network's whatever the user wants.
         let single = spec.ip_family_policy.as_deref() == Some("SingleStack");
         let first_family = spec.ip_families.iter().flatten().next().cloned();
@@ -264,7 +269,7 @@ impl Spec {
             forwarding: forwards.then_some(settings),
             misspelt_proxy: misspelt_proxy.is_some(),
             labels,
-            notices,
+            warnings,
         })
     }
 }
@@ -272,7 +277,7 @@ impl Spec {
 fn selection(
     annotations: &Labels,
     spec: &core::ServiceSpec,
-    notices: &mut Vec<Notice>,
+    warnings: &mut Vec<Warning>,
 ) -> Selection {
     let keys = [keys::SELECTOR, keys::DANM_SELECTOR];
     let Some((key, text)) = keys.into_iter().find_map(|key| annotations.get_key_value(key)) else {
@@ -281,14 +286,14 @@ fn selection(
             None => Selection::HandWritten,
         };
     };
-    notices.push(match Selector::parse(text) {
+    warnings.push(match Selector::parse(text) {
         Ok(selector) if !selector.is_empty() => return Selection::Pods(selector),
-        Ok(_) => Notice::new(
+        Ok(_) => Warning::new(
             Reason::EmptySelector,
             format_args!("the selector in {key} is empty, so it picks no pod"),
             "write one like app=amf, or remove the annotation and write the endpoints by hand",
         ),
-        Err(cause) => Notice::new(
+        Err(cause) => Warning::new(
             Reason::InvalidSelector,
             format_args!("the selector in {key} cannot be read: {cause}"),
             "write it as for kubectl, like app=amf,tier in (a,b)",

@@ -13,8 +13,8 @@ use sidelane_api::validate::Problem;
 
 use super::placement::Placement;
 use super::selector::{label_key, unquoted};
-use super::service::Form;
-use super::{Labels, Notice, Reason, import, is_near_miss, items, keys};
+use super::service::AnnotationStyle;
+use super::{Labels, Reason, Warning, import, is_near_miss, items, keys};
 
 /// As in Kubernetes.
 const DEFAULT_AFFINITY: Duration = Duration::from_secs(3 * 60 * 60);
@@ -80,12 +80,12 @@ pub enum VipRequest {
 impl Settings {
     /// Reads the settings. If forwarding is not our job, they are checked and no more.
     pub fn read(
-        form: Form,
+        style: AnnotationStyle,
         proxy: Option<&str>,
         annotations: &Labels,
         spec: &ServiceSpec,
         forwards: bool,
-        notices: &mut Vec<Notice>,
+        warnings: &mut Vec<Warning>,
     ) -> Self {
         let addresses = |list: &Option<Vec<String>>| {
             list.iter().flatten().filter_map(|text| text.parse().ok()).collect()
@@ -93,36 +93,37 @@ impl Settings {
         let mut settings = Self {
             cluster_ips: addresses(&spec.cluster_ips),
             external_ips: addresses(&spec.external_ips),
-            mode: matches!(form, Form::Multus | Form::Import).then_some(Mode::FullNat),
-            imported: form == Form::Import,
+            mode: matches!(style, AnnotationStyle::Multus | AnnotationStyle::Import)
+                .then_some(Mode::FullNat),
+            imported: style == AnnotationStyle::Import,
             ..Self::default()
         };
         for (key, text) in annotations {
             if let Some(word) = key.strip_prefix(keys::PREFIX) {
-                notices.extend(settings.annotation(key, word, unquoted(text), forwards).err());
+                warnings.extend(settings.annotation(key, word, unquoted(text), forwards).err());
             } else if let Some(word) = meant_word(key) {
                 let cause = format_args!("the annotation {key} has no effect");
                 let remedy = format_args!("write {}{word}", keys::PREFIX);
-                notices.push(Notice::new(Reason::InvalidAnnotation, cause, remedy));
+                warnings.push(Warning::new(Reason::InvalidAnnotation, cause, remedy));
             }
         }
         if settings.imported {
-            settings.read_import(annotations, notices);
+            settings.read_import(annotations, warnings);
         }
         if !forwards {
             return settings;
         }
-        if proxy.is_none() && form != Form::Danm {
-            notices.push(Notice::new(
+        if proxy.is_none() && style != AnnotationStyle::Danm {
+            warnings.push(Warning::new(
                 Reason::MissingProxyName,
                 "kube-proxy also forwards this Service, on the primary network",
                 format_args!("add the label {}: {}", keys::PROXY_NAME, keys::OUR_PROXY),
             ));
         }
-        settings.load_balancer = vip_request(proxy, annotations, spec, notices);
-        settings.placement.read_fields(spec, notices);
-        settings.read_affinity(spec, notices);
-        settings.refuse_fields(annotations, spec, notices);
+        settings.load_balancer = vip_request(proxy, annotations, spec, warnings);
+        settings.placement.read_fields(spec, warnings);
+        settings.read_affinity(spec, warnings);
+        settings.refuse_fields(annotations, spec, warnings);
         settings
     }
 
@@ -131,12 +132,12 @@ impl Settings {
             || matches!(&self.load_balancer, Some(VipRequest::Exactly(all)) if all.contains(&address))
     }
 
-    fn read_import(&mut self, annotations: &Labels, notices: &mut Vec<Notice>) {
+    fn read_import(&mut self, annotations: &Labels, warnings: &mut Vec<Warning>) {
         let weights = annotations.get(keys::CLUSTER_WEIGHTS);
-        self.cluster_weights = weights.map(|text| import::weights(text, notices));
+        self.cluster_weights = weights.map(|text| import::weights(text, warnings));
         if self.mode == Some(Mode::Dsr) {
             self.halted = true;
-            notices.push(Notice::new(
+            warnings.push(Warning::new(
                 Reason::InvalidAnnotation,
                 "mode dsr reaches only the balancer's own link, so nothing is forwarded",
                 "give an import a tunnel or NAT mode",
@@ -150,17 +151,17 @@ impl Settings {
         word: &str,
         text: &str,
         forwards: bool,
-    ) -> Result<(), Notice> {
-        fn value<T: FromStr<Err: Display>>(key: &str, text: &str) -> Result<T, Notice> {
+    ) -> Result<(), Warning> {
+        fn value<T: FromStr<Err: Display>>(key: &str, text: &str) -> Result<T, Warning> {
             let cause = format_args!("the annotation {key} cannot be read");
             text.to_lowercase()
                 .parse()
-                .map_err(|why| Notice::new(Reason::InvalidAnnotation, cause, why))
+                .map_err(|why| Warning::new(Reason::InvalidAnnotation, cause, why))
         }
         let switch = || match text.to_lowercase().as_str() {
             "true" => Ok(true),
             "false" => Ok(false),
-            _ => Err(Notice::new(
+            _ => Err(Warning::new(
                 Reason::InvalidAnnotation,
                 format_args!("the annotation {key} is `{text}`"),
                 "use true or false",
@@ -170,7 +171,7 @@ impl Settings {
         match word {
             "selector" | "interface" if self.imported => {
                 let cause = format_args!("{key} has no effect on an import");
-                return Err(Notice::new(
+                return Err(Warning::new(
                     Reason::NotHonoured,
                     cause,
                     "put it on the exported Service",
@@ -179,7 +180,11 @@ impl Settings {
             "cluster-weights" if self.imported => {}
             "cluster-weights" => {
                 let cause = format_args!("{key} has no effect on a Service");
-                return Err(Notice::new(Reason::NotHonoured, cause, "put it on the ServiceImport"));
+                return Err(Warning::new(
+                    Reason::NotHonoured,
+                    cause,
+                    "put it on the ServiceImport",
+                ));
             }
             "network" | "selector" | "interface" => return Ok(()),
             "vips" => {}
@@ -196,7 +201,7 @@ impl Settings {
             "topology-key" if label_key(text).is_ok() => self.placement.key = Some(text.to_owned()),
             "topology-key" => {
                 self.halted = true;
-                return Err(Notice::new(
+                return Err(Warning::new(
                     Reason::InvalidAnnotation,
                     format_args!("`{text}` in {key} is not the key of a label"),
                     format_args!("name one label of nodes, like {}", keys::ZONE),
@@ -205,7 +210,7 @@ impl Settings {
             "rehome" => self.placement.rehome = switch()?,
             "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
             _ => {
-                return Err(Notice::new(
+                return Err(Warning::new(
                     Reason::InvalidAnnotation,
                     format_args!("{key} is not an annotation of a Service"),
                     format_args!("use one of {}", WORDS.join(", ")),
@@ -215,21 +220,21 @@ impl Settings {
         if forwards {
             return Ok(());
         }
-        Err(Notice::new(
+        Err(Warning::new(
             Reason::NotHonoured,
             format_args!("{key} has no effect on a Service that is headless or another proxy's"),
             "remove it, or give the Service a cluster IP and the proxy name sidelane",
         ))
     }
 
-    fn read_affinity(&mut self, spec: &ServiceSpec, notices: &mut Vec<Notice>) {
+    fn read_affinity(&mut self, spec: &ServiceSpec, warnings: &mut Vec<Warning>) {
         if spec.session_affinity.as_deref() != Some("ClientIP") {
             return;
         }
         if !self.options.tracking() {
             let cause = "spec.sessionAffinity has no effect with sidelane.io/tracking: false";
             let remedy = "remove one of the two; sidelane.io/hash: source needs no tracking";
-            return notices.push(Notice::new(Reason::NotHonoured, cause, remedy));
+            return warnings.push(Warning::new(Reason::NotHonoured, cause, remedy));
         }
         let config = spec.session_affinity_config.as_ref();
         let seconds = config.and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
@@ -241,14 +246,14 @@ impl Settings {
         &mut self,
         annotations: &Labels,
         spec: &ServiceSpec,
-        notices: &mut Vec<Notice>,
+        warnings: &mut Vec<Warning>,
     ) {
         for key in
             ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"]
         {
             if annotations.get(key).is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled")) {
                 let remedy = "use spec.trafficDistribution: PreferSameZone instead";
-                notices.push(not_honoured(format_args!("the annotation {key}"), remedy));
+                warnings.push(not_honoured(format_args!("the annotation {key}"), remedy));
             }
         }
         // Forwarding without the filter would let in those whom the user meant to keep out.
@@ -257,10 +262,10 @@ impl Settings {
         {
             self.halted = true;
             let remedy = "nothing is forwarded until you remove it and filter clients elsewhere";
-            notices.push(not_honoured("spec.loadBalancerSourceRanges", remedy));
+            warnings.push(not_honoured("spec.loadBalancerSourceRanges", remedy));
         }
         if spec.type_.as_deref() == Some("NodePort") {
-            notices.push(Notice::new(
+            warnings.push(Warning::new(
                 Reason::NodePortsIgnored,
                 "the type is NodePort, but node ports are ignored on a secondary network",
                 "use the cluster IP, or type LoadBalancer for a VIP from a pool",
@@ -270,10 +275,10 @@ impl Settings {
 }
 
 /// Reads the configuration's mapping, or a protocol alone.
-fn health_check(key: &str, text: &str) -> Result<HealthCheck, Notice> {
+fn health_check(key: &str, text: &str) -> Result<HealthCheck, Warning> {
     let refusal = |cause: &dyn Display, remedy: &str| {
         let cause = format_args!("the annotation {key} cannot be read: {cause}");
-        Notice::new(Reason::InvalidAnnotation, cause, remedy)
+        Warning::new(Reason::InvalidAnnotation, cause, remedy)
     };
     if !text.contains([':', '{']) {
         let protocol =
@@ -286,15 +291,19 @@ fn health_check(key: &str, text: &str) -> Result<HealthCheck, Notice> {
     })
 }
 
-fn not_honoured(what: impl Display, remedy: &str) -> Notice {
-    Notice::new(Reason::NotHonoured, format_args!("{what} is not honoured by this release"), remedy)
+fn not_honoured(what: impl Display, remedy: &str) -> Warning {
+    Warning::new(
+        Reason::NotHonoured,
+        format_args!("{what} is not honoured by this release"),
+        remedy,
+    )
 }
 
 fn vip_request(
     proxy: Option<&str>,
     annotations: &Labels,
     spec: &ServiceSpec,
-    notices: &mut Vec<Notice>,
+    warnings: &mut Vec<Warning>,
 ) -> Option<VipRequest> {
     let mut keys = std::iter::once(keys::VIPS).chain(keys::METALLB_VIPS);
     let field = spec.load_balancer_ip.as_ref().map(|ip| ("spec.loadBalancerIP", ip));
@@ -304,14 +313,14 @@ fn vip_request(
     if spec.type_.as_deref() != Some("LoadBalancer") {
         if let Some((key, _)) = asked {
             let cause = format_args!("{key} is not honoured, since the type is not LoadBalancer");
-            notices.push(Notice::new(Reason::NotHonoured, cause, remedy));
+            warnings.push(Warning::new(Reason::NotHonoured, cause, remedy));
         }
         return None;
     }
     let class = spec.load_balancer_class.as_deref();
     if !class.map_or(proxy == Some(keys::OUR_PROXY), |class| class == keys::OUR_CLASS) {
         let cause = "it gets no VIP from a pool, since its loadBalancerClass is not sidelane's";
-        notices.push(Notice::new(Reason::NotHonoured, cause, remedy));
+        warnings.push(Warning::new(Reason::NotHonoured, cause, remedy));
         return None;
     }
     let Some((key, list)) = asked else {
@@ -322,7 +331,7 @@ fn vip_request(
         match item.parse::<IpAddr>() {
             Ok(address) if addresses.contains(&address) => {}
             Ok(address) => addresses.push(address),
-            Err(_) => notices.push(Notice::new(
+            Err(_) => warnings.push(Warning::new(
                 Reason::InvalidAnnotation,
                 format_args!("`{item}` in {key} is not an address"),
                 "write addresses without a prefix length, separated by commas",

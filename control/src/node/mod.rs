@@ -16,7 +16,7 @@ use tracing::{info, warn};
 use self::pods::Pods;
 use self::queue::{Queue, Urgency};
 use crate::cluster::watch::{Scope, Watches};
-use crate::compute::duties::{self, Assignment, Offer};
+use crate::compute::pod_setup::{self, PodSetup, ServiceSetup};
 use crate::index::Index;
 use crate::metrics::{self, METRICS, Role};
 use crate::model::Name;
@@ -57,7 +57,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     watches.list(&mut index).await;
     info!("caches are whole");
-    let mut offers = HashMap::<Name, Offer>::new();
+    let mut services = HashMap::<Name, ServiceSetup>::new();
     let mut by_age = Vec::new();
     let (mut queue, mut jobs) = (Queue::default(), JoinSet::new());
     let (mut failed, mut next_retry, mut next_audit) =
@@ -71,17 +71,20 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         of_a_change = Urgency::Pod;
         let mut everyone = dirty.networks.then_some(Urgency::Service);
         for name in &dirty.services {
-            let new = index.services.get(name).and_then(|service| duties::offer(&index, service));
-            if offers.remove(name) != new {
+            let new = index
+                .services
+                .get(name)
+                .and_then(|service| pod_setup::service_setup(&index, service));
+            if services.remove(name) != new {
                 everyone = Some(Urgency::Service);
             }
-            offers.extend(new.map(|new| (name.clone(), new)));
+            services.extend(new.map(|new| (name.clone(), new)));
         }
         if !dirty.services.is_empty() {
-            // Even a Service that offers nothing may be what keeps a pod at its readiness gate.
+            // Even a Service that asks for no set-up may keep a pod at its readiness gate.
             let gated = index.pods.iter().filter(|pod| pod.is_at_the_gate());
             gated.for_each(|pod| queue.push(&pod.name, Urgency::Service));
-            by_age = offers.keys().cloned().collect();
+            by_age = services.keys().cloned().collect();
             by_age.sort_by_cached_key(|name| index.services.get(name).map(|it| it.seniority()));
         }
         let now = Instant::now();
@@ -103,8 +106,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 queue.finish(&name);
                 continue;
             };
-            let offers: Vec<_> = by_age.iter().map(|name| &offers[name]).collect();
-            jobs.spawn(pods.serve(pod, duties::assign(&index, pod, &offers)));
+            let services: Vec<_> = by_age.iter().map(|name| &services[name]).collect();
+            jobs.spawn(pods.serve(pod, pod_setup::for_pod(&index, pod, &services)));
         }
         METRICS.failed_pods.set(failed.len() as i64);
         tokio::select! {
@@ -123,7 +126,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 async fn undo(index: &Index, pods: &mut Pods) -> anyhow::Result<()> {
     let mut all = true;
     for pod in index.pods.iter() {
-        let served = pods.serve(pod, Assignment::default()).await;
+        let served = pods.serve(pod, PodSetup::default()).await;
         if !pods.finish(served) {
             warn!("pod {} is not undone", pod.name);
             all = false;

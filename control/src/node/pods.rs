@@ -1,4 +1,4 @@
-//! Carries out one pod's assignment, and reports it in the pod's condition.
+//! Carries out one pod's set-up, and reports it in the pod's condition.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
@@ -13,13 +13,13 @@ use tracing::{info, warn};
 
 use super::cri::{Runtime, Sandbox};
 use crate::cluster::api::Error;
-use crate::compute::duties::Assignment;
+use crate::compute::pod_setup::PodSetup;
 use crate::index::Index;
 use crate::model::Name;
 use crate::model::configured::Configured;
 use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::model::write::{Write, seconds};
-use crate::setup::{self, Duty, Failure, Journal, Outcome};
+use crate::setup::{self, Failure, Journal, Outcome, VipSetup};
 
 pub struct Pods {
     node: Arc<Node>,
@@ -46,7 +46,7 @@ pub struct Served {
 struct Done {
     /// The pod's primary addresses and its phase, in which a new sandbox shows.
     seen: (Vec<std::net::IpAddr>, Phase),
-    assignment: Assignment,
+    wanted: PodSetup,
     lines: BTreeSet<String>,
     /// What is missing, though the pod can take traffic.
     lack: Option<String>,
@@ -76,13 +76,9 @@ impl Pods {
     }
 
     /// The result is for [`Self::finish`].
-    pub fn serve(
-        &mut self,
-        pod: &Pod,
-        assignment: Assignment,
-    ) -> impl Future<Output = Served> + use<> {
+    pub fn serve(&mut self, pod: &Pod, wanted: PodSetup) -> impl Future<Output = Served> + use<> {
         let (node, pod, done) = (self.node.clone(), pod.clone(), self.done.remove(&pod.uid));
-        async move { node.serve(&pod, assignment, done).await }
+        async move { node.serve(&pod, wanted, done).await }
     }
 
     /// Returns whether all went well; if not, the pod should be tried again.
@@ -100,25 +96,25 @@ impl Pods {
 }
 
 impl Node {
-    async fn serve(&self, pod: &Pod, assignment: Assignment, done: Option<Done>) -> Served {
+    async fn serve(&self, pod: &Pod, wanted: PodSetup, done: Option<Done>) -> Served {
         let (name, uid) = (pod.name.clone(), pod.uid.clone());
         let seen = (pod.primary_addresses.clone(), pod.phase);
         let ((lines, mut failure), lack) = match done
-            .filter(|it| it.seen == seen && it.assignment == assignment)
+            .filter(|it| it.seen == seen && it.wanted == wanted)
         {
             Some(done) => ((done.lines, None), done.lack),
-            None => match self.set_up(pod, &assignment.duties).await {
+            None => match self.set_up(pod, &wanted.vips).await {
                 Ok(Some(outcomes)) => {
                     let lack = outcomes.iter().flatten().flatten().next().map(Failure::to_string);
-                    (describe(pod, &assignment, outcomes), lack)
+                    (describe(pod, &wanted, outcomes), lack)
                 }
                 // Its sandbox is yet to start, or has stopped.
                 Ok(None) => {
-                    let try_again = !pod.terminating && !assignment.duties.is_empty();
+                    let try_again = !pod.terminating && !wanted.vips.is_empty();
                     return Served { name, uid, done: None, complaint: None, try_again };
                 }
                 Err(error) => {
-                    ((unconfirmed(pod, &assignment, &error), Some(format!("{error:#}"))), None)
+                    ((unconfirmed(pod, &wanted, &error), Some(format!("{error:#}"))), None)
                 }
             },
         };
@@ -127,26 +123,26 @@ impl Node {
             failure.get_or_insert(error.to_string());
         }
         let (try_again, complaint) = (failure.is_some(), failure.or(lack.clone()));
-        let done = settled.then_some(Done { seen, assignment, lines, lack });
+        let done = settled.then_some(Done { seen, wanted, lines, lack });
         Served { name, uid, done, complaint, try_again }
     }
 
-    async fn set_up(&self, pod: &Pod, duties: &[Duty]) -> anyhow::Result<Option<Vec<Outcome>>> {
+    async fn set_up(&self, pod: &Pod, setups: &[VipSetup]) -> anyhow::Result<Option<Vec<Outcome>>> {
         let journal = self.state_dir.join(format!("pod-{}.json", pod.uid));
-        if duties.is_empty() && !journal.exists() {
+        if setups.is_empty() && !journal.exists() {
             return Ok(Some(Vec::new()));
         }
         let Some(Sandbox { id, namespace }) = self.runtime.sandbox(&pod.uid).await? else {
-            return Ok(duties.is_empty().then(Vec::new));
+            return Ok(setups.is_empty().then(Vec::new));
         };
-        let duties = duties.to_vec();
+        let setups = setups.to_vec();
         let work = move || {
             let shown = namespace.display();
             let file = fs::File::open(&namespace)
                 .with_context(|| format!("cannot open {shown} (mount the node's directory)"))?;
             move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))
                 .with_context(|| format!("cannot enter {shown} (run privileged)"))?;
-            setup::converge(&duties, &mut Journal::open(Some(journal), id)?)
+            setup::converge(&setups, &mut Journal::open(Some(journal), id)?)
         };
         // A thread of its own, which ends inside the pod's namespace and so takes nothing else there.
         let (sender, outcomes) = tokio::sync::oneshot::channel();
@@ -170,10 +166,10 @@ impl Node {
 /// The lines of the pod's condition, and the first failure.
 fn describe(
     pod: &Pod,
-    assignment: &Assignment,
+    wanted: &PodSetup,
     outcomes: Vec<Outcome>,
 ) -> (BTreeSet<String>, Option<String>) {
-    let mut lines = assignment.refusals.clone();
+    let mut lines = wanted.refusals.clone();
     let mut complaint = None;
     for (at, outcome) in outcomes.into_iter().enumerate() {
         // The interface is then a VF on vfio-pci, whose application takes the VIPs itself.
@@ -181,7 +177,7 @@ fn describe(
             matches!(it, Failure::NoInterface(_)) && pod.settings.setup_by != Some(SetupBy::Node)
         };
         let failure = outcome.err().filter(|it| !by_itself(it)).map(|it| it.to_string());
-        if let Some((service, line)) = assignment.lines.get(at) {
+        if let Some((service, line)) = wanted.lines.get(at) {
             let refusal = failure.as_ref().map(|why| Configured::refusal_line(service, why));
             lines.insert(refusal.unwrap_or_else(|| line.clone()));
         }
@@ -192,11 +188,11 @@ fn describe(
 
 /// The lines of a pod that we could not get into. What was set up before is still there: a
 /// runtime that restarts must not take every backend of the node out of service.
-fn unconfirmed(pod: &Pod, assignment: &Assignment, error: &anyhow::Error) -> BTreeSet<String> {
+fn unconfirmed(pod: &Pod, wanted: &PodSetup, error: &anyhow::Error) -> BTreeSet<String> {
     let why = format!("{error:#}; mend the node role's DaemonSet");
-    let lines = assignment.lines.iter().map(|(service, line)| match &pod.configured {
+    let lines = wanted.lines.iter().map(|(service, line)| match &pod.configured {
         Some(Configured::Lines(shown)) if shown.contains(line) => line.clone(),
         _ => Configured::refusal_line(service, &why),
     });
-    lines.chain(assignment.refusals.iter().cloned()).collect()
+    lines.chain(wanted.refusals.iter().cloned()).collect()
 }

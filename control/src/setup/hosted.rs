@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sidelane_api::config::{Mode, PortRange, Protocol, Route};
 
 use super::item::{Item, Source, TunnelKind};
-use super::{Duty, Role};
+use super::{VipRole, VipSetup};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostedVip {
@@ -18,11 +18,11 @@ pub struct HostedVip {
 }
 
 impl HostedVip {
-    pub fn duty(&self) -> Duty {
-        Duty {
+    pub fn setup(&self) -> VipSetup {
+        VipSetup {
             interface: self.interface.clone(),
             vip: self.vip,
-            role: Role::Backend {
+            role: VipRole::Backend {
                 mode: self.mode,
                 addresses: Vec::new(),
                 ports: self.ports.clone(),

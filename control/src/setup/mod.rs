@@ -1,4 +1,4 @@
-//! Sets up the calling thread's network namespace for its duties, and undoes what is left over.
+//! Sets up the calling thread's network namespace for its VIPs, and undoes what is left over.
 
 mod filter;
 mod genetlink;
@@ -30,16 +30,16 @@ pub const LAST_ROUTED_PORT: u16 = u16::MAX - 1;
 
 /// What one VIP asks of a namespace.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Duty {
+pub struct VipSetup {
     pub interface: String,
     pub vip: IpAddr,
-    pub role: Role,
+    pub role: VipRole,
     /// The network's routes.
     pub routes: Arc<[Route]>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Role {
+pub enum VipRole {
     /// `announced`: the balancer answers ARP and NDP for the VIP.
     Client { announced: bool },
     Backend {
@@ -69,13 +69,13 @@ pub enum Failure {
     Refused { item: String, cause: String, remedy: &'static str },
 }
 
-/// A duty that is carried out may still lack something that only some servers or clients need.
+/// A VIP that is set up may still lack something that only some servers or clients need.
 pub type Outcome = Result<Option<Failure>, Failure>;
 
-/// Makes the namespace fit `duties`, and gives the outcome of each.
-pub fn converge(duties: &[Duty], journal: &mut Journal) -> anyhow::Result<Vec<Outcome>> {
+/// Makes the namespace fit `setups`, and gives the outcome of each.
+pub fn converge(setups: &[VipSetup], journal: &mut Journal) -> anyhow::Result<Vec<Outcome>> {
     let mut kernel = Kernel::open()?;
-    let plans = plans(&mut kernel, duties)?;
+    let plans = plans(&mut kernel, setups)?;
     let wanted: BTreeSet<&Item> = plans.iter().flatten().flatten().collect();
 
     // The new comes before the old goes, so that traffic always has a way.
@@ -104,26 +104,31 @@ pub fn converge(duties: &[Duty], journal: &mut Journal) -> anyhow::Result<Vec<Ou
     Ok(plans.iter().map(outcome).collect())
 }
 
-/// Finds whether the namespace has what `duties` build on, and changes nothing.
-pub fn rehearse(duties: &[Duty]) -> anyhow::Result<Result<(), Failure>> {
-    let plans = plans(&mut Kernel::open()?, duties)?;
+/// Finds whether the namespace has what `setups` build on, and changes nothing.
+pub fn rehearse(setups: &[VipSetup]) -> anyhow::Result<Result<(), Failure>> {
+    let plans = plans(&mut Kernel::open()?, setups)?;
     Ok(plans.into_iter().try_for_each(|plan| plan.map(drop)))
 }
 
-fn plans(kernel: &mut Kernel, duties: &[Duty]) -> anyhow::Result<Vec<Result<Vec<Item>, Failure>>> {
+fn plans(
+    kernel: &mut Kernel,
+    setups: &[VipSetup],
+) -> anyhow::Result<Vec<Result<Vec<Item>, Failure>>> {
     let mut interfaces = BTreeMap::new();
-    for duty in duties {
-        if !interfaces.contains_key(&duty.interface) {
-            let interface = kernel.describe(&duty.interface).context("cannot read an interface")?;
-            interfaces.insert(&duty.interface, interface);
+    for setup in setups {
+        if !interfaces.contains_key(&setup.interface) {
+            let interface =
+                kernel.describe(&setup.interface).context("cannot read an interface")?;
+            interfaces.insert(&setup.interface, interface);
         }
     }
-    let backends = duties.iter().filter(|duty| matches!(duty.role, Role::Backend { .. }));
-    let backends: Vec<_> =
-        backends.filter_map(|duty| Some((duty, interfaces[&duty.interface].as_ref()?))).collect();
-    let plans = duties.iter().map(|duty| match &interfaces[&duty.interface] {
-        Some(interface) => plan::items(duty, interface, &backends),
-        None => Err(Failure::NoInterface(duty.interface.clone())),
+    let backends = setups.iter().filter(|setup| matches!(setup.role, VipRole::Backend { .. }));
+    let backends: Vec<_> = backends
+        .filter_map(|setup| Some((setup, interfaces[&setup.interface].as_ref()?)))
+        .collect();
+    let plans = setups.iter().map(|setup| match &interfaces[&setup.interface] {
+        Some(interface) => plan::items(setup, interface, &backends),
+        None => Err(Failure::NoInterface(setup.interface.clone())),
     });
     Ok(plans.collect())
 }

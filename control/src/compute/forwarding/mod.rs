@@ -1,7 +1,7 @@
 //! Turns ServiceNetworks and Services into the dataplane's configuration.
 
 mod health;
-mod parts;
+mod servable;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,14 +11,14 @@ use sidelane_api::config::{self, Announce, Backend, Mode};
 use sidelane_api::key;
 use sidelane_api::validate::{self, MAX_BACKENDS, MAX_NAT_ADDRESSES, Problem};
 
-use self::parts::Parts;
+use self::servable::Servable;
 use super::members::Resolved;
 use crate::model::network::ServiceNetwork;
-use crate::model::{Name, Notice, Reason, keys};
+use crate::model::{Name, Reason, Warning, keys};
 
 /// How one balancer is joined to a ServiceNetwork.
 #[derive(Clone, Debug, Default)]
-pub struct Link {
+pub struct NetworkBinding {
     pub port: Option<String>,
     pub addresses: Vec<IpNet>,
     /// The node that the balancer runs on.
@@ -27,7 +27,7 @@ pub struct Link {
     pub attachment: Option<Name>,
 }
 
-impl Link {
+impl NetworkBinding {
     /// Serving a network on another's attachment would put its traffic on that one's wire.
     pub fn misfit(&self, network: &ServiceNetwork) -> Option<validate::Problem> {
         let foreign = self.attachment.as_ref().filter(|it| !network.attachments.contains(it))?;
@@ -39,7 +39,7 @@ impl Link {
     }
 }
 
-pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
+pub fn network(network: &ServiceNetwork, binding: &NetworkBinding) -> config::Network {
     let mut nat_addresses = Vec::new();
     for ipv4 in [true, false] {
         let pools = network.nat_pools.iter().filter(|pool| pool.first().is_ipv4() == ipv4);
@@ -47,38 +47,41 @@ pub fn network(network: &ServiceNetwork, link: &Link) -> config::Network {
         nat_addresses.extend(addresses.take(MAX_NAT_ADDRESSES));
     }
     if network.nat_pools.is_empty() {
-        nat_addresses.extend(&network.survey.nat_addresses);
+        nat_addresses.extend(&network.addressing.nat_addresses);
     }
     nat_addresses.sort_unstable();
     nat_addresses.dedup();
     config::Network {
         name: network.name.clone(),
-        port: link.port.clone(),
+        port: binding.port.clone(),
         vlan: network.vlan,
         announce: network.announce,
         bgp: network.bgp.clone(),
         mtu: network.mtu,
-        addresses: link.addresses.clone(),
+        addresses: binding.addresses.clone(),
         nat_addresses,
         routes: network.routes.clone(),
-        topology: link.node.iter().map(|node| (keys::HOSTNAME.into(), node.clone())).collect(),
+        topology: binding.node.iter().map(|node| (keys::HOSTNAME.into(), node.clone())).collect(),
         ..config::Network::default()
     }
 }
 
 /// What a balancer that lacks nothing would make of a Service, which shows the Service's own
 /// mistakes.
-pub fn ideal_service(resolved: &Resolved, notices: &mut Vec<Notice>) -> Option<config::Service> {
+pub fn ideal_service(resolved: &Resolved, warnings: &mut Vec<Warning>) -> Option<config::Service> {
     let addresses = [IpAddr::from([192, 0, 2, 1]), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
-    let link = Link { addresses: addresses.map(IpNet::from).into(), ..Link::default() };
-    service(resolved, &network(resolved.access.network()?, &link), notices)
+    let binding = NetworkBinding {
+        addresses: addresses.map(IpNet::from).into(),
+        ..NetworkBinding::default()
+    };
+    service(resolved, &network(resolved.access.network()?, &binding), warnings)
 }
 
 /// The dataplane's service, which has passed its validation, if one can be made.
 pub fn service(
     resolved: &Resolved,
     network: &config::Network,
-    notices: &mut Vec<Notice>,
+    warnings: &mut Vec<Warning>,
 ) -> Option<config::Service> {
     let settings = resolved.spec.forwarding.as_ref().filter(|settings| !settings.halted)?;
     let (name, mode) = (&resolved.service.name, resolved.mode());
@@ -91,21 +94,21 @@ pub fn service(
         } else {
             format!("the VIP as a gateway, but {network_name} does not announce it")
         };
-        notices.push(Notice::new(
+        warnings.push(Warning::new(
             Reason::NotHonoured,
             format_args!("mode dnat needs {cause}"),
             "use mode full-nat, or `announce: arp` in the ServiceNetwork",
         ));
         return None;
     }
-    let Parts { ports, vips, backends } = parts::choose(resolved, network, mode, notices)?;
+    let Servable { ports, vips, backends } = servable::choose(resolved, network, mode, warnings)?;
     let group = settings.options.association_group.as_ref();
     let mut service = config::Service {
         name: name.to_string(),
         network: Some(network.name.clone()),
         groups: groups(&backends, settings.cluster_weights.as_ref()),
         backends,
-        unannounced: unannounced(resolved, &vips, notices),
+        unannounced: unannounced(resolved, &vips, warnings),
         locality: settings.placement.rules(&vips, &settings.cluster_ips),
         vips,
         ports,
@@ -113,23 +116,23 @@ pub fn service(
         association_group: group.map(|group| format!("{}/{group}", name.namespace)),
         ..settings.options.clone()
     };
-    health::fit(&mut service, network, notices);
-    notices.extend(unplaced(&service));
+    health::fit(&mut service, network, warnings);
+    warnings.extend(unplaced(&service));
     let validate = |service: &_| validate::service(std::slice::from_ref(network), service);
     let mut problems = validate(&service);
-    if leave_out_refused(resolved, &mut service, &problems, notices) {
+    if leave_out_refused(resolved, &mut service, &problems, warnings) {
         problems = validate(&service);
     }
-    notices.extend(problems.iter().map(|problem| {
+    warnings.extend(problems.iter().map(|problem| {
         let key = problem.key.to_string().replace('_', "-");
         let cause = format_args!("{key} is refused, so nothing is forwarded: {}", problem.cause);
-        Notice::new(Reason::InvalidAnnotation, cause, &problem.remedy)
+        Warning::new(Reason::InvalidAnnotation, cause, &problem.remedy)
     }));
     problems.is_empty().then_some(service)
 }
 
 /// The cluster IPs that BGP must not announce. A tenant can choose one, and routers would believe it.
-fn unannounced(resolved: &Resolved, vips: &[IpAddr], notices: &mut Vec<Notice>) -> Vec<IpAddr> {
+fn unannounced(resolved: &Resolved, vips: &[IpAddr], warnings: &mut Vec<Warning>) -> Vec<IpAddr> {
     let network = resolved.access.network().filter(|it| it.announce == Announce::Bgp);
     let Some((network, settings)) = network.zip(resolved.spec.forwarding.as_ref()) else {
         return Vec::new();
@@ -142,7 +145,7 @@ fn unannounced(resolved: &Resolved, vips: &[IpAddr], notices: &mut Vec<Notice>) 
         && settings.load_balancer.is_none()
         && settings.external_ips.is_empty()
     {
-        notices.push(Notice::new(
+        warnings.push(Warning::new(
             Reason::NotHonoured,
             format_args!(
                 "its cluster IP is not announced by BGP, since it is in no pool of {}",
@@ -160,7 +163,7 @@ fn leave_out_refused(
     resolved: &Resolved,
     service: &mut config::Service,
     problems: &[Problem],
-    notices: &mut Vec<Notice>,
+    warnings: &mut Vec<Warning>,
 ) -> bool {
     let refused: BTreeMap<usize, _> =
         problems.iter().filter_map(|it| Some((it.key.item_of(key!(backends))?.0, it))).collect();
@@ -179,12 +182,12 @@ fn leave_out_refused(
                 continue;
             }
         };
-        let notice = Notice::new(
+        let warning = Warning::new(
             Reason::BackendLeftOut,
             format_args!("{name} is left out: {cause}"),
             remedy,
         );
-        notices.push(pods.get(&name).map_or(notice.clone(), |pod| notice.about(pod)));
+        warnings.push(pods.get(&name).map_or(warning.clone(), |pod| warning.about(pod)));
     }
     true
 }
@@ -200,11 +203,11 @@ fn groups(backends: &[Backend], weights: Option<&BTreeMap<String, u16>>) -> Vec<
 }
 
 /// Warns of a label that no backend's node has, which is mostly a slip of the pen.
-fn unplaced(service: &config::Service) -> Option<Notice> {
+fn unplaced(service: &config::Service) -> Option<Warning> {
     let lacking = |key: &&String| service.backends.iter().all(|it| !it.topology.contains_key(*key));
     let key = &service.locality.first().filter(|_| !service.backends.is_empty())?.key;
     Some(key).filter(lacking).map(|key| {
-        Notice::new(
+        Warning::new(
             Reason::NotHonoured,
             format_args!("no endpoint is on a node with the label {key}, so none is ever local"),
             "label the nodes or correct sidelane.io/topology-key; give hand-written endpoints a nodeName",

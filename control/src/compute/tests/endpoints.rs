@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use crate::compute::gate;
 use crate::model::configured::Configured;
 use crate::model::keys::{ADDRESSES, CONFIGURED, NETWORK, NETWORK_STATUS, SELECTOR, VALID};
-use crate::testing::{Kind, World, annotated, assert_has, attached, merged, name};
+use crate::testing::{ApiKind, World, annotated, assert_has, attached, merged, name};
 
 fn by_hand() -> Value {
     annotated(json!({SELECTOR: null}))
@@ -23,11 +23,11 @@ fn the_default_subnets_are_the_ipams_or_else_the_balancers() {
 
     world.balancer("lb", "10.1.0.2/24", json!({}));
     assert_eq!(world.backends("web"), "web-0, web-1");
-    world.patch(Kind::Lease, "lb", Value::Null);
+    world.patch(ApiKind::Lease, "lb", Value::Null);
     assert_eq!(world.backends("web"), "web-0, web-1");
 
     let config = json!({"ipam": {"type": "whereabouts", "range": "10.1.0.10-10.1.0.99/24"}});
-    world.patch(Kind::Attachment, "a/lan", json!({"spec": {"config": config.to_string()}}));
+    world.patch(ApiKind::Attachment, "a/lan", json!({"spec": {"config": config.to_string()}}));
     assert_eq!(world.backends("web"), "web-0");
     assert_has(world.condition("web", VALID), "10.1.0.100 of web-1 is outside the IPAM ranges");
 
@@ -76,7 +76,7 @@ fn an_endpoint_goes_when_its_address_becomes_a_vip_and_returns_after() {
     assert_has(world.condition("x", VALID), "Valid: ");
     world.service("y", json!({"spec": {"loadBalancerIP": "10.1.0.200"}}));
     assert_has(world.condition("x", VALID), "is a VIP");
-    world.patch(Kind::Service, "y", Value::Null);
+    world.patch(ApiKind::Service, "y", Value::Null);
     assert_has(world.condition("x", VALID), "Valid: ");
 }
 
@@ -90,10 +90,10 @@ fn an_address_stays_with_the_pod_that_had_it_until_that_one_leaves() {
     for service in ["a/web", "b/web"] {
         world.service(service, json!({}));
     }
-    world.patch(Kind::Pod, "b/web-0", attached(json!({"ips": ["10.1.0.6"]})));
+    world.patch(ApiKind::Pod, "b/web-0", attached(json!({"ips": ["10.1.0.6"]})));
     assert_eq!([world.backends("a/web"), world.backends("b/web")], ["web-0", ""]);
     world.patch(
-        Kind::Pod,
+        ApiKind::Pod,
         "a/web-0",
         json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}),
     );

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 use sidelane_api::config::Mode;
 
 use crate::model::keys::{BACKEND_SETUP, VALID};
-use crate::testing::{Kind, World, annotated, assert_has, attached, merged};
+use crate::testing::{ApiKind, World, annotated, assert_has, attached, merged};
 
 fn listening(port: u16) -> Value {
     json!({"spec": {"containers": [{"ports": [{"name": "http", "containerPort": port}]}]}})
@@ -33,7 +33,7 @@ fn no_pod_changes_the_mode_that_a_service_gets_or_had_under_the_last_release() {
         world.restart();
         assert_eq!(world.forwarded("web").mode, mode);
         assert_has(world.backends("web"), "web-0");
-        world.patch(Kind::Pod, "web-0", Value::Null);
+        world.patch(ApiKind::Pod, "web-0", Value::Null);
         assert_eq!(world.forwarded("web").mode, mode);
     }
 }
@@ -79,7 +79,7 @@ fn sctp_gets_full_nat_unless_its_first_pods_hold_the_vip_or_it_had_dsr_before() 
         world.pod("amf-0", "10.1.0.10", set_up_by(first));
         assert_eq!(world.forwarded("amf").mode, mode);
         world.pod("amf-1", "10.1.0.11", set_up_by(later));
-        world.patch(Kind::Pod, "amf-0", Value::Null);
+        world.patch(ApiKind::Pod, "amf-0", Value::Null);
         world.restart();
         assert_eq!(world.forwarded("amf").mode, mode);
     }

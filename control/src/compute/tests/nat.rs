@@ -1,9 +1,9 @@
 use serde_json::{Value, json};
 
-use crate::compute::forwarding::{self, Link};
+use crate::compute::forwarding::{self, NetworkBinding};
 use crate::model::joined;
 use crate::model::keys::MODE;
-use crate::testing::{Kind, World, annotated, assert_has, name};
+use crate::testing::{ApiKind, World, annotated, assert_has, name};
 
 fn with_two_replicas(spec: Value) -> World {
     let mut world = World::new(spec);
@@ -16,7 +16,7 @@ fn with_two_replicas(spec: Value) -> World {
 fn sources(world: &mut World) -> String {
     world.settle();
     let network = world.index.networks.get(&name("/lan")).unwrap();
-    joined(forwarding::network(network, &Link::default()).nat_addresses)
+    joined(forwarding::network(network, &NetworkBinding::default()).nat_addresses)
 }
 
 #[test]
@@ -28,8 +28,8 @@ fn each_replica_gets_a_free_address_that_outlasts_it_and_the_controller() {
     assert_eq!(sources(&mut world), "10.1.0.205, 10.1.0.207");
     assert_eq!(world.network_status()["poolUsage"], "4/16");
 
-    world.patch(Kind::Lease, "one", Value::Null);
-    world.patch(Kind::Lease, "two", Value::Null);
+    world.patch(ApiKind::Lease, "one", Value::Null);
+    world.patch(ApiKind::Lease, "two", Value::Null);
     world.add_network(json!({"vipPools": ["10.1.9.0/28"]}));
     world.settle();
     world.restart();
@@ -48,7 +48,7 @@ fn a_pool_that_has_no_address_for_it_is_told_of() {
         assert_has(world.events("nat"), "NatSourceMissing");
         assert_has(world.network_status(), "give it natPools");
         assert!(world.events("direct").is_empty());
-        world.patch(Kind::Service, "direct", Value::Null);
+        world.patch(ApiKind::Service, "direct", Value::Null);
         assert_eq!(sources(&mut world), if pool.starts_with("10.") { "10.1.0.192" } else { "" });
     }
 }

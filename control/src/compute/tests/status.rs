@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use crate::model::keys::{MODE, NETWORK, PROXY_NAME, READY, SELECTOR};
-use crate::testing::{Kind, World, annotated, assert_has};
+use crate::testing::{ApiKind, World, annotated, assert_has};
 
 fn served() -> World {
     let mut world = World::new(json!({}));
@@ -29,9 +29,9 @@ fn a_service_is_ready_while_any_balancer_serves_it() {
         world.condition("web", READY),
         "NotServed: no balancer serves the Service: no source",
     );
-    world.patch(Kind::Lease, "two", Value::Null);
+    world.patch(ApiKind::Lease, "two", Value::Null);
     assert_has(world.condition("web", READY), "ServiceNetwork lan: link down");
-    world.patch(Kind::Lease, "one", Value::Null);
+    world.patch(ApiKind::Lease, "one", Value::Null);
     assert_has(world.condition("web", READY), "start one");
     let status = world.network_status();
     assert_eq!(
@@ -45,7 +45,7 @@ fn a_replica_that_comes_and_a_restart_rewrite_no_service() {
     let mut world = served();
     world.balancer("two", "10.1.0.3/24", json!({"serving": false, "outage": "starting; wait"}));
     assert_eq!(world.settle(), 1);
-    world.patch(Kind::Service, "web", annotated(json!({MODE: "nonsense"})));
+    world.patch(ApiKind::Service, "web", annotated(json!({MODE: "nonsense"})));
     world.settle();
     world.restart();
     assert_eq!(world.settle(), 0);
@@ -65,18 +65,18 @@ fn each_mistake_has_an_event_while_it_lasts_and_one_for_its_end() {
         (labels(json!("cilium")), "`cilium`"),
     ] {
         let mut world = served();
-        let right = world.get(Kind::Service, "web")["metadata"].clone();
-        world.patch(Kind::Service, "web", json!({"metadata": metadata}));
+        let right = world.get(ApiKind::Service, "web")["metadata"].clone();
+        world.patch(ApiKind::Service, "web", json!({"metadata": metadata}));
         world.settle();
         world.wait(10);
         let told = world.events("web");
         assert_has(&told, words);
         // As the API server does after an hour.
-        told.keys().for_each(|event| world.patch(Kind::Event, event, Value::Null));
+        told.keys().for_each(|event| world.patch(ApiKind::Event, event, Value::Null));
         assert_eq!(world.events("web"), told);
 
-        world.patch(Kind::Service, "web", json!({"metadata": {"annotations": null}}));
-        world.patch(Kind::Service, "web", json!({"metadata": right}));
+        world.patch(ApiKind::Service, "web", json!({"metadata": {"annotations": null}}));
+        world.patch(ApiKind::Service, "web", json!({"metadata": right}));
         let after = world.events("web");
         assert_eq!(after.len(), told.len());
         assert!(

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use crate::model::keys::{GRANTED, NETWORK, PROXY_NAME, RECORD, VALID, VIPS};
-use crate::testing::{Kind, World, annotated, assert_has};
+use crate::testing::{ApiKind, World, annotated, assert_has};
 
 fn asking(address: &str) -> Value {
     annotated(json!({VIPS: address}))
@@ -26,22 +26,22 @@ fn no_address_that_is_in_use_is_granted() {
         assert_eq!(world.vips(&service), "");
         assert_has(world.condition(&service, VALID), what);
     }
-    world.patch(Kind::Pod, "b/any-0", json!({"status": {"phase": "Succeeded"}}));
+    world.patch(ApiKind::Pod, "b/any-0", json!({"status": {"phase": "Succeeded"}}));
     assert_eq!(world.vips("s192"), "10.1.0.192");
 }
 
 #[test]
 fn no_slip_moves_a_vip() {
     let slips = [
-        (Kind::Network, "/lan", json!({"spec": {"vipPools": ["10.1.9.192/28"]}})),
-        (Kind::Network, "/lan", json!({"spec": {"vipPools": ["fd00::/120"]}})),
-        (Kind::Network, "/lan", json!({"spec": {"vipPools": []}})),
-        (Kind::Network, "/lan", json!({"spec": {"natPools": ["10.1.0.192/28"]}})),
-        (Kind::Network, "/lan", json!({"spec": {"namespaces": ["typo"]}})),
-        (Kind::Network, "/lan", json!({"spec": {"attachments": ["a/lna"]}})),
-        (Kind::Network, "/lan", Value::Null),
-        (Kind::Service, "y", json!({"metadata": {"labels": {PROXY_NAME: "sidelan"}}})),
-        (Kind::Service, "y", annotated(json!({NETWORK: null, "sidelane.oi/network": "lan"}))),
+        (ApiKind::Network, "/lan", json!({"spec": {"vipPools": ["10.1.9.192/28"]}})),
+        (ApiKind::Network, "/lan", json!({"spec": {"vipPools": ["fd00::/120"]}})),
+        (ApiKind::Network, "/lan", json!({"spec": {"vipPools": []}})),
+        (ApiKind::Network, "/lan", json!({"spec": {"natPools": ["10.1.0.192/28"]}})),
+        (ApiKind::Network, "/lan", json!({"spec": {"namespaces": ["typo"]}})),
+        (ApiKind::Network, "/lan", json!({"spec": {"attachments": ["a/lna"]}})),
+        (ApiKind::Network, "/lan", Value::Null),
+        (ApiKind::Service, "y", json!({"metadata": {"labels": {PROXY_NAME: "sidelan"}}})),
+        (ApiKind::Service, "y", annotated(json!({NETWORK: null, "sidelane.oi/network": "lan"}))),
     ];
     for (at, (kind, name, slip)) in slips.into_iter().enumerate() {
         let mut world = World::new(json!({}));
@@ -71,7 +71,7 @@ fn freed_vips_rest_in_order_and_over_a_restart() {
         ["10.1.0.10", "10.1.0.11", "10.1.0.12"]
     );
     for service in ["c", "a"] {
-        world.patch(Kind::Service, service, Value::Null);
+        world.patch(ApiKind::Service, service, Value::Null);
         world.settle();
     }
     world.restart();
@@ -100,9 +100,9 @@ fn a_namespace_selector_replaces_the_default_and_follows_the_labels() {
         json!({"matchExpressions": [{"key": "team", "operator": "In", "values": ["5g"]}]});
     let mut world = World::new(json!({"namespaces": null, "namespaceSelector": selector}));
     assert_eq!(["a/x", "c/x"].map(|it| add(&mut world, it)), ["", ""]);
-    world.patch(Kind::Namespace, "/c", json!({"metadata": {"labels": {"team": "5g"}}}));
+    world.patch(ApiKind::Namespace, "/c", json!({"metadata": {"labels": {"team": "5g"}}}));
     assert_eq!(["a/x", "c/x"].map(|it| world.vips(it)), ["", "10.1.0.192"]);
-    world.patch(Kind::Namespace, "/c", json!({"metadata": {"labels": null}}));
+    world.patch(ApiKind::Namespace, "/c", json!({"metadata": {"labels": null}}));
     assert_has(world.condition("c/x", VALID), "NetworkNotGranted");
 }
 
@@ -123,10 +123,10 @@ fn the_released_record_becomes_data_which_then_stands_alone() {
     assert_eq!(world.condition("web", RECORD), format!("Recorded: {data}"));
     assert_eq!(world.condition("web", GRANTED), format!("FromPool: {sentence}"));
 
-    let mut conditions = world.get(Kind::Service, "web")["status"]["conditions"].clone();
+    let mut conditions = world.get(ApiKind::Service, "web")["status"]["conditions"].clone();
     conditions.as_array_mut().unwrap().retain(|it| it["type"] == RECORD);
     world.patch(
-        Kind::Service,
+        ApiKind::Service,
         "web",
         json!({"status": {"conditions": conditions, "loadBalancer": null}}),
     );

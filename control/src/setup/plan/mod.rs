@@ -1,4 +1,4 @@
-//! The items that a duty needs. Pure.
+//! The items that one VIP's set-up needs. Pure.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use sidelane_api::config::{self, Mode, PortRange, Protocol, Route};
 use super::filter::Filter;
 use super::interface::{Interface, Ipvlan};
 use super::item::{Item, MAIN_TABLE, Source, TunnelKind};
-use super::{Duty, Failure, LAST_ROUTED_PORT, Role};
+use super::{Failure, LAST_ROUTED_PORT, VipRole, VipSetup};
 use crate::model::{digest, has_family};
 
 /// Our routing tables are numbered 0x53000000 and up, far from those that people choose.
@@ -18,80 +18,80 @@ const FIRST_TABLE: u32 = 0x5300_0000;
 /// As long as the balancer keeps a UDP flow, so that a server may speak first on it.
 const UDP_TIMEOUT_SECONDS: u16 = 300;
 
-/// `backends` are all of the namespace's duties as a backend.
+/// `backends` are all of the namespace's set-ups as a backend.
 pub fn items(
-    duty: &Duty,
+    setup: &VipSetup,
     interface: &Interface,
-    backends: &[(&Duty, &Interface)],
+    backends: &[(&VipSetup, &Interface)],
 ) -> Result<Vec<Item>, Failure> {
-    let (mode, addresses, ports) = match &duty.role {
-        Role::Client { announced } => return Ok(client_routes(duty, interface, *announced)),
-        Role::Backend { mode, addresses, ports } => (*mode, addresses, ports),
+    let (mode, addresses, ports) = match &setup.role {
+        VipRole::Client { announced } => return Ok(client_routes(setup, interface, *announced)),
+        VipRole::Backend { mode, addresses, ports } => (*mode, addresses, ports),
     };
     let mut own = addresses.clone();
     if own.is_empty() {
         own.extend(interface.addresses.iter().map(IpNet::addr));
     }
-    own.retain(|&address| mode.is_tunnel() || has_family([address], duty.vip));
-    let direct_return = || direct_return(duty, interface, backends, ports);
+    own.retain(|&address| mode.is_tunnel() || has_family([address], setup.vip));
+    let direct_return = || direct_return(setup, interface, backends, ports);
     match mode {
         Mode::FullNat => Ok(Vec::new()),
-        Mode::Dsr if interface.ipvlan.is_some() => Err(Failure::Ipvlan(duty.interface.clone())),
+        Mode::Dsr if interface.ipvlan.is_some() => Err(Failure::Ipvlan(setup.interface.clone())),
         Mode::Dnat if interface.ipvlan == Some(Ipvlan::Routed) => {
-            Err(Failure::RoutedIpvlan(duty.interface.clone()))
+            Err(Failure::RoutedIpvlan(setup.interface.clone()))
         }
         Mode::Dsr => Ok(direct_return()),
-        _ if own.is_empty() => Err(Failure::NoAddress(duty.interface.clone())),
+        _ if own.is_empty() => Err(Failure::NoAddress(setup.interface.clone())),
         Mode::Dnat => {
-            let mut items = return_through_balancer(duty, interface, &own, ports);
-            items.extend(answer_directly(duty, interface, backends, &own, ports));
+            let mut items = return_through_balancer(setup, interface, &own, ports);
+            items.extend(answer_directly(setup, interface, backends, &own, ports));
             Ok(items)
         }
         Mode::Ipip | Mode::Gre | Mode::Gue => {
-            let far_ends = own.iter().flat_map(|&local| far_end(mode, local, duty.vip));
+            let far_ends = own.iter().flat_map(|&local| far_end(mode, local, setup.vip));
             Ok(far_ends.chain(direct_return()).collect())
         }
     }
 }
 
-fn client_routes(duty: &Duty, interface: &Interface, announced: bool) -> Vec<Item> {
-    let routes = if announced { Vec::new() } else { reply_routes(duty, interface) };
-    let towards = routes.iter().filter(|route| route.to.contains(&duty.vip));
+fn client_routes(setup: &VipSetup, interface: &Interface, announced: bool) -> Vec<Item> {
+    let routes = if announced { Vec::new() } else { reply_routes(setup, interface) };
+    let towards = routes.iter().filter(|route| route.to.contains(&setup.vip));
     let via = towards.max_by_key(|route| route.to.prefix_len()).and_then(|route| route.via);
     let route = |&table| Item::Route {
         table,
-        to: duty.vip.into(),
+        to: setup.vip.into(),
         via,
-        interface: duty.interface.clone(),
+        interface: setup.interface.clone(),
         fragments: false,
     };
     // The main table gives a socket its source, by which it may then be routed again.
-    let by_source = interface.source_tables.iter().filter(|it| it.ipv6 == duty.vip.is_ipv6());
+    let by_source = interface.source_tables.iter().filter(|it| it.ipv6 == setup.vip.is_ipv6());
     [&MAIN_TABLE].into_iter().chain(by_source.map(|it| &it.table)).map(route).collect()
 }
 
 fn direct_return(
-    duty: &Duty,
+    setup: &VipSetup,
     interface: &Interface,
-    backends: &[(&Duty, &Interface)],
+    backends: &[(&VipSetup, &Interface)],
     ports: &[(Protocol, PortRange)],
 ) -> Vec<Item> {
-    let mut routes = reply_routes(duty, interface);
+    let mut routes = reply_routes(setup, interface);
     // Without this, replies to other clients would leave by the primary interface.
     if routes.iter().all(|route| route.to.prefix_len() > 0) {
-        routes.push(Route { to: everywhere(duty.vip), via: None });
+        routes.push(Route { to: everywhere(setup.vip), via: None });
     }
-    let from = Source::Address(duty.vip);
-    let (usual, mut items) = table(duty, &routes, false);
+    let from = Source::Address(setup.vip);
+    let (usual, mut items) = table(setup, &routes, false);
     items.push(Item::Rule { from, protocol: None, port: None, table: usual });
-    items.push(Item::Address { interface: "lo".into(), address: duty.vip });
-    items.extend(redirect_udp(duty, interface, ports, usual));
-    if duty.vip.is_ipv4() {
+    items.push(Item::Address { interface: "lo".into(), address: setup.vip });
+    items.extend(redirect_udp(setup, interface, ports, usual));
+    if setup.vip.is_ipv4() {
         // SCTP stores a path's MTU by a lookup without a source, which misses our table.
-        let (table, routes) = table(duty, &routes, true);
+        let (table, routes) = table(setup, &routes, true);
         items.extend(routes);
         items.push(Item::Rule { from, protocol: Some(Protocol::Sctp), port: None, table });
-        items.extend(keep_paths_apart(duty, interface, backends));
+        items.extend(keep_paths_apart(setup, interface, backends));
         // Only the balancer may answer ARP for the VIP, or name it as the sender of a request.
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_ignore".into(), value: 1 });
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_announce".into(), value: 2 });
@@ -101,12 +101,12 @@ fn direct_return(
 
 /// `table` has the routes for replies from the VIP.
 fn redirect_udp(
-    duty: &Duty,
+    setup: &VipSetup,
     interface: &Interface,
     ports: &[(Protocol, PortRange)],
     table: u32,
 ) -> Vec<Item> {
-    let (vip, ipv6) = (duty.vip, duty.vip.is_ipv6());
+    let (vip, ipv6) = (setup.vip, setup.vip.is_ipv6());
     let udp = merged(ports).into_iter().filter(|(protocol, _)| *protocol == Protocol::Udp);
     let ports: Vec<_> = udp.map(|(_, ports)| ports).collect();
     let mut targets = interface.sources.clone();
@@ -123,7 +123,7 @@ fn redirect_udp(
     }
     if !ipv6 && targets.iter().any(|&(_, target)| Some(target) != own) {
         // The way back to such a client is by another interface, until the reply has the VIP.
-        let path = format!("ipv4/conf/{}/rp_filter", duty.interface);
+        let path = format!("ipv4/conf/{}/rp_filter", setup.interface);
         items.push(Item::Sysctl { path, value: 2 });
     }
     for setting in ["udp_timeout", "udp_timeout_stream"] {
@@ -151,47 +151,47 @@ fn merged(ports: &[(Protocol, PortRange)]) -> Vec<(Protocol, PortRange)> {
 /// Over IPv4, SCTP sends from the first bound address that has any route to the peer. Unless that
 /// is barred from the other networks, every path of an association leaves by one interface.
 fn keep_paths_apart(
-    duty: &Duty,
+    setup: &VipSetup,
     interface: &Interface,
-    backends: &[(&Duty, &Interface)],
+    backends: &[(&VipSetup, &Interface)],
 ) -> Vec<Item> {
-    let prefixes = |duty, interface| {
-        reply_routes(duty, interface)
+    let prefixes = |setup, interface| {
+        reply_routes(setup, interface)
             .into_iter()
             .map(|route| route.to)
             .filter(|to| to.prefix_len() > 0)
     };
-    let own: Vec<_> = prefixes(duty, interface).collect();
+    let own: Vec<_> = prefixes(setup, interface).collect();
     let others = backends.iter().filter(|(other, _)| {
-        matches!(other.role, Role::Backend { mode, .. } if !mode.is_nat())
-            && other.interface != duty.interface
-            && other.vip != duty.vip
+        matches!(other.role, VipRole::Backend { mode, .. } if !mode.is_nat())
+            && other.interface != setup.interface
+            && other.vip != setup.vip
             && other.vip.is_ipv4()
     });
     let theirs = others.flat_map(|(other, interface)| prefixes(other, interface));
     let apart = |to: &IpNet| !own.iter().any(|own| own.contains(to) || to.contains(own));
-    theirs.filter(apart).map(|to| Item::SctpBar { from: duty.vip, to }).collect()
+    theirs.filter(apart).map(|to| Item::SctpBar { from: setup.vip, to }).collect()
 }
 
 /// Sends what comes from the served ports to the balancer, even for a client on the link. The
 /// gateway is the VIP, which whichever balancer has the flows answers for.
 fn return_through_balancer(
-    duty: &Duty,
+    setup: &VipSetup,
     interface: &Interface,
     own: &[IpAddr],
     ports: &[(Protocol, PortRange)],
 ) -> Vec<Item> {
-    let via = Some(duty.vip);
+    let via = Some(setup.vip);
     // Linux stores a path's MTU by a lookup without ports, which misses these tables.
     // Only TCP and SCTP over IPv6 store it with their own route.
-    let default = [Route { to: everywhere(duty.vip), via }];
-    let (all, mut items) = table(duty, &default, duty.vip.is_ipv4());
-    let (all_udp, udp_routes) = table(duty, &default, true);
+    let default = [Route { to: everywhere(setup.vip), via }];
+    let (all, mut items) = table(setup, &default, setup.vip.is_ipv4());
+    let (all_udp, udp_routes) = table(setup, &default, true);
     // An unbound UDP socket is routed before it has a source. Only destinations on this network
     // are taken from it, so that it can still answer on the primary one.
     let known: Vec<_> =
-        reply_routes(duty, interface).iter().map(|it| Route { to: it.to, via }).collect();
-    let (network, network_routes) = table(duty, &known, true);
+        reply_routes(setup, interface).iter().map(|it| Route { to: it.to, via }).collect();
+    let (network, network_routes) = table(setup, &known, true);
     if ports.iter().any(|(protocol, _)| *protocol == Protocol::Udp) {
         items.extend(network_routes);
         items.extend(udp_routes.into_iter().filter(|_| all_udp != all));
@@ -217,21 +217,21 @@ fn return_through_balancer(
 
 /// Keeps the served ports of the backend's own addresses open to those who don't use the VIP.
 fn answer_directly(
-    duty: &Duty,
+    setup: &VipSetup,
     interface: &Interface,
-    backends: &[(&Duty, &Interface)],
+    backends: &[(&VipSetup, &Interface)],
     own: &[IpAddr],
     ports: &[(Protocol, PortRange)],
 ) -> Vec<Item> {
     let alike = backends.iter().filter(|(other, _)| {
-        matches!(other.role, Role::Backend { mode: Mode::Dnat, .. })
-            && other.interface == duty.interface
-            && has_family([other.vip], duty.vip)
+        matches!(other.role, VipRole::Backend { mode: Mode::Dnat, .. })
+            && other.interface == setup.interface
+            && has_family([other.vip], setup.vip)
     });
     let vips: BTreeSet<_> = alike.map(|(other, _)| other.vip).collect();
     let filter =
-        Filter::MarkDirect { interface: duty.interface.clone(), vips: vips.into_iter().collect() };
-    let (table, mut items) = table(duty, &reply_routes(duty, interface), false);
+        Filter::MarkDirect { interface: setup.interface.clone(), vips: vips.into_iter().collect() };
+    let (table, mut items) = table(setup, &reply_routes(setup, interface), false);
     items.push(Item::Filter { filter });
     for &own in own {
         items.push(Item::Filter { filter: Filter::AnswerDirect { own, ports: merged(ports) } });
@@ -264,29 +264,29 @@ fn far_end(mode: Mode, local: IpAddr, vip: IpAddr) -> Vec<Item> {
 }
 
 /// The interface's subnets, the network's routes and the interface's own, in the VIP's family.
-fn reply_routes(duty: &Duty, interface: &Interface) -> Vec<Route> {
+fn reply_routes(setup: &VipSetup, interface: &Interface) -> Vec<Route> {
     let subnets = interface.addresses.iter().map(|own| Route { to: own.trunc(), via: None });
-    let given = duty.routes.iter().filter(|route| interface.can_use(route));
+    let given = setup.routes.iter().filter(|route| interface.can_use(route));
     let mut routes: Vec<_> = subnets.chain(given.chain(&interface.routes).copied()).collect();
-    routes.retain(|route| has_family([route.to.addr()], duty.vip));
+    routes.retain(|route| has_family([route.to.addr()], setup.vip));
     routes.sort_by_key(|route| route.to);
     routes.dedup_by_key(|route| route.to);
     routes
 }
 
 /// A table is numbered by its contents, so a change makes a new one beside the old.
-fn table(duty: &Duty, routes: &[Route], fragments: bool) -> (u32, Vec<Item>) {
+fn table(setup: &VipSetup, routes: &[Route], fragments: bool) -> (u32, Vec<Item>) {
     let words = routes
         .iter()
         .flat_map(|it| [it.to.to_string(), it.via.map(|via| via.to_string()).unwrap_or_default()]);
     let contents = words.collect::<Vec<_>>().join(" ");
     let table =
-        FIRST_TABLE + (digest(&[&duty.interface, &contents, &fragments.to_string()]) as u32 >> 8);
+        FIRST_TABLE + (digest(&[&setup.interface, &contents, &fragments.to_string()]) as u32 >> 8);
     let item = |it: &Route| Item::Route {
         table,
         to: it.to,
         via: it.via,
-        interface: duty.interface.clone(),
+        interface: setup.interface.clone(),
         fragments,
     };
     (table, routes.iter().map(item).collect())

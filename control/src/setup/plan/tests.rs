@@ -21,14 +21,14 @@ fn net1() -> Interface {
     }
 }
 
-fn backend(vip: &str, mode: Mode, ports: &[(Protocol, &str)]) -> Duty {
+fn backend(vip: &str, mode: Mode, ports: &[(Protocol, &str)]) -> VipSetup {
     let ports = ports.iter().map(|&(protocol, ports)| (protocol, parse(ports))).collect();
     let routes = vec![route("172.16.0.0/16", Some("10.1.0.1"))];
-    HostedVip { vip: parse(vip), interface: "net1".into(), mode, routes, ports }.duty()
+    HostedVip { vip: parse(vip), interface: "net1".into(), mode, routes, ports }.setup()
 }
 
-fn plan(duty: &Duty, interface: &Interface) -> BTreeSet<Item> {
-    items(duty, interface, &[(duty, interface)]).unwrap().into_iter().collect()
+fn plan(setup: &VipSetup, interface: &Interface) -> BTreeSet<Item> {
+    items(setup, interface, &[(setup, interface)]).unwrap().into_iter().collect()
 }
 
 fn filters(items: &BTreeSet<Item>) -> Vec<Filter> {
@@ -41,9 +41,9 @@ fn filters(items: &BTreeSet<Item>) -> Vec<Filter> {
 
 #[test]
 fn without_udp_direct_return_needs_no_netfilter() {
-    let duty = backend("192.0.2.10", Mode::Dsr, &[(Protocol::Tcp, "80"), (Protocol::Sctp, "80")]);
-    let items = plan(&duty, &net1());
-    assert!(items.contains(&Item::Address { interface: "lo".into(), address: duty.vip }));
+    let setup = backend("192.0.2.10", Mode::Dsr, &[(Protocol::Tcp, "80"), (Protocol::Sctp, "80")]);
+    let items = plan(&setup, &net1());
+    assert!(items.contains(&Item::Address { interface: "lo".into(), address: setup.vip }));
     assert!(!items.iter().any(Item::is_optional));
 }
 
@@ -73,12 +73,12 @@ fn without_a_default_route_a_udp_server_gets_one_of_its_own() {
 #[test]
 fn the_dnat_vips_of_an_interface_and_family_share_what_they_learn() {
     let vips = ["192.0.2.11", "192.0.2.10", "fd00:2::10"];
-    let (duties, net1) = (vips.map(|it| backend(it, Mode::Dnat, &[(Protocol::Tcp, "80")])), net1());
-    let all: Vec<_> = duties.iter().map(|duty| (duty, &net1)).collect();
-    let of = |duty| filters(&items(duty, &net1, &all).unwrap().into_iter().collect());
+    let (setups, net1) = (vips.map(|it| backend(it, Mode::Dnat, &[(Protocol::Tcp, "80")])), net1());
+    let all: Vec<_> = setups.iter().map(|setup| (setup, &net1)).collect();
+    let of = |setup| filters(&items(setup, &net1, &all).unwrap().into_iter().collect());
     let vips = vec![parse("192.0.2.10"), parse("192.0.2.11")];
-    assert_eq!(of(&duties[0])[0], Filter::MarkDirect { interface: "net1".into(), vips });
-    assert_eq!(of(&duties[0]), of(&duties[1]));
+    assert_eq!(of(&setups[0])[0], Filter::MarkDirect { interface: "net1".into(), vips });
+    assert_eq!(of(&setups[0]), of(&setups[1]));
 }
 
 #[test]
@@ -91,8 +91,8 @@ fn an_ipvlan_is_refused_the_modes_that_it_cannot_serve() {
         (Ipvlan::Routed, Mode::Ipip, true),
     ] {
         let interface = Interface { ipvlan: Some(ipvlan), ..net1() };
-        let duty = backend("192.0.2.10", mode, &[(Protocol::Tcp, "80")]);
-        assert_eq!(items(&duty, &interface, &[]).is_ok(), serves, "{mode}");
+        let setup = backend("192.0.2.10", mode, &[(Protocol::Tcp, "80")]);
+        assert_eq!(items(&setup, &interface, &[]).is_ok(), serves, "{mode}");
     }
 }
 
@@ -106,12 +106,14 @@ fn a_client_gets_its_route_in_every_table_that_it_is_routed_by() {
         ..net1()
     };
     for (announced, via) in [(true, None), (false, Some(parse("10.1.0.1")))] {
-        let duty =
-            Duty { role: Role::Client { announced }, ..backend("10.96.0.7", Mode::Dsr, &[]) };
-        let (to, name) = (parse("10.96.0.7/32"), &duty.interface);
+        let setup = VipSetup {
+            role: VipRole::Client { announced },
+            ..backend("10.96.0.7", Mode::Dsr, &[])
+        };
+        let (to, name) = (parse("10.96.0.7/32"), &setup.interface);
         let route =
             |table| Item::Route { table, to, via, interface: name.clone(), fragments: false };
-        assert_eq!(plan(&duty, &interface), [MAIN_TABLE, 100].map(route).into());
+        assert_eq!(plan(&setup, &interface), [MAIN_TABLE, 100].map(route).into());
     }
 }
 
@@ -127,7 +129,7 @@ fn the_items_of_any_mode_lead_back_to_their_vip() {
             let needed = |items: BTreeSet<Item>| {
                 items.into_iter().filter(|it| matches!(it, Item::Rule { .. })).collect::<Vec<_>>()
             };
-            assert_eq!(needed(plan(&found.duty(), &net1())), needed(items));
+            assert_eq!(needed(plan(&found.setup(), &net1())), needed(items));
         }
     }
 }

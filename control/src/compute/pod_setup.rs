@@ -10,16 +10,16 @@ use super::members::resolve;
 use super::{forwarding, gate};
 use crate::index::Index;
 use crate::model::configured::Configured;
-use crate::model::network_status::Attachment;
+use crate::model::multus::Attachment;
 use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::model::service::Service;
 use crate::model::{Name, has_family, keys};
-use crate::setup::{Duty, Role};
+use crate::setup::{VipRole, VipSetup};
 
 /// What one Service means for a node's pods.
 #[derive(PartialEq)]
-pub struct Offer {
-    service: Name,
+pub struct ServiceSetup {
+    name: Name,
     network: String,
     vips: Vec<IpAddr>,
     mode: Mode,
@@ -38,22 +38,22 @@ struct Backend {
 
 /// One VIP that a pod is to be a backend of.
 #[derive(Clone, Copy)]
-struct Post<'a> {
-    offer: &'a Offer,
+struct BackendVip<'a> {
+    service: &'a ServiceSetup,
     backend: &'a Backend,
     vip: IpAddr,
 }
 
 #[derive(Default, PartialEq)]
-pub struct Assignment {
-    pub duties: Vec<Duty>,
-    /// A backend's duties come first. Each has here, at the same position, its Service and its
-    /// line in the pod's condition.
+pub struct PodSetup {
+    pub vips: Vec<VipSetup>,
+    /// Those that it is a backend of come first. Each has here, at the same position, its Service
+    /// and its line in the pod's condition.
     pub lines: Vec<(Arc<str>, String)>,
     pub refusals: BTreeSet<String>,
 }
 
-pub fn offer(index: &Index, service: &Service) -> Option<Offer> {
+pub fn service_setup(index: &Index, service: &Service) -> Option<ServiceSetup> {
     let resolved = resolve(index, service)?;
     let network = resolved.access.network()?;
     // A Service that no balancer would take must not change any pod.
@@ -71,8 +71,8 @@ pub fn offer(index: &Index, service: &Service) -> Option<Offer> {
                 .collect(),
         })
     });
-    Some(Offer {
-        service: service.name.clone(),
+    Some(ServiceSetup {
+        name: service.name.clone(),
         network: network.name.clone(),
         vips: resolved.vips(),
         mode,
@@ -82,101 +82,107 @@ pub fn offer(index: &Index, service: &Service) -> Option<Offer> {
     })
 }
 
-/// `offers` are those of the oldest Services first.
-pub fn assign(index: &Index, pod: &Pod, offers: &[&Offer]) -> Assignment {
-    let mut assignment = Assignment::default();
-    assignment.refusals.extend(gate::waits(index, pod));
+/// `services` are those of the oldest Services first.
+pub fn for_pod(index: &Index, pod: &Pod, services: &[&ServiceSetup]) -> PodSetup {
+    let mut wanted = PodSetup::default();
+    wanted.refusals.extend(gate::waits(index, pod));
     // A pod on the host's network has the node's own namespace, which is not ours to change.
     if pod.host_network || pod.phase == Phase::Ended {
-        return assignment;
+        return wanted;
     }
     // A balancer's interfaces are its dataplane's.
     if pod.labels.contains_key(keys::BALANCER) {
-        return assignment;
+        return wanted;
     }
-    let mut networks = assignment.add_backend_duties(pod, offers);
+    let mut networks = wanted.add_backend_vips(pod, services);
     for attachment in pod.attachments().iter().filter(|attachment| attachment.kernel) {
         let (Some(network), Some(interface)) =
             (index.network_of(&attachment.network), &attachment.interface)
         else {
             continue;
         };
-        for offer in offers.iter().filter(|offer| offer.network == network.name) {
-            for &vip in &offer.vips {
+        for service in services.iter().filter(|service| service.network == network.name) {
+            for &vip in &service.vips {
                 // One address has one route, and none if it is the pod's own.
                 if has_family(attachment.addresses.iter().copied(), vip)
-                    && networks.insert(vip, &offer.network).is_none()
+                    && networks.insert(vip, &service.network).is_none()
                 {
-                    assignment.duties.push(offer.duty(
+                    wanted.vips.push(service.setup(
                         interface,
                         vip,
-                        Role::Client { announced: offer.announced },
+                        VipRole::Client { announced: service.announced },
                     ));
                 }
             }
         }
     }
-    assignment
+    wanted
 }
 
-impl Offer {
-    fn duty(&self, interface: &str, vip: IpAddr, role: Role) -> Duty {
-        Duty { interface: interface.into(), vip, role, routes: self.routes.clone() }
+impl ServiceSetup {
+    fn setup(&self, interface: &str, vip: IpAddr, role: VipRole) -> VipSetup {
+        VipSetup { interface: interface.into(), vip, role, routes: self.routes.clone() }
     }
 }
 
-impl Assignment {
+impl PodSetup {
     /// Gives the network of each VIP that becomes the pod's own address.
-    fn add_backend_duties<'a>(
+    fn add_backend_vips<'a>(
         &mut self,
         pod: &Pod,
-        offers: &[&'a Offer],
+        services: &[&'a ServiceSetup],
     ) -> HashMap<IpAddr, &'a str> {
-        let mut posts = Vec::new();
-        for &offer in offers {
-            for backend in offer.backends.iter().filter(|backend| backend.pod == pod.name) {
-                posts.extend(offer.vips.iter().map(|&vip| Post { offer, backend, vip }));
+        let mut vips = Vec::new();
+        for &service in services {
+            for backend in service.backends.iter().filter(|backend| backend.pod == pod.name) {
+                vips.extend(service.vips.iter().map(|&vip| BackendVip { service, backend, vip }));
             }
         }
         // What is set up already has flows, so it keeps a contested VIP.
-        posts.sort_by_key(|&Post { offer, backend, vip }| {
+        vips.sort_by_key(|&BackendVip { service, backend, vip }| {
             let configured = pod.configured.as_ref();
-            !configured.is_some_and(|it| it.covers(offer.mode, vip, &backend.attachment))
+            !configured.is_some_and(|it| it.covers(service.mode, vip, &backend.attachment))
         });
         let mut networks = HashMap::<IpAddr, &str>::new();
         let mut left_out = BTreeSet::new();
-        for &Post { offer, vip, .. } in posts.iter().filter(|post| post.offer.mode != Mode::Dnat) {
-            let (first, second) = (*networks.entry(vip).or_insert(&offer.network), &offer.network);
+        for &BackendVip { service, vip, .. } in
+            vips.iter().filter(|it| it.service.mode != Mode::Dnat)
+        {
+            let (first, second) =
+                (*networks.entry(vip).or_insert(&service.network), &service.network);
             if first != second {
                 let why = format!(
                     "it would get the VIP {vip} from two networks, {first} and {second}; \
                      give one of the Services another VIP, or use mode full-nat"
                 );
-                self.refusals.insert(Configured::refusal_line(&offer.service.name, &why));
-                left_out.insert(&offer.service);
+                self.refusals.insert(Configured::refusal_line(&service.name.name, &why));
+                left_out.insert(&service.name);
             }
         }
-        posts.retain(|post| !left_out.contains(&post.offer.service));
-        posts.sort_by_key(|post| (&post.offer.service, post.vip));
-        networks.retain(|vip, _| posts.iter().any(|post| post.vip == *vip));
-        for Post { offer, backend, vip } in posts {
-            let service = &offer.service.name;
+        vips.retain(|it| !left_out.contains(&it.service.name));
+        vips.sort_by_key(|it| (&it.service.name, it.vip));
+        networks.retain(|vip, _| vips.iter().any(|it| it.vip == *vip));
+        for BackendVip { service, backend, vip } in vips {
+            let name = &service.name.name;
             let Some(interface) = &backend.attachment.interface else {
                 let why =
                     format!("it has no kernel interface; set {} to self", keys::BACKEND_SETUP);
-                self.refusals.insert(Configured::refusal_line(service, &why));
+                self.refusals.insert(Configured::refusal_line(name, &why));
                 continue;
             };
             let addresses = backend.addresses.clone();
-            if offer.mode.is_tunnel()
+            if service.mode.is_tunnel()
                 || addresses.is_empty()
                 || has_family(addresses.iter().copied(), vip)
             {
-                let role =
-                    Role::Backend { mode: offer.mode, addresses, ports: backend.ports.clone() };
-                self.duties.push(offer.duty(interface, vip, role));
-                let line = Configured::done_line(offer.mode, vip, &backend.attachment);
-                self.lines.push((service.clone(), line));
+                let role = VipRole::Backend {
+                    mode: service.mode,
+                    addresses,
+                    ports: backend.ports.clone(),
+                };
+                self.vips.push(service.setup(interface, vip, role));
+                let line = Configured::done_line(service.mode, vip, &backend.attachment);
+                self.lines.push((name.clone(), line));
             }
         }
         networks

@@ -10,11 +10,11 @@ use super::range::{Range, union};
 /// What the controller has found out about a network, or chosen for it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Survey {
+pub struct Addressing {
     pub pod_subnets: Vec<Range>,
     /// `None` while `pod_subnets` wait for a balancer's report.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod_subnets_from: Option<Basis>,
+    pub pod_subnets_from: Option<SubnetSource>,
     pub gateways: Vec<IpAddr>,
     pub balancer_addresses: Vec<IpAddr>,
     /// The sources of `full-nat` that are taken from the pools, for want of `natPools`.
@@ -25,7 +25,7 @@ pub struct Survey {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Basis {
+pub enum SubnetSource {
     Spec,
     #[serde(rename = "IPAM")]
     Ipam,
@@ -33,12 +33,13 @@ pub enum Basis {
     Balancers,
 }
 
-impl Survey {
+impl Addressing {
     pub fn add_balancer(&mut self, addresses: &[IpNet]) {
         self.balancer_addresses.extend(addresses.iter().map(IpNet::addr));
         self.balancer_addresses.sort_unstable();
         self.balancer_addresses.dedup();
-        if *self.pod_subnets_from.get_or_insert(Basis::Balancers) == Basis::Balancers {
+        if *self.pod_subnets_from.get_or_insert(SubnetSource::Balancers) == SubnetSource::Balancers
+        {
             let subnets = addresses.iter().map(|&own| own.into());
             self.pod_subnets = union(self.pod_subnets.drain(..).chain(subnets));
         }

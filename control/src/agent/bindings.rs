@@ -7,13 +7,13 @@ use sidelane_api::config::Network;
 use sidelane_api::validate;
 
 use crate::cli::InvalidInput;
-use crate::compute::forwarding::Link;
+use crate::compute::forwarding::NetworkBinding;
 use crate::configure::addresses::Addresses;
 
-pub type Links = BTreeMap<String, Link>;
+pub type NetworkBindings = BTreeMap<String, NetworkBinding>;
 
 #[derive(clap::Args)]
-pub struct LinkOptions {
+pub struct BindingOptions {
     /// The ServiceNetworks to serve
     #[arg(long, required = true, num_args = 1.., value_delimiter = ',', value_name = "SERVICENETWORK")]
     network: Vec<String>,
@@ -31,21 +31,22 @@ pub struct LinkOptions {
     node_name: Option<String>,
 }
 
-impl LinkOptions {
-    pub fn links(&self) -> Result<Links, InvalidInput> {
-        let link = Link { node: self.node_name.clone(), ..Link::default() };
-        let mut links: Links = self.network.iter().map(|it| (it.clone(), link.clone())).collect();
+impl BindingOptions {
+    pub fn bindings(&self) -> Result<NetworkBindings, InvalidInput> {
+        let binding = NetworkBinding { node: self.node_name.clone(), ..NetworkBinding::default() };
+        let mut bindings: NetworkBindings =
+            self.network.iter().map(|it| (it.clone(), binding.clone())).collect();
         for text in &self.port {
-            let (link, port) = split("--port", text, &mut links)?;
-            if link.port.replace(port.to_owned()).is_some() {
+            let (binding, port) = split("--port", text, &mut bindings)?;
+            if binding.port.replace(port.to_owned()).is_some() {
                 let message =
                     format!("--port {text}: that network has a port already; give it one");
                 return Err(InvalidInput(message));
             }
         }
         for text in &self.address {
-            let (link, address) = split("--address", text, &mut links)?;
-            link.addresses.push(address.parse().map_err(|_| {
+            let (binding, address) = split("--address", text, &mut bindings)?;
+            binding.addresses.push(address.parse().map_err(|_| {
                 InvalidInput(format!(
                     "--address {text} is not an address with a prefix length; write it like 10.1.0.2/24"
                 ))
@@ -57,15 +58,15 @@ impl LinkOptions {
                 InvalidInput(format!("--addresses-from {}: {error}; {remedy}", path.display()))
             })?;
             for name in &self.network {
-                let Some(link) = links.get_mut(name) else { continue };
-                link.attachment = found.attachment(link.port.as_deref());
-                if link.addresses.is_empty() {
-                    link.addresses = found.take(link.port.as_deref());
+                let Some(binding) = bindings.get_mut(name) else { continue };
+                binding.attachment = found.attachment(binding.port.as_deref());
+                if binding.addresses.is_empty() {
+                    binding.addresses = found.take(binding.port.as_deref());
                 }
             }
         }
-        for (name, link) in &links {
-            let addresses = link.addresses.clone();
+        for (name, binding) in &bindings {
+            let addresses = binding.addresses.clone();
             let network = Network { name: name.clone(), addresses, ..Network::default() };
             if let Some(problem) = validate::networks(&[network]).first() {
                 return Err(InvalidInput(format!(
@@ -74,20 +75,20 @@ impl LinkOptions {
                 )));
             }
         }
-        Ok(links)
+        Ok(bindings)
     }
 }
 
 fn split<'a>(
     flag: &str,
     text: &'a str,
-    links: &'a mut Links,
-) -> Result<(&'a mut Link, &'a str), InvalidInput> {
-    let (link, value, remedy) = match text.split_once('=') {
-        Some((network, value)) => (links.get_mut(network), value, "add it to --network"),
-        None if links.len() == 1 => (links.values_mut().next(), text, ""),
+    bindings: &'a mut NetworkBindings,
+) -> Result<(&'a mut NetworkBinding, &'a str), InvalidInput> {
+    let (binding, value, remedy) = match text.split_once('=') {
+        Some((network, value)) => (bindings.get_mut(network), value, "add it to --network"),
+        None if bindings.len() == 1 => (bindings.values_mut().next(), text, ""),
         None => (None, text, "put NETWORK= before it"),
     };
     let unknown = || InvalidInput(format!("{flag} {text} names none of the networks; {remedy}"));
-    Ok((link.ok_or_else(unknown)?, value))
+    Ok((binding.ok_or_else(unknown)?, value))
 }

@@ -1,4 +1,4 @@
-//! Works out a network's [`Survey`] from its attachments and its balancers' reports.
+//! Works out a network's [`Addressing`] from its attachments and its balancers' reports.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use sidelane_api::config::Announce;
 
-use super::allocation::Ledger;
+use super::allocation::VipAllocator;
 use crate::index::Index;
+use crate::model::addressing::{Addressing, SubnetSource};
 use crate::model::network::ServiceNetwork;
 use crate::model::range::{Range, union};
-use crate::model::survey::{Basis, Survey};
 use crate::model::{family, is_routable};
 
 /// Of each family, on a flat network. There, VIPs go to the replicas that have a NAT address.
@@ -22,19 +22,19 @@ const MOST_SEARCHED: usize = 1 << 16;
 
 pub type Families = BTreeSet<&'static str>;
 
-pub fn of(index: &Index, network: &ServiceNetwork) -> Survey {
+pub fn of(index: &Index, network: &ServiceNetwork) -> Addressing {
     let attachments = network.attachments.iter().filter(|it| index.belongs_to(it, network));
     let ipams: Vec<_> = attachments.filter_map(|name| index.ipams.get(name)).collect();
     let gateways: BTreeSet<_> = ipams.iter().flat_map(|it| &it.gateways).copied().collect();
     let ranges = union(ipams.iter().flat_map(|it| &it.ranges).copied());
-    let old = &network.survey;
+    let old = &network.addressing;
     let (pod_subnets, pod_subnets_from) = match &network.pod_subnets {
-        Some(given) => (given.clone(), Some(Basis::Spec)),
+        Some(given) => (given.clone(), Some(SubnetSource::Spec)),
         None if !ipams.is_empty() && ipams.iter().all(|it| !it.ranges.is_empty()) => {
-            (ranges, Some(Basis::Ipam))
+            (ranges, Some(SubnetSource::Ipam))
         }
         // Endpoints stay as they are while no balancer runs.
-        None if old.pod_subnets_from == Some(Basis::Balancers)
+        None if old.pod_subnets_from == Some(SubnetSource::Balancers)
             && index.reports_on(&network.name).next().is_none() =>
         {
             (old.pod_subnets.clone(), old.pod_subnets_from)
@@ -42,14 +42,17 @@ pub fn of(index: &Index, network: &ServiceNetwork) -> Survey {
         None => (ranges, None),
     };
     let gateways = Vec::from_iter(gateways);
-    let mut survey = Survey { pod_subnets, pod_subnets_from, gateways, ..Survey::default() };
-    index.reports_on(&network.name).for_each(|(_, report)| survey.add_balancer(&report.addresses));
+    let mut addressing =
+        Addressing { pod_subnets, pod_subnets_from, gateways, ..Addressing::default() };
+    index
+        .reports_on(&network.name)
+        .for_each(|(_, report)| addressing.add_balancer(&report.addresses));
     // They carry connections, so they stay even if a slip takes them out of the pools.
     if network.nat_pools.is_empty() {
         let kept = old.nat_addresses.iter().filter(|&&it| is_on_every_link(index, network, it));
-        survey.nat_addresses.extend(kept);
+        addressing.nat_addresses.extend(kept);
     }
-    survey
+    addressing
 }
 
 /// Gives a network without `natPools` sources for `full-nat` that outlive a replica, from the end
@@ -57,9 +60,9 @@ pub fn of(index: &Index, network: &ServiceNetwork) -> Survey {
 pub fn add_nat_addresses(
     index: &Index,
     network: &ServiceNetwork,
-    ledger: &Ledger,
+    allocator: &VipAllocator,
     wanted: &Families,
-    survey: &mut Survey,
+    addressing: &mut Addressing,
 ) -> Families {
     let mut lacking = Families::new();
     for &name in wanted.iter().filter(|_| network.nat_pools.is_empty()) {
@@ -77,7 +80,7 @@ pub fn add_nat_addresses(
         // Beyond what is needed, a small pool is better spent on VIPs.
         let size = pools.iter().fold(0, |sum, pool| pool.size().saturating_add(sum));
         let most = most.min(least.max(usize::try_from(size / 4).unwrap_or(usize::MAX)));
-        let had = survey.nat_addresses.iter().filter(|&&it| family(it) == name).count();
+        let had = addressing.nat_addresses.iter().filter(|&&it| family(it) == name).count();
         let link = index.reports_on(&network.name).flat_map(|(_, report)| &report.addresses);
         let link = union(link.map(|&own| Range::from(own)));
         let near =
@@ -86,17 +89,17 @@ pub fn add_nat_addresses(
             is_routable(address)
                 && network.pools.is_open(address)
                 && network.reserved_as(address).is_none()
-                && !survey.gateways.contains(&address)
-                && !survey.balancer_addresses.contains(&address)
-                && ledger.is_unused(index, network, address)
+                && !addressing.gateways.contains(&address)
+                && !addressing.balancer_addresses.contains(&address)
+                && allocator.is_unused(index, network, address)
                 && is_on_every_link(index, network, address)
         };
         let free = near.flat_map(|range| range.hosts().rev().take(MOST_SEARCHED)).filter(is_free);
         let new: Vec<_> = free.take(most.saturating_sub(had)).collect();
         lacking.extend((had + new.len() < least).then_some(name));
-        survey.nat_addresses.extend(new);
+        addressing.nat_addresses.extend(new);
     }
-    survey.nat_addresses.sort_unstable();
+    addressing.nat_addresses.sort_unstable();
     lacking
 }
 

@@ -8,9 +8,9 @@ use sidelane_api::config::{self, Backend, BackendState, Mode, PortRange, Protoco
 
 use crate::compute::members::{Member, Resolved};
 use crate::model::pod::{Phase, SetupBy};
-use crate::model::{Notice, Reason, family, has_family, joined, keys};
+use crate::model::{Reason, Warning, family, has_family, joined, keys};
 
-pub struct Parts {
+pub struct Servable {
     pub ports: Vec<config::ServicePort>,
     pub vips: Vec<IpAddr>,
     pub backends: Vec<Backend>,
@@ -21,9 +21,9 @@ pub fn choose(
     resolved: &Resolved,
     network: &config::Network,
     mode: Mode,
-    notices: &mut Vec<Notice>,
-) -> Option<Parts> {
-    let mut builder = Builder { resolved, network, mode, notices };
+    warnings: &mut Vec<Warning>,
+) -> Option<Servable> {
+    let mut builder = Builder { resolved, network, mode, warnings };
     let ports = builder.ports()?;
     let offered = builder.vips_with_a_source();
     let candidates: Vec<_> =
@@ -33,14 +33,14 @@ pub fn choose(
         return None;
     }
     let backends = builder.backends(candidates, &vips);
-    Some(Parts { ports, vips, backends })
+    Some(Servable { ports, vips, backends })
 }
 
 struct Builder<'a> {
     resolved: &'a Resolved<'a>,
     network: &'a config::Network,
     mode: Mode,
-    notices: &'a mut Vec<Notice>,
+    warnings: &'a mut Vec<Warning>,
 }
 
 struct Candidate<'a> {
@@ -56,7 +56,7 @@ impl<'a> Builder<'a> {
         let ports = spec.ports.iter().map(|port| {
             let target_port = spec.shared_target(port).filter(|&target| target != port.port);
             if let Some(target) = target_port.filter(|_| !self.mode.is_nat()) {
-                self.notices.push(self.keeps_the_port("the targetPort", port.port, target));
+                self.warnings.push(self.keeps_the_port("the targetPort", port.port, target));
                 return None;
             }
             let range = PortRange::single(port.port);
@@ -65,8 +65,8 @@ impl<'a> Builder<'a> {
         ports.collect()
     }
 
-    fn keeps_the_port(&self, what: &str, port: u16, target: u16) -> Notice {
-        Notice::new(
+    fn keeps_the_port(&self, what: &str, port: u16, target: u16) -> Warning {
+        Warning::new(
             Reason::PortMismatch,
             format_args!("{what} is {target}, but mode {} cannot change port {port}", self.mode),
             format_args!("make them equal, or set {} to full-nat or dnat", keys::MODE),
@@ -77,10 +77,10 @@ impl<'a> Builder<'a> {
         self.network.addresses.iter().map(IpNet::addr)
     }
 
-    fn lacks_source(&self, like: IpAddr) -> Notice {
+    fn lacks_source(&self, like: IpAddr) -> Warning {
         let (mode, family, network) = (self.mode, family(like), &self.network.name);
         let pools = if mode == Mode::FullNat { ", or the ServiceNetwork natPools" } else { "" };
-        Notice::new(
+        Warning::new(
             Reason::BalancerCannotServe,
             format_args!("mode {mode} needs the balancer to have an {family} address on {network}"),
             format_args!("give its agent --address {network}=ADDRESS/LENGTH{pools}"),
@@ -93,11 +93,11 @@ impl<'a> Builder<'a> {
         let lacks = |vip: &mut IpAddr| self.mode == Mode::FullNat && !has_family(sources(), *vip);
         let lacking: Vec<_> =
             vips.extract_if(.., lacks).map(|vip| self.lacks_source(vip)).collect();
-        self.notices.extend(lacking);
+        self.warnings.extend(lacking);
         let (by_bgp, network) = (self.network.bgp.is_some(), &self.network.name);
         let lacks = |vip: &mut IpAddr| by_bgp && !has_family(self.own_addresses(), *vip);
         let unrouted = |vip| {
-            Notice::new(
+            Warning::new(
                 Reason::BalancerCannotServe,
                 format_args!(
                     "{vip} is not served: its BGP route needs an {} next hop",
@@ -107,7 +107,7 @@ impl<'a> Builder<'a> {
             )
         };
         let lacking: Vec<_> = vips.extract_if(.., lacks).map(unrouted).collect();
-        self.notices.extend(lacking);
+        self.warnings.extend(lacking);
         vips
     }
 
@@ -118,7 +118,7 @@ impl<'a> Builder<'a> {
         if mode.is_tunnel() {
             addresses.retain(|&address| has_family(self.own_addresses(), address));
             if let (Some(&far_end), true) = (member.addresses.first(), addresses.is_empty()) {
-                self.notices.push(self.lacks_source(far_end));
+                self.warnings.push(self.lacks_source(far_end));
                 return None;
             }
         }
@@ -149,7 +149,7 @@ impl<'a> Builder<'a> {
                 let (cause, remedy) =
                     why.split_once("; ").unwrap_or((why, "see the node role's log"));
                 let cause = format_args!("pod {} is left out: {cause}", pod.name.name);
-                self.tell(member, Notice::new(Reason::BackendLeftOut, cause, remedy));
+                self.tell(member, Warning::new(Reason::BackendLeftOut, cause, remedy));
             }
             vips.retain(|&vip| configured.covers(mode, vip, attachment));
         }
@@ -182,10 +182,10 @@ impl<'a> Builder<'a> {
             let shared = spec.shared_target(port).unwrap_or(port.port);
             let Some(own) = own.filter(|&own| own != shared) else { continue };
             let name = &member.name;
-            let notice = if !self.mode.is_nat() {
+            let warning = if !self.mode.is_nat() {
                 self.keeps_the_port(&format!("the port of {name}"), port.port, own)
             } else if ports().any(|(twin, its)| twin.port == port.port && *its != Some(own)) {
-                Notice::new(
+                Warning::new(
                     Reason::PortMismatch,
                     format_args!("{name} maps port {} differently for two protocols", port.port),
                     "use one number for both, or give the targetPorts as numbers",
@@ -194,7 +194,7 @@ impl<'a> Builder<'a> {
                 targets.insert(port.port, own);
                 continue;
             };
-            self.tell(member, notice);
+            self.tell(member, warning);
             return None;
         }
         Some(targets)
@@ -232,7 +232,7 @@ impl<'a> Builder<'a> {
         };
         let foreign: Vec<_> = withheld.iter().filter(foreign).collect();
         if !foreign.is_empty() {
-            self.notices.push(Notice::new(
+            self.warnings.push(Warning::new(
                 Reason::NotHonoured,
                 format_args!("{} is not served: the backends lack that family", joined(foreign)),
                 "give the pods addresses of that family, or use the Service's other addresses",
@@ -267,7 +267,7 @@ impl<'a> Builder<'a> {
         let (name, family, mode) = (&member.name, family(vip), self.mode);
         self.tell(
             member,
-            Notice::new(
+            Warning::new(
                 Reason::BackendLeftOut,
                 format_args!("{name} has no {family} address, which mode {mode} needs for {vip}"),
                 format_args!(
@@ -278,10 +278,10 @@ impl<'a> Builder<'a> {
         );
     }
 
-    fn tell(&mut self, member: &Member, notice: Notice) {
-        self.notices.push(match member.pod {
-            Some((pod, _)) => notice.about(pod),
-            None => notice,
+    fn tell(&mut self, member: &Member, warning: Warning) {
+        self.warnings.push(match member.pod {
+            Some((pod, _)) => warning.about(pod),
+            None => warning,
         });
     }
 }

@@ -15,7 +15,7 @@ pub const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Offer {
+pub struct ExportInfo {
     pub version: u32,
     /// When the ServiceExport was made. The oldest wins a conflict.
     pub created: Timestamp,
@@ -47,9 +47,9 @@ impl Port {
     }
 }
 
-impl Offer {
+impl ExportInfo {
     pub fn parse(text: &str) -> Option<Self> {
-        serde_json::from_str(text).ok().filter(|offer: &Self| offer.version == VERSION)
+        serde_json::from_str(text).ok().filter(|info: &Self| info.version == VERSION)
     }
 
     pub fn to_json(&self) -> String {

@@ -53,14 +53,14 @@ reasons!(
 );
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Notice {
+pub struct Warning {
     pub reason: Reason,
     pub message: String,
     /// The name and UID of the pod that it is about.
     pub pod: Option<(Name, String)>,
 }
 
-impl Notice {
+impl Warning {
     pub fn new(reason: Reason, cause: impl Display, remedy: impl Display) -> Self {
         Self { reason, message: format!("{}; {}", brief(cause), brief(remedy)), pod: None }
     }

@@ -5,19 +5,19 @@ use std::net::IpAddr;
 use sidelane_api::config::Topology;
 
 use crate::index::Index;
+use crate::model::multus::Attachment;
 use crate::model::network::ServiceNetwork;
-use crate::model::network_status::Attachment;
 use crate::model::pod::{Phase, Pod};
 
 /// A pod's word that an address is its own.
 #[derive(Clone, Copy)]
-pub struct Claim<'a> {
+pub struct AddressClaim<'a> {
     pub pod: &'a Pod,
     pub attachment: &'a Attachment,
     pub address: IpAddr,
 }
 
-impl Claim<'_> {
+impl AddressClaim<'_> {
     /// Whether the pod's own annotation gave the address, and not its network's plugin.
     pub fn is_declared(&self) -> bool {
         self.attachment.addresses.is_empty()
@@ -26,10 +26,14 @@ impl Claim<'_> {
 
 /// A pod's claims on all of its secondary networks. One that has ended keeps its annotation, but
 /// not its addresses.
-pub fn claims(pod: &Pod) -> impl Iterator<Item = Claim<'_>> {
+pub fn claims(pod: &Pod) -> impl Iterator<Item = AddressClaim<'_>> {
     let attachments = if pod.phase == Phase::Ended { &[] } else { pod.attachments() };
     attachments.iter().flat_map(move |attachment| {
-        pod.addresses_on(attachment).iter().map(move |&address| Claim { pod, attachment, address })
+        pod.addresses_on(attachment).iter().map(move |&address| AddressClaim {
+            pod,
+            attachment,
+            address,
+        })
     })
 }
 
@@ -38,7 +42,7 @@ pub fn claims_on<'a>(
     index: &'a Index,
     network: &'a ServiceNetwork,
     pod: &'a Pod,
-) -> impl Iterator<Item = Claim<'a>> {
+) -> impl Iterator<Item = AddressClaim<'a>> {
     claims(pod).filter(|claim| {
         index.belongs_to(&claim.attachment.network, network) && network.believes(claim.address)
     })
@@ -46,8 +50,8 @@ pub fn claims_on<'a>(
 
 /// Of the claims to one address, those that count: a plugin's report before a pod's own word, and
 /// a pod that stays before one on its way out, whose address may have been given away already.
-pub fn strongest(mut claims: Vec<Claim>) -> Vec<Claim> {
-    let weakness = |claim: &Claim| (claim.is_declared(), claim.pod.terminating);
+pub fn strongest(mut claims: Vec<AddressClaim>) -> Vec<AddressClaim> {
+    let weakness = |claim: &AddressClaim| (claim.is_declared(), claim.pod.terminating);
     let least = claims.iter().map(weakness).min();
     claims.retain(|claim| Some(weakness(claim)) == least);
     claims.sort_by_key(|claim| &claim.pod.name);
