@@ -16,7 +16,7 @@ use sidelane_telemetry::ListenAddress;
 use sidelane_telemetry::metrics::{CONTENT_TYPE, Sheet};
 
 use crate::compute::network_status::NetworkStatus;
-use crate::model::family;
+use crate::model::{IpFamily, family};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
@@ -170,10 +170,10 @@ impl Metrics {
         let labels = ByNetwork { network: network.to_owned() };
         set(&self.network_balancers, &labels, status.map(|it| it.serving_balancers as i64));
         set(&self.network_errors, &labels, status.map(|it| it.errors as i64));
-        for wanted in ["IPv4", "IPv6"] {
+        for wanted in IpFamily::BOTH {
             let pools = status.iter().flat_map(|it| &it.pools);
             let pools = pools.filter(|pool| family(pool.addresses.first()) == wanted);
-            let labels = ByPool { network: network.to_owned(), family: wanted };
+            let labels = ByPool { network: network.to_owned(), family: wanted.into() };
             let size = pools.clone().map(|it| it.size).reduce(i64::saturating_add);
             let used = pools.map(|it| it.used).reduce(i64::saturating_add);
             set(&self.pool_addresses, &labels, size);

@@ -26,16 +26,7 @@ pub fn name(text: &str) -> Name {
 
 /// A JSON merge patch.
 pub fn merged(mut object: Value, patch: Value) -> Value {
-    let Value::Object(patch) = patch else { return patch };
-    if !object.is_object() {
-        object = json!({});
-    }
-    for (key, value) in patch {
-        let old = object.as_object_mut().unwrap().remove(&key);
-        if !value.is_null() {
-            object[key] = merged(old.unwrap_or_default(), value);
-        }
-    }
+    json_patch::merge(&mut object, &patch);
     object
 }
 

@@ -17,7 +17,7 @@ use crate::model::condition::Condition;
 use crate::model::import::{dns_service, vip_service, weights};
 use crate::model::settings::is_unknown;
 use crate::model::slice::Origin;
-use crate::model::{Labels, Name, family, joined, keys, label};
+use crate::model::{IpFamily, Labels, Name, family, joined, keys, label};
 
 /// The writes that this cluster needs for one name.
 pub fn plan(view: &View, name: &Name, sources: &[Source], now: Timestamp) -> Vec<Step> {
@@ -150,7 +150,7 @@ impl Plan<'_> {
     fn balanced(&self, settings: Labels) -> Value {
         // Once given, a second family stays, so that a VIP does not come and go with the pods.
         let dual_stack = self.vip_holder().is_some_and(|service| service.dual_stack)
-            || self.sources.iter().any(|source| source.families().contains(&"IPv6"));
+            || self.sources.iter().any(|source| source.families().contains(&IpFamily::IPv6));
         let mut spec = json!({
             "type": "LoadBalancer",
             "loadBalancerClass": keys::OUR_CLASS,
@@ -192,7 +192,7 @@ impl Plan<'_> {
     }
 
     /// The families of the VIPs, in their order, or else those in which any cluster has endpoints.
-    fn families(&self, vips: &[IpAddr]) -> Vec<&str> {
+    fn families(&self, vips: &[IpAddr]) -> Vec<IpFamily> {
         if !vips.is_empty() {
             return vips.iter().map(|&vip| family(vip)).collect();
         }

@@ -61,11 +61,10 @@ fn family_conflict(voters: &[&Source]) -> Option<(&'static str, String)> {
     let mut all = all.filter(|(_, families)| !families.is_empty());
     let (one, its) = all.next()?;
     let (other, theirs) = all.find(|(_, families)| *families != its)?;
+    let [its, theirs] = [its, theirs].map(|all| joined(all).replace(", ", " and "));
     let message = format!(
-        "the endpoints are {} in {one} but {} in {other}, so a family reaches only some; \
-         give them the same families",
-        its.join(" and "),
-        theirs.join(" and ")
+        "the endpoints are {its} in {one} but {theirs} in {other}, so a family reaches only some; \
+         give them the same families"
     );
     Some(("IPFamilyConflict", message))
 }

@@ -10,7 +10,7 @@ use super::objects::ClustersetSlice;
 use super::peers::Liveness;
 use super::view::View;
 use crate::model::slice::Origin;
-use crate::model::{Labels, Name, digest, keys, label};
+use crate::model::{IpFamily, Labels, Name, digest, keys, label};
 
 /// One cluster's export.
 pub struct Source<'a> {
@@ -179,11 +179,11 @@ impl Source<'_> {
     }
 
     /// The address families in which it has endpoints.
-    pub fn families(&self) -> Vec<&str> {
+    pub fn families(&self) -> Vec<IpFamily> {
         let slices = || self.slices.iter().filter_map(|exported| exported.slice);
-        let has = |family: &&str| {
-            slices().any(|it| it.address_type == *family && !it.endpoints.is_empty())
+        let has = |family: &IpFamily| {
+            slices().any(|it| it.address_type.parse() == Ok(*family) && !it.endpoints.is_empty())
         };
-        ["IPv4", "IPv6"].into_iter().filter(has).collect()
+        IpFamily::BOTH.into_iter().filter(has).collect()
     }
 }

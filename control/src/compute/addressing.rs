@@ -11,7 +11,7 @@ use crate::index::Index;
 use crate::model::addressing::{Addressing, SubnetSource};
 use crate::model::network::ServiceNetwork;
 use crate::model::range::{Range, union};
-use crate::model::{family, is_routable};
+use crate::model::{IpFamily, family, is_routable};
 
 /// Of each family, on a flat network. There, VIPs go to the replicas that have a NAT address.
 const MOST_NAT_ADDRESSES: usize = 4;
@@ -20,7 +20,7 @@ const MOST_ROUTED_NAT_ADDRESSES: usize = 64;
 /// From the end of each pool.
 const MOST_SEARCHED: usize = 1 << 16;
 
-pub type Families = BTreeSet<&'static str>;
+pub type Families = BTreeSet<IpFamily>;
 
 pub fn of(index: &Index, network: &ServiceNetwork) -> Addressing {
     let attachments = network.attachments.iter().filter(|it| index.belongs_to(it, network));

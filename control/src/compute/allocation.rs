@@ -18,7 +18,7 @@ use crate::model::range::Range;
 use crate::model::record::Grant;
 use crate::model::service::{Service, Spec};
 use crate::model::settings::VipRequest;
-use crate::model::{Name, Reason, Warning, family, joined, protocol_name};
+use crate::model::{IpFamily, Name, Reason, Warning, family, joined, protocol_name};
 
 /// How many of a network's freed addresses are remembered.
 const MOST_RESTING: usize = 256;
@@ -212,16 +212,17 @@ impl VipAllocator {
     fn take_any(
         &mut self,
         requester: Requester,
-        families: &[String],
+        families: &[IpFamily],
         former: &[IpAddr],
         warnings: &mut Vec<Warning>,
     ) -> Vec<IpAddr> {
         let pools = || requester.network.pools.of(&requester.service.name.namespace, false);
-        let pooled = |name: &&str| pools().any(|pool| family(pool.first()) == *name);
+        let pooled = |name: &IpFamily| pools().any(|pool| family(pool.first()) == *name);
         let held = former.iter().find(|&&it| self.holds(requester, it));
-        let has =
-            |name: &&str| former.iter().any(|&it| family(it) == *name && self.holds(requester, it));
-        let mut families: Vec<&str> = families.iter().map(String::as_str).collect();
+        let has = |name: &IpFamily| {
+            former.iter().any(|&it| family(it) == *name && self.holds(requester, it))
+        };
+        let mut families = families.to_vec();
         // The cluster's families need not be those of a secondary network.
         match (held, pools().next()) {
             (Some(&held), _) if !families.iter().any(has) => families = vec![family(held)],
@@ -252,7 +253,7 @@ impl VipAllocator {
         taken
     }
 
-    fn take_free(&mut self, requester: Requester, wanted: &str) -> Option<IpAddr> {
+    fn take_free(&mut self, requester: Requester, wanted: IpFamily) -> Option<IpAddr> {
         let Requester { index, service, network } = requester;
         let (name, namespace) = (&network.name, &service.name.namespace);
         let pools = || network.pools.of(namespace, false).filter(|it| family(it.first()) == wanted);

@@ -47,7 +47,7 @@ pub fn update(index: &Index, name: &Name, warnings: &[Warning], now: Timestamp) 
     }
     writes.extend(wanted.into_iter().map(|(missing, (subject, warning))| {
         let mut event =
-            event(&missing, subject, ["Warning", warning.reason.as_str(), &warning.message], now);
+            event(&missing, subject, ["Warning", warning.reason.as_ref(), &warning.message], now);
         event.metadata.labels = Some([(keys::OWNER.into(), name.name.to_string())].into());
         Write::Event(event)
     }));

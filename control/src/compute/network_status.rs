@@ -77,7 +77,7 @@ impl NetworkStatus {
         balancers.truncate(BALANCERS_LISTED);
 
         let served = match &coverage.common.outage {
-            Some(why) => Condition::new(SERVED, false, why.reason.as_str(), &why.message),
+            Some(why) => Condition::new(SERVED, false, why.reason.as_ref(), &why.message),
             None => Condition::new(SERVED, true, "Served", "a balancer serves it"),
         };
         let old = Vec::deserialize(&network.stored.status["conditions"]).unwrap_or_default();

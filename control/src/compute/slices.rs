@@ -13,13 +13,13 @@ use crate::model::pod::Pod;
 use crate::model::service::Selection;
 use crate::model::slice::{Origin, Slice};
 use crate::model::write::Write;
-use crate::model::{Name, Reason, Warning, digest, family, keys, protocol_name};
+use crate::model::{IpFamily, Name, Reason, Warning, digest, family, keys, protocol_name};
 
 /// As in Kubernetes' own slices: a tenth of the limit, so that a change is a small write.
 const SLICE_SIZE: usize = 100;
 
 /// What the endpoints of one slice have in common: the family, and each port's number.
-type Shape<'a> = (&'static str, &'a [Option<u16>]);
+type Shape<'a> = (IpFamily, &'a [Option<u16>]);
 
 /// A member that is a pod.
 type Holder<'a> = (&'a Member<'a>, &'a Pod);
@@ -157,7 +157,7 @@ fn distribute<'a>(
 
 fn addresses<'a>(resolved: &'a Resolved) -> BTreeMap<Shape<'a>, AHashMap<IpAddr, Holder<'a>>> {
     let mut groups = BTreeMap::<_, AHashMap<_, _>>::new();
-    let only = resolved.spec.only_family.as_deref();
+    let only = resolved.spec.only_family;
     let holders = resolved.members.iter().filter_map(|member| Some((member, member.pod?.0)));
     // When an address is reused before its former pod is gone, the live pod has it.
     let (leaving, staying): (Vec<_>, Vec<_>) = holders.partition(|(member, _)| member.terminating);
@@ -223,7 +223,7 @@ fn blank(resolved: &Resolved, (family, numbers): Shape) -> EndpointSlice {
             }]),
             ..ObjectMeta::default()
         },
-        address_type: family.into(),
+        address_type: family.to_string(),
         ports: Some(ports.collect()),
         endpoints: Vec::new(),
     }

@@ -18,6 +18,8 @@ use crate::model::service::{Selection, Service};
 use crate::model::write::Write;
 use crate::model::{Reason, Warning, keys};
 
+/// The reason of `Ready` for a Service that no balancer could take.
+pub const NOT_FORWARDED: &str = "NotForwarded";
 /// Pods come after their Service, so their lack is no mistake until it has lasted this long.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
 /// A mistake in a Deployment of a thousand pods needs no thousand Events.
@@ -67,12 +69,12 @@ impl Status {
         // No message holds a count, or every change of a pod would rewrite the Service too.
         let ready = match lack.as_ref().or(outage.as_ref()) {
             _ if is_refused => {
-                unready("NotForwarded", "see the condition sidelane.io/Valid for the remedy")
+                unready(NOT_FORWARDED, "see the condition sidelane.io/Valid for the remedy")
             }
             Some(why) if why.reason == Reason::NoPodSelected => {
-                unready(Reason::NoReadyEndpoints.as_str(), &why.message)
+                unready(Reason::NoReadyEndpoints.as_ref(), &why.message)
             }
-            Some(why) => unready(why.reason.as_str(), &why.message),
+            Some(why) => unready(why.reason.as_ref(), &why.message),
             None => Condition::new(
                 keys::READY,
                 true,
@@ -183,7 +185,7 @@ pub fn gravest(mut warnings: Vec<Warning>) -> Vec<Warning> {
 pub fn validity(kind: &'static str, mistakes: &[Warning]) -> Condition {
     let lines: Vec<_> = mistakes.iter().map(|warning| warning.message.as_str()).collect();
     match mistakes.first() {
-        Some(first) => Condition::new(kind, false, first.reason.as_str(), lines.join("\n")),
+        Some(first) => Condition::new(kind, false, first.reason.as_ref(), lines.join("\n")),
         None => Condition::new(kind, true, "Valid", "every setting is honoured"),
     }
 }

@@ -16,8 +16,8 @@ use crate::compute::coverage::Coverage;
 use crate::compute::network_status::NetworkStatus;
 use crate::index::Index;
 use crate::metrics::METRICS;
-use crate::model::Name;
 use crate::model::write::Write;
+use crate::model::{IpFamily, Name};
 
 /// Changes to a status within this time are written together.
 const TICK: Duration = Duration::from_millis(250);
@@ -39,7 +39,7 @@ impl Networks {
         self.coverage.get(network)
     }
 
-    pub fn need_nat(&mut self, network: &str, families: impl Iterator<Item = &'static str>) {
+    pub fn need_nat(&mut self, network: &str, families: impl Iterator<Item = IpFamily>) {
         let known = self.nat_families.entry(network.into()).or_default();
         families.for_each(|family| self.addressing_is_stale |= known.insert(family));
     }

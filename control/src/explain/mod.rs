@@ -133,7 +133,7 @@ impl Explanation {
         // Without the network and the nodes, only the controller's word on the Service is sound.
         warnings.retain(|warning| !is_tenant || warning.pod.is_some());
         let ready = resolved.service.condition(keys::READY);
-        let not_served = ready.filter(|it| it.reason == Reason::NotServed.as_str());
+        let not_served = ready.filter(|it| it.reason == Reason::NotServed.as_ref());
         let mut explanation = Self {
             service: name.to_string(),
             attachment: spec.network.to_string(),

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use crate::compute::members::Resolved;
+use crate::compute::status::NOT_FORWARDED;
 use crate::index::{Change, Index, Update};
 use crate::model::network::ServiceNetwork;
 use crate::model::service::Service;
@@ -23,7 +24,7 @@ pub fn assume_network(index: &mut Index, name: &Name) {
     let Some(service) = index.services.get(name) else { return };
     let verdict = service.condition(keys::VALID).map(|valid| valid.reason.as_str());
     let Some(spec) =
-        service.spec.as_ref().filter(|_| verdict != Some(Reason::UnknownNetwork.as_str()))
+        service.spec.as_ref().filter(|_| verdict != Some(Reason::UnknownNetwork.as_ref()))
     else {
         return;
     };
@@ -31,7 +32,7 @@ pub fn assume_network(index: &mut Index, name: &Name) {
     let all = index.pods.iter().flat_map(|pod| pod.attachments());
     let alike = all.filter(|it| it.addresses.iter().any(|address| addresses.contains(address)));
     let attachments: HashSet<_> = alike.map(|it| &it.network).chain([&spec.network]).collect();
-    let is_admitted = verdict != Some(Reason::NetworkNotGranted.as_str());
+    let is_admitted = verdict != Some(Reason::NetworkNotGranted.as_ref());
     let network = ServiceNetwork {
         name: service.grant().map(|grant| grant.network.clone()).unwrap_or_default(),
         attachments: attachments.into_iter().cloned().collect(),
@@ -74,5 +75,5 @@ pub fn defer_to_controller(index: &Index, resolved: &mut Resolved) {
 
 /// Whether the controller has found that no balancer could take the Service.
 pub fn is_refused(service: &Service) -> bool {
-    service.condition(keys::READY).is_some_and(|ready| ready.reason == "NotForwarded")
+    service.condition(keys::READY).is_some_and(|ready| ready.reason == NOT_FORWARDED)
 }

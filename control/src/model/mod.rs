@@ -36,6 +36,7 @@ use std::time::Duration;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Serialize;
 use sidelane_api::config::Protocol;
 pub use warning::{Reason, Warning};
 
@@ -99,8 +100,21 @@ pub fn is_near_miss(text: &str, meant: &str) -> bool {
         && strsim::osa_distance(&text.to_lowercase(), meant) <= 2
 }
 
-pub fn family(address: IpAddr) -> &'static str {
-    if address.is_ipv4() { "IPv4" } else { "IPv6" }
+/// Spelt as in the API.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+pub enum IpFamily {
+    IPv4,
+    IPv6,
+}
+
+impl IpFamily {
+    pub const BOTH: [Self; 2] = [Self::IPv4, Self::IPv6];
+}
+
+pub fn family(address: IpAddr) -> IpFamily {
+    if address.is_ipv4() { IpFamily::IPv4 } else { IpFamily::IPv6 }
 }
 
 pub fn has_family(addresses: impl IntoIterator<Item = IpAddr>, like: IpAddr) -> bool {

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use serde_json::Value;
+use strum::VariantNames;
 
-use super::settings::WORDS;
+use super::settings::Annotation;
 use super::{Reason, keys};
 
 const PAGE: &str = include_str!("../../../docs/reference/annotations.md");
@@ -28,7 +29,7 @@ fn set(names: impl IntoIterator<Item = impl Into<String>>) -> BTreeSet<String> {
 
 #[test]
 fn it_lists_every_annotation_and_no_other() {
-    let of_services = WORDS.iter().map(|word| format!("{}{word}", keys::PREFIX));
+    let of_services = Annotation::VARIANTS.iter().map(|word| format!("{}{word}", keys::PREFIX));
     assert_eq!(listed("On a Service", "Annotation"), set(of_services));
     let of_pods = [keys::WEIGHT, keys::ADDRESSES, keys::MAC, keys::BACKEND_SETUP];
     assert_eq!(listed("On a pod", "Annotation"), set(of_pods));
@@ -37,7 +38,7 @@ fn it_lists_every_annotation_and_no_other() {
 #[test]
 fn it_lists_every_condition_and_reason_and_no_other() {
     assert_eq!(listed("Conditions", "Type"), set(keys::CONDITIONS));
-    assert_eq!(listed("Conditions", "Reason"), set(Reason::ALL.iter().map(|it| it.as_str())));
+    assert_eq!(listed("Conditions", "Reason"), set(Reason::VARIANTS.iter().copied()));
 }
 
 #[test]

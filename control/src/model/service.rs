@@ -10,8 +10,8 @@ use sidelane_api::config::Protocol;
 
 use super::record::{Grant, Record};
 use super::selector::{Selector, is_word};
-use super::settings::{Settings, is_unknown};
-use super::{Labels, Name, Reason, Warning, is_near_miss, keys, protocol};
+use super::settings::{Settings, families, is_unknown};
+use super::{IpFamily, Labels, Name, Reason, Warning, is_near_miss, keys, protocol};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
@@ -43,7 +43,7 @@ pub struct Spec {
     pub headless: bool,
     pub publish_not_ready: bool,
     /// The one family that its slices are limited to.
-    pub only_family: Option<String>,
+    pub only_family: Option<IpFamily>,
     /// Present if forwarding is our job.
     pub forwarding: Option<Settings>,
     /// Whether its proxy name is a slip for ours.
@@ -256,7 +256,6 @@ impl Spec {
         let settings = Settings::read(style, proxy, annotations, spec, forwards, &mut warnings);
         // With `spec.selector`, the families are the primary network's whatever the user wants.
         let single = spec.ip_family_policy.as_deref() == Some("SingleStack");
-        let first_family = spec.ip_families.iter().flatten().next().cloned();
         Some(Self {
             network,
             interface: annotations.get(keys::INTERFACE).map(|name| name.trim().to_owned()),
@@ -265,7 +264,9 @@ impl Spec {
             ports: spec.ports.iter().flatten().map(port).collect(),
             headless,
             publish_not_ready: spec.publish_not_ready_addresses == Some(true),
-            only_family: first_family.filter(|_| headless && single && !kubernetes_selects),
+            only_family: families(spec)
+                .next()
+                .filter(|_| headless && single && !kubernetes_selects),
             forwarding: forwards.then_some(settings),
             misspelt_proxy: misspelt_proxy.is_some(),
             labels,

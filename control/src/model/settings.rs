@@ -10,45 +10,48 @@ use k8s_openapi::api::core::v1::ServiceSpec;
 use sidelane_api::config::{self, HealthCheck, Mode, Span};
 use sidelane_api::load;
 use sidelane_api::validate::Problem;
+use strum::{EnumString, VariantNames};
 
 use super::placement::Placement;
 use super::selector::{label_key, unquoted};
 use super::service::AnnotationStyle;
-use super::{Labels, Reason, Warning, import, is_near_miss, items, keys};
+use super::{IpFamily, Labels, Reason, Warning, import, is_near_miss, items, keys};
 
 /// As in Kubernetes.
 const DEFAULT_AFFINITY: Duration = Duration::from_secs(3 * 60 * 60);
 
 /// What may follow our prefix in a Service's annotation.
-pub(super) const WORDS: &[&str] = &[
-    "network",
-    "selector",
-    "interface",
-    "vips",
-    "mode",
-    "hash",
-    "tracking",
-    "multihoming",
-    "association-group",
-    "idle-timeout",
-    "locality",
-    "topology-key",
-    "rehome",
-    "health-check",
-    "cluster-weights",
-];
+#[derive(Clone, Copy, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+pub(super) enum Annotation {
+    Network,
+    Selector,
+    Interface,
+    Vips,
+    Mode,
+    Hash,
+    Tracking,
+    Multihoming,
+    AssociationGroup,
+    IdleTimeout,
+    Locality,
+    TopologyKey,
+    Rehome,
+    HealthCheck,
+    ClusterWeights,
+}
 
 /// Whether an annotation has our prefix and no meaning on a Service, or nearly has our prefix.
 pub fn is_unknown(key: &str) -> bool {
     key.strip_prefix(keys::PREFIX)
-        .map_or_else(|| meant_word(key).is_some(), |it| !WORDS.contains(&it))
+        .map_or_else(|| meant_word(key).is_some(), |it| !Annotation::VARIANTS.contains(&it))
 }
 
 /// The word of an annotation whose prefix is a slip for ours.
 fn meant_word(key: &str) -> Option<&str> {
     let (prefix, word) = key.split_once('/')?;
     let is_slip = prefix == keys::OUR_PROXY || is_near_miss(prefix, keys::OUR_MANAGER);
-    (is_slip && WORDS.contains(&word)).then_some(word)
+    (is_slip && Annotation::VARIANTS.contains(&word)).then_some(word)
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -73,7 +76,7 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq)]
 pub enum VipRequest {
     /// Any address of each of these families.
-    Any(Vec<String>),
+    Any(Vec<IpFamily>),
     Exactly(Vec<IpAddr>),
 }
 
@@ -167,9 +170,14 @@ impl Settings {
                 "use true or false",
             )),
         };
+        let annotation = word.parse().map_err(|_| {
+            let cause = format_args!("{key} is not an annotation of a Service");
+            let remedy = format!("use one of {}", Annotation::VARIANTS.join(", "));
+            Warning::new(Reason::InvalidAnnotation, cause, remedy)
+        })?;
         let options = &mut self.options;
-        match word {
-            "selector" | "interface" if self.imported => {
+        match annotation {
+            Annotation::Selector | Annotation::Interface if self.imported => {
                 let cause = format_args!("{key} has no effect on an import");
                 return Err(Warning::new(
                     Reason::NotHonoured,
@@ -177,8 +185,8 @@ impl Settings {
                     "put it on the exported Service",
                 ));
             }
-            "cluster-weights" if self.imported => {}
-            "cluster-weights" => {
+            Annotation::ClusterWeights if self.imported => {}
+            Annotation::ClusterWeights => {
                 let cause = format_args!("{key} has no effect on a Service");
                 return Err(Warning::new(
                     Reason::NotHonoured,
@@ -186,20 +194,24 @@ impl Settings {
                     "put it on the ServiceImport",
                 ));
             }
-            "network" | "selector" | "interface" => return Ok(()),
-            "vips" => {}
-            "mode" => self.mode = Some(value(key, text).inspect_err(|_| self.halted = true)?),
-            "hash" => options.hash = value(key, text)?,
-            "tracking" => options.tracking = Some(switch()?),
-            "multihoming" => options.multihoming = Some(switch()?),
-            "association-group" => options.association_group = Some(text.to_owned()),
-            "health-check" => options.health_check = Some(health_check(key, text)?),
+            Annotation::Network | Annotation::Selector | Annotation::Interface => return Ok(()),
+            Annotation::Vips => {}
+            Annotation::Mode => {
+                self.mode = Some(value(key, text).inspect_err(|_| self.halted = true)?)
+            }
+            Annotation::Hash => options.hash = value(key, text)?,
+            Annotation::Tracking => options.tracking = Some(switch()?),
+            Annotation::Multihoming => options.multihoming = Some(switch()?),
+            Annotation::AssociationGroup => options.association_group = Some(text.to_owned()),
+            Annotation::HealthCheck => options.health_check = Some(health_check(key, text)?),
             // Without its rule, the Service would send clients to other nodes' backends.
-            "locality" => {
+            Annotation::Locality => {
                 self.placement.policy = Some(value(key, text).inspect_err(|_| self.halted = true)?);
             }
-            "topology-key" if label_key(text).is_ok() => self.placement.key = Some(text.to_owned()),
-            "topology-key" => {
+            Annotation::TopologyKey if label_key(text).is_ok() => {
+                self.placement.key = Some(text.to_owned())
+            }
+            Annotation::TopologyKey => {
                 self.halted = true;
                 return Err(Warning::new(
                     Reason::InvalidAnnotation,
@@ -207,15 +219,8 @@ impl Settings {
                     format_args!("name one label of nodes, like {}", keys::ZONE),
                 ));
             }
-            "rehome" => self.placement.rehome = switch()?,
-            "idle-timeout" => options.idle_timeout = Some(value(key, text)?),
-            _ => {
-                return Err(Warning::new(
-                    Reason::InvalidAnnotation,
-                    format_args!("{key} is not an annotation of a Service"),
-                    format_args!("use one of {}", WORDS.join(", ")),
-                ));
-            }
+            Annotation::Rehome => self.placement.rehome = switch()?,
+            Annotation::IdleTimeout => options.idle_timeout = Some(value(key, text)?),
         }
         if forwards {
             return Ok(());
@@ -291,6 +296,10 @@ fn health_check(key: &str, text: &str) -> Result<HealthCheck, Warning> {
     })
 }
 
+pub(super) fn families(spec: &ServiceSpec) -> impl Iterator<Item = IpFamily> {
+    spec.ip_families.iter().flatten().filter_map(|name| name.parse().ok())
+}
+
 fn not_honoured(what: impl Display, remedy: &str) -> Warning {
     Warning::new(
         Reason::NotHonoured,
@@ -324,7 +333,7 @@ fn vip_request(
         return None;
     }
     let Some((key, list)) = asked else {
-        return Some(VipRequest::Any(spec.ip_families.clone().unwrap_or_default()));
+        return Some(VipRequest::Any(families(spec).collect()));
     };
     let mut addresses = Vec::new();
     for item in items(list) {

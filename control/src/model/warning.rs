@@ -2,30 +2,17 @@
 
 use std::fmt::Display;
 
+use strum::{AsRefStr, VariantNames};
+
 use super::Name;
 use super::pod::Pod;
 
 /// In characters, of a cause or a remedy.
 const LONGEST_PART: usize = 480;
 
-macro_rules! reasons {
-    ($($reason:ident),* $(,)?) => {
-        /// The `reason` of a condition or an Event, the gravest first.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Reason { $($reason),* }
-
-        impl Reason {
-            #[cfg(test)]
-            pub const ALL: &[Self] = &[$(Self::$reason),*];
-
-            pub fn as_str(self) -> &'static str {
-                match self { $(Self::$reason => stringify!($reason)),* }
-            }
-        }
-    };
-}
-
-reasons!(
+/// The `reason` of a condition or an Event, the gravest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, AsRefStr, VariantNames)]
+pub enum Reason {
     UnknownNetwork,
     NetworkNotGranted,
     InvalidSelector,
@@ -50,7 +37,7 @@ reasons!(
     NoPodSelected,
     NoReadyEndpoints,
     AwaitingSetup,
-);
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Warning {
