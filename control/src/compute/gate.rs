@@ -3,12 +3,12 @@
 
 use super::members::{Access, resolve_pod};
 use crate::index::Index;
-use crate::model::configured::Configured;
+use crate::model::configured::Line;
 use crate::model::pod::{Phase, Pod};
 
 /// A line of the pod's condition for each such Service. A pod that has passed the gate is not
 /// called back: a mistake in a new Service must not take the pods from an old one.
-pub fn waits(index: &Index, pod: &Pod) -> Vec<String> {
+pub fn waits(index: &Index, pod: &Pod) -> Vec<Line> {
     if !pod.is_at_the_gate() || pod.phase == Phase::Ended {
         return Vec::new();
     }
@@ -23,7 +23,8 @@ pub fn waits(index: &Index, pod: &Pod) -> Vec<String> {
         let why = resolved.warnings.iter().rfind(|warning| warning.pod.is_some());
         let why =
             why.map_or("it is not on the network yet; wait for it to start", |it| &it.message);
-        (has_network && resolved.members.is_empty()).then(|| Configured::wait_line(&name.name, why))
+        (has_network && resolved.members.is_empty())
+            .then(|| Line::Waiting { service: name.name.to_string(), why: why.into() })
     };
     index.selecting(pod).into_iter().filter_map(wait).collect()
 }

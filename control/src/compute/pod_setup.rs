@@ -9,7 +9,7 @@ use sidelane_api::config::{Announce, Mode, PortRange, Protocol, Route};
 use super::members::resolve;
 use super::{forwarding, gate};
 use crate::index::Index;
-use crate::model::configured::Configured;
+use crate::model::configured::Line;
 use crate::model::multus::Attachment;
 use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::model::service::Service;
@@ -49,8 +49,8 @@ pub struct PodSetup {
     pub vips: Vec<VipSetup>,
     /// Those that it is a backend of come first. Each has here, at the same position, its Service
     /// and its line in the pod's condition.
-    pub lines: Vec<(Arc<str>, String)>,
-    pub refusals: BTreeSet<String>,
+    pub lines: Vec<(Arc<str>, Line)>,
+    pub refusals: BTreeSet<Line>,
 }
 
 pub fn service_setup(index: &Index, service: &Service) -> Option<ServiceSetup> {
@@ -155,7 +155,7 @@ impl PodSetup {
                     "it would get the VIP {vip} from two networks, {first} and {second}; \
                      give one of the Services another VIP, or use mode full-nat"
                 );
-                self.refusals.insert(Configured::refusal_line(&service.name.name, &why));
+                self.refusals.insert(Line::left_out(&service.name.name, &why));
                 left_out.insert(&service.name);
             }
         }
@@ -167,7 +167,7 @@ impl PodSetup {
             let Some(interface) = &backend.attachment.interface else {
                 let why =
                     format!("it has no kernel interface; set {} to self", keys::BACKEND_SETUP);
-                self.refusals.insert(Configured::refusal_line(name, &why));
+                self.refusals.insert(Line::left_out(name, &why));
                 continue;
             };
             let addresses = backend.addresses.clone();
@@ -181,7 +181,7 @@ impl PodSetup {
                     ports: backend.ports.clone(),
                 };
                 self.vips.push(service.setup(interface, vip, role));
-                let line = Configured::done_line(service.mode, vip, &backend.attachment);
+                let line = Line::set_up(service.mode, vip, &backend.attachment);
                 self.lines.push((name.clone(), line));
             }
         }

@@ -11,6 +11,7 @@
 //! ```
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::net::IpAddr;
 
 use serde_json::{Value, json};
@@ -25,12 +26,71 @@ const SET_UP: &str = "SetUpByNode";
 const LEFT_OUT: &str = "LeftOutByNode";
 const UNINSTALLED: &str = "Uninstalled";
 const REFUSAL: &str = "left out of ";
-/// Such a line keeps the readiness gate shut, whatever else is set up.
 const WAIT: &str = "waiting to join ";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Line {
+    /// `on` names the interface and its addresses, so that the line lapses when a new sandbox
+    /// brings new ones.
+    SetUp {
+        mode: Mode,
+        vip: IpAddr,
+        on: String,
+    },
+    LeftOut {
+        service: String,
+        why: String,
+    },
+    /// It keeps the readiness gate shut, whatever else is set up.
+    Waiting {
+        service: String,
+        why: String,
+    },
+    Other(String),
+}
+
+impl Line {
+    pub fn set_up(mode: Mode, vip: IpAddr, attachment: &Attachment) -> Self {
+        let interface = attachment.interface.as_deref().unwrap_or_default();
+        Self::SetUp { mode, vip, on: format!("{interface} ({})", joined(&attachment.addresses)) }
+    }
+
+    pub fn left_out(service: &str, why: &str) -> Self {
+        Self::LeftOut { service: service.into(), why: why.replace('\n', " ") }
+    }
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SetUp { mode, vip, on } => write!(f, "{mode} {vip} on {on}"),
+            Self::LeftOut { service, why } => write!(f, "{REFUSAL}{service}: {why}"),
+            Self::Waiting { service, why } => write!(f, "{WAIT}{service}: {why}"),
+            Self::Other(text) => f.write_str(text),
+        }
+    }
+}
+
+impl From<&str> for Line {
+    fn from(text: &str) -> Self {
+        let about = |prefix| {
+            let (service, why) = text.strip_prefix(prefix)?.split_once(": ")?;
+            Some((service.into(), why.into()))
+        };
+        let set_up = || {
+            let (what, on) = text.split_once(" on ")?;
+            let (mode, vip) = what.split_once(' ')?;
+            Some(Self::SetUp { mode: mode.parse().ok()?, vip: vip.parse().ok()?, on: on.into() })
+        };
+        let left_out = about(REFUSAL).map(|(service, why)| Self::LeftOut { service, why });
+        let waiting = || about(WAIT).map(|(service, why)| Self::Waiting { service, why });
+        left_out.or_else(waiting).or_else(set_up).unwrap_or_else(|| Self::Other(text.into()))
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Configured {
-    Lines(BTreeSet<String>),
+    Lines(BTreeSet<Line>),
     /// Somebody else set the condition, and speaks for every VIP.
     Foreign(bool),
 }
@@ -39,24 +99,10 @@ impl Configured {
     pub fn read(condition: &PodCondition) -> Self {
         match condition.reason.as_str() {
             SET_UP | LEFT_OUT | UNINSTALLED => {
-                Self::Lines(condition.message.lines().map(Into::into).collect())
+                Self::Lines(condition.message.lines().map(Line::from).collect())
             }
             _ => Self::Foreign(condition.status == "True"),
         }
-    }
-
-    /// The addresses are named so that the line lapses when a new sandbox brings new ones.
-    pub fn done_line(mode: Mode, vip: IpAddr, attachment: &Attachment) -> String {
-        let interface = attachment.interface.as_deref().unwrap_or_default();
-        format!("{mode} {vip} on {interface} ({})", joined(&attachment.addresses))
-    }
-
-    pub fn refusal_line(service: &str, why: &str) -> String {
-        format!("{REFUSAL}{service}: {}", why.replace('\n', " "))
-    }
-
-    pub fn wait_line(service: &str, why: &str) -> String {
-        format!("{WAIT}{service}: {why}")
     }
 
     /// Whether the condition is `True`.
@@ -69,8 +115,7 @@ impl Configured {
 
     /// Whether the node role says that it has set up any VIP.
     pub fn has_set_up(&self) -> bool {
-        let is_done =
-            |line: &String| line.split(' ').next().is_some_and(|it| it.parse::<Mode>().is_ok());
+        let is_done = |line: &Line| matches!(line, Line::SetUp { .. });
         matches!(self, Self::Lines(lines) if lines.iter().any(is_done))
     }
 
@@ -85,26 +130,29 @@ impl Configured {
 
     pub fn covers(&self, mode: Mode, vip: IpAddr, attachment: &Attachment) -> bool {
         match self {
-            Self::Lines(lines) => lines.contains(&Self::done_line(mode, vip, attachment)),
+            Self::Lines(lines) => lines.contains(&Line::set_up(mode, vip, attachment)),
             Self::Foreign(configured) => *configured,
         }
     }
 
     pub fn refusal(&self, service: &str) -> Option<&str> {
         let Self::Lines(lines) = self else { return None };
-        lines
-            .iter()
-            .find_map(|line| line.strip_prefix(REFUSAL)?.strip_prefix(service)?.strip_prefix(": "))
+        lines.iter().find_map(|line| match line {
+            Line::LeftOut { service: its, why } if its == service => Some(why.as_str()),
+            _ => None,
+        })
     }
 
     /// The patch that sets the condition to these lines, or removes it.
-    pub fn patch(lines: Option<&BTreeSet<String>>, now: &str) -> Value {
+    pub fn patch(lines: Option<&BTreeSet<Line>>, now: &str) -> Value {
         let Some(lines) = lines else {
             return json!({"type": keys::CONFIGURED, "$patch": "delete"});
         };
         let (status, reason) =
             if has_failed(lines) { ("False", LEFT_OUT) } else { ("True", SET_UP) };
-        let message = lines.iter().map(String::as_str).collect::<Vec<_>>().join("\n");
+        let mut texts: Vec<_> = lines.iter().map(Line::to_string).collect();
+        texts.sort();
+        let message = texts.join("\n");
         json!({
             "type": keys::CONFIGURED, "status": status, "reason": reason, "message": message,
             "lastTransitionTime": now,
@@ -112,7 +160,25 @@ impl Configured {
     }
 }
 
-fn has_failed(lines: &BTreeSet<String>) -> bool {
-    lines.iter().any(|line| line.starts_with(WAIT))
-        || !lines.is_empty() && lines.iter().all(|line| line.starts_with(REFUSAL))
+fn has_failed(lines: &BTreeSet<Line>) -> bool {
+    lines.iter().any(|line| matches!(line, Line::Waiting { .. }))
+        || !lines.is_empty() && lines.iter().all(|line| matches!(line, Line::LeftOut { .. }))
+}
+
+#[test]
+fn each_kind_of_line_is_written_as_it_was_read() {
+    let texts = [
+        "dsr 192.0.2.10 on net1 (10.1.0.11, fd00::11)",
+        "gue 2001:db8::1 on  ()",
+        "left out of amf: no room on net1: full; make some",
+        "waiting to join smf: it is not on the network yet; wait",
+        "sidelane is uninstalled",
+    ];
+    let lines = texts.map(Line::from);
+    assert_eq!(lines.each_ref().map(Line::to_string), texts);
+    use Line::*;
+    assert!(matches!(
+        lines,
+        [SetUp { .. }, SetUp { .. }, LeftOut { .. }, Waiting { .. }, Other(_)]
+    ));
 }

@@ -16,7 +16,7 @@ use crate::cluster::api::Error;
 use crate::compute::pod_setup::PodSetup;
 use crate::index::Index;
 use crate::model::Name;
-use crate::model::configured::Configured;
+use crate::model::configured::{Configured, Line};
 use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::model::write::{Write, seconds};
 use crate::setup::{self, Failure, Journal, Outcome, VipSetup};
@@ -47,7 +47,7 @@ struct Done {
     /// The pod's primary addresses and its phase, in which a new sandbox shows.
     seen: (Vec<std::net::IpAddr>, Phase),
     wanted: PodSetup,
-    lines: BTreeSet<String>,
+    lines: BTreeSet<Line>,
     /// What is missing, though the pod can take traffic.
     lack: Option<String>,
 }
@@ -150,12 +150,16 @@ impl Node {
         outcomes.await.context("the set-up panicked")?.map(Some)
     }
 
-    async fn report(&self, pod: &Pod, lines: &BTreeSet<String>) -> Result<(), Error> {
+    async fn report(&self, pod: &Pod, lines: &BTreeSet<Line>) -> Result<(), Error> {
         let wanted = (pod.gated || !lines.is_empty()).then_some(lines);
         match (&pod.configured, wanted) {
             (Some(Configured::Lines(shown)), Some(wanted)) if shown == wanted => return Ok(()),
             (None | Some(Configured::Foreign(_)), None) => return Ok(()),
-            _ => info!("pod {} is set up for {lines:?}", pod.name),
+            _ => info!(
+                "pod {} is set up for {:?}",
+                pod.name,
+                BTreeSet::from_iter(lines.iter().map(Line::to_string))
+            ),
         }
         let condition = Configured::patch(wanted, &seconds(Timestamp::now()));
         let write = Write::PodCondition { name: pod.name.clone(), uid: pod.uid.clone(), condition };
@@ -168,7 +172,7 @@ fn describe(
     pod: &Pod,
     wanted: &PodSetup,
     outcomes: Vec<Outcome>,
-) -> (BTreeSet<String>, Option<String>) {
+) -> (BTreeSet<Line>, Option<String>) {
     let mut lines = wanted.refusals.clone();
     let mut complaint = None;
     for (at, outcome) in outcomes.into_iter().enumerate() {
@@ -178,7 +182,7 @@ fn describe(
         };
         let failure = outcome.err().filter(|it| !by_itself(it)).map(|it| it.to_string());
         if let Some((service, line)) = wanted.lines.get(at) {
-            let refusal = failure.as_ref().map(|why| Configured::refusal_line(service, why));
+            let refusal = failure.as_ref().map(|why| Line::left_out(service, why));
             lines.insert(refusal.unwrap_or_else(|| line.clone()));
         }
         complaint = complaint.or(failure);
@@ -188,11 +192,11 @@ fn describe(
 
 /// The lines of a pod that we could not get into. What was set up before is still there: a
 /// runtime that restarts must not take every backend of the node out of service.
-fn unconfirmed(pod: &Pod, wanted: &PodSetup, error: &anyhow::Error) -> BTreeSet<String> {
+fn unconfirmed(pod: &Pod, wanted: &PodSetup, error: &anyhow::Error) -> BTreeSet<Line> {
     let why = format!("{error:#}; mend the node role's DaemonSet");
     let lines = wanted.lines.iter().map(|(service, line)| match &pod.configured {
         Some(Configured::Lines(shown)) if shown.contains(line) => line.clone(),
-        _ => Configured::refusal_line(service, &why),
+        _ => Line::left_out(service, &why),
     });
     lines.chain(wanted.refusals.iter().cloned()).collect()
 }
