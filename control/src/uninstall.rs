@@ -27,7 +27,7 @@ use crate::model::addressing::Addressing;
 use crate::model::condition::Condition;
 use crate::model::configured::Configured;
 use crate::model::network::ServiceNetwork;
-use crate::model::slice::Origin;
+use crate::model::slice::{Origin, Slice};
 use crate::model::write::{Write, seconds};
 
 /// For each wait. A node that is down must not hold up the rest.
@@ -156,9 +156,7 @@ fn leftovers(index: &Index, now: Timestamp) -> Vec<Write> {
     }
     let slices =
         index.slices.iter().filter(|it| matches!(it.origin, Origin::Ours | Origin::Imported));
-    writes.extend(
-        slices.map(|it| Write::DeleteSlice { name: it.name(), version: it.version().into() }),
-    );
+    writes.extend(slices.map(Slice::deletion));
     for pod in index.pods.iter().filter(|pod| matches!(pod.configured, Some(Configured::Lines(_))))
     {
         // Without the condition, a gated pod would turn unready for its other Services too.

@@ -7,8 +7,9 @@ use std::net::IpAddr;
 use sidelane_api::config::{ClientPlace, Service};
 use sidelane_api::messages::ClientChanges;
 
-use crate::compute::pod_addresses::{self, claims_on, strongest};
+use crate::compute::pod_addresses::{AddressClaim, claims_on, strongest};
 use crate::index::Index;
+use crate::index::addresses::{Key, Usage};
 use crate::model::Name;
 use crate::model::network::ServiceNetwork;
 
@@ -23,7 +24,6 @@ struct Map {
     /// The labels that the network's Services ask for.
     keys: Keys,
     addresses_of: HashMap<Name, Vec<IpAddr>>,
-    pods_at: HashMap<IpAddr, Vec<Name>>,
     /// The values of `keys`, for the addresses whose place is beyond doubt.
     places: BTreeMap<IpAddr, Vec<Option<String>>>,
 }
@@ -98,27 +98,17 @@ impl Map {
     ) -> BTreeSet<IpAddr> {
         let mut touched = BTreeSet::new();
         for name in pods {
-            for address in self.addresses_of.remove(name).unwrap_or_default() {
-                self.pods_at.entry(address).or_default().retain(|other| other != name);
+            touched.extend(self.addresses_of.remove(name).unwrap_or_default());
+            let claims =
+                index.pods.get(name).into_iter().flat_map(|it| claims_on(index, network, it));
+            for AddressClaim { address, .. } in claims {
+                self.addresses_of.entry(name.clone()).or_default().push(address);
                 touched.insert(address);
             }
-            for claim in
-                index.pods.get(name).into_iter().flat_map(|it| claims_on(index, network, it))
-            {
-                self.addresses_of.entry(name.clone()).or_default().push(claim.address);
-                let pods = self.pods_at.entry(claim.address);
-                pods.or_insert_with(|| Vec::with_capacity(1)).push(name.clone());
-                touched.insert(claim.address);
-            }
         }
-        touched.retain(|&address| {
-            if self.pods_at[&address].is_empty() {
-                self.pods_at.remove(&address);
-            }
-            match self.place_of(index, network, address) {
-                Some(place) => self.places.insert(address, place.clone()) != Some(place),
-                None => self.places.remove(&address).is_some(),
-            }
+        touched.retain(|&address| match self.place_of(index, network, address) {
+            Some(place) => self.places.insert(address, place.clone()) != Some(place),
+            None => self.places.remove(&address).is_some(),
         });
         touched
     }
@@ -131,9 +121,12 @@ impl Map {
         network: &ServiceNetwork,
         address: IpAddr,
     ) -> Option<Vec<Option<String>>> {
-        let pods = self.pods_at.get(&address)?.iter().filter_map(|name| index.pods.get(name));
+        let uses = index.uses(Key::Address(address)).iter();
+        let pods = uses
+            .filter(|it| matches!(it.usage, Usage::Pod { .. }))
+            .filter_map(|it| index.pods.get(&it.object));
         let claims = pods.flat_map(|pod| claims_on(index, network, pod));
-        let place = |claim: pod_addresses::AddressClaim| {
+        let place = |claim: AddressClaim| {
             let node = claim.pod.node.as_deref()?;
             Some(self.keys.iter().map(|key| index.node_label(node, key).map(Into::into)).collect())
         };

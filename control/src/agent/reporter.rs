@@ -71,9 +71,8 @@ pub type OwnedReport = (Report, Option<String>);
 #[derive(Clone)]
 pub struct Reporter {
     client: kube::Client,
-    namespace: String,
     fallback: Option<&'static str>,
-    name: String,
+    name: Name,
     /// The pod's name, or else the machine's.
     holder: String,
 }
@@ -85,11 +84,11 @@ impl Reporter {
         let holder = std::env::var("POD_NAME").unwrap_or_else(|_| lease::host_name());
         let name =
             format!("sidelane-report-{:016x}", digest(&[&holder, &socket.to_string_lossy()]));
-        Self { client, namespace, fallback, name, holder }
+        Self { client, fallback, name: Name::new(&namespace, &name), holder }
     }
 
     pub fn own_pod(&self, index: &Index) -> Option<String> {
-        index.pods.get(&Name::new(&self.namespace, &self.holder)).map(|pod| pod.uid.clone())
+        index.pods.get(&Name::new(&self.name.namespace, &self.holder)).map(|pod| pod.uid.clone())
     }
 
     /// Writes each new report, and renews the last. Forwarding never waits for this.
@@ -98,10 +97,12 @@ impl Reporter {
         let mut has_failed = false;
         loop {
             let lease = Patch::Apply(self.lease(&reports.borrow_and_update()));
-            let leases = api::within::<Lease>(&self.client, &self.namespace);
-            match api::write(leases.patch(&self.name, &api::patch_params().force(), &lease)).await {
+            let leases = api::within::<Lease>(&self.client, &self.name.namespace);
+            match api::write(leases.patch(&self.name.name, &api::patch_params().force(), &lease))
+                .await
+            {
                 Err(Error::NotFound) if let Some(fallback) = self.fallback.take() => {
-                    self.namespace = fallback.into();
+                    self.name.namespace = fallback.into();
                     continue;
                 }
                 Err(error) if !has_failed => {
@@ -119,9 +120,9 @@ impl Reporter {
 
     /// If this fails, the report runs out.
     pub async fn withdraw(&self) {
-        let name = Name::new(&self.namespace, &self.name);
         let _ =
-            timeout(Duration::from_secs(2), api::delete::<Lease>(&self.client, &name, None)).await;
+            timeout(Duration::from_secs(2), api::delete::<Lease>(&self.client, &self.name, None))
+                .await;
     }
 
     fn lease(&self, (report, pod): &OwnedReport) -> Value {
@@ -130,7 +131,7 @@ impl Reporter {
         json!({
             "apiVersion": "coordination.k8s.io/v1", "kind": "Lease",
             "metadata": {
-                "name": self.name,
+                "name": &*self.name.name,
                 "labels": {keys::REPORT: ""},
                 "annotations": {keys::REPORT: json!(report).to_string()},
                 "ownerReferences": Vec::from_iter(pod.as_ref().map(owner)),

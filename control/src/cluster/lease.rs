@@ -36,8 +36,7 @@ pub fn host_name() -> String {
 
 pub struct Lease {
     client: kube::Client,
-    namespace: String,
-    name: String,
+    name: Name,
     labels: Labels,
     /// Written at each renewal.
     pub annotations: Labels,
@@ -59,20 +58,8 @@ impl Lease {
         identity: String,
         duration: Duration,
     ) -> Self {
-        let (namespace, name) = (name.namespace.to_string(), name.name.to_string());
         let (annotations, fallback, seen, owner) = Default::default();
-        Self {
-            client,
-            namespace,
-            name,
-            labels,
-            annotations,
-            fallback,
-            identity,
-            duration,
-            seen,
-            owner,
-        }
+        Self { client, name, labels, annotations, fallback, identity, duration, seen, owner }
     }
 
     /// The lease of the controllers' election, by default in the pod's own namespace.
@@ -85,12 +72,12 @@ impl Lease {
     }
 
     pub fn namespace(&self) -> &str {
-        &self.namespace
+        &self.name.namespace
     }
 
     /// Waits until we lead, and gives the time from which the lease counts.
     pub async fn acquire(&mut self) -> Instant {
-        info!("waiting for the lease {}/{}", self.namespace, self.name);
+        info!("waiting for the lease {}", self.name);
         loop {
             let asked = Instant::now();
             probes::beat(self.duration);
@@ -101,8 +88,8 @@ impl Lease {
                 Ok(true) => return asked,
                 Ok(false) | Err(Error::Conflict) => probes::set_ready(),
                 Err(Error::NotFound) if let Some(fallback) = self.fallback.take() => {
-                    info!("there is no namespace {}; using {fallback}", self.namespace);
-                    self.namespace = fallback.into();
+                    info!("there is no namespace {}; using {fallback}", self.name.namespace);
+                    self.name.namespace = fallback.into();
                     continue;
                 }
                 Err(error) => warn!(
@@ -134,11 +121,11 @@ impl Lease {
     pub async fn release(&self) {
         let release = async {
             let leases = self.leases();
-            let mut lease = api::read(leases.get(&self.name)).await?;
+            let mut lease = api::read(leases.get(&self.name.name)).await?;
             let holder = &mut lease.spec.get_or_insert_default().holder_identity;
             if holder.as_ref() == Some(&self.identity) {
                 *holder = Some(String::new());
-                api::write(leases.replace(&self.name, &post_params(), &lease)).await?;
+                api::write(leases.replace(&self.name.name, &post_params(), &lease)).await?;
             }
             Ok::<_, Error>(())
         };
@@ -148,11 +135,12 @@ impl Lease {
     /// Takes or renews the lease, unless another holds it.
     pub async fn claim(&mut self) -> Result<bool, Error> {
         let leases = self.leases();
-        let mut lease = api::found(api::read(leases.get(&self.name)).await)?.unwrap_or_else(|| {
-            let (name, labels) = (Some(self.name.clone()), Some(self.labels.clone()));
-            let metadata = ObjectMeta { name, labels, ..ObjectMeta::default() };
-            coordination::Lease { metadata, spec: None }
-        });
+        let mut lease =
+            api::found(api::read(leases.get(&self.name.name)).await)?.unwrap_or_else(|| {
+                let metadata =
+                    ObjectMeta { labels: Some(self.labels.clone()), ..self.name.metadata() };
+                coordination::Lease { metadata, spec: None }
+            });
         let version = lease.metadata.resource_version.clone();
         self.seen.take_if(|(seen, _)| *seen != version);
         let unchanged =
@@ -177,7 +165,7 @@ impl Lease {
             lease.metadata.owner_references = Some(vec![owner.clone()]);
         }
         match version {
-            Some(_) => api::write(leases.replace(&self.name, &post_params(), &lease)).await?,
+            Some(_) => api::write(leases.replace(&self.name.name, &post_params(), &lease)).await?,
             None => api::write(leases.create(&post_params(), &lease)).await?,
         };
         Ok(true)
@@ -188,7 +176,7 @@ impl Lease {
         let reviews = Api::<SelfSubjectReview>::all(self.client.clone());
         let review = api::write(reviews.create(&post_params(), &Default::default())).await.ok()?;
         let user = review.status?.user_info?;
-        let prefix = format!("system:serviceaccount:{}:", self.namespace);
+        let prefix = format!("system:serviceaccount:{}:", self.name.namespace);
         Some(OwnerReference {
             api_version: "v1".into(),
             kind: "ServiceAccount".into(),
@@ -199,6 +187,6 @@ impl Lease {
     }
 
     fn leases(&self) -> Api<coordination::Lease> {
-        api::within(&self.client, &self.namespace)
+        api::within(&self.client, &self.name.namespace)
     }
 }

@@ -1,6 +1,6 @@
 //! This cluster and the broker as the watches show them, and which names a change concerns.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
@@ -13,6 +13,7 @@ use super::objects::{
 use super::peers::{Liveness, Peers};
 use super::sources::slice_id;
 use crate::index::Change;
+use crate::index::store::{Groups, Store};
 use crate::model::import::{DNS_SUFFIX, VIP_SUFFIX};
 use crate::model::slice::Origin;
 use crate::model::{Name, keys};
@@ -206,30 +207,29 @@ fn service_of_published(_: &Name, ClustersetSlice { slice, .. }: &ClustersetSlic
     Some(Name::new(slice.label(keys::SOURCE_NAMESPACE)?, slice.label(keys::EXPORTED_NAME)?))
 }
 
-/// The objects of one kind, by their own name and by that of the export or import that they bear on.
+/// The objects of one kind, by their own name and by that of the export or import they bear on.
 pub struct Cache<T> {
-    objects: HashMap<Name, T>,
+    store: Store<T>,
     subject: fn(&Name, &T) -> Option<Name>,
-    by_subject: HashMap<Name, BTreeSet<Name>>,
-    pub listed: bool,
+    by_subject: Groups<Name>,
+}
+
+impl<T> std::ops::Deref for Cache<T> {
+    type Target = Store<T>;
+
+    fn deref(&self) -> &Store<T> {
+        &self.store
+    }
 }
 
 impl<T: PartialEq> Cache<T> {
     fn new(subject: fn(&Name, &T) -> Option<Name>) -> Self {
-        Self { objects: HashMap::new(), subject, by_subject: HashMap::new(), listed: false }
-    }
-
-    pub fn get(&self, name: &Name) -> Option<&T> {
-        self.objects.get(name)
+        Self { store: Store::default(), subject, by_subject: Groups::default() }
     }
 
     /// In the order of their names.
     pub fn about<'a>(&'a self, subject: &Name) -> impl Iterator<Item = &'a T> + use<'a, T> {
-        self.by_subject.get(subject).into_iter().flatten().map(|name| &self.objects[name])
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.objects.values()
+        self.by_subject.get(subject).filter_map(|name| self.get(name))
     }
 
     pub fn subjects(&self) -> impl Iterator<Item = Name> {
@@ -237,36 +237,13 @@ impl<T: PartialEq> Cache<T> {
     }
 
     fn apply(&mut self, change: Change<T>, dirty: &mut BTreeSet<Name>) {
-        match change {
-            Change::One(name, new) => self.set(name, new.map(|new| *new), dirty),
-            Change::All(listed) => {
-                let gone = self.objects.keys().filter(|name| !listed.contains_key(name));
-                let gone: Vec<_> = gone.cloned().collect();
-                gone.into_iter().for_each(|name| self.set(name, None, dirty));
-                listed.into_iter().for_each(|(name, new)| self.set(name, Some(*new), dirty));
-                self.listed = true;
-            }
+        self.store.listed |= matches!(change, Change::All(_));
+        for (name, new) in self.store.differences(change) {
+            let has = new.as_ref().and_then(|new| (self.subject)(&name, new));
+            let had = self.store.set(&name, new).and_then(|old| (self.subject)(&name, &old));
+            had.iter().for_each(|subject| self.by_subject.remove(subject.clone(), &name));
+            has.iter().for_each(|subject| self.by_subject.insert(subject.clone(), &name));
+            dirty.extend(had.into_iter().chain(has));
         }
-    }
-
-    fn set(&mut self, name: Name, new: Option<T>, dirty: &mut BTreeSet<Name>) {
-        if self.objects.get(&name) == new.as_ref() {
-            return;
-        }
-        if let Some(subject) =
-            self.objects.remove(&name).and_then(|old| (self.subject)(&name, &old))
-        {
-            let siblings = self.by_subject.get_mut(&subject);
-            if siblings.is_some_and(|names| names.remove(&name) && names.is_empty()) {
-                self.by_subject.remove(&subject);
-            }
-            dirty.insert(subject);
-        }
-        let Some(new) = new else { return };
-        if let Some(subject) = (self.subject)(&name, &new) {
-            self.by_subject.entry(subject.clone()).or_default().insert(name.clone());
-            dirty.insert(subject);
-        }
-        self.objects.insert(name, new);
     }
 }

@@ -67,9 +67,7 @@ pub fn slice_steps<'a>(
         }
         writes.push(Write::Slice(Box::new(slice)));
     }
-    let deletion =
-        |(name, slice): (_, &Slice)| Write::DeleteSlice { name, version: slice.version().into() };
-    writes.into_iter().chain(ours.into_iter().map(deletion)).map(Step::Slice).collect()
+    writes.into_iter().chain(ours.into_values().map(Slice::deletion)).map(Step::Slice).collect()
 }
 
 pub struct Writer {

@@ -33,7 +33,7 @@ pub fn remove(index: &Index, service: &Name) -> Vec<Write> {
         .slices_of(service)
         .into_iter()
         .filter(|it| it.origin == Origin::Ours)
-        .map(delete)
+        .map(Slice::deletion)
         .collect()
 }
 
@@ -59,7 +59,7 @@ pub fn update(index: &Index, resolved: &Resolved) -> Vec<Write> {
         for (old, holdings) in distribute(&existing, wanted, &blank.metadata, endpoint) {
             let endpoints: Vec<_> = holdings.iter().map(endpoint).collect();
             if endpoints.is_empty() {
-                deletions.extend(old.map(delete));
+                deletions.extend(old.map(Slice::deletion));
                 continue;
             }
             let mut slice = EndpointSlice { endpoints, ..blank.clone() };
@@ -75,7 +75,7 @@ pub fn update(index: &Index, resolved: &Resolved) -> Vec<Write> {
     }
     // Last, so that an endpoint which moves between slices is never absent.
     writes.extend(deletions);
-    writes.extend(unclaimed.into_iter().copied().map(delete));
+    writes.extend(unclaimed.into_iter().copied().map(Slice::deletion));
     writes
 }
 
@@ -104,17 +104,13 @@ fn leftovers(resolved: &Resolved, slices: &[&Slice]) -> Vec<Write> {
         return Vec::new();
     }
     let selected = slices.iter().copied().filter(|slice| slice.origin == Origin::Selected);
-    let mut writes: Vec<_> = selected.map(delete).collect();
+    let mut writes: Vec<_> = selected.map(Slice::deletion).collect();
     // Without a selector, the user may be about to fill that Endpoints object by hand.
     let mirrored = slices.iter().any(|slice| slice.origin == Origin::SelectedMirror);
     if mirrored && spec.selection != Selection::HandWritten {
         writes.push(Write::DeleteEndpoints(resolved.service.name.clone()));
     }
     writes
-}
-
-fn delete(slice: &Slice) -> Write {
-    Write::DeleteSlice { name: slice.name(), version: slice.version().to_owned() }
 }
 
 /// Leaves each endpoint in the slice that has it, and gives the slices that must be written.

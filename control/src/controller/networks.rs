@@ -1,4 +1,4 @@
-//! Keeps up each ServiceNetwork's addressing, coverage and status, and drops silent balancers' reports.
+//! Keeps up each ServiceNetwork's addressing, coverage and status, and drops stale reports.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;

@@ -2,7 +2,7 @@
 
 pub mod addresses;
 mod networks;
-mod store;
+pub mod store;
 #[cfg(test)]
 mod tests;
 
@@ -191,30 +191,13 @@ impl Index {
         store: fn(&mut Self) -> &mut Store<T>,
         changed: fn(&mut Self, &Name, Option<T>),
     ) -> bool {
-        let set = |index: &mut Self, name: Name, new: Option<Box<T>>| {
-            let objects = &mut store(index).objects;
-            if objects.get(&name) != new.as_ref() {
-                let old = match new {
-                    Some(new) => objects.insert(name.clone(), new),
-                    None => objects.remove(&name),
-                };
-                changed(index, &name, old.map(|old| *old));
-            }
-        };
-        match change {
-            Change::One(name, new) => {
-                set(self, name, new);
-                false
-            }
-            Change::All(listed) => {
-                let known = store(self).objects.keys();
-                let gone: Vec<_> =
-                    known.filter(|name| !listed.contains_key(name)).cloned().collect();
-                gone.into_iter().for_each(|name| set(self, name, None));
-                listed.into_iter().for_each(|(name, new)| set(self, name, Some(new)));
-                !std::mem::replace(&mut store(self).listed, true)
-            }
+        let is_first_list = matches!(change, Change::All(_)) && !store(self).listed;
+        for (name, new) in store(self).differences(change) {
+            let old = store(self).set(&name, new);
+            changed(self, &name, old);
         }
+        store(self).listed |= is_first_list;
+        is_first_list
     }
 
     fn event_changed(&mut self, name: &Name, old: Option<WarningEvent>) {

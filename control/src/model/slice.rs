@@ -3,6 +3,7 @@
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
 use super::objects;
+use super::write::Write;
 use super::{Labels, Name, import, keys};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +35,11 @@ impl Slice {
 
     pub fn version(&self) -> &str {
         self.object.metadata.resource_version.as_deref().unwrap_or_default()
+    }
+
+    /// It holds only for this version.
+    pub fn deletion(&self) -> Write {
+        Write::DeleteSlice { name: self.name(), version: self.version().into() }
     }
 
     pub fn label(&self, key: &str) -> Option<&str> {
