@@ -8,7 +8,9 @@ use sidelane_api::config::{self, HashInput, Protocol};
 use super::ids::IdRegistry;
 use super::pools::PoolBuilder;
 use crate::conntrack::Lifetime;
-use crate::snapshot::{Backend, BackendPool, Frontend, Network, NextHop, Service, Target};
+use crate::snapshot::{
+    Backend, BackendPool, Frontend, Network, NextHop, Service, Target, Tracking,
+};
 use crate::wire::address::family;
 
 pub fn compile(
@@ -81,6 +83,7 @@ fn frontends(
             vip,
             protocol,
             mode,
+            tracking: Tracking::of(config, protocol),
             gue_port,
             lifetime,
             has_locality_or_affinity: config.affinity.is_some() || !config.locality.is_empty(),

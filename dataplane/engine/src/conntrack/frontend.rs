@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use sidelane_api::config::{Mode, Protocol};
+use sidelane_api::config::{Mode, Protocol, Service};
 
 use super::Lifetime;
 use crate::wire::address::Address;
@@ -17,12 +17,40 @@ pub struct Frontend {
     pub vip: IpAddr,
     pub protocol: Protocol,
     pub mode: Mode,
+    pub tracking: Tracking,
     pub gue_port: u16,
     pub lifetime: Lifetime,
     /// Whether locality or affinity has a say beside the hash.
     pub has_locality_or_affinity: bool,
     /// False while the VIP's traffic is better off at a replica that has a local backend.
     pub attracts: bool,
+}
+
+/// Which records a frontend keeps of its flows, and so which part of `steer` takes its packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tracking {
+    /// None: every packet chooses its backend.
+    Stateless,
+    /// TCP or UDP without NAT.
+    Plain,
+    /// TCP or UDP under NAT.
+    Nat,
+    /// SCTP without NAT.
+    Sctp,
+    /// SCTP under NAT.
+    SctpNat,
+}
+
+impl Tracking {
+    pub fn of(service: &Service, protocol: Protocol) -> Self {
+        match (protocol, service.mode.is_nat()) {
+            _ if !service.tracking() => Self::Stateless,
+            (Protocol::Tcp | Protocol::Udp, false) => Self::Plain,
+            (Protocol::Tcp | Protocol::Udp, true) => Self::Nat,
+            (Protocol::Sctp, false) => Self::Sctp,
+            (Protocol::Sctp, true) => Self::SctpNat,
+        }
+    }
 }
 
 impl Frontend {

@@ -2,6 +2,7 @@
 
 use sidelane_api::config::{Locality, LocalityPolicy, Protocol, Service, Span};
 
+use super::Tracking;
 use crate::table::{Meta, State};
 
 /// The most that `idle_timeout` may be, and what the stamp may lag.
@@ -39,7 +40,7 @@ impl Lifetime {
         let moves_flows = |rule: &Locality| rule.rehome || rule.policy == LocalityPolicy::Require;
         let may_move = protocol == Protocol::Udp && service.locality.iter().any(moves_flows);
         let refresh = if may_move { 1 } else { (idle / 32).clamp(1, REFRESH) as u8 };
-        let sees_answers = service.mode.is_nat() && protocol != Protocol::Sctp;
+        let sees_answers = Tracking::of(service, protocol) == Tracking::Nat;
         Self { idle, protocol, refresh, sees_answers }
     }
 

@@ -6,7 +6,7 @@ mod occupancy;
 mod records;
 mod states;
 
-pub use frontend::{Frontend, NetworkId};
+pub use frontend::{Frontend, NetworkId, Tracking};
 pub use lifetime::{LONGEST_TIMEOUT, Lifetime, whole_seconds};
 pub use occupancy::{Changes, Occupancy, Sharers, Usage};
 pub use records::{AnyTagged, Association, Claim, FullKey, RecordKind, Records, Tagged, reply_key};

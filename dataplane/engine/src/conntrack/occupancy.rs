@@ -6,9 +6,7 @@
 
 use std::io;
 
-use sidelane_api::config::Protocol;
-
-use super::{Frontend, NetworkId};
+use super::{Frontend, NetworkId, Tracking};
 use crate::table::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::table::{Memory, Meta, State};
 use crate::wire::address::family;
@@ -22,7 +20,11 @@ const ACCOUNTS: usize = 1 + NetworkId::LIMIT as usize + Meta::OWNERS as usize;
 const PENDING: usize = 16;
 
 fn table_of(frontend: &Frontend) -> usize {
-    let kind = if frontend.protocol == Protocol::Sctp { 2 } else { frontend.mode.is_nat().into() };
+    let kind = match frontend.tracking {
+        Tracking::Stateless | Tracking::Plain => 0,
+        Tracking::Nat => NAT,
+        Tracking::Sctp | Tracking::SctpNat => 2,
+    };
     2 * kind + family(frontend.vip)
 }
 

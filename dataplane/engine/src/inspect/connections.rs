@@ -78,7 +78,7 @@ fn rows_of<A: Address, V: Words>(
             backend: backend.name.clone(),
             state: frontend.lifetime.name_of(meta.state()).into(),
             idle_seconds: meta.age(cx.second),
-            nat_source: course.translation.map(|to| to.sender()),
+            nat_source: course.translation().map(|to| to.sender()),
         })
     };
     table.entries(buckets.clone()).filter_map(row).collect()

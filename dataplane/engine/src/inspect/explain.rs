@@ -9,10 +9,9 @@ use sidelane_api::messages::{Explanation, ExplanationStep, Verdict};
 use super::Inspector;
 use crate::DropReason;
 use crate::conntrack::Signal;
-use crate::snapshot::{Backend, Frontend, Network, NextHop, Service};
+use crate::snapshot::{Backend, Frontend, Network, NextHop, Service, Tracking};
 use crate::steer::choice::{self, Choice, LocalityMatch};
-use crate::steer::{self, Context, Plan, Stop, nat, sctp};
-use crate::table::Meta;
+use crate::steer::{self, Context, Plan, Stop, nat};
 use crate::wire::address::Address;
 use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
@@ -61,7 +60,7 @@ impl<'a, A: Address> Explainer<'a, A> {
             self.say("announce", text);
         }
 
-        let course = self.entry(frontend, service);
+        let course = self.entry(frontend);
         let chosen = course.map(|course| course.backend).or_else(|| self.choose(frontend, service));
         let backend = chosen.and_then(|id| self.cx.tables.backend(id)).map(|(_, backend)| backend);
         let remark = self.health_remark(service);
@@ -79,7 +78,7 @@ impl<'a, A: Address> Explainer<'a, A> {
         if let Some(health) = self.told.health.clone() {
             self.say("health", format_args!("{health}{remark}"));
         }
-        self.rewriting(frontend, service, backend, course.and_then(|course| course.translation));
+        self.rewriting(frontend, service, backend, course.and_then(|course| course.translation()));
         self.backend_hop(backend);
         if mode.is_nat() && self.network.next_hop(self.flow.source.into()).is_none() {
             let (client, reason) = (self.flow.source.into(), DropReason::NoRoute.name());
@@ -108,14 +107,14 @@ impl<'a, A: Address> Explainer<'a, A> {
     }
 
     /// The course that the flow's entry gives it, if the next packet will follow that.
-    fn entry(&mut self, frontend: &'a Frontend, service: &Service) -> Option<Plan<'a, A>> {
+    fn entry(&mut self, frontend: &'a Frontend) -> Option<Plan<'a, A>> {
         let (cx, flow) = (self.cx, self.flow);
-        if !service.config.tracking() {
+        if frontend.tracking == Tracking::Stateless {
             self.say("entry", "none is kept: every packet of this service chooses for itself");
             return None;
         }
         let course = steer::existing(cx, frontend, &flow, None).ok().flatten();
-        let (text, course) = match (self.meta(frontend), course) {
+        let (text, course) = match (steer::entry(cx, frontend, &flow), course) {
             (Some(meta), Some(course)) => {
                 let (state, idle, name) = (
                     frontend.lifetime.name_of(meta.state()),
@@ -147,15 +146,6 @@ impl<'a, A: Address> Explainer<'a, A> {
             self.told.reason = "the flow has a connection entry for this backend".into();
         }
         course
-    }
-
-    fn meta(&self, frontend: &Frontend) -> Option<Meta> {
-        let (cx, id, flow) = (self.cx, frontend.id, &self.flow);
-        match (flow.protocol, frontend.mode.is_nat()) {
-            (Protocol::Sctp, _) => sctp::place(cx, id, flow).find().map(|entry| entry.meta),
-            (_, true) => nat::place(cx, id, flow).find().map(|entry| entry.meta),
-            (_, false) => steer::flow::place(cx, id, flow).find().map(|entry| entry.meta),
-        }
     }
 
     fn name_of(&self, backend: u32) -> &'a str {
@@ -267,8 +257,8 @@ impl<'a, A: Address> Explainer<'a, A> {
     /// A packet for which no service listens.
     fn reply(&mut self) {
         let (cx, network, flow) = (self.cx, self.network, self.flow);
-        let course = nat::existing_reply(cx, network.id, &flow).ok().flatten();
-        let Some((course, to)) = course.and_then(|course| Some((course, course.translation?)))
+        let course = steer::existing_reply(cx, network.id, &flow).ok().flatten();
+        let Some((course, to)) = course.and_then(|course| Some((course, course.translation()?)))
         else {
             return self.stray();
         };
@@ -280,7 +270,7 @@ impl<'a, A: Address> Explainer<'a, A> {
         (self.told.backend, self.told.tracked) = (Some(backend.into()), true);
         self.say("entry", format_args!("it is a reply from {backend} of {name}"));
         self.say("rewrite", format_args!("it goes to {client} from {}", to.sender()));
-        let hop = crate::worker::client_hop(cx, network, to.destination);
+        let hop = cx.client_hop(network, to.destination);
         self.hop(hop, network.next_hop(client.ip()), false);
     }
 

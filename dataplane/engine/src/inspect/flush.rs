@@ -109,7 +109,8 @@ fn forget<A: Address>(
     );
     if row.protocol == Protocol::Sctp {
         flush.associations.insert(sctp::place(cx, frontend.id, &flow).find()?.value.id);
-    } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation {
+    } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation()
+    {
         remove_everywhere(
             cx,
             RecordKind::Nat(A::FAMILY),

@@ -172,6 +172,5 @@ fn listening(service: &Service, protocol: Protocol) -> Option<Listening<'_>> {
     let ports = service.config.ports.iter().filter(|port| port.protocol == protocol);
     let ports: Vec<_> = ports.map(|port| port.port).collect();
     let frontends = service.frontends.iter().filter(|frontend| frontend.protocol == protocol);
-    let frontends = frontends.map(|it| (it, Listener::new(it, service.config.tracking())));
     (!ports.is_empty()).then(|| Listening { frontends: frontends.collect(), ports })
 }

@@ -6,7 +6,7 @@ use sidelane_api::config::{Mode, PortRange, Protocol};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Frontend, NetworkId};
+use super::{Frontend, NetworkId, Tracking};
 use crate::table::{Meta, State};
 use crate::wire::address::Address;
 use crate::wire::transport::Ports;
@@ -14,7 +14,7 @@ use crate::wire::transport::Ports;
 /// The entries that wide services may have together, since those are found fastest.
 const WIDE_ALLOWANCE: usize = 1 << 16;
 
-/// How the burst path treats a frontend's packets.
+/// How the burst path treats a frontend's packets: its [`Tracking`], with `dsr` apart from tunnels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// Tracked TCP or UDP in `dsr`.
@@ -39,14 +39,14 @@ impl Listener {
     pub const NONE: Self = Self(0);
 
     #[inline(always)]
-    pub fn new(frontend: &Frontend, tracking: bool) -> Self {
-        let lane = match (frontend.protocol == Protocol::Sctp, frontend.mode) {
-            _ if !tracking => Lane::Stateless,
-            (true, mode) if mode.is_nat() => Lane::SctpNat,
-            (true, _) => Lane::Sctp,
-            (false, Mode::Dsr) => Lane::Direct,
-            (false, mode) if mode.is_nat() => Lane::Nat,
-            (false, _) => Lane::Tunnel,
+    pub fn new(frontend: &Frontend) -> Self {
+        let lane = match frontend.tracking {
+            Tracking::Stateless => Lane::Stateless,
+            Tracking::Plain if frontend.mode.is_tunnel() => Lane::Tunnel,
+            Tracking::Plain => Lane::Direct,
+            Tracking::Nat => Lane::Nat,
+            Tracking::Sctp => Lane::Sctp,
+            Tracking::SctpNat => Lane::SctpNat,
         };
         let low =
             u32::from_le_bytes([lane as u8, frontend.lifetime.refresh, frontend.mode as u8, 0]);
@@ -167,7 +167,7 @@ impl<const WORDS: usize> Map<WORDS> {
 
 /// One protocol of a service: each of the frontends listens on each of the ports.
 pub struct Listening<'a> {
-    pub frontends: Vec<(&'a Frontend, Listener)>,
+    pub frontends: Vec<&'a Frontend>,
     pub ports: Vec<PortRange>,
 }
 
@@ -242,9 +242,9 @@ impl<const WORDS: usize> Family<WORDS> {
         let (mut ranges, mut wide) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         let mut allowance = WIDE_ALLOWANCE;
         for listening in all {
-            let of_family = |&(frontend, listener): &(&Frontend, Listener)| {
+            let of_family = |frontend: &&Frontend| {
                 let scope = Key::scope(frontend.network, frontend.protocol);
-                Some((A::from_ip(frontend.vip)?, scope, listener))
+                Some((A::from_ip(frontend.vip)?, scope, Listener::new(frontend)))
             };
             let vips: Vec<_> = listening.frontends.iter().filter_map(of_family).collect();
             if Listening::is_wide(vips.len(), listening.ports.len()) {

@@ -26,7 +26,7 @@ pub use network::{Addressing, Network, Networks};
 pub use pool::{BackendPool, Members};
 pub use service::{Backend, NextHop, Service, Target};
 
-pub use crate::conntrack::{Frontend, NetworkId};
+pub use crate::conntrack::{Frontend, NetworkId, Tracking};
 
 #[derive(Clone, Default)]
 pub struct Tables {

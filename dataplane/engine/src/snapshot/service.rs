@@ -114,7 +114,7 @@ impl Service {
 
     /// Whether flows find and treat both services alike, whatever their backends.
     pub fn has_front_of(&self, other: &Self) -> bool {
-        (&self.frontends, &self.config.ports, self.config.tracking(), self.scope)
-            == (&other.frontends, &other.config.ports, other.config.tracking(), other.scope)
+        (&self.frontends, &self.config.ports, self.scope)
+            == (&other.frontends, &other.config.ports, other.scope)
     }
 }

@@ -173,8 +173,12 @@ impl<'a> NewEntry<'a> {
 }
 
 impl Eviction for NewEntry<'_> {
-    fn worth(&self, meta: Meta) -> u32 {
+    /// The ranks depend on the accounts.
+    fn before_search(&self) {
         self.cx.enter_changes();
+    }
+
+    fn worth(&self, meta: Meta) -> u32 {
         // Among equals, the one that has been silent longest.
         ((self.rank(meta) as u32 + 1) << Meta::SEEN_BITS) - 1 - meta.age(self.cx.second)
     }

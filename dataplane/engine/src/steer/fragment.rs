@@ -3,7 +3,7 @@
 //! The backend bits of an entry count the bytes that have passed, less the datagram's length once
 //! the last fragment has told it. At zero the entry goes, so a reused id finds nothing stale.
 
-use super::{Context, Plan};
+use super::{Context, Plan, Rewrite};
 use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::NetworkId;
 use crate::table::{ANY_OWNER, Eviction, Meta, Place, State};
@@ -62,9 +62,9 @@ impl<'a, A: Address> FragmentRecord<'a, A> {
     /// Records the plan of the first fragment, with a `mark` that all fragments get: their new
     /// id, or their flow's entropy. Returns the mark, which a repeated first fragment doesn't change.
     pub fn start(&self, plan: &Plan<A>, mark: u32) -> u32 {
-        let (source, destination, flags) = match plan.translation {
+        let (source, destination, flags) = match plan.translation() {
             Some(to) => {
-                (to.source, to.destination, IS_TRANSLATED | (u32::from(plan.is_reply) * IS_REPLY))
+                (to.source, to.destination, IS_TRANSLATED | (u32::from(plan.is_reply()) * IS_REPLY))
             }
             None => (A::UNSPECIFIED, A::UNSPECIFIED, 0),
         };
@@ -89,10 +89,13 @@ impl<'a, A: Address> FragmentRecord<'a, A> {
         let (source, destination) = entry.value;
         let (backend, flags) = (destination.tag % Meta::BACKENDS, destination.tag);
         self.cx.tables.backends.position(backend)?;
-        let translation =
-            Tagged { tag: 0, ..source }.flow_to(destination.address, frontend.protocol);
-        let translation = (flags & IS_TRANSLATED != 0).then_some(translation);
-        Some((Plan { frontend, backend, translation, is_reply: flags & IS_REPLY != 0 }, source.tag))
+        let to = Tagged { tag: 0, ..source }.flow_to(destination.address, frontend.protocol);
+        let plan = match (flags & IS_TRANSLATED != 0, flags & IS_REPLY != 0) {
+            (false, _) => Plan::untranslated(frontend, backend),
+            (true, false) => Plan { frontend, backend, rewrite: Rewrite::Nat(to) },
+            (true, true) => Plan { frontend, backend, rewrite: Rewrite::NatReply(to) },
+        };
+        Some((plan, source.tag))
     }
 
     /// Counts a later fragment as sent, and removes the record if it was the last one missing.

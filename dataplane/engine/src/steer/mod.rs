@@ -1,12 +1,19 @@
-//! Decides where a flow goes and keeps the records of that. Nothing here touches a packet.
+//! Decides where a flow goes and keeps the records of that. It returns a [`Plan`], and changes no
+//! packet.
+//!
+//! `dispatch` hands a packet to the file for its frontend's tracking: `flow`, `nat`, `sctp` or
+//! `sctp_nat`. `lookup` answers the same questions without writing anything.
 
 pub mod admission;
 pub mod affinity;
 pub mod association;
 pub mod choice;
+mod dispatch;
 pub mod flow;
 pub mod fragment;
+mod lookup;
 pub mod nat;
+mod plan;
 pub mod ports;
 pub mod reconnects;
 pub mod sctp;
@@ -14,17 +21,19 @@ pub mod sctp_nat;
 
 use std::net::IpAddr;
 
+pub use dispatch::{SteerState, Steered, from_backend, from_client};
+pub use lookup::{entry, existing, existing_reply, for_error};
+pub use plan::{Plan, Rewrite};
 use sidelane_api::config::Protocol;
 
-use crate::conntrack::{Changes, Occupancy, RecordKind, Records, Signal, Tagged, may_reopen};
+use crate::conntrack::{Changes, Occupancy, RecordKind, Records, Signal, may_reopen};
 use crate::counters::Counters;
-use crate::neighbor_table::{Neighbor, NeighborTable};
+use crate::neighbor_table::NeighborTable;
 use crate::peers::{SendQueue, SyncState};
 use crate::snapshot::rcu::Snapshot;
-use crate::snapshot::{Frontend, NetworkId, NextHop, Tables};
-use crate::table::{Meta, State};
+use crate::snapshot::{Frontend, Tables};
+use crate::table::{Meta, Place, State, Words};
 use crate::wire::address::Address;
-use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
 use crate::{DropReason, Time};
 
@@ -78,24 +87,6 @@ impl From<DropReason> for Stop {
     }
 }
 
-/// Where a packet goes.
-#[derive(Clone, Copy)]
-pub struct Plan<'a, A> {
-    pub frontend: &'a Frontend,
-    pub backend: u32,
-    /// Under NAT, the flow that it becomes.
-    pub translation: Option<Flow<A>>,
-    /// From the backend to the client.
-    pub is_reply: bool,
-}
-
-impl<'a, A> Plan<'a, A> {
-    #[inline(always)]
-    pub fn to(frontend: &'a Frontend, backend: u32, translation: Option<Flow<A>>) -> Self {
-        Self { frontend, backend, translation, is_reply: false }
-    }
-}
-
 /// What one thread sees of the balancer during one burst.
 pub struct Context<'a> {
     snapshot: Snapshot<'a, Tables>,
@@ -138,6 +129,12 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// The entry at this place, if it is live.
+    pub fn read<K: Words, V: Words>(&self, place: &Place<K, V>) -> Result<Option<(Meta, V)>, Stop> {
+        let Some(entry) = place.find() else { return Ok(None) };
+        Ok(self.live(entry.meta)?.map(|_| (entry.meta, entry.value)))
+    }
+
     /// Whether a packet stays with the entry's backend, or the flow chooses again.
     #[inline(always)]
     fn keeps(&self, meta: Meta, signal: Signal) -> Result<bool, Stop> {
@@ -161,27 +158,7 @@ impl<'a> Context<'a> {
             && (frontend.protocol == Protocol::Udp || signal == Signal::Open)
     }
 
-    /// The MAC to which a backend's flows of one family go.
-    pub fn backend_hop(
-        &self,
-        network: NetworkId,
-        backend: u32,
-        family: usize,
-    ) -> Result<MacWord, Stop> {
-        if let Some(mac) = self.tables.backends.hops(family).get(backend) {
-            return Ok(mac);
-        }
-        let target = self.tables.backend(backend).and_then(|(_, backend)| backend.targets[family]);
-        match target.ok_or(DropReason::NoBackend)?.next_hop {
-            NextHop::Fixed(mac) => Ok(mac.into()),
-            // Only the newest snapshot's copy is kept current, and not for a backend that is down.
-            NextHop::Neighbor(address) => {
-                self.neighbors.mac(Neighbor { network, address }).ok_or(Stop::Neighbor(address))
-            }
-        }
-    }
-
-    /// Likewise, and as the service's locality and affinity have it.
+    /// Whether a packet stays with the entry's backend, also by the service's locality and affinity.
     #[inline(always)]
     pub fn stays<A: Address>(
         &self,
@@ -222,37 +199,4 @@ impl<'a> Context<'a> {
         let seen = self.second.saturating_sub(meta.age(self.second).into());
         seen <= self.tables.changed + SETTLING_SECONDS
     }
-}
-
-/// The plan that a flow's entries give it, if it has any. Nothing is changed. For SCTP,
-/// `client_tag` can find an association that hasn't used this path.
-pub fn existing<'a, A: Address>(
-    cx: &'a Context<'a>,
-    frontend: &'a Frontend,
-    flow: &Flow<A>,
-    client_tag: Option<u32>,
-) -> Result<Option<Plan<'a, A>>, Stop> {
-    if !cx.tables.service(frontend.service).config.tracking() {
-        return Ok(None);
-    }
-    if flow.protocol == Protocol::Sctp {
-        let Some(binding) = sctp::SctpPath::new(cx, frontend, *flow).find(client_tag)? else {
-            return Ok(None);
-        };
-        if !frontend.mode.is_nat() {
-            return Ok(Some(Plan::to(frontend, binding.backend, None)));
-        }
-        let client = Tagged::source_of(flow).into();
-        return sctp_nat::Legs::new(cx, frontend, binding.backend, binding.association.id, client)?
-            .plan();
-    }
-    if frontend.mode.is_nat() {
-        let Some(entry) = nat::place(cx, frontend.id, flow).find() else { return Ok(None) };
-        return cx
-            .live(entry.meta)?
-            .map(|_| nat::plan(cx, frontend, entry.meta, entry.value))
-            .transpose();
-    }
-    let Some(entry) = flow::place(cx, frontend.id, flow).find() else { return Ok(None) };
-    Ok(cx.live(entry.meta)?.map(|_| Plan::to(frontend, entry.meta.backend(), None)))
 }

@@ -5,6 +5,8 @@
 
 use std::net::IpAddr;
 
+use arrayvec::ArrayVec;
+
 use super::admission::NewEntry;
 use super::association::{self, TagState};
 use super::{Context, Stop};
@@ -13,14 +15,22 @@ use crate::conntrack::RecordKind::{Addresses, Tags};
 use crate::conntrack::{
     AnyTagged, Association, Claim, RecordKind, Side, Signal, Tagged, may_reopen,
 };
-use crate::snapshot::{Frontend, Service};
+use crate::snapshot::{Frontend, Service, Tracking};
 use crate::table::{ANY_OWNER, Insertion, Meta, Place, State, Words};
 use crate::wire::address::Address;
-use crate::wire::sctp::{Chunk, Summary};
+use crate::wire::sctp::{Chunk, Summary, listed_addresses};
 use crate::wire::transport::Flow;
 
 /// The addresses of an INIT that are remembered.
 pub const MOST_ADDRESSES: usize = 16;
+
+pub type ListedAddresses = ArrayVec<IpAddr, MOST_ADDRESSES>;
+
+/// The addresses in an INIT or INIT ACK, and `None` for any other packet.
+pub fn listed(summary: Summary, packet: &[u8]) -> Option<ListedAddresses> {
+    matches!(summary.chunk, Chunk::Init(_) | Chunk::InitAck(_))
+        .then(|| listed_addresses(packet).take(MOST_ADDRESSES).collect())
+}
 
 impl Side {
     fn tag_in(self, association: &Association) -> u32 {
@@ -86,20 +96,17 @@ impl<'a, A: Address> SctpPath<'a, A> {
         Self { cx, frontend, service: cx.tables.service(frontend.service), flow }
     }
 
-    /// Steers a client's packet. `listed` are the addresses that it lists, if it is an INIT. One
-    /// that `may_wait` is not placed by hash while a peer may still tell of its association.
-    pub fn steer(
-        &self,
-        summary: Summary,
-        listed: &[IpAddr],
-        may_wait: bool,
-    ) -> Result<SteeredPath, Stop> {
-        let path = self.known()?;
+    /// Steers a client's packet. One that `may_wait` is not placed by hash while a peer may still
+    /// tell of its association.
+    pub fn steer(&self, packet: &[u8], may_wait: bool) -> Result<SteeredPath, Stop> {
+        let (summary, path) = (Summary::of(packet), self.known()?);
         // Whose tag the packet carries.
         let is_reflected = matches!(summary.chunk, Chunk::Close { reflected: true, .. });
         let side = if is_reflected { Side::Client } else { Side::Server };
         let mut binding = match summary.chunk {
-            Chunk::Init(tag) => self.open(path, tag, listed)?,
+            Chunk::Init(tag) => {
+                self.open(path, tag, &listed(summary, packet).unwrap_or_default())?
+            }
             _ => match self.follow(path, side, summary)? {
                 Some(binding) => binding,
                 None if may_wait && !self.has_lost_backend(side, summary.tag) => {
@@ -148,7 +155,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
 
     /// The path's entry, as the end of its association on any path has left it.
     pub fn known(&self) -> Result<Known, Stop> {
-        Ok(self.read(&self.place())?.and_then(|(meta, association)| {
+        Ok(self.cx.read(&self.place())?.and_then(|(meta, association)| {
             let (tag_state, second) = (self.tag_state(&association), self.cx.second);
             let meta = match tag_state {
                 // It has come back to life on another path.
@@ -243,7 +250,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
         // backend. Under NAT the two would need the same ports.
         let as_init_finds = |meta: Meta, known: Association| {
             let is_other = ![0, client_tag].contains(&known.client_tag);
-            if is_other && !self.frontend.mode.is_nat() {
+            if is_other && self.frontend.tracking == Tracking::Sctp {
                 meta.with_state(State::Closed)
             } else {
                 meta
@@ -354,7 +361,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
         if association.client_tag != client_tag && !listed.iter().any(is_its) {
             return Ok(None);
         }
-        let current = self.read(&self.tag_place(Side::Client, association.client_tag))?;
+        let current = self.cx.read(&self.tag_place(Side::Client, association.client_tag))?;
         Ok(current.filter(|(_, claim)| claim.association.id == association.id).and_then(
             |(meta, claim)| {
                 let backend = self.cx.tables.counterpart(meta.backend(), self.service)?;
@@ -384,7 +391,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
             }
         }
 
-        let holder = self.read(&self.tag_place(side, tag))?;
+        let holder = self.cx.read(&self.tag_place(side, tag))?;
         if let Some(opening) = opening
             && holder.is_none_or(|(_, claim)| claim.association.id != opening.association.id)
         {
@@ -411,7 +418,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
     fn opened_from_here(&self) -> Result<Option<Binding>, Stop> {
         let holder = self.holder_of(self.flow.source.into())?;
         let Some((_, Claim { association, .. })) = holder else { return Ok(None) };
-        let current = self.read(&self.tag_place(Side::Client, association.client_tag))?;
+        let current = self.cx.read(&self.tag_place(Side::Client, association.client_tag))?;
         let is_its = |(meta, claim): &(Meta, Claim)| {
             meta.state().is_running() && claim.association.id == self.id()
         };
@@ -443,7 +450,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
         let Some((meta, claim)) = self.holder_of(self.flow.source.into())? else {
             return Ok(None);
         };
-        match self.read(&self.tag_place(Side::Client, claim.association.client_tag))? {
+        match self.cx.read(&self.tag_place(Side::Client, claim.association.client_tag))? {
             Some((_, now)) if now.contested || now.association.server_tag == 0 => {
                 self.binding(meta, claim).map(Some)
             }
@@ -453,7 +460,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
 
     /// Whether the claim is that of another association, which is open.
     fn is_rival(&self, claim: &Claim, of: Binding) -> Result<bool, Stop> {
-        let holder = self.read(&self.tag_place(Side::Client, claim.association.client_tag))?;
+        let holder = self.cx.read(&self.tag_place(Side::Client, claim.association.client_tag))?;
         Ok(claim.association.id != of.association.id
             && holder.is_some_and(|(meta, _)| !meta.state().is_closing()))
     }
@@ -470,7 +477,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
 
     fn record(&self, Binding { backend, association }: Binding, meta: Meta) -> Result<(), Stop> {
         // Under NAT the association's leg decides: without one the packet is dropped.
-        if !self.put_path(meta, association) && !self.frontend.mode.is_nat() {
+        if !self.put_path(meta, association) && self.frontend.tracking == Tracking::Sctp {
             self.cx.counters.untracked.add(1);
         }
         // The tag of an adopted association may be another's by chance, so it takes `multihoming`
@@ -487,7 +494,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
             let is_unanswered = association.server_tag == 0 && meta.state().is_running();
             let mut state = if is_unanswered { State::Opening } else { meta.state() };
             if let Some((old_meta, old)) =
-                self.read(&place)?.filter(|(meta, _)| !meta.state().is_closing())
+                self.cx.read(&place)?.filter(|(meta, _)| !meta.state().is_closing())
             {
                 if old.contested || old.association.id != association.id {
                     claim = Claim { contested: true, ..old };
@@ -514,11 +521,6 @@ impl<'a, A: Address> SctpPath<'a, A> {
         let backend =
             self.cx.tables.counterpart(meta.backend(), self.service).ok_or(BackendNotOnNetwork)?;
         Ok(Binding { backend, association: claim.association })
-    }
-
-    fn read<K: Words, V: Words>(&self, place: &Place<K, V>) -> Result<Option<(Meta, V)>, Stop> {
-        let Some(entry) = place.find() else { return Ok(None) };
-        Ok(self.cx.live(entry.meta)?.map(|_| (entry.meta, entry.value)))
     }
 
     fn put<K: Words, V: Words>(

@@ -12,17 +12,16 @@ use sidelane_api::config::Protocol::Sctp;
 use super::admission::NewEntry;
 use super::nat::{claim, is_outdated, keeps_source, reply_plan};
 use super::ports::{Demand, Need, PortSearch};
-use super::sctp::{MOST_ADDRESSES, SctpPath};
-use super::{Context, Plan, Stop};
+use super::sctp::{ListedAddresses, MOST_ADDRESSES, SctpPath, SteeredPath, listed};
+use super::{Context, Plan, Rewrite, Steered, Stop};
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
 use crate::conntrack::{AnyTagged, Lifetime, RecordKind, Tagged, reply_key};
 use crate::snapshot::{Frontend, NetworkId, Service};
 use crate::table::{ANY_OWNER, Entry, Insertion, Meta, Place};
 use crate::wire::address::{Address, family};
-use crate::wire::sctp::Summary;
+use crate::wire::sctp::{Chunk, Summary};
 use crate::wire::transport::{Flow, Ports};
 
-pub type Addresses = ArrayVec<IpAddr, MOST_ADDRESSES>;
 type LegPlace<'a> = Place<'a, (u64, u64), AnyTagged>;
 type ReplyPlace<'a> = Place<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)>;
 
@@ -71,14 +70,16 @@ pub struct Legs<'a> {
 }
 
 impl<'a> Legs<'a> {
+    /// `path` is the client's flow.
     #[inline(always)]
-    pub fn new(
+    pub fn new<A: Address>(
         cx: &'a Context<'a>,
         frontend: &'a Frontend,
         backend: u32,
         id: u64,
-        client: AnyTagged,
+        path: &Flow<A>,
     ) -> Result<Self, Stop> {
+        let client = Tagged::source_of(path).into();
         Ok(Self { cx, own: Leg::new(cx, frontend, backend).ok_or(NoBackend)?, id, client })
     }
 
@@ -137,7 +138,7 @@ impl<'a> Legs<'a> {
         if !takes_this_path || self.has_listener(&self.own, source) {
             return None;
         }
-        self.plan_from(source).ok()?.translation
+        self.plan_from(source).ok()?.translation()
     }
 
     /// What the backend sees on a leg, if the association has it.
@@ -161,12 +162,13 @@ impl<'a> Legs<'a> {
     fn plan_from<A: Address>(&self, source: AnyTagged) -> Result<Plan<'a, A>, Stop> {
         let (source, destination) =
             source.narrow().zip(A::from_ip(self.own.destination)).ok_or(NoBackend)?;
-        Ok(Plan::to(self.own.frontend, self.own.backend, Some(source.flow_to(destination, Sctp))))
+        let rewrite = Rewrite::Nat(source.flow_to(destination, Sctp));
+        Ok(Plan { frontend: self.own.frontend, backend: self.own.backend, rewrite })
     }
 
     /// Steers a client's packet, and makes its path the one that replies take. `listed` are the
     /// addresses of an INIT, for which further legs are set up.
-    pub fn steer<A: Address>(
+    fn steer<A: Address>(
         &self,
         search: &mut PortSearch,
         path: Meta,
@@ -206,7 +208,7 @@ impl<'a> Legs<'a> {
     }
 
     /// Ends the translation if it is out of date, for an INIT to get a new one.
-    pub fn end_if_outdated(&self) -> Result<(), Stop> {
+    fn end_if_outdated(&self) -> Result<(), Stop> {
         for leg in self.all() {
             if let Some(source) = self.source(&leg)?
                 && is_outdated(self.cx, leg.frontend, leg.backend, self.client, source)
@@ -233,7 +235,7 @@ impl<'a> Legs<'a> {
 
     /// Gives all legs and their ports the state and stamp of a path. Those that the client doesn't
     /// use so last as long as the association, and no longer.
-    pub fn follow(&self, path: Meta) {
+    fn follow(&self, path: Meta) {
         let like_path = |meta: Meta| {
             let (own, state) = (meta.state(), path.state());
             let is_behind = own != state
@@ -418,21 +420,21 @@ impl<'a> Legs<'a> {
     }
 
     /// The addresses that an INIT or INIT ACK lists to the backend: the client's on each leg.
-    pub fn peers(&self) -> Addresses {
-        let mut peers = Addresses::new();
+    fn peers(&self) -> ListedAddresses {
+        let mut peers = ListedAddresses::new();
         for source in self.all().filter_map(|leg| self.source(&leg).ok().flatten()) {
             if !peers.contains(&source.address) {
                 _ = peers.try_push(source.address);
             }
         }
         // One address is the packet's source, and needs no listing.
-        if peers.len() == 1 { Addresses::new() } else { peers }
+        if peers.len() == 1 { ListedAddresses::new() } else { peers }
     }
 
     /// The addresses that are listed to the client in place of the backend's: the VIPs of the legs
     /// on which the backend listens.
-    pub fn vips(&self, listed: &[IpAddr]) -> Addresses {
-        let mut vips = Addresses::from_iter([self.own.frontend.vip]);
+    fn vips(&self, listed: &[IpAddr]) -> ListedAddresses {
+        let mut vips = ListedAddresses::from_iter([self.own.frontend.vip]);
         for leg in self.all().filter(|leg| {
             leg.destination == self.own.destination || listed.contains(&leg.destination)
         }) {
@@ -440,8 +442,30 @@ impl<'a> Legs<'a> {
                 _ = vips.try_push(leg.frontend.vip);
             }
         }
-        if vips.len() == 1 && listed.is_empty() { Addresses::new() } else { vips }
+        if vips.len() == 1 && listed.is_empty() { ListedAddresses::new() } else { vips }
     }
+}
+
+/// Steers a client's packet, and makes or keeps up its association's records and legs.
+pub fn from_client<'a, A: Address>(
+    cx: &'a Context<'a>,
+    search: &mut PortSearch,
+    frontend: &'a Frontend,
+    flow: &Flow<A>,
+    packet: &[u8],
+    may_wait: bool,
+) -> Result<Steered<'a, A>, Stop> {
+    let SteeredPath { binding, meta, opens } =
+        SctpPath::new(cx, frontend, *flow).steer(packet, may_wait)?;
+    let legs = Legs::new(cx, frontend, binding.backend, binding.association.id, flow)?;
+    if opens {
+        legs.end_if_outdated()?;
+    }
+    let summary = Summary::of(packet);
+    let listed = listed(summary, packet);
+    let offered = listed.as_deref().filter(|_| matches!(summary.chunk, Chunk::Init(_)));
+    let plan = legs.steer(search, meta, offered)?;
+    Ok((plan, listed.map(|_| legs.peers())))
 }
 
 /// Where the record would be that makes a backend's packet a reply.
@@ -455,8 +479,8 @@ pub fn place_of_reply<'a, A: Address>(
     cx.records.leg_replies.place(ANY_OWNER, (source.into(), destination.into()))
 }
 
-/// Steers a packet from a backend, if it is a reply, and gives its association's id.
-pub fn from_backend<'a, A: Address>(
+/// The plan of a packet from a backend, if it is a reply, and its association's id.
+pub fn existing_reply<'a, A: Address>(
     cx: &Context<'a>,
     network: NetworkId,
     flow: &Flow<A>,
@@ -468,24 +492,38 @@ pub fn from_backend<'a, A: Address>(
     Ok(Some((reply_plan(frontend, entry.meta.backend(), client), id)))
 }
 
-/// Notes that the backend is ending the association with this id, by a packet that takes `plan`.
-pub fn close<A: Address>(
-    cx: &Context,
-    plan: &Plan<A>,
-    id: u64,
-    summary: Summary,
-) -> Result<(), Stop> {
-    let Some(flow) = plan.translation.map(Flow::reversed) else { return Ok(()) };
-    if let Some(meta) = SctpPath::new(cx, plan.frontend, flow).close(plan.backend, id, summary)? {
-        Legs::new(cx, plan.frontend, plan.backend, id, Tagged::source_of(&flow).into())?
-            .follow(meta);
+/// Steers a packet from a backend, if it is a reply or opens an association.
+pub fn from_backend<'a, A: Address>(
+    cx: &'a Context<'a>,
+    network: NetworkId,
+    flow: &Flow<A>,
+    packet: &[u8],
+) -> Result<Option<Steered<'a, A>>, Stop> {
+    let summary = Summary::of(packet);
+    if let Chunk::Init(tag) = summary.chunk
+        && !cx.tables.index.role(network, flow.destination).is_ours()
+    {
+        open_from_backend(cx, network, flow, tag)?;
     }
-    Ok(())
+    let Some((plan @ Plan { frontend, backend, rewrite: Rewrite::NatReply(to) }, id)) =
+        existing_reply(cx, network, flow)?
+    else {
+        return Ok(None);
+    };
+    let legs = || Legs::new(cx, frontend, backend, id, &to.reversed());
+    if summary.signal().closes()
+        && let Some(meta) =
+            SctpPath::new(cx, frontend, to.reversed()).close(backend, id, summary)?
+    {
+        legs()?.follow(meta);
+    }
+    let vips = listed(summary, packet).map(|listed| legs().map(|legs| legs.vips(&listed)));
+    Ok(Some((plan, vips.transpose()?)))
 }
 
 /// Sets up the association of an INIT that a backend sends from its target port, so that the peer
 /// sees it come from the VIP.
-pub fn open_from_backend<A: Address>(
+fn open_from_backend<A: Address>(
     cx: &Context,
     network: NetworkId,
     flow: &Flow<A>,
@@ -498,14 +536,15 @@ pub fn open_from_backend<A: Address>(
     };
     let client =
         Tagged { address: flow.destination, tag: Ports::new(flow.ports.destination(), port).0 };
-    let path = SctpPath::new(cx, frontend, client.flow_to(frontend.vip(), Sctp));
+    let from_client = client.flow_to(frontend.vip(), Sctp);
+    let path = SctpPath::new(cx, frontend, from_client);
     if path.known()?.is_some_and(|(meta, _)| meta.backend() != backend && !meta.state().has_ended())
     {
         // Another backend has an association with this peer from the same VIP and port.
         return Err(NatPortsExhausted.into());
     }
     let (binding, meta) = path.open_from_backend(backend, tag)?;
-    let legs = Legs::new(cx, frontend, backend, binding.association.id, client.into())?;
+    let legs = Legs::new(cx, frontend, backend, binding.association.id, &from_client)?;
     let has_port = legs.activate(Tagged::source_of(&flow.reversed()).into(), meta)?;
     has_port.then_some(()).ok_or(NatPortsExhausted.into())
 }

@@ -15,6 +15,9 @@ const POLITE_ATTEMPTS: usize = 3;
 
 /// What an insertion may push out when no slot is empty.
 pub trait Eviction {
+    /// Comes once before the entries of a window are weighed.
+    fn before_search(&self) {}
+
     /// How much the entry is worth keeping. Only the entry of least worth is considered.
     fn worth(&self, meta: Meta) -> u32;
 
@@ -246,6 +249,7 @@ impl<'a, K: Words, V: Words> Place<'a, K, V> {
 
     #[inline(never)]
     fn victim(&self, eviction: &impl Eviction) -> Option<Vacancy<'a, K, V>> {
+        eviction.before_search();
         let slots = (0..SLOTS).map(|index| (index, self.slot(index).meta()));
         let least =
             slots.filter(|(_, meta)| meta.is_entry()).min_by_key(|&(_, meta)| eviction.worth(meta));

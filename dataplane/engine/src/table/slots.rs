@@ -143,6 +143,10 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
 }
 
 impl Eviction for &dyn Eviction {
+    fn before_search(&self) {
+        (**self).before_search();
+    }
+
     fn worth(&self, meta: Meta) -> u32 {
         (**self).worth(meta)
     }

@@ -104,6 +104,11 @@ impl Summary {
     }
 }
 
+/// The verification tag of a packet that may be cut short.
+pub fn tag(packet: &[u8]) -> Option<u32> {
+    packet.get(TAG..TAG + 4).map(|tag| be32(tag, 0))
+}
+
 /// Whether a packet of this length has only data and acknowledgements of data.
 #[inline(always)]
 pub fn is_ordinary(packet: &[u8], length: usize) -> bool {

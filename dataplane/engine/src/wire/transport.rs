@@ -120,6 +120,13 @@ impl<A: Address> Flow<A> {
         })
     }
 
+    /// The flow of a datagram that has at least its protocol's shortest packet.
+    #[inline]
+    pub fn of_packet(datagram: &ip::Datagram<A>, frame: &[u8]) -> Option<Self> {
+        let length = datagram.payload_in(frame).len();
+        Self::of(datagram, frame).filter(|flow| length >= least_length(flow.protocol))
+    }
+
     pub fn sender(&self) -> SocketAddr {
         SocketAddr::new(self.source.into(), self.ports.source())
     }

@@ -2,23 +2,22 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use sidelane_api::config::Protocol;
-
-use super::general::{GeneralPath, Handled, client_hop};
+use super::forward::Payload;
+use super::general::{GeneralPath, Handled};
 use super::limits::AnswerClass;
 use crate::DropReason::{
-    PathMtu, TooBig, TtlExpired, UnknownAssociation, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
+    PathMtu, TooBig, TtlExpired, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
 };
 use crate::neighbor_table::Neighbor;
-use crate::steer::{self, Plan, Stop, nat};
+use crate::steer::{self, Stop};
 use crate::wire::address::Address;
 use crate::wire::icmp::{self, IcmpType};
 use crate::wire::ip::{self, Datagram};
 use crate::wire::transport::Flow;
-use crate::wire::{be32, ethernet, sctp, tunnel};
+use crate::wire::{ethernet, sctp, tunnel};
 use crate::{Packet, Pool};
 
-impl<'a, L: Pool> GeneralPath<'a, L> {
+impl<L: Pool> GeneralPath<'_, L> {
     pub fn icmp<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
         let message = datagram.payload_in(self.packet.head());
         let is_whole = datagram.fragment.is_none() && message.len() >= icmp::HEADER;
@@ -43,9 +42,11 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
         let quoted = quoted.filter(|quoted| quoted.source == error.destination).ok_or(unrelated)?;
         // An error travels against the packet that it quotes.
         let flow = Flow::of(&quoted, self.bytes_of(error)).map(Flow::reversed);
-        let plan = flow
-            .map(|flow| self.steer_error(&flow, quoted.payload_in(self.bytes_of(error))))
-            .transpose()?;
+        let steer = |flow| {
+            let client_tag = sctp::tag(quoted.payload_in(self.bytes_of(error)));
+            steer::for_error(self.cx, self.network.id, &flow, client_tag)
+        };
+        let plan = flow.map(steer).transpose()?;
         let Some((flow, plan)) = flow.zip(plan.flatten()) else {
             let is_ours = tunnel::is_tunnel(&quoted) && self.role(quoted.source).is_own;
             let mtu = mtu.filter(|_| is_ours).and_then(|mtu| icmp::path_mtu(mtu, &quoted));
@@ -57,46 +58,24 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
                 .relay_from_tunnel(error, &quoted, mtu.into())
                 .unwrap_or(Err(PathMtu.into()));
         };
-
-        let hop = self.next_hop(&plan)?;
-        if let Some(translation) = plan.translation {
-            if error.hops <= 1 || error.sealed {
-                return Err(if error.sealed { Untranslatable } else { TtlExpired }.into());
-            }
-            // The receiver must be able to route to the sender, and must not learn a hidden address.
-            let keeps_sender = !plan.is_reply && translation.source == flow.source;
-            let sender = if keeps_sender { error.source } else { translation.source };
-            icmp::translate_error(
-                self.packet.head_mut(),
-                error,
-                &quoted,
-                &translation.reversed(),
-                sender,
-            );
-        }
-        self.send(error, &plan, hop, tunnel::entropy(&flow))
+        self.forward(*error, &plan, Payload::Error { flow: &flow, quoted: &quoted })
     }
 
-    fn steer_error<A: Address>(
-        &self,
-        flow: &Flow<A>,
-        quoted_header: &[u8],
-    ) -> Result<Option<Plan<'a, A>>, Stop> {
-        let (cx, network) = (self.cx, self.network.id);
-        let Some(frontend) = cx.tables.index.frontend_of(network, flow) else {
-            return nat::existing_reply(cx, network, flow);
-        };
-        let client_tag = quoted_header.get(sctp::TAG..sctp::TAG + 4).map(|tag| be32(tag, 0));
-        match steer::existing(cx, frontend, flow, client_tag)? {
-            None if frontend.mode.is_nat() => Ok(None),
-            None if flow.protocol == Protocol::Sctp
-                && cx.tables.service(frontend.service).config.multihoming() =>
-            {
-                Err(UnknownAssociation.into())
-            }
-            None => Ok(Some(Plan::to(frontend, cx.choose(frontend, flow)?, None))),
-            plan => Ok(plan),
+    /// Makes an error one that travels with `to`.
+    pub fn translate_error<A: Address>(
+        &mut self,
+        error: &Datagram<A>,
+        quoted: &Datagram<A>,
+        to: &Flow<A>,
+        keeps_sender: bool,
+    ) -> Result<(), Stop> {
+        if error.hops <= 1 || error.sealed {
+            return Err(if error.sealed { Untranslatable } else { TtlExpired }.into());
         }
+        // The receiver must be able to route to the sender, and must not learn a hidden address.
+        let sender = if keeps_sender { error.source } else { to.source };
+        icmp::translate_error(self.packet.head_mut(), error, quoted, &to.reversed(), sender);
+        Ok(())
     }
 
     /// Passes on to the client that one of our tunnel packets was too big (RFC 2003, section 4).
@@ -142,7 +121,7 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
             &inner,
             self.bytes_of(error),
         );
-        match client_hop(self.cx, self.network, inner.source) {
+        match self.cx.client_hop(self.network, inner.source) {
             Ok(hop) => ethernet::readdress(&mut frame, hop, self.network.mac),
             // Without a route, the router that sent the error is the best guess.
             Err(Stop::Drop(_)) => {}

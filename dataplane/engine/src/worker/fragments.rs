@@ -1,5 +1,6 @@
 //! Fragments that have no transport header. They follow the first, and wait for it if need be.
 
+use super::forward::Payload;
 use super::general::{GeneralPath, Handled};
 use crate::DropReason::{TtlExpired, UnknownVip};
 use crate::steer::Stop;
@@ -7,6 +8,7 @@ use crate::steer::fragment::FragmentRecord;
 use crate::wire::address::Address;
 use crate::wire::ip::{Datagram, Fragment};
 use crate::wire::translate::{self, Passage};
+use crate::wire::transport::Flow;
 use crate::{Packet, Pool};
 
 impl<L: Pool> GeneralPath<'_, L> {
@@ -25,22 +27,24 @@ impl<L: Pool> GeneralPath<'_, L> {
             let total = (!fragment.more).then_some(fragment.offset + fragment.length);
             return Err(Stop::Fragment { datagram: record.hash(), total });
         };
-        let hop = self.next_hop(&plan)?;
-        record.pass();
-        if let Some(to) = plan.translation {
-            if datagram.hops <= 1 {
-                return Err(TtlExpired.into());
-            }
-            let frame = self.packet.head_mut();
-            datagram.set_fragment_id(frame, mark);
-            translate::addresses(
-                &mut frame[datagram.start..],
-                to.source,
-                to.destination,
-                Passage::Routed,
-            );
+        self.forward(*datagram, &plan, Payload::LaterFragment { record: &record, mark })
+    }
+
+    /// Gives a later fragment the id and the addresses that its first got.
+    pub fn translate_fragment<A: Address>(
+        &mut self,
+        datagram: &Datagram<A>,
+        id: u32,
+        to: &Flow<A>,
+    ) -> Result<(), Stop> {
+        if datagram.hops <= 1 {
+            return Err(TtlExpired.into());
         }
-        self.send(datagram, &plan, hop, mark)
+        let frame = self.packet.head_mut();
+        datagram.set_fragment_id(frame, id);
+        let header = &mut frame[datagram.start..];
+        translate::addresses(header, to.source, to.destination, Passage::Routed);
+        Ok(())
     }
 
     /// The length of a fragmented datagram's payload, which only its last fragment tells. Changing

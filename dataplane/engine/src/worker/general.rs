@@ -1,16 +1,15 @@
-//! The general path: any frame, one at a time. This file sorts frames and sends them on; its
-//! siblings each handle one kind.
+//! The general path: any frame, one at a time. This file sorts frames, its siblings each steer
+//! or answer one kind, and `forward` carries out what was steered.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::Scratch;
 use super::hold::Hold;
-use crate::DropReason::{self, NoRoute, NotIp, OtherMac, Truncated, UnknownNetwork, UnknownVip};
-use crate::neighbor_table::Neighbor;
+use crate::DropReason::{self, NotIp, OtherMac, Truncated, UnknownNetwork, UnknownVip};
 use crate::snapshot::{AddressRole, Network};
-use crate::steer::{Context, Plan, Stop};
+use crate::steer::{Context, Stop};
 use crate::wire::address::Address;
-use crate::wire::ethernet::{self, MacWord};
+use crate::wire::ethernet;
 use crate::wire::ip::{Datagram, Layout};
 use crate::wire::transport;
 use crate::{Packet, Pool, Time};
@@ -48,13 +47,6 @@ pub fn admit<'a>(
     Ok((networks.get(networks.port(port).id(link.vlan())).ok_or(UnknownNetwork)?, link))
 }
 
-/// The MAC to which a reply under NAT goes.
-#[inline(always)]
-pub fn client_hop<A: Address>(cx: &Context, network: &Network, client: A) -> Result<MacWord, Stop> {
-    let address = network.of().next_hop(client).ok_or(NoRoute)?.into();
-    cx.neighbors.mac(Neighbor { network: network.id, address }).ok_or(Stop::Neighbor(address))
-}
-
 impl<L: Pool> GeneralPath<'_, L> {
     pub fn run(&mut self) -> Handled {
         let is_group = self.link.destination.0[0] & 1 == 1;
@@ -90,7 +82,7 @@ impl<L: Pool> GeneralPath<'_, L> {
         }
         match (datagram.fragment, transport::protocol(datagram.protocol)) {
             (Some(fragment), _) if fragment.offset > 0 => self.later_fragment(&datagram, fragment),
-            (_, Some(protocol)) => self.transport(&datagram, protocol),
+            (_, Some(_)) => self.transport(&datagram),
             _ if datagram.protocol == Layout::<A>::ICMP => self.icmp(&datagram),
             _ => Err(self.if_ours(datagram.destination, DropReason::UnsupportedProtocol)),
         }
@@ -103,33 +95,5 @@ impl<L: Pool> GeneralPath<'_, L> {
     /// Drops for `reason` if the destination is one of our addresses, and else because it isn't.
     pub fn if_ours<A: Address>(&self, destination: A, reason: DropReason) -> Stop {
         Stop::Drop(if self.role(destination).is_ours() { reason } else { UnknownVip })
-    }
-
-    pub fn next_hop<A: Address>(&self, plan: &Plan<A>) -> Result<MacWord, Stop> {
-        if let (true, Some(reply)) = (plan.is_reply, plan.translation) {
-            return client_hop(self.cx, self.network, reply.destination);
-        }
-        self.cx.backend_hop(self.network.id, plan.backend, A::FAMILY)
-    }
-
-    /// Sends the packet, which is already translated if it has to be, to `hop`.
-    pub fn send<A: Address>(
-        &mut self,
-        datagram: &Datagram<A>,
-        plan: &Plan<A>,
-        hop: MacWord,
-        entropy: u32,
-    ) -> Handled {
-        if plan.frontend.mode.is_tunnel() && plan.translation.is_none() {
-            if self.tunnel(datagram, plan, hop, entropy)? == Sent::Answered {
-                return Ok(Sent::Answered);
-            }
-        } else {
-            ethernet::readdress(self.packet.head_mut(), hop, self.network.mac);
-        }
-        if !plan.is_reply {
-            self.cx.counters.traffic().count(plan.backend, datagram.end - datagram.start);
-        }
-        Ok(Sent::Forwarded)
     }
 }

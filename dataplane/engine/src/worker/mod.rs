@@ -7,6 +7,7 @@ mod answers;
 mod burst;
 mod divert;
 mod errors;
+mod forward;
 mod fragments;
 mod general;
 mod hold;
@@ -16,7 +17,6 @@ mod trace;
 mod transport;
 mod tunnels;
 
-pub(crate) use general::client_hop;
 use std::sync::Arc;
 
 pub use burst::Vectors;
@@ -29,9 +29,7 @@ use crate::counters::Counters;
 use crate::neighbor_table::{Event, Neighbor};
 use crate::snapshot::rcu::Reader;
 use crate::snapshot::{NetworkId, Tables};
-use crate::steer::ports::PortSearch;
-use crate::steer::reconnects::Reconnects;
-use crate::steer::{Context, Shared, Stop};
+use crate::steer::{Context, Shared, SteerState, Stop};
 use crate::{DropReason, Packet, Pool, Time};
 
 /// The most packets that one call of [`Worker::process`] should be given.
@@ -52,8 +50,7 @@ pub struct Worker<P> {
 
 /// What a worker keeps to itself between packets.
 struct Scratch {
-    ports: PortSearch,
-    reconnects: Reconnects,
+    steering: SteerState,
     limits: RateLimits,
     ids: DatagramIds,
     vectors: Option<Vectors>,
@@ -92,8 +89,7 @@ impl<P: Packet> Worker<P> {
         seed: u64,
     ) -> Self {
         let scratch = Scratch {
-            ports: PortSearch::new(seed),
-            reconnects: Reconnects::new(),
+            steering: SteerState::new(seed),
             limits: RateLimits::new(),
             ids: DatagramIds((seed >> 32) as u32),
             buffers: [(); 2].map(|()| Vec::with_capacity(1 << 17)),
@@ -147,7 +143,7 @@ impl<P: Packet> Worker<P> {
             }
         }
         self.spare = burst;
-        self.shared.room.enter(&self.counters.room);
+        self.context(call.now).enter_changes();
     }
 
     /// Adds to `packets` the held ones that can now be sent on `port`, and drops those that have
@@ -183,8 +179,12 @@ impl<P: Packet> Worker<P> {
                 _ => true,
             });
             self.wake_fragments(call);
-            self.shared.room.enter(&self.counters.room);
+            self.context(call.now).enter_changes();
         }
+    }
+
+    fn context(&mut self, now: Time) -> Context<'_> {
+        Context::new(self.reader.enter(), &self.shared, &self.counters, now)
     }
 
     fn wake_fragments(&mut self, call: &mut Call<impl Pool<Packet = P>>) {

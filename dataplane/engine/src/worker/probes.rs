@@ -1,6 +1,6 @@
 //! Answers to health probes, which go on to housekeeping.
 
-use super::general::{GeneralPath, Handled, Sent, client_hop};
+use super::general::{GeneralPath, Handled, Sent};
 use crate::DropReason::ProbeAnswer;
 use crate::neighbor_table::Echo;
 use crate::wire::address::Address;
@@ -46,7 +46,7 @@ impl<L: Pool> GeneralPath<'_, L> {
     }
 
     fn pass_on<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
-        let hop = client_hop(self.cx, self.network, datagram.destination)?;
+        let hop = self.cx.client_hop(self.network, datagram.destination)?;
         let (frame, Datagram { source, destination, .. }) = (self.packet.head_mut(), *datagram);
         translate::addresses(&mut frame[datagram.start..], source, destination, Passage::Routed);
         ethernet::readdress(frame, hop, self.network.mac);

@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 use super::{BURST, Worker, general};
 use crate::DropReason::{self, HoldFull, NoRoute, TtlExpired, Unresolved, Untranslatable};
 use crate::snapshot::NetworkId;
-use crate::steer::{Context, nat};
+use crate::steer::{self, Context};
 use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::wire::ip::Datagram;
@@ -146,8 +146,8 @@ fn as_reply<A: Address>(
     let mut headers = Headers::new();
     headers.extend(frame.iter().copied().take(headers.capacity()));
     let datagram = Datagram::<A>::parse(&headers, start).ok()?;
-    let plan = nat::existing_reply(cx, network, &Flow::of(&datagram, &headers)?).ok()??;
+    let plan = steer::existing_reply(cx, network, &Flow::of(&datagram, &headers)?).ok()??;
     let (payload, length) = (datagram.payload - start, datagram.end - datagram.payload);
-    translate::flow(&mut headers[start..], payload, &plan.translation?, Passage::Quoted, length);
+    translate::flow(&mut headers[start..], payload, &plan.translation()?, Passage::Quoted, length);
     Some(headers)
 }

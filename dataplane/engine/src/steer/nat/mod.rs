@@ -15,7 +15,7 @@ pub use sources::{ServicePort, keeps_source};
 
 use super::admission::NewEntry;
 use super::ports::{Demand, Need, PortSearch};
-use super::{Context, Plan, Stop, choice, sctp_nat};
+use super::{Context, Plan, Rewrite, Stop, choice};
 use crate::DropReason::{NoBackend, TableFull};
 use crate::conntrack::{FullKey, Side, Signal, Tagged, may_reopen, reply_key};
 use crate::snapshot::{Frontend, NetworkId};
@@ -50,14 +50,15 @@ pub fn plan<'a, A: Address>(
     source: Tagged<A>,
 ) -> Result<Plan<'a, A>, Stop> {
     let destination = cx.tables.backends.address(meta.backend()).ok_or(NoBackend)?;
-    Ok(Plan::to(frontend, meta.backend(), Some(source.flow_to(destination, frontend.protocol))))
+    let rewrite = Rewrite::Nat(source.flow_to(destination, frontend.protocol));
+    Ok(Plan { frontend, backend: meta.backend(), rewrite })
 }
 
 /// The plan of a backend's packet to this client.
 #[inline(always)]
 pub fn reply_plan<A: Address>(frontend: &Frontend, backend: u32, client: Tagged<A>) -> Plan<'_, A> {
-    let translation = Some(client.flow_to(frontend.vip(), frontend.protocol).reversed());
-    Plan { frontend, backend, translation, is_reply: true }
+    let rewrite = Rewrite::NatReply(client.flow_to(frontend.vip(), frontend.protocol).reversed());
+    Plan { frontend, backend, rewrite }
 }
 
 /// Whether a packet is from the middle of a TCP connection that a peer may be about to tell of.
@@ -254,19 +255,6 @@ pub fn claim<K: Words, V: Words + PartialEq>(
         if entry.replace(meta, value) {
             return Ok(true);
         }
-    }
-}
-
-/// The plan of a packet of any protocol, if it is a reply under NAT. Changes no entry.
-pub fn existing_reply<'a, A: Address>(
-    cx: &Context<'a>,
-    network: NetworkId,
-    flow: &Flow<A>,
-) -> Result<Option<Plan<'a, A>>, Stop> {
-    match flow.protocol {
-        _ if !cx.tables.index.nat(network).any => Ok(None),
-        Protocol::Sctp => Ok(sctp_nat::from_backend(cx, network, flow)?.map(|(plan, _)| plan)),
-        _ => from_backend(cx, network, flow, None),
     }
 }
 

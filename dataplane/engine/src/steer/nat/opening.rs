@@ -35,7 +35,7 @@ impl<'a, A: Address> NatChoice<'a, A> {
         if by_hash.is_none()
             && let Some(entry) = place(cx, frontend.id, flow).find()
         {
-            let translation = plan(cx, frontend, entry.meta, entry.value).ok()?.translation?;
+            let translation = plan(cx, frontend, entry.meta, entry.value).ok()?.translation()?;
             return Some(Self { frontend, client, translation, meta: None });
         }
         let backend = match by_hash {

@@ -52,10 +52,10 @@ fn search<A: Address, H: ByClient<A>, P: Packet>(
     packets: &mut [P],
     misses: &mut Misses,
 ) {
-    let Scratch { ports, reconnects, ids, findings, .. } = scratch;
+    let Scratch { steering, ids, findings, .. } = scratch;
     let listeners = cx.tables.index.listeners().of(shape.network.id, shape.protocol);
     let lane = H::LANE.expect("clients' packets have a lane");
-    let sender = Sender::new(cx, (ports, reconnects, ids), shape, H::LANE);
+    let sender = Sender::new(cx, steering, ids, shape, H::LANE);
     let search = Search { shape, lane, listeners, table: H::table(cx), second: sender.second };
     search.run(
         vectors,

@@ -138,8 +138,8 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         unsettled: &mut [Unsettled<'p, P>],
     ) {
         if !unsettled.is_empty() {
-            let Scratch { ports, reconnects, ids, .. } = self.scratch;
-            let mut sender = Sender::new(self.cx, (ports, reconnects, ids), shape, H::LANE);
+            let Scratch { steering, ids, .. } = self.scratch;
+            let mut sender = Sender::new(self.cx, steering, ids, shape, H::LANE);
             self.left |= settle::<A, H, P>(&mut sender, unsettled, self.first);
         }
         if !self.waiting.is_empty() {
@@ -183,8 +183,8 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         let mut staged = List::new();
         stage::<A, H, P>(self.cx, shape, &mut self.waiting, &mut staged);
 
-        let Scratch { ports, reconnects, ids, .. } = self.scratch;
-        let mut sender = Sender::new(self.cx, (ports, reconnects, ids), shape, H::LANE);
+        let Scratch { steering, ids, .. } = self.scratch;
+        let mut sender = Sender::new(self.cx, steering, ids, shape, H::LANE);
         if sender.has_many_backends() {
             staged.iter().skip(BUCKETS_AHEAD).for_each(|(_, probe)| probe.prefetch());
             staged

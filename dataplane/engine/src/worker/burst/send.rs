@@ -8,9 +8,7 @@ use crate::Packet;
 use crate::conntrack::Signal;
 use crate::counters::Traffic;
 use crate::snapshot::{BackendPool, Frontend, Hops, Lane, Listener};
-use crate::steer::Context;
-use crate::steer::ports::PortSearch;
-use crate::steer::reconnects::Reconnects;
+use crate::steer::{Context, SteerState};
 use crate::table::Meta;
 use crate::wire::address::{Address, MaybeAddress};
 use crate::wire::ethernet::{self, MacWord};
@@ -20,7 +18,6 @@ use crate::wire::translate::{self, Passage};
 use crate::wire::transport::{self, Flow};
 use crate::wire::tunnel::{Tunnel, entropy, sum_by_checksum};
 use crate::worker::DatagramIds;
-use crate::worker::general::client_hop;
 
 /// A packet between the stages.
 pub struct Staged<'p, P> {
@@ -33,8 +30,7 @@ pub struct Staged<'p, P> {
 /// What the later stages need for every packet, looked up once.
 pub struct Sender<'a, A> {
     pub cx: &'a Context<'a>,
-    pub ports: &'a mut PortSearch,
-    pub reconnects: &'a mut Reconnects,
+    pub steering: &'a mut SteerState,
     ids: &'a mut DatagramIds,
     pub shape: &'a Shape<'a, A>,
     own: MacWord,
@@ -54,7 +50,8 @@ impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
     pub fn new(
         cx: &'a Context<'a>,
-        (ports, reconnects, ids): (&'a mut PortSearch, &'a mut Reconnects, &'a mut DatagramIds),
+        steering: &'a mut SteerState,
+        ids: &'a mut DatagramIds,
         shape: &'a Shape<'a, A>,
         lane: Option<Lane>,
     ) -> Self {
@@ -64,8 +61,7 @@ impl<'a, A: Address> Sender<'a, A> {
         let earliest = if may_be_outdated { cx.tables.recheck_nat_until } else { 0 };
         Self {
             cx,
-            ports,
-            reconnects,
+            steering,
             ids,
             shape,
             own: shape.network.mac,
@@ -218,7 +214,7 @@ impl<'a, A: Address> Sender<'a, A> {
 
     #[inline(always)]
     pub fn reply(&self, staged: &mut Staged<impl Packet>, to: &Flow<A>) -> Option<()> {
-        let hop = client_hop(self.cx, self.shape.network, to.destination).ok()?;
+        let hop = self.cx.client_hop(self.shape.network, to.destination).ok()?;
         let frame = staged.packet.head_mut();
         self.translate(frame, staged.length, to)?;
         ethernet::readdress(frame, hop, self.own);

@@ -218,7 +218,8 @@ impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let (frontend, flow) = (sender.frontend(staged)?, sender.flow(staged));
         let header = sender.transport(staged);
-        let backend = flow::track(sender.cx, sender.reconnects, frontend, &flow, header);
+        let backend =
+            flow::track(sender.cx, &mut sender.steering.reconnects, frontend, &flow, header);
         Self::send(sender, staged, backend.ok()?, ())
     }
 }

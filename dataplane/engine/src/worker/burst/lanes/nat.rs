@@ -115,7 +115,14 @@ impl<A: Address> Handler<A> for Nat {
                 if !Self::is_ours(sender, staged, service_port.frontend) {
                     return None;
                 }
-                NatChoice::new(sender.cx, sender.ports, service_port, &flow, signal, by_hash)
+                NatChoice::new(
+                    sender.cx,
+                    &mut sender.steering.ports,
+                    service_port,
+                    &flow,
+                    signal,
+                    by_hash,
+                )
             });
         }
         for intent in &intents {
@@ -139,8 +146,9 @@ impl<A: Address> Handler<A> for Nat {
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let frontend = sender.frontend(staged).filter(|it| Self::is_ours(sender, staged, it))?;
         let (flow, signal) = (sender.flow(staged), sender.signal(staged));
-        let plan = nat::from_client(sender.cx, sender.ports, frontend, &flow, signal).ok()?;
-        sender.translated(staged, plan.backend, &plan.translation?)
+        let plan = nat::from_client(sender.cx, &mut sender.steering.ports, frontend, &flow, signal)
+            .ok()?;
+        sender.translated(staged, plan.backend, &plan.translation()?)
     }
 }
 
@@ -172,15 +180,15 @@ impl<A: Address> Handler<A> for NatReply {
         // An answer is what confirms an adopted connection.
         let (meta, client) = probe.peek().filter(|(meta, _)| meta.state() == State::Confirmed)?;
         let frontend = sender.cx.tables.index.frontend(meta.owner())?;
-        let backend = sender.hit(staged, Listener::new(frontend, true), meta)?;
+        let backend = sender.hit(staged, Listener::new(frontend), meta)?;
         sender.cx.tables.backends.position(backend)?;
-        sender.reply(staged, &nat::reply_plan(frontend, backend, client).translation?)
+        sender.reply(staged, &nat::reply_plan(frontend, backend, client).translation()?)
     }
 
     #[inline(always)]
     fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
         let (network, signal) = (sender.shape.network.id, sender.signal(staged));
         let plan = nat::from_backend(sender.cx, network, &sender.flow(staged), Some(signal));
-        sender.reply(staged, &plan.ok()??.translation?)
+        sender.reply(staged, &plan.ok()??.translation()?)
     }
 }

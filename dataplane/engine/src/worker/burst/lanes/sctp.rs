@@ -93,8 +93,8 @@ impl SctpNat {
         let path = path_of(sender, staged).find()?;
         let backend = sender.hit(staged, staged.listener, path.meta)?;
         plain_tag(sender, staged).filter(|&tag| tag == path.value.server_tag)?;
-        let client = Tagged::source_of(&sender.flow(staged)).into();
-        let legs = Legs::new(sender.cx, sender.frontend(staged)?, backend, path.value.id, client);
+        let flow = sender.flow(staged);
+        let legs = Legs::new(sender.cx, sender.frontend(staged)?, backend, path.value.id, &flow);
         Some((legs.ok()?, path.meta))
     }
 }
@@ -192,8 +192,8 @@ impl<A: Address> Handler<A> for SctpReply {
     ) -> Option<()> {
         plain_tag(sender, staged)?;
         let (network, flow) = (sender.shape.network.id, sender.flow(staged));
-        let (plan, _) = sctp_nat::from_backend(sender.cx, network, &flow).ok()??;
-        sender.reply(staged, &plan.translation?)
+        let (plan, _) = sctp_nat::existing_reply(sender.cx, network, &flow).ok()??;
+        sender.reply(staged, &plan.translation()?)
     }
 }
 
