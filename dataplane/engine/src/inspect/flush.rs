@@ -10,7 +10,7 @@ use sidelane_api::messages::ConnectionRow;
 
 use super::{Cursor, connections};
 use crate::conntrack::RecordKind;
-use crate::steer::{self, Context, affinity, flow, nat, sctp};
+use crate::steer::{self, Context, affinity, nat};
 use crate::table::{Entry, Meta, Place, Table, Words};
 use crate::wire::address::{Address, with_family};
 use crate::wire::transport::{Flow, Ports};
@@ -108,18 +108,20 @@ fn forget<A: Address>(
         affinity::place(cx, frontend.service, source),
     );
     if row.protocol == Protocol::Sctp {
-        flush.associations.insert(sctp::place(cx, frontend.id, &flow).find()?.value.id);
+        flush
+            .associations
+            .insert(cx.records.of().paths.place_of(frontend.id, &flow).find()?.value.id);
     } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation()
     {
         remove_everywhere(
             cx,
             RecordKind::Nat(A::FAMILY),
             &own.nat,
-            nat::place(cx, frontend.id, &flow),
+            cx.records.of().nat.place_of(frontend.id, &flow),
         );
         remove(nat::reply_place(cx, network, &translated));
     } else {
-        let place = flow::place(cx, frontend.id, &flow);
+        let place = cx.records.of().flows.place_of(frontend.id, &flow);
         remove_everywhere(cx, RecordKind::Flows(A::FAMILY), &own.flows, place);
     }
     Some(())

@@ -12,15 +12,6 @@ use crate::wire::address::Address;
 use crate::wire::tcp;
 use crate::wire::transport::{self, Flow};
 
-#[inline(always)]
-pub fn place<'a, A: Address>(
-    cx: &Context<'a>,
-    frontend: u32,
-    flow: &Flow<A>,
-) -> Place<'a, Tagged<A>, ()> {
-    cx.records.of().flows.place(frontend, Tagged::source_of(flow))
-}
-
 /// The entry that a flow gets if it is new.
 pub struct Opening<'a, A> {
     pub place: Place<'a, Tagged<A>, ()>,
@@ -37,7 +28,7 @@ impl<'a, A: Address> Opening<'a, A> {
         backend: u32,
     ) -> Self {
         let meta = Meta::new(frontend, backend, signal.first_state(false), cx.second);
-        Self { place: place(cx, frontend, flow), meta }
+        Self { place: cx.records.of().flows.place_of(frontend, flow), meta }
     }
 
     /// Makes the entry and returns its backend. If anything is in the way, it leaves the flow to
@@ -66,7 +57,7 @@ pub fn track<A: Address>(
     header: &[u8],
 ) -> Result<u32, Stop> {
     let signal = transport::signal(flow.protocol, header);
-    let place = place(cx, frontend.id, flow);
+    let place = cx.records.of().flows.place_of(frontend.id, flow);
     loop {
         let entry = match place.find() {
             Some(entry) => entry,

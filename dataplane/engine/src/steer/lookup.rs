@@ -1,23 +1,35 @@
-//! Finds the plan that a flow has already, for ICMP errors, captures and reports.
+//! Finds a flow's entry, and the plan that it has already, without changing it.
 
 use sidelane_api::config::Protocol;
 
-use super::sctp::{self, SctpPath};
+use super::sctp::SctpPath;
 use super::sctp_nat::{self, Legs};
-use super::{Context, Plan, Stop, flow, nat};
+use super::{Context, Plan, Stop, nat};
 use crate::DropReason::UnknownAssociation;
+use crate::conntrack::Tagged;
 use crate::snapshot::{Frontend, NetworkId, Tracking};
-use crate::table::Meta;
+use crate::table::{Meta, Place, Table, Words};
 use crate::wire::address::Address;
 use crate::wire::transport::Flow;
+
+impl<A: Address, V: Words> Table<Tagged<A>, V> {
+    /// Where the entry of a client's flow is. Both packet paths and all reports look here, and the
+    /// vector kernels mirror it.
+    #[inline(always)]
+    pub fn place_of(&self, frontend: u32, flow: &Flow<A>) -> Place<'_, Tagged<A>, V> {
+        self.place(frontend, Tagged::source_of(flow))
+    }
+}
 
 /// The entry of a client's flow, whether or not it is live.
 pub fn entry<A: Address>(cx: &Context, frontend: &Frontend, flow: &Flow<A>) -> Option<Meta> {
     Some(match frontend.tracking {
         Tracking::Stateless => return None,
-        Tracking::Plain => flow::place(cx, frontend.id, flow).find()?.meta,
-        Tracking::Nat => nat::place(cx, frontend.id, flow).find()?.meta,
-        Tracking::Sctp | Tracking::SctpNat => sctp::place(cx, frontend.id, flow).find()?.meta,
+        Tracking::Plain => cx.records.of().flows.place_of(frontend.id, flow).find()?.meta,
+        Tracking::Nat => cx.records.of().nat.place_of(frontend.id, flow).find()?.meta,
+        Tracking::Sctp | Tracking::SctpNat => {
+            cx.records.of().paths.place_of(frontend.id, flow).find()?.meta
+        }
     })
 }
 
@@ -34,11 +46,11 @@ pub fn existing<'a, A: Address>(
     match frontend.tracking {
         Tracking::Stateless => Ok(None),
         Tracking::Plain => {
-            let entry = cx.read(&flow::place(cx, frontend.id, flow))?;
+            let entry = cx.read(&cx.records.of().flows.place_of(frontend.id, flow))?;
             Ok(entry.map(|(meta, ())| untranslated(meta.backend())))
         }
         Tracking::Nat => {
-            let entry = cx.read(&nat::place(cx, frontend.id, flow))?;
+            let entry = cx.read(&cx.records.of().nat.place_of(frontend.id, flow))?;
             entry.map(|(meta, source)| nat::plan(cx, frontend, meta, source)).transpose()
         }
         Tracking::Sctp => Ok(binding()?.map(|binding| untranslated(binding.backend))),

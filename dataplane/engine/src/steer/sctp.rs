@@ -63,15 +63,6 @@ pub struct SteeredPath {
 /// A path's entry, if it has a live one.
 type Known = Option<(Meta, Association)>;
 
-#[inline(always)]
-pub fn place<'a, A: Address>(
-    cx: &Context<'a>,
-    frontend: u32,
-    flow: &Flow<A>,
-) -> Place<'a, Tagged<A>, Association> {
-    cx.records.of().paths.place(frontend, Tagged::source_of(flow))
-}
-
 /// The key of a tag in a scope: the tag, the ports, and whether it is the server's.
 pub fn tag_key(scope: u32, (tag, ports, is_servers): (u32, u32, bool)) -> (u64, u64) {
     (u64::from(tag) << 32 | u64::from(ports), u64::from(scope) << 1 | u64::from(is_servers))
@@ -554,7 +545,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
     }
 
     fn place(&self) -> Place<'a, Tagged<A>, Association> {
-        place(self.cx, self.frontend.id, &self.flow)
+        self.cx.records.of().paths.place_of(self.frontend.id, &self.flow)
     }
 
     fn tag_place(&self, side: Side, tag: u32) -> Place<'a, (u64, u64), Claim> {

@@ -57,7 +57,15 @@ pub enum IcmpType {
 }
 
 impl IcmpType {
-    pub fn of<A: Address>(message: &[u8]) -> Self {
+    /// `None` unless the datagram has a whole ICMP header, and is no fragment.
+    pub fn of<A: Address>(datagram: &Datagram<A>, frame: &[u8]) -> Option<Self> {
+        let message = datagram.payload_in(frame);
+        let is_icmp = datagram.protocol == Layout::<A>::ICMP;
+        (is_icmp && datagram.fragment.is_none() && message.len() >= HEADER)
+            .then(|| Self::of_message::<A>(message))
+    }
+
+    fn of_message<A: Address>(message: &[u8]) -> Self {
         match (A::V4, message[0], message[1]) {
             (true, V4_ECHO_REQUEST, _) | (false, V6_ECHO_REQUEST, _) => Self::Ping,
             (true, V4_UNREACHABLE, V4_FRAGMENTATION_NEEDED) => {

@@ -30,6 +30,8 @@ pub const V4_CHECKSUM: usize = 10;
 pub const DONT_FRAGMENT: u16 = 0x4000;
 pub const MORE_FRAGMENTS: u16 = 0x2000;
 pub const FRAGMENT_OFFSET: u16 = 0x1fff;
+/// The bits of which a fragment has some.
+pub const FRAGMENTED: u16 = MORE_FRAGMENTS | FRAGMENT_OFFSET;
 const SOURCE_ROUTES: [u8; 2] = [131, 137];
 
 pub const DEFAULT_HOPS: u8 = 64;
@@ -54,6 +56,24 @@ impl<A: Address> Layout<A> {
     #[inline(always)]
     pub fn total_length(header: &[u8]) -> usize {
         if A::V4 { be16(header, 2).into() } else { Self::LEN + usize::from(be16(header, 4)) }
+    }
+
+    /// The length of the header, with IPv4's options.
+    #[inline(always)]
+    pub fn header_length(header: &[u8]) -> usize {
+        if A::V4 { usize::from(header[0] & 0xf) * 4 } else { Self::LEN }
+    }
+
+    /// The source and the destination.
+    #[inline(always)]
+    pub fn addresses(header: &[u8]) -> [A; 2] {
+        [A::read(&header[Self::SOURCE..]), A::read(&header[Self::DESTINATION..])]
+    }
+
+    /// Whether this is IPv4, and has any of these bits among its flags and fragment offset.
+    #[inline(always)]
+    pub fn has_flags(header: &[u8], bits: u16) -> bool {
+        A::V4 && be16(header, V4_FLAGS) & bits != 0
     }
 
     pub fn set_total_length(header: &mut [u8], length: usize) {
@@ -111,12 +131,13 @@ impl<A: Address> Datagram<A> {
         if header[0] >> 4 != if A::V4 { 4 } else { 6 } {
             return Err(Malformed);
         }
+        let [source, destination] = Layout::addresses(header);
         let mut datagram = Self {
             start,
             payload: start + Layout::<A>::LEN,
             end: start + Layout::<A>::total_length(header),
-            source: A::read(&header[Layout::<A>::SOURCE..]),
-            destination: A::read(&header[Layout::<A>::DESTINATION..]),
+            source,
+            destination,
             protocol: header[Layout::<A>::PROTOCOL],
             hops: header[Layout::<A>::HOPS],
             fragment: None,
@@ -140,7 +161,7 @@ impl<A: Address> Datagram<A> {
 
     fn read_v4(&mut self, frame: &[u8]) -> Result<(), DropReason> {
         let header = &frame[self.start..];
-        let length = (usize::from(header[0] & 0xf) * 4).checked_sub(20).ok_or(Malformed)?;
+        let length = Layout::<A>::header_length(header).checked_sub(20).ok_or(Malformed)?;
         // The pointer of a finished source route is past the option's end.
         let is_route = |option: &[u8]| {
             SOURCE_ROUTES.contains(&option[0])
@@ -181,6 +202,12 @@ impl<A: Address> Datagram<A> {
             self.fragment =
                 Some(Fragment { id, id_at, offset, length: self.end - self.payload, more });
         }
+    }
+
+    /// Whether it has no options or extension headers, and is no fragment.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.payload == self.start + Layout::<A>::LEN && self.fragment.is_none()
     }
 
     /// Whether this is a fragment without the transport header.

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use super::address::Address;
 use super::checksum::{Sum, for_udp};
 use super::ip::{self, Datagram, Layout};
+use super::parse::{AnyDatagram, with_datagram};
 use super::transport::{UDP_CHECKSUM, UDP_HEADER};
 use super::{array, be16, ethernet, put, sctp, tcp};
 use crate::{Packet, Pool};
@@ -74,16 +75,11 @@ struct Ip {
 impl Ip {
     fn of(frame: &[u8]) -> Option<Self> {
         let link = ethernet::Header::parse(frame).ok()?;
-        match link.ethertype {
-            ethernet::IPV4 => Self::at::<Ipv4Addr>(frame, link.length()),
-            ethernet::IPV6 => Self::at::<Ipv6Addr>(frame, link.length()),
-            _ => None,
-        }
+        with_datagram!(AnyDatagram::parse(frame, &link).ok()?, |it| Self::whole(it, frame))
     }
 
-    fn at<A: Address>(frame: &[u8], start: usize) -> Option<Self> {
-        let Datagram { payload, end, protocol, fragment, .. } =
-            Datagram::<A>::parse(frame, start).ok()?;
+    fn whole<A: Address>(datagram: Datagram<A>, frame: &[u8]) -> Option<Self> {
+        let Datagram { start, payload, end, protocol, fragment, .. } = datagram;
         let is_whole = fragment.is_none() && end <= frame.len();
         is_whole.then_some(Self { is_v4: A::V4, start, payload, end, protocol })
     }
@@ -91,7 +87,8 @@ impl Ip {
     /// The datagram in this one's UDP tunnel, such as VXLAN, whose own payload is at `payload`.
     fn inner(self, frame: &[u8], payload: usize) -> Option<Self> {
         fn before<A: Address>(frame: &[u8], payload: usize) -> Option<Ip> {
-            Ip::at::<A>(frame, payload.checked_sub(Layout::<A>::LEN)?)
+            let start = payload.checked_sub(Layout::<A>::LEN)?;
+            Ip::whole(Datagram::<A>::parse(frame, start).ok()?, frame)
         }
         let fits = |inner: &Self| {
             self.protocol == ip::UDP

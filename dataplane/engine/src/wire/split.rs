@@ -24,8 +24,7 @@ pub fn split<A: Address, L: Pool>(
     pool: &mut L,
 ) -> impl Iterator<Item = Result<L::Packet, DropReason>> {
     let (start, end) = (datagram.start, datagram.end);
-    let kept =
-        start + if A::V4 { usize::from(packet.head()[start] & 0xf) * 4 } else { Layout::<A>::LEN };
+    let kept = start + Layout::<A>::header_length(&packet.head()[start..]);
     let headers = kept + if A::V4 { 0 } else { V6_FRAGMENT_HEADER };
     let step = (mtu - (headers - start)) & !7;
     (kept..end).step_by(step).map(move |from| {

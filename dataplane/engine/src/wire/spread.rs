@@ -1,10 +1,11 @@
-//! Picks a worker for a frame, as a card's RSS picks a queue.
+//! Picks a worker for a frame, as a card's RSS picks a queue. Like a card, it reads only the fields
+//! that it hashes, and leaves the checks to that worker.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::address::Address;
 use super::ip::{self, Layout};
-use super::{be16, be32, ethernet};
+use super::{be32, ethernet};
 
 pub struct FlowHash {
     hash: u32,
@@ -29,9 +30,8 @@ impl FlowHash {
     fn of_datagram<A: Address>(datagram: &[u8]) -> Option<Self> {
         let header = datagram.get(..Layout::<A>::LEN)?;
         let protocol = header[Layout::<A>::PROTOCOL];
-        let is_fragment =
-            A::V4 && be16(header, ip::V4_FLAGS) & (ip::MORE_FRAGMENTS | ip::FRAGMENT_OFFSET) != 0;
-        let payload = if A::V4 { usize::from(header[0] & 0xf) * 4 } else { header.len() };
+        let is_fragment = Layout::<A>::has_flags(header, ip::FRAGMENTED);
+        let payload = Layout::<A>::header_length(header);
         let ports = datagram
             .get(payload..payload + 4)
             .filter(|_| matches!(protocol, ip::TCP | ip::UDP | ip::SCTP) && !is_fragment);

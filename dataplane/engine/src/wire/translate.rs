@@ -25,8 +25,7 @@ pub fn addresses<A: Address>(
     passage: Passage,
 ) -> Sum {
     let header = &mut header[..Layout::<A>::LEN];
-    let old =
-        [A::read(&header[Layout::<A>::SOURCE..]), A::read(&header[Layout::<A>::DESTINATION..])];
+    let old = Layout::addresses(header);
     let change = Sum::default().replace_addresses(old, [source, destination]);
     source.write(&mut header[Layout::<A>::SOURCE..]);
     destination.write(&mut header[Layout::<A>::DESTINATION..]);

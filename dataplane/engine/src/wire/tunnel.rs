@@ -69,7 +69,7 @@ impl<O: Address> Tunnel<O> {
         let tag: [u8; 4] = array(frame, 12);
         let traffic_class = Layout::<I>::traffic_class(&frame[link..]);
         let label = match O::V4 {
-            true if I::V4 && be16(frame, link + ip::V4_FLAGS) & ip::DONT_FRAGMENT != 0 => {
+            true if Layout::<I>::has_flags(&frame[link..], ip::DONT_FRAGMENT) => {
                 ip::DONT_FRAGMENT.into()
             }
             true => next_id() << 16,

@@ -9,7 +9,7 @@ use super::limits::AnswerClass;
 use crate::DropReason::{self, NeighborMessage, NoBackend, NoBuffer, RateLimited};
 use crate::neighbor_table::{Claim, Echo, Event, Neighbor};
 use crate::wire::address::{Address, is_unicast};
-use crate::wire::ip::{self, Datagram, Layout};
+use crate::wire::ip::{Datagram, Layout};
 use crate::wire::sctp::{self, Chunk, Summary};
 use crate::wire::transport::Flow;
 use crate::wire::{Frame, arp, ethernet, icmp, ndp, tcp};
@@ -62,17 +62,8 @@ impl<L: Pool> GeneralPath<'_, L> {
         }
     }
 
-    pub fn is_neighbor_message<A: Address>(&self, datagram: &Datagram<A>) -> bool {
-        let message = datagram.payload_in(self.packet.head());
-        datagram.protocol == ip::ICMPV6
-            && datagram.fragment.is_none()
-            && message.len() >= icmp::HEADER
-            && icmp::IcmpType::of::<A>(message) == icmp::IcmpType::Neighbor
-    }
-
-    pub fn ndp(&mut self) -> Handled {
-        let datagram = Datagram::<Ipv6Addr>::parse(self.packet.head(), self.link.length())?;
-        let message = ndp::Message::parse(&datagram, self.packet.head())?;
+    pub fn ndp(&mut self, datagram: &Datagram<Ipv6Addr>) -> Handled {
+        let message = ndp::Message::parse(datagram, self.packet.head())?;
         let role = self.role(message.target);
         let asks_us = message.is_solicitation && self.claims(message.target);
         let ndp::Message { mac, overrides, is_solicited: confirms, .. } = message;

@@ -1,7 +1,5 @@
 //! ICMP errors, which follow the flow that they quote and change no entry.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
-
 use super::forward::Payload;
 use super::general::{GeneralPath, Handled};
 use super::limits::AnswerClass;
@@ -13,15 +11,14 @@ use crate::steer::{self, Stop};
 use crate::wire::address::Address;
 use crate::wire::icmp::{self, IcmpType};
 use crate::wire::ip::{self, Datagram};
+use crate::wire::parse::AnyDatagram;
 use crate::wire::transport::Flow;
 use crate::wire::{ethernet, sctp, tunnel};
 use crate::{Packet, Pool};
 
 impl<L: Pool> GeneralPath<'_, L> {
     pub fn icmp<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
-        let message = datagram.payload_in(self.packet.head());
-        let is_whole = datagram.fragment.is_none() && message.len() >= icmp::HEADER;
-        match is_whole.then(|| IcmpType::of::<A>(message)) {
+        match IcmpType::of(datagram, self.packet.head()) {
             Some(IcmpType::Ping) => self.ping(datagram),
             Some(IcmpType::Error { mtu }) => self.error(datagram, mtu),
             _ => self
@@ -87,16 +84,9 @@ impl<L: Pool> GeneralPath<'_, L> {
     ) -> Option<Handled> {
         let start = tunnel::inner_start(outer)?;
         let mtu = mtu.checked_sub(start - outer.start)?;
-        match self.bytes_of(error).get(start)? >> 4 {
-            4 => self.tell_client(
-                error,
-                Datagram::<Ipv4Addr>::parse(self.bytes_of(error), start).ok()?,
-                mtu,
-            ),
-            _ => {
-                let inner = Datagram::<Ipv6Addr>::parse(self.bytes_of(error), start).ok()?;
-                self.tell_client(error, inner, mtu.max(ip::V6_MINIMUM_MTU))
-            }
+        match AnyDatagram::inside(self.bytes_of(error), start)? {
+            AnyDatagram::V4(inner) => self.tell_client(error, inner, mtu),
+            AnyDatagram::V6(inner) => self.tell_client(error, inner, mtu.max(ip::V6_MINIMUM_MTU)),
         }
     }
 

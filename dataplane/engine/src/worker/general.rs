@@ -1,16 +1,16 @@
 //! The general path: any frame, one at a time. This file sorts frames, its siblings each steer
 //! or answer one kind, and `forward` carries out what was steered.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
-
 use super::Scratch;
 use super::hold::Hold;
-use crate::DropReason::{self, NotIp, OtherMac, Truncated, UnknownNetwork, UnknownVip};
+use crate::DropReason::{self, OtherMac, Truncated, UnknownNetwork, UnknownVip};
 use crate::snapshot::{AddressRole, Network};
 use crate::steer::{Context, Stop};
 use crate::wire::address::Address;
 use crate::wire::ethernet;
+use crate::wire::icmp::IcmpType;
 use crate::wire::ip::{Datagram, Layout};
+use crate::wire::parse::{AnyDatagram, with_datagram};
 use crate::wire::transport;
 use crate::{Packet, Pool, Time};
 
@@ -54,11 +54,9 @@ impl<L: Pool> GeneralPath<'_, L> {
             return Err(OtherMac.into());
         }
         match self.link.ethertype {
-            ethernet::IPV4 => self.datagram::<Ipv4Addr>(),
-            ethernet::IPV6 => self.datagram::<Ipv6Addr>(),
             ethernet::ARP => self.arp(),
             ethernet::HEARTBEAT => self.heartbeat(),
-            _ => Err(NotIp.into()),
+            _ => self.ip(),
         }
     }
 
@@ -66,24 +64,31 @@ impl<L: Pool> GeneralPath<'_, L> {
         self.network.accepts(self.link.destination.into())
     }
 
-    fn datagram<A: Address>(&mut self) -> Handled {
-        let datagram = Datagram::<A>::parse(self.packet.head(), self.link.length())?;
-        if datagram.end > self.packet.length() {
+    fn ip(&mut self) -> Handled {
+        let frame = self.packet.head();
+        let any = AnyDatagram::parse(frame, &self.link)?;
+        if with_datagram!(&any, |datagram| datagram.end) > self.packet.length() {
             return Err(Truncated.into());
         }
-        if self.is_neighbor_message(&datagram) {
-            return self.ndp();
+        match &any {
+            AnyDatagram::V6(it) if IcmpType::of(it, frame) == Some(IcmpType::Neighbor) => {
+                self.ndp(it)
+            }
+            _ => with_datagram!(&any, |datagram| self.datagram(datagram)),
         }
+    }
+
+    fn datagram<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
         if !self.is_to_us() {
             return Err(OtherMac.into());
         }
-        if self.is_from_router(&datagram) {
+        if self.is_from_router(datagram) {
             return self.routing_message();
         }
         match (datagram.fragment, transport::protocol(datagram.protocol)) {
-            (Some(fragment), _) if fragment.offset > 0 => self.later_fragment(&datagram, fragment),
-            (_, Some(_)) => self.transport(&datagram),
-            _ if datagram.protocol == Layout::<A>::ICMP => self.icmp(&datagram),
+            (Some(fragment), _) if fragment.offset > 0 => self.later_fragment(datagram, fragment),
+            (_, Some(_)) => self.transport(datagram),
+            _ if datagram.protocol == Layout::<A>::ICMP => self.icmp(datagram),
             _ => Err(self.if_ours(datagram.destination, DropReason::UnsupportedProtocol)),
         }
     }

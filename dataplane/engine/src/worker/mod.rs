@@ -54,7 +54,7 @@ struct Scratch {
     limits: RateLimits,
     ids: DatagramIds,
     vectors: Option<Vectors>,
-    findings: Box<burst::Findings>,
+    columns: Box<burst::Columns>,
     /// For SCTP packets that are taken apart and put together again.
     buffers: [Vec<u8>; 2],
     /// A datagram whose held fragments may now go on.
@@ -95,7 +95,7 @@ impl<P: Packet> Worker<P> {
             buffers: [(); 2].map(|()| Vec::with_capacity(1 << 17)),
             wake: None,
             vectors: Vectors::supported().next(),
-            findings: burst::Findings::new(),
+            columns: burst::Columns::new(),
         };
         Self {
             reader,

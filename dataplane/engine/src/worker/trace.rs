@@ -1,7 +1,6 @@
 //! What became of each packet, noted for a capture. The burst path knows nothing of it: a burst
 //! that leaves no notes was forwarded whole, in place.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
@@ -11,8 +10,8 @@ use crate::DropReason::{self, HoldFull, NoRoute, TtlExpired, Unresolved, Untrans
 use crate::snapshot::NetworkId;
 use crate::steer::{self, Context};
 use crate::wire::address::Address;
-use crate::wire::ethernet;
 use crate::wire::ip::Datagram;
+use crate::wire::parse::{AnyDatagram, with_datagram};
 use crate::wire::translate::{self, Passage};
 use crate::wire::transport::Flow;
 use crate::{Packet, Time};
@@ -127,10 +126,11 @@ impl<P: Packet> Worker<P> {
                 && let Some(frame) = note.dropped.as_ref().map(Packet::head)
                 && let Ok((network, link)) = general::admit(&cx, note.port, frame)
             {
-                let translated = match link.ethertype {
-                    ethernet::IPV4 => as_reply::<Ipv4Addr>(&cx, network.id, frame, link.length()),
-                    _ => as_reply::<Ipv6Addr>(&cx, network.id, frame, link.length()),
-                };
+                let mut headers = Headers::new();
+                headers.extend(frame.iter().copied().take(headers.capacity()));
+                let translated = AnyDatagram::parse(&headers, &link).ok().and_then(|any| {
+                    with_datagram!(any, |it| as_reply(&cx, network.id, headers, it))
+                });
                 note.translated = translated.unwrap_or_default();
             }
         }
@@ -140,14 +140,12 @@ impl<P: Packet> Worker<P> {
 fn as_reply<A: Address>(
     cx: &Context,
     network: NetworkId,
-    frame: &[u8],
-    start: usize,
+    mut headers: Headers,
+    datagram: Datagram<A>,
 ) -> Option<Headers> {
-    let mut headers = Headers::new();
-    headers.extend(frame.iter().copied().take(headers.capacity()));
-    let datagram = Datagram::<A>::parse(&headers, start).ok()?;
     let plan = steer::existing_reply(cx, network, &Flow::of(&datagram, &headers)?).ok()??;
-    let (payload, length) = (datagram.payload - start, datagram.end - datagram.payload);
-    translate::flow(&mut headers[start..], payload, &plan.translation()?, Passage::Quoted, length);
+    let Datagram { start, payload, end, .. } = datagram;
+    let to = plan.translation()?;
+    translate::flow(&mut headers[start..], payload - start, &to, Passage::Quoted, end - payload);
     Some(headers)
 }

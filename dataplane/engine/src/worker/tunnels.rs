@@ -7,10 +7,10 @@ use crate::DropReason::{self, NoBackend, NoBuffer, TooBig};
 use crate::steer::Plan;
 use crate::wire::address::{Address, with_family};
 use crate::wire::ethernet::{self, MacWord};
-use crate::wire::ip::{self, Datagram};
+use crate::wire::icmp;
+use crate::wire::ip::{self, Datagram, Layout};
 use crate::wire::split::split;
 use crate::wire::tunnel::Tunnel;
-use crate::wire::{be16, icmp};
 use crate::{Packet, Pool};
 
 impl<L: Pool> GeneralPath<'_, L> {
@@ -50,7 +50,7 @@ impl<L: Pool> GeneralPath<'_, L> {
         let own = self.network.mac;
         let mtu = path_mtu - tunnel.overhead();
         let may_split = match A::V4 {
-            true => be16(self.packet.head(), link + ip::V4_FLAGS) & ip::DONT_FRAGMENT == 0,
+            true => !Layout::<A>::has_flags(&self.packet.head()[link..], ip::DONT_FRAGMENT),
             // An IPv6 sender never has to go below this size (RFC 2473, section 7.1).
             false => length <= ip::V6_MINIMUM_MTU,
         };

@@ -24,15 +24,6 @@ use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 #[inline(always)]
-pub fn place<'a, A: Address>(
-    cx: &Context<'a>,
-    frontend: u32,
-    flow: &Flow<A>,
-) -> Place<'a, Tagged<A>, Tagged<A>> {
-    cx.records.of().nat.place(frontend, Tagged::source_of(flow))
-}
-
-#[inline(always)]
 pub fn reply_place<'a, A: Address>(
     cx: &Context<'a>,
     network: NetworkId,
@@ -74,7 +65,7 @@ pub fn may_be_a_peers<A: Address>(
         && cx.send_queue.has_peers()
         && frontend.mode == Mode::FullNat
         && signal() != Signal::Open
-        && place(cx, frontend.id, flow).find().is_none()
+        && cx.records.of().nat.place_of(frontend.id, flow).find().is_none()
 }
 
 /// Steers a client's packet, and makes or keeps up its flow's entries.
@@ -85,7 +76,8 @@ pub fn from_client<'a, A: Address>(
     flow: &Flow<A>,
     signal: Signal,
 ) -> Result<Plan<'a, A>, Stop> {
-    let (place, client) = (place(cx, frontend.id, flow), Tagged::source_of(flow));
+    let (place, client) =
+        (cx.records.of().nat.place_of(frontend.id, flow), Tagged::source_of(flow));
     loop {
         let entry = place.find();
         let meta = match &entry {

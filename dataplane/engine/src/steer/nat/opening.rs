@@ -1,6 +1,6 @@
 //! Opens a translated flow in steps, each of which the burst path takes for many packets at once.
 
-use super::{ServicePort, place, plan, reply_place};
+use super::{ServicePort, plan, reply_place};
 use crate::conntrack::{FullKey, Signal, Tagged};
 use crate::snapshot::Frontend;
 use crate::steer::Context;
@@ -33,7 +33,7 @@ impl<'a, A: Address> NatChoice<'a, A> {
     ) -> Option<Self> {
         let (frontend, client) = (service_port.frontend, Tagged::source_of(flow));
         if by_hash.is_none()
-            && let Some(entry) = place(cx, frontend.id, flow).find()
+            && let Some(entry) = cx.records.of().nat.place_of(frontend.id, flow).find()
         {
             let translation = plan(cx, frontend, entry.meta, entry.value).ok()?.translation()?;
             return Some(Self { frontend, client, translation, meta: None });

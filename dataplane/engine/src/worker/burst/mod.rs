@@ -2,34 +2,31 @@
 //!
 //! The packets of a burst that are alike (in network, family, protocol and lane) go through a pass
 //! of their own, whose loops then have nothing to decide. A pass works in stages, so that the cache
-//! misses overlap: parse, hash and prefetch the buckets; forward the hits; settle the flows that
+//! misses overlap: parse, hash and prefetch the buckets; forward the hits; steer the flows that
 //! need more than a look at one bucket. A packet that no pass can finish is left as it came, for
 //! the general path.
 //!
 //! Where the processor has vectors, the hits that are like a burst's first packet are forwarded
 //! before any pass.
 
-mod express;
-mod kind;
+mod class;
 mod lanes;
-mod send;
-mod settle;
-mod shape;
+mod misses;
+mod rewrite;
+mod vector_pass;
 mod vectors;
 
 use arrayvec::ArrayVec;
-use express::{Miss, Misses};
-use kind::{Kind, by_client};
-use lanes::{Handler, Prefetch};
-use send::{Sender, Staged};
-use settle::{Unsettled, settle};
-use shape::Shape;
-use sidelane_api::config::Protocol;
-pub use vectors::{Findings, Vectors};
+use class::{AnyClass, PacketClass, with_lane};
+use lanes::{FirstLook, Prefetch};
+use misses::Miss;
+use rewrite::{Rewriter, StagedPacket};
+use vector_pass::{Leftover, Leftovers};
+pub use vectors::{Columns, Vectors};
 
 use super::{BURST, Scratch};
 use crate::Packet;
-use crate::snapshot::{Lane, Listener};
+use crate::snapshot::Listener;
 use crate::steer::Context;
 use crate::wire::address::Address;
 
@@ -73,20 +70,20 @@ pub fn forward<P: Packet>(
     let count = packets.len().min(BURST);
     let packets = &mut packets[..count];
     packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
-    let mut misses = Misses::new();
-    let express = express::forward(cx, scratch, port, packets, &mut misses);
-    if express.is_some() && misses.is_empty() {
+    let mut leftovers = Leftovers::new();
+    let searched = vector_pass::forward(cx, scratch, port, packets, &mut leftovers);
+    if searched.is_some() && leftovers.is_empty() {
         return left;
     }
-    let mut misses = &misses[..];
+    let mut leftovers = &leftovers[..];
     for (number, (packets, left)) in packets.chunks_mut(BATCH).zip(&mut left.0).enumerate() {
         let first = packets.as_ptr().addr();
         let mut batch = Batch { cx, scratch, port, first, waiting: List::new(), left: 0 };
-        if let Some(kind) = &express {
+        if let Some(any) = &searched {
             let own;
-            (own, misses) =
-                misses.split_at(misses.partition_point(|miss| miss.index / BATCH == number));
-            batch.take_misses(kind, packets, own);
+            (own, leftovers) =
+                leftovers.split_at(leftovers.partition_point(|it| it.index / BATCH == number));
+            batch.take_leftovers(any, packets, own);
         } else {
             packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
             batch.waiting.extend(packets);
@@ -115,35 +112,34 @@ struct Batch<'a, 'p, P> {
 impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     /// Takes what a vector kernel has left of the batch's packets.
     #[inline(never)]
-    fn take_misses(&mut self, kind: &Kind<'a>, packets: &'p mut [P], misses: &[Miss]) {
-        let (mut unsettled, mut packets, mut next) = (List::new(), packets.iter_mut(), 0);
-        for &Miss { index, listener, length, seems_new } in misses {
-            let packet = packets.nth(index % BATCH - next).expect("misses come in their order");
+    fn take_leftovers(&mut self, any: &AnyClass<'a>, packets: &'p mut [P], leftovers: &[Leftover]) {
+        let (mut misses, mut packets, mut next) = (List::new(), packets.iter_mut(), 0);
+        for &Leftover { index, listener, length, seems_new } in leftovers {
+            let packet = packets.nth(index % BATCH - next).expect("leftovers come in their order");
             next = index % BATCH + 1;
             // Behind a waiting packet it waits too, since they may be of one flow.
             if listener != Listener::NONE && self.waiting.is_empty() {
-                unsettled
-                    .push(Unsettled { staged: Staged { packet, listener, length }, seems_new });
+                misses.push(Miss { staged: StagedPacket { packet, listener, length }, seems_new });
             } else {
                 self.waiting.push(packet);
             }
         }
-        by_client!(kind, |shape, H| self.resume::<_, H>(shape, &mut unsettled));
+        with_lane!(any, |class, L| self.resume::<_, L>(class, &mut misses), else unreachable!());
     }
 
     #[inline(never)]
-    fn resume<A: Address, H: Handler<A>>(
+    fn resume<A: Address, L: FirstLook>(
         &mut self,
-        shape: &Shape<'a, A>,
-        unsettled: &mut [Unsettled<'p, P>],
+        class: &PacketClass<'a, A>,
+        misses: &mut [Miss<'p, P>],
     ) {
-        if !unsettled.is_empty() {
+        if !misses.is_empty() {
             let Scratch { steering, ids, .. } = self.scratch;
-            let mut sender = Sender::new(self.cx, steering, ids, shape, H::LANE);
-            self.left |= settle::<A, H, P>(&mut sender, unsettled, self.first);
+            let mut rewriter = Rewriter::new(self.cx, steering, ids, class, L::LANE);
+            self.left |= misses::forward::<A, L, P>(&mut rewriter, misses, self.first);
         }
         if !self.waiting.is_empty() {
-            self.pass::<A, H>(shape);
+            self.pass::<A, L>(class);
         }
     }
 
@@ -152,10 +148,8 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
     fn finish(&mut self) {
         while let Some(packet) = self.waiting.first() {
             let waiting = self.waiting.len();
-            match Kind::of(self.cx, self.port, packet.head()) {
-                Some(Kind::V4(shape, lane)) => self.pass_in(lane, &shape),
-                Some(Kind::V6(shape, lane)) => self.pass_in(lane, &shape),
-                None => {}
+            if let Some(any) = AnyClass::of(self.cx, self.port, packet.head()) {
+                with_lane!(&any, |class, L| self.pass::<_, L>(class), else self.pass::<_, L>(class));
             }
             if self.waiting.len() == waiting {
                 let packet = self.waiting.remove(0);
@@ -164,74 +158,60 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         }
     }
 
-    #[inline(always)]
-    fn pass_in<A: Address>(&mut self, lane: Option<Lane>, shape: &Shape<'a, A>) {
-        match lane {
-            Some(Lane::Direct) => self.pass::<A, lanes::Tracked<false>>(shape),
-            Some(Lane::Tunnel) => self.pass::<A, lanes::Tracked<true>>(shape),
-            Some(Lane::Nat) => self.pass::<A, lanes::Nat>(shape),
-            Some(Lane::Sctp) => self.pass::<A, lanes::Sctp>(shape),
-            Some(Lane::SctpNat) => self.pass::<A, lanes::SctpNat>(shape),
-            Some(Lane::Stateless) => self.pass::<A, lanes::Stateless>(shape),
-            None if shape.protocol == Protocol::Sctp => self.pass::<A, lanes::SctpReply>(shape),
-            None => self.pass::<A, lanes::NatReply>(shape),
-        }
-    }
-
     #[inline(never)]
-    fn pass<A: Address, H: Handler<A>>(&mut self, shape: &Shape<'a, A>) {
+    fn pass<A: Address, L: FirstLook>(&mut self, class: &PacketClass<'a, A>) {
         let mut staged = List::new();
-        stage::<A, H, P>(self.cx, shape, &mut self.waiting, &mut staged);
+        stage::<A, L, P>(self.cx, class, &mut self.waiting, &mut staged);
 
         let Scratch { steering, ids, .. } = self.scratch;
-        let mut sender = Sender::new(self.cx, steering, ids, shape, H::LANE);
-        if sender.has_many_backends() {
+        let mut rewriter = Rewriter::new(self.cx, steering, ids, class, L::LANE);
+        if rewriter.has_many_backends() {
             staged.iter().skip(BUCKETS_AHEAD).for_each(|(_, probe)| probe.prefetch());
             staged
                 .iter()
                 .filter_map(|(_, probe)| probe.backend())
-                .for_each(|backend| sender.prefetch(backend));
+                .for_each(|backend| rewriter.prefetch(backend));
         }
-        let mut unsettled = List::new();
+        let mut misses = List::new();
         let mut rest = staged.iter_mut();
         while let Some((staged, probe)) = rest.next() {
             rest.as_slice().get(BUCKETS_AHEAD - 1).inspect(|(_, probe)| probe.prefetch());
-            if H::forward(&mut sender, staged, probe).is_none() {
+            if L::forward(&mut rewriter, staged, probe).is_none() {
                 std::hint::cold_path();
-                if unsettled.len() < FEW_MISSES {
+                if misses.len() < FEW_MISSES {
                     probe.prefetch_overflow();
                 }
-                let staged = Staged { packet: &mut *staged.packet, ..*staged };
-                unsettled.push(Unsettled { staged, seems_new: H::seems_new(probe) });
+                let staged = StagedPacket { packet: &mut *staged.packet, ..*staged };
+                misses.push(Miss { staged, seems_new: L::seems_new(probe) });
             }
         }
-        if !unsettled.is_empty() {
-            self.left |= settle::<A, H, P>(&mut sender, &mut unsettled, self.first);
+        if !misses.is_empty() {
+            self.left |= misses::forward::<A, L, P>(&mut rewriter, &mut misses, self.first);
         }
     }
 }
 
 /// The first stage. It takes this pass's packets out of the waiting ones.
 #[inline(never)]
-fn stage<'a, 'p, A: Address, H: Handler<A>, P: Packet>(
+fn stage<'a, 'p, A: Address, L: FirstLook, P: Packet>(
     cx: &Context<'a>,
-    shape: &Shape<A>,
+    class: &PacketClass<'a, A>,
     waiting: &mut List<&'p mut P>,
-    staged: &mut List<(Staged<'p, P>, H::Probe<'a>)>,
+    staged: &mut List<(StagedPacket<'p, P>, L::Probe<'a, A>)>,
 ) {
-    let listeners = cx.tables.index.listeners().of(shape.network.id, shape.protocol);
+    let listeners = class.listeners(cx);
     let mut rest = waiting.take().into_iter();
     while let Some(packet) = rest.next() {
         rest.as_slice().get(HEADERS_AHEAD - 1).inspect(|packet| packet.prefetch());
-        if let Some((flow, length)) = shape.parse(packet.head())
+        if let Some((flow, length)) = class.template.parse(packet.head())
             && let listener = listeners.get(flow.destination, flow.ports)
-            && listener.is_of(H::LANE)
+            && listener.is_of(L::LANE)
         {
-            let probe = H::probe(cx, shape, listener, &flow);
+            let probe = L::probe(cx, class, listener, &flow);
             if staged.len() < BUCKETS_AHEAD {
                 probe.prefetch();
             }
-            staged.push((Staged { packet, listener, length }, probe));
+            staged.push((StagedPacket { packet, listener, length }, probe));
         } else {
             std::hint::cold_path();
             waiting.push(packet);

@@ -1,28 +1,34 @@
 //! What each lane does in the stages of a pass.
+//!
+//! The lookup of a client's packet is written once, for all lanes that are [`ByClient`]. Such a lane
+//! only names its table, sends a hit, and says what becomes of a miss.
 
 mod nat;
+mod plain;
 mod sctp;
 
 pub use nat::{Nat, NatReply};
+pub use plain::{Plain, Stateless};
 pub use sctp::{Sctp, SctpNat, SctpReply};
 
 use super::List;
-use super::send::{Sender, Staged};
-use super::settle::{Outlook, Outlooks, Unsettled, choose_by_hash, push_in_place};
-use super::shape::Shape;
+use super::class::PacketClass;
+use super::misses::Miss;
+use super::rewrite::{Rewriter, StagedPacket};
 use crate::Packet;
 use crate::conntrack::Tagged;
 use crate::snapshot::{Lane, Listener};
-use crate::steer::{Context, flow};
+use crate::steer::Context;
 use crate::table::{Meta, Probe, Table, Words};
 use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
-/// Where a packet's entry would be, if its lane has entries.
+/// Where a packet's entries would be, if its lane has any.
 pub trait Prefetch {
+    /// Starts loading the first buckets.
     fn prefetch(&self) {}
 
-    /// Starts loading what settling needs beyond the first bucket.
+    /// Starts loading the further ones.
     fn prefetch_overflow(&self) {}
 
     /// A guess at the backend, for prefetching.
@@ -50,197 +56,112 @@ impl<K: Words, V: Words> Prefetch for Probe<'_, K, V> {
     }
 }
 
-impl<A: Address> Outlook for flow::Opening<'_, A> {
-    #[inline(always)]
-    fn prefetch_far(&self) {
-        self.place.probe().prefetch_overflow();
-    }
-
-    #[inline(always)]
-    fn prefetch_near(&self) {
-        self.place.probe().prefetch();
-        self.prefetch_far();
-    }
-}
-
-pub trait Handler<A: Address> {
+/// A lane, and what it does with its misses.
+pub trait LaneHandler {
     /// `None` takes the packets for which no service listens.
     const LANE: Option<Lane>;
 
-    type Probe<'a>: Prefetch;
-    type Outlook<'a>: Outlook;
+    /// What is worked out for a miss before anything is written.
+    type Prepared<'a, A: Address>: Prefetch;
 
-    fn probe<'a>(
-        cx: &Context<'a>,
-        shape: &Shape<A>,
-        listener: Listener,
-        flow: &Flow<A>,
-    ) -> Self::Probe<'a>;
-
-    /// Forwards the packet if a look at one bucket is enough.
-    fn forward(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        probe: &Self::Probe<'_>,
-    ) -> Option<()>;
-
-    /// For [`Unsettled::seems_new`], in a lane that opens flows.
-    fn seems_new(_: &Self::Probe<'_>) -> bool {
-        false
-    }
-
-    /// Works out what it can for the packets that [`Self::forward`] left.
-    fn anticipate<'a>(
-        _: &mut Sender<'a, A>,
-        _: &[Unsettled<impl Packet>],
-        _: &mut Outlooks<Self::Outlook<'a>>,
+    /// Adds an item for each miss, or none at all.
+    fn prepare<'a, A: Address>(
+        _: &mut Rewriter<'a, A>,
+        _: &[Miss<impl Packet>],
+        _: &mut List<Option<Self::Prepared<'a, A>>>,
     ) {
     }
 
-    /// Forwards the packet as anticipated, and makes a new flow's entries, if nothing is in the way.
-    fn conclude(
-        _: &mut Sender<A>,
-        _: &mut Staged<impl Packet>,
-        _: &Self::Outlook<'_>,
+    /// Forwards the packet as prepared, and makes a new flow's entries, if nothing is in the way.
+    fn commit<A: Address>(
+        _: &mut Rewriter<A>,
+        _: &mut StagedPacket<impl Packet>,
+        _: &Self::Prepared<'_, A>,
     ) -> Option<()> {
         None
     }
 
     /// Steers and forwards the packet as the general path would.
-    fn settle(_: &mut Sender<A>, _: &mut Staged<impl Packet>) -> Option<()> {
+    fn steer<A: Address>(_: &mut Rewriter<A>, _: &mut StagedPacket<impl Packet>) -> Option<()> {
         None
     }
 }
 
-/// A lane whose entries are keyed by the client, and so can be looked up with vectors.
-pub trait ByClient<A: Address>: Handler<A> {
-    type Value: Words;
+/// How a lane finds its hits.
+pub trait FirstLook: LaneHandler {
+    type Probe<'a, A: Address>: Prefetch;
 
-    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Self::Value>;
-
-    /// Forwards a packet whose entry is fresh.
-    fn send(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        backend: u32,
-        value: Self::Value,
-    ) -> Option<()>;
-}
-
-#[inline(always)]
-fn forward_hit<A: Address, H: ByClient<A>>(
-    sender: &mut Sender<A>,
-    staged: &mut Staged<impl Packet>,
-    (meta, value): (Meta, H::Value),
-) -> Option<()> {
-    H::send(sender, staged, sender.hit(staged, staged.listener, meta)?, value)
-}
-
-/// Tracked TCP and UDP without NAT.
-pub struct Tracked<const TUNNEL: bool>;
-
-impl<A: Address, const TUNNEL: bool> ByClient<A> for Tracked<TUNNEL> {
-    type Value = ();
-
-    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, ()> {
-        &cx.records.of().flows
-    }
-
-    #[inline(always)]
-    fn send(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        backend: u32,
-        (): (),
-    ) -> Option<()> {
-        if TUNNEL { sender.tunnelled(staged, backend) } else { sender.direct(staged, backend) }
-    }
-}
-
-impl<A: Address, const TUNNEL: bool> Handler<A> for Tracked<TUNNEL> {
-    const LANE: Option<Lane> = Some(if TUNNEL { Lane::Tunnel } else { Lane::Direct });
-
-    type Probe<'a> = Probe<'a, Tagged<A>, ()>;
-    type Outlook<'a> = flow::Opening<'a, A>;
-
-    #[inline(always)]
-    fn probe<'a>(
+    fn probe<'a, A: Address>(
         cx: &Context<'a>,
-        _: &Shape<A>,
+        class: &PacketClass<A>,
         listener: Listener,
         flow: &Flow<A>,
-    ) -> Self::Probe<'a> {
-        flow::place(cx, listener.frontend(), flow).probe()
-    }
+    ) -> Self::Probe<'a, A>;
 
-    #[inline(always)]
-    fn forward(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        probe: &Self::Probe<'_>,
+    /// Forwards the packet if a look at one bucket is enough.
+    fn forward<A: Address>(
+        _: &mut Rewriter<A>,
+        _: &mut StagedPacket<impl Packet>,
+        _: &Self::Probe<'_, A>,
     ) -> Option<()> {
-        forward_hit::<A, Self>(sender, staged, probe.peek()?)
+        None
     }
 
-    #[inline(always)]
-    fn seems_new(probe: &Self::Probe<'_>) -> bool {
-        probe.is_absent()
-    }
-
-    #[inline(always)]
-    fn anticipate<'a>(
-        sender: &mut Sender<'a, A>,
-        unsettled: &[Unsettled<impl Packet>],
-        openings: &mut Outlooks<Self::Outlook<'a>>,
-    ) {
-        let mut backends = List::new();
-        choose_by_hash(sender, unsettled, &mut backends);
-        for (Unsettled { staged, .. }, &backend) in unsettled.iter().zip(&backends) {
-            push_in_place(openings, || {
-                let (backend, flow, signal) =
-                    (backend?, sender.flow(staged), sender.signal(staged));
-                let frontend = staged.listener.frontend();
-                Some(flow::Opening::new(sender.cx, frontend, &flow, signal, backend))
-            });
-        }
-    }
-
-    #[inline(always)]
-    fn conclude(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        opening: &Self::Outlook<'_>,
-    ) -> Option<()> {
-        Self::send(sender, staged, opening.open(sender.cx)?, ())
-    }
-
-    #[inline(always)]
-    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let (frontend, flow) = (sender.frontend(staged)?, sender.flow(staged));
-        let header = sender.transport(staged);
-        let backend =
-            flow::track(sender.cx, &mut sender.steering.reconnects, frontend, &flow, header);
-        Self::send(sender, staged, backend.ok()?, ())
+    /// For [`Miss::seems_new`].
+    fn seems_new<A: Address>(_: &Self::Probe<'_, A>) -> bool {
+        false
     }
 }
 
-/// Services with `tracking: false`.
-pub struct Stateless;
+/// A lane in which one entry, keyed by the client, decides. Vectors can look those up.
+pub trait ByClient: LaneHandler {
+    type Value<A: Address>: Words + 'static;
 
-impl<A: Address> Handler<A> for Stateless {
-    const LANE: Option<Lane> = Some(Lane::Stateless);
+    fn table<'a, A: Address>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Self::Value<A>>;
 
-    type Probe<'a> = ();
-    type Outlook<'a> = ();
+    /// Forwards a packet whose entry is fresh.
+    fn send<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+        backend: u32,
+        value: Self::Value<A>,
+    ) -> Option<()>;
+
+    /// Forwards a packet that has this entry, if that is fresh.
+    #[inline(always)]
+    fn send_if_fresh<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+        (meta, value): (Meta, Self::Value<A>),
+    ) -> Option<()> {
+        Self::send(rewriter, staged, rewriter.hit(staged, staged.listener, meta)?, value)
+    }
+}
+
+impl<L: ByClient> FirstLook for L {
+    type Probe<'a, A: Address> = Probe<'a, Tagged<A>, L::Value<A>>;
 
     #[inline(always)]
-    fn probe(_: &Context, _: &Shape<A>, _: Listener, _: &Flow<A>) {}
+    fn probe<'a, A: Address>(
+        cx: &Context<'a>,
+        _: &PacketClass<A>,
+        listener: Listener,
+        flow: &Flow<A>,
+    ) -> Self::Probe<'a, A> {
+        L::table(cx).place_of(listener.frontend(), flow).probe()
+    }
 
     #[inline(always)]
-    fn forward(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>, (): &()) -> Option<()> {
-        sender.untranslated(
-            staged,
-            sender.cx.choose(sender.frontend(staged)?, &sender.flow(staged)).ok()?,
-        )
+    fn forward<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+        probe: &Self::Probe<'_, A>,
+    ) -> Option<()> {
+        L::send_if_fresh(rewriter, staged, probe.peek()?)
+    }
+
+    #[inline(always)]
+    fn seems_new<A: Address>(probe: &Self::Probe<'_, A>) -> bool {
+        probe.is_absent()
     }
 }

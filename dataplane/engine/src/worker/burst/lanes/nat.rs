@@ -1,8 +1,9 @@
 //! The lanes of TCP and UDP under NAT.
 
-use super::super::List;
-use super::super::settle::{self, Outlooks, Unsettled, choose_by_hash, push_in_place};
-use super::{ByClient, Handler, Sender, Shape, Staged, forward_hit};
+use super::super::misses::{choose_by_hash, push_in_place};
+use super::{
+    ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter, StagedPacket,
+};
 use crate::Packet;
 use crate::conntrack::{FullKey, Tagged};
 use crate::snapshot::{Frontend, Lane, Listener};
@@ -19,105 +20,79 @@ impl Nat {
     /// False for a packet that missed and that the general path must refuse or hold.
     #[inline(always)]
     fn is_ours<A: Address>(
-        sender: &Sender<A>,
-        staged: &Staged<impl Packet>,
+        rewriter: &Rewriter<A>,
+        staged: &StagedPacket<impl Packet>,
         frontend: &Frontend,
     ) -> bool {
-        let (flow, signal) = (sender.flow(staged), || sender.signal(staged));
-        sender.has_hops_left(staged) && !nat::may_be_a_peers(sender.cx, frontend, &flow, signal)
+        let (flow, signal) = (rewriter.flow(staged), || rewriter.signal(staged));
+        rewriter.has_hops_left(staged) && !nat::may_be_a_peers(rewriter.cx, frontend, &flow, signal)
     }
 }
 
-impl<A: Address> settle::Outlook for Opening<'_, A> {
+impl<A: Address> Prefetch for Opening<'_, A> {
     #[inline(always)]
-    fn prefetch_far(&self) {
+    fn prefetch(&self) {
+        self.reply.probe().prefetch();
+        self.own.probe().prefetch();
+    }
+
+    #[inline(always)]
+    fn prefetch_overflow(&self) {
         self.reply.probe().prefetch_overflow();
         self.own.probe().prefetch_overflow();
     }
-
-    #[inline(always)]
-    fn prefetch_near(&self) {
-        self.reply.probe().prefetch();
-        self.own.probe().prefetch();
-        self.prefetch_far();
-    }
 }
 
-impl<A: Address> ByClient<A> for Nat {
-    type Value = Tagged<A>;
+impl ByClient for Nat {
+    type Value<A: Address> = Tagged<A>;
 
-    fn table<'a>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Tagged<A>> {
+    fn table<'a, A: Address>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Tagged<A>> {
         &cx.records.of().nat
     }
 
     #[inline(always)]
-    fn send(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
+    fn send<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         source: Tagged<A>,
     ) -> Option<()> {
-        sender.translated(
+        rewriter.translated(
             staged,
             backend,
-            &source.flow_to(sender.address(backend)?, sender.protocol),
+            &source.flow_to(rewriter.address(backend)?, rewriter.protocol),
         )
     }
 }
 
-impl<A: Address> Handler<A> for Nat {
+impl LaneHandler for Nat {
     const LANE: Option<Lane> = Some(Lane::Nat);
 
-    type Probe<'a> = Probe<'a, Tagged<A>, Tagged<A>>;
-    type Outlook<'a> = Opening<'a, A>;
+    type Prepared<'a, A: Address> = Opening<'a, A>;
 
     #[inline(always)]
-    fn probe<'a>(
-        cx: &Context<'a>,
-        _: &Shape<A>,
-        listener: Listener,
-        flow: &Flow<A>,
-    ) -> Self::Probe<'a> {
-        nat::place(cx, listener.frontend(), flow).probe()
-    }
-
-    #[inline(always)]
-    fn forward(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        probe: &Self::Probe<'_>,
-    ) -> Option<()> {
-        forward_hit::<A, Self>(sender, staged, probe.peek()?)
-    }
-
-    #[inline(always)]
-    fn seems_new(probe: &Self::Probe<'_>) -> bool {
-        probe.is_absent()
-    }
-
-    #[inline(always)]
-    fn anticipate<'a>(
-        sender: &mut Sender<'a, A>,
-        unsettled: &[Unsettled<impl Packet>],
-        outlooks: &mut Outlooks<Opening<'a, A>>,
+    fn prepare<'a, A: Address>(
+        rewriter: &mut Rewriter<'a, A>,
+        misses: &[Miss<impl Packet>],
+        openings: &mut List<Option<Opening<'a, A>>>,
     ) {
-        let (mut backends, mut intents, mut service_port) = (List::new(), List::new(), None);
-        choose_by_hash(sender, unsettled, &mut backends);
-        for (Unsettled { staged, .. }, &by_hash) in unsettled.iter().zip(&backends) {
-            push_in_place(&mut intents, || {
-                let (flow, signal) = (sender.flow(staged), sender.signal(staged));
+        let (mut backends, mut choices, mut service_port) = (List::new(), List::new(), None);
+        choose_by_hash(rewriter, misses, &mut backends);
+        for (Miss { staged, .. }, &by_hash) in misses.iter().zip(&backends) {
+            push_in_place(&mut choices, || {
+                let (flow, signal) = (rewriter.flow(staged), rewriter.signal(staged));
                 let is_its = |it: &ServicePort<A>| it.is_of(staged.listener.frontend(), &flow);
                 if !service_port.as_ref().is_some_and(is_its) {
                     service_port =
-                        Some(ServicePort::new(sender.cx, sender.frontend(staged)?, &flow));
+                        Some(ServicePort::new(rewriter.cx, rewriter.frontend(staged)?, &flow));
                 }
                 let service_port = service_port.as_ref()?;
-                if !Self::is_ours(sender, staged, service_port.frontend) {
+                if !Self::is_ours(rewriter, staged, service_port.frontend) {
                     return None;
                 }
                 NatChoice::new(
-                    sender.cx,
-                    &mut sender.steering.ports,
+                    rewriter.cx,
+                    &mut rewriter.steering.ports,
                     service_port,
                     &flow,
                     signal,
@@ -125,70 +100,81 @@ impl<A: Address> Handler<A> for Nat {
                 )
             });
         }
-        for intent in &intents {
-            push_in_place(outlooks, || Some(Opening::new(sender.cx, intent.as_ref()?)));
+        for choice in &choices {
+            push_in_place(openings, || Some(Opening::new(rewriter.cx, choice.as_ref()?)));
         }
         // Page walks overlap only in a loop that does nothing else.
-        outlooks.iter().flatten().for_each(|outlook| outlook.reply.probe().prefetch());
+        openings.iter().flatten().for_each(|opening| opening.reply.probe().prefetch());
     }
 
     #[inline(always)]
-    fn conclude(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        outlook: &Opening<A>,
+    fn commit<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+        opening: &Opening<A>,
     ) -> Option<()> {
-        let (backend, source) = outlook.open(sender.cx)?;
-        Self::send(sender, staged, backend, source)
+        let (backend, source) = opening.open(rewriter.cx)?;
+        Self::send(rewriter, staged, backend, source)
     }
 
     #[inline(always)]
-    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let frontend = sender.frontend(staged).filter(|it| Self::is_ours(sender, staged, it))?;
-        let (flow, signal) = (sender.flow(staged), sender.signal(staged));
-        let plan = nat::from_client(sender.cx, &mut sender.steering.ports, frontend, &flow, signal)
-            .ok()?;
-        sender.translated(staged, plan.backend, &plan.translation()?)
+    fn steer<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+    ) -> Option<()> {
+        let frontend =
+            rewriter.frontend(staged).filter(|it| Self::is_ours(rewriter, staged, it))?;
+        let (flow, signal) = (rewriter.flow(staged), rewriter.signal(staged));
+        let plan =
+            nat::from_client(rewriter.cx, &mut rewriter.steering.ports, frontend, &flow, signal)
+                .ok()?;
+        rewriter.translated(staged, plan.backend, &plan.translation()?)
     }
 }
 
 /// TCP and UDP from backends under NAT.
 pub struct NatReply;
 
-impl<A: Address> Handler<A> for NatReply {
+impl LaneHandler for NatReply {
     const LANE: Option<Lane> = None;
 
-    type Probe<'a> = Probe<'a, FullKey<A>, Tagged<A>>;
-    type Outlook<'a> = ();
+    type Prepared<'a, A: Address> = ();
 
     #[inline(always)]
-    fn probe<'a>(
+    fn steer<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+    ) -> Option<()> {
+        let (network, signal) = (rewriter.class.network.id, rewriter.signal(staged));
+        let plan = nat::from_backend(rewriter.cx, network, &rewriter.flow(staged), Some(signal));
+        rewriter.reply(staged, &plan.ok()??.translation()?)
+    }
+}
+
+impl FirstLook for NatReply {
+    type Probe<'a, A: Address> = Probe<'a, FullKey<A>, Tagged<A>>;
+
+    #[inline(always)]
+    fn probe<'a, A: Address>(
         cx: &Context<'a>,
-        shape: &Shape<A>,
+        class: &PacketClass<A>,
         _: Listener,
         flow: &Flow<A>,
-    ) -> Self::Probe<'a> {
-        nat::reply_place(cx, shape.network.id, &flow.reversed()).probe()
+    ) -> Self::Probe<'a, A> {
+        nat::reply_place(cx, class.network.id, &flow.reversed()).probe()
     }
 
     #[inline(always)]
-    fn forward(
-        sender: &mut Sender<A>,
-        staged: &mut Staged<impl Packet>,
-        probe: &Self::Probe<'_>,
+    fn forward<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+        probe: &Self::Probe<'_, A>,
     ) -> Option<()> {
         // An answer is what confirms an adopted connection.
         let (meta, client) = probe.peek().filter(|(meta, _)| meta.state() == State::Confirmed)?;
-        let frontend = sender.cx.tables.index.frontend(meta.owner())?;
-        let backend = sender.hit(staged, Listener::new(frontend), meta)?;
-        sender.cx.tables.backends.position(backend)?;
-        sender.reply(staged, &nat::reply_plan(frontend, backend, client).translation()?)
-    }
-
-    #[inline(always)]
-    fn settle(sender: &mut Sender<A>, staged: &mut Staged<impl Packet>) -> Option<()> {
-        let (network, signal) = (sender.shape.network.id, sender.signal(staged));
-        let plan = nat::from_backend(sender.cx, network, &sender.flow(staged), Some(signal));
-        sender.reply(staged, &plan.ok()??.translation()?)
+        let frontend = rewriter.cx.tables.index.frontend(meta.owner())?;
+        let backend = rewriter.hit(staged, Listener::new(frontend), meta)?;
+        rewriter.cx.tables.backends.position(backend)?;
+        rewriter.reply(staged, &nat::reply_plan(frontend, backend, client).translation()?)
     }
 }

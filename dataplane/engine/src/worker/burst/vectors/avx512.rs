@@ -6,15 +6,15 @@ use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
 
-use super::{Column, Findings, Hits, MOST_WORDS, Search};
+use super::{Column, Columns, Hits, MOST_WORDS, VectorSearch};
 use crate::Packet;
 use crate::snapshot::Listener;
 use crate::table::prefetch::prefetch;
 use crate::table::{Meta, State, WAYS, Words};
 use crate::wire::address::Address;
 use crate::wire::ip::Layout;
+use crate::wire::template::HeaderTemplate;
 use crate::worker::burst::BATCH;
-use crate::worker::burst::shape::Shape;
 
 const WIDTH: usize = 8;
 
@@ -71,25 +71,25 @@ impl Column {
     }
 }
 
-impl<A: Address, V: Words> Search<'_, A, V> {
+impl<A: Address, V: Words> VectorSearch<'_, A, V> {
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vbmi")]
     #[inline(never)]
     pub(super) fn run_avx512<P: Packet>(
         &self,
         packets: &mut [P],
-        findings: &mut Findings,
+        columns: &mut Columns,
         hits: &mut impl Hits<P, V>,
     ) {
         for (number, batch) in packets.chunks_mut(BATCH).enumerate() {
-            self.find(batch, findings);
+            self.find(batch, columns);
             if hits.has_many_backends() {
-                (0..batch.len()).for_each(|index| hits.prefetch(findings.get::<()>(index).backend));
+                (0..batch.len()).for_each(|index| hits.prefetch(columns.get::<()>(index).backend));
             }
             for (index, packet) in batch.iter_mut().enumerate().take(BATCH) {
-                if !hits.send(packet, findings.get(index)) {
+                if !hits.send(packet, columns.get(index)) {
                     std::hint::cold_path();
-                    let meta = Meta(findings.metas.0[index]);
-                    hits.miss(number * BATCH + index, findings.get(index), meta);
+                    let meta = Meta(columns.metas.0[index]);
+                    hits.miss(number * BATCH + index, columns.get(index), meta);
                 }
             }
         }
@@ -97,35 +97,41 @@ impl<A: Address, V: Words> Search<'_, A, V> {
 
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vbmi")]
-    fn find(&self, packets: &[impl Packet], findings: &mut Findings) {
+    fn find(&self, packets: &[impl Packet], columns: &mut Columns) {
         let mut frames = Frames::EMPTY;
         frames.fill(packets);
-        if self.shape.spans_two_lines() {
+        if self.template.spans_two_lines() {
             packets.iter().for_each(prefetch_second_line);
         }
         let frames = &frames;
         let groups = frames.count.min(BATCH) / WIDTH;
-        let template = Template::new(self.shape);
+        let template = WideTemplate::new(self.template);
         for group in 0..groups {
-            self.locate(&template, frames, group, findings);
+            self.locate(&template, frames, group, columns);
         }
         for index in 0..groups * WIDTH {
-            self.peek(index, 0, findings);
+            self.peek(index, 0, columns);
         }
         let mut hits = [u8::MAX; BATCH / WIDTH];
         for (group, hits) in hits.iter_mut().enumerate().take(groups) {
-            *hits = self.judge(group, findings);
+            *hits = self.judge(group, columns);
         }
-        self.look_further(!u128::from_le_bytes(hits), findings);
-        for column in [&mut findings.backends, &mut findings.listeners] {
+        self.look_further(!u128::from_le_bytes(hits), columns);
+        for column in [&mut columns.backends, &mut columns.listeners] {
             column.0[groups * WIDTH..frames.count.min(BATCH)].fill(0);
         }
     }
 
-    /// `Shape::parse`, `ScopedListeners::get` and `Table::place`. A packet that isn't the pass's gets no listener.
+    /// `HeaderTemplate::parse`, `ScopedListeners::get` and `Table::place`. A packet that isn't the pass's gets no listener.
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vbmi")]
-    fn locate(&self, template: &Template, frames: &Frames, group: usize, findings: &mut Findings) {
+    fn locate(
+        &self,
+        template: &WideTemplate,
+        frames: &Frames,
+        group: usize,
+        columns: &mut Columns,
+    ) {
         let (starts, lengths) =
             (&frames.starts[group * WIDTH..][..WIDTH], &frames.lengths[group * WIDTH..][..WIDTH]);
         // SAFETY: `fill` has written the first `count` elements, and these are among them.
@@ -158,13 +164,13 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         let listener = self.listener(fits, ports, [destination, destination_high]);
         let mixed = if A::V4 { source } else { _mm512_xor_si512(source, source_high) };
         let key = [_mm512_xor_si512(mixed, ports), source, source_high];
-        findings.buckets.set(group, self.bucket(_mm512_srli_epi64::<32>(listener), &key));
-        findings.listeners.set(group, listener);
-        findings.lengths.set(group, length);
-        for (column, word) in findings.keys.iter_mut().zip(key).take(Self::KEY) {
+        columns.buckets.set(group, self.bucket(_mm512_srli_epi64::<32>(listener), &key));
+        columns.listeners.set(group, listener);
+        columns.lengths.set(group, length);
+        for (column, word) in columns.keys.iter_mut().zip(key).take(Self::KEY) {
             column.set(group, word);
         }
-        for &bucket in &findings.buckets.0[group * WIDTH..][..WIDTH] {
+        for &bucket in &columns.buckets.0[group * WIDTH..][..WIDTH] {
             self.prefetch(bucket);
         }
     }
@@ -231,12 +237,12 @@ impl<A: Address, V: Words> Search<'_, A, V> {
     /// `Probe::peek`, on the four slots at once. It leaves the meta word, or 0, in `metas`.
     #[inline]
     #[target_feature(enable = "avx512vl")]
-    fn peek(&self, index: usize, further: usize, findings: &mut Findings) {
+    fn peek(&self, index: usize, further: usize, columns: &mut Columns) {
         let bucket = self
             .table
             .words()
             .as_ptr()
-            .wrapping_add(findings.buckets.0[index] as usize + further * Self::BUCKET);
+            .wrapping_add(columns.buckets.0[index] as usize + further * Self::BUCKET);
         let row = |row: usize| {
             let words;
             // SAFETY: two more buckets follow each home, and they have this row. The load is as
@@ -256,7 +262,7 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             ways = _mm256_mask_cmpeq_epi64_mask(
                 ways,
                 row(1 + word),
-                _mm256_set1_epi64x(findings.keys[word].0[index] as i64),
+                _mm256_set1_epi64x(columns.keys[word].0[index] as i64),
             );
         }
         let mut values = [metas; MOST_WORDS];
@@ -264,8 +270,8 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             *value = row(1 + Self::KEY + word);
         }
         ways = _mm256_mask_cmpeq_epi64_mask(ways, metas, row(0));
-        findings.metas.0[index] = lowest(ways, metas);
-        for (column, value) in findings.values.iter_mut().zip(values).take(V::LEN) {
+        columns.metas.0[index] = lowest(ways, metas);
+        for (column, value) in columns.values.iter_mut().zip(values).take(V::LEN) {
             column.0[index] = lowest(ways, value);
         }
     }
@@ -273,8 +279,8 @@ impl<A: Address, V: Words> Search<'_, A, V> {
     /// `Listener::is_fresh`.
     #[inline]
     #[target_feature(enable = "avx512f")]
-    fn judge(&self, group: usize, findings: &mut Findings) -> __mmask8 {
-        let (meta, listener) = (findings.metas.get(group), findings.listeners.get(group));
+    fn judge(&self, group: usize, columns: &mut Columns) -> __mmask8 {
+        let (meta, listener) = (columns.metas.get(group), columns.listeners.get(group));
         let owner = _mm512_slli_epi64::<{ Meta::OWNER_SHIFT }>(_mm512_srli_epi64::<32>(listener));
         let wanted = _mm512_or_si512(owner, splat(Meta::ownerless(State::Confirmed, self.second)));
         let difference = _mm512_sub_epi64(wanted, _mm512_and_si512(meta, splat(Meta::COMPARED)));
@@ -283,19 +289,19 @@ impl<A: Address, V: Words> Search<'_, A, V> {
             _mm512_rol_epi64::<{ Meta::SEEN_BITS as i32 }>(difference),
             refresh,
         );
-        findings.backends.set(group, _mm512_maskz_mov_epi64(hits, meta));
+        columns.backends.set(group, _mm512_maskz_mov_epi64(hits, meta));
         hits
     }
 
     /// Gives the misses a look at their second bucket, and starts loading the third.
     #[inline]
     #[target_feature(enable = "avx512vl")]
-    fn look_further(&self, misses: u128, findings: &mut Findings) {
+    fn look_further(&self, misses: u128, columns: &mut Columns) {
         let mut indexes = ArrayVec::<u8, BATCH>::new();
         for (half, mut bits) in [(0, misses as u64), (64, (misses >> 64) as u64)] {
             while bits != 0 {
                 let index = half + bits.trailing_zeros() as usize;
-                self.prefetch_overflow(findings.buckets.0[index]);
+                self.prefetch_overflow(columns.buckets.0[index]);
                 indexes.push(index as u8);
                 bits &= bits - 1;
             }
@@ -303,21 +309,21 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         // Many misses are new flows or another pass's packets, not overflow.
         for &index in indexes.iter().filter(|_| indexes.len() <= BATCH / 4) {
             let index = usize::from(index);
-            if Meta(findings.metas.0[index]).is_entry() {
+            if Meta(columns.metas.0[index]).is_entry() {
                 continue;
             }
-            self.peek(index, 1, findings);
-            let meta = Meta(findings.metas.0[index]);
-            if Listener(findings.listeners.0[index]).is_fresh(meta, self.second) {
-                findings.backends.0[index] = meta.0;
+            self.peek(index, 1, columns);
+            let meta = Meta(columns.metas.0[index]);
+            if Listener(columns.listeners.0[index]).is_fresh(meta, self.second) {
+                columns.backends.0[index] = meta.0;
             }
         }
     }
 }
 
-/// A shape as vectors. `order` sorts a frame's first bytes into eight words: two of bytes that the
-/// shape fixes, the ports as they are in a key, the length field, and the halves of the addresses.
-struct Template {
+/// A template as vectors. `order` sorts a frame's first bytes into eight words: two of bytes that the
+/// template fixes, the ports as they are in a key, the length field, and the halves of the addresses.
+struct WideTemplate {
     order: __m512i,
     used: __mmask64,
     readable: __mmask64,
@@ -328,11 +334,11 @@ struct Template {
     link: __m512i,
 }
 
-impl Template {
+impl WideTemplate {
     #[inline]
     #[target_feature(enable = "avx512bw,avx512vbmi")]
-    fn new<A: Address>(shape: &Shape<A>) -> Self {
-        let link = shape.link();
+    fn new<A: Address>(template: &HeaderTemplate<A>) -> Self {
+        let link = template.link();
         let (order, used) = if link == 14 {
             const { Self::order::<A>(14) }
         } else {
@@ -353,9 +359,9 @@ impl Template {
             used,
             readable: (1 << reach) - 1,
             reach: splat(reach as u64),
-            bits: sorted(shape.pattern.bits),
-            masks: sorted(shape.pattern.mask),
-            least_length: splat(shape.least_length.into()),
+            bits: sorted(template.pattern.bits),
+            masks: sorted(template.pattern.mask),
+            least_length: splat(template.least_length.into()),
             link: splat(link as u64),
         }
     }

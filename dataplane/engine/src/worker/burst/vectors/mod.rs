@@ -1,6 +1,6 @@
 //! Finds the hits of a burst several packets at a time, with the processor's vector instructions.
 //!
-//! A kernel only reads, and what it doesn't find is settled as in any pass, so it decides nothing
+//! A kernel only reads, and what it doesn't find is a miss as in any pass, so it decides nothing
 //! of its own. Each step mirrors a scalar one, which its comment names; a vector has one 64-bit
 //! element a packet.
 #![allow(unsafe_code)]
@@ -10,13 +10,13 @@ mod avx512;
 
 use std::sync::atomic::AtomicU64;
 
-use super::shape::Shape;
 use crate::Packet;
 use crate::conntrack::Tagged;
 use crate::snapshot::{Lane, Listener, ScopedListeners};
 use crate::table::prefetch::prefetch;
 use crate::table::{LINE, Meta, Table, Words};
 use crate::wire::address::Address;
+use crate::wire::template::HeaderTemplate;
 use crate::worker::BURST;
 
 /// Fewer packets than this are not worth a kernel's set-up.
@@ -60,8 +60,8 @@ fn is_intel() -> bool {
 #[repr(align(64))]
 struct Column([u64; BURST + LINE]);
 
-/// The [`Finding`] of each packet, and what a kernel passes from step to step.
-pub struct Findings {
+/// The [`VectorResult`] of each packet, and what a kernel passes from step to step.
+pub struct Columns {
     backends: Column,
     listeners: Column,
     lengths: Column,
@@ -76,7 +76,7 @@ pub struct Findings {
     listener_homes: Column,
 }
 
-impl Findings {
+impl Columns {
     pub fn new() -> Box<Self> {
         let zero = Column([0; _]);
         Box::new(Self {
@@ -94,8 +94,8 @@ impl Findings {
     }
 
     #[inline(always)]
-    pub fn get<V: Words>(&self, index: usize) -> Finding<V> {
-        Finding {
+    pub fn get<V: Words>(&self, index: usize) -> VectorResult<V> {
+        VectorResult {
             backend: self.backends.0[index] as u32 % Meta::BACKENDS,
             listener: Listener(self.listeners.0[index]),
             length: self.lengths.0[index] as u32 as usize,
@@ -105,10 +105,10 @@ impl Findings {
 }
 
 /// What was found for one packet.
-pub struct Finding<V> {
+pub struct VectorResult<V> {
     /// 0, which no backend has, unless the packet hit.
     pub backend: u32,
-    /// None unless the packet has the shape, and its listener was found.
+    /// None unless the packet matches the template, and its listener was found.
     pub listener: Listener,
     /// Of the IP datagram.
     pub length: usize,
@@ -123,23 +123,23 @@ pub trait Hits<P, V> {
     fn prefetch(&self, backend: u32);
 
     /// Returns false, with the packet as it was, unless it has forwarded it.
-    fn send(&mut self, packet: &mut P, finding: Finding<V>) -> bool;
+    fn send(&mut self, packet: &mut P, result: VectorResult<V>) -> bool;
 
     /// Takes note of a packet that is not sent. They come in their order. `meta` is that of
     /// the slot with its key, or 0.
-    fn miss(&mut self, index: usize, finding: Finding<()>, meta: Meta);
+    fn miss(&mut self, index: usize, result: VectorResult<()>, meta: Meta);
 }
 
 /// What a burst is looked up in.
-pub struct Search<'a, A, V> {
-    pub shape: &'a Shape<'a, A>,
+pub struct VectorSearch<'a, A, V> {
+    pub template: &'a HeaderTemplate<A>,
     pub lane: Lane,
     pub listeners: ScopedListeners<'a>,
     pub table: &'a Table<Tagged<A>, V>,
     pub second: u64,
 }
 
-impl<A: Address, V: Words> Search<'_, A, V> {
+impl<A: Address, V: Words> VectorSearch<'_, A, V> {
     const KEY: usize = <Tagged<A> as Words>::LEN;
     const BUCKET: usize = Table::<Tagged<A>, V>::BUCKET;
 
@@ -149,14 +149,14 @@ impl<A: Address, V: Words> Search<'_, A, V> {
         &self,
         vectors: Vectors,
         packets: &mut [P],
-        findings: &mut Findings,
+        columns: &mut Columns,
         hits: &mut impl Hits<P, V>,
     ) {
         // SAFETY: a `Vectors` exists only where the processor has its kernel's features.
         unsafe {
             match vectors.0 {
-                Kernel::Avx512 => self.run_avx512(packets, findings, hits),
-                Kernel::Avx2 => self.run_avx2(packets, findings, hits),
+                Kernel::Avx512 => self.run_avx512(packets, columns, hits),
+                Kernel::Avx2 => self.run_avx2(packets, columns, hits),
             }
         }
     }

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::marker::PhantomData;
 use std::mem::transmute;
 
-use super::super::{Column, Findings, Search};
+use super::super::{Column, Columns, VectorSearch};
 use super::WIDTH;
 use crate::table::prefetch::prefetch;
 use crate::table::{Meta, State, Words};
@@ -48,22 +48,22 @@ pub struct Steps<'a, A, V> {
 }
 
 impl<'a, A: Address, V: Words> Steps<'a, A, V> {
-    const KEY: usize = Search::<A, V>::KEY;
+    const KEY: usize = VectorSearch::<A, V>::KEY;
 
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn new(search: &Search<'a, A, V>) -> Self {
-        let (shape, map, secret) =
-            (search.shape, search.listeners.homes::<A>(), search.table.secret());
+    pub fn new(search: &VectorSearch<'a, A, V>) -> Self {
+        let (template, map, secret) =
+            (search.template, search.listeners.homes::<A>(), search.table.secret());
         // SAFETY: all are 32 plain bytes.
         let [bits, mask] = unsafe {
-            transmute::<[[u8; 32]; 2], [__m256i; 2]>([shape.pattern.bits, shape.pattern.mask])
+            transmute::<[[u8; 32]; 2], [__m256i; 2]>([template.pattern.bits, template.pattern.mask])
         };
         Self {
-            link: shape.link(),
+            link: template.link(),
             bits,
             mask,
-            least_length: splat(shape.least_length.into()),
+            least_length: splat(template.least_length.into()),
             map: map.words,
             scope: splat(u64::from(map.scope) << 32),
             map_factor: Factor::new(map.multiplier),
@@ -77,19 +77,19 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
         }
     }
 
-    /// `Shape::parse`, and the keys of `ScopedListeners::get` and `Table::place`. A packet of another
-    /// shape gets the listener's key 0, with which none is found.
+    /// `HeaderTemplate::parse`, and the keys of `ScopedListeners::get` and `Table::place`. A packet of another
+    /// class gets the listener's key 0, with which none is found.
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn parse(&self, first: usize, findings: &mut Findings) {
-        let (reach, available) = (self.link + Layout::<A>::LEN + 4, findings.lengths.four(first));
+    pub fn parse(&self, first: usize, columns: &mut Columns) {
+        let (reach, available) = (self.link + Layout::<A>::LEN + 4, columns.lengths.four(first));
         if bits(_mm256_cmpgt_epi64(splat(reach as u64), available)) != 0 {
             std::hint::cold_path();
-            findings.listener_keys[0].set_four(first, splat(0));
-            return findings.listener_homes.set_four(first, splat(0));
+            columns.listener_keys[0].set_four(first, splat(0));
+            return columns.listener_homes.set_four(first, splat(0));
         }
         let start = |lane: usize| {
-            std::ptr::with_exposed_provenance(findings.starts.0[first + lane] as usize)
+            std::ptr::with_exposed_provenance(columns.starts.0[first + lane] as usize)
         };
         let starts = [start(0), start(1), start(2), start(3)];
         // SAFETY: these frames were noted in this run and are not sent yet. Each reaches to the end
@@ -118,7 +118,7 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
             _mm256_cmpgt_epi64(_mm256_add_epi64(length, splat(self.link as u64)), available),
             _mm256_cmpgt_epi64(self.least_length, length),
         );
-        findings.lengths.set_four(first, length);
+        columns.lengths.set_four(first, length);
 
         let mixed = xor(xor(source, source_high), and(ports, splat(!LOW)));
         let rest = xor(and(ports, splat(0xffff << 48)), self.scope);
@@ -126,14 +126,14 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
         let key_if_alike = xor(address, rest);
         let listener_key = and(key_if_alike, _mm256_andnot_si256(is_cut, is_alike));
         for word in 0..Self::KEY {
-            findings.keys[word].set_four(first, [mixed, source, source_high][word]);
+            columns.keys[word].set_four(first, [mixed, source, source_high][word]);
             let words = [listener_key, destination, destination_high];
-            findings.listener_keys[word].set_four(first, words[word]);
+            columns.listener_keys[word].set_four(first, words[word]);
         }
-        // Any home will do for a packet of another shape, so this needn't wait for the checks.
+        // Any home will do for a packet of another class, so this needn't wait for the checks.
         let home = _mm256_srl_epi64(self.map_factor.times(key_if_alike), self.map_shift);
         let home = if A::V4 { _mm256_slli_epi64::<1>(home) } else { _mm256_slli_epi64::<2>(home) };
-        findings.listener_homes.set_four(first, home);
+        columns.listener_homes.set_four(first, home);
     }
 
     /// `Pattern::matches`.
@@ -168,25 +168,25 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
     }
 
     #[inline(always)]
-    fn listener_slots(&self, first: usize, findings: &Findings) -> [*const u8; WIDTH] {
+    fn listener_slots(&self, first: usize, columns: &Columns) -> [*const u8; WIDTH] {
         let slot = |lane: usize| {
-            self.map.as_ptr().wrapping_add(findings.listener_homes.0[first + lane] as usize).cast()
+            self.map.as_ptr().wrapping_add(columns.listener_homes.0[first + lane] as usize).cast()
         };
         [slot(0), slot(1), slot(2), slot(3)]
     }
 
     #[inline(always)]
-    pub fn prefetch_listeners(&self, first: usize, findings: &Findings) {
-        self.listener_slots(first, findings).into_iter().for_each(prefetch);
+    pub fn prefetch_listeners(&self, first: usize, columns: &Columns) {
+        self.listener_slots(first, columns).into_iter().for_each(prefetch);
     }
 
     /// The listener in each key's home slot, if it is the key's and of the lane, and else 0.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn listeners(&self, first: usize, findings: &Findings) -> __m256i {
-        let slots = self.listener_slots(first, findings);
+    fn listeners(&self, first: usize, columns: &Columns) -> __m256i {
+        let slots = self.listener_slots(first, columns);
         let is_key = |word: usize, stored| {
-            _mm256_cmpeq_epi64(stored, findings.listener_keys[word].four(first))
+            _mm256_cmpeq_epi64(stored, columns.listener_keys[word].four(first))
         };
         // SAFETY: `parse` has shifted each hash down to the number of one of this map's slots.
         let [listener, stored] = unsafe { pairs(slots, 0) };
@@ -206,29 +206,29 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
     /// `Table::hash` and `Spans::pick`.
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn find_buckets(&self, first: usize, findings: &mut Findings) {
-        let listeners = self.listeners(first, findings);
-        findings.listeners.set_four(first, listeners);
+    pub fn find_buckets(&self, first: usize, columns: &mut Columns) {
+        let listeners = self.listeners(first, columns);
+        columns.listeners.set_four(first, listeners);
         let stir =
             |hash, word| self.factors[1].times(xor(xor(hash, word), _mm256_srli_epi64::<32>(hash)));
-        let mut hash = self.factors[0].times(xor(findings.keys[0].four(first), self.salt));
+        let mut hash = self.factors[0].times(xor(columns.keys[0].four(first), self.salt));
         for word in 1..Self::KEY {
-            hash = stir(hash, findings.keys[word].four(first));
+            hash = stir(hash, columns.keys[word].four(first));
         }
         let hash = stir(stir(hash, _mm256_srli_epi64::<32>(listeners)), splat(0));
         let home =
             _mm256_srli_epi64::<32>(_mm256_mul_epu32(_mm256_srli_epi64::<32>(hash), self.homes));
-        findings
+        columns
             .buckets
-            .set_four(first, _mm256_mul_epu32(home, splat(Search::<A, V>::BUCKET as u64)));
+            .set_four(first, _mm256_mul_epu32(home, splat(VectorSearch::<A, V>::BUCKET as u64)));
     }
 
     /// `Listener::is_fresh`.
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn judge(&self, first: usize, findings: &mut Findings) {
+    pub fn judge(&self, first: usize, columns: &mut Columns) {
         const SEEN: i32 = Meta::SEEN_BITS as i32;
-        let (meta, listener) = (findings.metas.four(first), findings.listeners.four(first));
+        let (meta, listener) = (columns.metas.four(first), columns.listeners.four(first));
         let owner =
             _mm256_slli_epi64::<{ Meta::OWNER_SHIFT as i32 }>(_mm256_srli_epi64::<32>(listener));
         let difference = _mm256_sub_epi64(xor(owner, self.fresh), and(meta, splat(Meta::COMPARED)));
@@ -237,7 +237,7 @@ impl<'a, A: Address, V: Words> Steps<'a, A, V> {
             _mm256_cmpeq_epi64(_mm256_slli_epi64::<SEEN>(difference), splat(0)),
             _mm256_cmpgt_epi64(refresh, _mm256_srli_epi64::<{ 64 - SEEN }>(difference)),
         );
-        findings.backends.set_four(first, and(meta, hits));
+        columns.backends.set_four(first, and(meta, hits));
     }
 }
 

@@ -3,7 +3,7 @@
 
 use sidelane_api::config::{Mode, Protocol};
 
-use super::shape::{Link, Shape};
+use super::class::PacketClass;
 use crate::Packet;
 use crate::conntrack::Signal;
 use crate::counters::Traffic;
@@ -14,13 +14,14 @@ use crate::wire::address::{Address, MaybeAddress};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::Layout;
 use crate::wire::tcp;
+use crate::wire::template::EthernetLength;
 use crate::wire::translate::{self, Passage};
 use crate::wire::transport::{self, Flow};
 use crate::wire::tunnel::{Tunnel, entropy, sum_by_checksum};
 use crate::worker::DatagramIds;
 
 /// A packet between the stages.
-pub struct Staged<'p, P> {
+pub struct StagedPacket<'p, P> {
     pub packet: &'p mut P,
     pub listener: Listener,
     /// Of the IP datagram.
@@ -28,11 +29,11 @@ pub struct Staged<'p, P> {
 }
 
 /// What the later stages need for every packet, looked up once.
-pub struct Sender<'a, A> {
+pub struct Rewriter<'a, A> {
     pub cx: &'a Context<'a>,
     pub steering: &'a mut SteerState,
     ids: &'a mut DatagramIds,
-    pub shape: &'a Shape<'a, A>,
+    pub class: &'a PacketClass<'a, A>,
     own: MacWord,
     hops: Hops<'a>,
     addresses: &'a [MaybeAddress<A>],
@@ -42,37 +43,37 @@ pub struct Sender<'a, A> {
     traffic: Traffic<'a>,
     /// At which a hit has to be fresh.
     pub second: u64,
-    link: Link,
+    link: EthernetLength,
     pub protocol: Protocol,
 }
 
-impl<'a, A: Address> Sender<'a, A> {
+impl<'a, A: Address> Rewriter<'a, A> {
     #[inline(always)]
     pub fn new(
         cx: &'a Context<'a>,
         steering: &'a mut SteerState,
         ids: &'a mut DatagramIds,
-        shape: &'a Shape<'a, A>,
+        class: &'a PacketClass<'a, A>,
         lane: Option<Lane>,
     ) -> Self {
         // For a while after translations have changed, entries are judged as if it were later. Those
         // from before then miss, and their next datagram is translated anew.
-        let may_be_outdated = lane == Some(Lane::Nat) && shape.protocol == Protocol::Udp;
+        let may_be_outdated = lane == Some(Lane::Nat) && class.template.protocol == Protocol::Udp;
         let earliest = if may_be_outdated { cx.tables.recheck_nat_until } else { 0 };
         Self {
             cx,
             steering,
             ids,
-            shape,
-            own: shape.network.mac,
+            class,
+            own: class.network.mac,
             hops: cx.tables.backends.hops(A::FAMILY),
             addresses: cx.tables.backends.addresses(),
-            tunnel_source: shape.network.of::<A>().source.into(),
-            mtu: cx.neighbors.path_mtus.narrowest(shape.network),
+            tunnel_source: class.network.of::<A>().source.into(),
+            mtu: cx.neighbors.path_mtus.narrowest(class.network),
             traffic: cx.counters.traffic(),
             second: cx.second.max(earliest),
-            link: shape.link,
-            protocol: shape.protocol,
+            link: class.template.link,
+            protocol: class.template.protocol,
         }
     }
 
@@ -95,29 +96,34 @@ impl<'a, A: Address> Sender<'a, A> {
 
     /// The entry's backend, if the entry is the listener's and the packet changes nothing about it.
     #[inline(always)]
-    pub fn hit(&self, staged: &Staged<impl Packet>, listener: Listener, meta: Meta) -> Option<u32> {
+    pub fn hit(
+        &self,
+        staged: &StagedPacket<impl Packet>,
+        listener: Listener,
+        meta: Meta,
+    ) -> Option<u32> {
         (listener.is_fresh(meta, self.second) && self.is_ordinary(staged)).then_some(meta.backend())
     }
 
     /// Whether the packet is anything but a TCP segment that opens or closes.
     #[inline(always)]
-    pub fn is_ordinary(&self, staged: &Staged<impl Packet>) -> bool {
+    pub fn is_ordinary(&self, staged: &StagedPacket<impl Packet>) -> bool {
         self.protocol != Protocol::Tcp || tcp::is_ordinary(self.transport(staged))
     }
 
     #[inline(always)]
-    pub fn frontend(&self, staged: &Staged<impl Packet>) -> Option<&'a Frontend> {
+    pub fn frontend(&self, staged: &StagedPacket<impl Packet>) -> Option<&'a Frontend> {
         self.cx.tables.index.frontend(staged.listener.frontend())
     }
 
     #[inline(always)]
-    pub fn flow(&self, staged: &Staged<impl Packet>) -> Flow<A> {
-        self.shape.flow(staged.packet.head())
+    pub fn flow(&self, staged: &StagedPacket<impl Packet>) -> Flow<A> {
+        self.class.template.flow(staged.packet.head())
     }
 
     /// The backends that the packet's flow may get and its hash, if that alone decides.
     #[inline(always)]
-    pub fn hash(&self, staged: &Staged<impl Packet>) -> Option<(&'a BackendPool, u64)> {
+    pub fn hash(&self, staged: &StagedPacket<impl Packet>) -> Option<(&'a BackendPool, u64)> {
         let frontend =
             self.frontend(staged).filter(|frontend| !frontend.has_locality_or_affinity)?;
         let service = self.cx.tables.service(frontend.service);
@@ -125,12 +131,12 @@ impl<'a, A: Address> Sender<'a, A> {
     }
 
     #[inline(always)]
-    pub fn transport<'p>(&self, staged: &'p Staged<impl Packet>) -> &'p [u8] {
+    pub fn transport<'p>(&self, staged: &'p StagedPacket<impl Packet>) -> &'p [u8] {
         &staged.packet.head()[self.link() + Layout::<A>::LEN..]
     }
 
     #[inline(always)]
-    pub fn signal(&self, staged: &Staged<impl Packet>) -> Signal {
+    pub fn signal(&self, staged: &StagedPacket<impl Packet>) -> Signal {
         transport::signal(self.protocol, self.transport(staged))
     }
 
@@ -141,13 +147,17 @@ impl<'a, A: Address> Sender<'a, A> {
 
     /// Whether NAT may forward the packet.
     #[inline(always)]
-    pub fn has_hops_left(&self, staged: &Staged<impl Packet>) -> bool {
+    pub fn has_hops_left(&self, staged: &StagedPacket<impl Packet>) -> bool {
         staged.packet.head()[self.link() + Layout::<A>::HOPS] > 1
     }
 
     /// Sends the packet in its listener's mode, which is not NAT.
     #[inline(always)]
-    pub fn untranslated(&mut self, staged: &mut Staged<impl Packet>, backend: u32) -> Option<()> {
+    pub fn untranslated(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        backend: u32,
+    ) -> Option<()> {
         if staged.listener.has_mode(Mode::Dsr) {
             self.direct(staged, backend)
         } else {
@@ -156,13 +166,17 @@ impl<'a, A: Address> Sender<'a, A> {
     }
 
     #[inline(always)]
-    pub fn direct(&self, staged: &mut Staged<impl Packet>, backend: u32) -> Option<()> {
+    pub fn direct(&self, staged: &mut StagedPacket<impl Packet>, backend: u32) -> Option<()> {
         let hop = self.hops.get(backend)?;
         self.finish(staged.packet.head_mut(), staged.length, hop, backend)
     }
 
     #[inline(always)]
-    pub fn tunnelled(&mut self, staged: &mut Staged<impl Packet>, backend: u32) -> Option<()> {
+    pub fn tunnelled(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        backend: u32,
+    ) -> Option<()> {
         // Each arm gets code for headers of fixed sizes.
         if staged.listener.has_mode(Mode::Gre) {
             self.wrap(staged, backend, Mode::Gre, 0)
@@ -176,7 +190,7 @@ impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
     fn wrap(
         &mut self,
-        staged: &mut Staged<impl Packet>,
+        staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         mode: Mode,
         gue_port: u16,
@@ -203,7 +217,7 @@ impl<'a, A: Address> Sender<'a, A> {
     #[inline(always)]
     pub fn translated(
         &self,
-        staged: &mut Staged<impl Packet>,
+        staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         to: &Flow<A>,
     ) -> Option<()> {
@@ -213,8 +227,8 @@ impl<'a, A: Address> Sender<'a, A> {
     }
 
     #[inline(always)]
-    pub fn reply(&self, staged: &mut Staged<impl Packet>, to: &Flow<A>) -> Option<()> {
-        let hop = self.cx.client_hop(self.shape.network, to.destination).ok()?;
+    pub fn reply(&self, staged: &mut StagedPacket<impl Packet>, to: &Flow<A>) -> Option<()> {
+        let hop = self.cx.client_hop(self.class.network, to.destination).ok()?;
         let frame = staged.packet.head_mut();
         self.translate(frame, staged.length, to)?;
         ethernet::readdress(frame, hop, self.own);

@@ -3,8 +3,8 @@
 //! An atomic write waits for all that comes before it. So everything is worked out first, in short
 //! loops whose turns overlap, and the last loop has little to do between its writes.
 
-use super::lanes::Handler;
-use super::send::{Sender, Staged};
+use super::lanes::{LaneHandler, Prefetch};
+use super::rewrite::{Rewriter, StagedPacket};
 use super::{FEW_MISSES, List, bit};
 use crate::Packet;
 use crate::wire::address::Address;
@@ -14,43 +14,33 @@ pub const FAR: usize = 8;
 const NEAR: usize = 2;
 
 /// A packet that a look at one bucket did not forward.
-pub struct Unsettled<'p, P> {
-    pub staged: Staged<'p, P>,
+pub struct Miss<'p, P> {
+    pub staged: StagedPacket<'p, P>,
     /// That bucket lacked its flow, which may still be in a further one.
     pub seems_new: bool,
 }
 
-/// What is worked out for such a packet before anything is written.
-pub trait Outlook {
-    /// Starts loading the further buckets.
-    fn prefetch_far(&self) {}
-
-    /// Loads all of them again. A batch's are too many for the first-level cache.
-    fn prefetch_near(&self) {}
-}
-
-impl Outlook for () {}
-
-/// One for each packet, or none at all.
-pub type Outlooks<T> = List<Option<T>>;
-
 /// Returns the bits of the packets that it leaves, in a batch that starts at `first`.
 #[inline(never)]
-pub fn settle<A: Address, H: Handler<A>, P: Packet>(
-    sender: &mut Sender<A>,
-    unsettled: &mut [Unsettled<P>],
+pub fn forward<A: Address, L: LaneHandler, P: Packet>(
+    rewriter: &mut Rewriter<A>,
+    misses: &mut [Miss<P>],
     first: usize,
 ) -> u128 {
-    let mut outlooks = Outlooks::new();
-    H::anticipate(sender, unsettled, &mut outlooks);
-    let outlook = |index: usize| outlooks.get(index).and_then(Option::as_ref);
-    (0..FAR).filter_map(outlook).for_each(Outlook::prefetch_far);
+    let mut all = List::new();
+    L::prepare(rewriter, misses, &mut all);
+    let prepared = |index: usize| all.get(index).and_then(Option::as_ref);
+    (0..FAR).filter_map(prepared).for_each(Prefetch::prefetch_overflow);
     let mut left = 0;
-    for (index, Unsettled { staged, .. }) in unsettled.iter_mut().enumerate() {
-        outlook(index + FAR).inspect(|outlook| outlook.prefetch_far());
-        outlook(index + NEAR).inspect(|outlook| outlook.prefetch_near());
-        if outlook(index).and_then(|outlook| H::conclude(sender, staged, outlook)).is_none()
-            && H::settle(sender, staged).is_none()
+    for (index, Miss { staged, .. }) in misses.iter_mut().enumerate() {
+        prepared(index + FAR).inspect(|it| it.prefetch_overflow());
+        // A batch's buckets are too many for the first-level cache, so all are loaded again.
+        if let Some(near) = prepared(index + NEAR) {
+            near.prefetch();
+            near.prefetch_overflow();
+        }
+        if prepared(index).and_then(|it| L::commit(rewriter, staged, it)).is_none()
+            && L::steer(rewriter, staged).is_none()
         {
             left |= bit(first, staged.packet);
         }
@@ -62,16 +52,16 @@ pub fn settle<A: Address, H: Handler<A>, P: Packet>(
 /// misses get none: they are as likely to have overflowed, and their further buckets are loading.
 #[inline(always)]
 pub fn choose_by_hash<A: Address>(
-    sender: &Sender<A>,
-    unsettled: &[Unsettled<impl Packet>],
+    rewriter: &Rewriter<A>,
+    misses: &[Miss<impl Packet>],
     backends: &mut List<Option<u32>>,
 ) {
-    if unsettled.len() <= FEW_MISSES {
-        return backends.extend(unsettled.iter().map(|_| None));
+    if misses.len() <= FEW_MISSES {
+        return backends.extend(misses.iter().map(|_| None));
     }
     let mut hashes = List::new();
-    for Unsettled { staged, seems_new } in unsettled {
-        hashes.push(if *seems_new { sender.hash(staged) } else { None });
+    for Miss { staged, seems_new } in misses {
+        hashes.push(if *seems_new { rewriter.hash(staged) } else { None });
     }
     // In a loop of their own, the misses in Maglev's tables overlap.
     for hashed in &hashes {

@@ -1,0 +1,95 @@
+//! Which pass takes a packet.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use crate::snapshot::{Lane, Network, ScopedListeners};
+use crate::steer::Context;
+use crate::wire::address::Address;
+use crate::wire::ethernet;
+use crate::wire::ip::Datagram;
+use crate::wire::parse::AnyDatagram;
+use crate::wire::template::HeaderTemplate;
+use crate::wire::transport::Flow;
+use crate::worker::general;
+
+/// What all packets of a pass have in common.
+pub struct PacketClass<'a, A> {
+    pub network: &'a Network,
+    pub template: HeaderTemplate<A>,
+    /// Replies under NAT have none.
+    pub lane: Option<Lane>,
+}
+
+pub enum AnyClass<'a> {
+    V4(PacketClass<'a, Ipv4Addr>),
+    V6(PacketClass<'a, Ipv6Addr>),
+}
+
+impl<'a> AnyClass<'a> {
+    /// The class of this frame, if a pass takes it.
+    #[inline(never)]
+    pub fn of(cx: &Context<'a>, port: usize, frame: &[u8]) -> Option<Self> {
+        let (network, link) = general::admit(cx, port, frame).ok()?;
+        match AnyDatagram::parse(frame, &link).ok()? {
+            AnyDatagram::V4(it) => PacketClass::of(cx, network, &link, &it, frame).map(Self::V4),
+            AnyDatagram::V6(it) => PacketClass::of(cx, network, &link, &it, frame).map(Self::V6),
+        }
+    }
+}
+
+impl<'a, A: Address> PacketClass<'a, A> {
+    #[inline(always)]
+    fn of(
+        cx: &Context,
+        network: &'a Network,
+        link: &ethernet::Header,
+        datagram: &Datagram<A>,
+        frame: &[u8],
+    ) -> Option<Self> {
+        let is_simple = datagram.is_plain() && datagram.end <= frame.len();
+        if !is_simple || !network.accepts(link.destination.into()) {
+            return None;
+        }
+        let (flow, index) = (Flow::of_packet(datagram, frame)?, &cx.tables.index);
+        let listeners = index.listeners().of(network.id, flow.protocol);
+        let lane = listeners.get(flow.destination, flow.ports).lane();
+        let template = HeaderTemplate::new(link, network.mac, network.mac_filter, flow.protocol);
+        (lane.is_some() || index.nat(network.id).any).then_some(Self { network, template, lane })
+    }
+
+    #[inline(always)]
+    pub fn listeners(&self, cx: &Context<'a>) -> ScopedListeners<'a> {
+        cx.tables.index.listeners().of(self.network.id, self.template.protocol)
+    }
+}
+
+/// Runs `$body` with `$class` bound to the class inside an [`AnyClass`], and `$lane` to the type that
+/// handles its packets. Lanes that are not [`ByClient`](super::lanes::ByClient) run `$other`.
+macro_rules! with_lane {
+    ($any:expr, |$class:ident, $lane:ident| $body:expr, else $other:expr) => {
+        match $any {
+            AnyClass::V4($class) => with_lane!(@lanes $class, $lane, $body, $other),
+            AnyClass::V6($class) => with_lane!(@lanes $class, $lane, $body, $other),
+        }
+    };
+    (@lanes $class:ident, $lane:ident, $body:expr, $other:expr) => {{
+        use sidelane_api::config::Protocol::Sctp;
+        use $crate::snapshot::Lane;
+        match $class.lane {
+            Some(Lane::Direct) => with_lane!(@as $lane = Plain<false>, $body),
+            Some(Lane::Tunnel) => with_lane!(@as $lane = Plain<true>, $body),
+            Some(Lane::Nat) => with_lane!(@as $lane = Nat, $body),
+            Some(Lane::Sctp) => with_lane!(@as $lane = Sctp, $body),
+            Some(Lane::SctpNat) => with_lane!(@as $lane = SctpNat, $other),
+            Some(Lane::Stateless) => with_lane!(@as $lane = Stateless, $other),
+            None if $class.template.protocol == Sctp => with_lane!(@as $lane = SctpReply, $other),
+            None => with_lane!(@as $lane = NatReply, $other),
+        }
+    }};
+    (@as $lane:ident = $type:ident $(<$tunnel:literal>)?, $body:expr) => {{
+        #[allow(dead_code)]
+        type $lane = $crate::worker::burst::lanes::$type $(<$tunnel>)?;
+        $body
+    }};
+}
+pub(super) use with_lane;
