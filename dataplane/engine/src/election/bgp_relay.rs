@@ -3,7 +3,7 @@
 //! The kernel's interface has no ARP and no VLAN, so the link layer is all ours. Nothing else that
 //! the kernel sends gets out: it would answer the replies to NAT flows with resets.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use sidelane_api::config::Protocol;
 
@@ -13,6 +13,7 @@ use crate::snapshot::Network;
 use crate::wire::address::Address;
 use crate::wire::checksum::Sum;
 use crate::wire::ip::Datagram;
+use crate::wire::parse::{AnyDatagram, with_datagram};
 use crate::wire::transport::{Flow, Ports};
 use crate::wire::{ethernet, tcp, translate};
 
@@ -43,11 +44,8 @@ pub fn outward(
 ) -> Option<Vec<u8>> {
     let link = ethernet::Header::parse(frame).ok()?;
     let frame = &mut frame.to_vec();
-    let peer = match link.ethertype {
-        ethernet::IPV4 => admit::<Ipv4Addr>(network, frame, link.length(), resets),
-        ethernet::IPV6 => admit::<Ipv6Addr>(network, frame, link.length(), resets),
-        _ => None,
-    };
+    let datagram = AnyDatagram::parse(frame, &link).ok()?;
+    let peer = with_datagram!(datagram, |datagram| admit(network, frame, datagram, resets));
     let neighbor = Neighbor { network: network.id, address: network.next_hop(peer?)? };
     let Some(mac) = neighbors.mac(neighbor) else {
         neighbors.report(Event::Wanted(neighbor));
@@ -62,10 +60,9 @@ pub fn outward(
 fn admit<A: Address>(
     network: &Network,
     frame: &mut [u8],
-    start: usize,
+    datagram: Datagram<A>,
     resets: Resets,
 ) -> Option<IpAddr> {
-    let datagram = Datagram::<A>::parse(frame, start).ok()?;
     let Flow { protocol, ports, .. } = Flow::of(&datagram, frame)?;
     let is_reset = protocol == Protocol::Tcp && tcp::is_reset(datagram.payload_in(frame));
     let passes = is_routing(network, &datagram, frame, datagram.destination, datagram.source)

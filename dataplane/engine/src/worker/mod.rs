@@ -130,7 +130,7 @@ impl<P: Packet> Worker<P> {
     }
 
     #[inline(never)]
-    fn sort_out(&mut self, call: &mut Call<impl Pool<Packet = P>>, left: burst::Left) {
+    fn sort_out(&mut self, call: &mut Call<impl Pool<Packet = P>>, left: burst::Deferred) {
         let mut burst = std::mem::replace(call.out, std::mem::take(&mut self.spare));
         for (index, packet) in burst.drain(..).enumerate() {
             if left.contains(index) {

@@ -123,7 +123,7 @@ impl<'a> Legs<'a> {
     /// What a client's packet becomes, if [`Self::steer`] would find nothing to write there either:
     /// the stamp is the same, and replies already take this path.
     #[inline(always)]
-    pub fn settled<A: Address>(&self, replies: &ReplyPlace, path: Meta) -> Option<Flow<A>> {
+    pub fn unchanged<A: Address>(&self, replies: &ReplyPlace, path: Meta) -> Option<Flow<A>> {
         let (reply, (source, _)) = (replies.find()?, replies.key());
         let takes_this_path =
             reply.meta.says(self.own.stamp(path)) && reply.value == (self.client, self.id);

@@ -64,9 +64,13 @@ impl<'a, A: Address> PacketClass<'a, A> {
 }
 
 /// Runs `$body` with `$class` bound to the class inside an [`AnyClass`], and `$lane` to the type that
-/// handles its packets. Lanes that are not [`ByClient`](super::lanes::ByClient) run `$other`.
+/// handles its packets. Lanes that are not [`ByClient`](super::lanes::ByClient) run `$other`, if
+/// that is given.
 macro_rules! with_lane {
-    ($any:expr, |$class:ident, $lane:ident| $body:expr, else $other:expr) => {
+    ($any:expr, |$class:ident, $lane:ident| $body:expr) => {
+        with_lane!($any, |$class, $lane| $body, $body)
+    };
+    ($any:expr, |$class:ident, $lane:ident| $body:expr, $other:expr) => {
         match $any {
             AnyClass::V4($class) => with_lane!(@lanes $class, $lane, $body, $other),
             AnyClass::V6($class) => with_lane!(@lanes $class, $lane, $body, $other),

@@ -43,9 +43,9 @@ const FEW_MISSES: usize = 24;
 
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
 #[derive(Clone, Copy)]
-pub struct Left([u128; BURST / BATCH]);
+pub struct Deferred([u128; BURST / BATCH]);
 
-impl Left {
+impl Deferred {
     pub fn contains(&self, index: usize) -> bool {
         self.0.get(index / BATCH).is_none_or(|batch| batch >> (index % BATCH) & 1 == 1)
     }
@@ -65,8 +65,8 @@ pub fn forward<P: Packet>(
     scratch: &mut Scratch,
     port: usize,
     packets: &mut [P],
-) -> Left {
-    let mut left = Left([0; _]);
+) -> Deferred {
+    let mut left = Deferred([0; _]);
     let count = packets.len().min(BURST);
     let packets = &mut packets[..count];
     packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
@@ -124,7 +124,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
                 self.waiting.push(packet);
             }
         }
-        with_lane!(any, |class, L| self.resume::<_, L>(class, &mut misses), else unreachable!());
+        with_lane!(any, |class, L| self.resume::<_, L>(class, &mut misses), unreachable!());
     }
 
     #[inline(never)]
@@ -149,7 +149,7 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         while let Some(packet) = self.waiting.first() {
             let waiting = self.waiting.len();
             if let Some(any) = AnyClass::of(self.cx, self.port, packet.head()) {
-                with_lane!(&any, |class, L| self.pass::<_, L>(class), else self.pass::<_, L>(class));
+                with_lane!(&any, |class, L| self.pass::<_, L>(class));
             }
             if self.waiting.len() == waiting {
                 let packet = self.waiting.remove(0);

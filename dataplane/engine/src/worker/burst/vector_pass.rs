@@ -38,7 +38,11 @@ pub fn forward<'a, P: Packet>(
 ) -> Option<AnyClass<'a>> {
     let vectors = scratch.vectors.filter(|_| packets.len() >= LEAST_PACKETS)?;
     let first = AnyClass::of(cx, port, packets[0].head())?;
-    with_lane!(&first, |class, L| search::<_, L, P>(cx, scratch, vectors, class, packets, leftovers), else return None);
+    with_lane!(
+        &first,
+        |class, L| search::<_, L, P>(cx, scratch, vectors, class, packets, leftovers),
+        return None
+    );
     Some(first)
 }
 

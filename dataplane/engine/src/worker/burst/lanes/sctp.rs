@@ -119,7 +119,7 @@ impl LaneHandler for SctpNat {
             }
             push_in_place(translations, || {
                 let (_, legs, path) = each.as_ref()?;
-                Some(Translation(path.backend(), legs.settled(replies[index].as_ref()?, *path)?))
+                Some(Translation(path.backend(), legs.unchanged(replies[index].as_ref()?, *path)?))
             });
         }
     }

@@ -122,7 +122,8 @@ impl<A: Address, V: Words> VectorSearch<'_, A, V> {
         }
     }
 
-    /// `HeaderTemplate::parse`, `ScopedListeners::get` and `Table::place`. A packet that isn't the pass's gets no listener.
+    /// `HeaderTemplate::parse`, `ScopedListeners::get` and `Table::place`. A packet that isn't the
+    /// pass's gets no listener.
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vbmi")]
     fn locate(
