@@ -25,7 +25,8 @@ impl SteerState {
 /// A plan, and the addresses to list if the packet is an INIT or INIT ACK under NAT.
 pub type Steered<'a, A> = (Plan<'a, A>, Option<ListedAddresses>);
 
-/// Steers a packet to a frontend. One that `may_wait` is held while a peer may still tell of its flow.
+/// Steers a packet to a frontend. One that `may_wait` is held while a peer may still tell of its
+/// flow.
 pub fn from_client<'a, A: Address>(
     cx: &'a Context<'a>,
     state: &mut SteerState,

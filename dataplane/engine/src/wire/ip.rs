@@ -204,12 +204,6 @@ impl<A: Address> Datagram<A> {
         }
     }
 
-    /// Whether it has no options or extension headers, and is no fragment.
-    #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        self.payload == self.start + Layout::<A>::LEN && self.fragment.is_none()
-    }
-
     /// Whether this is a fragment without the transport header.
     pub fn is_later_fragment(&self) -> bool {
         self.fragment.is_some_and(|fragment| fragment.offset > 0)

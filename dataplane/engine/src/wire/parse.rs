@@ -1,8 +1,9 @@
 //! The parser of frames: [`ethernet::Header`], then an [`AnyDatagram`], then its
 //! [`Flow`](super::transport::Flow).
 //!
-//! The general path parses every frame so. The burst path parses the first of each pass, and
-//! compares the others with a [`HeaderTemplate`](super::template::HeaderTemplate) made from that.
+//! The burst path shares the first step and the readers of fields. For the rest it has the
+//! [`HeaderTemplate`](super::template::HeaderTemplate), which a test holds to this parser: parsing
+//! even the first packet of a pass in full costs some 150 instructions more.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 

@@ -60,9 +60,12 @@ pub struct HeaderTemplate<A> {
 }
 
 impl<A: Address> HeaderTemplate<A> {
-    /// For frames with the VLAN of `link`, whose destination has the bits of `mac` under `mac_mask`.
+    /// For frames with this one's VLAN and protocol, to a MAC that has the bits of `mac` under
+    /// `mac_mask`. The frame itself may not match.
     #[inline(always)]
-    pub fn new(link: &ethernet::Header, mac: MacWord, mac_mask: u64, protocol: Protocol) -> Self {
+    pub fn of(frame: &[u8], link: &ethernet::Header, mac: MacWord, mac_mask: u64) -> Option<Self> {
+        let number = *frame.get(link.length() + Layout::<A>::PROTOCOL)?;
+        let protocol = transport::protocol(number)?;
         let (start, all) = (link.length(), [0xff; 2]);
         let mut pattern = Pattern { bits: [0; START], mask: [0; START] };
         pattern.require(0, mac.0.to_le_bytes(), mac_mask.to_le_bytes());
@@ -71,14 +74,14 @@ impl<A: Address> HeaderTemplate<A> {
             pattern.require(UNTAGGED, tag.to_be_bytes(), ethernet::vlan_of(!0).to_be_bytes());
         }
         pattern.require(start - 2, Layout::<A>::ETHERTYPE.to_be_bytes(), all);
-        pattern.require(start + Layout::<A>::PROTOCOL, [transport::number(protocol)], [0xff]);
+        pattern.require(start + Layout::<A>::PROTOCOL, [number], [0xff]);
         if A::V4 {
             pattern.require(start, [0x45], [0xff]);
             pattern.require(start + ip::V4_FLAGS, [0, 0], ip::FRAGMENTED.to_be_bytes());
         } else {
             pattern.require(start, [0x60], [0xf0]);
         }
-        Self {
+        Some(Self {
             protocol,
             link: if link.tag.is_some() {
                 EthernetLength::Tagged
@@ -88,7 +91,7 @@ impl<A: Address> HeaderTemplate<A> {
             pattern,
             least_length: (Layout::<A>::LEN + transport::least_length(protocol)) as u16,
             family: PhantomData,
-        }
+        })
     }
 
     /// The length of the Ethernet header.
@@ -136,14 +139,17 @@ mod tests {
     fn agrees_with_the_parser<A: Address>(frame: &[u8], protocol: Protocol) {
         let first = ethernet::Header::parse(frame).unwrap();
         let template =
-            HeaderTemplate::<A>::new(&first, first.destination.into(), MacWord::BITS, protocol);
+            HeaderTemplate::<A>::of(frame, &first, first.destination.into(), MacWord::BITS)
+                .unwrap();
         let parse = |frame: &[u8]| {
             let like =
                 |it: &ethernet::Header| (it.destination, it.length(), it.vlan(), it.ethertype);
             let link = ethernet::Header::parse(frame).ok().filter(|it| like(it) == like(&first))?;
             let datagram = Datagram::<A>::parse(frame, link.length()).ok()?;
             let flow = Flow::of_packet(&datagram, frame).filter(|it| it.protocol == protocol)?;
-            (datagram.is_plain() && datagram.end <= frame.len())
+            let is_plain = datagram.payload == datagram.start + Layout::<A>::LEN
+                && datagram.fragment.is_none();
+            (is_plain && datagram.end <= frame.len())
                 .then_some((flow, datagram.end - datagram.start))
         };
         assert!(template.parse(frame).is_some());

@@ -6,10 +6,7 @@ use crate::snapshot::{Lane, Network, ScopedListeners};
 use crate::steer::Context;
 use crate::wire::address::Address;
 use crate::wire::ethernet;
-use crate::wire::ip::Datagram;
-use crate::wire::parse::AnyDatagram;
 use crate::wire::template::HeaderTemplate;
-use crate::wire::transport::Flow;
 use crate::worker::general;
 
 /// What all packets of a pass have in common.
@@ -30,9 +27,10 @@ impl<'a> AnyClass<'a> {
     #[inline(never)]
     pub fn of(cx: &Context<'a>, port: usize, frame: &[u8]) -> Option<Self> {
         let (network, link) = general::admit(cx, port, frame).ok()?;
-        match AnyDatagram::parse(frame, &link).ok()? {
-            AnyDatagram::V4(it) => PacketClass::of(cx, network, &link, &it, frame).map(Self::V4),
-            AnyDatagram::V6(it) => PacketClass::of(cx, network, &link, &it, frame).map(Self::V6),
+        match link.ethertype {
+            ethernet::IPV4 => PacketClass::of(cx, network, &link, frame).map(Self::V4),
+            ethernet::IPV6 => PacketClass::of(cx, network, &link, frame).map(Self::V6),
+            _ => None,
         }
     }
 }
@@ -43,17 +41,12 @@ impl<'a, A: Address> PacketClass<'a, A> {
         cx: &Context,
         network: &'a Network,
         link: &ethernet::Header,
-        datagram: &Datagram<A>,
         frame: &[u8],
     ) -> Option<Self> {
-        let is_simple = datagram.is_plain() && datagram.end <= frame.len();
-        if !is_simple || !network.accepts(link.destination.into()) {
-            return None;
-        }
-        let (flow, index) = (Flow::of_packet(datagram, frame)?, &cx.tables.index);
+        let template = HeaderTemplate::of(frame, link, network.mac, network.mac_filter)?;
+        let ((flow, _), index) = (template.parse(frame)?, &cx.tables.index);
         let listeners = index.listeners().of(network.id, flow.protocol);
         let lane = listeners.get(flow.destination, flow.ports).lane();
-        let template = HeaderTemplate::new(link, network.mac, network.mac_filter, flow.protocol);
         (lane.is_some() || index.nat(network.id).any).then_some(Self { network, template, lane })
     }
 
