@@ -90,7 +90,7 @@ impl Prepared {
     }
 }
 
-/// Of its two locks, the roster's is taken first.
+/// Of its two locks, that of `peers` is taken first.
 struct SyncShared {
     replica: Mutex<Replica>,
     peers: Mutex<PeerList>,

@@ -40,7 +40,7 @@ impl From<io::Error> for Disconnect {
     }
 }
 
-/// Runs a connection that the replica has opened as `session` to its end, and closes the link.
+/// Runs a connection that the replica has opened as `session` to its end, and closes that.
 pub async fn carry(
     shared: &SyncShared,
     session: SessionId,

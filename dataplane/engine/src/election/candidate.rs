@@ -1,24 +1,24 @@
 //! One balancer among its replicas: an election for each network, kept in step with the snapshots.
 //!
-//! It reads snapshots as a worker does, and not through the [`Balancer`](crate::Balancer), which a
+//! It reads snapshots as a worker does, and not through the balancer, which a
 //! large change can keep busy for longer than peers wait for a heartbeat.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
-use sidelane_api::config::{self, Announce, Mac};
+use sidelane_api::config::{Announce, Mac};
 use sidelane_api::messages::OwnerRow;
 
-use super::absence::AbsenceWatch;
 use super::bgp_relay::{self, Resets};
-use super::heartbeat::{Heartbeat, HeartbeatKey, HeartbeatSender, Unreadable};
+use super::heartbeat::{Heartbeat, HeartbeatSender, Unreadable};
+use super::interface::{Effect, Fitness, Identity, NatSources, Speaker};
+use super::membership::Membership;
 use super::offers::offers;
 use super::report;
-use super::rules::{Action, Election, Eligibility};
+use super::rules::{Action, Election};
 use crate::Time;
 use crate::neighbor::Announcer;
 use crate::peers::{Diverted, ELECTION_BITS, LONGEST_FRAME, PAUSE, Progress, Rivals};
@@ -29,105 +29,6 @@ use crate::wire::ethernet;
 
 /// Reading a snapshot takes a moment for each service, so changes to many are read less often.
 const SERVICES_A_MILLISECOND: usize = 20;
-pub const LACKS_FLOWS: &str = "it has not loaded its peers' flows yet";
-
-pub struct Identity {
-    /// Shown to people, on the other replicas.
-    pub name: String,
-    /// Random, and new for each process. Flow sync's id takes its place, if there is one.
-    pub incarnation: u64,
-    /// With one, flows are taken to be copied to the peers.
-    pub key: Option<HeartbeatKey>,
-}
-
-/// Whether traffic is welcome.
-pub struct Fitness<'a> {
-    /// Why the whole replica wants none.
-    pub obstacle: Option<&'static str>,
-    /// By port: `None` while its link is down, and else how often it has come up.
-    pub links: &'a [Option<u64>],
-}
-
-/// What the caller is to do or to log.
-pub enum Effect<'a> {
-    /// A heartbeat.
-    Send {
-        port: usize,
-        frame: &'a [u8],
-    },
-    /// ARP or NDP, of which there may be thousands at once.
-    Announce {
-        port: usize,
-        frame: &'a [u8],
-    },
-    ToKernel {
-        network: &'a str,
-        frame: &'a [u8],
-    },
-    Joined {
-        network: &'a str,
-        name: &'a str,
-        mac: Mac,
-    },
-    Lost {
-        network: &'a str,
-        name: &'a str,
-        mac: Mac,
-    },
-    /// A balancer whose heartbeats can't be believed.
-    Stranger {
-        network: &'a str,
-        mac: Mac,
-        cause: &'a str,
-    },
-    Moved {
-        network: &'a str,
-        taken: &'a [IpAddr],
-        given_up: &'a [IpAddr],
-    },
-}
-
-/// By network, the NAT addresses whose ports this replica gives out. A network that isn't listed
-/// uses all its addresses.
-pub type NatSources = BTreeMap<String, BTreeSet<IpAddr>>;
-
-/// A network that speaks BGP, and what it announces now.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Speaker {
-    pub network: config::Network,
-    pub mac: Mac,
-    pub routes: BTreeSet<IpAddr>,
-}
-
-/// This replica's part in one network.
-pub(super) struct Membership {
-    pub election: Election,
-    /// The VIPs for BGP, each with the reason, if any, not to announce it.
-    pub routed: BTreeMap<IpAddr, Option<&'static str>>,
-    /// Why it wants no traffic here.
-    pub obstacle: Option<&'static str>,
-    /// Why it announces no VIP by BGP.
-    pub routing_obstacle: Option<&'static str>,
-    pub is_behind: bool,
-    absence: AbsenceWatch,
-    /// What [`Fitness::links`] last said of its port.
-    link: Option<u64>,
-}
-
-impl Membership {
-    /// What BGP announces. NAT addresses on the link are found by ARP.
-    pub fn routes(&self, network: &Network) -> impl Iterator<Item = IpAddr> {
-        let vips =
-            self.routed.iter().filter(|(_, why_not)| why_not.or(self.routing_obstacle).is_none());
-        let is_on_link =
-            |address| network.config.addresses.iter().any(|own| own.contains(&address));
-        let sources = self
-            .election
-            .nat_seats()
-            .filter(move |&(address, seat)| seat.tenure.holds() && !is_on_link(address));
-        vips.map(|(&vip, _)| vip).chain(sources.map(|(address, _)| address))
-    }
-}
 
 pub struct Candidate {
     reader: Reader<Tables>,
@@ -303,16 +204,7 @@ impl CandidateState {
                 let own = HeartbeatSender { mac: network.mac.mac(), incarnation };
                 let page =
                     Heartbeat::bids_within(network.mtu.min(LONGEST_FRAME - ethernet::TAGGED));
-                let election = Election::new(own, self.identity.name.clone(), page);
-                Membership {
-                    election,
-                    routed: BTreeMap::new(),
-                    obstacle: None,
-                    routing_obstacle: None,
-                    is_behind: false,
-                    absence: AbsenceWatch::default(),
-                    link: None,
-                }
+                Membership::new(Election::new(own, self.identity.name.clone(), page))
             });
             let was_announced = |vip| member.routed.get(vip) == Some(&None);
             if offers.routed.iter().any(|(vip, why_not)| why_not.is_some() && was_announced(vip)) {
@@ -330,34 +222,7 @@ impl CandidateState {
     fn assess(&mut self, fitness: &Fitness, now: Time) {
         let sync_state = &self.shared.sync_state;
         for (&id, member) in &mut self.members {
-            let network = &self.networks[id];
-            let link = fitness.links[network.port];
-            let is_fit = link.is_some() && fitness.obstacle.is_none();
-            if let Some(absence) =
-                member.absence.mark(is_fit, network.config.bgp.as_ref(), sync_state, now)
-            {
-                member.election.come_back(absence, now);
-            }
-            let progress = member.absence.progress(sync_state);
-            let loading = (progress == Progress::Loading).then_some(LACKS_FLOWS);
-            let (condition, obstacle) = match (link, fitness.obstacle.or(loading)) {
-                (None, _) => (Eligibility::LinkDown, Some("the link is down")),
-                (_, Some(obstacle)) => (Eligibility::Yielding, Some(obstacle)),
-                (_, None) => (Eligibility::Able, None),
-            };
-            member.election.set_condition(condition, now);
-            if !is_fit && member.obstacle.is_none() {
-                sync_state.hurry();
-            }
-            (member.obstacle, member.is_behind) = (obstacle, progress != Progress::Current);
-            member.election.set_behind(member.is_behind);
-            let routing =
-                obstacle.or((!member.absence.may_announce(sync_state)).then_some(LACKS_FLOWS));
-            self.has_news |= std::mem::replace(&mut member.routing_obstacle, routing) != routing;
-            // The link may have been down too briefly to be seen so.
-            if std::mem::replace(&mut member.link, link) != link {
-                member.election.announce_again();
-            }
+            self.has_news |= member.assess(&self.networks[id], fitness, sync_state, now);
         }
     }
 

@@ -5,15 +5,21 @@ mod absence;
 mod bgp_relay;
 mod candidate;
 mod heartbeat;
+mod interface;
 mod liveness;
+mod membership;
 mod offers;
 mod report;
 mod rules;
 mod schedule;
+mod seat;
 
 pub use bgp_relay::Resets;
-pub use candidate::{Candidate, Effect, Fitness, Identity, LACKS_FLOWS, NatSources, Speaker};
+pub use candidate::Candidate;
 pub use heartbeat::{Heartbeat, HeartbeatKey, HeartbeatSender};
-pub use rules::{Action, AddressOffer, Election, Eligibility, Purpose, REFRESH, Tenure};
+pub use interface::{Effect, Fitness, Identity, NatSources, Speaker};
+pub use membership::LACKS_FLOWS;
+pub use rules::{Action, Election, Eligibility, REFRESH};
+pub use seat::{AddressOffer, Purpose, Tenure};
 
 pub use crate::peers::LONGEST_FRAME;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{Announce, Mode};
 
-use super::rules::{AddressOffer, Purpose};
+use super::seat::{AddressOffer, Purpose};
 use crate::snapshot::{NetworkId, Tables};
 use crate::wire::address::is_unicast;
 

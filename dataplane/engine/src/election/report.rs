@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use sidelane_api::messages::{OwnerRole, OwnerRow, OwnerState, ReplicaName};
 
-use super::candidate::{LACKS_FLOWS, Membership};
-use super::rules::{Purpose, Seat, Tenure};
+use super::membership::{LACKS_FLOWS, Membership};
+use super::seat::{Purpose, Seat, Tenure};
 use crate::snapshot::Network;
 
 pub fn of(network: &Network, member: &Membership, own_name: &str) -> Vec<OwnerRow> {

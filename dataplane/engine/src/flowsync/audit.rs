@@ -1,4 +1,4 @@
-//! A slow round through all entries. It makes the digests, refreshes the peers' copies of flows
+//! A slow scan through all entries. It makes the digests, refreshes the peers' copies of flows
 //! that have fallen silent since they were told, and ends translations that can't work any more.
 
 use std::collections::BTreeMap;
@@ -8,8 +8,8 @@ use std::time::Duration;
 use sidelane_api::config::Mode;
 
 use super::context::{LiveEntry, SyncContext};
+use super::digest::{digest_record, digest_services};
 use super::message::{Body, SyncRecord, TableSummary};
-use super::names::digest_services;
 use super::scan::{PacedScan, ScanPace, ScanStep};
 use crate::Time;
 
@@ -74,7 +74,8 @@ impl Audit {
                 if self.is_stranded(sync, live, &record) {
                     sync.remove(live);
                 } else if !record.state.is_closing() {
-                    self.flows = self.flows.wrapping_add(live.subject.digest(&record.body));
+                    self.flows =
+                        self.flows.wrapping_add(digest_record(&live.subject, &record.body));
                     self.records += 1;
                 }
             }),

@@ -14,7 +14,7 @@ const LISTING: Duration = Duration::from_secs(2);
 const REDIALLING: Duration = Duration::from_secs(10);
 /// How long a replica waits in all, before it calls itself ready.
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
-/// After a pause, flow sync may run for this long before the claimant makes its request.
+/// After a pause, flow sync may run for this long before the election makes its request.
 const WAKING: Duration = Duration::from_millis(400);
 
 pub struct CatchUp {

@@ -196,7 +196,7 @@ impl<'a> SyncContext<'a> {
         Ok(())
     }
 
-    /// Replaces `old`, if there is one, and enters the new entry in the ledger.
+    /// Replaces `old`, if there is one, and enters the new entry in its shadow.
     fn write(
         &mut self,
         subject: &EntrySubject,

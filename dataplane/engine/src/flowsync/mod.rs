@@ -2,19 +2,22 @@
 //! I/O and reads no clock. The caller connects to peers, and carries bytes in order both ways.
 //!
 //! A [`Replica`] reads and writes the table beside the workers, on a thread of its own. It finds
-//! changes by comparing the table with a ledger of what peers know, and sends each to all of them.
-//! A snapshot, on connecting or after a gap, is a lap through the table in the same records.
+//! changes by comparing the table with its shadow, which is what peers know, and sends each to all
+//! of them. A snapshot, on connecting or after a gap, is a lap through the table in the same records.
 //!
-//! From the wire inwards: `wire` has the messages, `session` one connection, and `steps` what is
-//! done and when. `sync` finds what to tell, and `import` applies what is told, by the rules of
-//! `conflict`. `names` and `kinds` translate between the table's entries and records. `catch_up`
-//! knows whether this replica has its peers' flows, and `repair` whether a peer lacks some of ours.
+//! From the wire inwards: `message` has the format, `session` one connection, and `protocol` what is
+//! done and when. `export` finds what to tell, and `import` applies what is told, by the rules of
+//! `conflict`. `names` translates between the table's entries and records. `catch_up` knows whether
+//! this replica has its peers' flows, and `repair` whether a peer lacks some of ours.
 
 mod audit;
+mod batch;
 mod catch_up;
 mod clock;
 mod conflict;
 mod context;
+mod digest;
+mod export;
 mod import;
 mod kinds;
 mod message;
@@ -202,7 +205,7 @@ impl Replica {
     pub fn status(&self) -> SyncStatus {
         SyncStatus {
             loaded: self.is_loaded(),
-            digests: session::digests(&self.protocol.audit.summary),
+            digests: digest::digests(&self.protocol.audit.summary),
             waiting: self.local.pending.count() as u64,
             refused: self.local.refused,
             conflicts: self.local.conflicts,

@@ -1,22 +1,17 @@
 //! Between this replica's ids and the names that all replicas share.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use rustc_hash::FxHashMap;
 use sidelane_api::config::Protocol;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::message::{Body, RecordBatch, RecordOrigin, SyncMessage, SyncRecord};
+use super::message::RecordOrigin;
 use crate::snapshot::{Backend, Frontend, Service, Tables};
 use crate::wire::address::family;
 use crate::wire::transport::number;
 
-/// The records of one frame.
-const BATCH: usize = 2048;
-
 /// What all replicas know a frontend of a service by.
-fn name_of(frontend: &Frontend) -> (IpAddr, u8) {
+pub fn name_of(frontend: &Frontend) -> (IpAddr, u8) {
     (frontend.vip, number(frontend.protocol))
 }
 
@@ -39,26 +34,15 @@ impl EntrySubject<'_> {
         let frontend = self.frontend.filter(|frontend| frontend.mode.is_nat())?;
         self.backend.targets[family(frontend.vip)]?.address
     }
+}
 
-    fn origin(&self) -> RecordOrigin {
-        RecordOrigin {
-            service: self.service.config.name.clone(),
-            association_group: self.service.config.association_group.clone(),
-            frontend: self.frontend.map(name_of),
-            backend: self.backend.name.clone(),
-            target: self.target(),
-        }
-    }
-
-    /// A record's part in the digest of flows.
-    pub fn digest(&self, body: &Body) -> u64 {
-        // The other records pass from frontend to frontend as an association uses its paths.
-        let is_of_frontend =
-            matches!(body, Body::Flow { .. } | Body::Nat { .. } | Body::Path { .. });
-        let frontend = self.frontend.filter(|_| is_of_frontend).map(name_of);
-        let mut buffer = [0; 128];
-        let bytes = postcard::to_slice(&(frontend, body), &mut buffer).expect("bodies are short");
-        xxh3_64_with_seed(bytes, xxh3_64_with_seed(self.backend.name.as_bytes(), 0))
+pub fn origin_of(subject: &EntrySubject) -> RecordOrigin {
+    RecordOrigin {
+        service: subject.service.config.name.clone(),
+        association_group: subject.service.config.association_group.clone(),
+        frontend: subject.frontend.map(name_of),
+        backend: subject.backend.name.clone(),
+        target: subject.target(),
     }
 }
 
@@ -109,73 +93,4 @@ impl ServicesByName {
             Some(EntrySubject { service, frontend: Some(frontend), backend })
         })
     }
-}
-
-/// Records on their way into frames, all from one snapshot.
-#[derive(Default)]
-pub struct BatchWriter {
-    batch: RecordBatch,
-    /// Positions in the batch's origins, by the ids of frontend and backend.
-    positions: FxHashMap<(Option<u32>, u32), u32>,
-    frames: Vec<RecordFrame>,
-}
-
-pub struct RecordFrame {
-    pub bytes: Vec<u8>,
-    pub records: usize,
-}
-
-impl BatchWriter {
-    pub fn add(&mut self, subject: &EntrySubject, record: SyncRecord) {
-        let ids = (subject.frontend.map(|frontend| frontend.id), subject.backend.id);
-        let origin = *self.positions.entry(ids).or_insert_with(|| {
-            self.batch.origins.push(subject.origin());
-            self.batch.origins.len() as u32 - 1
-        });
-        self.batch.records.push(SyncRecord { origin, ..record });
-        if self.batch.records.len() == BATCH {
-            self.seal();
-        }
-    }
-
-    fn seal(&mut self) {
-        let (records, batch) = (self.batch.records.len(), std::mem::take(&mut self.batch));
-        self.positions.clear();
-        self.frames.push(RecordFrame { bytes: SyncMessage::Records(batch).frame(), records });
-    }
-
-    pub fn take(&mut self) -> Vec<RecordFrame> {
-        if !self.batch.records.is_empty() {
-            self.seal();
-        }
-        std::mem::take(&mut self.frames)
-    }
-}
-
-/// A digest of what decides where new flows go.
-pub fn digest_services(tables: &Tables) -> u64 {
-    let digest = |service: &Service| {
-        let config = &service.config;
-        let mut vips = config.vips.clone();
-        vips.sort();
-        let ports = config
-            .ports
-            .iter()
-            .map(|each| (number(each.protocol), each.port.first, each.port.last, each.target_port));
-        let mut ports: Vec<_> = ports.collect();
-        ports.sort();
-        let backends = service.backends.iter().map(|backend| {
-            let config = &config.backends[backend.position];
-            let weight = if backend.takes_new_flows { config.weight() } else { 0 };
-            (&backend.name, &config.addresses, weight, &config.group)
-        });
-        let groups = config.groups.iter().map(|group| (&group.name, group.weight.unwrap_or(1)));
-        let facts = (
-            (&config.name, vips, ports, config.mode.to_string(), config.hash.to_string()),
-            (backends.collect::<Vec<_>>(), groups.collect::<BTreeSet<_>>()),
-        );
-        let bytes = postcard::to_extend(&facts, Vec::new()).expect("a vector can grow");
-        xxh3_64_with_seed(&bytes, service.hash_seed)
-    };
-    tables.services.iter().flatten().fold(0, |sum, service| sum.wrapping_add(digest(service)))
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::audit::Audit;
+use super::batch::BatchWriter;
 use super::catch_up::CatchUp;
 use super::context::SyncContext;
 use super::kinds::REPORTED;
 use super::message::{SyncMessage, VERSION};
-use super::names::BatchWriter;
 use super::scan::{Lap, PacedScan, ScanPace, ScanStep};
 use super::session::{OutgoingSnapshot, PeerSession, SendLane};
 use super::{SessionId, SyncFault, SyncSettings};
@@ -173,7 +173,7 @@ impl SyncProtocol {
         is_behind
     }
 
-    /// The claimant asks for the peers' flows when this replica has been away.
+    /// The election asks for the peers' flows when this replica has been away.
     fn follow_request(&mut self, sync: &mut SyncContext) {
         sync.local.needs_snapshot |= self.catch_up.follow(sync.sync_state.latest(), sync.cx.now);
         sync.local.is_uninformed = self.catch_up.is_uninformed(sync.cx.now)

@@ -9,7 +9,7 @@ use crate::Time;
 /// The slots of one slice, which take a fraction of a millisecond.
 const SLICE: usize = 4096;
 
-/// A ledger's position, and some of its slots.
+/// A shadow's position, and some of its slots.
 pub type Slice = (usize, Range<usize>);
 
 /// One time through the tables.
@@ -40,7 +40,7 @@ pub enum ScanStep {
     NotDue,
 }
 
-/// How fast a round goes.
+/// How fast a scan goes.
 #[derive(Clone, Copy)]
 pub struct ScanPace {
     pub shortest_lap: Duration,

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use sidelane_api::messages::{Digests, PeerRow};
+use sidelane_api::messages::PeerRow;
 
 use super::SyncFault;
+use super::batch::RecordFrame;
+use super::digest::digests;
 use super::message::{Decoder, SyncMessage, TableSummary};
-use super::names::RecordFrame;
 use super::repair::Repair;
 use super::scan::Lap;
 use crate::Time;
@@ -183,13 +184,5 @@ impl PeerSession {
         if self.is_source || row.digests.is_none() {
             row.digests = self.summary.as_ref().map(digests);
         }
-    }
-}
-
-pub fn digests(summary: &TableSummary) -> Digests {
-    Digests {
-        services: format!("{:016x}", summary.services),
-        flows: format!("{:016x}", summary.flows),
-        records: summary.records,
     }
 }

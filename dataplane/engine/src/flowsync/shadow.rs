@@ -7,7 +7,7 @@ use crate::table::Meta;
 
 const STAMP_BITS: u32 = 20;
 const STAMP: u64 = (1 << STAMP_BITS) - 1;
-const _: () = assert!(clock::BITS + STAMP_BITS + 2 <= u64::BITS, "a note fits a word");
+const _: () = assert!(clock::BITS + STAMP_BITS + 2 <= u64::BITS, "a view fits a word");
 
 /// What peers know of one entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
