@@ -1,14 +1,12 @@
 //! Clears dead entries, a slice at a time. Lookups check entries themselves, so the sweep is what
 //! makes ids safe to reuse, gives room back to its service, and keeps stamps from wrapping.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::time::Duration;
 
 use crate::Time;
-use crate::conntrack::{LONGEST_TIMEOUT, RecordKind};
-use crate::steer::{Context, affinity, association, fragment};
-use crate::table::Meta;
+use crate::conntrack::{Expiry, LONGEST_TIMEOUT, RecordKind};
+use crate::steer::{Context, association};
 
 const PERIOD: Duration = Duration::from_secs(20);
 /// While a table is so full that dead entries may keep others from opening.
@@ -70,7 +68,7 @@ impl Sweeper {
             let table = cx.records.table(kind);
             let within = |bucket: usize| bucket.saturating_sub(first).min(table.buckets());
             let buckets = within(slice.start)..within(slice.end);
-            sweep(cx, kind, buckets.clone(), |meta| is_dead(cx, kind, meta));
+            sweep(cx, kind, buckets.clone(), false);
             if self.spilled.contains(&kind) {
                 table.renew_marks(buckets, kind.keying());
             }
@@ -88,33 +86,22 @@ impl Sweeper {
     /// stamps may have wrapped, and say nothing.
     fn sweep_after(cx: &Context, kinds: &[RecordKind], gap: Duration) {
         let are_all_dead = gap.as_secs() > LONGEST_TIMEOUT.into();
-        // Fragments hold nobody's room.
+        // Entries with a fixed life are brief, and hold nobody's room.
         let can_wait = |kind: &RecordKind| {
-            matches!(kind, RecordKind::Fragments(_)) && gap < 4 * LEISURELY_PERIOD
+            matches!(kind.properties().expiry, Expiry::Fixed(_)) && gap < 4 * LEISURELY_PERIOD
         };
         for &kind in kinds.iter().filter(|kind| !can_wait(kind)) {
             let buckets = 0..cx.records.table(kind).buckets();
-            sweep(cx, kind, buckets, |meta| are_all_dead || is_dead(cx, kind, meta));
+            sweep(cx, kind, buckets, are_all_dead);
         }
     }
 }
 
-fn sweep(cx: &Context, kind: RecordKind, buckets: Range<usize>, is_dead: impl Fn(Meta) -> bool) {
-    match kind {
-        RecordKind::Paths(0) => association::update_paths::<Ipv4Addr>(cx, buckets.clone()),
-        RecordKind::Paths(_) => association::update_paths::<Ipv6Addr>(cx, buckets.clone()),
-        RecordKind::Addresses => association::update_addresses(cx, buckets.clone()),
-        _ => {}
-    }
+fn sweep(cx: &Context, kind: RecordKind, buckets: Range<usize>, are_all_dead: bool) {
+    let expiry = kind.properties().expiry;
+    let is_dead = |meta| are_all_dead || cx.is_dead(expiry, meta);
+    association::update(cx, kind, buckets.clone());
     let removed = |meta| cx.count(kind.lists_connections().then_some(meta), None);
     cx.records.table(kind).sweep(buckets, &is_dead, &removed);
     cx.enter_changes();
-}
-
-pub fn is_dead(cx: &Context, kind: RecordKind, meta: Meta) -> bool {
-    match kind {
-        RecordKind::Fragments(_) => fragment::has_expired(meta, cx.second),
-        RecordKind::Affinity(_) => !affinity::is_live(cx, meta),
-        _ => cx.live(meta) == Ok(None),
-    }
 }

@@ -106,7 +106,7 @@ impl Configurator {
             self.compiler.release_ids(&base);
         }
         let (records, is_apart) = (&self.shared.records, self.journal.has_own_memory());
-        let is_backed = |kind: RecordKind| kind.is_hot() && self.is_live;
+        let is_backed = |kind: RecordKind| kind.properties().is_hot && self.is_live;
         let bytes =
             |kind| if is_backed(kind) && !is_apart { records.table(kind).bytes() } else { 0 };
         let change = self.compiler.build(&base, request, free, bytes)?;

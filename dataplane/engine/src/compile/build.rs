@@ -1,17 +1,16 @@
 //! Compiles a request that has been found valid.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use sidelane_api::config;
 use sidelane_api::messages::{Applied, ClientChanges};
 
 use super::pools::PoolBuilder;
-use super::service::{self, protocols};
+use super::service::{self};
 use super::{Compiler, Error, FreeMemory, Request, RunningConfig, capacity, networks};
 use crate::conntrack::RecordKind;
 use crate::snapshot::{Index, Service, Tables};
-use crate::wire::address::family;
 
 /// A compiled change. It has its ids already, so it must be committed, and before the next is made.
 #[must_use]
@@ -132,22 +131,9 @@ impl Change {
 /// A table costs memory and sweeping only once a service needs it.
 fn new_kinds(in_use: &[RecordKind], services: &[config::Service]) -> Vec<RecordKind> {
     let mut kinds = Vec::new();
-    for kind in services.iter().flat_map(kinds_of) {
+    for kind in services.iter().flat_map(RecordKind::needed_by) {
         if !in_use.contains(&kind) && !kinds.contains(&kind) {
             kinds.push(kind);
-        }
-    }
-    kinds
-}
-
-fn kinds_of(service: &config::Service) -> Vec<RecordKind> {
-    let mut kinds = Vec::new();
-    let protocols = protocols(service);
-    for family in service.vips.iter().map(|&vip| family(vip)).collect::<BTreeSet<_>>() {
-        kinds.push(RecordKind::Fragments(family));
-        kinds.extend(service.affinity.map(|_| RecordKind::Affinity(family)));
-        for &protocol in protocols.iter().filter(|_| service.tracking()) {
-            kinds.extend(RecordKind::tracking(family, protocol, service.mode));
         }
     }
     kinds

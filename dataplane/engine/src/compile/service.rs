@@ -121,7 +121,7 @@ fn backends(
 }
 
 /// Those that a service has ports of.
-pub fn protocols(config: &config::Service) -> Vec<Protocol> {
+fn protocols(config: &config::Service) -> Vec<Protocol> {
     let is_used = |protocol: &Protocol| config.ports.iter().any(|port| port.protocol == *protocol);
     Protocol::ALL.iter().copied().filter(is_used).collect()
 }

@@ -42,6 +42,18 @@ pub enum Tracking {
 }
 
 impl Tracking {
+    pub const ACCOUNTS: usize = 3;
+
+    /// Each kind of record that is a connection has its own accounts of room. This numbers them.
+    #[inline(always)]
+    pub const fn accounts(self) -> usize {
+        match self {
+            Self::Stateless | Self::Plain => 0,
+            Self::Nat => 1,
+            Self::Sctp | Self::SctpNat => 2,
+        }
+    }
+
     pub fn of(service: &Service, protocol: Protocol) -> Self {
         match (protocol, service.mode.is_nat()) {
             _ if !service.tracking() => Self::Stateless,

@@ -1,15 +1,24 @@
-//! Connection tracking: the states of TCP, UDP and SCTP, and how services share the tables' room.
+//! Connection tracking: the kinds of record, the states of TCP, UDP and SCTP, and how services share
+//! the tables' room.
 
 mod frontend;
+mod keys;
+mod kinds;
 mod lifetime;
 mod occupancy;
-mod records;
+mod record;
 mod states;
+mod tables;
 
 pub use frontend::{Frontend, NetworkId, Tracking};
+pub use keys::{AnyTagged, FlowSource, FullKey, Tagged};
+pub use kinds::{
+    Association, AssociationClaim, Body, FRAGMENT_SECONDS, RecordKind, Records, leg_key, reply_key,
+    tag_key,
+};
 pub use lifetime::{LONGEST_TIMEOUT, Lifetime, whole_seconds};
 pub use occupancy::{Changes, Occupancy, Sharers, Usage};
-pub use records::{AnyTagged, Association, Claim, FullKey, RecordKind, Records, Tagged, reply_key};
+pub use record::{BelongsTo, EntryContext, Expiry, Feature, RawEntry, Shown, Syncing};
 pub use states::{Side, may_reopen};
 
 pub use crate::wire::transport::Signal;

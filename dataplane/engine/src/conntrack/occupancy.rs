@@ -11,21 +11,16 @@ use crate::table::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::table::{Memory, Meta, State};
 use crate::wire::address::family;
 
-/// Plain flows, translated ones and SCTP paths, each in two families.
-const TABLES: usize = 6;
-const NAT: usize = 1;
+/// The tables of connections, in two families.
+const TABLES: usize = 2 * Tracking::ACCOUNTS;
+const NAT: usize = Tracking::Nat.accounts();
 /// A table's accounts: its total, then each network's, then each service's.
 const ACCOUNTS: usize = 1 + NetworkId::LIMIT as usize + Meta::OWNERS as usize;
 /// The frontends whose changes a thread can collect at once.
 const PENDING: usize = 16;
 
 fn table_of(frontend: &Frontend) -> usize {
-    let kind = match frontend.tracking {
-        Tracking::Stateless | Tracking::Plain => 0,
-        Tracking::Nat => NAT,
-        Tracking::Sctp | Tracking::SctpNat => 2,
-    };
-    2 * kind + family(frontend.vip)
+    2 * frontend.tracking.accounts() + family(frontend.vip)
 }
 
 /// Entries by how firmly they hold their room. Closed ones don't.

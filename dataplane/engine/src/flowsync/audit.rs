@@ -9,7 +9,7 @@ use sidelane_api::config::Mode;
 
 use super::context::{LiveEntry, SyncContext};
 use super::digest::{digest_record, digest_services};
-use super::message::{Body, SyncRecord, TableSummary};
+use super::message::{SyncRecord, TableSummary};
 use super::scan::{PacedScan, ScanPace, ScanStep};
 use crate::Time;
 
@@ -103,9 +103,7 @@ impl Audit {
     /// Whether replies go to the address of a replica that is gone. The client's packets would keep
     /// such an entry alive for ever, and itself from getting one that works.
     fn is_stranded(&self, sync: &SyncContext, live: &LiveEntry, record: &SyncRecord) -> bool {
-        let (Body::Nat { source, .. } | Body::Leg { source, .. } | Body::LegReply { source, .. }) =
-            record.body
-        else {
+        let Some(source) = record.body.nat_source() else {
             return false;
         };
         let service = live.subject.service;

@@ -3,7 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::message::{RecordBatch, SyncMessage, SyncRecord};
-use super::names::{EntrySubject, origin_of};
+use super::names::origin_of;
+use crate::steer::EntrySubject;
 
 /// The records of one frame.
 const BATCH: usize = 2048;

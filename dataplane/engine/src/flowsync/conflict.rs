@@ -5,8 +5,9 @@
 
 use std::cmp::Ordering::{Equal, Greater, Less};
 
-use super::message::{Body, Source, SyncRecord, Tags};
+use super::message::SyncRecord;
 use super::shadow::PeerView;
+use crate::conntrack::{Association, Body, FlowSource};
 use crate::table::State;
 
 /// A busy flow's entry is stamped at least this often.
@@ -40,7 +41,7 @@ pub fn rule(own: (&SyncRecord, &str), view: PeerView, other: (&SyncRecord, &str)
             return Ruling::Take;
         } else if let (Body::Tag { tags: a, contested: false, .. }, Body::Tag { tags: b, .. }) =
             (own.body, other.body)
-            && a.association != b.association
+            && a.id != b.id
         {
             return Ruling::Contest;
         }
@@ -72,7 +73,15 @@ pub fn merged_state(own: &SyncRecord, other: &SyncRecord) -> State {
     }
 }
 
-fn nat_source(body: &Body) -> Option<&Source> {
+/// What settles a [`Ruling::Contest`].
+pub fn contested(mut record: SyncRecord) -> SyncRecord {
+    if let Body::Tag { contested, .. } = &mut record.body {
+        *contested = true;
+    }
+    record
+}
+
+fn nat_source(body: &Body) -> Option<&FlowSource> {
     if let Body::Nat { source, .. } | Body::Leg { source, .. } = body { Some(source) } else { None }
 }
 
@@ -96,11 +105,10 @@ fn activity(record: &SyncRecord) -> Activity {
 
 /// Whether both are of one SCTP association, of which `a` has seen more.
 fn knows_more(a: &Body, b: &Body) -> bool {
-    let has_more_tags = |a: &Tags, b: &Tags| {
-        let has_seen_cookie =
-            (a.association, a.client) == (b.association, b.client) && b.server == 0;
-        let has_seen_init = a.server == b.server && a.client != 0 && b.client == 0;
-        a.server != 0 && (has_seen_cookie || has_seen_init)
+    let has_more_tags = |a: &Association, b: &Association| {
+        let has_seen_cookie = (a.id, a.client_tag) == (b.id, b.client_tag) && b.server_tag == 0;
+        let has_seen_init = a.server_tag == b.server_tag && a.client_tag != 0 && b.client_tag == 0;
+        a.server_tag != 0 && (has_seen_cookie || has_seen_init)
     };
     match (a, b) {
         (Body::Tag { contested: a, .. }, Body::Tag { contested: b, .. }) if a != b => *a,

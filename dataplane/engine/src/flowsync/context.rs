@@ -2,21 +2,21 @@
 
 use super::batch::BatchWriter;
 use super::clock::VersionClock;
-use super::kinds::{self, REPORTED, SEARCHED};
 use super::message::SyncRecord;
-use super::names::{EntrySubject, ServicesByName};
+use super::names::ServicesByName;
 use super::pending::PendingImports;
 use super::shadow::{PeerView, Shadow};
-use crate::conntrack::RecordKind;
+use crate::conntrack::{RecordKind, Syncing};
 use crate::peers::SyncState;
-use crate::steer::Context;
+use crate::steer::{Context, EntrySubject};
 use crate::table::{Cells, Meta};
-use crate::wire::address::family;
 
 /// What flow sync keeps from one snapshot of the configuration to the next.
 pub struct LocalState {
-    /// Those of [`REPORTED`], then those of [`SEARCHED`].
+    /// Those of the kinds that workers report, then those that are searched.
     pub shadows: Vec<Shadow>,
+    /// How many the former are.
+    pub reported: usize,
     pub clock: VersionClock,
     pub names: ServicesByName,
     /// Of the snapshot that `names` describes.
@@ -43,8 +43,13 @@ pub struct LocalState {
 
 impl LocalState {
     pub fn new(clock: VersionClock) -> Self {
+        let kinds = |syncing| {
+            RecordKind::ALL.iter().copied().filter(move |kind| kind.properties().syncing == syncing)
+        };
+        let (reported, searched) = (kinds(Syncing::Reported), kinds(Syncing::Searched));
         Self {
-            shadows: REPORTED.into_iter().chain(SEARCHED).map(Shadow::new).collect(),
+            shadows: reported.clone().rev().chain(searched).map(Shadow::new).collect(),
+            reported: reported.count(),
             clock,
             names: ServicesByName::default(),
             generation: 0,
@@ -61,11 +66,12 @@ impl LocalState {
     }
 
     pub fn position(&self, kind: RecordKind) -> usize {
-        self.shadows.iter().position(|shadow| shadow.kind == kind).expect("the kind is replicated")
+        self.shadows.iter().position(|shadow| shadow.kind == kind).expect("the kind is synced")
     }
 
-    pub fn has_sctp(&self) -> bool {
-        !self.shadows[self.position(RecordKind::Tags)].metas.is_empty()
+    /// Whether workers may be holding packets until a peer's record comes.
+    pub fn has_reported_kinds(&self) -> bool {
+        self.shadows[..self.reported].iter().any(|shadow| !shadow.metas.is_empty())
     }
 }
 
@@ -101,14 +107,9 @@ impl<'a> SyncContext<'a> {
         let (tables, local) = (self.cx.tables, &mut *self.local);
         (local.generation, local.names) = (tables.generation, ServicesByName::new(tables));
         for service in tables.services.iter().flatten() {
-            for frontend in &service.frontends {
-                let family = family(frontend.vip);
-                let mut needed = RecordKind::tracking(family, frontend.protocol, frontend.mode);
-                needed.retain(|_| service.config.tracking());
-                needed.extend(service.config.affinity.map(|_| RecordKind::Affinity(family)));
-                for shadow in local.shadows.iter_mut().filter(|each| needed.contains(&each.kind)) {
-                    shadow.activate(kinds::table(self.cx.records, shadow.kind).count());
-                }
+            let needed = RecordKind::needed_by(&service.config);
+            for shadow in local.shadows.iter_mut().filter(|each| needed.contains(&each.kind)) {
+                shadow.activate(self.cx.records.table(shadow.kind).count());
             }
         }
         self.import_pending();
@@ -116,14 +117,14 @@ impl<'a> SyncContext<'a> {
 
     pub fn record(&self, live: &LiveEntry) -> Option<SyncRecord> {
         let LiveEntry { shadow, meta, cells, subject, view, .. } = live;
-        let body = kinds::body(self.cx.records, self.local.shadows[*shadow].kind, subject, cells)?;
+        let body = subject.body_of(self.local.shadows[*shadow].kind, cells)?;
         let age = meta.age(self.cx.second);
         Some(SyncRecord { origin: 0, state: meta.state(), age, version: view.version, body })
     }
 
     pub fn remove(&self, live: &LiveEntry) {
         let kind = self.local.shadows[live.shadow].kind;
-        if kinds::table(self.cx.records, kind).remove(live.slot, live.meta) {
+        if self.cx.records.table(kind).remove(live.slot, live.meta) {
             self.cx.count(kind.lists_connections().then_some(live.meta), None);
             self.cx.enter_changes();
         }

@@ -5,16 +5,17 @@ use std::collections::BTreeSet;
 use sidelane_api::messages::Digests;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::message::{Body, TableSummary};
-use super::names::{EntrySubject, name_of};
+use super::message::TableSummary;
+use super::names::name_of;
+use crate::conntrack::Body;
 use crate::snapshot::{Service, Tables};
+use crate::steer::EntrySubject;
 use crate::wire::transport::number;
 
 /// A record's part in the digest of flows.
 pub fn digest_record(subject: &EntrySubject, body: &Body) -> u64 {
     // The other records pass from frontend to frontend as an association uses its paths.
-    let is_of_frontend = matches!(body, Body::Flow { .. } | Body::Nat { .. } | Body::Path { .. });
-    let frontend = subject.frontend.filter(|_| is_of_frontend).map(name_of);
+    let frontend = subject.frontend.filter(|_| body.properties().is_connection).map(name_of);
     let mut buffer = [0; 128];
     let bytes = postcard::to_slice(&(frontend, body), &mut buffer).expect("bodies are short");
     xxh3_64_with_seed(bytes, xxh3_64_with_seed(subject.backend.name.as_bytes(), 0))

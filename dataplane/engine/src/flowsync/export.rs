@@ -3,12 +3,11 @@
 use sidelane_api::config::Protocol;
 
 use super::context::{LiveEntry, SyncContext};
-use super::kinds::{self, REPORTED};
 use super::message::{FLUSHED, SyncRecord};
-use super::names::EntrySubject;
 use super::scan::Slice;
 use super::shadow::{PeerView, Shadow};
-use crate::conntrack::RecordKind;
+use crate::conntrack::{RecordKind, Syncing};
+use crate::steer::EntrySubject;
 use crate::table::{Meta, State};
 
 /// Most flows end sooner than this, and are never told.
@@ -30,7 +29,7 @@ impl<'a> SyncContext<'a> {
     pub fn follow_hints(&mut self) -> bool {
         for _ in 0..HINTS {
             let Some((kind, hash)) = self.cx.send_queue.next_hint() else { return false };
-            let (shadow, table) = (self.local.position(kind), kinds::table(self.cx.records, kind));
+            let (shadow, table) = (self.local.position(kind), self.cx.records.table(kind));
             // A worker may have a newer snapshot, which is the first to need this table.
             self.local.shadows[shadow].activate(table.count());
             table.reach(hash).into_iter().for_each(|slots| self.search((shadow, slots)));
@@ -42,8 +41,8 @@ impl<'a> SyncContext<'a> {
     pub fn tell_flushed(&mut self) -> bool {
         for _ in 0..HINTS {
             let Some((kind, meta, cells)) = self.cx.send_queue.next_flushed() else { return false };
-            if let Some((subject, _)) = kinds::subject(&self.cx, kind, meta)
-                && let Some(body) = kinds::body(self.cx.records, kind, &subject, &cells)
+            if let Some((subject, _)) = self.cx.subject(kind, meta)
+                && let Some(body) = subject.body_of(kind, &cells)
             {
                 let version = self.local.clock.read(self.cx.now);
                 let record =
@@ -85,11 +84,7 @@ impl<'a> SyncContext<'a> {
     ) {
         let mut found = std::mem::take(&mut self.local.found);
         let Shadow { kind, metas, .. } = &self.local.shadows[shadow];
-        kinds::table(self.cx.records, *kind).visit(
-            slots,
-            only_changed.then_some(metas),
-            &mut found,
-        );
+        self.cx.records.table(*kind).visit(slots, only_changed.then_some(metas), &mut found);
         for &slot in &found {
             if let Some(live) = self.look(shadow, slot) {
                 each(self, &live);
@@ -101,8 +96,8 @@ impl<'a> SyncContext<'a> {
     /// Reads a slot, brings its shadow up to date, and tells the peers if that is due.
     pub fn look(&mut self, shadow: usize, slot: usize) -> Option<LiveEntry<'a>> {
         let (kind, second) = (self.local.shadows[shadow].kind, self.cx.second);
-        let (meta, cells) = kinds::table(self.cx.records, kind).read(slot)?;
-        let (subject, timeout) = kinds::subject(&self.cx, kind, meta)?;
+        let (meta, cells) = self.cx.records.table(kind).read(slot)?;
+        let (subject, timeout) = self.cx.subject(kind, meta)?;
         let (before, mut view) = self.local.shadows[shadow].get(slot);
         let was_reopened = before.state().is_closing() && !meta.state().is_closing();
         if !before.is_same_entry(meta) || was_reopened {
@@ -155,7 +150,7 @@ impl<'a> SyncContext<'a> {
             state if local.is_uninformed && !(state == State::Confirmed && is_connection) => {
                 Due::Later
             }
-            _ if REPORTED.contains(&kind) => Due::Now,
+            _ if kind.properties().syncing == Syncing::Reported => Due::Now,
             State::Closed => Due::No,
             // Most such connections have ended. One that hasn't goes on sending.
             _ if may_have_ended && !has_lasted => Due::No,

@@ -1,15 +1,14 @@
 //! Writing peers' records into the connection table, beside the workers.
 
-use super::conflict::{Ruling, merged_state, rule};
+use super::conflict::{Ruling, contested, merged_state, rule};
 use super::context::{LiveEntry, SyncContext};
-use super::kinds::{self, Entry};
-use super::message::{Body, FLUSHED, RecordBatch, RecordOrigin, SyncRecord};
-use super::names::EntrySubject;
+use super::message::{FLUSHED, RecordBatch, RecordOrigin, SyncRecord};
 use super::shadow::PeerView;
 use super::{SyncFault, clock};
-use crate::steer::Stop;
+use crate::conntrack::{BelongsTo, EntryContext, RawEntry};
 use crate::steer::admission::NewEntry;
 use crate::steer::affinity::AffinityEviction;
+use crate::steer::{EntrySubject, Stop};
 use crate::table::{Eviction, Meta, State, Written};
 
 /// A worker that keeps changing the entry knows better, and its change will be told.
@@ -59,7 +58,7 @@ impl<'a> SyncContext<'a> {
         subject: Option<EntrySubject<'a>>,
         record: SyncRecord,
     ) {
-        let is_of_group = matches!(record.body, Body::Tag { .. } | Body::Address { .. });
+        let is_of_group = record.body.properties().belongs_to == BelongsTo::AssociationGroup;
         let in_group = || self.local.names.find_in_group(self.cx.tables, origin);
         match subject.or_else(|| is_of_group.then(in_group)?) {
             Some(subject) if record.age == FLUSHED => _ = self.forget(&subject, &record),
@@ -71,14 +70,14 @@ impl<'a> SyncContext<'a> {
     /// Removes the copy of an entry that was flushed, unless its flow has chosen again since.
     fn forget(&mut self, subject: &EntrySubject<'a>, record: &SyncRecord) -> Option<()> {
         let records = self.cx.records;
-        let entry = kinds::entry(records, subject, &record.body)?;
-        let (shadow, table) = (self.local.position(entry.kind), kinds::table(records, entry.kind));
+        let entry = subject.entry_of(record.body)?;
+        let (shadow, table) = (self.local.position(entry.kind), records.table(entry.kind));
         self.local.shadows[shadow].activate(table.count());
         let own = self.look(shadow, table.locate(entry.owner, &entry.cells)?)?;
         let is_copy = own.cells == entry.cells && own.subject.backend.name == subject.backend.name;
         is_copy.then(|| self.remove(&own))?;
-        let reply = kinds::reply_entry(records, subject, &record.body)?;
-        let replies = kinds::table(records, reply.kind);
+        let reply = entry.twin(&subject.context())?;
+        let replies = records.table(reply.kind);
         let slot = replies.locate(reply.owner, &reply.cells)?;
         let (meta, cells) = replies.read(slot)?;
         (cells == reply.cells).then(|| _ = replies.remove(slot, meta))
@@ -86,15 +85,15 @@ impl<'a> SyncContext<'a> {
 
     fn merge(&mut self, subject: &EntrySubject<'a>, record: &SyncRecord) -> Result<(), Raced> {
         let (records, second) = (self.cx.records, self.cx.second);
-        let Some(entry) = kinds::entry(records, subject, &record.body) else { return Ok(()) };
+        let Some(entry) = subject.entry_of(record.body) else { return Ok(()) };
         let stamp = second.wrapping_sub(record.age.min(OLDEST_SECONDS).into());
         let meta = Meta::new(subject.owner(), subject.backend.id, record.state, stamp);
-        if kinds::subject(&self.cx, entry.kind, meta).is_none() {
+        if self.cx.subject(entry.kind, meta).is_none() {
             return Ok(());
         }
         let copy = PeerView { version: record.version, stamp, is_told: true, is_used: false };
 
-        let (shadow, table) = (self.local.position(entry.kind), kinds::table(records, entry.kind));
+        let (shadow, table) = (self.local.position(entry.kind), records.table(entry.kind));
         self.local.shadows[shadow].activate(table.count());
         let slot = table.locate(entry.owner, &entry.cells);
         let old = slot.and_then(|slot| table.read(slot)).map(|(meta, _)| meta);
@@ -124,7 +123,7 @@ impl<'a> SyncContext<'a> {
                 self.insist(&mut own, record);
                 Ok(())
             }
-            Ruling::Contest => self.contest(&own, own_record, record),
+            Ruling::Contest => self.contest(&own, contested(own_record), record),
         }
     }
 
@@ -143,7 +142,7 @@ impl<'a> SyncContext<'a> {
         own: &LiveEntry<'a>,
         record: &SyncRecord,
         state: State,
-        entry: &Entry,
+        entry: &RawEntry,
         copy: PeerView,
     ) -> Result<(), Raced> {
         let second = self.cx.second;
@@ -183,13 +182,10 @@ impl<'a> SyncContext<'a> {
     fn contest(
         &mut self,
         own: &LiveEntry<'a>,
-        mut marked: SyncRecord,
+        marked: SyncRecord,
         other: &SyncRecord,
     ) -> Result<(), Raced> {
-        if let Body::Tag { contested, .. } = &mut marked.body {
-            *contested = true;
-        }
-        let entry = kinds::entry(self.cx.records, &own.subject, &marked.body).ok_or(Raced)?;
+        let entry = own.subject.entry_of(marked.body).ok_or(Raced)?;
         self.write(&own.subject, &marked, &entry, Some(own.meta), own.meta, own.view)?;
         let mut own = self.look(own.shadow, own.slot).ok_or(Raced)?;
         self.insist(&mut own, other);
@@ -201,12 +197,12 @@ impl<'a> SyncContext<'a> {
         &mut self,
         subject: &EntrySubject,
         record: &SyncRecord,
-        entry: &Entry,
+        entry: &RawEntry,
         old: Option<Meta>,
         meta: Meta,
         view: PeerView,
     ) -> Result<(), Raced> {
-        if let Some(reply) = kinds::reply_entry(self.cx.records, subject, &record.body)
+        if let Some(reply) = entry.twin(&subject.context())
             && !self.reserve(subject, &reply, record, meta)?
         {
             return Ok(());
@@ -222,7 +218,7 @@ impl<'a> SyncContext<'a> {
     fn put(
         &mut self,
         subject: &EntrySubject,
-        entry: &Entry,
+        entry: &RawEntry,
         old: Option<Meta>,
         meta: Meta,
     ) -> Result<Option<(usize, Meta)>, Raced> {
@@ -237,7 +233,7 @@ impl<'a> SyncContext<'a> {
                 cx.count(before, Some(meta));
             }
         };
-        let table = kinds::table(self.cx.records, entry.kind);
+        let table = self.cx.records.table(entry.kind);
         let written = table.write(entry.owner, old, (meta, &entry.cells), eviction, &replaced);
         cx.enter_changes();
         match written {
@@ -255,17 +251,18 @@ impl<'a> SyncContext<'a> {
     fn reserve(
         &mut self,
         subject: &EntrySubject,
-        reply: &Entry,
+        reply: &RawEntry,
         record: &SyncRecord,
         meta: Meta,
     ) -> Result<bool, Raced> {
         let records = self.cx.records;
-        let replies = kinds::table(records, reply.kind);
+        let replies = records.table(reply.kind);
         let held = replies.locate(reply.owner, &reply.cells).and_then(|slot| replies.read(slot));
+        let context_of = |holder: Meta| EntryContext { owner: holder.owner(), ..subject.context() };
         if let Some((holder, cells)) = held
             && (holder.owner(), cells) != (meta.owner(), reply.cells)
-            && let twin = kinds::twin_of_reply(records, reply.kind, holder, &cells)
-            && let Some(slot) = kinds::table(records, twin.kind).locate(twin.owner, &twin.cells)
+            && let Some(twin) = reply.kind.record_type().twin(&cells, &context_of(holder))
+            && let Some(slot) = records.table(twin.kind).locate(twin.owner, &twin.cells)
             && let Some(mut rival) = self.look(self.local.position(twin.kind), slot)
             && (rival.cells, rival.meta.backend()) == (twin.cells, holder.backend())
             && let Some(rival_record) = self.record(&rival)

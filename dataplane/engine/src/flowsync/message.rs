@@ -10,9 +10,8 @@ use std::net::IpAddr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::SyncFault;
-use crate::conntrack::{AnyTagged, Association};
+use crate::conntrack::Body;
 use crate::table::State;
-use crate::wire::transport::Ports;
 
 pub const VERSION: u32 = 1;
 /// The kinds of [`SyncMessage`] that this release knows.
@@ -138,92 +137,6 @@ impl RecordBatch {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Body {
-    Flow {
-        client: Source,
-    },
-    /// It stands for the entries of both directions.
-    Nat {
-        client: Source,
-        source: Source,
-    },
-    Path {
-        client: Source,
-        tags: Tags,
-    },
-    Tag {
-        ports: (u16, u16),
-        tag: u32,
-        is_servers: bool,
-        tags: Tags,
-        contested: bool,
-    },
-    Address {
-        client: Source,
-        tags: Tags,
-        contested: bool,
-    },
-    Leg {
-        association: u64,
-        ports: (u16, u16),
-        source: Source,
-    },
-    LegReply {
-        source: Source,
-        client: Source,
-        association: u64,
-    },
-    Affinity {
-        client: IpAddr,
-    },
-}
-
-/// A packet's source address, and its source and destination ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Source {
-    pub address: IpAddr,
-    pub ports: (u16, u16),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Tags {
-    pub client: u32,
-    pub server: u32,
-    pub association: u64,
-}
-
-pub fn split_ports(word: u32) -> (u16, u16) {
-    (Ports(word).source(), Ports(word).destination())
-}
-
-pub fn join_ports((source, destination): (u16, u16)) -> u32 {
-    Ports::new(source, destination).0
-}
-
-impl Source {
-    pub fn of(tagged: impl Into<AnyTagged>) -> Self {
-        let AnyTagged { address, tag } = tagged.into();
-        Self { address, ports: split_ports(tag) }
-    }
-
-    pub fn tagged(self) -> AnyTagged {
-        AnyTagged { address: self.address, tag: join_ports(self.ports) }
-    }
-}
-
-impl From<Association> for Tags {
-    fn from(Association { client_tag, server_tag, id }: Association) -> Self {
-        Self { client: client_tag, server: server_tag, association: id }
-    }
-}
-
-impl From<Tags> for Association {
-    fn from(Tags { client, server, association }: Tags) -> Self {
-        Self { client_tag: client, server_tag: server, id: association }
-    }
-}
-
 impl SyncMessage {
     pub fn frame(&self) -> Vec<u8> {
         let mut frame = postcard::to_extend(self, vec![0; LENGTH]).expect("a vector can grow");
@@ -275,15 +188,16 @@ impl Decoder {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::conntrack::{Association, FlowSource};
 
     fn hex(message: &SyncMessage) -> String {
         message.frame().iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     fn samples() -> [(SyncMessage, &'static str); 6] {
-        let client = Source { address: [10, 0, 0, 9].into(), ports: (5, 80) };
-        let source = Source { address: [10, 1, 0, 2].into(), ports: (6, 81) };
-        let tags = Tags { client: 1, server: 2, association: 3 };
+        let client = FlowSource { address: [10, 0, 0, 9].into(), ports: (5, 80) };
+        let source = FlowSource { address: [10, 1, 0, 2].into(), ports: (6, 81) };
+        let tags = Association { client_tag: 1, server_tag: 2, id: 3 };
         let bodies = [
             Body::Flow { client },
             Body::Nat { client, source },

@@ -7,7 +7,7 @@
 //!
 //! From the wire inwards: `message` has the format, `session` one connection, and `protocol` what is
 //! done and when. `export` finds what to tell, and `import` applies what is told, by the rules of
-//! `conflict`. `names` translates between the table's entries and records. `catch_up` knows whether
+//! `conflict`. `names` translates between ids and the names in records. `catch_up` knows whether
 //! this replica has its peers' flows, and `repair` whether a peer lacks some of ours.
 
 mod audit;
@@ -19,7 +19,6 @@ mod context;
 mod digest;
 mod export;
 mod import;
-mod kinds;
 mod message;
 mod names;
 mod pending;
@@ -173,7 +172,7 @@ impl Replica {
         let is_behind = self.in_context(now, SyncProtocol::tick);
         match is_behind {
             true => Duration::ZERO,
-            false if self.local.has_sctp() => TICK_WITH_SCTP,
+            false if self.local.has_reported_kinds() => TICK_WITH_SCTP,
             false => TICK,
         }
     }

@@ -6,34 +6,13 @@ use rustc_hash::FxHashMap;
 use sidelane_api::config::Protocol;
 
 use super::message::RecordOrigin;
-use crate::snapshot::{Backend, Frontend, Service, Tables};
-use crate::wire::address::family;
+use crate::snapshot::{Frontend, Tables};
+use crate::steer::EntrySubject;
 use crate::wire::transport::number;
 
 /// What all replicas know a frontend of a service by.
 pub fn name_of(frontend: &Frontend) -> (IpAddr, u8) {
     (frontend.vip, number(frontend.protocol))
-}
-
-/// What an entry's ids stand for here.
-#[derive(Clone, Copy)]
-pub struct EntrySubject<'a> {
-    pub service: &'a Service,
-    /// Absent for a record of the whole service.
-    pub frontend: Option<&'a Frontend>,
-    pub backend: &'a Backend,
-}
-
-impl EntrySubject<'_> {
-    pub fn owner(&self) -> u32 {
-        self.frontend.map_or(self.service.id, |frontend| frontend.id)
-    }
-
-    /// The backend's address, if flows are translated to it.
-    pub fn target(&self) -> Option<IpAddr> {
-        let frontend = self.frontend.filter(|frontend| frontend.mode.is_nat())?;
-        self.backend.targets[family(frontend.vip)]?.address
-    }
 }
 
 pub fn origin_of(subject: &EntrySubject) -> RecordOrigin {

@@ -7,7 +7,6 @@ use super::audit::Audit;
 use super::batch::BatchWriter;
 use super::catch_up::CatchUp;
 use super::context::SyncContext;
-use super::kinds::REPORTED;
 use super::message::{SyncMessage, VERSION};
 use super::scan::{Lap, PacedScan, ScanPace, ScanStep};
 use super::session::{OutgoingSnapshot, PeerSession, SendLane};
@@ -213,9 +212,9 @@ impl SyncProtocol {
 
     fn search_step(&mut self, sync: &mut SyncContext) -> bool {
         let pace = if sync.local.is_hurried { HURRIED_SEARCH } else { SEARCH };
-        let searched = &sync.local.shadows[REPORTED.len()..];
-        match self.scan.next(searched, sync.cx.now, pace) {
-            ScanStep::Slice((shadow, slots)) => sync.search((REPORTED.len() + shadow, slots)),
+        let first = sync.local.reported;
+        match self.scan.next(&sync.local.shadows[first..], sync.cx.now, pace) {
+            ScanStep::Slice((shadow, slots)) => sync.search((first + shadow, slots)),
             ScanStep::Finished => {}
             ScanStep::NotDue => return false,
         }

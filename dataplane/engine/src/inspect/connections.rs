@@ -1,25 +1,45 @@
 //! Lists the connections, a slice of the tables at a time.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::ops::Range;
+use std::net::SocketAddr;
 
-use sidelane_api::config::Protocol;
 use sidelane_api::messages::ConnectionRow;
 
-use crate::conntrack::{RecordKind, Tagged};
+use crate::conntrack::{BelongsTo, Feature, RawEntry, RecordKind, Shown, Tagged};
 use crate::steer::sctp::SctpPath;
-use crate::steer::{self, Context};
-use crate::table::{Meta, Table, Words};
-use crate::wire::address::Address;
+use crate::steer::{self, Context, EntrySubject};
+use crate::table::{Cells, Meta};
+use crate::wire::address::{Address, with_family};
 
-/// The buckets that one call of [`connections`] reads.
+/// The buckets that one step reads.
 const SLICE: usize = 1024;
 
-/// How far a listing of connections has come.
+/// How far a walk through the tables has come.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cursor {
     table: usize,
     bucket: usize,
+}
+
+impl Cursor {
+    /// Visits the next slice of entries, unless their kind is not wanted. `None` at the end.
+    pub(super) fn step(
+        &mut self,
+        cx: &Context,
+        kinds: &[RecordKind],
+        is_wanted: fn(RecordKind) -> bool,
+        mut each: impl FnMut(RecordKind, Meta, Cells),
+    ) -> Option<()> {
+        let kind = *kinds.get(self.table)?;
+        let table = cx.records.table(kind);
+        let end = if is_wanted(kind) { table.buckets() } else { 0 };
+        let buckets = self.bucket..end.min(self.bucket + SLICE);
+        *self = match buckets.end < end {
+            true => Self { bucket: buckets.end, ..*self },
+            false => Self { table: self.table + 1, bucket: 0 },
+        };
+        table.for_each(buckets, &mut |meta, cells| each(kind, meta, cells));
+        Some(())
+    }
 }
 
 /// The next slice of the connections, which may be empty, or `None` at the end.
@@ -28,58 +48,65 @@ pub fn connections(
     kinds: &[RecordKind],
     cursor: &mut Cursor,
 ) -> Option<Vec<ConnectionRow>> {
-    let kind = *kinds.get(cursor.table)?;
-    let end = cx.records.table(kind).buckets();
-    let buckets = cursor.bucket..end.min(cursor.bucket + SLICE);
-    let (v4, v6) = (cx.records.of::<Ipv4Addr>(), cx.records.of::<Ipv6Addr>());
-    let rows = match kind {
-        RecordKind::Flows(0) => Some(rows_of(cx, &v4.flows, &buckets, false)),
-        RecordKind::Flows(_) => Some(rows_of(cx, &v6.flows, &buckets, false)),
-        RecordKind::Nat(0) => Some(rows_of(cx, &v4.nat, &buckets, true)),
-        RecordKind::Nat(_) => Some(rows_of(cx, &v6.nat, &buckets, true)),
-        RecordKind::Paths(0) => Some(rows_of(cx, &v4.paths, &buckets, false)),
-        RecordKind::Paths(_) => Some(rows_of(cx, &v6.paths, &buckets, false)),
-        _ => None,
-    };
-    *cursor = match rows {
-        Some(_) if buckets.end < end => Cursor { bucket: buckets.end, ..*cursor },
-        _ => Cursor { table: cursor.table + 1, bucket: 0 },
-    };
-    Some(rows.unwrap_or_default())
+    let mut rows = Vec::new();
+    visit_connections(cx, kinds, cursor, |row, _, _| rows.push(row))?;
+    Some(rows)
 }
 
-fn rows_of<A: Address, V: Words>(
+pub(super) fn visit_connections(
     cx: &Context,
-    table: &Table<Tagged<A>, V>,
-    buckets: &Range<usize>,
-    is_nat: bool,
-) -> Vec<ConnectionRow> {
-    let row = |(client, meta, _): (Tagged<A>, Meta, V)| {
-        let frontend = cx.live(meta).ok()??;
-        let flow = client.flow_to(frontend.vip(), frontend.protocol);
-        // An entry may be left from before its service changed its mode or ports.
-        let suits_mode = frontend.protocol == Protocol::Sctp || is_nat == frontend.mode.is_nat();
-        cx.tables
-            .index
-            .frontend_of(frontend.network, &flow)
-            .filter(|current| suits_mode && current.id == frontend.id)?;
-        let course = steer::existing(cx, frontend, &flow, None).ok()??;
-        let (service, backend) = cx.tables.backend(course.backend)?;
-        let meta = match frontend.protocol {
-            Protocol::Sctp => SctpPath::new(cx, frontend, flow).known().ok()??.0,
-            _ => meta,
-        };
-        Some(ConnectionRow {
-            network: cx.tables.networks[frontend.network].config.name.clone(),
-            service: service.config.name.clone(),
-            protocol: frontend.protocol,
-            client: flow.sender(),
-            vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
-            backend: backend.name.clone(),
-            state: frontend.lifetime.name_of(meta.state()).into(),
-            idle_seconds: meta.age(cx.second),
-            nat_source: course.translation().map(|to| to.sender()),
-        })
+    kinds: &[RecordKind],
+    cursor: &mut Cursor,
+    mut each: impl FnMut(ConnectionRow, &EntrySubject, RawEntry),
+) -> Option<()> {
+    cursor.step(cx, kinds, RecordKind::lists_connections, |kind, meta, cells| {
+        if let Some((subject, _)) = cx.subject(kind, meta)
+            && let Some(shown) = kind.record_type().shown(&cells)
+            && let Some(row) = with_family!(shown.client.address, |client| {
+                row(cx, kind, &subject, meta, &shown, client)
+            })
+        {
+            each(row, &subject, RawEntry::new(kind, meta.owner(), cells));
+        }
+    })
+}
+
+fn row<A: Address>(
+    cx: &Context,
+    kind: RecordKind,
+    subject: &EntrySubject,
+    mut meta: Meta,
+    shown: &Shown,
+    client: A,
+) -> Option<ConnectionRow> {
+    let (frontend, client) = (subject.frontend?, Tagged { address: client, tag: shown.client.tag });
+    let flow = client.flow_to(frontend.vip(), frontend.protocol);
+    // An entry may be left from before its service changed its mode or ports.
+    cx.tables.index.frontend_of(frontend.network, &flow).filter(|current| {
+        current.id == frontend.id && kind.serves(Feature::Tracking(frontend.tracking))
+    })?;
+    let (mut service, mut backend) = (subject.service, subject.backend);
+    let mut nat_source = match shown.nat_source {
+        Some(source) => {
+            Some(source.narrow()?.flow_to(A::from_ip(subject.target()?)?, flow.protocol))
+        }
+        None => None,
     };
-    table.entries(buckets.clone()).filter_map(row).collect()
+    // A path shows the state of its association, and the source of its leg.
+    if kind.properties().belongs_to == BelongsTo::Association {
+        let plan = steer::existing(cx, frontend, &flow, None).ok()??;
+        ((service, backend), nat_source) = (cx.tables.backend(plan.backend)?, plan.translation());
+        meta = SctpPath::new(cx, frontend, flow).known().ok()??.0;
+    }
+    Some(ConnectionRow {
+        network: cx.tables.networks[frontend.network].config.name.clone(),
+        service: service.config.name.clone(),
+        protocol: frontend.protocol,
+        client: flow.sender(),
+        vip: SocketAddr::new(frontend.vip, flow.ports.destination()),
+        backend: backend.name.clone(),
+        state: frontend.lifetime.name_of(meta.state()).into(),
+        idle_seconds: meta.age(cx.second),
+        nat_source: nat_source.map(|to| to.sender()),
+    })
 }

@@ -6,7 +6,6 @@ use sidelane_api::messages::TableRow;
 
 use crate::conntrack::RecordKind;
 use crate::steer::Context;
-use crate::sweeper;
 
 /// The hash spreads entries evenly, so a table's start stands for all of it. Reading ends after
 /// this many entries, which tell within 2% or so, or after this many buckets.
@@ -24,7 +23,7 @@ pub fn fill(cx: &Context, kinds: &[RecordKind]) -> Vec<TableRow> {
             read = slice.end;
             // Removing is left to the sweeper, so that asking changes nothing.
             table.inspect(slice, &|meta| {
-                live.set(live.get() + u64::from(!sweeper::is_dead(cx, kind, meta)));
+                live.set(live.get() + u64::from(!cx.is_dead(kind.properties().expiry, meta)));
             });
         }
         TableRow {
@@ -34,5 +33,5 @@ pub fn fill(cx: &Context, kinds: &[RecordKind]) -> Vec<TableRow> {
             capacity: table.capacity() as u64,
         }
     };
-    kinds.iter().filter(|kind| !matches!(kind, RecordKind::Fragments(_))).map(row).collect()
+    kinds.iter().filter(|kind| kind.properties().is_saved).map(row).collect()
 }

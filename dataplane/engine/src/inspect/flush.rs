@@ -1,22 +1,14 @@
 //! Forgets connections at an operator's word, so that their next packets choose again.
 
 use std::collections::HashSet;
-use std::net::{Ipv4Addr, Ipv6Addr};
-use std::ops::Range;
+use std::net::IpAddr;
 
-use sidelane_api::config::Protocol;
 use sidelane_api::filter::ConnectionFilter;
-use sidelane_api::messages::ConnectionRow;
 
-use super::{Cursor, connections};
-use crate::conntrack::RecordKind;
-use crate::steer::{self, Context, affinity, nat};
-use crate::table::{Entry, Meta, Place, Table, Words};
-use crate::wire::address::{Address, with_family};
-use crate::wire::transport::{Flow, Ports};
-
-/// The buckets that one call reads.
-const SLICE: usize = 4096;
+use super::connections::{Cursor, visit_connections};
+use crate::conntrack::{BelongsTo, Body, RawEntry, RecordKind, Syncing};
+use crate::steer::{Context, EntrySubject};
+use crate::table::Meta;
 
 /// How far a flush has come.
 #[derive(Default)]
@@ -27,8 +19,7 @@ pub struct Flush {
     /// An association goes whole: a tag or another path would bring back one that was flushed.
     associations: HashSet<u64>,
     /// The second pass removes those associations' entries from every table.
-    table: usize,
-    bucket: usize,
+    purging: Cursor,
 }
 
 /// Does the next slice of a flush. Returns false at the end.
@@ -38,109 +29,50 @@ pub fn flush(
     flush: &mut Flush,
     filter: &ConnectionFilter,
 ) -> bool {
-    if let Some(rows) = connections(cx, kinds, &mut flush.listing) {
-        for row in rows.iter().filter(|row| filter.admits(row)) {
-            let done = with_family!(row.client.ip(), |client| forget(cx, row, client, flush));
-            flush.connections += u64::from(done.is_some());
-        }
-        cx.enter_changes();
-        return true;
-    }
-    let Some(&kind) = kinds.get(flush.table).filter(|_| !flush.associations.is_empty()) else {
-        return false;
-    };
-    let (records, end) = (cx.records, cx.records.table(kind).buckets());
-    let slice = flush.bucket..end.min(flush.bucket + SLICE);
-    (flush.table, flush.bucket) =
-        if slice.end < end { (flush.table, slice.end) } else { (flush.table + 1, 0) };
-    let purge = Purge { cx, kind, slice, associations: &flush.associations };
-    match kind {
-        RecordKind::Paths(0) => purge.of(&records.of::<Ipv4Addr>().paths, |_, it| it.id),
-        RecordKind::Paths(_) => purge.of(&records.of::<Ipv6Addr>().paths, |_, it| it.id),
-        RecordKind::Tags => purge.of(&records.tags, |_, claim| claim.association.id),
-        RecordKind::Addresses => purge.of(&records.addresses, |_, claim| claim.association.id),
-        RecordKind::Legs => purge.of(&records.legs, |(id, _), _| id),
-        RecordKind::LegReplies => purge.of(&records.leg_replies, |_, (_, id)| id),
-        _ => {}
-    }
-    cx.enter_changes();
-    true
-}
-
-struct Purge<'a> {
-    cx: &'a Context<'a>,
-    kind: RecordKind,
-    slice: Range<usize>,
-    associations: &'a HashSet<u64>,
-}
-
-impl Purge<'_> {
-    fn of<K: Words, V: Words>(self, table: &Table<K, V>, id: fn(K, V) -> u64) {
-        for (key, meta, value) in table.entries(self.slice) {
-            if self.associations.contains(&id(key, value)) {
-                let place = table.place(self.kind.keying().owner(meta), key);
-                remove_everywhere(self.cx, self.kind, table, place);
+    let Flush { connections, listing, associations, purging } = flush;
+    let listed = visit_connections(cx, kinds, listing, |row, subject, entry| {
+        if filter.admits(&row) {
+            *connections += 1;
+            forget_affinity(cx, subject, row.client.ip());
+            match entry.kind.record_type().association(&entry.cells) {
+                Some(id) => _ = associations.insert(id),
+                None => {
+                    remove(cx, &entry);
+                    entry.twin(&subject.context()).inspect(|twin| remove(cx, twin));
+                }
             }
         }
-    }
+    });
+    let has_more = listed.is_some() || purge(cx, kinds, purging, associations);
+    cx.enter_changes();
+    has_more
 }
 
-fn forget<A: Address>(
-    cx: &Context,
-    row: &ConnectionRow,
-    source: A,
-    flush: &mut Flush,
-) -> Option<()> {
-    let flow = Flow {
-        source,
-        destination: A::from_ip(row.vip.ip())?,
-        ports: Ports::new(row.client.port(), row.vip.port()),
-        protocol: row.protocol,
+/// Removes the associations' entries from the next slice. Returns false at the end.
+fn purge(cx: &Context, kinds: &[RecordKind], cursor: &mut Cursor, ids: &HashSet<u64>) -> bool {
+    let is_of_associations = |kind: RecordKind| {
+        matches!(kind.properties().belongs_to, BelongsTo::Association | BelongsTo::AssociationGroup)
     };
-    let network = cx.tables.networks.named(&row.network)?.id;
-    let frontend = cx.tables.index.frontend_of(network, &flow)?;
-    // The client's affinity would lead the flow straight back to its backend.
-    let own = cx.records.of::<A>();
-    remove_everywhere(
-        cx,
-        RecordKind::Affinity(A::FAMILY),
-        &own.affinity,
-        affinity::place(cx, frontend.service, source),
-    );
-    if row.protocol == Protocol::Sctp {
-        flush
-            .associations
-            .insert(cx.records.of().paths.place_of(frontend.id, &flow).find()?.value.id);
-    } else if let Some(translated) = steer::existing(cx, frontend, &flow, None).ok()??.translation()
-    {
-        remove_everywhere(
-            cx,
-            RecordKind::Nat(A::FAMILY),
-            &own.nat,
-            cx.records.of().nat.place_of(frontend.id, &flow),
-        );
-        remove(nat::reply_place(cx, network, &translated));
-    } else {
-        let place = cx.records.of().flows.place_of(frontend.id, &flow);
-        remove_everywhere(cx, RecordKind::Flows(A::FAMILY), &own.flows, place);
-    }
-    Some(())
+    let each = |kind: RecordKind, meta: Meta, cells| {
+        if kind.record_type().association(&cells).is_some_and(|id| ids.contains(&id)) {
+            remove(cx, &RawEntry::new(kind, meta.owner(), cells));
+        }
+    };
+    !ids.is_empty() && cursor.step(cx, kinds, is_of_associations, each).is_some()
+}
+
+/// The client's affinity would lead the flow straight back to its backend.
+fn forget_affinity(cx: &Context, subject: &EntrySubject, client: IpAddr) {
+    let of_service = EntrySubject { frontend: None, ..*subject };
+    of_service.entry_of(Body::Affinity { client }).inspect(|entry| remove(cx, entry));
 }
 
 /// Here, and with flow sync on the other replicas.
-fn remove_everywhere<K: Words, V: Words>(
-    cx: &Context,
-    kind: RecordKind,
-    table: &Table<K, V>,
-    place: Place<K, V>,
-) {
-    let key = place.key();
-    if let Some((meta, value)) = remove(place) {
+fn remove(cx: &Context, &RawEntry { kind, owner, ref cells }: &RawEntry) {
+    if let Some((meta, cells)) = cx.records.table(kind).take(owner, cells) {
         cx.count(kind.lists_connections().then_some(meta), None);
-        cx.send_queue.note_flushed(kind, meta, table.to_cells(key, value));
+        if kind.properties().syncing != Syncing::Never {
+            cx.send_queue.note_flushed(kind, meta, cells);
+        }
     }
-}
-
-fn remove<K: Words, V: Words>(place: Place<K, V>) -> Option<(Meta, V)> {
-    std::iter::from_fn(|| place.find()).find(Entry::remove).map(|entry| (entry.meta, entry.value))
 }

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde_json::value::{RawValue, to_raw_value};
 use sidelane_api::config;
 
-use super::recovery::is_kept;
 use super::saved::{Saved, SavedNetwork, SavedService};
 use crate::Time;
 use crate::compile::{Change, Compiler, RunningConfig, with_clients};
@@ -65,7 +64,7 @@ impl Journal {
 
     /// Returns whether a table that has just come into use was moved to a file.
     pub fn take_table(&mut self, kind: RecordKind, records: &Records) -> bool {
-        let store = self.store.as_mut().filter(|_| is_kept(kind));
+        let store = self.store.as_mut().filter(|_| kind.properties().is_saved);
         store.is_some_and(|store| store.take_table(&kind.name(), records.table(kind)))
     }
 
@@ -101,7 +100,7 @@ impl Journal {
         now: Time,
     ) -> bool {
         let Some(store) = &mut self.store else { return false };
-        let kept = running.kinds.iter().filter(|&&kind| is_kept(kind));
+        let kept = running.kinds.iter().filter(|kind| kind.properties().is_saved);
         let tables: Vec<_> =
             kept.map(|&kind| (kind.name(), records.table(kind) as &dyn Recover)).collect();
         let texts = self.texts.get_or_insert_with(|| texts_of(running));

@@ -2,9 +2,8 @@
 
 use std::os::fd::BorrowedFd;
 
-use crate::conntrack::RecordKind;
+use crate::conntrack::{BelongsTo, RecordKind};
 use crate::steer::Context;
-use crate::sweeper;
 use crate::table::{Layout, Meta, Recover, Recovered, RecoveryError, Validity};
 
 /// A table that the restored services need.
@@ -30,22 +29,17 @@ impl NeededTable<'_> {
     }
 
     fn judge(&self, meta: Meta) -> Validity {
-        if sweeper::is_dead(&self.cx, self.kind, meta) {
+        if self.cx.is_dead(self.kind.properties().expiry, meta) {
             return Validity::Dead;
         }
         let tables = self.cx.tables;
-        let owner = match self.kind {
-            RecordKind::Affinity(_) => Some(meta.owner()),
+        let owner = match self.kind.properties().belongs_to {
+            BelongsTo::Service => Some(meta.owner()),
             _ => tables.index.frontend(meta.owner()).map(|frontend| frontend.service),
         };
         let is_own = tables.backends.position(meta.backend()).map(|(service, _)| service) == owner;
         if is_own { Validity::Live } else { Validity::Impossible }
     }
-}
-
-/// Fragments are too short-lived to be worth it.
-pub(crate) fn is_kept(kind: RecordKind) -> bool {
-    !matches!(kind, RecordKind::Fragments(_))
 }
 
 /// Those of the tables in use that are kept in files.
@@ -58,5 +52,5 @@ pub fn needed_tables<'a>(
         let (name, table) = (kind.name(), cx.records.table(kind));
         NeededTable { name, table, kind, is_of_format_1: false, cx }
     };
-    kinds.iter().filter(|&&kind| is_kept(kind)).map(needed).collect()
+    kinds.iter().filter(|kind| kind.properties().is_saved).map(needed).collect()
 }

@@ -4,11 +4,11 @@
 //! writes its state to them, and the other records follow them: when they are looked up, and at the
 //! latest when they are swept.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
 use super::Context;
-use super::sctp::tag_key;
-use crate::conntrack::{Association, Lifetime, RecordKind};
+use crate::conntrack::{Association, Lifetime, RecordKind, tag_key};
 use crate::snapshot::Frontend;
 use crate::table::{ANY_OWNER, Meta, State};
 use crate::wire::address::Address;
@@ -87,8 +87,18 @@ pub fn follow(cx: &Context, frontend: &Frontend, meta: Meta, tag_state: &TagStat
     follow_end(cx, frontend, meta, tag_state)
 }
 
+/// Has the records in these buckets follow their associations, before they are swept.
+pub fn update(cx: &Context, kind: RecordKind, buckets: Range<usize>) {
+    match kind {
+        RecordKind::Paths(0) => update_paths::<Ipv4Addr>(cx, buckets),
+        RecordKind::Paths(_) => update_paths::<Ipv6Addr>(cx, buckets),
+        RecordKind::Addresses => update_addresses(cx, buckets),
+        _ => {}
+    }
+}
+
 /// Closes or removes the paths whose association has ended on another.
-pub fn update_paths<A: Address>(cx: &Context, buckets: Range<usize>) {
+fn update_paths<A: Address>(cx: &Context, buckets: Range<usize>) {
     let table = &cx.records.of::<A>().paths;
     for (client, meta, association) in table.entries(buckets) {
         let Ok(Some(frontend)) = cx.live(meta) else { continue };
@@ -107,7 +117,7 @@ pub fn update_paths<A: Address>(cx: &Context, buckets: Range<usize>) {
 }
 
 /// Gives the listed addresses the state of their association.
-pub fn update_addresses(cx: &Context, buckets: Range<usize>) {
+fn update_addresses(cx: &Context, buckets: Range<usize>) {
     let table = &cx.records.addresses;
     for (key @ (client, scope), meta, claim) in table.entries(buckets) {
         let Some(frontend) = cx.tables.index.frontend(meta.owner()) else { continue };

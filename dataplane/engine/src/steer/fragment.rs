@@ -4,19 +4,18 @@
 //! the last fragment has told it. At zero the entry goes, so a reused id finds nothing stale.
 
 use super::{Context, Plan, Rewrite};
-use crate::conntrack::{FullKey, Tagged};
+use crate::conntrack::{FRAGMENT_SECONDS, FullKey, Tagged};
 use crate::snapshot::NetworkId;
 use crate::table::{ANY_OWNER, Eviction, Meta, Place, State};
 use crate::wire::address::Address;
 use crate::wire::ip::{Datagram, Fragment};
 
-const LIFETIME_SECONDS: u32 = 5;
 /// Flags that share a tag with the backend's id.
 const IS_REPLY: u32 = 1 << 31;
 const IS_TRANSLATED: u32 = 1 << 30;
 
-pub fn has_expired(meta: Meta, second: u64) -> bool {
-    meta.age(second) > LIFETIME_SECONDS
+fn has_expired(meta: Meta, second: u64) -> bool {
+    meta.age(second) > FRAGMENT_SECONDS
 }
 
 /// In a full table the oldest entry gives way.

@@ -18,6 +18,7 @@ pub mod ports;
 pub mod reconnects;
 pub mod sctp;
 pub mod sctp_nat;
+mod subject;
 
 use std::net::IpAddr;
 
@@ -26,6 +27,7 @@ pub use lookup::{entry, existing, existing_reply, for_error};
 pub use plan::{Plan, Rewrite};
 use sidelane_api::config::Protocol;
 
+pub use self::subject::EntrySubject;
 use crate::conntrack::{Changes, Occupancy, RecordKind, Records, Signal, may_reopen};
 use crate::counters::Counters;
 use crate::neighbor_table::NeighborTable;

@@ -6,6 +6,7 @@
 //! threads that insert one key, at least one sees the other, and either takes its entry or overrules
 //! its claim. No thread ever waits for another.
 
+mod any;
 pub(crate) mod atomic;
 mod claim;
 mod memory;
@@ -23,6 +24,7 @@ mod words;
 use std::io;
 use std::ops::Range;
 
+pub(crate) use any::AnyTable;
 use atomic::AtomicU64;
 pub(crate) use memory::Memory;
 use memory::Spans;
@@ -33,7 +35,7 @@ use probe::REACH;
 pub use recovery::{Keying, Layout, Recover, Recovered, RecoveryError, Validity};
 use slot::Slot;
 pub(crate) use slot::{LINE, WAYS};
-pub(crate) use slots::{Cells, Slots, Written};
+pub(crate) use slots::{Cells, Slots, Written, from_cells, to_cells};
 use spill::Marks;
 pub use words::Words;
 

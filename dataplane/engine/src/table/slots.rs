@@ -10,7 +10,16 @@ use super::spill::WINDOWS;
 use super::{Eviction, Insertion, Meta, Table, Words};
 
 /// An entry's key and then its value.
-pub type Cells = [u64; 10];
+pub type Cells = [u64; 12];
+
+pub fn to_cells<W: Words>(words: W) -> Cells {
+    const { assert!(W::LEN <= size_of::<Cells>() / 8) };
+    std::array::from_fn(|at| if at < W::LEN { words.word(at) } else { 0 })
+}
+
+pub fn from_cells<W: Words>(cells: &Cells) -> W {
+    W::from_words(|index| cells[index])
+}
 
 pub enum Written {
     /// With the entry's slot and its meta word.
@@ -50,15 +59,6 @@ pub trait Slots {
 }
 
 impl<K: Words, V: Words> Table<K, V> {
-    pub fn to_cells(&self, key: K, value: V) -> Cells {
-        const { assert!(K::LEN + V::LEN <= size_of::<Cells>() / 8) };
-        std::array::from_fn(|at| if at < K::LEN + V::LEN { (key, value).word(at) } else { 0 })
-    }
-
-    pub fn entry_of(&self, cells: &Cells) -> (K, V) {
-        Words::from_words(|index| cells[index])
-    }
-
     #[inline(always)]
     fn numbered(&self, slot: usize) -> Slot<'_, K, V> {
         Slot::new(self.words(), slot / WAYS, slot % WAYS)
@@ -91,7 +91,7 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
         let slot = self.numbered(slot);
         loop {
             let meta = Some(slot.meta()).filter(|meta| meta.is_entry())?;
-            let cells = self.to_cells(slot.key(), slot.value());
+            let cells = to_cells((slot.key(), slot.value()));
             if slot.is_still(meta) {
                 return Some((meta, cells));
             }
@@ -99,7 +99,7 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
     }
 
     fn locate(&self, owner: u32, cells: &Cells) -> Option<usize> {
-        let (key, _) = self.entry_of(cells);
+        let key = from_cells(cells);
         self.reach(self.hash(owner, &key)).into_iter().flatten().find(|&slot| {
             let (slot, meta) = (self.numbered(slot), self.numbered(slot).meta());
             let is_owned = owner == super::ANY_OWNER || owner == meta.owner();
@@ -115,7 +115,7 @@ impl<K: Words, V: Words> Slots for Table<K, V> {
         eviction: &dyn Eviction,
         replaced: &dyn Fn(Option<Meta>),
     ) -> Written {
-        let (key, value) = self.entry_of(cells);
+        let (key, value) = from_cells(cells);
         let place = self.place(owner, key);
         let found = place.find();
         let is_done = match &found {

@@ -2,7 +2,7 @@
 
 use super::{Binding, Known, SctpPath};
 use crate::DropReason::{AmbiguousAssociation, UnknownAssociation};
-use crate::conntrack::{Association, Claim, Side};
+use crate::conntrack::{Association, AssociationClaim, Side};
 use crate::steer::Stop;
 use crate::table::Meta;
 use crate::wire::address::Address;
@@ -56,9 +56,9 @@ impl<A: Address> SctpPath<'_, A> {
     /// adopted here would have the same id, and take its translation.
     fn opened_from_here(&self) -> Result<Option<Binding>, Stop> {
         let holder = self.holder_of(self.flow.source.into())?;
-        let Some((_, Claim { association, .. })) = holder else { return Ok(None) };
+        let Some((_, AssociationClaim { association, .. })) = holder else { return Ok(None) };
         let current = self.cx.read(&self.tag_place(Side::Client, association.client_tag))?;
-        let is_its = |(meta, claim): &(Meta, Claim)| {
+        let is_its = |(meta, claim): &(Meta, AssociationClaim)| {
             meta.state().is_running() && claim.association.id == self.id()
         };
         current.filter(is_its).map(|(meta, claim)| self.binding(meta, claim)).transpose()

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::{Binding, Known, SctpPath};
 use crate::conntrack::RecordKind::{Addresses, Tags};
-use crate::conntrack::{Association, Claim, Side, Signal, may_reopen};
+use crate::conntrack::{Association, AssociationClaim, Side, Signal, may_reopen};
 use crate::snapshot::Tracking;
 use crate::steer::Stop;
 use crate::steer::admission::NewEntry;
@@ -57,13 +57,13 @@ impl<A: Address> SctpPath<'_, A> {
         }
 
         let meta = self.cx.stamp(self.frontend, binding.backend, State::Opening);
-        let claim = Claim { association: binding.association, contested: false };
+        let claim = AssociationClaim { association: binding.association, contested: false };
         let source = self.flow.source.into();
         for address in listed.iter().copied().filter(|&address| address != source).chain([source]) {
             let place = self.address_place(address);
             match self.holder_of(address)? {
                 Some((meta, other)) if address != source && self.is_rival(&other, binding)? => {
-                    self.put(Addresses, &place, meta, Claim { contested: true, ..other })
+                    self.put(Addresses, &place, meta, AssociationClaim { contested: true, ..other })
                 }
                 _ => self.put(Addresses, &place, meta, claim),
             };
@@ -80,7 +80,7 @@ impl<A: Address> SctpPath<'_, A> {
         let lowest = addresses().min().unwrap_or(source);
         let place = self.address_place(lowest);
         let meta = self.cx.stamp(self.frontend, own.backend, State::Opening);
-        let claim = Claim { association: own.association, contested: false };
+        let claim = AssociationClaim { association: own.association, contested: false };
         let insert = || place.insert(meta, claim, &NewEntry::record(self.cx, self.frontend));
         self.cx.send_queue.watch(Addresses, &place, || {
             loop {
@@ -113,7 +113,8 @@ impl<A: Address> SctpPath<'_, A> {
     fn doubt(&self, old: &Association) {
         for side in [Side::Client, Side::Server] {
             let place = self.tag_place(side, side.tag_in(old));
-            let is_its = |claim: &Claim| !claim.contested && claim.association.id == old.id;
+            let is_its =
+                |claim: &AssociationClaim| !claim.contested && claim.association.id == old.id;
             if let Some(entry) = place.find()
                 && is_its(&entry.value)
                 && entry.meta.state() == State::Confirmed
@@ -128,7 +129,8 @@ impl<A: Address> SctpPath<'_, A> {
     /// address, and has the same tag or another address in common.
     fn opened_elsewhere(&self, client_tag: u32, listed: &[IpAddr]) -> Result<Known, Stop> {
         let source = self.flow.source.into();
-        let Some((_, claim @ Claim { association, contested: false })) = self.holder_of(source)?
+        let Some((_, claim @ AssociationClaim { association, contested: false })) =
+            self.holder_of(source)?
         else {
             return Ok(None);
         };
@@ -149,7 +151,7 @@ impl<A: Address> SctpPath<'_, A> {
     }
 
     /// Whether the claim is that of another association, which is open.
-    fn is_rival(&self, claim: &Claim, of: Binding) -> Result<bool, Stop> {
+    fn is_rival(&self, claim: &AssociationClaim, of: Binding) -> Result<bool, Stop> {
         let holder = self.cx.read(&self.tag_place(Side::Client, claim.association.client_tag))?;
         Ok(claim.association.id != of.association.id
             && holder.is_some_and(|(meta, _)| !meta.state().is_closing()))

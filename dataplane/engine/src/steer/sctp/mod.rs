@@ -62,15 +62,6 @@ pub struct SteeredPath {
 /// A path's entry, if it has a live one.
 type Known = Option<(Meta, Association)>;
 
-/// The key of a tag in a scope: the tag, the ports, and whether it is the server's.
-pub fn tag_key(scope: u32, (tag, ports, is_servers): (u32, u32, bool)) -> (u64, u64) {
-    (u64::from(tag) << 32 | u64::from(ports), u64::from(scope) << 1 | u64::from(is_servers))
-}
-
-pub fn tag_key_parts((first, second): (u64, u64)) -> (u32, u32, bool) {
-    ((first >> 32) as u32, first as u32, second & 1 == 1)
-}
-
 /// One path from a client to a frontend, and the records that concern it.
 pub struct SctpPath<'a, A> {
     cx: &'a Context<'a>,

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use super::{Binding, SctpPath, tag_key};
+use super::{Binding, SctpPath};
 use crate::DropReason::BackendNotOnNetwork;
 use crate::conntrack::RecordKind::{self, Tags};
-use crate::conntrack::{AnyTagged, Association, Claim, Side, Tagged};
+use crate::conntrack::{AnyTagged, Association, AssociationClaim, Side, Tagged, tag_key};
 use crate::snapshot::Tracking;
 use crate::steer::admission::NewEntry;
 use crate::steer::{Stop, association};
@@ -16,7 +16,10 @@ impl<'a, A: Address> SctpPath<'a, A> {
     const PATHS: RecordKind = RecordKind::Paths(A::FAMILY);
 
     /// The record of an address that an association has listed, while that lasts.
-    pub(super) fn holder_of(&self, address: IpAddr) -> Result<Option<(Meta, Claim)>, Stop> {
+    pub(super) fn holder_of(
+        &self,
+        address: IpAddr,
+    ) -> Result<Option<(Meta, AssociationClaim)>, Stop> {
         let Some(entry) = self.address_place(address).find() else { return Ok(None) };
         let tag_state = self.tag_state(&entry.value.association);
         let Some(meta) = association::follow(self.cx, self.frontend, entry.meta, &tag_state) else {
@@ -43,7 +46,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
             [Side::Client, Side::Server].into_iter().filter(|side| side.tag_in(&association) != 0)
         {
             let place = self.tag_place(side, side.tag_in(&association));
-            let mut claim = Claim { association, contested: false };
+            let mut claim = AssociationClaim { association, contested: false };
             // An INIT proves nothing, even on a path that is in use.
             let is_unanswered = association.server_tag == 0 && meta.state().is_running();
             let mut state = if is_unanswered { State::Opening } else { meta.state() };
@@ -51,7 +54,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
                 self.cx.read(&place)?.filter(|(meta, _)| !meta.state().is_closing())
             {
                 if old.contested || old.association.id != association.id {
-                    claim = Claim { contested: true, ..old };
+                    claim = AssociationClaim { contested: true, ..old };
                 } else if association.server_tag == 0 {
                     claim = old;
                 }
@@ -71,7 +74,7 @@ impl<'a, A: Address> SctpPath<'a, A> {
     }
 
     /// A record may have come from another service of the group, whose backends have other ids.
-    pub(super) fn binding(&self, meta: Meta, claim: Claim) -> Result<Binding, Stop> {
+    pub(super) fn binding(&self, meta: Meta, claim: AssociationClaim) -> Result<Binding, Stop> {
         let backend =
             self.cx.tables.counterpart(meta.backend(), self.service).ok_or(BackendNotOnNetwork)?;
         Ok(Binding { backend, association: claim.association })
@@ -111,12 +114,19 @@ impl<'a, A: Address> SctpPath<'a, A> {
         self.cx.records.of().paths.place_of(self.frontend.id, &self.flow)
     }
 
-    pub(super) fn tag_place(&self, side: Side, tag: u32) -> Place<'a, (u64, u64), Claim> {
+    pub(super) fn tag_place(
+        &self,
+        side: Side,
+        tag: u32,
+    ) -> Place<'a, (u64, u64), AssociationClaim> {
         let key = tag_key(self.service.scope, (tag, self.flow.ports.0, side == Side::Server));
         self.cx.records.tags.place(ANY_OWNER, key)
     }
 
-    pub(super) fn address_place(&self, address: IpAddr) -> Place<'a, (AnyTagged, u64), Claim> {
+    pub(super) fn address_place(
+        &self,
+        address: IpAddr,
+    ) -> Place<'a, (AnyTagged, u64), AssociationClaim> {
         let key = (AnyTagged { address, tag: self.flow.ports.0 }, self.service.scope.into());
         self.cx.records.addresses.place(ANY_OWNER, key)
     }

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use sidelane_api::config::Protocol::Sctp;
 
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
-use crate::conntrack::{AnyTagged, Lifetime, RecordKind, Tagged};
-use crate::snapshot::{Frontend, NetworkId};
+use crate::conntrack::{AnyTagged, Lifetime, RecordKind, Tagged, leg_key};
+use crate::snapshot::Frontend;
 use crate::steer::admission::NewEntry;
 use crate::steer::nat::is_outdated;
 use crate::steer::ports::PortSearch;
@@ -21,11 +21,6 @@ pub type ReplyPlace<'a> = Place<'a, (AnyTagged, AnyTagged), (AnyTagged, u64)>;
 
 /// At setting up an association's legs. Each but the last is lost to another worker.
 const ATTEMPTS: usize = 4;
-
-/// The key of an association's leg, with the ports as the client has them.
-pub fn leg_key(association: u64, network: NetworkId, family: usize, ports: u32) -> (u64, u64) {
-    (association, u64::from(network.with(family as u8)) << 32 | u64::from(ports))
-}
 
 /// A way to the association's backend.
 #[derive(Clone, Copy)]

@@ -7,8 +7,8 @@
 mod bind;
 mod legs;
 
+pub use legs::Legs;
 use legs::ReplyPlace;
-pub use legs::{Legs, leg_key};
 use sidelane_api::config::Protocol::Sctp;
 
 use super::nat::reply_plan;
