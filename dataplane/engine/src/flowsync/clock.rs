@@ -7,6 +7,7 @@ use crate::Time;
 
 /// Versions are milliseconds since 1970, and have this many bits.
 pub const BITS: u32 = 42;
+const LAST_VERSION: u64 = (1 << BITS) - 1;
 /// The year 2100, which leaves a wrong clock years to count on.
 const LATEST: u64 = (1 << BITS) - (1 << 38);
 
@@ -35,6 +36,17 @@ impl VersionClock {
     pub fn after(&self, previous: u64, age: u32, now: Time) -> u64 {
         // An age of a second or two may be rounding alone.
         let ago = if age > 2 { u64::from(age) * 1000 } else { 0 };
-        self.read(now).saturating_sub(ago).max(previous + 1)
+        self.read(now).saturating_sub(ago).max(previous + 1).min(LAST_VERSION)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_answer_to_a_peers_last_version_is_one_that_peers_can_read() {
+        let now = Time::default();
+        assert_eq!(VersionClock::new(0, now).after(LAST_VERSION, 0, now) >> BITS, 0);
     }
 }
