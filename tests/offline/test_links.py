@@ -1,4 +1,4 @@
-"""Every link between the manual's pages leads somewhere, and every page is linked to."""
+"""The manual's links and source paths lead somewhere, and every page is linked to."""
 
 import re
 
@@ -42,3 +42,27 @@ def test_the_readme_links_to_every_page():
 def test_the_contents_list_every_page_of_the_manual():
     contents = ROOT / "docs/README.md"
     assert set(ROOT.glob("docs/*/*.md")) - {path for path, _ in links(contents)} == set()
+
+
+def named_paths(page):
+    """Each path in code type. A short one is in the `src/` directory that was named last."""
+    base = ROOT
+    for name in re.findall(r"`([a-z][\w./-]*)(?: --\w+)?`", prose(page)):
+        if re.search(r"/|\.(rs|py)$", name) and not name.startswith("sidelane.io/"):
+            path = ROOT / name if (ROOT / name).exists() else base / name
+            base = path if name.endswith("/src/") else base
+            yield path
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/internals/architecture.md"])
+def test_the_source_paths_that_a_page_names_exist(page):
+    paths = list(named_paths(ROOT / page))
+    assert len(paths) > 20
+    assert [path for path in paths if not path.exists()] == []
+
+
+@pytest.mark.parametrize("crate", ["dataplane/engine", "dataplane", "control"])
+def test_the_map_of_the_code_has_every_module(crate):
+    modules = {*ROOT.glob(f"{crate}/src/*.rs"), *ROOT.glob(f"{crate}/src/*/")}
+    unmapped = modules - set(named_paths(ROOT / "docs/internals/architecture.md"))
+    assert {path.stem for path in unmapped} <= {"lib", "main", "testing"}
