@@ -13,7 +13,7 @@ use super::remote::{Remote, SocketFlag};
 #[derive(clap::Args)]
 pub struct Args {
     /// All connections
-    #[arg(long, conflicts_with_all = ["network", "Filter"])]
+    #[arg(long, conflicts_with_all = ["network", "ConnectionFlags"])]
     all: bool,
     /// Only those on this network
     #[arg(long, value_name = "NAME")]
