@@ -290,7 +290,7 @@ fn service_path(name: &str) -> String {
 }
 
 fn counters_path(set: CounterSet) -> String {
-    routes::COUNTERS.replace("{set}", set.as_str())
+    routes::COUNTERS.replace("{set}", &set.to_string())
 }
 
 fn listing(route: &str, network: Option<&str>) -> String {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{IpNet, Protocol};
+use crate::config::{IpNet, Protocol, serde_as_text};
 use crate::messages::ConnectionRow;
 
 /// The query of `/v1/connections`. A connection must meet all that is given.
@@ -36,8 +36,7 @@ impl ConnectionFilter {
 }
 
 /// An address, an address with a port, or a prefix.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Endpoints {
     One(SocketAddr),
     Within(IpNet),
@@ -63,14 +62,6 @@ impl FromStr for Endpoints {
     }
 }
 
-impl TryFrom<String> for Endpoints {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
-
 impl fmt::Display for Endpoints {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -80,8 +71,4 @@ impl fmt::Display for Endpoints {
     }
 }
 
-impl From<Endpoints> for String {
-    fn from(endpoints: Endpoints) -> Self {
-        endpoints.to_string()
-    }
-}
+serde_as_text!(Endpoints);

@@ -1,12 +1,9 @@
 //! What the socket's routes take and give. The commands' `--json` prints the same types.
 
-mod operator;
-
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-pub use operator::*;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{
@@ -128,7 +125,7 @@ pub struct BackendHealth {
 
 impl fmt::Display for BackendHealth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.state.as_str())?;
+        write!(f, "{}", self.state)?;
         if self.state == Health::Failing && !self.down {
             f.write_str(", but in use")?;
         }
@@ -144,16 +141,6 @@ pub enum Health {
     Unknown,
     Passing,
     Failing,
-}
-
-impl Health {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Unknown => "unknown",
-            Self::Passing => "passing",
-            Self::Failing => "failing",
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -289,7 +276,6 @@ pub struct FlowQuery {
     pub protocol: Protocol,
     pub client: SocketAddr,
     pub vip: SocketAddr,
-    #[serde(default)]
     pub network: Option<String>,
 }
 
@@ -462,7 +448,6 @@ pub struct PortRow {
     #[serde(default)]
     pub rss: Rss,
     /// The NUMA node of its card.
-    #[serde(default)]
     pub numa_node: Option<u32>,
     /// How often its card has been restarted after a reset.
     #[serde(default)]
@@ -490,6 +475,79 @@ pub enum Rss {
     SoftwareForSctp,
 }
 
+/// How full one of the connection tables is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TableRow {
+    pub name: String,
+    pub entries: u64,
+    /// Whether `entries` comes from a sample.
+    pub is_estimate: bool,
+    /// The entries that it is sized for. It can hold more, with a growing share of misfits.
+    pub capacity: u64,
+}
+
+impl TableRow {
+    pub fn fill(&self) -> f64 {
+        self.entries as f64 / self.capacity as f64
+    }
+}
+
+/// Counters that are cleared together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CounterSet {
+    Ports,
+    Xstats,
+    Forwarding,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CounterRow {
+    /// Absent for a counter of the whole balancer.
+    pub port: Option<String>,
+    pub name: String,
+    pub value: u64,
+}
+
+/// `PUT /v1/forwarding`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ForwardingSwitch {
+    pub running: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Switched {
+    pub changed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Flushed {
+    pub connections: u64,
+}
+
+/// `POST /v1/capture`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CaptureQuery {
+    /// As for tcpdump. An empty one takes all.
+    pub filter: String,
+    pub port: Option<String>,
+    /// Only packets that are dropped.
+    pub drops: bool,
+    /// The bytes to keep of each frame, or 0 for all.
+    pub snap_length: usize,
+}
+
+/// Networks and services that a balancer was given whole, or that `save` has written.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Revision {
+    pub digest: String,
+    /// The file that had them, if that is known.
+    pub file: Option<String>,
+}
+
 macro_rules! display_as_in_json {
     ($($name:ty),*) => {$(
         impl fmt::Display for $name {
@@ -500,7 +558,7 @@ macro_rules! display_as_in_json {
     )*};
 }
 
-display_as_in_json!(OwnerRole, BgpState, OwnerState, PeerState, Rss);
+display_as_in_json!(CounterSet, Health, OwnerRole, BgpState, OwnerState, PeerState, Rss);
 
 /// The body of every answer that is not a success. Invalid input has status 400, and an unknown
 /// name 404.

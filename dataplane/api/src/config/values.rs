@@ -9,9 +9,9 @@ use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Reads a `T` from its text, or from a number's.
-struct FromText<T>(PhantomData<T>);
+pub(crate) struct FromText<T>(pub PhantomData<T>);
 
-impl<T: FromStr<Err = String>> Visitor<'_> for FromText<T> {
+impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for FromText<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -31,18 +31,19 @@ impl<T: FromStr<Err = String>> Visitor<'_> for FromText<T> {
 macro_rules! serde_as_text {
     ($name:ident) => {
         impl Serialize for $name {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
             }
         }
 
         impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any(FromText(PhantomData))
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                from.deserialize_any($crate::config::FromText(std::marker::PhantomData))
             }
         }
     };
 }
+pub(crate) use serde_as_text;
 
 /// Declares an enum of fixed words, read in any letter case. The first is the default.
 macro_rules! words {
