@@ -30,17 +30,11 @@ impl fmt::Display for Difference {
 
 /// Whether both mean the same, in whatever order.
 pub fn is_none(old: &Config, new: &Config) -> bool {
-    let mut found = Vec::new();
-    compare("", &json!(old), &json!(new), &mut found);
-    found.is_empty()
+    between("", old, new).is_empty()
 }
 
 pub fn of_networks(old: &[Network], new: &[Network]) -> Vec<Difference> {
-    let mut found = Vec::new();
-    if old != new {
-        compare("networks", &json!(old), &json!(new), &mut found);
-    }
-    found
+    if old == new { Vec::new() } else { between("networks", old, new) }
 }
 
 /// Only the services that differ cost more than a comparison, and only when they are asked for.
@@ -52,11 +46,14 @@ pub fn of_services<'a>(
     for (side, service) in old.map(|it| (0, it)).chain(new.map(|it| (1, it))) {
         pairs.entry(&service.name).or_default()[side] = Some(service);
     }
-    pairs.into_iter().filter(|(_, [old, new])| old != new).flat_map(|(name, [old, new])| {
-        let mut found = Vec::new();
-        compare(&format!("services[{name}]"), &json!(old), &json!(new), &mut found);
-        found
-    })
+    let changed = pairs.into_iter().filter(|(_, [old, new])| old != new);
+    changed.flat_map(|(name, [old, new])| between(&format!("services[{name}]"), old, new))
+}
+
+fn between<T: Serialize>(key: &str, old: T, new: T) -> Vec<Difference> {
+    let mut found = Vec::new();
+    compare(key, &json!(old), &json!(new), &mut found);
+    found
 }
 
 /// What an entry of the list under `key` is known by, if the order of that list means nothing.

@@ -1,7 +1,7 @@
 //! Reads the model from a tree. The model's types decide what each value means, so a quoted
 //! number is a number, one value is a list of one, and an empty value is an absent one.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
@@ -23,7 +23,8 @@ pub(super) fn read<T: DeserializeOwned>(root: &YamlNode) -> Result<T, Problem> {
     T::deserialize(YamlReader(&root)).map_err(|refusal| refusal.0)
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct ReadError(Problem);
 
 impl ReadError {
@@ -35,14 +36,6 @@ impl ReadError {
         Self(self.0.under(&[KeyStep::Field(name.to_owned().into())][..]))
     }
 }
-
-impl Display for ReadError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl std::error::Error for ReadError {}
 
 impl de::Error for ReadError {
     /// The model's own parsers say "cause; remedy".
@@ -77,10 +70,8 @@ impl<'a> YamlReader<'a> {
             YamlValue::Scalar(text) if text.len() <= MAX_TEXT => return Ok(text.trim()),
             YamlValue::Scalar(text) => {
                 let cause = format_args!("{} is {} bytes long", quoted(text), text.len());
-                return Err(ReadError::new(
-                    cause,
-                    format_args!("shorten it to at most {MAX_TEXT}"),
-                ));
+                let remedy = format_args!("shorten it to at most {MAX_TEXT}");
+                return Err(ReadError::new(cause, remedy));
             }
             YamlValue::Empty => "fill it in or remove it",
             YamlValue::List(_) => "give a single value, without brackets or `-`",
@@ -90,16 +81,14 @@ impl<'a> YamlReader<'a> {
     }
 
     fn number(self, most: u64) -> Result<u64, ReadError> {
-        match scalars::whole_number(self.text()?) {
-            Some(number) if number <= most => Ok(number),
-            Some(number) => Err(ReadError::new(
-                format_args!("{number} is too large"),
-                format_args!("use at most {most}"),
-            )),
-            None => {
-                Err(self.mismatch("a whole number", "write digits alone, with no sign or unit"))
-            }
+        let number = scalars::whole_number(self.text()?).ok_or_else(|| {
+            self.mismatch("a whole number", "write digits alone, with no sign or unit")
+        })?;
+        if number > most {
+            let cause = format_args!("{number} is too large");
+            return Err(ReadError::new(cause, format_args!("use at most {most}")));
         }
+        Ok(number)
     }
 }
 
@@ -163,7 +152,9 @@ impl<'de> de::Deserializer<'de> for YamlReader<'_> {
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         match self.0 {
-            YamlValue::Map(entries) => visitor.visit_map(MapReader::new(entries)),
+            YamlValue::Map(entries) => {
+                visitor.visit_map(MapReader { rest: entries.iter(), current: None })
+            }
             _ => Err(self.mismatch("a mapping", "write it like {key: value}")),
         }
     }
@@ -180,7 +171,7 @@ impl<'de> de::Deserializer<'de> for YamlReader<'_> {
         };
         match entries.iter().find(|entry| !known.contains(&&*entry.key)) {
             Some(unknown) => Err(unknown_key(&unknown.key, known)),
-            None => visitor.visit_map(MapReader::new(entries)),
+            None => self.deserialize_map(visitor),
         }
     }
 
@@ -219,12 +210,6 @@ impl<'de, 'a, I: Iterator<Item = (usize, &'a YamlValue<'a>)>> de::SeqAccess<'de>
 struct MapReader<'a> {
     rest: std::slice::Iter<'a, YamlEntry<'a>>,
     current: Option<&'a YamlEntry<'a>>,
-}
-
-impl<'a> MapReader<'a> {
-    fn new(entries: &'a [YamlEntry<'a>]) -> Self {
-        Self { rest: entries.iter(), current: None }
-    }
 }
 
 impl<'de> de::MapAccess<'de> for MapReader<'_> {

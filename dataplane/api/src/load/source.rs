@@ -26,10 +26,8 @@ impl ConfigSource {
         let name = path.display().to_string();
         let absolute = std::path::absolute(path).ok();
         let directory = absolute.and_then(|path| path.parent()?.canonicalize().ok());
-        match File::open(path) {
-            Ok(file) => Ok(Self { directory, ..Self::stream(&name, file)? }),
-            Err(cause) => Err(unreadable(&name, cause)),
-        }
+        let file = File::open(path).map_err(|cause| unreadable(&name, cause))?;
+        Ok(Self { directory, ..Self::stream(&name, file)? })
     }
 
     /// Reads a pipe or the like. Errors call it `name`.

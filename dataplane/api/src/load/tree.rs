@@ -63,24 +63,21 @@ pub(super) enum ParseError {
 type Parsed<T> = Result<T, Box<ParseError>>;
 
 fn fault(place: LineColumn, cause: impl Display, remedy: impl Display) -> Box<ParseError> {
-    Box::new(ParseError::At(Located {
-        place: Some(place),
-        problem: Problem::new("", cause, remedy),
-    }))
+    let problem = Problem::new("", cause, remedy);
+    Box::new(ParseError::At(Located { place: Some(place), problem }))
+}
+
+pub(super) fn parser(text: &str) -> Parser<'_, StrInput<'_>> {
+    // Another crate of the same build may turn on the parser's `comments` feature.
+    let mut options = Options::default();
+    options.set_emit_comments(false);
+    Parser::new_from_str_with_options(text, options)
 }
 
 /// Parses the one document of `text`, in `room` bytes of memory.
 pub(super) fn parse(text: &str, room: u64) -> Parsed<YamlNode<'_>> {
-    // Another crate of the same build may turn on the parser's `comments` feature.
-    let mut options = Options::default();
-    options.set_emit_comments(false);
-    let mut builder = TreeBuilder {
-        text,
-        parser: Parser::new_from_str_with_options(text, options),
-        anchors: HashMap::new(),
-        size: Size::default(),
-        room,
-    };
+    let (anchors, size) = (HashMap::new(), Size::default());
+    let mut builder = TreeBuilder { text, parser: parser(text), anchors, size, room };
     let mut root = None;
     loop {
         let (event, place) = builder.next()?;

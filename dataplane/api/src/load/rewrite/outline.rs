@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use granit_parser::{Event, Options, Parser, Span, StrInput, StructureStyle};
+use granit_parser::{Event, Parser, Span, StrInput, StructureStyle};
 
 pub struct OutlinePart {
     /// In bytes.
@@ -28,10 +28,7 @@ pub struct OutlineEntry {
 
 /// The text must have been loaded already, which bounds its depth.
 pub fn parse(text: &str) -> Option<OutlinePart> {
-    let mut options = Options::default();
-    options.set_emit_comments(false);
-    let mut reader =
-        OutlineReader { text, parser: Parser::new_from_str_with_options(text, options) };
+    let mut reader = OutlineReader { text, parser: crate::load::tree::parser(text) };
     loop {
         let (event, span) = reader.next()?;
         if matches!(event, Event::MappingStart { .. }) {
@@ -56,12 +53,8 @@ impl<'a> OutlineReader<'a> {
             Event::SequenceStart { style, .. } => (false, style),
             Event::MappingStart { style, .. } => (true, style),
             _ => {
-                let end = start + self.text[start..end].trim_end().len();
-                return Some(OutlinePart {
-                    span: start..end,
-                    shape: OutlineShape::Leaf,
-                    is_block: false,
-                });
+                let span = start..start + self.text[start..end].trim_end().len();
+                return Some(OutlinePart { span, shape: OutlineShape::Leaf, is_block: false });
             }
         };
         let is_block = matches!(style, StructureStyle::Block);
