@@ -1,10 +1,9 @@
 //! Checks of the networks that announce by BGP, and of the services on them.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{KeyStep, Problems, family, repeats};
+use super::{KeyStep, Problems, family, has_source, repeats};
 use crate::config::{Announce, Bgp, Mode, Network, Service};
 use crate::key;
 
@@ -43,11 +42,8 @@ fn session(bgp: &Bgp, found: &mut Problems) {
         found.add(key!(bgp.hold_time), format_args!("{span} is out of range"), "use 3s to 18h");
     }
     if let Some(span) = bgp.bfd_interval.filter(|span| !BFD_INTERVALS.contains(&span.0)) {
-        found.add(
-            key!(bgp.bfd_interval),
-            format_args!("{span} is out of range"),
-            "use 20ms to 10s",
-        );
+        let cause = format_args!("{span} is out of range");
+        found.add(key!(bgp.bfd_interval), cause, "use 20ms to 10s");
     }
 }
 
@@ -128,8 +124,4 @@ pub fn service(service: &Service, network: &Network, found: &mut Problems) {
             format_args!("add an {} address to the network's `addresses`", family(vip)),
         );
     }
-}
-
-fn has_source(network: &Network, like: IpAddr) -> bool {
-    network.addresses.iter().any(|own| own.addr().is_ipv4() == like.is_ipv4())
 }

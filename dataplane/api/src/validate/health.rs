@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Problem, Problems, family};
+use super::{Problem, Problems, family, has_source};
 use crate::config::{HealthCheck, Network, ProbeProtocol, Service, Span};
 use crate::key;
 
@@ -59,11 +59,8 @@ fn port(service: &Service, check: &HealthCheck, found: &mut Problems) {
     let (key, protocol) = (key!(health_check.port), check.protocol);
     match (check.transport(), check.port) {
         (None, Some(_)) => {
-            found.add(
-                key,
-                format_args!("{protocol} has no ports"),
-                "remove it, or use tcp or sctp",
-            );
+            let cause = format_args!("{protocol} has no ports");
+            found.add(key, cause, "remove it, or use tcp or sctp");
         }
         (Some(_), Some(0)) => found.add(key, "0 is not a port", "use 1 to 65535"),
         (Some(_), None) if check.default_port(&service.ports).is_none() => found.add(
@@ -76,8 +73,7 @@ fn port(service: &Service, check: &HealthCheck, found: &mut Problems) {
 }
 
 fn source(service: &Service, network: &Network, found: &mut Problems) {
-    let has_source = |vip| network.addresses.iter().any(|own| family(own.addr()) == family(vip));
-    if let Some(&vip) = service.vips.iter().find(|&&vip| !has_source(vip)) {
+    if let Some(&vip) = service.vips.iter().find(|&&vip| !has_source(network, vip)) {
         found.add(
             "health_check",
             format_args!("probes need an {} source on network `{}`", family(vip), network.name),

@@ -47,10 +47,7 @@ pub(super) fn service(service: &Service, found: &mut Problems) {
             found.add("affinity", cause, "remove `tracking: false`, or use `hash: source` instead");
         }
     }
-    if service.locality.len() > MAX_RULES {
-        let cause = format_args!("there are {} rules", service.locality.len());
-        found.add("locality", cause, format_args!("give a service at most {MAX_RULES}"));
-    }
+    found.count("locality", "rules", service.locality.len(), MAX_RULES);
     for (index, each) in service.locality.iter().enumerate().take(MAX_RULES) {
         match service.locality.len() {
             1 => found.under("locality", |found| rule(service, each, found)),

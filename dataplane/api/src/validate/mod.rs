@@ -163,6 +163,14 @@ impl Problems {
         }
     }
 
+    /// A service may have only `most` items under `key`.
+    fn count(&mut self, key: &str, items: &str, count: usize, most: usize) {
+        if count > most {
+            let cause = format_args!("there are {count} {items}");
+            self.add(key, cause, format_args!("give a service at most {most}"));
+        }
+    }
+
     fn address(&mut self, key: impl Into<KeyPath>, address: IpAddr) {
         let canonical = address.to_canonical();
         if canonical.is_unspecified() {
@@ -184,6 +192,11 @@ fn repeats<T: Clone + Eq + std::hash::Hash>(
 
 fn family(address: IpAddr) -> &'static str {
     if address.is_ipv4() { "IPv4" } else { "IPv6" }
+}
+
+/// Whether the network has an address of its own in the family of `like`.
+fn has_source(network: &Network, like: IpAddr) -> bool {
+    network.addresses.iter().any(|own| own.addr().is_ipv4() == like.is_ipv4())
 }
 
 /// Offers the first few of `names` in a remedy.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr};
 
-use super::{Problem, Problems};
+use super::{Problem, Problems, has_source};
 use crate::config::{Backend, Config, IpNet, Mode, Network, Route, Service};
 use crate::key;
 
@@ -108,7 +108,7 @@ fn reaches(service: &Service, network: &Network, backend: IpAddr) -> bool {
             && (crosses_routers || route.via.is_none() || route.to.prefix_len() > 0)
     };
     network.addresses.iter().any(|own| own.contains(&backend))
-        || network.addresses.iter().all(|own| own.addr().is_ipv4() != backend.is_ipv4())
+        || !has_source(network, backend)
         || network.routes.iter().any(leads_there)
 }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::conflicts::overlaps;
 use super::{
-    KeyPath, KeyStep, MAX_BACKENDS, Problem, Problems, bgp, family, locality, one_of, repeats,
+    KeyPath, KeyStep, MAX_BACKENDS, Problem, Problems, bgp, family, has_source, locality, one_of,
+    repeats,
 };
 use crate::config::{Backend, Mode, Network, PortRange, Protocol, Service};
 use crate::key;
@@ -95,14 +96,9 @@ fn ports(service: &Service, found: &mut Problems) {
 }
 
 fn needs_nat(key: &[KeyStep], service: &Service, found: &mut Problems) {
-    found.add(
-        key,
-        format_args!(
-            "service `{}` is in mode {}, which keeps the port",
-            service.name, service.mode
-        ),
-        "remove it, or use mode dnat or full-nat",
-    );
+    let Service { name, mode, .. } = service;
+    let cause = format_args!("service `{name}` is in mode {mode}, which keeps the port");
+    found.add(key, cause, "remove it, or use mode dnat or full-nat");
 }
 
 fn options(service: &Service, found: &mut Problems) {
@@ -151,10 +147,7 @@ fn associations(service: &Service, found: &mut Problems) {
 }
 
 fn groups(service: &Service, found: &mut Problems) {
-    if service.groups.len() > MAX_GROUPS {
-        let cause = format_args!("there are {} groups", service.groups.len());
-        found.add("groups", cause, format_args!("give a service at most {MAX_GROUPS}"));
-    }
+    found.count("groups", "groups", service.groups.len(), MAX_GROUPS);
     for (index, group) in service.groups.iter().enumerate() {
         found.name(key!(groups[index].name), &group.name);
     }
@@ -183,13 +176,7 @@ fn membership(service: &Service, backend: &Backend, found: &mut Problems) {
 }
 
 fn backends(service: &Service, found: &mut Problems) {
-    if service.backends.len() > MAX_BACKENDS {
-        found.add(
-            "backends",
-            format_args!("there are {} backends", service.backends.len()),
-            format_args!("give a service at most {MAX_BACKENDS}"),
-        );
-    }
+    found.count("backends", "backends", service.backends.len(), MAX_BACKENDS);
     let vips = one_of_each_family(&service.vips);
     let ports = covered_ports(service);
     for (index, each) in service.backends.iter().enumerate() {
@@ -272,14 +259,13 @@ fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut
 
 fn needs_of_network(service: &Service, network: &Network, found: &mut Problems) {
     let (mode, name) = (service.mode, &network.name);
-    let own: Vec<IpAddr> = network.addresses.iter().map(|own| own.addr()).collect();
     for vip in one_of_each_family(&service.vips) {
         if vip.is_ipv6() && network.mtu() < 1280 {
             let cause = format_args!("network `{name}` has an MTU too small for the VIP {vip}");
             found.add("vips", cause, "raise its `mtu` to 1280 or more");
         }
         if mode == Mode::FullNat
-            && !has_family(&own, vip)
+            && !has_source(network, vip)
             && !has_family(&network.nat_addresses, vip)
         {
             found.add(
@@ -295,7 +281,7 @@ fn needs_of_network(service: &Service, network: &Network, found: &mut Problems) 
             let alike = backend.addresses.iter().find(|&&address| family(address) == family(vip));
             alike.or(backend.addresses.first()).copied()
         });
-        if let Some(far_end) = far_ends.find(|&far_end| !has_family(&own, far_end)) {
+        if let Some(far_end) = far_ends.find(|&far_end| !has_source(network, far_end)) {
             found.add(
                 "mode",
                 format_args!("the {mode} tunnel to {far_end} has no source on network `{name}`"),
