@@ -290,11 +290,8 @@ fn transport_header(protocol: Protocol, stage: Stage, room: usize, spare: usize)
         (Protocol::Sctp, Stage::Opening) => {
             // INIT: tag, window, one stream each way, first TSN.
             bytes = vec![0; 32];
-            put(
-                &mut bytes,
-                12,
-                [1, 0, 0, 20, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0, 1, 0, 1, 0, 0, 0, 1],
-            );
+            let init = [1, 0, 0, 20, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0, 1, 0, 1, 0, 0, 0, 1];
+            put(&mut bytes, 12, init);
             if spare > 0 {
                 // A padding parameter (RFC 4820).
                 let padding = 4 + spare_words as u16;

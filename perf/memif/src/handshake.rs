@@ -112,10 +112,8 @@ impl Channel {
         }
         if kind == HELLO {
             // The lowest and highest version, the highest region, and one ring each way.
-            put(
-                34,
-                &[VERSION, VERSION, Regions::MOST as u16 - 1, 0, 0].map(u16::to_le_bytes).concat(),
-            );
+            let limits = [VERSION, VERSION, Regions::MOST as u16 - 1, 0, 0];
+            put(34, &limits.map(u16::to_le_bytes).concat());
             put(44, &[Ring::LARGEST_LOG2]);
         }
         socket::send(self.0.as_raw_fd(), &message, MsgFlags::MSG_NOSIGNAL)

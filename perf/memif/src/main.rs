@@ -115,20 +115,7 @@ fn report(outcome: &Outcome) -> Result<()> {
 
 impl Measurement {
     fn take(&self, generator: &mut Generator, stop: &AtomicBool) -> Result<Outcome> {
-        let Self {
-            protocol,
-            vip,
-            vips,
-            port,
-            sizes,
-            mode,
-            flows,
-            seconds,
-            mpps,
-            window,
-            check,
-            ..
-        } = *self;
+        let Self { protocol, vip, vips, port, sizes, mode, flows, window, check, .. } = *self;
         let traffic = Traffic { protocol, vip, vips, port, sizes, ..Traffic::default() };
         let base = Step { traffic, mode, flows, window, check, ..Step::default() };
         let once = Step { order: Order::Once, ..base };
@@ -143,6 +130,6 @@ impl Measurement {
             base
         };
         eprintln!("measuring");
-        generator.run(&Step { seconds, mpps, ..measured }, stop)
+        generator.run(&Step { seconds: self.seconds, mpps: self.mpps, ..measured }, stop)
     }
 }

@@ -43,7 +43,8 @@ impl Pace {
     }
 
     pub fn latency(&self) -> Latency {
-        Latency::of(&self.round_trips)
+        let at = |quantile| self.round_trips.value_at_quantile(quantile) as f64 / 1e3;
+        Latency { p50_us: at(0.5), p99_us: at(0.99), p999_us: at(0.999), max_us: at(1.0) }
     }
 }
 

@@ -1,6 +1,5 @@
 //! One stretch of load, and what came of it.
 
-use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 use sidelane_packets::{CheckCounts, Expectation, Stage, Traffic};
 
@@ -82,15 +81,8 @@ pub struct Outcome {
 /// From writing a frame to seeing it back.
 #[derive(Debug, Serialize)]
 pub struct Latency {
-    p50_us: f64,
-    p99_us: f64,
-    p999_us: f64,
-    max_us: f64,
-}
-
-impl Latency {
-    pub fn of(nanoseconds: &Histogram<u64>) -> Self {
-        let at = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
-        Self { p50_us: at(0.5), p99_us: at(0.99), p999_us: at(0.999), max_us: at(1.0) }
-    }
+    pub p50_us: f64,
+    pub p99_us: f64,
+    pub p999_us: f64,
+    pub max_us: f64,
 }

@@ -54,9 +54,8 @@ fn flood(sender: &mut Sender, flows: u32, seconds: f64) -> Result<serde_json::Va
     let seconds = start.elapsed().as_secs_f64();
     // Sending sleeps while the socket's frames wait for the forwarding core.
     let busy = Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?).as_secs_f64();
-    Ok(
-        serde_json::json!({"sent": sent, "seconds": seconds, "idle": (1.0 - busy / seconds).max(0.0)}),
-    )
+    let idle = (1.0 - busy / seconds).max(0.0);
+    Ok(serde_json::json!({"sent": sent, "seconds": seconds, "idle": idle}))
 }
 
 fn check(sender: &mut Sender, interface: &str, flows: u32) -> Result<serde_json::Value> {
@@ -102,14 +101,8 @@ impl Sender {
         self.maker.write(flows, &mut frames);
         let parts = frames.each_ref().map(|frame| [IoSlice::new(frame)]);
         let (socket, parts) = (self.socket.as_raw_fd(), &parts[..flows.len()]);
-        match socket::sendmmsg(
-            socket,
-            &mut self.headers,
-            parts,
-            [None; BURST],
-            [],
-            MsgFlags::empty(),
-        ) {
+        let headers = &mut self.headers;
+        match socket::sendmmsg(socket, headers, parts, [None; BURST], [], MsgFlags::empty()) {
             Ok(taken) => Ok(flows.len().min(taken.count() + 1)),
             Err(Errno::ENOBUFS) => Ok(1),
             Err(error) => Err(error).context("cannot send"),
