@@ -84,10 +84,8 @@ pub struct ServiceRow {
     /// Backends in the state `ready` that a health check has not taken out.
     pub ready: usize,
     /// Backends that fail their health checks.
-    #[serde(default)]
     pub failing: usize,
     /// Whether all backends fail their health checks, so that all of them are used.
-    #[serde(default)]
     pub fails_open: bool,
     pub packets: u64,
     pub bytes: u64,
@@ -293,14 +291,12 @@ pub struct Explanation {
     /// The backend's, if its service has a health check.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<BackendHealth>,
-    #[serde(default)]
     pub verdict: Verdict,
     /// The counter that a dropped packet goes to.
     pub drop_reason: Option<String>,
     /// The source that the backend sees, once a translated flow has one.
     pub nat_source: Option<SocketAddr>,
     /// Every step on the way, in order.
-    #[serde(default)]
     pub story: Vec<ExplanationStep>,
 }
 
@@ -330,10 +326,8 @@ pub struct Status {
     /// Whether the packet buffers are on huge pages.
     pub huge_pages: bool,
     /// Whether an operator has stopped forwarding.
-    #[serde(default)]
     pub stopped: bool,
     /// Whether an agent has called since the start.
-    #[serde(default)]
     pub has_agent: bool,
     /// Where the balancer stands.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -429,7 +423,6 @@ pub struct WorkerRow {
     /// Received packets that it has handled.
     pub packets: u64,
     /// The time of the turns of its loop in which there were packets.
-    #[serde(default)]
     pub busy_seconds: f64,
 }
 
@@ -445,12 +438,10 @@ pub struct PortRow {
     pub link_ups: u64,
     /// Pairs of a receive and a transmit queue.
     pub queues: u16,
-    #[serde(default)]
     pub rss: Rss,
     /// The NUMA node of its card.
     pub numa_node: Option<u32>,
     /// How often its card has been restarted after a reset.
-    #[serde(default)]
     pub resets: u64,
     pub networks: Vec<String>,
     pub rx_packets: u64,
