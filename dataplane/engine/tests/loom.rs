@@ -103,7 +103,17 @@ fn racing_inserts_converge() {
 
 #[test]
 fn racing_inserts_converge_while_a_sweep_frees_an_earlier_slot() {
-    model(2, || {
+    race_with_a_sweep(1);
+}
+
+#[test]
+#[ignore = "slow"]
+fn racing_inserts_converge_while_a_sweep_is_preempted_twice() {
+    race_with_a_sweep(2);
+}
+
+fn race_with_a_sweep(preemptions: usize) {
+    model(preemptions, || {
         let table = table();
         add(&table, LOOKALIKE, 9, State::Closed);
         let sweep_and_track = |table: &Flows| {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use etherparse::Ipv4Header;
 use fastrand::Rng;
@@ -174,21 +175,44 @@ fn events(rng: &mut Rng, kinds: &[Kind], last_steps: &mut HashMap<FlowId, Step>)
 #[test]
 fn both_paths_send_the_same_in_the_same_order() {
     for vectors in Vectors::supported().map(Some).chain([None]) {
-        println!("with {vectors:?}");
-        let mut side = Side::new(false);
-        side.rig.worker = side.rig.balancer.worker().with_vectors(vectors);
-        compare_with_general_path(side);
+        let burst = compare_with_general_path(vectors, 1, 900);
+        let totals = burst.totals();
+        assert!(totals.forwarded > totals.received * 9 / 10 && totals.answered > 0, "{totals:?}");
+        let confirmed = burst.connections().into_iter().filter(|row| row.state == "confirmed");
+        assert!(confirmed.count() > 800);
     }
 }
 
-fn compare_with_general_path(side: Side) {
-    let (mut rng, kinds, mut last_steps) = (Rng::with_seed(1), kinds(), HashMap::new());
-    let mut sides = [side, Side::new(true)];
-    for round in 0..900 {
+#[test]
+fn simulation_of_both_paths_on_many_seeds() {
+    compare_on(2..66, 100);
+}
+
+#[test]
+#[ignore = "slow"]
+fn simulation_of_both_paths_on_more_seeds() {
+    compare_on(66..258, 400);
+}
+
+/// The vector kernels take turns.
+fn compare_on(seeds: Range<u64>, rounds: u32) {
+    let kernels: Vec<_> = Vectors::supported().map(Some).chain([None]).collect();
+    for (seed, &vectors) in seeds.zip(kernels.iter().cycle()) {
+        assert!(compare_with_general_path(vectors, seed, rounds).totals().forwarded > 1000);
+    }
+}
+
+/// Returns the burst path's side.
+fn compare_with_general_path(vectors: Option<Vectors>, seed: u64, rounds: u32) -> Rig {
+    println!("seed {seed} with {vectors:?}");
+    let (mut rng, kinds, mut last_steps) = (Rng::with_seed(seed), kinds(), HashMap::new());
+    let mut sides = [Side::new(false), Side::new(true)];
+    sides[0].rig.worker = sides[0].rig.balancer.worker().with_vectors(vectors);
+    for round in 0..rounds {
         let events = events(&mut rng, &kinds, &mut last_steps);
         let [burst, general] = sides.each_mut().map(|side| {
             side.rig.wait(40);
-            if round == 450 {
+            if round == rounds / 2 {
                 // One backend goes, one drains and one comes, so that the hash is no longer enough.
                 let mut services = every_service(1..5);
                 for service in &mut services {
@@ -212,9 +236,6 @@ fn compare_with_general_path(side: Side) {
     let [burst, general] = sides.map(|side| side.rig);
     assert_eq!(burst.balancer.drops(), general.balancer.drops());
     assert_eq!(burst.balancer.backends(), general.balancer.backends());
-    let totals = burst.totals();
-    assert_eq!(totals, general.totals());
-    assert!(totals.forwarded > totals.received * 9 / 10 && totals.answered > 0, "{totals:?}");
-    let confirmed = burst.connections().into_iter().filter(|row| row.state == "confirmed");
-    assert!(confirmed.count() > 800);
+    assert_eq!(burst.totals(), general.totals());
+    burst
 }

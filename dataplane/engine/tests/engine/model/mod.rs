@@ -6,6 +6,7 @@
 
 mod ends;
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ends::{Connection, Packet, Sender};
@@ -14,7 +15,6 @@ use sidelane_api::config::{BackendState, Mode, Protocol, Service};
 
 use crate::rig::*;
 
-const SCHEDULES: u64 = 2000;
 const ROUNDS: usize = 60;
 const CONNECTIONS: u64 = 200;
 /// Enough for the vector kernels to take part.
@@ -243,9 +243,9 @@ impl World {
     }
 }
 
-fn run_all(is_general: bool) {
+fn run_all(seeds: Range<u64>, is_general: bool) {
     let (mut checked, mut failed) = (0, Vec::new());
-    for seed in 0..SCHEDULES {
+    for seed in seeds.clone() {
         let mut world = World::new(seed, is_general);
         if catch_unwind(AssertUnwindSafe(|| world.run())).is_err() {
             failed.push((seed, world.kind));
@@ -254,15 +254,22 @@ fn run_all(is_general: bool) {
         checked += world.checked;
     }
     assert_eq!(failed, []);
-    assert!(checked > 100 * SCHEDULES, "only {checked} packets were checked");
+    assert!(checked > 100 * seeds.count() as u64, "only {checked} packets were checked");
 }
 
 #[test]
 fn simulation_of_the_ends_on_the_burst_path() {
-    run_all(false);
+    run_all(0..400, false);
 }
 
 #[test]
 fn simulation_of_the_ends_on_the_general_path() {
-    run_all(true);
+    run_all(0..400, true);
+}
+
+#[test]
+#[ignore = "slow"]
+fn simulation_of_the_ends_on_more_seeds() {
+    run_all(400..2000, false);
+    run_all(400..2000, true);
 }
