@@ -151,6 +151,13 @@ impl<'a, A: Address> Rewriter<'a, A> {
         staged.packet.head()[self.link() + Layout::<A>::HOPS] > 1
     }
 
+    /// Whether the packet fits its listener's tunnel on every path.
+    #[inline(always)]
+    pub fn fits_tunnel(&self, staged: &StagedPacket<impl Packet>) -> bool {
+        let mode = [Mode::Gre, Mode::Gue].into_iter().find(|&it| staged.listener.has_mode(it));
+        staged.length + Tunnel::<A>::overhead_in(mode.unwrap_or(Mode::Ipip)) <= self.mtu
+    }
+
     /// Sends the packet in its listener's mode, which is not NAT.
     #[inline(always)]
     pub fn untranslated(

@@ -15,6 +15,15 @@ use crate::wire::transport::Flow;
 
 pub struct Plain<const TUNNEL: bool>;
 
+impl<const TUNNEL: bool> Plain<TUNNEL> {
+    /// `None` for a miss that the general path must send. Its entry is left to that path too, or
+    /// one datagram would count twice and confirm its flow.
+    #[inline(always)]
+    fn take<A: Address>(rewriter: &Rewriter<A>, staged: &StagedPacket<impl Packet>) -> Option<()> {
+        (!TUNNEL || rewriter.fits_tunnel(staged)).then_some(())
+    }
+}
+
 impl<const TUNNEL: bool> ByClient for Plain<TUNNEL> {
     type Value<A: Address> = ();
 
@@ -73,6 +82,7 @@ impl<const TUNNEL: bool> LaneHandler for Plain<TUNNEL> {
         staged: &mut StagedPacket<impl Packet>,
         opening: &Opening<A>,
     ) -> Option<()> {
+        Self::take(rewriter, staged)?;
         Self::send(rewriter, staged, opening.open(rewriter.cx)?, ())
     }
 
@@ -81,6 +91,7 @@ impl<const TUNNEL: bool> LaneHandler for Plain<TUNNEL> {
         rewriter: &mut Rewriter<A>,
         staged: &mut StagedPacket<impl Packet>,
     ) -> Option<()> {
+        Self::take(rewriter, staged)?;
         let (frontend, flow) = (rewriter.frontend(staged)?, rewriter.flow(staged));
         let (cx, header) = (rewriter.cx, rewriter.transport(staged));
         let backend = flow::track(cx, &mut rewriter.steering.reconnects, frontend, &flow, header);
