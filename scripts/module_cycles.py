@@ -11,7 +11,8 @@ from pathlib import Path
 
 COMMENT_OR_TEXT = re.compile(r'''//[^\n]*|r(#*)".*?"\1|'\\?"'|"(?:\\.|[^"\\])*"''', re.DOTALL)
 INLINE_TESTS = re.compile(r"^#\[cfg\(test\)\]\nmod \w+ \{.*?^\}", re.DOTALL | re.MULTILINE)
-TEST_FILES = re.compile(r"#\[cfg\(test\)\]\n(?:pub\S* )?mod \w+;")
+# Tests, and files that are borrowed from another crate.
+OTHER_FILES = re.compile(r"#\[(?:cfg\(test\)|path = )\]\n(?:pub\S* )?mod \w+;")
 MODULE = re.compile(r"^(?:pub\S* )?mod (\w+);", re.MULTILINE)
 
 # By module: each module that it uses, and one file that does so.
@@ -20,7 +21,7 @@ Graph = dict[str, dict[str, Path]]
 
 def code(file: Path) -> str:
     text = COMMENT_OR_TEXT.sub("", file.read_text())
-    return TEST_FILES.sub("", INLINE_TESTS.sub("", text))
+    return OTHER_FILES.sub("", INLINE_TESTS.sub("", text))
 
 
 def files(folder: Path, module: str, depth: int = 1) -> Iterator[tuple[Path, int]]:
