@@ -3,7 +3,7 @@
 //!
 //! The burst path shares the first step and the readers of fields. For the rest it has the
 //! [`HeaderTemplate`](super::template::HeaderTemplate), which a test holds to this parser: parsing
-//! even the first packet of a pass in full costs some 150 instructions more.
+//! even the first packet of a pass in full costs some 85 instructions more.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
