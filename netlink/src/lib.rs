@@ -6,8 +6,8 @@
 use std::io;
 
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_REQUEST, NetlinkDeserializable,
-    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    DecodeError, DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_REQUEST,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_sys::{Socket, SocketAddr, protocols};
 
@@ -95,4 +95,42 @@ pub fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
     let mut bytes = vec![0; inner.buffer_len()];
     inner.emit(&mut bytes);
     DefaultNla::new(kind | NLA_F_NESTED, bytes)
+}
+
+/// An attribute that holds a string.
+pub fn text(kind: u16, text: &str) -> DefaultNla {
+    DefaultNla::new(kind, format!("{text}\0").into())
+}
+
+/// A message of netfilter or generic netlink that no crate has a type for.
+#[derive(Default)]
+pub struct RawMessage {
+    pub kind: u16,
+    pub header: [u8; 4],
+    pub attributes: Vec<DefaultNla>,
+}
+
+impl NetlinkSerializable for RawMessage {
+    fn message_type(&self) -> u16 {
+        self.kind
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.header.len() + self.attributes.as_slice().buffer_len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        let (header, rest) = buffer.split_at_mut(self.header.len());
+        header.copy_from_slice(&self.header);
+        self.attributes.as_slice().emit(rest);
+    }
+}
+
+/// Only the acknowledgement of a message matters.
+impl NetlinkDeserializable for RawMessage {
+    type Error = DecodeError;
+
+    fn deserialize(_: &NetlinkHeader, _: &[u8]) -> Result<Self, DecodeError> {
+        Ok(Self::default())
+    }
 }

@@ -8,11 +8,8 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use netlink_packet_core::{
-    DecodeError, DefaultNla, Emitable, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE,
-    NetlinkDeserializable, NetlinkHeader, NetlinkSerializable,
-};
-use sidelane_netlink::{Netlink, nested};
+use netlink_packet_core::{DefaultNla, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE};
+use sidelane_netlink::{Netlink, RawMessage, nested, text};
 
 const SUBSYSTEM: u16 = 10;
 const BATCH_BEGIN: u16 = 16;
@@ -112,7 +109,7 @@ impl Table {
     /// Returns whether it was missing. It appears whole or not at all.
     pub fn add(&self) -> io::Result<bool> {
         let mut netlink = Netlink::netfilter()?;
-        if self.exists(&mut netlink) {
+        if netlink.request(self.message(GET_TABLE, []), 0).is_ok() {
             return Ok(false);
         }
         let mut messages = vec![self.message(NEW_TABLE, [])];
@@ -135,20 +132,16 @@ impl Table {
         commit(&mut netlink, vec![self.message(DELETE_TABLE, [])], 0)
     }
 
-    fn exists(&self, netlink: &mut Netlink) -> bool {
-        netlink.request(self.message(GET_TABLE, []), 0).is_ok()
-    }
-
     /// Every kind of message names its table in its first attribute.
-    fn message(&self, kind: u16, more: impl IntoIterator<Item = DefaultNla>) -> Message {
+    fn message(&self, kind: u16, more: impl IntoIterator<Item = DefaultNla>) -> RawMessage {
         let attributes = [text(1, &self.name)].into_iter().chain(more).collect();
-        Message { kind: SUBSYSTEM << 8 | kind, header: [self.family as u8, 0, 0, 0], attributes }
+        RawMessage { kind: SUBSYSTEM << 8 | kind, header: [self.family as u8, 0, 0, 0], attributes }
     }
 }
 
-fn commit(netlink: &mut Netlink, messages: Vec<Message>, flags: u16) -> io::Result<()> {
+fn commit(netlink: &mut Netlink, messages: Vec<RawMessage>, flags: u16) -> io::Result<()> {
     let [high, low] = SUBSYSTEM.to_be_bytes();
-    let edge = |kind| (Message { kind, header: [0, 0, high, low], attributes: Vec::new() }, 0);
+    let edge = |kind| (RawMessage { kind, header: [0, 0, high, low], attributes: Vec::new() }, 0);
     // Errors come unasked, and ahead of the last message's acknowledgement.
     let last = messages.len() - 1;
     let flags = |at| if at == last { flags | NLM_F_ACK } else { flags };
@@ -334,42 +327,6 @@ fn number(kind: u16, value: u32) -> DefaultNla {
     DefaultNla::new(kind, value.to_be_bytes().into())
 }
 
-fn text(kind: u16, text: &str) -> DefaultNla {
-    DefaultNla::new(kind, format!("{text}\0").into())
-}
-
 fn data(kind: u16, bytes: &[u8]) -> DefaultNla {
     nested(kind, &[DefaultNla::new(1, bytes.into())])
-}
-
-#[derive(Default)]
-struct Message {
-    kind: u16,
-    header: [u8; 4],
-    attributes: Vec<DefaultNla>,
-}
-
-impl NetlinkSerializable for Message {
-    fn message_type(&self) -> u16 {
-        self.kind
-    }
-
-    fn buffer_len(&self) -> usize {
-        self.header.len() + self.attributes.as_slice().buffer_len()
-    }
-
-    fn serialize(&self, buffer: &mut [u8]) {
-        let (header, rest) = buffer.split_at_mut(self.header.len());
-        header.copy_from_slice(&self.header);
-        self.attributes.as_slice().emit(rest);
-    }
-}
-
-/// Only the acknowledgement of a message matters.
-impl NetlinkDeserializable for Message {
-    type Error = DecodeError;
-
-    fn deserialize(_: &NetlinkHeader, _: &[u8]) -> Result<Self, DecodeError> {
-        Ok(Self::default())
-    }
 }
