@@ -121,7 +121,7 @@ impl Map {
         network: &ServiceNetwork,
         address: IpAddr,
     ) -> Option<Vec<Option<String>>> {
-        let uses = index.uses(Key::Address(address)).iter();
+        let uses = index.uses.of(Key::Address(address)).iter();
         let pods = uses
             .filter(|it| matches!(it.usage, Usage::Pod { .. }))
             .filter_map(|it| index.pods.get(&it.object));

@@ -105,7 +105,7 @@ async fn serve(
     loop {
         let dirty = index.take_dirty();
         pusher.replicas.update(&index);
-        table.knows_its_node = pusher.knows_its_node();
+        table.knows_its_node = pusher.knows_its_node;
         let difference = table.update(&index, &bindings, pusher.ports(), dirty);
         pusher.push(&table, &difference).await;
         METRICS.networks_left_out.set(table.absent.len() as i64);

@@ -52,7 +52,7 @@ pub struct Pusher {
     /// `None` while we do not know what the dataplane has.
     pushed: Option<Pushed>,
     ports: Option<Ports>,
-    knows_its_node: bool,
+    pub knows_its_node: bool,
     pub health: Health,
     links_asked: Option<Instant>,
 }
@@ -86,10 +86,6 @@ impl Pusher {
     /// As the dataplane last told them. A table that was fitted to others is not pushed.
     pub fn ports(&self) -> Option<&Ports> {
         self.ports.as_ref()
-    }
-
-    pub fn knows_its_node(&self) -> bool {
-        self.knows_its_node
     }
 
     pub fn has_pushed(&self) -> bool {

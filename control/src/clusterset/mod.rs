@@ -122,8 +122,8 @@ pub async fn run(local: Client, member: Membership) {
     let mut batch = Vec::new();
     loop {
         let dirty = view.take_dirty();
-        exporter.enqueue(dirty.iter().cloned());
-        importer.enqueue(dirty);
+        exporter.queue.extend(dirty.iter().cloned());
+        importer.queue.extend(dirty);
         exporter.start(|name| export::publish(&view, name, &member.namespace));
         importer.start(|name| {
             let (sources, now) = (sources::of(&view, name), Timestamp::now());
@@ -133,7 +133,7 @@ pub async fn run(local: Client, member: Membership) {
         });
         tokio::select! {
             _ = updates.recv_many(&mut batch, BACKLOG) => {}
-            published = exporter.progress() => importer.enqueue(published),
+            published = exporter.progress() => importer.queue.extend(published),
             _ = importer.progress() => {}
             ended = tasks.join_next() => panic!("a watch has ended: {ended:?}"),
             ended = broker_watches.join_next() => panic!("a watch has ended: {ended:?}"),

@@ -72,16 +72,16 @@ pub fn of<'a>(view: &'a View, name: &Name) -> Vec<Source<'a>> {
         let copies: Vec<_> =
             published.iter().copied().chain(imported.into_iter().filter(stands_in)).collect();
         let first = copies.first()?;
+        let exported = |copy: &&'a ClustersetSlice| ExportedSlice {
+            id: slice_id(copy),
+            slice: Some(&copy.slice.object),
+        };
         Some(Source {
             cluster,
             info: first.info.clone()?,
             manager: first.slice.label(keys::MANAGED_BY).unwrap_or(keys::OUR_MANAGER),
             dropped,
-            slices: copies
-                .iter()
-                .filter(|_| !dropped)
-                .map(|copy| ExportedSlice::of_copy(copy))
-                .collect(),
+            slices: copies.iter().filter(|_| !dropped).map(exported).collect(),
         })
     });
     // Our own endpoints do not pass through the broker, so they stay fresh while it is down.
@@ -135,12 +135,6 @@ pub fn own<'a>(view: &'a View, name: &Name) -> Option<Result<Source<'a>, Invalid
         ..service.info.clone()
     };
     Some(Ok(Source { cluster: &view.cluster, info, manager, dropped: false, slices }))
-}
-
-impl<'a> ExportedSlice<'a> {
-    fn of_copy(copy: &'a ClustersetSlice) -> Self {
-        Self { id: slice_id(copy), slice: Some(&copy.slice.object) }
-    }
 }
 
 pub fn slice_id(copy: &ClustersetSlice) -> String {

@@ -72,7 +72,7 @@ pub fn slice_steps<'a>(
 
 pub struct Writer {
     client: kube::Client,
-    queue: Queue,
+    pub queue: Queue,
     /// The names that are being written or are pausing, and whether each must be planned again.
     busy: HashMap<Name, bool>,
     writing: JoinSet<(Name, LastPlan)>,
@@ -95,10 +95,6 @@ impl Writer {
     pub fn new(client: kube::Client) -> Self {
         let (queue, busy, writing, pausing, last_plans) = Default::default();
         Self { client, queue, busy, writing, pausing, last_plans }
-    }
-
-    pub fn enqueue(&mut self, names: impl IntoIterator<Item = Name>) {
-        self.queue.extend(names);
     }
 
     pub fn failure(&self, name: &Name) -> Option<&str> {
@@ -138,7 +134,7 @@ impl Writer {
             }
             Some(Ok(name)) = self.pausing.join_next() => {
                 self.busy.remove(&name);
-                self.enqueue([name]);
+                self.queue.extend([name]);
                 None
             }
             else => std::future::pending().await,
@@ -153,7 +149,7 @@ impl Writer {
                 name
             });
         } else if self.busy.remove(&name) == Some(true) {
-            self.enqueue([name.clone()]);
+            self.queue.extend([name.clone()]);
         }
         if last.pause.is_none() && last.applied.is_empty() {
             self.last_plans.remove(&name);

@@ -1,7 +1,7 @@
 //! Keeps a new pod at its readiness gate while a Service that selects it could not use it, so that
 //! a rollout of such pods stalls.
 
-use super::members::{Access, resolve_pod};
+use super::members::{Access, resolve_among};
 use crate::index::Index;
 use crate::model::configured::Line;
 use crate::model::pod::{Phase, Pod};
@@ -13,7 +13,7 @@ pub fn waits(index: &Index, pod: &Pod) -> Vec<Line> {
         return Vec::new();
     }
     let wait = |name| {
-        let resolved = resolve_pod(index, index.services.get(&name)?, pod)?;
+        let resolved = resolve_among(index, index.services.get(&name)?, |_| vec![pod])?;
         // No pod could join a Service that names no network, or one that it may not use.
         let has_network = match resolved.access {
             Access::Granted(_) => true,

@@ -72,16 +72,8 @@ pub fn resolve<'a>(index: &'a Index, service: &'a Service) -> Option<Resolved<'a
     resolve_among(index, service, |selector| index.select(&service.name.namespace, selector))
 }
 
-/// The same, as if this were the only pod that the Service selects.
-pub fn resolve_pod<'a>(
-    index: &'a Index,
-    service: &'a Service,
-    pod: &'a Pod,
-) -> Option<Resolved<'a>> {
-    resolve_among(index, service, |_| vec![pod])
-}
-
-fn resolve_among<'a>(
+/// The same, where `select` gives the pods that the Service's selector picks.
+pub fn resolve_among<'a>(
     index: &'a Index,
     service: &'a Service,
     select: impl FnOnce(&Selector) -> Vec<&'a Pod>,

@@ -18,7 +18,7 @@ pub fn uses_on<'a>(
     network: &'a ServiceNetwork,
     key: Key,
 ) -> impl Iterator<Item = &'a Use> {
-    index.uses(key).iter().filter(|it| is_on(index, network, &it.usage))
+    index.uses.of(key).iter().filter(|it| is_on(index, network, &it.usage))
 }
 
 fn is_on(index: &Index, network: &ServiceNetwork, usage: &Usage) -> bool {
@@ -57,14 +57,14 @@ pub fn taken_as(
     };
     let (namespace, pod) = match source {
         // Its only use is the pod's own.
-        EndpointSource::Pod(_) if !index.is_shared(key) => return None,
+        EndpointSource::Pod(_) if !index.uses.is_shared(key) => return None,
         EndpointSource::Pod(name) => (&*name.namespace, Some(name)),
         EndpointSource::Slice { namespace } => (namespace, None),
     };
     let own = || {
         uses_on(index, network, key).filter(|it| Some(&it.object) == pod).filter_map(weakness).min()
     };
-    index.uses(key).iter().find_map(|it| {
+    index.uses.of(key).iter().find_map(|it| {
         let what = match it.usage {
             Usage::Granted { .. } | Usage::ClusterIp { .. } => "a VIP",
             Usage::Pod { .. } if *it.object.namespace == *namespace => return None,

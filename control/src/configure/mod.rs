@@ -30,8 +30,9 @@ use crate::cli::InvalidInput;
 use crate::cluster::api;
 use crate::model::multus;
 use crate::model::{Labels, Name, joined, keys, objects};
+use crate::setup::Kernel;
 use crate::setup::relay::{self, Links};
-use crate::{cluster, files, setup};
+use crate::{cluster, files};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -74,11 +75,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     let mut overrides = port_overrides(config.remove("ports"))?;
     let (mut ports, mut addresses, mut handovers) = (Vec::new(), Addresses::default(), Vec::new());
-    let mut links = Links::open()?;
+    let (mut links, mut kernel) = (Links::open()?, Kernel::open()?);
     for (number, PortAttachment { port: name, interface, attachment, status }) in
         (1..).zip(&attachments)
     {
-        let held = setup::addresses_on(interface)?;
+        let held = kernel.describe(interface)?.map(|found| found.addresses);
         let facts = AttachmentFacts {
             interface,
             attachment,
@@ -125,7 +126,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     write(&options.output.join("sidelane.yaml"), &serde_saphyr::to_string(&config)?)?;
     write(&addresses_file, &serde_json::to_string(&addresses)?)?;
-    handovers.iter().try_for_each(|handover| handover.carry_out(&mut links))
+    handovers.iter().try_for_each(|handover| handover.carry_out(&mut links, &mut kernel))
 }
 
 /// A kernel interface that becomes the dataplane's.
@@ -138,13 +139,13 @@ struct Handover {
 }
 
 impl Handover {
-    fn carry_out(&self, links: &mut Links) -> anyhow::Result<()> {
+    fn carry_out(&self, links: &mut Links, kernel: &mut Kernel) -> anyhow::Result<()> {
         let (port, name) = (&self.port, &self.interface);
         let failed = || format!("cannot take {name} from the kernel (run as root, with NET_ADMIN)");
         links.stop_forwarding(name).with_context(failed)?;
         // The kernel sees every frame too, and would reset the connections that NAT makes.
         for &address in &self.addresses {
-            setup::remove_address(name, address).with_context(failed)?;
+            kernel.remove_address(name, address).with_context(failed)?;
         }
         let Some(number) = self.relay else { return Ok(()) };
         links.relay(name, number).with_context(|| {
@@ -172,7 +173,7 @@ async fn attached_pod(
         let annotations: Labels =
             serde_json::from_value(pod["metadata"]["annotations"].clone()).unwrap_or_default();
         let keep = |attachment, status: &Value| (attachment, status.clone());
-        let attachments = multus::read_with(&annotations, &name.namespace, keep)
+        let attachments = multus::read(&annotations, &name.namespace, keep)
             .transpose()
             .map_err(|cause| anyhow!("the pod's network-status cannot be read: {cause}"))?;
         let requests = multus::requests(&annotations, &name.namespace);

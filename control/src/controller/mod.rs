@@ -78,7 +78,7 @@ async fn lead(client: kube::Client, home: String) {
     let mut planner = Planner::new(&mut index);
     let (mut writer, mut statuses) = (Writer::new(client.clone()), StatusWriter::new(client));
     loop {
-        writer.enqueue(planner.due(&mut index, Timestamp::now()));
+        writer.queue.extend(planner.due(&mut index, Timestamp::now()));
         while let Some(name) = writer.next_service(&index) {
             let began = Instant::now();
             let writes = planner.plan(&index, &name, Timestamp::now());

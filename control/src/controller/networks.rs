@@ -25,20 +25,16 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Networks {
-    coverage: HashMap<String, Coverage>,
+    pub coverage: HashMap<String, Coverage>,
     /// The families in which Services have used `full-nat`.
     nat_families: HashMap<String, Families>,
     /// Whether those have grown since the addressing was worked out.
     pub addressing_is_stale: bool,
     /// Those whose status may be out of date.
-    due: BTreeSet<String>,
+    pub due: BTreeSet<String>,
 }
 
 impl Networks {
-    pub fn coverage(&self, network: &str) -> Option<&Coverage> {
-        self.coverage.get(network)
-    }
-
     pub fn need_nat(&mut self, network: &str, families: impl Iterator<Item = IpFamily>) {
         let known = self.nat_families.entry(network.into()).or_default();
         families.for_each(|family| self.addressing_is_stale |= known.insert(family));
@@ -70,10 +66,6 @@ impl Networks {
             );
             self.coverage.insert(name.clone(), new);
         }
-        self.due.extend(names);
-    }
-
-    pub fn touch(&mut self, names: impl IntoIterator<Item = String>) {
         self.due.extend(names);
     }
 
@@ -128,7 +120,7 @@ impl StatusWriter {
             if !failed.is_empty() {
                 self.next_tick = Instant::now() + PAUSE_AFTER_FAILURE;
             }
-            networks.touch(failed);
+            networks.due.extend(failed);
         }
         sleep_until(self.next_tick).await;
     }

@@ -49,7 +49,9 @@ impl Planner {
             if !self.wanting.is_empty() && dirty.addresses.iter().any(is_pooled) {
                 services.extend(self.wanting.drain());
             }
-            self.networks.touch(dirty.statuses.into_iter().chain(self.allocator.take_changed()));
+            self.networks
+                .due
+                .extend(dirty.statuses.into_iter().chain(self.allocator.take_changed()));
             if !(dirty.networks || dirty.addressing || self.networks.addressing_is_stale) {
                 break;
             }
@@ -87,7 +89,7 @@ impl Planner {
                 if let Some(network) = network.filter(|_| resolved.mode() == Mode::FullNat) {
                     self.networks.need_nat(network, resolved.vips().into_iter().map(family));
                 }
-                let coverage = network.and_then(|network| self.networks.coverage(network));
+                let coverage = network.and_then(|network| self.networks.coverage.get(network));
                 let status = Status::of(index, &resolved, allocation, coverage);
                 (slices::update(index, &resolved), status)
             }

@@ -22,7 +22,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 pub struct Writer {
     client: kube::Client,
-    queue: Queue,
+    pub queue: Queue,
     writing: HashSet<Name>,
     tasks: JoinSet<Outcome>,
     waiting: HashMap<Name, Wait>,
@@ -101,10 +101,6 @@ impl Writer {
         }
     }
 
-    pub fn enqueue(&mut self, services: impl IntoIterator<Item = Name>) {
-        self.queue.extend(services);
-    }
-
     /// The Services that are queued, being written, or waiting: to see their writes, to try again,
     /// or for the end of a cooldown.
     pub fn backlog(&self) -> usize {
@@ -152,7 +148,7 @@ impl Writer {
                 self.next_tick = now + TICK;
                 let over = self.waiting.extract_if(|_, wait| wait.until <= now);
                 let over: Vec<_> = over.map(|(name, _)| name).chain(self.throttle.end(now)).collect();
-                self.enqueue(over);
+                self.queue.extend(over);
             }
             else => std::future::pending().await,
         }
@@ -166,7 +162,7 @@ impl Writer {
             self.pauses.insert(service.clone(), wait);
         }
         self.waiting.insert(service.clone(), Wait { stale, failed, until: Instant::now() + wait });
-        self.enqueue([service]);
+        self.queue.extend([service]);
     }
 }
 

@@ -61,6 +61,7 @@ impl Uses {
         self.all.get(&key).map_or(&[], Vec::as_slice)
     }
 
+    /// Whether an address or MAC has more than one use. Few have, so this is cheap to ask.
     pub fn is_shared(&self, key: Key) -> bool {
         self.shared.contains(&key)
     }

@@ -19,8 +19,8 @@ use crate::model::pod::Pod;
 use crate::model::report::Balancer;
 use crate::model::selector::Selector;
 use crate::model::service::{Selection, Service};
-use crate::model::slice::{Labelled, Slice};
-use crate::model::{Name, digest, keys};
+use crate::model::slice::Slice;
+use crate::model::{Labels, Name, digest, keys};
 
 pub enum Change<T> {
     /// An object as it is now, or `None` if it is gone.
@@ -37,8 +37,8 @@ pub enum Update {
     Slice(Change<Slice>),
     /// An imported slice, for a role whose other watch leaves out all that are ours.
     Copy(Change<Slice>),
-    Node(Change<Labelled>),
-    Namespace(Change<Labelled>),
+    Node(Change<Labels>),
+    Namespace(Change<Labels>),
     Ipam(Change<Ipam>),
     Balancer(Change<Balancer>),
     Event(Change<WarningEvent>),
@@ -66,13 +66,13 @@ pub struct Index {
     pub pods: Store<Pod>,
     pub slices: Store<Slice>,
     copies: Store<Slice>,
-    nodes: Store<Labelled>,
-    namespaces: Store<Labelled>,
+    nodes: Store<Labels>,
+    namespaces: Store<Labels>,
     pub ipams: Store<Ipam>,
     pub balancers: Store<Balancer>,
     events: Store<WarningEvent>,
     events_by_service: Groups<Name>,
-    uses: Uses,
+    pub uses: Uses,
     /// Counts the updates since the first list of pods.
     updates: u64,
     overrides: AddressingOverrides,
@@ -141,15 +141,6 @@ impl Index {
         dirty
     }
 
-    pub fn uses(&self, key: Key) -> &[Use] {
-        self.uses.of(key)
-    }
-
-    /// Whether an address or MAC has more than one use. Few have, so this is cheap to ask.
-    pub fn is_shared(&self, key: Key) -> bool {
-        self.uses.is_shared(key)
-    }
-
     /// The Warnings that a Service and its pods show on its account.
     pub fn events_of(&self, service: &Name) -> impl Iterator<Item = (&Name, &WarningEvent)> {
         let names = self.events_by_service.get(service);
@@ -177,7 +168,7 @@ impl Index {
         if key == keys::HOSTNAME {
             return Some(node);
         }
-        self.nodes.get(&Name::new("", node))?.labels.get(key).map(String::as_str)
+        self.nodes.get(&Name::new("", node))?.get(key).map(String::as_str)
     }
 
     fn slice(&self, name: &Name) -> Option<&Slice> {
@@ -236,7 +227,7 @@ impl Index {
         }));
     }
 
-    fn node_changed(&mut self, name: &Name, _: Option<Labelled>) {
+    fn node_changed(&mut self, name: &Name, _: Option<Labels>) {
         let here: Vec<_> = self.pods_by_node.get(&digest(&[&name.name])).cloned().collect();
         let pods = here.iter().filter_map(|name| self.pods.get(name));
         let services: Vec<_> = pods.flat_map(|pod| self.selecting(pod)).collect();

@@ -6,11 +6,10 @@ use ipnet::IpNet;
 
 use super::addresses::Key;
 use super::{Change, Index};
-use crate::model::Name;
 use crate::model::addressing::Addressing;
 use crate::model::network::ServiceNetwork;
 use crate::model::report::{Balancer, NetworkReport};
-use crate::model::slice::Labelled;
+use crate::model::{Labels, Name};
 
 /// What a role knows of the networks before their status shows it.
 #[derive(Default)]
@@ -77,7 +76,7 @@ impl Index {
             .namespace_selector
             .as_ref()
             .and_then(|_| self.namespaces.get(&Name::new("", namespace)));
-        network.admits(namespace, known.map(|it| &it.labels))
+        network.admits(namespace, known)
     }
 
     /// The balancers that are to serve a network, and what each says of it.
@@ -116,8 +115,8 @@ impl Index {
         self.touch_users(changed, None);
     }
 
-    pub(super) fn namespace_changed(&mut self, name: &Name, old: Option<Labelled>) {
-        let (namespace, before) = (&*name.name, old.as_ref().map(|it| &it.labels));
+    pub(super) fn namespace_changed(&mut self, name: &Name, old: Option<Labels>) {
+        let (namespace, before) = (&*name.name, old.as_ref());
         if self.networks.iter().any(|it| it.admits(namespace, before) != self.admits(it, namespace))
         {
             let within = self.services.iter().filter(|it| *it.name.namespace == *namespace);

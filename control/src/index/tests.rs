@@ -82,5 +82,5 @@ fn a_fresh_list_ends_what_it_lacks() {
         assert_eq!(world.index.apply(Update::Pod(Change::All(Default::default()))), is_first);
     }
     assert_eq!(dirty(&mut world), "a/db, a/web, b/web, c/web");
-    assert!(world.index.uses(Key::Address([10, 1, 0, 10].into())).is_empty());
+    assert!(world.index.uses.of(Key::Address([10, 1, 0, 10].into())).is_empty());
 }

@@ -18,13 +18,9 @@ pub struct Attachment {
     pub kernel: bool,
 }
 
-/// The pod's secondary interfaces. `None`: no status yet. The error is the cause.
-pub fn read(annotations: &Labels, namespace: &str) -> Option<Result<Vec<Attachment>, String>> {
-    read_with(annotations, namespace, |attachment, _| attachment)
-}
-
-/// The same, where `keep` also sees each one's whole entry.
-pub fn read_with<T>(
+/// What `keep` makes of each of the pod's secondary interfaces and its whole entry. `None`: no
+/// status yet. The error is the cause.
+pub fn read<T>(
     annotations: &Labels,
     namespace: &str,
     keep: impl Fn(Attachment, &Value) -> T,

@@ -182,7 +182,7 @@ impl From<objects::Pod> for Pod {
             host_network: spec.host_network,
             primary_addresses: status.pod_ips.iter().filter_map(|it| it.ip.parse().ok()).collect(),
             named_ports: named_ports.collect(),
-            attachments: multus::read(&annotations, &name.namespace),
+            attachments: multus::read(&annotations, &name.namespace, |attachment, _| attachment),
             settings: PodSettings::read(&annotations),
             configured: condition(keys::CONFIGURED).map(Configured::read),
             gated: spec.readiness_gates.iter().any(|gate| gate.condition_type == keys::CONFIGURED),

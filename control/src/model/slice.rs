@@ -83,20 +83,15 @@ impl From<EndpointSlice> for Slice {
     }
 }
 
-/// All that we keep of a node or a namespace.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Labelled {
-    pub labels: Labels,
-}
-
-impl From<objects::Node> for Labelled {
+/// Its labels are all that we keep of a node or a namespace.
+impl From<objects::Node> for Labels {
     fn from(object: objects::Node) -> Self {
-        Self { labels: object.metadata.labels.unwrap_or_default() }
+        object.metadata.labels.unwrap_or_default()
     }
 }
 
-impl From<objects::Namespace> for Labelled {
+impl From<objects::Namespace> for Labels {
     fn from(object: objects::Namespace) -> Self {
-        Self { labels: object.metadata.labels.unwrap_or_default() }
+        object.metadata.labels.unwrap_or_default()
     }
 }

@@ -5,14 +5,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::link::{InfoData, InfoIpVlan, IpVlanMode, LinkAttribute, LinkInfo};
+use netlink_packet_route::link::{InfoData, InfoIpVlan, IpVlanMode, LinkInfo};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use sidelane_api::config::Route;
 
 use super::item::MAIN_TABLE;
-use super::messages::OURS;
+use super::messages::{OURS, link_infos};
 use crate::model::{has_family, is_routable};
 
 #[derive(Default)]
@@ -147,11 +147,7 @@ fn read_source_rule(message: &Message, own: &[IpNet]) -> Option<SourceTable> {
 
 fn read_ipvlan(message: &Message) -> Option<Ipvlan> {
     let Message::NewLink(link) = message else { return None };
-    let mut infos = link.attributes.iter().flat_map(|attribute| match attribute {
-        LinkAttribute::LinkInfo(infos) => infos.as_slice(),
-        _ => &[],
-    });
-    infos.find_map(|info| match info {
+    link_infos(link).find_map(|info| match info {
         LinkInfo::Data(InfoData::IpVlan(settings)) => {
             let bridged = settings.contains(&InfoIpVlan::Mode(IpVlanMode::L2));
             Some(if bridged { Ipvlan::Bridged } else { Ipvlan::Routed })

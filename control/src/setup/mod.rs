@@ -17,13 +17,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Context;
-use ipnet::IpNet;
 use sidelane_api::config::{Mode, PortRange, Protocol, Route};
 
 pub use self::hosted::HostedVip;
 use self::item::Item;
 pub use self::journal::Journal;
-use self::kernel::Kernel;
+pub use self::kernel::Kernel;
 
 /// Routing rules cannot name port 65535.
 pub const LAST_ROUTED_PORT: u16 = u16::MAX - 1;
@@ -156,13 +155,4 @@ fn add<'a>(
     }
     journal.save()?;
     Ok(failures)
-}
-
-/// `None` if there is no such interface.
-pub fn addresses_on(interface: &str) -> std::io::Result<Option<Vec<IpNet>>> {
-    Ok(Kernel::open()?.describe(interface)?.map(|found| found.addresses))
-}
-
-pub fn remove_address(interface: &str, address: IpNet) -> std::io::Result<()> {
-    Kernel::open()?.remove_address(interface, address)
 }

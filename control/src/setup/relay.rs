@@ -24,7 +24,7 @@ use netlink_packet_route::tc::{
 use sidelane_netlink::{Netlink, nested};
 
 use super::genetlink;
-use super::messages::link;
+use super::messages::{link, link_infos};
 
 /// Without these, segmentation is not offloaded either.
 const CHECKSUM_OFFLOADS: [&str; 2] = ["tx-checksum-ip-generic", "tx-checksum-sctp"];
@@ -52,12 +52,7 @@ impl Links {
     }
 
     pub fn kind(&mut self, name: &str) -> io::Result<LinkKind> {
-        let attributes = self.get(name)?.attributes;
-        let mut infos = attributes.iter().flat_map(|attribute| match attribute {
-            LinkAttribute::LinkInfo(infos) => infos.as_slice(),
-            _ => &[],
-        });
-        let kind = infos.find_map(|info| match info {
+        let kind = link_infos(&self.get(name)?).find_map(|info| match info {
             LinkInfo::Kind(InfoKind::MacVlan | InfoKind::Veth) => Some(LinkKind::Software),
             LinkInfo::Kind(InfoKind::IpVlan) => Some(LinkKind::Ipvlan),
             _ => None,
