@@ -5,7 +5,6 @@ pub mod allocation;
 pub mod coverage;
 pub mod events;
 pub mod forwarding;
-pub mod gate;
 mod hand_written;
 pub mod members;
 pub mod network_status;

@@ -1,7 +1,6 @@
 //! What we keep of each watched object, read and checked once as it arrives.
 
 pub mod addressing;
-mod bgp;
 pub mod condition;
 pub mod configured;
 pub mod event;

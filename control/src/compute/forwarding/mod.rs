@@ -1,6 +1,5 @@
 //! Turns ServiceNetworks and Services into the dataplane's configuration.
 
-mod health;
 mod servable;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -116,7 +115,7 @@ pub fn service(
         association_group: group.map(|group| format!("{}/{group}", name.namespace)),
         ..settings.options.clone()
     };
-    health::fit(&mut service, network, warnings);
+    fit_health_check(&mut service, network, warnings);
     warnings.extend(unplaced(&service));
     let validate = |service: &_| validate::service(std::slice::from_ref(network), service);
     let mut problems = validate(&service);
@@ -129,6 +128,28 @@ pub fn service(
         Warning::new(Reason::InvalidAnnotation, cause, &problem.remedy)
     }));
     problems.is_empty().then_some(service)
+}
+
+/// Takes out a check that the dataplane would refuse, so that the Service is still forwarded.
+fn fit_health_check(
+    service: &mut config::Service,
+    network: &config::Network,
+    warnings: &mut Vec<Warning>,
+) {
+    let problems = validate::health_check(service, network);
+    warnings.extend(problems.iter().map(|problem| {
+        let cause = format_args!("{} is not run: {}", keys::HEALTH_CHECK, problem.cause);
+        // What has no key of the check's own is the lack of a source.
+        if *problem.key == *key!(health_check) {
+            let remedy = format_args!("give its agent --address {}=ADDRESS/LENGTH", network.name);
+            Warning::new(Reason::BalancerCannotServe, cause, remedy)
+        } else {
+            Warning::new(Reason::InvalidAnnotation, cause, &problem.remedy)
+        }
+    }));
+    if !problems.is_empty() {
+        service.health_check = None;
+    }
 }
 
 /// The cluster IPs that BGP must not announce. A tenant can choose one, and routers would believe it.

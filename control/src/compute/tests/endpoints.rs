@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::compute::gate;
+use crate::compute::pod_setup::waits_at_the_gate;
 use crate::model::configured::Configured;
 use crate::model::keys::{ADDRESSES, CONFIGURED, NETWORK, NETWORK_STATUS, SELECTOR, VALID};
 use crate::testing::{ApiKind, World, annotated, assert_has, attached, merged, name};
@@ -135,7 +135,7 @@ fn a_new_pod_that_a_service_cannot_use_waits_at_its_gate() {
         let mut world = World::new(json!({}));
         world.service("web", service);
         world.pod("web-0", "10.1.0.5", merged(gated.clone(), pod));
-        let waits = gate::waits(&world.index, world.index.pods.get(&name("web-0")).unwrap());
+        let waits = waits_at_the_gate(&world.index, world.index.pods.get(&name("web-0")).unwrap());
         assert_has(&waits, words.unwrap_or("[]"));
         let lines = waits.into_iter().chain(["dsr 10.1.0.200 on net2 ()".into()]).collect();
         assert_eq!(Configured::Lines(lines).holds(), words.is_none());
