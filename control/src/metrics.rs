@@ -111,7 +111,8 @@ fn seconds() -> Histogram {
     Histogram::new(exponential_buckets(1e-4, 4.0, 10))
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Role {
     Controller,
     Agent,
@@ -190,11 +191,7 @@ impl Metrics {
 }
 
 fn sheet(role: Role) -> Sheet {
-    let mut sheet = Sheet::new(match role {
-        Role::Controller => "controller",
-        Role::Agent => "agent",
-        Role::Node => "node",
-    });
+    let mut sheet = Sheet::new(role.into());
     METRICS.register(sheet.0.sub_registry_with_prefix("sidelane_control"), role);
     sheet
 }

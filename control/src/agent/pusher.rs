@@ -72,15 +72,8 @@ impl Pushed {
 
 impl Pusher {
     pub fn new(dataplane: Client, replicas: Replicas) -> Self {
-        Self {
-            dataplane,
-            replicas,
-            pushed: None,
-            ports: None,
-            knows_its_node: false,
-            health: Health::default(),
-            links_asked: None,
-        }
+        let (pushed, ports, knows_its_node, health, links_asked) = Default::default();
+        Self { dataplane, replicas, pushed, ports, knows_its_node, health, links_asked }
     }
 
     /// As the dataplane last told them. A table that was fitted to others is not pushed.

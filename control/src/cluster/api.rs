@@ -4,10 +4,11 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use kube::api::{DeleteParams, PatchParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::NamespaceScope;
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::metrics::METRICS;
 use crate::model::Name;
@@ -82,4 +83,16 @@ where
     let only = |it: &str| Preconditions { resource_version: Some(it.into()), uid: None };
     let params = DeleteParams { preconditions: version.map(only), ..DeleteParams::default() };
     found(write(within::<K>(client, &name.namespace).delete(&name.name, &params)).await).map(drop)
+}
+
+pub async fn patch_status<K>(
+    client: &Client,
+    name: &Name,
+    patch: &Patch<Value>,
+) -> Result<(), Error>
+where
+    K: Resource<DynamicType = (), Scope: NamespaceScope> + Clone + Debug + DeserializeOwned,
+{
+    let objects = within::<K>(client, &name.namespace);
+    write(objects.patch_status(&name.name, &patch_params(), patch)).await.map(drop)
 }

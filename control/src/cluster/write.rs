@@ -7,7 +7,7 @@ use kube::Api;
 use kube::api::{PartialObjectMeta, Patch};
 use serde_json::json;
 
-use super::api::{Error, delete, patch_params, post_params, within, write};
+use super::api::{Error, delete, patch_params, patch_status, post_params, within, write};
 use crate::model::write::Write;
 use crate::model::{Name, objects};
 
@@ -42,18 +42,12 @@ impl Write {
             }
             Self::ServiceStatus { name, version, status } => {
                 let patch = json!({"metadata": {"resourceVersion": version}, "status": status});
-                let services = within::<Service>(client, &name.namespace);
-                write(services.patch_status(&name.name, patching, &Patch::Merge(patch)))
-                    .await
-                    .map(drop)
+                patch_status::<Service>(client, name, &Patch::Merge(patch)).await
             }
             Self::PodCondition { name, uid, condition } => {
                 let patch =
                     json!({"metadata": {"uid": uid}, "status": {"conditions": [condition]}});
-                let pods = within::<objects::Pod>(client, &name.namespace);
-                write(pods.patch_status(&name.name, patching, &Patch::Strategic(patch)))
-                    .await
-                    .map(drop)
+                patch_status::<objects::Pod>(client, name, &Patch::Strategic(patch)).await
             }
             Self::Event(event) => {
                 let events = within::<Event>(client, &Name::of(&event.metadata).namespace);

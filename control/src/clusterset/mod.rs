@@ -220,14 +220,12 @@ pub async fn clear_status(client: &Client) -> Result<(), Error> {
     let (all, ours) =
         (Api::<ServiceImport>::all(client.clone()), ListParams::default().labels(keys::OWNER));
     let Ok(imports) = api::read(all.list(&ours)).await else { return Ok(()) };
-    let (params, patch) = (&api::patch_params(), &Patch::Merge(json!({"status": null})));
+    let patch = &Patch::Merge(json!({"status": null}));
     // Each export of ours has its import here. Others may be another implementation's.
     for import in imports {
-        let Name { namespace, name } = Name::of(&import.metadata);
-        let exports = api::within::<ServiceExport>(client, &namespace);
-        api::found(api::write(exports.patch_status(&name, params, patch)).await)?;
-        let imports = api::within::<ServiceImport>(client, &namespace);
-        api::found(api::write(imports.patch_status(&name, params, patch)).await)?;
+        let name = Name::of(&import.metadata);
+        api::found(api::patch_status::<ServiceExport>(client, &name, patch).await)?;
+        api::found(api::patch_status::<ServiceImport>(client, &name, patch).await)?;
     }
     Ok(())
 }

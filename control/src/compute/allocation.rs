@@ -287,9 +287,7 @@ impl VipAllocator {
         let spec = service.spec.as_deref();
         let own = Holder {
             service: service.name.clone(),
-            asked: spec
-                .and_then(|it| it.forwarding.as_ref())
-                .is_some_and(|it| it.asks_for(address)),
+            asked: service.forwarding().is_some_and(|it| it.asks_for(address)),
             ports: spec.iter().flat_map(|it| &it.ports).map(|it| (it.protocol, it.port)).collect(),
         };
         let place = (network.to_owned(), address);

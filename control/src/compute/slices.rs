@@ -29,12 +29,7 @@ type Holding<'a> = (IpAddr, Holder<'a>);
 
 /// Removes the slices of a Service that is gone or no longer ours.
 pub fn remove(index: &Index, service: &Name) -> Vec<Write> {
-    index
-        .slices_of(service)
-        .into_iter()
-        .filter(|it| it.origin == Origin::Ours)
-        .map(Slice::deletion)
-        .collect()
+    index.slices_from(service, Origin::Ours).map(Slice::deletion).collect()
 }
 
 pub fn update(index: &Index, resolved: &Resolved) -> Vec<Write> {
@@ -82,8 +77,7 @@ pub fn update(index: &Index, resolved: &Resolved) -> Vec<Write> {
 /// Warns of slices that somebody else keeps beside ours.
 pub fn strangers(index: &Index, resolved: &Resolved) -> Option<Warning> {
     let spec = resolved.spec;
-    let slices = index.slices_of(&resolved.service.name);
-    let stranger = slices.iter().find(|slice| slice.origin == Origin::HandWritten)?;
+    let stranger = index.slices_from(&resolved.service.name, Origin::HandWritten).next()?;
     matches!(spec.selection, Selection::Pods(_)).then(|| {
         let effect = if spec.headless { "DNS will mix in its addresses" } else { "it is not used" };
         let name = stranger.name().name;

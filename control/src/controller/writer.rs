@@ -68,37 +68,25 @@ impl Version {
             Write::ServiceStatus { name, .. } => Some(Self::of_service(name, index)),
             // What shows of this is the end of its mirror.
             Write::DeleteEndpoints(name) => {
-                let mirror = index
-                    .slices_of(name)
-                    .into_iter()
-                    .find(|it| it.origin == Origin::SelectedMirror);
-                Some(Self::of_slice(&mirror?.name(), index))
+                let mirror = index.slices_from(name, Origin::SelectedMirror).next()?;
+                Some(Self::of_slice(&mirror.name(), index))
             }
             _ => None,
         }
     }
 
     fn is_still_in(&self, index: &Index) -> bool {
-        *self
-            == match self {
-                Self::Service(name, _) => Self::of_service(name, index),
-                Self::Slice(name, _) => Self::of_slice(name, index),
-            }
+        match self {
+            Self::Service(name, _) => *self == Self::of_service(name, index),
+            Self::Slice(name, _) => *self == Self::of_slice(name, index),
+        }
     }
 }
 
 impl Writer {
     pub fn new(client: kube::Client) -> Self {
-        Self {
-            client,
-            queue: Queue::default(),
-            writing: HashSet::new(),
-            tasks: JoinSet::new(),
-            waiting: HashMap::new(),
-            pauses: HashMap::new(),
-            throttle: PlanThrottle::default(),
-            next_tick: Instant::now(),
-        }
+        let (queue, writing, tasks, waiting, pauses, throttle) = Default::default();
+        Self { client, queue, writing, tasks, waiting, pauses, throttle, next_tick: Instant::now() }
     }
 
     /// The Services that are queued, being written, or waiting: to see their writes, to try again,

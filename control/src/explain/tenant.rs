@@ -13,8 +13,7 @@ use crate::model::{Name, Reason, Warning, keys, parse_address};
 
 /// The addresses in the slices that the controller keeps for a Service.
 fn published(index: &Index, service: &Name) -> HashSet<IpAddr> {
-    let slices = index.slices_of(service).into_iter().filter(|it| it.origin == Origin::Ours);
-    let endpoints = slices.flat_map(|slice| slice.endpoints());
+    let endpoints = index.slices_from(service, Origin::Ours).flat_map(|slice| slice.endpoints());
     endpoints.filter_map(|it| parse_address(it.addresses.first()?)).collect()
 }
 

@@ -19,7 +19,7 @@ use crate::model::pod::Pod;
 use crate::model::report::Balancer;
 use crate::model::selector::Selector;
 use crate::model::service::{Selection, Service};
-use crate::model::slice::Slice;
+use crate::model::slice::{Origin, Slice};
 use crate::model::{Labels, Name, digest, keys};
 
 pub enum Change<T> {
@@ -161,6 +161,10 @@ impl Index {
     /// A Service's slices, whoever wrote them, by name.
     pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
         self.slices_by_service.get(service).filter_map(|name| self.slice(name)).collect()
+    }
+
+    pub fn slices_from(&self, service: &Name, origin: Origin) -> impl Iterator<Item = &Slice> {
+        self.slices_of(service).into_iter().filter(move |slice| slice.origin == origin)
     }
 
     /// A node's name stands for its hostname label: it is unique, and known before the node is.

@@ -37,6 +37,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 use sidelane_api::config::Protocol;
+use strum::{Display, EnumString, IntoStaticStr};
 pub use warning::{Reason, Warning};
 
 /// Labels or annotations.
@@ -109,9 +110,9 @@ pub fn is_near_miss(text: &str, meant: &str) -> bool {
     PartialOrd,
     Ord,
     Serialize,
-    strum::Display,
-    strum::EnumString,
-    strum::IntoStaticStr,
+    Display,
+    EnumString,
+    IntoStaticStr,
 )]
 pub enum IpFamily {
     IPv4,

@@ -60,9 +60,11 @@ pub struct NamedPort {
 }
 
 /// Who prepares a backend for its mode.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
 pub enum SetupBy {
     Node,
+    #[strum(serialize = "self")]
     Itself,
 }
 
@@ -126,11 +128,7 @@ impl PodSettings {
         settings.addresses = settings
             .field(annotations, keys::ADDRESSES, "addresses, separated by commas", addresses)
             .unwrap_or_default();
-        let setup_by = |text: &str| match text.to_lowercase().as_str() {
-            "node" => Some(SetupBy::Node),
-            "self" => Some(SetupBy::Itself),
-            _ => None,
-        };
+        let setup_by = |text: &str| text.parse().ok();
         settings.setup_by =
             settings.field(annotations, keys::BACKEND_SETUP, "`node` or `self`", setup_by);
         settings
