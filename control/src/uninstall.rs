@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -27,6 +27,7 @@ use crate::model::addressing::Addressing;
 use crate::model::condition::Condition;
 use crate::model::configured::Configured;
 use crate::model::network::ServiceNetwork;
+use crate::model::pod::Pod;
 use crate::model::slice::{Origin, Slice};
 use crate::model::write::{Write, seconds};
 
@@ -57,11 +58,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     write(&client, &home, |index| index.networks.iter().filter_map(retire).collect()).await?;
     let undone = async {
-        while index
-            .pods
-            .iter()
-            .any(|pod| pod.configured.as_ref().is_some_and(Configured::has_set_up))
-        {
+        let is_set_up = |pod: &Pod| pod.configured.as_ref().is_some_and(Configured::has_set_up);
+        while index.pods.iter().any(is_set_up) {
             watches.follow(&mut index).await;
         }
     };
@@ -113,23 +111,17 @@ async fn write(
     home: &str,
     plan: impl Fn(&Index) -> Vec<Write>,
 ) -> anyhow::Result<()> {
-    let mut failures = Vec::new();
+    let mut failures = Vec::<Error>::new();
     for _ in 0..ROUNDS {
         let writes = plan(&list(client, home).await?.0);
         let outcomes =
             stream::iter(&writes).map(|it| it.send(client)).buffer_unordered(NAMES_AT_ONCE);
         failures = outcomes.filter_map(async |outcome| outcome.err()).collect().await;
         if failures.is_empty() {
-            break;
+            return Ok(());
         }
     }
-    ensure!(
-        failures.is_empty(),
-        "{} writes failed, as: {}; run this again",
-        failures.len(),
-        failures[0]
-    );
-    Ok(())
+    bail!("{} writes failed, as: {}; run this again", failures.len(), failures[0])
 }
 
 /// The status on which the node role undoes its work, and agents stop forwarding. It keeps the NAT
@@ -163,11 +155,8 @@ fn leftovers(index: &Index, now: Timestamp) -> Vec<Write> {
         let now = seconds(now);
         let condition =
             if pod.gated { Configured::farewell(&now) } else { Configured::patch(None, &now) };
-        writes.push(Write::PodCondition {
-            name: pod.name.clone(),
-            uid: pod.uid.clone(),
-            condition,
-        });
+        let (name, uid) = (pod.name.clone(), pod.uid.clone());
+        writes.push(Write::PodCondition { name, uid, condition });
     }
     writes
 }

@@ -59,12 +59,8 @@ pub fn status(
     }
     let plain = json!({"status": {"conditions": conditions}});
     let seen = export.metadata.resource_version.clone();
-    Some(Step::Apply {
-        target: ApplyTarget::ExportStatus,
-        name: name.clone(),
-        seen,
-        forms: vec![full, plain],
-    })
+    let forms = vec![full, plain];
+    Some(Step::Apply { target: ApplyTarget::ExportStatus, name: name.clone(), seen, forms })
 }
 
 fn published<'a>(

@@ -40,17 +40,11 @@ fn remove(view: &View, name: &Name) -> Vec<Step> {
     let mut steps = imported_slices(view, name, Vec::new());
     // Until the broker is listed, a dropped cluster's export may be there.
     if view.published.listed {
-        steps.extend(
-            [dns_service(name), vip_service(name)]
-                .into_iter()
-                .filter_map(|it| delete_service(view, name, it)),
-        );
+        let services = [dns_service(name), vip_service(name)];
+        steps.extend(services.into_iter().filter_map(|it| delete_service(view, name, it)));
         let import = view.imports.get(name).filter(|import| is_ours(import));
-        steps.extend(
-            import
-                .and_then(|it| it.metadata.resource_version.clone())
-                .map(|version| Step::DeleteImport(name.clone(), version)),
-        );
+        let version = import.and_then(|it| it.metadata.resource_version.clone());
+        steps.extend(version.map(|version| Step::DeleteImport(name.clone(), version)));
     }
     steps
 }
@@ -222,10 +216,8 @@ impl Plan<'_> {
         let mut wanted =
             [dns.clone()].into_iter().chain(settings.as_ref().map(|_| vip_service(self.name)));
         if let Some(taken) = wanted.find(|service| self.is_taken(service)) {
-            return unready(
-                "NameInUse",
-                format!("the Service {taken} is somebody else's; rename it"),
-            );
+            let message = format!("the Service {taken} is somebody else's; rename it");
+            return unready("NameInUse", message);
         }
         if self.sources.iter().all(|source| source.dropped) {
             let clusters = joined(self.sources.iter().map(|source| source.cluster));

@@ -236,10 +236,9 @@ impl<'a> Resolved<'a> {
             }
             // The first interface goes by the pod's name, which association groups match on.
             self.members.push(Member {
-                name: if position == 0 {
-                    name.to_string()
-                } else {
-                    format!("{name}/{}", position + 1)
+                name: match position {
+                    0 => name.to_string(),
+                    _ => format!("{name}/{}", position + 1),
                 },
                 pod: Some((pod, attachment)),
                 cluster: None,
@@ -294,17 +293,13 @@ impl<'a> Resolved<'a> {
         }
         addresses.retain(|address| !pod.primary_addresses.contains(address));
         if addresses.is_empty() && (mac.is_none() || self.spec.forwarding.is_none()) {
-            self.tell(
-                pod,
-                Warning::new(
-                    Reason::BackendLeftOut,
-                    format_args!("pod {name} has no address on the network {}", attachment.network),
-                    format_args!(
-                        "give the network IPAM, or the pod the annotation {}",
-                        keys::ADDRESSES
-                    ),
-                ),
+            let cause =
+                format_args!("pod {name} has no address on the network {}", attachment.network);
+            let remedy = format_args!(
+                "give the network IPAM, or the pod the annotation {}",
+                keys::ADDRESSES
             );
+            self.tell(pod, Warning::new(Reason::BackendLeftOut, cause, remedy));
             return None;
         }
         Some((addresses, mac))
@@ -316,14 +311,9 @@ impl<'a> Resolved<'a> {
             Target::Number(number) => Some(*number),
             Target::Named(target) => pod.named_port(target, port.protocol).or_else(|| {
                 let (name, protocol) = (&pod.name.name, protocol_name(port.protocol));
-                self.tell(
-                    pod,
-                    Warning::new(
-                        Reason::PortMismatch,
-                        format_args!("pod {name} has no {protocol} port named {target}"),
-                        "name that port in one of its containers, or correct the targetPort",
-                    ),
-                );
+                let cause = format_args!("pod {name} has no {protocol} port named {target}");
+                let remedy = "name that port in one of its containers, or correct the targetPort";
+                self.tell(pod, Warning::new(Reason::PortMismatch, cause, remedy));
                 None
             }),
         });

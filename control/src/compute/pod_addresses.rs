@@ -29,11 +29,8 @@ impl AddressClaim<'_> {
 pub fn claims(pod: &Pod) -> impl Iterator<Item = AddressClaim<'_>> {
     let attachments = if pod.phase == Phase::Ended { &[] } else { pod.attachments() };
     attachments.iter().flat_map(move |attachment| {
-        pod.addresses_on(attachment).iter().map(move |&address| AddressClaim {
-            pod,
-            attachment,
-            address,
-        })
+        let addresses = pod.addresses_on(attachment).iter();
+        addresses.map(move |&address| AddressClaim { pod, attachment, address })
     })
 }
 

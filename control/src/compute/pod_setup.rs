@@ -87,11 +87,8 @@ pub fn for_pod(index: &Index, pod: &Pod, services: &[&ServiceSetup]) -> PodSetup
     let mut wanted = PodSetup::default();
     wanted.refusals.extend(waits_at_the_gate(index, pod));
     // A pod on the host's network has the node's own namespace, which is not ours to change.
-    if pod.host_network || pod.phase == Phase::Ended {
-        return wanted;
-    }
     // A balancer's interfaces are its dataplane's.
-    if pod.labels.contains_key(keys::BALANCER) {
+    if pod.host_network || pod.phase == Phase::Ended || pod.labels.contains_key(keys::BALANCER) {
         return wanted;
     }
     let mut networks = wanted.add_backend_vips(pod, services);
@@ -107,11 +104,8 @@ pub fn for_pod(index: &Index, pod: &Pod, services: &[&ServiceSetup]) -> PodSetup
                 if has_family(attachment.addresses.iter().copied(), vip)
                     && networks.insert(vip, &service.network).is_none()
                 {
-                    wanted.vips.push(service.setup(
-                        interface,
-                        vip,
-                        VipRole::Client { announced: service.announced },
-                    ));
+                    let role = VipRole::Client { announced: service.announced };
+                    wanted.vips.push(service.setup(interface, vip, role));
                 }
             }
         }

@@ -64,24 +64,19 @@ impl Status {
         let set_up =
             forwarded.is_none_or(|it| it.backends.iter().any(|it| it.state == BackendState::Ready));
         let lack = lack(index, resolved, set_up).filter(|_| !is_refused);
-        let unready =
-            |reason: &str, message: &str| Condition::new(keys::READY, false, reason, message);
         // No message holds a count, or every change of a pod would rewrite the Service too.
-        let ready = match lack.as_ref().or(outage.as_ref()) {
+        let why = lack.as_ref().or(outage.as_ref());
+        let (reason, message) = match why {
             _ if is_refused => {
-                unready(NOT_FORWARDED, "see the condition sidelane.io/Valid for the remedy")
+                (NOT_FORWARDED, "see the condition sidelane.io/Valid for the remedy")
             }
             Some(why) if why.reason == Reason::NoPodSelected => {
-                unready(Reason::NoReadyEndpoints.as_ref(), &why.message)
+                (Reason::NoReadyEndpoints.as_ref(), &*why.message)
             }
-            Some(why) => unready(why.reason.as_ref(), &why.message),
-            None => Condition::new(
-                keys::READY,
-                true,
-                "EndpointsReady",
-                "an endpoint on the network is ready",
-            ),
+            Some(why) => (why.reason.as_ref(), &*why.message),
+            None => ("EndpointsReady", "an endpoint on the network is ready"),
         };
+        let ready = Condition::new(keys::READY, !is_refused && why.is_none(), reason, message);
 
         let mut conditions = vec![valid, ready];
         let sentence =

@@ -85,11 +85,8 @@ pub fn objection(
     owner: &str,
 ) -> Option<Warning> {
     let warning = |cause: String, remedy: &str| {
-        Some(Warning::new(
-            Reason::AddressNotBelieved,
-            format_args!("{address} of {owner} {cause}"),
-            remedy,
-        ))
+        let cause = format_args!("{address} of {owner} {cause}");
+        Some(Warning::new(Reason::AddressNotBelieved, cause, remedy))
     };
     let taken = || taken_as(index, network, Key::Address(address), source);
     if let Some(what) = network.reserved_as(address).or_else(taken) {

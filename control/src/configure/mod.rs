@@ -100,12 +100,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         if let Some(mut addresses) = held {
             addresses.retain(|address| own.contains(address));
             let relay = (port["device"] == relay::dataplane_end(number)).then_some(number);
-            handovers.push(Handover {
-                port: name.clone(),
-                interface: interface.clone(),
-                addresses,
-                relay,
-            });
+            let (port, interface) = (name.clone(), interface.clone());
+            handovers.push(Handover { port, interface, addresses, relay });
         }
         addresses.insert(name, &attachment.network, own);
         ports.push(port);

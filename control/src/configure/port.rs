@@ -139,12 +139,11 @@ impl AttachmentFacts<'_> {
         let with_length = |&address: &IpAddr| {
             let exact = prefixes.iter().find(|prefix| prefix.addr() == address);
             let found = exact.or_else(|| prefixes.iter().find(|prefix| prefix.contains(&address)));
-            found.and_then(|prefix| IpNet::new(address, prefix.prefix_len()).ok()).unwrap_or_else(
-                || {
-                    warn!("the subnet of {address} is not known; give its network `podSubnets`");
-                    address.into()
-                },
-            )
+            let own = found.and_then(|prefix| IpNet::new(address, prefix.prefix_len()).ok());
+            own.unwrap_or_else(|| {
+                warn!("the subnet of {address} is not known; give its network `podSubnets`");
+                address.into()
+            })
         };
         self.attachment.addresses.iter().map(with_length).collect()
     }

@@ -50,12 +50,8 @@ pub fn defer_to_controller(index: &Index, resolved: &mut Resolved) {
         let said = |address: String| {
             valid.message.lines().find(|it| it.starts_with(&format!("{address} of ")))
         };
-        let mut names = member
-            .addresses
-            .iter()
-            .map(IpAddr::to_string)
-            .chain(member.mac.map(|it| it.to_string()));
-        let said = names.find_map(said);
+        let names = member.addresses.iter().map(IpAddr::to_string);
+        let said = names.chain(member.mac.map(|it| it.to_string())).find_map(said);
         let is_believed = match member.pod {
             Some(_) if !member.addresses.is_empty() && only_family.is_none() => {
                 member.addresses.iter().any(|address| addresses.contains(address))

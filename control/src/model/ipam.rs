@@ -43,10 +43,8 @@ impl Ipam {
             found.gateways.extend(list(&ipam["routes"]).filter_map(|route| address(&route["gw"])));
             match ipam["type"].as_str() {
                 Some("host-local") => {
-                    list(&ipam["ranges"])
-                        .flat_map(list)
-                        .chain([ipam])
-                        .for_each(|it| found.host_local(it));
+                    let ranges = list(&ipam["ranges"]).flat_map(list).chain([ipam]);
+                    ranges.for_each(|it| found.host_local(it));
                 }
                 Some("whereabouts") => {
                     let ranges = list(&ipam["ipRanges"]).chain([ipam]);

@@ -175,24 +175,18 @@ impl Settings {
             let remedy = format!("use one of {}", Annotation::VARIANTS.join(", "));
             Warning::new(Reason::InvalidAnnotation, cause, remedy)
         })?;
+        let misplaced = |here: &str, remedy: &str| {
+            let cause = format_args!("{key} has no effect on {here}");
+            Err(Warning::new(Reason::NotHonoured, cause, remedy))
+        };
         let options = &mut self.options;
         match annotation {
             Annotation::Selector | Annotation::Interface if self.imported => {
-                let cause = format_args!("{key} has no effect on an import");
-                return Err(Warning::new(
-                    Reason::NotHonoured,
-                    cause,
-                    "put it on the exported Service",
-                ));
+                return misplaced("an import", "put it on the exported Service");
             }
             Annotation::ClusterWeights if self.imported => {}
             Annotation::ClusterWeights => {
-                let cause = format_args!("{key} has no effect on a Service");
-                return Err(Warning::new(
-                    Reason::NotHonoured,
-                    cause,
-                    "put it on the ServiceImport",
-                ));
+                return misplaced("a Service", "put it on the ServiceImport");
             }
             Annotation::Network | Annotation::Selector | Annotation::Interface => return Ok(()),
             Annotation::Vips => {}
@@ -225,11 +219,8 @@ impl Settings {
         if forwards {
             return Ok(());
         }
-        Err(Warning::new(
-            Reason::NotHonoured,
-            format_args!("{key} has no effect on a Service that is headless or another proxy's"),
-            "remove it, or give the Service a cluster IP and the proxy name sidelane",
-        ))
+        let remedy = "remove it, or give the Service a cluster IP and the proxy name sidelane";
+        misplaced("a Service that is headless or another proxy's", remedy)
     }
 
     fn read_affinity(&mut self, spec: &ServiceSpec, warnings: &mut Vec<Warning>) {
@@ -301,11 +292,8 @@ pub(super) fn families(spec: &ServiceSpec) -> impl Iterator<Item = IpFamily> {
 }
 
 fn not_honoured(what: impl Display, remedy: &str) -> Warning {
-    Warning::new(
-        Reason::NotHonoured,
-        format_args!("{what} is not honoured by this release"),
-        remedy,
-    )
+    let cause = format_args!("{what} is not honoured by this release");
+    Warning::new(Reason::NotHonoured, cause, remedy)
 }
 
 fn vip_request(

@@ -71,10 +71,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         of_a_change = Urgency::Pod;
         let mut everyone = dirty.networks.then_some(Urgency::Service);
         for name in &dirty.services {
-            let new = index
-                .services
-                .get(name)
-                .and_then(|service| pod_setup::service_setup(&index, service));
+            let service = index.services.get(name);
+            let new = service.and_then(|service| pod_setup::service_setup(&index, service));
             if services.remove(name) != new {
                 everyone = Some(Urgency::Service);
             }

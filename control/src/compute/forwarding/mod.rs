@@ -203,11 +203,8 @@ fn leave_out_refused(
                 continue;
             }
         };
-        let warning = Warning::new(
-            Reason::BackendLeftOut,
-            format_args!("{name} is left out: {cause}"),
-            remedy,
-        );
+        let cause = format_args!("{name} is left out: {cause}");
+        let warning = Warning::new(Reason::BackendLeftOut, cause, remedy);
         warnings.push(pods.get(&name).map_or(warning.clone(), |pod| warning.about(pod)));
     }
     true

@@ -97,14 +97,12 @@ impl<'a> Builder<'a> {
         let (by_bgp, network) = (self.network.bgp.is_some(), &self.network.name);
         let lacks = |vip: &mut IpAddr| by_bgp && !has_family(self.own_addresses(), *vip);
         let unrouted = |vip| {
-            Warning::new(
-                Reason::BalancerCannotServe,
-                format_args!(
-                    "{vip} is not served: its BGP route needs an {} next hop",
-                    family(vip)
-                ),
-                format_args!("give the balancer's agent --address {network}=ADDRESS/LENGTH"),
-            )
+            let family = family(vip);
+            let cause =
+                format_args!("{vip} is not served: its BGP route needs an {family} next hop");
+            let remedy =
+                format_args!("give the balancer's agent --address {network}=ADDRESS/LENGTH");
+            Warning::new(Reason::BalancerCannotServe, cause, remedy)
         };
         let lacking: Vec<_> = vips.extract_if(.., lacks).map(unrouted).collect();
         self.warnings.extend(lacking);
@@ -265,17 +263,11 @@ impl<'a> Builder<'a> {
 
     fn lacks_address(&mut self, member: &Member, vip: IpAddr) {
         let (name, family, mode) = (&member.name, family(vip), self.mode);
-        self.tell(
-            member,
-            Warning::new(
-                Reason::BackendLeftOut,
-                format_args!("{name} has no {family} address, which mode {mode} needs for {vip}"),
-                format_args!(
-                    "give it one; a DPDK application names its own in {}",
-                    keys::ADDRESSES
-                ),
-            ),
-        );
+        let cause =
+            format_args!("{name} has no {family} address, which mode {mode} needs for {vip}");
+        let remedy =
+            format_args!("give it one; a DPDK application names its own in {}", keys::ADDRESSES);
+        self.tell(member, Warning::new(Reason::BackendLeftOut, cause, remedy));
     }
 
     fn tell(&mut self, member: &Member, warning: Warning) {
