@@ -49,9 +49,8 @@ impl Planner {
             if !self.wanting.is_empty() && dirty.addresses.iter().any(is_pooled) {
                 services.extend(self.wanting.drain());
             }
-            self.networks
-                .due
-                .extend(dirty.statuses.into_iter().chain(self.allocator.take_changed()));
+            self.networks.due.extend(dirty.statuses);
+            self.networks.due.extend(self.allocator.take_changed());
             if !(dirty.networks || dirty.addressing || self.networks.addressing_is_stale) {
                 break;
             }

@@ -37,7 +37,6 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 use sidelane_api::config::Protocol;
-use strum::{Display, EnumString, IntoStaticStr};
 pub use warning::{Reason, Warning};
 
 /// Labels or annotations.
@@ -110,9 +109,9 @@ pub fn is_near_miss(text: &str, meant: &str) -> bool {
     PartialOrd,
     Ord,
     Serialize,
-    Display,
-    EnumString,
-    IntoStaticStr,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
 )]
 pub enum IpFamily {
     IPv4,
