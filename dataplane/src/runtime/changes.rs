@@ -39,7 +39,7 @@ impl ConfigManager {
     pub fn preview(&self, mut config: Config, author: Author) -> Result<Preview, Error> {
         self.check_settings(&config, Omitted::Keeps)?;
         let drains_kept =
-            self.configurator.preview(&config.networks, &mut config.services, author)?;
+            self.configurator.compiler().preview(&config.networks, &mut config.services, author)?;
         let running = self.dataplane.running_config();
         let mut differences = self.dataplane.other_peers(config.sync.as_ref());
         differences.extend(difference::of_networks(&running.networks(), &config.networks));
@@ -54,7 +54,9 @@ impl ConfigManager {
             old.is_some_and(|old| (&old.network, &old.vips) == (&new.network, &new.vips))
         };
         let vips_stay = changes.delete.is_empty() && changes.put.iter().all(keeps_its_vips);
-        let change = self.configurator.change(base, changes, author, memory::room())?;
+        let free = memory::room();
+        let request = self.configurator.compiler().change(&base, changes, author)?;
+        let change = self.configurator.build(request, base, free)?;
         let applied = self.commit(change);
         self.departs_from_file = true;
         if !vips_stay {
@@ -65,7 +67,9 @@ impl ConfigManager {
 
     pub fn change_clients(&mut self, changes: ClientChanges) -> Result<Applied, Error> {
         let base = self.dataplane.running_config();
-        let change = self.configurator.change_clients(base, changes, memory::room())?;
+        let free = memory::room();
+        let request = self.configurator.compiler().change_clients(&base, changes)?;
+        let change = self.configurator.build(request, base, free)?;
         self.departs_from_file = true;
         Ok(self.commit(change))
     }
@@ -83,9 +87,10 @@ impl ConfigManager {
         free: FreeMemory,
     ) -> Result<Applied, Error> {
         let base = self.dataplane.running_config();
-        let change =
-            self.configurator.replace(base, config.networks, config.services, author, free)?;
-        for (service, backend) in self.configurator.drains().iter().take(MOST_LOGGED) {
+        let Config { networks, services, .. } = config;
+        let request = self.configurator.compiler().replace(&base, networks, services, author)?;
+        let change = self.configurator.build(request, base, free)?;
+        for (service, backend) in self.configurator.compiler().drains().iter().take(MOST_LOGGED) {
             tracing::info!(service, backend, "a backend stays drained until `undrain backend`");
         }
         let applied = self.commit(change);

@@ -2,13 +2,8 @@
 
 use std::sync::Arc;
 
-use sidelane_api::config;
-use sidelane_api::messages::{ClientChanges, ServiceChanges};
-
 use crate::Time;
-use crate::compile::{
-    Attachment, Author, Change, Compiler, Drains, Error, FreeMemory, Request, RunningConfig,
-};
+use crate::compile::{Attachment, Change, Compiler, Error, FreeMemory, Request, RunningConfig};
 use crate::conntrack::RecordKind;
 use crate::persist::{Journal, Saved, StateStore};
 use crate::steer::Shared;
@@ -33,52 +28,9 @@ impl Configurator {
         self.journal = Journal::new(store);
     }
 
-    pub fn drains(&self) -> &Drains {
-        self.compiler.drains()
-    }
-
-    /// Checks a whole configuration, and makes of its services what [`Self::replace`] would.
-    /// Returns the number of drains that it keeps.
-    pub fn preview(
-        &self,
-        networks: &[config::Network],
-        services: &mut [config::Service],
-        author: Author,
-    ) -> Result<usize, Error> {
-        self.compiler.preview(networks, services, author)
-    }
-
-    /// Replaces all networks and services.
-    pub fn replace(
-        &mut self,
-        base: RunningConfig,
-        networks: Vec<config::Network>,
-        services: Vec<config::Service>,
-        author: Author,
-        free: FreeMemory,
-    ) -> Result<Change, Error> {
-        self.build(self.compiler.replace(&base, networks, services, author)?, base, free)
-    }
-
-    /// Adds, replaces and removes single services.
-    pub fn change(
-        &mut self,
-        base: RunningConfig,
-        changes: ServiceChanges,
-        author: Author,
-        free: FreeMemory,
-    ) -> Result<Change, Error> {
-        self.build(self.compiler.change(&base, changes, author)?, base, free)
-    }
-
-    /// Adds, moves and removes single clients of a network.
-    pub fn change_clients(
-        &mut self,
-        base: RunningConfig,
-        changes: ClientChanges,
-        free: FreeMemory,
-    ) -> Result<Change, Error> {
-        self.build(self.compiler.change_clients(&base, changes)?, base, free)
+    /// It makes the requests for [`Self::build`].
+    pub fn compiler(&self) -> &Compiler {
+        &self.compiler
     }
 
     /// The tables that it needs get their memory from their files.
@@ -94,8 +46,9 @@ impl Configurator {
         }
     }
 
-    /// `base` ends here: while it lasted, the commit would have to copy the map of services.
-    fn build(
+    /// Compiles and saves a request that was made from `base`. That ends here: while it lasted, the
+    /// commit would have to copy the map of services.
+    pub fn build(
         &mut self,
         request: Request,
         base: RunningConfig,

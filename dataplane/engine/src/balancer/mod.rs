@@ -61,19 +61,15 @@ impl Balancer {
         let is_live = attachment.is_live();
         let seed = if is_live { RandomState::new().hash_one(0) } else { 0 };
         let secret = key.unwrap_or([0, 1, 2].map(|purpose| derive(seed, purpose)));
-        let reserve = || {
-            Ok((
-                Records::new(connections as usize, secret)?,
-                NeighborTable::new(secret)?,
-                Counters::new()?,
-                Occupancy::new(connections)?,
-            ))
-        };
-        let (records, neighbors, counters, room) = reserve().map_err(|error: std::io::Error| {
+        let no_room = |error: std::io::Error| {
             Error::Memory(format!(
                 "cannot reserve tables for {connections} connections: {error}; lower `connections`"
             ))
-        })?;
+        };
+        let records = Records::new(connections as usize, secret).map_err(no_room)?;
+        let neighbors = NeighborTable::new(secret).map_err(no_room)?;
+        let counters = Counters::new().map_err(no_room)?;
+        let room = Occupancy::new(connections).map_err(no_room)?;
         let (send_queue, sync_state) = (SendQueue::default(), SyncState::default());
         let shared = Arc::new(Shared { records, room, neighbors, send_queue, sync_state });
         Ok(Self {
@@ -147,7 +143,9 @@ impl Balancer {
         now: Time,
     ) -> Result<Applied, Error> {
         self.configure(now, |configurator, base| {
-            configurator.replace(base, networks, services, Author::Agent, FreeMemory::UNLIMITED)
+            let request =
+                configurator.compiler().replace(&base, networks, services, Author::Agent)?;
+            configurator.build(request, base, FreeMemory::UNLIMITED)
         })
     }
 

@@ -7,8 +7,7 @@ use sidelane_api::config;
 use sidelane_api::messages::{Applied, ClientChanges};
 
 use super::pools::PoolBuilder;
-use super::service::{self};
-use super::{Compiler, Error, FreeMemory, Request, RunningConfig, capacity, networks};
+use super::{Compiler, Error, FreeMemory, Request, RunningConfig, capacity, networks, service};
 use crate::conntrack::RecordKind;
 use crate::snapshot::{Index, Service, Tables};
 

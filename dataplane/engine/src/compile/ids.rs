@@ -30,7 +30,7 @@ impl IdPool {
     }
 
     /// An unused id. One must be [`Self::available`].
-    fn take(&mut self) -> u32 {
+    pub fn take(&mut self) -> u32 {
         self.free.pop_first().unwrap_or_else(|| {
             assert!(self.next < self.limit, "ids are counted before a change is made");
             self.next += 1;
@@ -135,10 +135,6 @@ impl IdRegistry {
 
     pub fn new_service(&mut self, name: &str) -> u32 {
         self.inherited(name).map(|ids| ids.service).unwrap_or_else(|| self.services.take())
-    }
-
-    pub fn new_frontend(&mut self) -> u32 {
-        self.frontends.take()
     }
 
     pub fn new_backend(&mut self, service: &str, name: &str) -> u32 {

@@ -72,8 +72,7 @@ fn frontends(
     let pairs =
         config.vips.iter().flat_map(|&vip| protocols.iter().map(move |&protocol| (vip, protocol)));
     let frontend = |(vip, protocol)| {
-        let id = ids.get(&(vip, protocol)).copied();
-        let id = id.unwrap_or_else(|| registry.new_frontend());
+        let id = ids.get(&(vip, protocol)).copied().unwrap_or_else(|| registry.frontends.take());
         let (mode, gue_port, lifetime) =
             (config.mode, config.gue_port(), Lifetime::new(config, protocol));
         Frontend {

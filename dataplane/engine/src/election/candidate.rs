@@ -89,7 +89,9 @@ impl Candidate {
             effect(each);
         };
         state.follow(tables, now, effect);
-        state.assess(fitness, now);
+        for (&id, member) in &mut state.members {
+            state.has_news |= member.assess(&state.networks[id], fitness, &shared.sync_state, now);
+        }
         for diverted in drain(&exchange.heartbeats) {
             state.hear(&diverted, now, effect);
         }
@@ -216,13 +218,6 @@ impl CandidateState {
                 member.election.start_refreshing(now);
             }
             self.has_new_claims = true;
-        }
-    }
-
-    fn assess(&mut self, fitness: &Fitness, now: Time) {
-        let sync_state = &self.shared.sync_state;
-        for (&id, member) in &mut self.members {
-            self.has_news |= member.assess(&self.networks[id], fitness, sync_state, now);
         }
     }
 

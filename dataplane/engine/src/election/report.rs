@@ -27,7 +27,7 @@ pub fn of(network: &Network, member: &Membership, own_name: &str) -> Vec<OwnerRo
         let state = match seat.tenure {
             Tenure::Sole | Tenure::Contested => OwnerState::Owner,
             _ if obstacle.is_some() => OwnerState::Withdrawn,
-            _ if seat.is_listening() => OwnerState::Listening,
+            _ if seat.is_listening => OwnerState::Listening,
             _ => OwnerState::Standby,
         };
         let mut row = row(address, role, state, obstacle);

@@ -57,6 +57,7 @@ pub struct Seat {
     pub rivals: Vec<(HeartbeatSender, Bid)>,
     pub(super) bid: Bid,
     pub(super) listens_until: Time,
+    /// Whether it is still giving the others time to speak up.
     pub(super) is_listening: bool,
     /// Neighbours may have been told another MAC.
     pub(super) is_disturbed: bool,
@@ -65,11 +66,6 @@ pub struct Seat {
 }
 
 impl Seat {
-    /// Whether it is still giving the others time to speak up.
-    pub fn is_listening(&self) -> bool {
-        self.is_listening
-    }
-
     /// Whether another replica would take the address if this one were gone.
     pub fn has_standby(&self) -> bool {
         self.rivals.iter().any(|(_, bid)| bid.rank > 0)

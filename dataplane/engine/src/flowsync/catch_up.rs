@@ -18,7 +18,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const WAKING: Duration = Duration::from_millis(400);
 
 pub struct CatchUp {
-    request: ReloadRequest,
+    pub request: ReloadRequest,
     pub progress: Progress,
     pub discovery: PeerDiscovery,
     /// When it began, or the first configuration came.
@@ -105,9 +105,5 @@ impl CatchUp {
         // A peer that is neither heard nor connected must not keep news from the others.
         let awaits_news = is_busy || loaded.is_empty() || !rivals.are_among(&loaded);
         self.is_uninformed &= self.progress < Progress::Overdue && awaits_news;
-    }
-
-    pub fn request(&self) -> ReloadRequest {
-        self.request
     }
 }

@@ -142,7 +142,7 @@ impl SyncProtocol {
             self.subscribe(std::mem::take(&mut sync.local.needs_snapshot), now);
             let sync_state = &sync.sync_state;
             self.catch_up.judge(&self.sessions, &sync_state.rivals(), now);
-            sync_state.report(self.catch_up.request(), self.catch_up.progress);
+            sync_state.report(self.catch_up.request, self.catch_up.progress);
         }
         let expects_peers = self.catch_up.progress < Progress::Overdue;
         sync.cx.send_queue.set_has_peers(
