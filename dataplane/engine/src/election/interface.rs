@@ -27,40 +27,19 @@ pub struct Fitness<'a> {
 /// What the caller is to do or to log.
 pub enum Effect<'a> {
     /// A heartbeat.
-    Send {
-        port: usize,
-        frame: &'a [u8],
-    },
+    Send { port: usize, frame: &'a [u8] },
     /// ARP or NDP, of which there may be thousands at once.
-    Announce {
-        port: usize,
-        frame: &'a [u8],
-    },
-    ToKernel {
-        network: &'a str,
-        frame: &'a [u8],
-    },
-    Joined {
-        network: &'a str,
-        name: &'a str,
-        mac: Mac,
-    },
-    Lost {
-        network: &'a str,
-        name: &'a str,
-        mac: Mac,
-    },
+    Announce { port: usize, frame: &'a [u8] },
+    /// A router's BGP or BFD, for the network's tap.
+    ToKernel { network: &'a str, frame: &'a [u8] },
+    /// A replica is heard for the first time, or again.
+    Joined { network: &'a str, name: &'a str, mac: Mac },
+    /// A replica has fallen silent.
+    Lost { network: &'a str, name: &'a str, mac: Mac },
     /// A balancer whose heartbeats can't be believed.
-    Stranger {
-        network: &'a str,
-        mac: Mac,
-        cause: &'a str,
-    },
-    Moved {
-        network: &'a str,
-        taken: &'a [IpAddr],
-        given_up: &'a [IpAddr],
-    },
+    Stranger { network: &'a str, mac: Mac, cause: &'a str },
+    /// The addresses that this replica has begun and ceased to hold.
+    Moved { network: &'a str, taken: &'a [IpAddr], given_up: &'a [IpAddr] },
 }
 
 /// By network, the NAT addresses whose ports this replica gives out. A network that isn't listed

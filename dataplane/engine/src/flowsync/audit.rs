@@ -22,6 +22,7 @@ const BRIEF_LAPS: u32 = 6;
 /// How long a silent peer's own address is believed to work.
 const ADDRESS_PATIENCE: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct Audit {
     scan: PacedScan,
     /// Of the last whole lap.
@@ -40,17 +41,7 @@ pub struct Audit {
 
 impl Audit {
     pub fn new(now: Time) -> Self {
-        let (scan, summary, addresses) = Default::default();
-        Self {
-            scan,
-            summary,
-            is_fresh: false,
-            flows: 0,
-            records: 0,
-            generation: 0,
-            addresses,
-            started: now,
-        }
+        Self { started: now, ..Self::default() }
     }
 
     pub fn hear(&mut self, summary: &TableSummary, now: Time) {

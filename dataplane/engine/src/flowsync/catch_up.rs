@@ -17,6 +17,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(120);
 /// After a pause, flow sync may run for this long before the election makes its request.
 const WAKING: Duration = Duration::from_millis(400);
 
+#[derive(Default)]
 pub struct CatchUp {
     pub request: ReloadRequest,
     pub progress: Progress,
@@ -33,16 +34,7 @@ pub struct CatchUp {
 
 impl CatchUp {
     pub fn new(request: ReloadRequest) -> Self {
-        Self {
-            request,
-            progress: Progress::Loading,
-            discovery: PeerDiscovery::Unlisted,
-            since: None,
-            lost: BTreeMap::new(),
-            is_uninformed: false,
-            followed: None,
-            woke: None,
-        }
+        Self { request, ..Self::default() }
     }
 
     /// Takes up the latest request, and tells whether it is a new one.

@@ -11,6 +11,7 @@ const LAST_VERSION: u64 = (1 << BITS) - 1;
 /// The year 2100, which leaves a wrong clock years to count on.
 const LATEST: u64 = (1 << BITS) - (1 << 38);
 
+#[derive(Default)]
 pub struct VersionClock {
     /// A reading, and the caller's time at it.
     reading: u64,

@@ -12,6 +12,7 @@ use crate::steer::{Context, EntrySubject};
 use crate::table::{Cells, Meta};
 
 /// What flow sync keeps from one snapshot of the configuration to the next.
+#[derive(Default)]
 pub struct LocalState {
     /// Those of the kinds that workers report, then those that are searched.
     pub shadows: Vec<Shadow>,
@@ -51,17 +52,8 @@ impl LocalState {
             shadows: reported.clone().rev().chain(searched).map(Shadow::new).collect(),
             reported: reported.count(),
             clock,
-            names: ServicesByName::default(),
-            generation: 0,
-            pending: PendingImports::default(),
-            is_hurried: false,
-            is_uninformed: false,
-            allowance: 0,
             brief_seconds: u32::MAX,
-            refused: 0,
-            conflicts: 0,
-            needs_snapshot: false,
-            found: Vec::new(),
+            ..Self::default()
         }
     }
 

@@ -24,25 +24,17 @@ const LONGEST: usize = 64 << 20;
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum SyncMessage {
     /// The first message of both sides, with the versions that the sender can speak.
-    Hello {
-        oldest: u32,
-        newest: u32,
-        replica: u64,
-        clock: u64,
-    },
+    Hello { oldest: u32, newest: u32, replica: u64, clock: u64 },
     /// Asks for a snapshot, and for all changes from now on.
     Want,
+    /// Changes, or a part of a snapshot.
     Records(RecordBatch),
     /// The snapshot is whole.
     Loaded,
-    Heartbeat {
-        serial: u64,
-        summary: TableSummary,
-    },
+    /// Shows that the sender lives, and what its table holds.
+    Heartbeat { serial: u64, summary: TableSummary },
     /// All that came before that heartbeat has been applied.
-    Ack {
-        serial: u64,
-    },
+    Ack { serial: u64 },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

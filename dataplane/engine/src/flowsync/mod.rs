@@ -85,9 +85,10 @@ pub enum SyncFault {
 }
 
 /// How far the caller has come with connecting to the peers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PeerDiscovery {
     /// Nobody has said who they are.
+    #[default]
     Unlisted,
     Connecting,
     /// Each has been tried, and one took the call but was cut off.

@@ -1,27 +1,18 @@
 //! What the probes of one path have shown.
 
-use std::fmt;
-
 use sidelane_api::config::HealthCheck;
 use sidelane_api::messages::Health;
 
 use crate::Time;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
+    #[error("no answer")]
     Silence,
+    #[error("refused")]
     Refusal,
+    #[error("the next hop answers no ARP or NDP")]
     Unresolved,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Silence => "no answer",
-            Self::Refusal => "refused",
-            Self::Unresolved => "the next hop answers no ARP or NDP",
-        })
-    }
 }
 
 /// Probes in a row that all passed, or all failed.

@@ -12,6 +12,7 @@ use crate::compile::Transition;
 use crate::counters::{Counter, Counters};
 use crate::snapshot::{NetworkId, Service, Tables, set_by_id};
 
+#[derive(Default)]
 pub struct Statistics {
     /// Housekeeping's own, then those of the other threads.
     counters: Vec<Arc<Counters>>,
@@ -27,13 +28,8 @@ pub struct Statistics {
 
 impl Statistics {
     pub fn new(housekeeping: Counters) -> Self {
-        Self {
-            counters: vec![Arc::new(housekeeping)],
-            inherited_traffic: Vec::new(),
-            departed_traffic: Vec::new(),
-            inherited_drops: vec![Vec::new()],
-            table_bytes: Cell::new(None),
-        }
+        let counters = vec![Arc::new(housekeeping)];
+        Self { counters, inherited_drops: vec![Vec::new()], ..Self::default() }
     }
 
     pub fn housekeeping(&self) -> &Counters {

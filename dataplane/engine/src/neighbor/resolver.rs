@@ -40,6 +40,7 @@ impl Entry {
     }
 }
 
+#[derive(Default)]
 pub struct Resolver {
     /// Whether configured neighbours are resolved before a packet needs them, and refreshed.
     is_eager: bool,
@@ -51,12 +52,7 @@ pub struct Resolver {
 
 impl Resolver {
     pub fn new(is_eager: bool) -> Self {
-        Self {
-            is_eager,
-            entries: BTreeMap::new(),
-            timers: BTreeSet::new(),
-            clients: ClientCache::default(),
-        }
+        Self { is_eager, ..Self::default() }
     }
 
     fn schedule(&mut self, neighbor: Neighbor, due: Option<Time>) {

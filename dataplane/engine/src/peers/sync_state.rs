@@ -45,9 +45,10 @@ impl Rivals {
 pub struct ReloadRequest(u64);
 
 /// How far a replica has come with its peers' flows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Progress {
     /// It has just started, and its first snapshots are on their way. It attracts nothing.
+    #[default]
     Loading,
     /// It attracts what no better replica does.
     Behind,
