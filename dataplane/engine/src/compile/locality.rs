@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use sidelane_api::config::{self, BackendState, Locality, LocalityPolicy};
+use sidelane_api::config::{self, Locality, LocalityPolicy};
 
 use super::pools::PoolBuilder;
 use crate::snapshot::rendezvous::{Lot, MOST_MEMBERS};
@@ -24,9 +24,7 @@ impl PoolBuilder {
             }
         }
         let here = network.config.topology.get(&rule.key).or(self.topology.get(&rule.key)).cloned();
-        let is_ready = |member: &&Backend| {
-            member.takes_new_flows && config.backends[member.position].state == BackendState::Ready
-        };
+        let is_ready = |member: &&Backend| member.takes_new_flows && member.is_ready(config);
         let members_here = here.as_ref().and_then(|here| by_place.get(here));
         let is_ready_here = members_here.is_some_and(|members| members.iter().any(is_ready));
         let locals = by_place.into_iter().filter_map(|(place, mut members)| {
@@ -68,11 +66,9 @@ pub fn attracts(config: &config::Service, places: &[BackendsByLocation], vip: Ip
 /// Under `require` a place is on its own: its draining backends serve while it has no ready one,
 /// whatever the other places have.
 fn keep_the_fittest(config: &config::Service, members: &mut Vec<&Backend>) {
-    members.retain(|it| !it.is_down && config.weight_of(&config.backends[it.position]) > 0);
-    let is_ready =
-        |member: &&Backend| config.backends[member.position].state == BackendState::Ready;
-    if members.iter().any(is_ready) {
-        members.retain(is_ready);
+    members.retain(|it| !it.is_down && it.has_weight(config));
+    if members.iter().any(|it| it.is_ready(config)) {
+        members.retain(|it| it.is_ready(config));
     }
 }
 

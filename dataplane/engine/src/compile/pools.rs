@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use sidelane_api::config::{self, BackendState, Topology};
+use sidelane_api::config::{self, Topology};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::locality::attracts;
@@ -94,19 +94,17 @@ impl PoolBuilder {
     }
 
     fn mark_takers(&self, config: &config::Service, backends: &mut [Backend]) {
-        let has_weight = |it: &Backend| config.weight_of(&config.backends[it.position]) > 0;
-        let is_ready = |it: &Backend| config.backends[it.position].state == BackendState::Ready;
         // With none left, it is likelier that the check is wrong than that all have failed.
         let down = self.down_of(&config.name).filter(|down| {
             config.health_check.is_some()
-                && backends.iter().any(|it| has_weight(it) && !down.contains(&it.name))
+                && backends.iter().any(|it| it.has_weight(config) && !down.contains(&it.name))
         });
         let is_down = |it: &Backend| down.is_some_and(|down| down.contains(&it.name));
-        let is_fit = |it: &Backend| has_weight(it) && !is_down(it);
-        let any_ready = backends.iter().any(|it| is_fit(it) && is_ready(it));
+        let is_fit = |it: &Backend| it.has_weight(config) && !is_down(it);
+        let any_ready = backends.iter().any(|it| is_fit(it) && it.is_ready(config));
         for backend in backends {
             backend.is_down = is_down(backend);
-            backend.takes_new_flows = is_fit(backend) && (is_ready(backend) || !any_ready);
+            backend.takes_new_flows = is_fit(backend) && (backend.is_ready(config) || !any_ready);
         }
     }
 

@@ -126,9 +126,8 @@ impl CheckedService {
             }
         }
         let config = &self.service.config;
-        let weight = |backend: &Backend| config.weight_of(&config.backends[backend.position]);
         let members = self.service.backends.iter().zip(&self.members);
-        let mut takers = members.filter(|(backend, _)| weight(backend) > 0).peekable();
+        let mut takers = members.filter(|(backend, _)| backend.has_weight(config)).peekable();
         self.fails_open = takers.peek().is_some() && takers.all(|(_, member)| member.has_failed);
         if self.fails_open {
             // When they come back one by one, the first must not get the flows of all the others.
@@ -161,8 +160,7 @@ impl CheckedService {
     /// flows until then. One without a weight counts only if none has any.
     pub fn is_unhealthy(&self) -> bool {
         let config = &self.service.config;
-        let has_weight =
-            |backend: &Backend| config.weight_of(&config.backends[backend.position]) > 0;
+        let has_weight = |backend: &Backend| backend.has_weight(config);
         let any_has_weight = self.service.backends.iter().any(has_weight);
         let members = self.service.backends.iter().zip(&self.members);
         let ready =

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use sidelane_api::config::BackendState;
 use sidelane_api::messages::{BackendRow, Health, ServiceRow, TablesStatus};
 
 use super::Inspector;
@@ -18,17 +17,13 @@ impl Inspector<'_> {
             return bytes;
         }
         let mut seen = HashSet::new();
-        let maglevs = self
-            .publisher
-            .services()
-            .values()
-            .flat_map(|service| service.pools())
-            .flat_map(BackendPool::maglevs);
+        let services = || self.publisher.services().values();
+        let maglevs = services().flat_map(|service| service.pools()).flat_map(BackendPool::maglevs);
         let maglev_bytes: usize = maglevs
             .filter(|maglev| seen.insert(Arc::as_ptr(maglev)))
             .map(|maglev| maglev.bytes())
             .sum();
-        let places = self.publisher.services().values().flat_map(|service| &service.locality);
+        let places = services().flat_map(|service| &service.locality);
         let clients = tables.clients.iter().flatten().map(|clients| clients.bytes());
         let locality_bytes: usize = places.map(BackendsByLocation::bytes).chain(clients).sum();
         let bytes = maglev_bytes + locality_bytes + tables.index.bytes() + tables.backends.bytes();
@@ -55,9 +50,7 @@ impl Inspector<'_> {
         let row = |service: &Arc<Service>| {
             let config = &service.config;
             let [packets, bytes] = self.statistics.service_traffic(service);
-            let is_ready = |backend: &&Backend| {
-                config.backends[backend.position].state == BackendState::Ready && !backend.is_down
-            };
+            let is_ready = |backend: &&Backend| backend.is_ready(config) && !backend.is_down;
             let is_failing = |backend: &&Backend| {
                 self.health
                     .health_of(service, backend)
@@ -81,12 +74,8 @@ impl Inspector<'_> {
     }
 
     pub fn backends_up_to(&self, most: usize) -> Vec<BackendRow> {
-        self.publisher
-            .services()
-            .values()
-            .flat_map(|service| self.backends_of(service))
-            .take(most)
-            .collect()
+        let services = self.publisher.services().values();
+        services.flat_map(|service| self.backends_of(service)).take(most).collect()
     }
 
     fn backends_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = BackendRow> {

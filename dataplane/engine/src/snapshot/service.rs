@@ -40,6 +40,17 @@ pub struct Backend {
     pub targets: [Option<Target>; 2],
 }
 
+impl Backend {
+    /// By the configuration of its service, whatever its health.
+    pub fn is_ready(&self, service: &config::Service) -> bool {
+        service.backends[self.position].state == config::BackendState::Ready
+    }
+
+    pub fn has_weight(&self, service: &config::Service) -> bool {
+        service.weight_of(&service.backends[self.position]) > 0
+    }
+}
+
 /// Where a backend's packets go.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
