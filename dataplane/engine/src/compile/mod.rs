@@ -9,7 +9,6 @@ mod build;
 mod capacity;
 mod clients;
 mod drains;
-mod error;
 mod ids;
 mod locality;
 mod networks;
@@ -24,12 +23,11 @@ pub use capacity::FreeMemory;
 use clients::ClientLocations;
 pub use clients::with_clients;
 pub use drains::{Author, Drains};
-pub use error::Error;
 use ids::IdRegistry;
 pub use ids::{Inheritance, ServiceIds};
 pub use networks::{Attachment, PortInfo};
 pub use publish::{SnapshotPublisher, Succession, Transition};
-pub use request::Request;
+pub use request::{Error, Request};
 pub use running::RunningConfig;
 
 /// What only changes of the configuration need. It makes one at a time, each from the running

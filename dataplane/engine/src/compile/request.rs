@@ -1,6 +1,7 @@
 //! Validates a change, and reduces it to what differs from the running configuration.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 
 use sidelane_api::config;
 use sidelane_api::key;
@@ -8,9 +9,22 @@ use sidelane_api::messages::{ClientChanges, ServiceChanges};
 use sidelane_api::validate::{self, KeyPath, Problem};
 
 use super::ids::{IdRegistry, Inheritance};
-use super::{
-    Attachment, Author, Change, Compiler, Drains, Error, FreeMemory, RunningConfig, clients,
-};
+use super::{Attachment, Author, Change, Compiler, Drains, FreeMemory, RunningConfig, clients};
+
+/// Why a change or a question is refused.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
+    Invalid(Vec<Problem>),
+    #[error("{0}")]
+    Memory(String),
+}
+
+impl Error {
+    pub(crate) fn invalid(key: &str, cause: impl Display, remedy: impl Display) -> Self {
+        Self::Invalid(vec![Problem::new(key, cause, remedy)])
+    }
+}
 
 /// Only what differs from the running configuration. With new networks, that is every service.
 #[derive(Default)]

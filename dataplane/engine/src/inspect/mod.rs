@@ -4,7 +4,6 @@ mod connections;
 mod explain;
 mod fill;
 mod flush;
-mod frames;
 mod query;
 mod report;
 mod statistics;
@@ -12,8 +11,7 @@ mod statistics;
 pub use connections::{Cursor, connections};
 pub use fill::fill;
 pub use flush::{Flush, flush};
-pub use frames::flow_of;
-pub use query::explain;
+pub use query::{explain, flow_of};
 pub use statistics::Statistics;
 
 use crate::compile::SnapshotPublisher;

@@ -1,4 +1,4 @@
-//! Takes a question about a flow, and finds the network that it means.
+//! Questions about a flow: the one that a captured frame poses, and the network that one means.
 
 use std::net::IpAddr;
 
@@ -8,6 +8,8 @@ use super::Inspector;
 use super::explain::Explainer;
 use crate::compile::Error;
 use crate::snapshot::{Network, Tables};
+use crate::wire::ethernet;
+use crate::wire::parse::{AnyDatagram, with_datagram};
 use crate::wire::transport::{Flow, Ports};
 
 pub fn explain(inspector: &Inspector, query: &FlowQuery) -> Result<Explanation, Error> {
@@ -26,6 +28,19 @@ pub fn explain(inspector: &Inspector, query: &FlowQuery) -> Result<Explanation, 
             "give two IPv4 or two IPv6 addresses",
         )),
     }
+}
+
+/// The flow of a frame from `port`, unless the tables of `generation` have been replaced.
+pub fn flow_of(tables: &Tables, port: usize, frame: &[u8], generation: u64) -> Option<FlowQuery> {
+    let tables = Some(tables).filter(|tables| tables.generation == generation)?;
+    let link = ethernet::Header::parse(frame).ok()?;
+    let network = tables.networks.get(tables.networks.port(port).id(link.vlan()))?;
+    let network = Some(network.config.name.clone());
+    with_datagram!(AnyDatagram::parse(frame, &link).ok()?, |datagram| {
+        let flow = Flow::of(&datagram, frame)?;
+        let (client, vip) = (flow.sender(), flow.reversed().sender());
+        Some(FlowQuery { protocol: flow.protocol, client, vip, network })
+    })
 }
 
 /// The network that the query names, or else the only one that it can mean.
