@@ -4,12 +4,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use axum::Router;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path, Query, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Uri, header};
-use axum::routing::{get, put};
 use serde::Deserialize;
 use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::{CounterSet, Flushed, ForwardingSwitch, Revision, Switched};
@@ -19,14 +17,6 @@ use sidelane_engine::Author;
 use super::refusal::Refusal;
 use super::routes::{Answer, DataplaneState, RawBody, answer, aside, read};
 use crate::runtime::Dataplane;
-
-pub fn router() -> Router<Arc<Dataplane>> {
-    Router::new()
-        .route(routes::TABLES, get(tables))
-        .route(routes::COUNTERS, get(counters).delete(clear))
-        .route(routes::FORWARDING, put(set_forwarding))
-        .route(routes::REVISIONS, get(revisions).post(note_revision))
-}
 
 pub async fn notice_agent(State(dataplane): DataplaneState, request: Request) -> Request {
     if is_agent(request.headers()) {
@@ -87,13 +77,9 @@ pub async fn flush(shared: DataplaneState, CheckedFilter(filter): CheckedFilter)
     answer(shared, move |dataplane| Ok(Flushed { connections: dataplane.flush(&filter) })).await
 }
 
-async fn tables(shared: DataplaneState) -> Answer {
-    answer(shared, |dataplane| Ok(dataplane.balancer.lock().fill(dataplane.clock.now()))).await
-}
-
 type Set = Result<Path<CounterSet>, PathRejection>;
 
-async fn counters(shared: DataplaneState, set: Set) -> Answer {
+pub async fn counters(shared: DataplaneState, set: Set) -> Answer {
     answer(shared, |dataplane| Ok(dataplane.counters(set?.0))).await
 }
 
@@ -103,7 +89,7 @@ struct OnePort {
     port: Option<String>,
 }
 
-async fn clear(shared: DataplaneState, set: Set, uri: Uri) -> Answer {
+pub async fn clear(shared: DataplaneState, set: Set, uri: Uri) -> Answer {
     answer(shared, move |dataplane| {
         let (Path(set), Query(OnePort { port })) = (set?, Query::try_from_uri(&uri)?);
         let ports = dataplane.port_rows();
@@ -116,7 +102,7 @@ async fn clear(shared: DataplaneState, set: Set, uri: Uri) -> Answer {
     .await
 }
 
-async fn set_forwarding(shared: DataplaneState, body: RawBody) -> Answer {
+pub async fn set_forwarding(shared: DataplaneState, body: RawBody) -> Answer {
     answer(shared, |dataplane| {
         let ForwardingSwitch { running } = read(body)?;
         Ok(Switched { changed: dataplane.set_forwarding(running) })
@@ -124,11 +110,7 @@ async fn set_forwarding(shared: DataplaneState, body: RawBody) -> Answer {
     .await
 }
 
-async fn revisions(shared: DataplaneState) -> Answer {
-    answer(shared, |dataplane| Ok(dataplane.revisions.list())).await
-}
-
-async fn note_revision(shared: DataplaneState, body: RawBody) -> Answer {
+pub async fn note_revision(shared: DataplaneState, body: RawBody) -> Answer {
     answer(shared, |dataplane| {
         let revision: Revision = read(body)?;
         dataplane.revisions.note(revision.clone());

@@ -1,14 +1,14 @@
 //! What each route does. `docs/reference/socket.md` is the reference.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
 use axum::extract::rejection::BytesRejection;
-use axum::extract::{DefaultBodyLimit, FromRequestParts, Path, Query, State};
-use axum::http::request::Parts;
+use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, patch, post, put};
+use axum::routing::{MethodRouter, get, patch, post, put};
 use axum::{Json, Router, middleware};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,23 +30,33 @@ pub type RawBody = Result<Bytes, BytesRejection>;
 pub type Answer = Result<Response, Refusal>;
 
 pub fn router(dataplane: Arc<Dataplane>) -> Router {
+    let ports = listing(Dataplane::port_rows, |row| &row.networks);
+    let services = listing(|d| d.balancer.lock().services(), |row| from_ref(&row.network));
+    let backends = listing(|d| d.balancer.lock().backends(), |row| from_ref(&row.network));
+    let neighbors = listing(|d| d.balancer.lock().neighbors(), |row| from_ref(&row.network));
+    let owners = listing(|d| d.failover.owners(), |row| from_ref(&row.network));
+    let bgp = listing(|d| d.failover.bgp.rows(), |row| from_ref(&row.network));
+    let drops = listing(|d| d.balancer.lock().drops(), |row| row.network.as_slice());
     Router::new()
-        .route(routes::STATUS, get(status))
-        .route(routes::CONFIG, get(config).put(apply))
+        .route(routes::STATUS, report(Dataplane::status))
+        .route(routes::CONFIG, report(Dataplane::config).put(apply))
         .route(routes::PREVIEW, post(preview))
-        .route(routes::SERVICES, get(services).patch(change))
+        .route(routes::SERVICES, services.patch(change))
         .route(routes::SERVICE, put(put_service).delete(delete_service))
         .route(routes::CLIENTS, patch(change_clients))
-        .route(routes::PORTS, get(ports))
-        .route(routes::BACKENDS, get(backends))
-        .route(routes::NEIGHBORS, get(neighbors))
-        .route(routes::OWNERS, get(owners))
-        .route(routes::BGP, get(bgp))
-        .route(routes::DROPS, get(drops))
+        .route(routes::PORTS, ports)
+        .route(routes::BACKENDS, backends)
+        .route(routes::NEIGHBORS, neighbors)
+        .route(routes::OWNERS, owners)
+        .route(routes::BGP, bgp)
+        .route(routes::DROPS, drops)
         .route(routes::CONNECTIONS, get(connections).delete(operator::flush))
         .route(routes::PEERS, get(peers::list).put(peers::set))
         .route(routes::CAPTURE, post(capture::capture))
-        .merge(operator::router())
+        .route(routes::TABLES, report(|d| d.balancer.lock().fill(d.clock.now())))
+        .route(routes::COUNTERS, get(operator::counters).delete(operator::clear))
+        .route(routes::FORWARDING, put(operator::set_forwarding))
+        .route(routes::REVISIONS, report(|d| d.revisions.list()).post(operator::note_revision))
         .route(routes::EXPLAIN, post(explain))
         .fallback(|method, uri| no_route(StatusCode::NOT_FOUND, method, uri))
         .method_not_allowed_fallback(|method, uri| {
@@ -89,52 +99,33 @@ pub fn read<T: DeserializeOwned>(body: RawBody) -> Result<T, Refusal> {
     Ok(load::body_within(&body, memory::room().heap())?)
 }
 
-/// `?network=NAME`, checked to exist.
+/// Answers a GET with what `make` gives.
+fn report<T: Serialize + 'static>(make: fn(&Dataplane) -> T) -> MethodRouter<Arc<Dataplane>> {
+    get(move |shared: DataplaneState| answer(shared, move |dataplane| Ok(make(dataplane))))
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct NetworkFilter {
+struct OneNetwork {
     network: Option<String>,
 }
 
-impl FromRequestParts<Arc<Dataplane>> for NetworkFilter {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(
-        parts: &mut Parts,
-        state: &Arc<Dataplane>,
-    ) -> Result<Self, Refusal> {
-        let Query(filter) = Query::<Self>::try_from_uri(&parts.uri)?;
-        if filter.network.is_some() {
-            let names = ConnectionFilter { network: filter.network.clone(), ..Default::default() };
-            let dataplane = state.clone();
-            aside(move || operator::check_names(&dataplane, &names)).await?;
-        }
-        Ok(filter)
-    }
-}
-
-async fn list<T: Serialize + 'static>(
-    shared: DataplaneState,
-    filter: NetworkFilter,
+/// Answers a GET with `rows`, or with those on `?network=NAME`, which must exist.
+fn listing<T: Serialize + 'static>(
     rows: fn(&Dataplane) -> Vec<T>,
-    is_in: fn(&T, &str) -> bool,
-) -> Answer {
-    answer(shared, move |dataplane| {
-        let mut rows = rows(dataplane);
-        if let Some(network) = &filter.network {
-            rows.retain(|row| is_in(row, network));
-        }
-        Ok(rows)
+    networks_of: fn(&T) -> &[String],
+) -> MethodRouter<Arc<Dataplane>> {
+    get(move |shared: DataplaneState, uri: Uri| {
+        answer(shared, move |dataplane| {
+            let Query(OneNetwork { network }) = Query::try_from_uri(&uri)?;
+            let Some(name) = network else { return Ok(rows(dataplane)) };
+            let filter = ConnectionFilter { network: Some(name.clone()), ..Default::default() };
+            operator::check_names(dataplane, &filter)?;
+            let mut rows = rows(dataplane);
+            rows.retain(|row| networks_of(row).contains(&name));
+            Ok(rows)
+        })
     })
-    .await
-}
-
-async fn status(shared: DataplaneState) -> Answer {
-    answer(shared, |dataplane| Ok(dataplane.status())).await
-}
-
-async fn config(shared: DataplaneState) -> Answer {
-    answer(shared, |dataplane| Ok(dataplane.config())).await
 }
 
 async fn apply(shared: DataplaneState, SentBy(author): SentBy, body: RawBody) -> Answer {
@@ -181,36 +172,6 @@ async fn delete_service(shared: DataplaneState, SentBy(author): SentBy, name: Na
         Ok(manager.change(ServiceChanges { put: Vec::new(), delete: vec![name] }, author)?)
     })
     .await
-}
-
-async fn ports(shared: DataplaneState, filter: NetworkFilter) -> Answer {
-    list(shared, filter, Dataplane::port_rows, |row, name| row.networks.iter().any(|n| n == name))
-        .await
-}
-
-async fn services(shared: DataplaneState, filter: NetworkFilter) -> Answer {
-    list(shared, filter, |d| d.balancer.lock().services(), |row, name| row.network == name).await
-}
-
-async fn backends(shared: DataplaneState, filter: NetworkFilter) -> Answer {
-    list(shared, filter, |d| d.balancer.lock().backends(), |row, name| row.network == name).await
-}
-
-async fn neighbors(shared: DataplaneState, filter: NetworkFilter) -> Answer {
-    list(shared, filter, |d| d.balancer.lock().neighbors(), |row, name| row.network == name).await
-}
-
-async fn owners(shared: DataplaneState, filter: NetworkFilter) -> Answer {
-    list(shared, filter, |d| d.failover.owners(), |row, name| row.network == name).await
-}
-
-async fn bgp(shared: DataplaneState, filter: NetworkFilter) -> Answer {
-    list(shared, filter, |d| d.failover.bgp.rows(), |row, name| row.network == name).await
-}
-
-async fn drops(shared: DataplaneState, filter: NetworkFilter) -> Answer {
-    let rows = |dataplane: &Dataplane| dataplane.balancer.lock().drops();
-    list(shared, filter, rows, |row, name| row.network.as_deref() == Some(name)).await
 }
 
 async fn explain(shared: DataplaneState, body: RawBody) -> Answer {
