@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use sidelane_api::{load, routes};
+use sidelane_engine::Error;
 use sidelane_telemetry::{ListenAddress, logs};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::Targets;
@@ -13,9 +14,9 @@ use super::{Failure, shell};
 use crate::host::signals::StopSignals;
 use crate::host::terminal;
 use crate::monitor;
-use crate::runtime::{Runtime, StartError};
+use crate::runtime::Runtime;
 use crate::socket::Socket;
-use crate::state::{OpenError, SavedState};
+use crate::state::{SavedState, Unsuitable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -77,13 +78,10 @@ async fn run(args: Args) -> Result<(), Failure> {
     let source = source.map_err(Failure::invalid)?;
     let config = args.eal.amend(source.config().map_err(Failure::invalid)?);
     let config = config.map_err(|problems| Failure::invalid(source.locate(problems)))?;
-    let state =
-        args.state_dir.as_deref().map(SavedState::open).transpose().map_err(
-            |error| match error {
-                OpenError::Unsuitable(message) => Failure::Invalid(message),
-                OpenError::Failed(error) => Failure::Failed(error),
-            },
-        )?;
+    let state = args.state_dir.as_deref().map(SavedState::open).transpose();
+    let state = state.map_err(|error| {
+        error.downcast().map_or_else(Failure::Failed, |Unsuitable(why)| Failure::Invalid(why))
+    })?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
     let monitor = args.metrics.map(ListenAddress::listen).transpose()?;
     let default =
@@ -92,10 +90,11 @@ async fn run(args: Args) -> Result<(), Failure> {
         Ok(default) => (state.or(default), None),
         Err(cause) => (None, Some(cause)),
     };
-    let runtime = Runtime::start(config, state).map_err(move |error| match error {
-        StartError::Invalid(problems) => Failure::invalid(source.locate(problems)),
-        StartError::Failed(error) => Failure::Failed(error),
-    })?;
+    let runtime =
+        Runtime::start(config, state).map_err(move |error| match error.downcast_ref() {
+            Some(Error::Invalid(problems)) => Failure::invalid(source.locate(problems.clone())),
+            _ => Failure::Failed(error),
+        })?;
     // Only now, so that a start that fails says nothing but why.
     if let Some(cause) = obstacle {
         tracing::warn!(

@@ -20,7 +20,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use compiler::ChangeQueue;
 pub use compiler::ConfigManager;
 use counters::ClearedCounters;
@@ -69,33 +69,6 @@ pub struct Dataplane {
     workers: Vec<(u32, Arc<CachePadded<WorkerLoad>>)>,
 }
 
-pub enum StartError {
-    /// The configuration doesn't fit this machine.
-    Invalid(Vec<Problem>),
-    Failed(anyhow::Error),
-}
-
-impl From<Problem> for StartError {
-    fn from(problem: Problem) -> Self {
-        Self::Invalid(vec![problem])
-    }
-}
-
-impl From<anyhow::Error> for StartError {
-    fn from(error: anyhow::Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-impl From<Error> for StartError {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Invalid(problems) => Self::Invalid(problems),
-            other => Self::Failed(other.into()),
-        }
-    }
-}
-
 /// Dropping this stops the threads and closes the ports.
 pub struct Runtime {
     pub dataplane: Arc<Dataplane>,
@@ -106,16 +79,20 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn start(config: Config, state: Option<SavedState>) -> Result<Self, StartError> {
+    /// Fails with [`Error::Invalid`] if the configuration doesn't fit this machine.
+    pub fn start(config: Config, state: Option<SavedState>) -> anyhow::Result<Self> {
+        let invalid = |problem| Error::Invalid(vec![problem]);
         if config.ports.is_empty() {
             let remedy = "add one, such as `ports: [{name: uplink, device: eth1}]`";
-            return Err(Problem::new("ports", "there is no port to forward on", remedy).into());
+            bail!(invalid(Problem::new("ports", "there is no port to forward on", remedy)));
         }
         let (allowed, quota) = cores::granted().context("cannot read the CPU affinity")?;
-        let cores = Cores::choose(&config.cores, &allowed, quota, &near_cpus(&config))?;
-        let plan = |index| PortPlan::new(&config, index, cores.workers.len() as u16);
+        let near = near_cpus(&config);
+        let cores = Cores::choose(&config.cores, &allowed, quota, &near).map_err(invalid)?;
+        let plan =
+            |index| PortPlan::new(&config, index, cores.workers.len() as u16).map_err(invalid);
         let plans = (0..config.ports.len()).map(plan).collect::<Result<Vec<_>, _>>()?;
-        let sync = config.sync.as_ref().map(sync::Prepared::new).transpose()?;
+        let sync = config.sync.as_ref().map(sync::Prepared::new).transpose().map_err(invalid)?;
         doctor::before_start(&config, &cores, &plans)?;
         let EalOptions { huge_pages, arguments } = EalOptions::choose(&config, &cores, &plans)?;
 
@@ -134,7 +111,7 @@ impl Runtime {
             attachment: Attachment::Ports(infos.collect()),
         };
         let mut balancer = Balancer::with_key(settings, state.as_ref().map(SavedState::hash_key))?;
-        let failover = Failover::new(&config, &mut balancer)?;
+        let failover = Failover::new(&config, &mut balancer).map_err(invalid)?;
         balancer.stand_at(config.topology.clone());
         let clock = Clock::new(&eal, state.as_ref().map(SavedState::now).unwrap_or_default());
         let restored = state.map(|state| state.restore(&mut balancer, &config)).transpose()?;

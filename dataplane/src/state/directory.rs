@@ -7,9 +7,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 
-use super::OpenError;
+use super::Unsuitable;
 use super::default_directory::DefaultDirectory;
 use super::format::{is_table, read_words};
 use super::sys::{self, FileSystem};
@@ -45,27 +45,23 @@ pub struct Stamp {
 }
 
 impl Directory {
-    pub fn lock(path: &Path, patience: Duration) -> Result<Self, OpenError> {
+    pub fn lock(path: &Path, patience: Duration) -> anyhow::Result<Self> {
         let shown = path.display();
         let unusable = || format!("cannot use {shown} for --state-dir; choose another directory");
         let absolute = std::path::absolute(path).with_context(unusable)?;
         let (is_hugetlbfs, page) = match file_system(&absolute).with_context(unusable)? {
             FileSystem::Tmpfs { page } => (false, page),
             FileSystem::Hugetlbfs { page: HUGE_PAGE } => (true, HUGE_PAGE),
-            FileSystem::Hugetlbfs { page } => {
-                return Err(OpenError::Unsuitable(format!(
-                    "--state-dir {shown} has pages of {} KiB, and tables need those of 2 MiB; use a \
+            FileSystem::Hugetlbfs { page } => bail!(Unsuitable(format!(
+                "--state-dir {shown} has pages of {} KiB, and tables need those of 2 MiB; use a \
                      hugetlbfs with pagesize=2M, or a tmpfs such as /dev/shm/sidelane",
-                    page >> 10
-                )));
-            }
-            FileSystem::Other => {
-                return Err(OpenError::Unsuitable(format!(
-                    "--state-dir {shown} is not in memory, and writing tables back to a disk would \
+                page >> 10
+            ))),
+            FileSystem::Other => bail!(Unsuitable(format!(
+                "--state-dir {shown} is not in memory, and writing tables back to a disk would \
                      stall forwarding; use a directory on a tmpfs or hugetlbfs, such as \
                      /dev/shm/sidelane, or in a pod an emptyDir with `medium: Memory`"
-                )));
-            }
+            ))),
         };
         let deadline = Instant::now() + patience;
         loop {
@@ -75,15 +71,15 @@ impl Directory {
                     return Ok(Self { path: absolute, is_hugetlbfs, page, default: None, lock });
                 }
                 Err(error) if error.kind() != ErrorKind::WouldBlock => {
-                    Err(anyhow!(error).context(unusable()))?;
+                    return Err(error).with_context(unusable);
                 }
                 Err(_) if Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(10))
                 }
-                Err(_) => Err(anyhow!(
+                Err(_) => bail!(
                     "another balancer is using the state directory {shown}; stop it, or give each \
                      its own --state-dir"
-                ))?,
+                ),
             }
         }
     }

@@ -16,7 +16,7 @@ mod tables;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 use default_directory::DefaultDirectory;
 use directory::Directory;
 use format::{HEADER, JOURNAL};
@@ -36,17 +36,10 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// Longer, since the holder has given up the socket, and so is known to be on its way out.
 const DEFAULT_LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
-pub enum OpenError {
-    /// The directory is of the wrong kind.
-    Unsuitable(String),
-    Failed(anyhow::Error),
-}
-
-impl From<anyhow::Error> for OpenError {
-    fn from(error: anyhow::Error) -> Self {
-        Self::Failed(error)
-    }
-}
+/// The error for a directory of the wrong kind.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unsuitable(pub String);
 
 /// A directory that is locked and read, before there is a balancer to take up what it has.
 pub struct SavedState {
@@ -64,55 +57,46 @@ pub struct Restored {
 }
 
 impl SavedState {
-    pub fn open(path: &Path) -> Result<Self, OpenError> {
+    pub fn open(path: &Path) -> Result<Self> {
         Self::read(Directory::lock(path, LOCK_PATIENCE)?)
     }
 
     /// The default directory of the balancer that has this socket.
     pub fn open_default(socket: &Path) -> Result<Self> {
-        let open = || {
-            let default =
-                DefaultDirectory::of(socket).and_then(|default| default.make().map(|()| default));
-            let default = default.context("cannot make a state directory in /dev/shm")?;
-            let mut directory = Directory::lock(&default.path, DEFAULT_LOCK_PATIENCE)?;
-            default.remove_abandoned();
-            directory.default = Some(default);
-            Self::read(directory)
+        let default = DefaultDirectory::of(socket).and_then(|it| it.make().map(|()| it));
+        let default = default.context("cannot make a state directory in /dev/shm")?;
+        let mut directory = match Directory::lock(&default.path, DEFAULT_LOCK_PATIENCE) {
+            Err(error) if error.is::<Unsuitable>() => bail!("/dev/shm is not a tmpfs"),
+            locked => locked?,
         };
-        open().map_err(|error| match error {
-            OpenError::Unsuitable(_) => anyhow!("/dev/shm is not a tmpfs"),
-            OpenError::Failed(error) => error,
-        })
+        default.remove_abandoned();
+        directory.default = Some(default);
+        Self::read(directory)
     }
 
-    fn read(directory: Directory) -> Result<Self, OpenError> {
-        let path = directory.path.clone();
-        let cannot = |directory: &Directory| {
-            format!("cannot write in {}; {}", path.display(), directory.remedy())
-        };
+    fn read(directory: Directory) -> Result<Self> {
+        let path = directory.path.display();
+        let cannot = || format!("cannot write in {path}; {}", directory.remedy());
         let file = directory.open(HEADER)?;
         let cause = match file.as_ref().map(|file| (file, HeaderContents::read(file))) {
             Some((file, Ok(contents))) => {
-                let header = HeaderFile::reopen(&directory, file, contents)
-                    .with_context(|| cannot(&directory))?;
+                let header = HeaderFile::reopen(&directory, file, contents).with_context(cannot)?;
                 directory.discard_draft();
                 let saved = read_journal(&directory, contents)?;
                 return Ok(Self { directory, header, contents, saved });
             }
-            Some((_, Err(Unusable::Newer(version)))) => Err(anyhow!(
-                "the state in {} has format {version}, and this release reads up to {}; it is \
+            Some((_, Err(Unusable::Newer(version)))) => bail!(
+                "the state in {path} has format {version}, and this release reads up to {}; it is \
                  untouched: run the newer release, or empty the directory and lose its flows",
-                path.display(),
                 header::VERSION
-            ))?,
+            ),
             Some((_, Err(Unusable::Damaged(damage)))) => format!("has a damaged header ({damage})"),
             Some((_, Err(Unusable::OtherBoot))) => "is from another boot".into(),
             None => "has no header".into(),
         };
         set_aside(&directory, |_| true, &cause)?;
         let contents = HeaderContents::fresh();
-        let header =
-            HeaderFile::create(&directory, contents).with_context(|| cannot(&directory))?;
+        let header = HeaderFile::create(&directory, contents).with_context(cannot)?;
         Ok(Self { directory, header, contents, saved: None })
     }
 
