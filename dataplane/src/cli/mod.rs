@@ -10,7 +10,6 @@ mod eal_flags;
 mod explain;
 mod flush;
 mod input;
-mod manual;
 mod output;
 mod pktgen;
 mod remote;
@@ -21,9 +20,11 @@ mod show;
 mod top;
 
 use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A DPDK load balancer for Kubernetes' secondary networks.
 #[derive(Parser)]
@@ -73,7 +74,7 @@ enum Command {
     /// Write the man pages, one for each command, into a directory
     Man {
         /// Where to write them
-        directory: std::path::PathBuf,
+        directory: PathBuf,
     },
 }
 
@@ -128,10 +129,23 @@ impl Command {
             Command::Bind(args) => bind::bind(args),
             Command::Unbind(args) => bind::unbind(args),
             Command::Pktgen(args) => pktgen::main(args),
-            Command::Completions { shell } => manual::completions(shell),
-            Command::Man { directory } => manual::man_pages(&directory),
+            Command::Completions { shell } => completions(shell),
+            Command::Man { directory } => man_pages(&directory),
         }
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "sidelane", &mut script);
+    Ok(output::print(|out| out.write_all(&script))?)
+}
+
+fn man_pages(directory: &Path) -> Result<(), Failure> {
+    let advice = || format!("cannot write to {}; name another directory", directory.display());
+    std::fs::create_dir_all(directory).with_context(advice)?;
+    Ok(clap_mangen::generate_to(Cli::command(), directory).with_context(advice)?)
 }
 
 pub fn main() -> ExitCode {

@@ -1,7 +1,7 @@
 //! One Ethernet device, from probe to removal.
 
 use std::ffi::CString;
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
@@ -273,6 +273,26 @@ impl Ethdev {
             tx_bytes: stats.obytes,
             tx_errors: stats.oerrors,
         }
+    }
+
+    /// The names and values of the driver's own counters. Empty if it won't tell.
+    pub fn xstats(&self) -> Vec<(String, u64)> {
+        // SAFETY: without an array it only counts.
+        let count = unsafe { sys::rte_eth_xstats_get_names(self.id, null_mut(), 0) }.max(0);
+        let mut names = vec![sys::rte_eth_xstat_name::default(); count as usize];
+        let mut values = vec![sys::rte_eth_xstat::default(); count as usize];
+        // SAFETY: each call is told how long its array is.
+        let filled = unsafe {
+            [
+                sys::rte_eth_xstats_get_names(self.id, names.as_mut_ptr(), count.cast_unsigned()),
+                sys::rte_eth_xstats_get(self.id, values.as_mut_ptr(), count.cast_unsigned()),
+            ]
+        };
+        let named = |value: &sys::rte_eth_xstat| {
+            let letters = names.get(value.id as usize)?.name.iter().take_while(|&&it| it != 0);
+            Some((letters.map(|&letter| char::from(letter as u8)).collect(), value.value))
+        };
+        if filled == [count; 2] { values.iter().filter_map(named).collect() } else { Vec::new() }
     }
 }
 

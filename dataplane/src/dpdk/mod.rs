@@ -14,7 +14,6 @@ mod mbuf;
 mod memif;
 mod recovery;
 mod ring;
-mod xstats;
 
 pub use access::{PortAccess, QueuePair, WorkerQueues};
 pub use clock::Clock;

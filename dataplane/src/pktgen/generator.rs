@@ -1,5 +1,7 @@
 //! A run from start to end: find the balancer, send, and wait for the last frames.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
@@ -13,7 +15,6 @@ use sidelane_packets::{
 
 use super::TrafficJob;
 use super::link::GeneratorLink;
-use super::neighbors::EmulatedBackends;
 use super::tally::{TrafficResult, TrafficTally, stamp_time};
 use crate::host::random;
 
@@ -25,7 +26,7 @@ const NAP: Duration = Duration::from_millis(1);
 pub struct Pktgen<'a> {
     job: &'a TrafficJob,
     wire: GeneratorLink,
-    emulated: EmulatedBackends,
+    emulated: BTreeMap<IpAddr, LinkPeer>,
     stop: &'a AtomicBool,
     /// Its MAC is zero until the VIP is found.
     traffic: Traffic,
@@ -38,7 +39,7 @@ impl<'a> Pktgen<'a> {
     pub fn new(
         job: &'a TrafficJob,
         wire: GeneratorLink,
-        emulated: EmulatedBackends,
+        emulated: BTreeMap<IpAddr, LinkPeer>,
         stop: &'a AtomicBool,
     ) -> Self {
         let traffic = Traffic {
@@ -57,7 +58,7 @@ impl<'a> Pktgen<'a> {
 
     pub fn run(mut self) -> Result<TrafficResult> {
         self.find_balancer()?;
-        let backends: Vec<_> = self.emulated.all().copied().collect();
+        let backends: Vec<_> = self.emulated.values().copied().collect();
         for backend in &backends {
             self.wire.send_frame(&backend.advertise(None));
         }
@@ -160,7 +161,7 @@ impl<'a> Pktgen<'a> {
             }
             Some(Arrival::Answer) => self.tally.answered += 1,
             Some(Arrival::Neighbor(NeighborMessage::WhoHas { target, asker })) => {
-                replies.extend(self.emulated.get(target).map(|it| it.advertise(Some(asker))));
+                replies.extend(self.emulated.get(&target).map(|it| it.advertise(Some(asker))));
             }
             Some(Arrival::Neighbor(NeighborMessage::IsAt(LinkPeer { address, mac })))
                 if address == self.traffic.vip && self.traffic.mac == [0; 6] =>

@@ -2,9 +2,9 @@
 
 mod generator;
 mod link;
-mod neighbors;
 mod tally;
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -12,11 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use generator::Pktgen;
 use link::GeneratorLink;
-use neighbors::EmulatedBackends;
 use sidelane_api::config::{Config, Mac, Network, Port};
 use sidelane_api::validate::Problem;
-use sidelane_packets::{Protocol, Sizes};
+use sidelane_packets::{LinkPeer, Protocol, Sizes};
 pub use tally::{RoundTrips, TrafficResult};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::doctor;
 use crate::dpdk::{Eal, PortAccess};
@@ -91,9 +91,16 @@ impl GeneratorPort {
         sys::pin(&cores.workers).context("cannot set the CPU affinity")?;
         let _registration = eal.register_thread()?;
 
-        let (port, emulated) = (&ports.facts[0], EmulatedBackends::new(&job.backends));
+        let port = &ports.facts[0];
+        let emulated: BTreeMap<_, _> = job.backends.iter().map(|&it| (it, stand_in(it))).collect();
+        // What the port has to let in, so that a switch brings the backends' frames to it.
+        let networks = emulated.values().map(|backend| Network {
+            mac: Some(Mac(backend.mac)),
+            addresses: vec![backend.address.into()],
+            ..Network::default()
+        });
         let own = Network { vlan: job.vlan, ..Network::default() };
-        let networks: Vec<_> = emulated.networks().chain([own]).collect();
+        let networks: Vec<_> = networks.chain([own]).collect();
         let networks: Vec<_> = networks.iter().collect();
         ports.set_filters(0, RxFilters::new(port.mac, &networks, std::iter::empty()));
         // The answer to this also means that the filters are set.
@@ -105,4 +112,11 @@ impl GeneratorPort {
         let missed = ports.counters()[0].rx_dropped.saturating_sub(dropped_before);
         Ok(TrafficResult { missed, ..outcome })
     }
+}
+
+/// In DSR only the MAC tells backends apart, so each gets its own. It is the same in every run,
+/// because the balancer remembers it.
+fn stand_in(address: IpAddr) -> LinkPeer {
+    let [a, b, c, d, e, ..] = xxh3_64(address.to_string().as_bytes()).to_le_bytes();
+    LinkPeer { address, mac: [2, a, b, c, d, e] }
 }

@@ -8,7 +8,6 @@ mod file;
 mod housekeeping;
 mod inject;
 mod operator;
-mod readiness;
 mod report;
 pub mod revisions;
 mod software_rss;

@@ -7,6 +7,7 @@ use crossbeam_utils::CachePadded;
 use sidelane_api::config::Config;
 use sidelane_api::messages::{PortRow, Status, WorkerRow};
 use sidelane_engine::RunningConfig;
+use sidelane_engine::election::LACKS_FLOWS;
 
 use super::Dataplane;
 use super::worker::WorkerLoad;
@@ -85,5 +86,29 @@ impl Dataplane {
             }
         });
         rows.collect()
+    }
+
+    /// Every reason why it could not take over from another balancer. A rolling update waits for that.
+    pub fn unready(&self) -> Vec<String> {
+        let mut reasons = Vec::new();
+        if self.ports.is_paused() {
+            reasons.push("forwarding has been stopped; `start` it in the shell".into());
+        }
+        reasons.extend(self.obstacle().map(Into::into));
+        if self.sync.as_ref().is_some_and(|sync| !sync.is_loaded()) {
+            reasons.push(LACKS_FLOWS.into());
+        }
+        let balancer = self.balancer.lock();
+        for port in &self.ports.facts {
+            if port.link.queues() == 0 {
+                reasons.push(format!("the link of port `{}` is down", port.name));
+            }
+            // Port by port, so that an update whose agent has lost one network goes no further.
+            if !balancer.networks().iter().any(|network| is_on(network, &port.name)) {
+                reasons.push(format!("port `{}` has been given no network yet", port.name));
+            }
+        }
+        reasons.extend(self.failover.bgp.missing_sessions(balancer.networks()));
+        reasons
     }
 }
