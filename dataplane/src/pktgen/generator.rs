@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use humantime::format_duration;
+use sidelane_api::config::Protocol;
 use sidelane_packets::{
     Arrival, BURST, LinkPeer, NeighborMessage, Rate, Scramble, Stage, Stamper, Traffic,
 };
@@ -42,12 +43,17 @@ impl<'a> Pktgen<'a> {
         emulated: BTreeMap<IpAddr, LinkPeer>,
         stop: &'a AtomicBool,
     ) -> Self {
+        let protocol = match job.protocol {
+            Protocol::Tcp => sidelane_packets::Protocol::Tcp,
+            Protocol::Udp => sidelane_packets::Protocol::Udp,
+            Protocol::Sctp => sidelane_packets::Protocol::Sctp,
+        };
         let traffic = Traffic {
-            protocol: job.protocol,
+            protocol,
             vip: job.vip.ip(),
             vips: 1,
             port: job.vip.port(),
-            sizes: job.sizes,
+            sizes: job.size,
             mac: job.mac.unwrap_or_default().0,
         };
         // Never zero, which much other traffic ends in.
@@ -121,7 +127,7 @@ impl<'a> Pktgen<'a> {
         let TrafficJob { flows, rate, duration, count, .. } = *self.job;
         let [mut opening, mut established] = [Stage::Opening, Stage::Established]
             .map(|stage| Stamper::new(self.traffic, stage, self.run));
-        let mut rate = rate.map(|pps| Rate::new(pps / 1e6));
+        let mut rate = rate.is_finite().then(|| Rate::new(rate / 1e6));
         let (mut scramble, mut chosen) = (Scramble::default(), [0; BURST]);
         let start = self.origin.elapsed();
         loop {

@@ -1,20 +1,21 @@
 //! A traffic generator on one port: it plays a balancer's clients, and takes what is forwarded.
 
 mod generator;
+mod job;
 mod link;
 mod tally;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use generator::Pktgen;
+pub use job::TrafficJob;
 use link::GeneratorLink;
 use sidelane_api::config::{Config, Mac, Network, Port};
 use sidelane_api::validate::Problem;
-use sidelane_packets::{LinkPeer, Protocol, Sizes};
+use sidelane_packets::LinkPeer;
 pub use tally::{RoundTrips, TrafficResult};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -24,27 +25,6 @@ use crate::host::cores::{self, Cores};
 use crate::host::sys;
 use crate::ports::eal_options::EalOptions;
 use crate::ports::{OpenPorts, PortPlan, RxFilters};
-
-/// What to send, and for how long.
-pub struct TrafficJob {
-    pub protocol: Protocol,
-    pub vip: SocketAddr,
-    /// Where frames go. Without it, the VIP is looked for on the link.
-    pub mac: Option<Mac>,
-    pub vlan: Option<u16>,
-    /// Addresses to answer ARP and NDP for.
-    pub backends: Vec<IpAddr>,
-    pub flows: u32,
-    pub sizes: Sizes,
-    /// Packets a second. None is as fast as the port takes them.
-    pub rate: Option<f64>,
-    pub duration: Duration,
-    pub count: Option<u64>,
-    /// For the link and the VIP's MAC.
-    pub wait: Duration,
-    /// For the frames that are still out at the end.
-    pub linger: Duration,
-}
 
 /// The port and the CPU, as far as they can be checked before DPDK starts.
 pub struct GeneratorPort {
