@@ -40,9 +40,6 @@ struct Move {
     to: Option<String>,
 }
 
-#[derive(Serialize)]
-struct Moves(Vec<Move>);
-
 pub fn bind(BindArgs { devices, force, format }: BindArgs) -> Result<(), Failure> {
     let root = Path::new("/");
     let devices = find(root, &devices)?;
@@ -66,7 +63,7 @@ pub fn unbind(UnbindArgs { devices, format }: UnbindArgs) -> Result<(), Failure>
     }
     move_each(&devices, format, |device| {
         let is_with_kernel = device.driver().is_some() && !device.is_on_vfio();
-        if is_with_kernel { Ok(()) } else { binding::unbind(root, device) }
+        if is_with_kernel { Ok(()) } else { binding::hand_over(root, device, None) }
     })
 }
 
@@ -98,13 +95,13 @@ fn move_each(
         moves.push(Move { device: device.address.clone(), from, to: device.driver() });
         anyhow::Ok(())
     });
-    format.print(&Moves(moves))?;
+    format.print(&moves)?;
     Ok(outcome?)
 }
 
-impl Printable for Moves {
+impl Printable for Vec<Move> {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
-        self.0.iter().try_for_each(|Move { device, from, to }| match (from, to) {
+        self.iter().try_for_each(|Move { device, from, to }| match (from, to) {
             (_, None) => writeln!(out, "{device} has no driver; load its module to use it"),
             (Some(from), Some(to)) if from == to => writeln!(out, "{device} is already on {to}"),
             (Some(from), Some(to)) => writeln!(out, "{device} moved from {from} to {to}"),

@@ -76,10 +76,10 @@ pub fn main(args: Args) -> Result<(), Failure> {
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&write)
     };
     let file = file.with_context(|| format!("cannot write {}", write.display()))?;
-    let mut saver = Saver::new(file, count.unwrap_or(u64::MAX));
+    let mut saver = Saver { most_frames: count.unwrap_or(u64::MAX), ..Saver::default() };
     let ended = watch_for_end(duration)?;
     eprintln!("capturing");
-    let outcome = remote.wait(async { Ok(saver.run(&mut stream, ended).await) })?;
+    let outcome = remote.wait(async { Ok(saver.run(file, &mut stream, ended).await) })?;
 
     let summary = CaptureSummary { frames: saver.frames, missed: saver.missed.values().sum() };
     if is_piped {
@@ -108,8 +108,8 @@ fn watch_for_end(duration: Option<Duration>) -> io::Result<oneshot::Receiver<()>
 }
 
 /// Writes whole blocks only, so the file is valid however the capture ends.
+#[derive(Default)]
 struct Saver {
-    file: File,
     parser: Option<PcapNgParser>,
     pending: Vec<u8>,
     frames: u64,
@@ -119,19 +119,9 @@ struct Saver {
 }
 
 impl Saver {
-    fn new(file: File, most_frames: u64) -> Self {
-        Self {
-            file,
-            parser: None,
-            pending: Vec::new(),
-            frames: 0,
-            most_frames,
-            missed: BTreeMap::new(),
-        }
-    }
-
     async fn run(
         &mut self,
+        mut file: File,
         stream: &mut CaptureStream,
         mut ended: oneshot::Receiver<()>,
     ) -> anyhow::Result<()> {
@@ -145,7 +135,7 @@ impl Saver {
             };
             self.pending.extend(bytes.ok_or_else(|| anyhow!("the balancer has stopped"))?);
             let whole = self.read_blocks().context("the balancer sent no valid pcapng")?;
-            match self.file.write_all(self.pending.drain(..whole).as_slice()) {
+            match file.write_all(self.pending.drain(..whole).as_slice()) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
                 written => written.context("cannot write the capture")?,
             }

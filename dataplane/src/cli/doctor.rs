@@ -4,7 +4,6 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::anyhow;
-use serde::Serialize;
 use sidelane_api::config::{Config, Port};
 
 use super::Failure;
@@ -24,9 +23,6 @@ pub struct Args {
     format: OutputFormat,
 }
 
-#[derive(Serialize)]
-struct Diagnosis(Vec<CheckResult>);
-
 pub fn main(Args { devices, config, format }: Args) -> Result<(), Failure> {
     let findings = match config {
         Some(path) => doctor::examine(&read_config(&path)?)?,
@@ -37,14 +33,11 @@ pub fn main(Args { devices, config, format }: Args) -> Result<(), Failure> {
         None => doctor::examine(&with_ports(devices))?,
     };
     let failures = findings.iter().filter(|finding| finding.level == Level::Failure).count();
-    format.print(&Diagnosis(findings))?;
-    match failures {
-        0 => Ok(()),
-        _ => {
-            Err(anyhow!("{} would keep the balancer from starting", count(failures, "fault"))
-                .into())
-        }
+    format.print(&findings)?;
+    if failures > 0 {
+        Err(anyhow!("{} would keep the balancer from starting", count(failures, "fault")))?;
     }
+    Ok(())
 }
 
 fn with_ports(devices: Vec<String>) -> Config {
@@ -52,10 +45,10 @@ fn with_ports(devices: Vec<String>) -> Config {
     Config { ports: devices.into_iter().map(port).collect(), ..Config::default() }
 }
 
-impl Printable for Diagnosis {
+impl Printable for Vec<CheckResult> {
     fn describe(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut rows = Vec::new();
-        for CheckResult { level, check, port, message, remedy } in &self.0 {
+        for CheckResult { level, check, port, message, remedy } in self {
             let level = match level {
                 Level::Ok => "ok",
                 Level::Warning => "warning",

@@ -16,6 +16,7 @@ use dpdk_sys as sys;
 
 use super::Mbuf;
 
+#[derive(Default)]
 pub struct PortAccess {
     revision: CachePadded<AtomicU64>,
     /// For each port, its DPDK id in the upper half and its usable queue pairs in the lower.
@@ -34,12 +35,9 @@ impl PortAccess {
     /// be either followed or dropped.
     pub fn new(ports: usize, workers: usize) -> (Arc<Self>, Vec<WorkerQueues>) {
         let access = Arc::new(Self {
-            revision: CachePadded::default(),
             ports: (0..ports).map(|_| AtomicU32::new(0)).collect(),
-            recalls: AtomicU64::new(0),
-            paused: AtomicBool::new(false),
-            stopped: AtomicBool::new(false),
             acknowledged: (0..workers).map(|_| AtomicU64::new(u64::MAX).into()).collect(),
+            ..Self::default()
         });
         let queues = |worker| WorkerQueues {
             access: access.clone(),

@@ -165,6 +165,10 @@ impl Ethdev {
         DriverLimits::of(&self.info())
     }
 
+    pub fn queues(&self) -> u16 {
+        self.queues
+    }
+
     pub fn link(&self) -> Arc<LinkState> {
         self.resources.link.clone()
     }
@@ -253,10 +257,6 @@ impl Ethdev {
         // SAFETY: fills the structure.
         unsafe { sys::rte_eth_macaddr_get(self.id, &mut address) };
         Mac(address.addr_bytes)
-    }
-
-    pub fn driver(&self) -> String {
-        self.limits().driver
     }
 
     pub fn counters(&self) -> PortCounters {

@@ -19,19 +19,6 @@ use super::log::{checked, errno_if};
 use super::{Ethdev, Mbuf, Mempool, PortCounters};
 use crate::host::packet_socket::{PacketSocket, RxBatch, RxFrame, SocketSetup};
 
-#[derive(Clone, Copy)]
-pub struct KernelRxSetup {
-    /// The interface's index.
-    pub interface: i32,
-    pub mtu: u16,
-    /// The longest frame that a packet buffer holds.
-    pub room: u16,
-    /// What the kernel may keep for each socket.
-    pub buffer_bytes: usize,
-    /// Whether the port's own frames stay out of sight of packet sockets.
-    pub bypasses_qdisc: bool,
-}
-
 /// What a queue's worker and the port's thread share.
 struct KernelRxQueue {
     sockets: Vec<PacketSocket>,
@@ -49,11 +36,8 @@ pub struct KernelRx {
 
 impl KernelRx {
     /// Has the device's queues receive through it for as long as the process lasts.
-    pub fn attach(ethdev: &Ethdev, setup: KernelRxSetup) -> Result<Self> {
-        let KernelRxSetup { interface, buffer_bytes, bypasses_qdisc: outgoing, .. } = setup;
-        let socket_setup = SocketSetup { interface, queues: ethdev.queues, buffer_bytes, outgoing };
-        let all_sockets =
-            PacketSocket::open(socket_setup).context("cannot receive from the interface")?;
+    pub fn attach(ethdev: &Ethdev, setup: SocketSetup) -> Result<Self> {
+        let all_sockets = PacketSocket::open(setup).context("cannot receive from the interface")?;
         let mut queues = Vec::new();
         for (queue, sockets) in (0..).zip(all_sockets) {
             let [packets, bytes, errors, no_buffers] = Default::default();
@@ -111,7 +95,7 @@ impl KernelRx {
 /// A worker's side of one receive queue.
 struct KernelRxReader {
     shared: Arc<CachePadded<KernelRxQueue>>,
-    setup: KernelRxSetup,
+    setup: SocketSetup,
     pool: Mempool,
     batch: RxBatch,
     /// The socket to read next. They take turns, so that a flood on one can't starve the others.
@@ -139,7 +123,7 @@ impl KernelRxReader {
                 }
                 self.current.take_if(|(_, pieces)| pieces.is_done());
             } else if let Some(arrival) = self.batch.pop() {
-                let (frame, KernelRxSetup { mtu, room, .. }) =
+                let (frame, SocketSetup { mtu, room, .. }) =
                     (self.batch.frame(&arrival), self.setup);
                 let pieces = Pieces::of(frame, arrival.unfinished, mtu.into(), room.into());
                 self.current = pieces.map(|pieces| (arrival, pieces));

@@ -19,7 +19,7 @@ pub use access::{PortAccess, QueuePair, WorkerQueues};
 pub use clock::Clock;
 pub use eal::Eal;
 pub use ethdev::{Ethdev, EthdevSetup, LinkState, PortCounters, PortResources, ProbedDevice};
-pub use kernel_rx::{KernelRx, KernelRxSetup};
+pub use kernel_rx::KernelRx;
 pub use limits::{DriverLimits, RssCoverage};
 pub use mbuf::{Mbuf, Mempool, PoolSize};
 pub use memif::{Memif, MemifRole};

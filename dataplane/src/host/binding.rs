@@ -72,12 +72,8 @@ pub fn bind(root: &Path, device: &PciDevice) -> Result<()> {
     Ok(())
 }
 
-/// Gives it to whichever driver the kernel would choose.
-pub fn unbind(root: &Path, device: &PciDevice) -> Result<()> {
-    hand_over(root, device, None)
-}
-
-fn hand_over(root: &Path, device: &PciDevice, driver: Option<&str>) -> Result<()> {
+/// Without `driver`, it goes to whichever the kernel would choose.
+pub fn hand_over(root: &Path, device: &PciDevice, driver: Option<&str>) -> Result<()> {
     set_override(device, driver)?;
     if device.driver().is_some() {
         write(&device.path("driver/unbind"), &device.address)?;

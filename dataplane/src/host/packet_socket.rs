@@ -38,11 +38,17 @@ enum SocketTraffic {
 
 #[derive(Clone, Copy)]
 pub struct SocketSetup {
+    /// The interface's index.
     pub interface: i32,
     pub queues: u16,
+    pub mtu: u16,
+    /// The longest frame that a packet buffer holds.
+    pub room: u16,
+    /// What the kernel may keep for each socket.
     pub buffer_bytes: usize,
-    /// Whether to take what this machine sends, too.
-    pub outgoing: bool,
+    /// Whether the port's own frames stay out of sight of packet sockets, so that what
+    /// this machine sends can be taken too.
+    pub bypasses_qdisc: bool,
 }
 
 pub struct PacketSocket {
@@ -143,6 +149,7 @@ fn statement(code: u32, k: u32) -> sock_filter {
 fn program(setup: SocketSetup, traffic: SocketTraffic) -> [sock_filter; 16] {
     use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_LEN, BPF_RET};
     let (sctp, heartbeats, rest, nothing) = (12, 13, 14, 15);
+    let outgoing = if setup.bypasses_qdisc { 2 } else { nothing };
     let load = |size, at| statement(BPF_LD | size | BPF_ABS, at);
     let jump = |from: u8, test, value, yes: u8, no: u8| sock_filter {
         jt: yes - from - 1,
@@ -152,7 +159,7 @@ fn program(setup: SocketSetup, traffic: SocketTraffic) -> [sock_filter; 16] {
     let pass = |kind| statement(BPF_RET, if kind == traffic { u32::MAX } else { 0 });
     [
         load(BPF_B, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE).cast_unsigned()),
-        jump(1, BPF_JEQ, libc::PACKET_OUTGOING.into(), if setup.outgoing { 2 } else { nothing }, 2),
+        jump(1, BPF_JEQ, libc::PACKET_OUTGOING.into(), outgoing, 2),
         statement(BPF_LD | BPF_LEN, 0),
         jump(3, BPF_JGE, 24, 4, rest),
         load(BPF_H, 12),

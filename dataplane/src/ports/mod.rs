@@ -25,6 +25,7 @@ pub use port::PortFacts;
 pub use rss::RssPolicy;
 
 use crate::dpdk::{Eal, PortAccess, PortCounters};
+use crate::host::socket_file;
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(25);
 /// How long to wait for the thread, which a peer that hangs can hold up inside a driver.
@@ -43,15 +44,17 @@ enum PortRequest {
 
 pub struct OpenPorts {
     pub facts: Vec<PortFacts>,
-    access: Arc<PortAccess>,
+    pub access: Arc<PortAccess>,
     counters: Arc<Mutex<Vec<PortCounters>>>,
     requests: Sender<PortRequest>,
 }
 
 impl OpenPorts {
     pub fn open(eal: Eal, access: &Arc<PortAccess>, plans: Vec<PortPlan>) -> Result<Self> {
+        // Ports may share the socket file of an earlier run, so those go before any port opens.
         for plan in &plans {
-            OpenPort::prepare(plan).with_context(|| format!("port `{}`", plan.name))?;
+            let Some(path) = plan.device.listens_on() else { continue };
+            socket_file::clear(path).with_context(|| format!("port `{}`", plan.name))?;
         }
         let open = |(index, plan): (usize, PortPlan)| {
             let context = format!("port `{}`", plan.name);
@@ -82,17 +85,9 @@ impl OpenPorts {
         answer.recv_timeout(PATIENCE).unwrap_or_default()
     }
 
-    pub fn pause(&self, paused: bool) {
-        self.access.pause(paused);
-    }
-
-    pub fn is_paused(&self) -> bool {
-        self.access.is_paused()
-    }
-
     /// Whether frames can pass: the link is up, and forwarding hasn't been stopped.
     pub fn is_open(&self, port: usize) -> bool {
-        self.facts[port].link.queues() > 0 && !self.is_paused()
+        self.facts[port].link.queues() > 0 && !self.access.is_paused()
     }
 
     pub fn set_filters(&self, port: usize, filters: RxFilters) {

@@ -12,12 +12,13 @@ use super::plan::PortPlan;
 use super::virtio_user::VirtioUser;
 use super::{RssPolicy, RxFilters};
 use crate::dpdk::{
-    Eal, Ethdev, KernelRx, KernelRxSetup, LinkState, Memif, Mempool, PortAccess, PortCounters,
-    PortResources, ProbedDevice, RssCoverage,
+    Eal, Ethdev, KernelRx, LinkState, Memif, Mempool, PortAccess, PortCounters, PortResources,
+    ProbedDevice, RssCoverage,
 };
+use crate::host::offloads;
+use crate::host::packet_socket::SocketSetup;
 use crate::host::pci::PciDevice;
 use crate::host::sys::KernelInterface;
-use crate::host::{offloads, socket_file};
 
 /// What is known of a port from the start.
 pub struct PortFacts {
@@ -78,10 +79,8 @@ impl OpenPort {
         let (resources, driver) = match kind {
             DeviceKind::Memif(role) => {
                 let resources = wire(None)?;
-                (
-                    resources.clone(),
-                    Driver::Memif(Memif::open(eal, &devargs, role, resources, setup)?),
-                )
+                let port = Memif::open(eal, &devargs, role, resources.clone(), setup)?;
+                (resources, Driver::Memif(port))
             }
             DeviceKind::VirtioUser => {
                 let resources = wire(None)?;
@@ -122,7 +121,8 @@ impl OpenPort {
             counters: PortCounters::default(),
             promiscuous: false,
         };
-        let (driver, mac) = match port.with_device(|ethdev| (ethdev.driver(), ethdev.mac())) {
+        let (driver, mac) = match port.with_device(|ethdev| (ethdev.limits().driver, ethdev.mac()))
+        {
             Some(known) => known,
             None => {
                 let mac = device.get("mac").and_then(|mac| mac.parse().ok());
@@ -136,26 +136,19 @@ impl OpenPort {
         let spreads = port.with_device(|ethdev| ethdev.limits().spreads()).filter(|_| is_card);
         let rss =
             RssPolicy { device: spreads.unwrap_or(RssCoverage::Everything), wish: software_rss };
-        Ok((
-            port,
-            PortFacts {
-                name,
-                driver,
-                mac,
-                mtu,
-                is_kernel_interface,
-                is_card,
-                numa_node,
-                rss,
-                pool,
-                link,
-            },
-        ))
-    }
-
-    /// Removes the socket file of an earlier run. Ports may share one, so this comes before any opens.
-    pub fn prepare(plan: &PortPlan) -> Result<()> {
-        plan.device.listens_on().map_or(Ok(()), socket_file::clear)
+        let facts = PortFacts {
+            name,
+            driver,
+            mac,
+            mtu,
+            is_kernel_interface,
+            is_card,
+            numa_node,
+            rss,
+            pool,
+            link,
+        };
+        Ok((port, facts))
     }
 
     fn with_device<T>(&self, read: impl FnOnce(&Ethdev) -> T) -> Option<T> {
@@ -172,11 +165,8 @@ impl OpenPort {
         let outcome = match &mut self.driver {
             Driver::Card(card) => card.maintain(),
             Driver::Plain(ethdev) => {
-                let running = self
-                    .interface
-                    .iter()
-                    .chain(&self.relayed_from)
-                    .all(KernelInterface::is_running);
+                let mut interfaces = self.interface.iter().chain(&self.relayed_from);
+                let running = interfaces.all(KernelInterface::is_running);
                 self.link.set_queues(if running { ethdev.live_queues() } else { 0 });
                 Ok(())
             }
@@ -225,9 +215,9 @@ impl OpenPort {
 
     /// Neighbour solicitations go to a multicast group for each address, and VIPs come and go.
     fn accept_multicast(&self) {
-        if let Err(error) = self.open_filter(KernelInterface::accept_all_multicast, |ethdev| {
-            ethdev.accept_all_multicast()
-        }) {
+        let opened =
+            self.open_filter(KernelInterface::accept_all_multicast, Ethdev::accept_all_multicast);
+        if let Err(error) = opened {
             tracing::warn!(
                 port = self.name,
                 "the device refuses all-multicast mode, so IPv6 neighbours may not find the VIPs \
@@ -249,9 +239,9 @@ impl OpenPort {
         if std::mem::replace(&mut self.promiscuous, true) {
             return;
         }
-        if let Err(error) = self
-            .open_filter(KernelInterface::accept_all_unicast, |ethdev| ethdev.accept_all_unicast())
-        {
+        let opened =
+            self.open_filter(KernelInterface::accept_all_unicast, Ethdev::accept_all_unicast);
+        if let Err(error) = opened {
             tracing::warn!(
                 port = self.name,
                 "the device refuses promiscuous mode, so a network with its own `mac` gets no \
@@ -288,7 +278,8 @@ fn take_offloads(
         }
         return Ok(None);
     }
-    let setup = KernelRxSetup {
+    let setup = SocketSetup {
+        queues: ethdev.queues(),
         interface: interface.index()?,
         mtu,
         room,

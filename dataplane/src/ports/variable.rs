@@ -1,19 +1,17 @@
 //! A `device` of the form `$NAME`, which is how a device plugin tells a container what it got.
 
-use std::borrow::Cow;
-
 use sidelane_api::validate::Problem;
 
 const PLUGIN_PREFIX: &str = "PCIDEVICE_";
 
 /// Replaces the variable that `device` starts with.
-pub fn expand(device: &str) -> Result<Cow<'_, str>, Problem> {
+pub fn expand(device: &str) -> Result<String, Problem> {
     let Some(rest) = device.trim_start().strip_prefix('$') else { return Ok(device.into()) };
     let (name, arguments) = rest.split_at(rest.find(',').unwrap_or(rest.len()));
     let name = name.trim().trim_start_matches('{').trim_end_matches('}');
     let value = std::env::var(name).unwrap_or_default();
     match value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect::<Vec<_>>()[..] {
-        [one] => Ok(format!("{one}{arguments}").into()),
+        [one] => Ok(format!("{one}{arguments}")),
         [] => Err(Problem::new("", format!("the variable {name} is not set"), remedy_for_unset())),
         _ => Err(Problem::new(
             "",

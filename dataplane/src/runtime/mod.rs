@@ -71,7 +71,6 @@ pub struct Dataplane {
 /// Dropping this stops the threads and closes the ports.
 pub struct Runtime {
     pub dataplane: Arc<Dataplane>,
-    access: Arc<PortAccess>,
     /// The threads beside the workers end when these are dropped.
     stops: Vec<mpsc::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
@@ -146,7 +145,7 @@ impl Runtime {
         manager.begin(config, outranks_file)?;
         manager.spawn(jobs).context("cannot start a thread")?;
 
-        let mut runtime = Self { dataplane, access, stops: Vec::new(), threads: Vec::new() };
+        let mut runtime = Self { dataplane, stops: Vec::new(), threads: Vec::new() };
         runtime.spawn_threads(eal, queues)?;
         tracing::info!(cores = cores::list(&cores.workers), huge_pages, "forwarding");
         Ok(runtime)
@@ -205,7 +204,7 @@ fn spawn_worker(eal: Eal, core: u32, worker: Worker) -> anyhow::Result<JoinHandl
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.access.stop();
+        self.dataplane.ports.access.stop();
         self.stops.clear();
         for thread in self.threads.drain(..) {
             let _ = thread.join();

@@ -11,7 +11,7 @@ impl Dataplane {
     /// balancer gives up its VIPs as it would then.
     pub fn set_forwarding(&self, running: bool) -> bool {
         let _switch = self.forwarding_switch.lock();
-        if self.ports.is_paused() != running {
+        if self.ports.access.is_paused() != running {
             return false;
         }
         if running {
@@ -20,7 +20,7 @@ impl Dataplane {
         } else {
             tracing::warn!("forwarding was stopped through the socket");
         }
-        self.ports.pause(!running);
+        self.ports.access.pause(!running);
         for port in (0..self.ports.facts.len()).filter(|_| running) {
             self.balancer.lock().link_up(port, self.clock.now());
         }

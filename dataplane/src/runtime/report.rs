@@ -33,7 +33,7 @@ impl Dataplane {
             tables: balancer.status(),
             workers: self.workers.iter().map(row).collect(),
             state: self.store.as_ref().map(DirectoryStore::status),
-            stopped: self.ports.is_paused(),
+            stopped: self.ports.access.is_paused(),
             has_agent: self.has_agent.load(Relaxed),
             sync,
         }
@@ -91,7 +91,7 @@ impl Dataplane {
     /// Every reason why it could not take over from another balancer. A rolling update waits for that.
     pub fn unready(&self) -> Vec<String> {
         let mut reasons = Vec::new();
-        if self.ports.is_paused() {
+        if self.ports.access.is_paused() {
             reasons.push("forwarding has been stopped; `start` it in the shell".into());
         }
         reasons.extend(self.obstacle().map(Into::into));

@@ -4,6 +4,7 @@
 //! of the line.
 
 use super::Shell;
+use super::commands::COMMANDS;
 use crate::cli::Failure;
 
 pub struct ShellCommand {
@@ -51,16 +52,13 @@ impl ShellCommand {
 }
 
 /// The first command that takes the words, and its arguments.
-pub fn parse(
-    commands: &'static [ShellCommand],
-    words: &[String],
-) -> Result<(&'static ShellCommand, Vec<String>), String> {
-    let most = commands.iter().map(|command| command.spelling(words)).max().unwrap_or(0);
+pub fn parse(words: &[String]) -> Result<(&'static ShellCommand, Vec<String>), String> {
+    let most = COMMANDS.iter().map(|command| command.spelling(words)).max().unwrap_or(0);
     if most == 0 {
         return Err(format!("there is no command `{}`; `help` lists them", words[0]));
     }
     // So that a slip in `show port stats` isn't taken for a `show SUBJECT`.
-    let nearest = commands.iter().filter(|command| command.spelling(words) == most);
+    let nearest = COMMANDS.iter().filter(|command| command.spelling(words) == most);
     if let Some(found) = nearest.clone().find_map(|it| Some((it, it.arguments(words)?))) {
         return Ok(found);
     }
@@ -69,19 +67,13 @@ pub fn parse(
 }
 
 /// The commands that start with the words.
-pub fn starting_with<'a>(
-    commands: &'static [ShellCommand],
-    words: &'a [String],
-) -> impl Iterator<Item = &'static ShellCommand> + 'a {
-    commands.iter().filter(move |command| command.fitting(words) == words.len())
+pub fn starting_with(words: &[String]) -> impl Iterator<Item = &'static ShellCommand> {
+    COMMANDS.iter().filter(move |command| command.fitting(words) == words.len())
 }
 
 /// What may follow the words: literal words, and the names of open ones with the arguments so far.
-pub fn next<'a>(
-    commands: &'static [ShellCommand],
-    words: &'a [String],
-) -> impl Iterator<Item = Expected> + 'a {
-    starting_with(commands, words).filter_map(|command| {
+pub fn next(words: &[String]) -> impl Iterator<Item = Expected> {
+    starting_with(words).filter_map(|command| {
         let part = command.part(words.len())?;
         // The words that a closing `...` has taken already, which pair up as keys and values.
         let rest = (words.len() + 1).saturating_sub(command.pattern.split(' ').count());

@@ -13,7 +13,6 @@ use std::io::{self, BufRead, BufReader, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use commands::COMMANDS;
 
 use super::output::{self, Columns};
 use super::remote::{Remote, SocketFlag};
@@ -79,7 +78,7 @@ impl Shell {
         if words.is_empty() {
             return Ok(());
         }
-        let (command, arguments) = grammar::parse(COMMANDS, &words).map_err(Failure::Invalid)?;
+        let (command, arguments) = grammar::parse(&words).map_err(Failure::Invalid)?;
         (command.run)(self, &arguments)
     }
 
@@ -155,7 +154,7 @@ impl Shell {
 }
 
 fn help(words: &[String]) -> Result<(), Failure> {
-    let commands: Vec<_> = grammar::starting_with(COMMANDS, words).collect();
+    let commands: Vec<_> = grammar::starting_with(words).collect();
     if commands.is_empty() {
         let words = words.join(" ");
         return Err(Failure::invalid(format!(

@@ -10,7 +10,6 @@ use rustyline::history::FileHistory;
 use rustyline::{CompletionType, Config, Context, Editor};
 
 use super::Shell;
-use super::commands::COMMANDS;
 use super::grammar::{self, Expected};
 use crate::cli::output::harmless;
 use crate::cli::remote::Remote;
@@ -113,7 +112,7 @@ impl Completer for Completion {
         let (start, words) = starts.into_iter().find_map(split).unwrap_or_default();
         let typed = line[start..at].trim_start_matches(['\'', '"']);
         let mut found = Vec::new();
-        for expected in grammar::next(COMMANDS, &words) {
+        for expected in grammar::next(&words) {
             if expected == Expected::Open("FILE") {
                 return FilenameCompleter::new().complete_path(line, at);
             }
