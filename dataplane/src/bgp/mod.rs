@@ -200,11 +200,8 @@ fn row(speaker: &Speaker, peer: &BgpPeer, tap: &str, session: BirdSession) -> Bg
         detail: session.detail,
     };
     if row.is_established() {
-        row.routes = speaker
-            .routes
-            .iter()
-            .filter(|&&route| bird_config::announces(speaker, peer.address, route))
-            .count();
+        let is_announced = |&&route: &&_| bird_config::announces(speaker, peer.address, route);
+        row.routes = speaker.routes.iter().filter(is_announced).count();
     }
     row
 }

@@ -86,29 +86,19 @@ impl Capture {
         };
         // As for tcpdump.
         let is_one = |name: &&String| *name != "any" || names.contains(name);
-        let port = query
-            .port
-            .as_ref()
-            .filter(is_one)
-            .map(find)
-            .transpose()
-            .map_err(CaptureRefusal::Invalid)?;
+        let port = query.port.as_ref().filter(is_one).map(find).transpose();
+        let port = port.map_err(CaptureRefusal::Invalid)?;
         let missed: Arc<[AtomicU64]> = names.iter().map(|_| AtomicU64::new(0)).collect();
         let pair = |_| {
             Ok(CaptureSession::new(filter::compile(&query.filter)?, port, query, missed.clone()))
         };
-        let (sessions, readers): (Vec<_>, Vec<_>) = captures
-            .new
-            .iter()
-            .map(pair)
-            .collect::<Result<_, _>>()
-            .map_err(CaptureRefusal::Invalid)?;
+        let pairs: Result<(Vec<_>, Vec<_>), _> = captures.new.iter().map(pair).collect();
+        let (sessions, readers) = pairs.map_err(CaptureRefusal::Invalid)?;
 
         let one_more = |running| (running < MOST_CAPTURES).then_some(running + 1);
-        captures
-            .running
-            .fetch_update(Relaxed, Relaxed, one_more)
-            .map_err(|_| CaptureRefusal::TooMany)?;
+        if captures.running.fetch_update(Relaxed, Relaxed, one_more).is_err() {
+            return Err(CaptureRefusal::TooMany);
+        }
         for (queue, session) in captures.new.iter().zip(sessions) {
             assert!(queue.push(session).is_ok(), "there is room for every running capture");
         }

@@ -31,14 +31,8 @@ pub fn main(Args { socket, more }: Args) -> Result<(), Failure> {
     })?;
     for program in PROGRAMS {
         let mut bird = Command::new(program);
-        let error = bird
-            .arg("-f")
-            .arg("-c")
-            .arg(&files.config)
-            .arg("-s")
-            .arg(&files.control)
-            .args(&more)
-            .exec();
+        bird.arg("-f").arg("-c").arg(&files.config).arg("-s").arg(&files.control);
+        let error = bird.args(&more).exec();
         if error.kind() != ErrorKind::NotFound {
             return Err(anyhow!(error).context(format!("cannot run {program}")).into());
         }

@@ -8,6 +8,7 @@ use crate::host::binding::ENABLE_IOMMU;
 use crate::host::pci::{self, PciDevice};
 use crate::host::sysfs;
 
+pub const LIST_CARDS: &str = "`sidelane doctor` lists the cards";
 const UIO_DRIVERS: [&str; 2] = ["igb_uio", "uio_pci_generic"];
 /// The kernel lets a group go to a process although devices in it have these.
 const HARMLESS_DRIVERS: [&str; 2] = ["pci-stub", "pcieport"];
@@ -24,7 +25,7 @@ pub fn check(case: &Checkup, card: &PciDevice) -> Vec<CheckResult> {
     let bind = format!("run `sidelane bind {address}`");
     if !card.is_network_card() {
         let message = format!("{address} is not a network card");
-        vec![CheckResult::failure("driver", message, "`sidelane doctor` lists the cards")]
+        vec![CheckResult::failure("driver", message, LIST_CARDS)]
     } else if card.keeps_kernel_driver() {
         let verbs = sysfs::names_in(card.path("infiniband_verbs"));
         let access = match verbs.first() {
@@ -37,11 +38,8 @@ pub fn check(case: &Checkup, card: &PciDevice) -> Vec<CheckResult> {
         };
         vec![CheckResult::ok("driver", format!("{bound}, which DPDK works through")), access]
     } else if card.driver().is_some_and(|driver| UIO_DRIVERS.contains(&driver.as_str())) {
-        vec![CheckResult::warning(
-            "driver",
-            format!("{bound}, which needs root and uses no IOMMU"),
-            bind,
-        )]
+        let message = format!("{bound}, which needs root and uses no IOMMU");
+        vec![CheckResult::warning("driver", message, bind)]
     } else if let Some(group) = card.vfio_file().filter(|_| card.is_on_vfio()) {
         let access = permissions(case, &[&case.root.join("dev/vfio/vfio"), &group]);
         vec![CheckResult::ok("driver", bound), iommu(card), access]
@@ -53,11 +51,8 @@ pub fn check(case: &Checkup, card: &PciDevice) -> Vec<CheckResult> {
 fn iommu(card: &PciDevice) -> CheckResult {
     let address = &card.address;
     let Some(group) = card.iommu_group() else {
-        return CheckResult::failure(
-            "iommu",
-            format!("{address} is behind no IOMMU"),
-            ENABLE_IOMMU,
-        );
+        let message = format!("{address} is behind no IOMMU");
+        return CheckResult::failure("iommu", message, ENABLE_IOMMU);
     };
     let is_in_the_way = |mate: &PciDevice| {
         !mate.is_on_vfio() && mate.driver().is_some_and(|it| !HARMLESS_DRIVERS.contains(&&*it))

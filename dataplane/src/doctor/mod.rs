@@ -136,21 +136,14 @@ impl<'a> Checkup<'a> {
                 findings.push(CheckResult::failure("permissions", message, "grant CAP_NET_ADMIN"));
             }
         } else if let Some(card) = &card {
-            let networks = self.config.networks.iter().filter(|it| is_on(it, &plan.name));
+            let networks: Vec<_> =
+                self.config.networks.iter().filter(|it| is_on(it, &plan.name)).collect();
             findings.extend(card::check(self, card));
-            findings.extend(virtual_function::check(
-                card,
-                &self.links,
-                &networks.collect::<Vec<_>>(),
-            ));
+            findings.extend(virtual_function::check(card, &self.links, &networks));
         } else if plan.device.kind == DeviceKind::Pci {
             let message =
                 format!("there is no PCI device {} to be bound to vfio-pci", plan.device.name());
-            findings.push(CheckResult::failure(
-                "driver",
-                message,
-                "`sidelane doctor` lists the cards",
-            ));
+            findings.push(CheckResult::failure("driver", message, card::LIST_CARDS));
         }
         let node = card.and_then(|card| card.numa_node());
         findings.extend(node.into_iter().flat_map(|node| resources::numa(self, plan, node)));

@@ -99,13 +99,8 @@ fn ports(reading: &StatusSample, rates: &mut Rates) -> Section {
             lost => (format!("{} lost/s", short(lost)), Severity::Wary),
         };
         let figures = [short(sent), bits, short(received.now())];
-        SectionRow {
-            name: name.clone(),
-            state,
-            severity,
-            figures,
-            picture: Picture::Sparkline(received),
-        }
+        let picture = Picture::Sparkline(received);
+        SectionRow { name: name.clone(), state, severity, figures, picture }
     });
     Section { headings: ["PORT", "LINK", "TX/S", "BIT/S", "RX/S"], rows: rows.collect() }
 }
@@ -159,13 +154,8 @@ fn backends(reading: &StatusSample, rates: &mut Rates) -> Section {
         let (name, (state, severity)) =
             (format!("{}/{}", backend.service, backend.name), condition(backend));
         let figures = [percent(backend.share), bits, short(packets.now())];
-        SectionRow {
-            name,
-            state: state.into(),
-            severity,
-            figures,
-            picture: Picture::Sparkline(packets),
-        }
+        let picture = Picture::Sparkline(packets);
+        SectionRow { name, state: state.into(), severity, figures, picture }
     });
     let rows = ranked(rows.collect());
     Section { headings: ["BACKEND", "HEALTH", "SHARE", "BIT/S", "PKT/S"], rows }
@@ -177,13 +167,8 @@ fn drops(reading: &StatusSample, rates: &mut Rates) -> Section {
         let packets = rates.note(format!("drop {} {state}", drop.reason), drop.packets as f64);
         let severity = Severity::Wary.when(packets.now() > 0.0);
         let figures = [String::new(), short(drop.packets as f64), short(packets.now())];
-        SectionRow {
-            name: drop.reason.clone(),
-            state,
-            severity,
-            figures,
-            picture: Picture::Sparkline(packets),
-        }
+        let picture = Picture::Sparkline(packets);
+        SectionRow { name: drop.reason.clone(), state, severity, figures, picture }
     });
     Section { headings: ["DROP", "NETWORK", "", "TOTAL", "PKT/S"], rows: ranked(rows.collect()) }
 }
