@@ -1,14 +1,14 @@
 //! Changes to a running balancer, whether they come by signal or through the socket.
 
 use parking_lot::MutexGuard;
-use sidelane_api::config::{Config, Network, Service};
-use sidelane_api::difference;
+use sidelane_api::config::{Config, FlowSync, Network, Service};
+use sidelane_api::difference::{self, Difference};
 use sidelane_api::key;
 use sidelane_api::messages::{Applied, ClientChanges, Preview, ServiceChanges};
 use sidelane_api::validate::Problem;
 use sidelane_engine::{Author, Change, Error, FreeMemory};
 
-use super::{ConfigManager, Dataplane, revisions, sync_peers};
+use super::{ConfigManager, Dataplane, revisions};
 use crate::host::memory;
 use crate::ports::{PortFacts, RxFilters, is_on};
 
@@ -124,8 +124,33 @@ impl ConfigManager {
     }
 }
 
+impl Dataplane {
+    /// The list of peers is the one part of `sync` that can change while the balancer runs.
+    pub(super) fn follow_peers(&self, new: Option<FlowSync>) {
+        if let Some((syncer, new)) = self.sync.as_ref().zip(new) {
+            syncer.set_peers_of_file(new.peers);
+        }
+    }
+
+    /// What [`Self::follow_peers`] would change.
+    fn other_peers(&self, new: Option<&FlowSync>) -> Vec<Difference> {
+        let both = self.sync_setting().zip(new).filter(|(old, new)| old.peers != new.peers);
+        Vec::from_iter(both.map(|(old, new)| Difference {
+            key: "sync.peers".into(),
+            old: old.peers.into(),
+            new: new.peers.clone().into(),
+        }))
+    }
+
+    pub(super) fn sync_setting(&self) -> Option<FlowSync> {
+        let peers = self.sync.as_ref()?.peers_of_file();
+        Some(FlowSync { peers, ..self.settings.sync.clone()? })
+    }
+}
+
 fn changed_settings(running: &Config, new: &Config, omitted: Omitted) -> Vec<Problem> {
     let spin = |config: &Config| config.spin.unwrap_or(false);
+    let fixed_sync = |config: &Config| config.sync.clone().map(|it| (it.listen, it.secret_file));
     let version = new.version.filter(|&version| version != 1).map(|version| {
         Problem::new("version", format_args!("version {version} is not known"), "write 1")
     });
@@ -138,11 +163,7 @@ fn changed_settings(running: &Config, new: &Config, omitted: Omitted) -> Vec<Pro
         ("eal", !new.eal.is_empty(), new.eal == running.eal),
         ("ports", !new.ports.is_empty(), new.ports == running.ports),
         ("topology", !new.topology.is_empty(), new.topology == running.topology),
-        (
-            "sync",
-            new.sync.is_some(),
-            sync_peers::fixed_part(new) == sync_peers::fixed_part(running),
-        ),
+        ("sync", new.sync.is_some(), fixed_sync(new) == fixed_sync(running)),
     ]
     .into_iter()
     .filter(|&(_, given, same)| !same && (given || omitted == Omitted::IsDefault))

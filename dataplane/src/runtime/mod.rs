@@ -2,7 +2,6 @@
 
 mod changes;
 mod compiler;
-mod counters;
 mod failover;
 mod file;
 mod housekeeping;
@@ -12,7 +11,6 @@ mod report;
 pub mod revisions;
 mod software_rss;
 mod stop;
-mod sync_peers;
 mod worker;
 
 use std::sync::atomic::AtomicBool;
@@ -22,10 +20,10 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, bail};
 use compiler::ChangeQueue;
 pub use compiler::ConfigManager;
-use counters::ClearedCounters;
 use crossbeam_utils::CachePadded;
 use failover::Failover;
 use inject::InjectQueue;
+use operator::ClearedCounters;
 use parking_lot::Mutex;
 use revisions::Revisions;
 use sidelane_api::config::Config;
