@@ -198,11 +198,8 @@ impl CaptureSession {
                     match dropped {
                         Some(packet) if !is_staged && self.matches_translated(turn, note) => {
                             let record = self.next_record(turn, port, Some(fate));
-                            self.copy(
-                                turn,
-                                CopyHeader { side: CopyDirection::In, ..record },
-                                packet,
-                            );
+                            let record = CopyHeader { side: CopyDirection::In, ..record };
+                            self.copy(turn, record, packet);
                         }
                         _ => self.of_burst(turn, port, index, fate, sent),
                     }

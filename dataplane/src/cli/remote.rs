@@ -1,6 +1,6 @@
 //! What the commands that talk to a running balancer share.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use sidelane_api::client::{Client, Error};
 use sidelane_api::routes::DEFAULT_SOCKET;
@@ -12,13 +12,7 @@ use super::Failure;
 pub struct SocketFlag {
     /// The running balancer's socket
     #[arg(long, value_name = "PATH", env = "SIDELANE_SOCKET", default_value = DEFAULT_SOCKET)]
-    socket: PathBuf,
-}
-
-impl From<&Path> for SocketFlag {
-    fn from(socket: &Path) -> Self {
-        Self { socket: socket.into() }
-    }
+    pub socket: PathBuf,
 }
 
 /// A client, and a way to wait for its answers.

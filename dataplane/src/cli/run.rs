@@ -10,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::Targets;
 
 use super::eal_flags::EalFlags;
+use super::remote::SocketFlag;
 use super::{Failure, shell};
 use crate::host::signals::StopSignals;
 use crate::host::terminal;
@@ -79,8 +80,9 @@ async fn run(args: Args) -> Result<(), Failure> {
     let config = args.eal.amend(source.config().map_err(Failure::invalid)?);
     let config = config.map_err(|problems| Failure::invalid(source.locate(problems)))?;
     let state = args.state_dir.as_deref().map(SavedState::open).transpose();
-    let state = state.map_err(|error| {
-        error.downcast().map_or_else(Failure::Failed, |Unsuitable(why)| Failure::Invalid(why))
+    let state = state.map_err(|error| match error.downcast() {
+        Ok(Unsuitable(message)) => Failure::Invalid(message),
+        Err(error) => Failure::Failed(error),
     })?;
     let socket = Socket::bind(&args.socket, args.socket_group)?;
     let monitor = args.metrics.map(ListenAddress::listen).transpose()?;
@@ -139,7 +141,7 @@ async fn prompt(socket: &Path) -> Result<(), Failure> {
     let (socket, (report, ended)) = (socket.into(), tokio::sync::oneshot::channel());
     thread::Builder::new()
         .name("shell".into())
-        .spawn(move || _ = report.send(shell::attend(socket)))?;
+        .spawn(move || _ = report.send(shell::attend(SocketFlag { socket })))?;
     ended.await?
 }
 

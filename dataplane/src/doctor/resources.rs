@@ -43,11 +43,8 @@ pub fn huge_pages(case: &Checkup) -> CheckResult {
             CheckResult::ok("hugepages", format!("the {} MiB needed are free", mebibytes(need)))
         }
         Some(Problem { cause, remedy, .. }) if case.config.huge_pages == Some(true) => {
-            CheckResult::failure(
-                "hugepages",
-                cause,
-                format!("{remedy}, or set `huge_pages: false`"),
-            )
+            let remedy = format!("{remedy}, or set `huge_pages: false`");
+            CheckResult::failure("hugepages", cause, remedy)
         }
         Some(Problem { cause, remedy, .. }) => CheckResult::warning("hugepages", cause, remedy),
     }

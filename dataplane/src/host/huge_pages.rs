@@ -30,11 +30,8 @@ pub fn shortage(root: &Path, need: u64) -> Option<Problem> {
     }
     let best = supplies.iter().max_by_key(|s| (s.available(), s.free_on_host, u64::MAX - s.page));
     let Some(best) = best else {
-        return Some(Problem::new(
-            "",
-            "this kernel offers no huge pages",
-            "use one with CONFIG_HUGETLBFS",
-        ));
+        let remedy = "use one with CONFIG_HUGETLBFS";
+        return Some(Problem::new("", "this kernel offers no huge pages", remedy));
     };
     let (unit, count) = size_name(best.page);
     let needed = format!("the packet buffers need {} MiB of huge pages", need.div_ceil(1 << 20));

@@ -116,10 +116,8 @@ impl<'a> CaptureFile<'a> {
             | [0x4d, 0x3c, 0xb2, 0xa1] => {
                 let reader = PcapReader::with_capacity(source, 2 * LARGEST_FRAME)?;
                 let number = reader.header().datalink.into();
-                Ok(Self::Pcap(
-                    reader,
-                    LinkType::from_number(number).ok_or(Error::LinkType(number))?,
-                ))
+                let link = LinkType::from_number(number).ok_or(Error::LinkType(number))?;
+                Ok(Self::Pcap(reader, link))
             }
             [0x28, 0xb5, 0x2f, 0xfd] => Err(Error::Compressed("zstd")),
             [0xfd, b'7', b'z', b'X'] => Err(Error::Compressed("xz")),

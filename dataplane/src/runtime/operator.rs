@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use sidelane_api::filter::ConnectionFilter;
-use sidelane_api::messages::{CounterRow, CounterSet};
+use sidelane_api::messages::{CounterRow, CounterSet, DropRow};
 use sidelane_engine::{DropReason, Flush};
 
 use super::Dataplane;
@@ -94,9 +94,9 @@ impl Dataplane {
                 let (totals, mut unsent) = (balancer.totals(), balancer.drops());
                 unsent.retain(|row| row.reason == DropReason::TxFull.name());
                 for it in ports {
-                    let own = unsent
-                        .iter()
-                        .filter(|row| row.network.iter().any(|n| it.networks.contains(n)));
+                    let is_own =
+                        |row: &&DropRow| row.network.iter().any(|n| it.networks.contains(n));
+                    let own = unsent.iter().filter(is_own);
                     let lost = it.tx_errors + own.map(|row| row.packets).sum::<u64>();
                     let port = Some(&it.name);
                     add(port, &[("rx_packets", it.rx_packets), ("rx_dropped", it.rx_dropped)]);

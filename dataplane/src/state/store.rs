@@ -191,11 +191,8 @@ impl OpenFiles {
         let mut rewrite = || {
             self.directory.hold()?;
             if self.lost.contains(HEADER) {
-                let file_digest = FileDigest::NONE;
-                self.header = HeaderFile::create(
-                    &self.directory,
-                    HeaderContents { file_digest, ..self.contents },
-                )?;
+                let contents = HeaderContents { file_digest: FileDigest::NONE, ..self.contents };
+                self.header = HeaderFile::create(&self.directory, contents)?;
                 self.watch(HEADER);
             }
             if self.journal.is_none() {

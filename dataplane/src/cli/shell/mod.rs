@@ -64,12 +64,8 @@ pub struct Shell {
 
 impl Shell {
     fn new(socket: SocketFlag) -> Result<Self, Failure> {
-        Ok(Self {
-            remote: Remote::new(socket)?,
-            samples: HashMap::new(),
-            depth: 0,
-            has_quit: false,
-        })
+        let remote = Remote::new(socket)?;
+        Ok(Self { remote, samples: HashMap::new(), depth: 0, has_quit: false })
     }
 
     fn run(&mut self, line: &str) -> Result<(), Failure> {

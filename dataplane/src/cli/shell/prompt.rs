@@ -12,7 +12,7 @@ use rustyline::{CompletionType, Config, Context, Editor};
 use super::Shell;
 use super::grammar::{self, Expected};
 use crate::cli::output::harmless;
-use crate::cli::remote::Remote;
+use crate::cli::remote::{Remote, SocketFlag};
 use crate::cli::{Cli, Failure};
 
 const PROMPT: &str = "sidelane> ";
@@ -24,7 +24,8 @@ pub fn converse(session: &mut Shell) -> Result<(), Failure> {
     // Without bracketed paste, pasted lines run one by one.
     let config = Config::builder().completion_type(CompletionType::List).bracketed_paste(false);
     let mut editor = Editor::<_, FileHistory>::with_config(config.auto_add_history(true).build())?;
-    editor.set_helper(Some(Completion(Remote::new(session.remote.client.socket().into())?)));
+    let socket = session.remote.client.socket().into();
+    editor.set_helper(Some(Completion(Remote::new(SocketFlag { socket })?)));
     let history = std::env::var_os("HOME").map(|home| PathBuf::from(home).join(HISTORY));
     // A container may have no home, or a read-only one.
     history.iter().for_each(|file| _ = editor.load_history(file));
