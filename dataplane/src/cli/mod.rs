@@ -8,6 +8,7 @@ mod check;
 mod doctor;
 mod eal_flags;
 mod explain;
+mod filter;
 mod flush;
 mod input;
 mod output;

@@ -9,7 +9,7 @@ use sidelane_api::messages::*;
 use sidelane_engine::DropReason;
 
 use super::Failure;
-use super::flush::ConnectionFlags;
+use super::filter::ConnectionFlags;
 use super::output::{self, Columns, OutputFormat, Printable};
 use super::remote::{Remote, SocketFlag};
 

@@ -2,7 +2,7 @@
 //! probes and verdicts.
 
 mod history;
-mod path;
+mod probe;
 mod prober;
 mod verdicts;
 

@@ -7,7 +7,7 @@ use sidelane_api::config::{HealthCheck, ProbeProtocol};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::history::Failure;
-use super::path::ProbePath;
+use super::probe::ProbePath;
 use crate::Time;
 use crate::neighbor_table::{Echo, Neighbor};
 use crate::snapshot::Network;

@@ -7,7 +7,7 @@ use sidelane_api::config::HealthCheck;
 use sidelane_api::messages::Health;
 
 use super::history::History;
-use super::path::ProbePath;
+use super::probe::ProbePath;
 use crate::Time;
 use crate::snapshot::{Backend, Network, Service};
 

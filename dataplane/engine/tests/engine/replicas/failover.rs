@@ -30,9 +30,9 @@ fn mac(node: usize) -> Mac {
     Mac([2, 0, 0, 0, 2, node as u8])
 }
 
-/// What is to a replica's [`Cluster`] node as the presence thread is to the sync thread.
+/// What is to a replica's [`Cluster`] node as the elector thread is to the sync thread.
 #[derive(Default)]
-struct Presence {
+struct Elector {
     candidate: Option<Candidate>,
     ring: VecDeque<Vec<u8>>,
     link_down_until: u64,
@@ -63,7 +63,7 @@ struct Coverage {
 struct Schedule<'a> {
     cluster: Cluster,
     coverage: &'a mut Coverage,
-    presences: [Presence; NODES],
+    electors: [Elector; NODES],
     family: Family,
     mode: Mode,
     /// The neighbours' caches.
@@ -88,7 +88,7 @@ impl Schedule<'_> {
             key: Some(HeartbeatKey::new(b"secret")),
         };
         let candidate = self.cluster.nodes[node].rig.balancer.candidate(identity);
-        self.presences[node] = Presence { candidate: Some(candidate), ..Presence::default() };
+        self.electors[node] = Elector { candidate: Some(candidate), ..Elector::default() };
         self.cluster.start(node, Vec::new());
         let service = Service {
             vips: (0..VIPS).map(|vip| self.family.vip(vip).ip()).collect(),
@@ -107,7 +107,7 @@ impl Schedule<'_> {
     }
 
     fn is_up(&self, node: usize) -> bool {
-        self.presences[node].candidate.is_some()
+        self.electors[node].candidate.is_some()
     }
 
     /// One that is back before it was missed would need a state directory.
@@ -116,13 +116,13 @@ impl Schedule<'_> {
     }
 
     fn has_link(&self, node: usize) -> bool {
-        self.is_up(node) && self.presences[node].link_down_until <= self.cluster.millis
+        self.is_up(node) && self.electors[node].link_down_until <= self.cluster.millis
     }
 
     fn is_forwarding(&self, node: usize) -> bool {
         self.has_link(node)
             && !self.cluster.is_paused(node)
-            && self.presences[node].stuck_until <= self.cluster.millis
+            && self.electors[node].stuck_until <= self.cluster.millis
     }
 
     fn is_current(&self, node: usize) -> bool {
@@ -133,7 +133,7 @@ impl Schedule<'_> {
     /// Whether it is catching up, and has left all addresses to others. Two replicas that both
     /// carry traffic can't be cut off from each other without harm.
     fn defers(&self, node: usize) -> bool {
-        let mut rows = self.presences[node].candidate.iter().flat_map(Candidate::rows);
+        let mut rows = self.electors[node].candidate.iter().flat_map(Candidate::rows);
         self.is_forwarding(node)
             && !self.is_current(node)
             && rows.all(|row| row.state == OwnerState::Withdrawn && !row.owners.is_empty())
@@ -144,8 +144,8 @@ impl Schedule<'_> {
         if self.is_forwarding(node) {
             return self.cluster.nodes[node].rig.send(&frame);
         }
-        if self.has_link(node) && self.presences[node].ring.len() < RING {
-            self.presences[node].ring.push_back(frame);
+        if self.has_link(node) && self.electors[node].ring.len() < RING {
+            self.electors[node].ring.push_back(frame);
         }
         Vec::new()
     }
@@ -199,7 +199,7 @@ impl Schedule<'_> {
     fn attend(&mut self, node: usize) {
         let (has_link, is_heard) = (self.has_link(node), self.is_forwarding(node));
         let obstacle = (has_link && !is_heard).then_some("a worker is stuck");
-        let Some(candidate) = &mut self.presences[node].candidate else { return };
+        let Some(candidate) = &mut self.electors[node].candidate else { return };
         let fitness = Fitness { obstacle, links: &[has_link.then_some(0)] };
         let (rig, mut heartbeats) = (&mut self.cluster.nodes[node].rig, Vec::new());
         let mut announcements = Vec::new();
@@ -232,7 +232,7 @@ impl Schedule<'_> {
                 self.attend(node);
             }
             while self.is_forwarding(node)
-                && let Some(frame) = self.presences[node].ring.pop_front()
+                && let Some(frame) = self.electors[node].ring.pop_front()
             {
                 let sent = self.deliver(node, frame);
                 self.observe(node, sent);
@@ -343,8 +343,8 @@ impl Schedule<'_> {
                 self.excuse(node);
                 let until = self.cluster.millis + length;
                 match self.cluster.random.u8(..6) {
-                    0 => self.presences[node].link_down_until = until,
-                    1 => self.presences[node].stuck_until = until,
+                    0 => self.electors[node].link_down_until = until,
+                    1 => self.electors[node].stuck_until = until,
                     2 => {
                         self.coverage.crashes += 1;
                         self.crash(node);
@@ -369,7 +369,7 @@ impl Schedule<'_> {
     }
 
     fn crash(&mut self, node: usize) {
-        self.presences[node] = Presence::default();
+        self.electors[node] = Elector::default();
         self.cluster.crash(node);
     }
 
@@ -383,7 +383,7 @@ impl Schedule<'_> {
 
     fn run(&mut self) {
         let has_settled = |it: &Self| {
-            let rows = |node: usize| it.presences[node].candidate.iter().flat_map(Candidate::rows);
+            let rows = |node: usize| it.electors[node].candidate.iter().flat_map(Candidate::rows);
             (0..NODES).all(|node| it.is_current(node))
                 && (0..NODES).flat_map(rows).all(|row| {
                     let owner = it.owners.get(&row.address).map(|&node| mac(node));
@@ -434,7 +434,7 @@ fn simulation_of_election_and_sync_breaks_no_connection() {
             let mut schedule = Schedule {
                 cluster,
                 coverage: &mut coverage,
-                presences: Default::default(),
+                electors: Default::default(),
                 family,
                 mode,
                 owners: BTreeMap::new(),

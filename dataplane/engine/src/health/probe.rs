@@ -1,4 +1,4 @@
-//! The ways by which a service's traffic reaches a backend, and the probes that take them.
+//! Builds a probe, to go the way by which a service's traffic reaches the backend.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
