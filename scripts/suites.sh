@@ -14,12 +14,7 @@ fi
 # These need a release build, which is not quick.
 instructions=tests/offline/test_instructions.py
 install=tests/kubernetes/test_install.py
-
-# Gives a command only the CPU time that the others leave. Where the kernel shares the CPUs between
-# sessions, it is the session's niceness that counts.
-# shellcheck disable=SC2016
-on_idle_time=(setsid chrt --idle 0 sh -c
-    '[ ! -e /proc/self/autogroup ] || echo 19 >/proc/self/autogroup; exec "$@"' sh)
+emulated=(tests/live/test_{guest,high_availability,vfio}.py)
 
 failed=()
 declare -A names=() logs=()

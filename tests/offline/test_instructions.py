@@ -30,7 +30,7 @@ def test_instructions_a_packet_stay_within_their_budget(program, case, tmp_path)
     callgrind = ["valgrind", "--quiet", "--tool=callgrind", f"--callgrind-out-file={profile}"]
     only_the_engine = "--toggle-collect=sidelane_engine_bench::counted"
     command = [program, "count", f"--flows={FLOWS}", *case.split()]
-    # It needs seconds, but may be left almost no CPU time for minutes.
+    # It needs seconds, but runs beside tests that take most of the CPU.
     subprocess.run([*callgrind, only_the_engine, *command], check=True, timeout=1200)
     counted = int(re.search(r"^totals: (\d+)", profile.read_text(), re.MULTILINE)[1]) / FLOWS
 
