@@ -43,29 +43,13 @@ def sites():
         yield Site(lab, 1), Site(lab, 2)
 
 
-class Panel:
-    """The virtio card's peer."""
-
-    def __init__(self, site):
-        self.machine = site.machine
-        self.path = Path(site.lab.enter_context(tempfile.TemporaryDirectory()), "vhost")
-        self.start()
-
-    def start(self):
-        self.path.unlink(missing_ok=True)
-        self.process = patch_panel(self.machine, f"net_vhost0,iface={self.path},iommu-support=1")
-        wait_for(self.path.exists, "the vhost socket")
-
-
 @pytest.fixture(scope="module")
-def panel(sites):
-    return Panel(sites[0])
-
-
-@pytest.fixture(scope="module")
-def guest(sites, panel):
+def guest(sites):
     lab = sites[0].lab
-    guest = Cards(lab.switch, panel.path)
+    path = Path(lab.enter_context(tempfile.TemporaryDirectory()), "vhost")
+    patch_panel(sites[0].machine, f"net_vhost0,iface={path},iommu-support=1")
+    wait_for(path.exists, "the vhost socket")
+    guest = Cards(lab.switch, path)
     lab.switch.ip(f"link set igb master {sites[1].segment}")
     return guest
 
