@@ -77,6 +77,9 @@ pub struct Totals {
 pub struct ServiceRow {
     pub name: String,
     pub network: String,
+    /// Absent if the backends are on `network`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend_network: Option<String>,
     pub vips: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
     pub mode: Mode,
@@ -89,6 +92,18 @@ pub struct ServiceRow {
     pub fails_open: bool,
     pub packets: u64,
     pub bytes: u64,
+    /// The flows that it has, as `limits` and `quota` count them.
+    #[serde(default)]
+    pub connections: u64,
+    /// New flows that its `limits` or `quota` have refused.
+    #[serde(default)]
+    pub limited: u64,
+    /// Packets of clients that `allow` excludes.
+    #[serde(default)]
+    pub not_allowed: u64,
+    /// What its backends have sent out through the balancer as egress.
+    #[serde(default)]
+    pub egress_packets: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -155,6 +170,9 @@ pub struct ConnectionRow {
     /// Under NAT, the source that the backend sees.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nat_source: Option<SocketAddr>,
+    /// Whether the backend opened it. `client` is then the peer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub egress: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! `scripts/reference` makes the manual's tables of keys from the fields' comments. A comment ends
 //! in "Default: ..." unless serde, or an accessor of the field's name, gives a plain value.
 
+mod access;
 mod bgp;
 mod health;
 pub(crate) mod one_or_many;
@@ -13,6 +14,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+pub use access::{Egress, Limits, Prefix, Quota};
 pub use bgp::{Bgp, BgpPeer};
 pub use health::HealthCheck;
 pub use ipnet::IpNet;
@@ -142,6 +144,9 @@ pub struct Network {
     /// More source addresses for `full-nat`, at most 256 of each family.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nat_addresses: Vec<IpAddr>,
+    /// Addresses through which backends route replies and egress. They fail over between replicas.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gateway_addresses: Vec<IpAddr>,
     /// The ways to backends and clients outside the subnets of `addresses`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<Route>,
@@ -195,9 +200,12 @@ pub struct ClientPlace {
 pub struct Service {
     /// Unique among the services of all networks.
     pub name: String,
-    /// The network of its VIPs and backends. Default: the only network.
+    /// The network of its VIPs and clients. Default: the only network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<String>,
+    /// The network of its backends. Clients there reach the VIPs too. Default: `network`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend_network: Option<String>,
     /// The IPv4 and IPv6 addresses that clients connect to. Services may share a VIP on different
     /// ports.
     pub vips: Vec<IpAddr>,
@@ -242,6 +250,19 @@ pub struct Service {
     /// many backends each has.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<Group>,
+    /// The clients' prefixes or addresses, at most 100,000. A family that has none is closed.
+    /// Default: all clients.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Vec<Prefix>>,
+    /// Lets backends open connections to peers, which see a VIP. Needs `tracking`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Egress>,
+    /// Refuses new flows beyond these, on each replica. Needs `tracking`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Limits>,
+    /// A limit that several services share, on each replica. Needs `tracking`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quota: Option<Quota>,
     /// Probes the backends, and takes out those that fail.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health_check: Option<HealthCheck>,
@@ -281,6 +302,20 @@ impl Service {
             (None, [only]) => Some(only),
             (None, _) => None,
         }
+    }
+
+    pub fn backend_network_in<'a>(&self, networks: &'a [Network]) -> Option<&'a Network> {
+        match &self.backend_network {
+            Some(name) => networks.iter().find(|network| &network.name == name),
+            None => self.network_in(networks),
+        }
+    }
+
+    /// The VIP from which the peers of a family see egress come, if the service has any to them.
+    pub fn egress_source(&self, ipv4: bool) -> Option<IpAddr> {
+        let egress = self.egress.as_ref()?;
+        egress.to.iter().find(|prefix| prefix.0.addr().is_ipv4() == ipv4)?;
+        egress.source.iter().chain(&self.vips).copied().find(|vip| vip.is_ipv4() == ipv4)
     }
 }
 

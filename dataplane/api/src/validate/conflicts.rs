@@ -30,6 +30,7 @@ pub fn conflicts<'a>(
 pub fn same_front(one: &Service, other: &Service) -> bool {
     (&one.network, &one.vips, &one.ports, one.mode, &one.association_group)
         == (&other.network, &other.vips, &other.ports, other.mode, &other.association_group)
+        && one.backend_network == other.backend_network
 }
 
 fn frontends(networks: &[Network], services: &[&Service], found: &mut Problems) {
@@ -37,8 +38,11 @@ fn frontends(networks: &[Network], services: &[&Service], found: &mut Problems) 
     let mut users = BTreeMap::<_, Vec<usize>>::new();
     for (index, service) in services.iter().enumerate() {
         let Some(network) = service.network.as_ref().or(only_network) else { continue };
-        for vip in &service.vips {
-            users.entry((network, vip)).or_default().push(index);
+        // Clients reach the VIPs on the backends' network too, and replies are known by them there.
+        for network in [network].into_iter().chain(&service.backend_network) {
+            for vip in &service.vips {
+                users.entry((network, vip)).or_default().push(index);
+            }
         }
     }
     let (mut reported, mut compared) = (HashSet::new(), HashSet::new());
@@ -64,7 +68,13 @@ fn frontends(networks: &[Network], services: &[&Service], found: &mut Problems) 
                     "services `{}` and `{}` both take {} port {shared} of {vip} on network `{network}`",
                     services[first].name, services[second].name, port.protocol
                 ),
-                "give one of them another VIP or port",
+                match [first, second].map(|at| services[at].backend_network.as_ref()) {
+                    behind if behind.contains(&Some(network)) => {
+                        "a VIP is served on `backend_network` too, so give one of them another \
+                         VIP, port or `backend_network`"
+                    }
+                    _ => "give one of them another VIP or port",
+                },
             );
         }
     }

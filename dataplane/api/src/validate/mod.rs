@@ -1,7 +1,9 @@
 //! Finds contradictions in a configuration that parsed.
 
+mod access;
 mod bgp;
 mod conflicts;
+mod egress;
 mod health;
 mod key;
 mod locality;
@@ -15,7 +17,9 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::net::IpAddr;
 
+pub use access::MAX_PREFIXES;
 pub use conflicts::{conflicts, same_front};
+pub use egress::ambiguous_egress;
 pub use health::health_check;
 pub use key::{KeyPath, KeyStep};
 pub use locality::clients;
@@ -49,6 +53,7 @@ pub fn config(config: &Config) -> Vec<Problem> {
     problems.extend(services("services", &config.networks, &config.services));
     problems.extend(conflicts(&config.networks, config.services.iter()));
     problems.extend(reach(config));
+    problems.extend(ambiguous_egress(&config.networks, config.services.iter()));
     problems
 }
 
@@ -164,7 +169,7 @@ impl Problems {
     }
 
     /// A service may have only `most` items under `key`.
-    fn count(&mut self, key: &str, items: &str, count: usize, most: usize) {
+    fn count(&mut self, key: impl Into<KeyPath>, items: &str, count: usize, most: usize) {
         if count > most {
             let cause = format_args!("there are {count} {items}");
             self.add(key, cause, format_args!("give a service at most {most}"));

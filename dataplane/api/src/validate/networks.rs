@@ -1,9 +1,11 @@
 //! Checks of the networks, and of how they sit on ports.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
 use super::{
-    MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, Problems, bgp, family, locality, one_of, repeats,
+    MAX_NAT_ADDRESSES, MAX_NETWORKS, Problem, Problems, bgp, family, has_source, locality, one_of,
+    repeats,
 };
 use crate::config::Network;
 use crate::key;
@@ -29,6 +31,7 @@ pub fn networks(networks: &[Network]) -> Vec<Problem> {
         found.under(key!(networks[index]), |found| {
             link(network, found);
             addresses(network, found);
+            gateways(network, found);
             next_hops(network, found);
             bgp::network(network, found);
             locality::topology(&network.topology, found);
@@ -78,13 +81,17 @@ fn link(network: &Network, found: &mut Problems) {
         found.add("vlan", format_args!("{vlan} is not a VLAN id"), remedy);
     }
     let has_ipv6 = network.addresses.iter().any(|own| own.addr().is_ipv6())
-        || network.nat_addresses.iter().any(|address| address.is_ipv6());
+        || network.nat_addresses.iter().chain(&network.gateway_addresses).any(|it| it.is_ipv6());
     found.mtu("mtu", network.mtu(), has_ipv6);
 }
 
 fn addresses(network: &Network, found: &mut Problems) {
     let own = network.addresses.iter().map(|own| own.addr()).collect();
-    for (key, list) in [("addresses", &own), ("nat_addresses", &network.nat_addresses)] {
+    let shared = [
+        ("nat_addresses", &network.nat_addresses),
+        ("gateway_addresses", &network.gateway_addresses),
+    ];
+    for (key, list) in [("addresses", &own)].into_iter().chain(shared) {
         for (index, &address) in list.iter().enumerate() {
             found.address(key!({ key }[index]), address);
             if address.is_multicast() {
@@ -97,13 +104,38 @@ fn addresses(network: &Network, found: &mut Problems) {
             found.add(key!({ key }[index]), cause, "remove one");
         }
     }
-    for name in ["IPv4", "IPv6"] {
-        let count = network.nat_addresses.iter().filter(|&&nat| family(nat) == name).count();
+    for ((key, list), name) in shared.into_iter().flat_map(|it| [(it, "IPv4"), (it, "IPv6")]) {
+        let count = list.iter().filter(|&&address| family(address) == name).count();
         if count > MAX_NAT_ADDRESSES {
             found.add(
-                "nat_addresses",
+                key,
                 format_args!("there are {count} {name} addresses"),
                 format_args!("give at most {MAX_NAT_ADDRESSES} of each family"),
+            );
+        }
+    }
+}
+
+fn gateways(network: &Network, found: &mut Problems) {
+    let on_link = network.routes.iter().filter(|route| route.via.is_none()).map(|route| &route.to);
+    let subnets = network.addresses.iter().chain(on_link);
+    let gateways = network.gateway_addresses.iter().take(2 * MAX_NAT_ADDRESSES);
+    for (index, &gateway) in gateways.enumerate() {
+        let is_link_local = matches!(gateway, IpAddr::V6(it) if it.is_unicast_link_local());
+        if network.addresses.iter().any(|own| own.addr() == gateway) {
+            found.add(
+                key!(gateway_addresses[index]),
+                format_args!("{gateway} is this replica's own address, which can't fail over"),
+                "give a free address of the subnet, the same on all replicas",
+            );
+        } else if has_source(network, gateway)
+            && !is_link_local
+            && !subnets.clone().any(|subnet| subnet.contains(&gateway))
+        {
+            found.add(
+                key!(gateway_addresses[index]),
+                format_args!("{gateway} is in no subnet of network `{}`", network.name),
+                "give a free address of the backends' subnet",
             );
         }
     }

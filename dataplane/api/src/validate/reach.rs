@@ -16,19 +16,23 @@ pub fn reach(config: &Config) -> Vec<Problem> {
         config.networks.iter().map(|it| (&it.name, routes_of(it))).collect();
     let placed = || {
         let services = config.services.iter().enumerate();
-        services.filter_map(|(index, it)| Some((index, it, it.network_in(&config.networks)?)))
+        services.filter_map(|(at, it)| Some((at, it, it.backend_network_in(&config.networks)?)))
     };
     // By network: the balancer's addresses, and the service of each that is a VIP.
     let mut taken = HashMap::new();
     let mut fixed = HashSet::new();
     for network in &config.networks {
         let own = network.addresses.iter().map(IpNet::addr);
-        let own = own.chain(network.nat_addresses.iter().copied());
+        let own =
+            own.chain(network.nat_addresses.iter().chain(&network.gateway_addresses).copied());
         taken.extend(own.map(|address| ((&network.name, address), None)));
         fixed.extend(network.neighbors.iter().map(|it| (&network.name, it.address)));
     }
     for (_, service, network) in placed() {
-        taken.extend(service.vips.iter().map(|&vip| ((&network.name, vip), Some(&service.name))));
+        for network in service.network_in(&config.networks).into_iter().chain([network]) {
+            let vips = service.vips.iter();
+            taken.extend(vips.map(|&vip| ((&network.name, vip), Some(&service.name))));
+        }
     }
     let ours = |network: &Network, address: IpAddr| {
         Some(match taken.get(&(&network.name, address))? {
@@ -52,6 +56,7 @@ pub fn reach(config: &Config) -> Vec<Problem> {
     for (index, service, network) in placed() {
         let (routes, is_dsr) = (&routes[&network.name], service.mode == Mode::Dsr);
         let families = [false, true].map(|v4| service.vips.iter().any(|it| it.is_ipv4() == v4));
+        found.under(key!(services[index]), |found| peers(service, &config.networks, found));
         for (number, backend) in service.backends.iter().enumerate() {
             for (at, &address) in backend.addresses.iter().enumerate() {
                 let key = key!(services[index].backends[number].addresses[at]);
@@ -68,12 +73,12 @@ pub fn reach(config: &Config) -> Vec<Problem> {
                     found.add(
                         key,
                         format_args!(
-                            "{address} is in {prefix} of network `{other}`, but the packets of \
-                             service `{}` stay on network `{own}`",
+                            "{address} is in {prefix} of network `{other}`, but the backends of \
+                             service `{}` are on network `{own}`",
                             service.name
                         ),
                         format_args!(
-                            "move the service to `{other}`, or add a route to `{own}` if the \
+                            "set `backend_network: {other}`, or add a route to `{own}` if the \
                              backend can be reached there"
                         ),
                     );
@@ -98,6 +103,18 @@ pub fn reach(config: &Config) -> Vec<Problem> {
         }
     }
     found.0
+}
+
+/// Egress leaves by the routes of the VIPs' network, unless BGP may bring more.
+fn peers(service: &Service, networks: &[Network], found: &mut Problems) {
+    let Some(network) = service.network_in(networks).filter(|it| it.bgp.is_none()) else { return };
+    let known = network.addresses.iter().chain(network.routes.iter().map(|route| &route.to));
+    let overlaps = |one: IpNet, other: &IpNet| one.contains(other) || other.contains(&one);
+    let mut peers = service.egress.iter().flat_map(|egress| &egress.to).enumerate();
+    if let Some((at, peer)) = peers.find(|(_, it)| !known.clone().any(|to| overlaps(it.0, to))) {
+        let cause = format_args!("network `{}` has no route to {peer}", network.name);
+        found.add(key!(egress.to[at]), cause, "add one to its `routes`");
+    }
 }
 
 /// Two networks may use the same addresses, so one that names no subnet may have any.

@@ -1,12 +1,13 @@
 //! Checks of one service against itself and its network.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use super::conflicts::overlaps;
 use super::{
-    KeyPath, KeyStep, MAX_BACKENDS, Problem, Problems, bgp, family, has_source, locality, one_of,
-    repeats,
+    KeyPath, KeyStep, MAX_BACKENDS, Problem, Problems, access, bgp, family, has_source, locality,
+    one_of, repeats,
 };
 use crate::config::{Backend, Mode, Network, PortRange, Protocol, Service};
 use crate::key;
@@ -26,26 +27,42 @@ pub fn service(networks: &[Network], service: &Service) -> Vec<Problem> {
     locality::service(service, &mut found);
     groups(service, &mut found);
     backends(service, &mut found);
-    match service.network_in(networks) {
-        Some(network) => {
-            needs_of_network(service, network, &mut found);
+    access::service(service, &mut found);
+    match (service.network_in(networks), service.backend_network_in(networks)) {
+        (Some(network), Some(backend_network)) => {
+            room_for_ipv6(service, network, &mut found);
+            if backend_network.name != network.name {
+                room_for_ipv6(service, backend_network, &mut found);
+                vips_across(service, backend_network, &mut found);
+            }
+            needs_of_network(service, backend_network, &mut found);
             bgp::service(service, network, &mut found);
         }
-        None => missing_network(service, networks, &mut found),
+        (None, _) => missing_network("network", &service.network, service, networks, &mut found),
+        (_, None) => {
+            let name = &service.backend_network;
+            missing_network("backend_network", name, service, networks, &mut found);
+        }
     }
     found.0
 }
 
-fn missing_network(service: &Service, networks: &[Network], found: &mut Problems) {
-    let cause = match &service.network {
+fn missing_network(
+    key: &'static str,
+    name: &Option<String>,
+    service: &Service,
+    networks: &[Network],
+    found: &mut Problems,
+) {
+    let cause = match name {
         Some(name) => format!("there is no network `{name}`"),
         None => format!("service `{}` has no network", service.name),
     };
     let remedy = match networks {
         [] => "add one under `networks`".into(),
-        _ => format!("set `network` to {}", one_of(networks.iter().map(|each| &*each.name))),
+        _ => format!("set `{key}` to {}", one_of(networks.iter().map(|each| &*each.name))),
     };
-    found.add("network", cause, remedy);
+    found.add(key, cause, remedy);
 }
 
 fn vips(service: &Service, found: &mut Problems) {
@@ -257,13 +274,32 @@ fn backend_addresses(mode: Mode, vips: &[IpAddr], backend: &Backend, found: &mut
     }
 }
 
+fn room_for_ipv6(service: &Service, network: &Network, found: &mut Problems) {
+    if let Some(vip) = service.vips.iter().find(|vip| vip.is_ipv6() && network.mtu() < 1280) {
+        let name = &network.name;
+        let cause = format_args!("network `{name}` has an MTU too small for the VIP {vip}");
+        found.add("vips", cause, "raise its `mtu` to 1280 or more");
+    }
+}
+
+/// The VIPs are served on the backends' network too.
+fn vips_across(service: &Service, network: &Network, found: &mut Problems) {
+    let own = network.addresses.iter().map(|own| own.addr());
+    let shared = network.nat_addresses.iter().chain(&network.gateway_addresses).copied();
+    let taken: HashSet<IpAddr> = own.chain(shared).collect();
+    for (index, vip) in service.vips.iter().enumerate().filter(|(_, vip)| taken.contains(vip)) {
+        found.add(
+            key!(vips[index]),
+            format_args!("{vip} is also the balancer's address on network `{}`", network.name),
+            "give the service another VIP, or that network another address",
+        );
+    }
+}
+
+/// What the backends' network must have.
 fn needs_of_network(service: &Service, network: &Network, found: &mut Problems) {
     let (mode, name) = (service.mode, &network.name);
     for vip in one_of_each_family(&service.vips) {
-        if vip.is_ipv6() && network.mtu() < 1280 {
-            let cause = format_args!("network `{name}` has an MTU too small for the VIP {vip}");
-            found.add("vips", cause, "raise its `mtu` to 1280 or more");
-        }
         if mode == Mode::FullNat
             && !has_source(network, vip)
             && !has_family(&network.nat_addresses, vip)

@@ -108,5 +108,6 @@ fn row<A: Address>(
         state: frontend.lifetime.name_of(meta.state()).into(),
         idle_seconds: meta.age(cx.second),
         nat_source: nat_source.map(|to| to.sender()),
+        egress: false,
     })
 }

@@ -59,6 +59,7 @@ impl Inspector<'_> {
             ServiceRow {
                 name: config.name.clone(),
                 network: self.network_name(service),
+                backend_network: config.backend_network.clone(),
                 vips: config.vips.clone(),
                 ports: config.ports.clone(),
                 mode: config.mode,
@@ -68,6 +69,10 @@ impl Inspector<'_> {
                 fails_open: self.health.fails_open(service),
                 packets,
                 bytes,
+                connections: 0,
+                limited: 0,
+                not_allowed: 0,
+                egress_packets: 0,
             }
         };
         self.publisher.services().values().map(row).collect()

@@ -7,6 +7,7 @@ mod answers;
 mod burst;
 mod divert;
 mod errors;
+mod exits;
 mod forward;
 mod fragments;
 mod general;
@@ -20,6 +21,7 @@ mod tunnels;
 use std::sync::Arc;
 
 pub use burst::Vectors;
+use exits::Exits;
 use general::{GeneralPath, Sent};
 use hold::{Held, Hold};
 use limits::RateLimits;
@@ -55,6 +57,7 @@ struct Scratch {
     ids: DatagramIds,
     vectors: Option<Vectors>,
     columns: Box<burst::Columns>,
+    exits: Exits,
     /// For SCTP packets that are taken apart and put together again.
     buffers: [Vec<u8>; 2],
     /// A datagram whose held fragments may now go on.
@@ -96,6 +99,7 @@ impl<P: Packet> Worker<P> {
             wake: None,
             vectors: Vectors::supported().next(),
             columns: burst::Columns::new(),
+            exits: Exits::new(),
         };
         Self {
             reader,
@@ -108,8 +112,9 @@ impl<P: Packet> Worker<P> {
         }
     }
 
-    /// Takes the packets that came from `port`, and leaves in their place what is to be sent on
-    /// it, in order. With a capacity of four bursts, `packets` is never grown.
+    /// Takes the packets that came from `port`, and leaves in their place what is to be sent, in
+    /// order: on that port, but for what [`Self::take_crossing`] takes. With a capacity of four
+    /// bursts, `packets` is never grown.
     #[inline]
     pub fn process(
         &mut self,
@@ -118,6 +123,7 @@ impl<P: Packet> Worker<P> {
         packets: &mut Vec<P>,
         pool: &mut impl Pool<Packet = P>,
     ) {
+        self.scratch.exits.clear();
         let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
         let left = burst::forward(&cx, &mut self.scratch, port, packets);
         cx.enter_changes();
@@ -127,6 +133,20 @@ impl<P: Packet> Worker<P> {
         if forwarded < packets.len() {
             self.sort_out(&mut Call { now, port, out: packets, pool }, left);
         }
+    }
+
+    /// The port by which a frame leaves, if not the one that it came from. `frame` is its position
+    /// among those that [`Self::process`] or [`Self::resume`] has just left.
+    pub fn exit(&self, frame: usize) -> Option<usize> {
+        self.scratch.exits.get(frame)
+    }
+
+    /// Moves those of these frames that leave by one other port to `crossing`, and returns that
+    /// port. Call it until it returns `None`. `crossing` must be empty, and may change places with
+    /// `frames`.
+    #[inline(always)]
+    pub fn take_crossing(&mut self, frames: &mut Vec<P>, crossing: &mut Vec<P>) -> Option<usize> {
+        self.scratch.exits.take(frames, crossing)
     }
 
     #[inline(never)]
@@ -146,7 +166,7 @@ impl<P: Packet> Worker<P> {
         self.context(call.now).enter_changes();
     }
 
-    /// Adds to `packets` the held ones that can now be sent on `port`, and drops those that have
+    /// Adds to `packets` the held ones from `port` that can now be sent, and drops those that have
     /// waited too long. Call it when idle too: it also lets go of a replaced snapshot.
     #[inline]
     pub fn resume(
@@ -156,6 +176,7 @@ impl<P: Packet> Worker<P> {
         packets: &mut Vec<P>,
         pool: &mut impl Pool<Packet = P>,
     ) {
+        self.scratch.exits.clear();
         let generation = self.reader.enter().get().generation;
         if !self.hold.is_empty() {
             self.review(&mut Call { now, port, out: packets, pool }, generation);
