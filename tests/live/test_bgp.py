@@ -290,7 +290,7 @@ def test_sessions_run_on_a_tagged_network(routed):
 
 
 def test_the_gateway_can_spray_straight_to_the_backends(routed):
-    """The set-up of docs/guides/failover.md, with no balancer on the path."""
+    """The set-up of docs/guides/bgp.md, with no balancer on the path."""
     vip, backends = VIPS[0], []
     for number in range(3):
         host = routed.lab.host(f"b{number}", *prefixes(101 + number), segment="inside")

@@ -13,7 +13,7 @@ from rig import PATIENCE, ROOT, binary
 from rig.guides import GUIDES, blocks
 
 # A configuration, and a console session that uses it.
-SESSIONS = ("failover", "health-checks", "high-availability", "locality", "modes", "sctp")
+SESSIONS = ("bgp", "failover", "health-checks", "high-availability", "locality", "modes", "sctp")
 # Objects from deploy/examples, which tests/kubernetes and tests/clusters put to work.
 MANIFESTS = ("backends", "kubernetes", "locality", "multi-cluster", "networks")
 # live/test_packages.py, kubernetes/test_traffic.py and live/test_guide.py, in that order.
