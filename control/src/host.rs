@@ -6,8 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use ipnet::IpNet;
-use sidelane_api::config::{Mode, PortRange, Protocol, Route};
+use sidelane_api::config::{Mode, PortRange, Prefix, Protocol, Route};
 use tracing::{info, warn};
 
 use crate::cli::InvalidInput;
@@ -23,12 +22,19 @@ pub struct Options {
     /// The interface on the balancer's network, for the VIPs that name none
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
-    /// dsr, ipip, gre, gue or dnat
+    /// dsr, ipip, gre, gue or dnat; with --egress also full-nat
     #[arg(long, default_value_t = Mode::Dsr)]
     mode: Mode,
     /// A route for replies, beyond those that the interface has; repeatable
     #[arg(long, value_parser = route, value_name = "PREFIX[=GATEWAY]")]
     route: Vec<Route>,
+    /// With two arms, the balancer's gateway address, through which replies go; one for each family
+    /// and interface
+    #[arg(long, value_parser = gateway, value_delimiter = ',', value_name = "ADDRESS")]
+    gateway: Vec<IpAddr>,
+    /// Peers to reach from the VIP, through a gateway address; repeatable [default: --gateway]
+    #[arg(long, value_parser = route, value_delimiter = ',', value_name = "PREFIX[=GATEWAY]")]
+    egress: Vec<Route>,
     /// Ports that the server listens on, such as tcp/8080 or udp/5000-5999: all of them for dnat,
     /// and else those of UDP servers that do not bind the VIP; repeatable
     #[arg(long, value_parser = port, value_delimiter = ',', value_name = "PROTOCOL/PORTS")]
@@ -37,7 +43,7 @@ pub struct Options {
     #[arg(long, value_name = "DIR", default_value = "/run/sidelane/host")]
     state_dir: PathBuf,
     /// Undoes the set-up of the VIPs that are named, or else of all
-    #[arg(long, conflicts_with_all = ["mode", "route", "port"])]
+    #[arg(long, conflicts_with_all = ["mode", "route", "gateway", "egress", "port"])]
     undo: bool,
 }
 
@@ -55,6 +61,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
             mode: options.mode,
             routes: options.route.clone(),
             ports: options.port.clone(),
+            gateways: options.gateway.clone(),
+            egress: options.egress.clone(),
         }));
     }
     // A slip in the flags must not undo a set-up that works.
@@ -94,10 +102,29 @@ fn check(options: &Options) -> Result<(), String> {
     if options.interface.is_none() && options.vip.iter().any(|(interface, _)| interface.is_none()) {
         return Err("name the interface on the balancer's network, as in --interface net1".into());
     }
+    if let Some(Route { to, .. }) =
+        options.egress.iter().find(|it| it.via.is_none() && options.gateway.is_empty())
+    {
+        return Err(format!(
+            "--egress {to} needs the balancer's gateway address; write {to}=GATEWAY, or with two \
+             arms add --gateway"
+        ));
+    }
+    let mut next_hops =
+        options.egress.iter().filter_map(|it| it.via).chain(options.gateway.clone());
+    if let Some(vip) = next_hops.find(|hop| options.vip.iter().any(|(_, vip)| vip == hop))
+        && !options.mode.is_nat()
+    {
+        return Err(format!(
+            "{vip} becomes this machine's own address, so it cannot be a gateway; give one of the \
+             network's gateway_addresses"
+        ));
+    }
     match (options.mode, options.port.is_empty()) {
-        (Mode::FullNat, _) => {
+        (Mode::FullNat, _) if options.egress.is_empty() => {
             Err("mode full-nat needs nothing of a backend; do not run this".into())
         }
+        (Mode::FullNat, false) => Err("mode full-nat routes no replies; remove --port".into()),
         (Mode::Dnat, true) => {
             Err("mode dnat routes replies by their port; add --port tcp/8080".into())
         }
@@ -135,10 +162,15 @@ fn vip(text: &str) -> Result<(Option<String>, IpAddr), &'static str> {
     Ok((interface, address.ok_or("that cannot be a VIP; give a unicast address like 192.0.2.10")?))
 }
 
+fn gateway(text: &str) -> Result<IpAddr, &'static str> {
+    let is_unicast = |it: &IpAddr| !(it.is_unspecified() || it.is_loopback() || it.is_multicast());
+    text.parse().ok().filter(is_unicast).ok_or("give a unicast address like 10.1.0.254")
+}
+
 fn route(text: &str) -> Result<Route, &'static str> {
     const FORM: &str = "write it like 0.0.0.0/0=10.1.0.1, with a gateway of the prefix's family";
     let (to, via) = text.split_once('=').map_or((text, None), |(to, via)| (to, Some(via)));
-    let to = to.parse::<IpNet>().map_err(|_| FORM)?.trunc();
+    let to = to.parse::<Prefix>().map_err(|_| FORM)?.0.trunc();
     let via = via.map(str::parse).transpose().map_err(|_| FORM)?;
     via.is_none_or(|via| has_family([via], to.addr())).then_some(Route { to, via }).ok_or(FORM)
 }

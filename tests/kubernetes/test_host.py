@@ -129,6 +129,86 @@ def test_dnat_routes_only_replies_through_the_balancer(host, tmp_path):
     assert "mtu lock" in host.ip(f"{question} 8080")
 
 
+def test_with_two_arms_replies_go_through_the_gateway_address(host, tmp_path):
+    before, gateways = snapshot(host), "--gateway=10.9.0.254,10.1.0.254,fd00:1::fe"
+    host.ip("route add 198.51.100.0/24 via 10.1.0.1")
+    set_up(host, tmp_path, "--interface=eth0", "--vip=192.0.2.10,fd00:2::10", gateways)
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.11", gateways, "--mode=dnat", "--port=tcp/80,udp/53")
+    for question, answer in [
+        ("198.51.100.7 from 192.0.2.10", "via 10.1.0.254 dev eth0"),
+        ("2001:db8::7 from fd00:2::10", "via fd00:1::fe dev eth0"),
+        ("10.1.0.50 from 192.0.2.10", "192.0.2.10 dev eth0"),
+        ("198.51.100.7 from 10.1.0.11 ipproto tcp sport 80", "via 10.1.0.254"),
+        ("203.0.113.7 ipproto udp sport 53", "via 10.1.0.254"),
+        ("203.0.113.7", "via 10.9.0.1"),
+    ]:
+        assert answer in host.ip(f"route get {question}"), question
+    set_up(host, tmp_path, "--undo")
+    host.ip("route delete 198.51.100.0/24")
+    assert snapshot(host) == before
+
+
+@pytest.mark.parametrize(
+    ("mode", "sources"),
+    [("dsr", ("192.0.2.10", "fd00:2::10")), ("full-nat", ("10.1.0.11", "fd00:1::11"))],
+)
+def test_egress_to_everywhere_spares_the_primary_network(host, tmp_path, mode, sources):
+    host.ip("address add fd00:9::11/64 dev eth1 nodad")
+    host.ip("route add default via fd00:9::1")
+    host.ip("route add 203.0.113.0/24 via 10.9.0.1")
+    before = snapshot(host)
+    flags = ["--interface=eth0", "--vip=192.0.2.10,fd00:2::10", f"--mode={mode}"]
+    peers = "0.0.0.0/0=10.1.0.254,10.50.0.0/16=10.1.0.254,10.1.0.70=10.1.0.254,::/0=fd00:1::fe"
+    set_up(host, tmp_path, *flags, f"--egress={peers}")
+    for peer in ("198.51.100.7", "10.50.0.7", "10.1.0.70", "2001:db8::7"):
+        gateway, source = ("fd00:1::fe", sources[1]) if ":" in peer else ("10.1.0.254", sources[0])
+        route = host.ip(f"route get {peer}")
+        assert f"via {gateway} dev eth0" in route
+        assert f"src {source} " in route
+        assert f"via {gateway} dev eth0" in host.ip(f"route get {peer} from {source}")
+    assert "via 10.1.0.254" in host.ip("route get 10.96.0.10 from 10.1.0.11")
+    for neighbour in ("10.1.0.50", "10.1.0.50 from 10.1.0.11", "10.9.0.50", "fd00:1::50"):
+        assert "via" not in host.ip(f"route get {neighbour}"), neighbour
+    for primary in (
+        *("10.96.0.10", "192.168.0.5", "169.254.20.10", "203.0.113.7", "fd00:96::a"),
+        *("198.51.100.7 from 10.9.0.11", "2001:db8::7 from fd00:9::11"),
+    ):
+        assert "dev eth1" in host.ip(f"route get {primary}"), primary
+    set_up(host, tmp_path, "--undo")
+    assert snapshot(host) == before
+
+
+def test_egress_leaves_the_answers_of_another_vips_udp_server_alone(host, tmp_path):
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.11", "--port=udp/53")
+    egress = "--egress=198.51.100.0/24=10.1.0.254"
+    set_up(host, tmp_path, "--vip=eth0=192.0.2.10", "--port=udp/5060", egress)
+    assert "src 192.0.2.10" in host.ip("route get 198.51.100.7 ipproto udp sport 5060")
+    assert "src 10.9.0.11" in host.ip("route get 198.51.100.7 ipproto udp sport 53")
+
+
+@pytest.mark.parametrize("flag", ["--egress", "--route"])
+def test_each_path_to_a_multi_homed_peer_has_its_own_vip_and_gateway(host, tmp_path, flag):
+    host.ip("address add fd00:9::11/64 dev eth1 nodad")
+    before = snapshot(host)
+    paths = [
+        ("eth0", "192.0.2.10", "10.1.0.254", "198.51.100.7"),
+        ("eth1", "192.0.2.20", "10.9.0.254", "203.0.113.7"),
+        ("eth0", "fd00:2::10", "fd00:1::fe", "2001:db8:1::7"),
+        ("eth1", "fd00:2::20", "fd00:9::fe", "2001:db8:2::7"),
+    ]
+    flags = [] if flag == "--egress" else ["--egress=0.0.0.0/0,::/0"]
+    for interface, vip, gateway, peer in paths:
+        flags += [f"--vip={interface}={vip}", f"--gateway={gateway}", f"{flag}={peer}={gateway}"]
+    set_up(host, tmp_path, *flags)
+    for at, (interface, vip, gateway, peer) in enumerate(paths):
+        route = host.ip(f"route get {peer}")
+        assert f"via {gateway} dev {interface}" in route
+        assert f"src {vip} " in route
+        assert f"from {paths[at ^ 1][1]} to {peer} ipproto" in snapshot(host)
+    set_up(host, tmp_path, "--undo")
+    assert snapshot(host) == before
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -138,6 +218,10 @@ def test_dnat_routes_only_replies_through_the_balancer(host, tmp_path):
         ("--vip eth0=192.0.2.10 --mode dnat --port udp/9-5", "a range like 5000-5999"),
         ("--undo --interface eth0", "add --vip"),
         ("--vip 192.0.2.10 --interface eth0 --route ::/0=10.1.0.1", "prefix's family"),
+        ("--vip eth0=192.0.2.10 --gateway 10.9.0.254", "no gateway address is in an IPv4 subnet"),
+        ("--vip eth0=10.1.0.100 --gateway 10.1.0.100", "cannot be a gateway"),
+        ("--vip eth0=192.0.2.10 --egress 198.51.100.0/24", "needs the balancer's gateway"),
+        ("--vip eth0=192.0.2.10 --egress ::/0=fd00:1::fe", "has no way to the balancer"),
     ],
 )
 def test_wrong_flags_change_nothing(host, tmp_path, flags, words):

@@ -141,7 +141,14 @@ pub fn waits_at_the_gate(index: &Index, pod: &Pod) -> Vec<Line> {
 
 impl ServiceSetup {
     fn setup(&self, interface: &str, vip: IpAddr, role: VipRole) -> VipSetup {
-        VipSetup { interface: interface.into(), vip, role, routes: self.routes.clone() }
+        VipSetup {
+            interface: interface.into(),
+            vip,
+            role,
+            routes: self.routes.clone(),
+            transit: Arc::default(),
+            precedence: 0,
+        }
     }
 }
 

@@ -1,12 +1,13 @@
 //! The VIPs that `host` has been told of. Its journal keeps them from one run to the next.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use sidelane_api::config::{Mode, PortRange, Protocol, Route};
 
 use super::item::{Item, Source, TunnelKind};
-use super::{VipRole, VipSetup};
+use super::{Transit, VipRole, VipSetup};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostedVip {
@@ -15,6 +16,10 @@ pub struct HostedVip {
     pub mode: Mode,
     pub routes: Vec<Route>,
     pub ports: Vec<(Protocol, PortRange)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gateways: Vec<IpAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub egress: Vec<Route>,
 }
 
 impl HostedVip {
@@ -28,6 +33,13 @@ impl HostedVip {
                 ports: self.ports.clone(),
             },
             routes: self.routes.as_slice().into(),
+            transit: Arc::new(Transit {
+                gateways: self.gateways.clone(),
+                far_side: (!self.gateways.is_empty()).then(Vec::new),
+                egress: self.egress.clone(),
+                cluster_ips: Vec::new(),
+            }),
+            precedence: 0,
         }
     }
 }
@@ -76,7 +88,8 @@ pub fn recover(items: &[&Item]) -> Vec<HostedVip> {
         };
         if found.iter().all(|other| (other.vip, &other.interface) != (vip, interface)) {
             let (interface, ports) = (interface.clone(), ports.clone());
-            found.push(HostedVip { vip, interface, mode, routes, ports });
+            let (gateways, egress) = Default::default();
+            found.push(HostedVip { vip, interface, mode, routes, ports, gateways, egress });
         }
     }
     found

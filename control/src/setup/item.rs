@@ -48,6 +48,19 @@ pub enum Item {
         /// and IPv6 here, to the size that every path carries.
         fragments: bool,
     },
+    /// A route that also gives a socket its source.
+    EgressRoute {
+        table: u32,
+        to: IpNet,
+        via: IpAddr,
+        interface: String,
+        source: IpAddr,
+    },
+    /// Leaves `to` to the rules after the table's.
+    Throw {
+        table: u32,
+        to: IpNet,
+    },
     Rule {
         from: Source,
         protocol: Option<Protocol>,
@@ -137,7 +150,10 @@ impl fmt::Display for Item {
             Self::Address { interface, address } => {
                 write!(f, "the address {address} on {interface}")
             }
-            Self::Route { to, interface, .. } => write!(f, "a route to {to} on {interface}"),
+            Self::Route { to, interface, .. } | Self::EgressRoute { to, interface, .. } => {
+                write!(f, "a route to {to} on {interface}")
+            }
+            Self::Throw { to, .. } => write!(f, "the route that keeps {to} out of egress"),
             Self::Rule { from: Source::Address(from) | Source::Unbound(from), .. }
             | Self::SctpBar { from, .. }
             | Self::DirectRule { from, .. } => {

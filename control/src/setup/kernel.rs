@@ -15,7 +15,8 @@ use super::genetlink::{self, FOU_CMD_ADD, FOU_CMD_DEL, FOU_CMD_GET};
 use super::interface::Interface;
 use super::item::Item;
 use super::messages::{
-    address, direct_rule, family, last_resort, link, neighbor, route, rule, sctp_bar, tunnel,
+    address, direct_rule, egress_route, family, last_resort, link, neighbor, route, rule, sctp_bar,
+    throw, tunnel,
 };
 
 pub struct Kernel {
@@ -69,6 +70,11 @@ impl Kernel {
                 let index = self.index(interface)?;
                 self.create(Message::NewRoute(route(*table, *to, *via, *fragments, index)))
             }
+            Item::EgressRoute { table, to, via, interface, source } => {
+                let index = self.index(interface)?;
+                self.create(Message::NewRoute(egress_route(*table, *to, *via, *source, index)))
+            }
+            Item::Throw { table, to } => self.create(Message::NewRoute(throw(*table, *to))),
             Item::Rule { from, protocol, port, table } => {
                 self.create(Message::NewRule(rule(*from, *protocol, *port, *table)))
             }
@@ -130,6 +136,11 @@ impl Kernel {
             Item::Route { table, to, via, interface, fragments } => {
                 Message::DelRoute(route(*table, *to, *via, *fragments, self.index(interface)?))
             }
+            // Without its source, which the kernel takes out of an IPv6 route when the address goes.
+            Item::EgressRoute { table, to, via, interface, .. } => {
+                Message::DelRoute(route(*table, *to, Some(*via), false, self.index(interface)?))
+            }
+            Item::Throw { table, to } => Message::DelRoute(throw(*table, *to)),
             Item::Rule { from, protocol, port, table } => {
                 Message::DelRule(rule(*from, *protocol, *port, *table))
             }

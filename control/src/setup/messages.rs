@@ -100,16 +100,8 @@ pub fn route(
     fragments: bool,
     index: u32,
 ) -> RouteMessage {
-    let mut message = RouteMessage::default();
-    message.header.address_family = family(to.addr().is_ipv6());
-    message.header.destination_prefix_length = to.prefix_len();
-    message.header.protocol = OURS;
-    message.header.kind = RouteType::Unicast;
-    message.attributes = vec![
-        RouteAttribute::Table(table),
-        RouteAttribute::Destination(to.addr().into()),
-        RouteAttribute::Oif(index),
-    ];
+    let mut message = bare_route(table, to, RouteType::Unicast);
+    message.attributes.push(RouteAttribute::Oif(index));
     if fragments {
         let metric = match to {
             IpNet::V4(_) => RouteMetric::Lock(LOCK_MTU),
@@ -124,6 +116,33 @@ pub fn route(
         }
         None => message.header.scope = RouteScope::Link,
     }
+    message
+}
+
+pub fn egress_route(
+    table: u32,
+    to: IpNet,
+    via: IpAddr,
+    source: IpAddr,
+    index: u32,
+) -> RouteMessage {
+    let mut message = route(table, to, Some(via), false, index);
+    message.attributes.push(RouteAttribute::PrefSource(source.into()));
+    message
+}
+
+pub fn throw(table: u32, to: IpNet) -> RouteMessage {
+    bare_route(table, to, RouteType::Throw)
+}
+
+fn bare_route(table: u32, to: IpNet, kind: RouteType) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header.address_family = family(to.addr().is_ipv6());
+    message.header.destination_prefix_length = to.prefix_len();
+    message.header.protocol = OURS;
+    message.header.kind = kind;
+    message.attributes =
+        vec![RouteAttribute::Table(table), RouteAttribute::Destination(to.addr().into())];
     message
 }
 
@@ -145,9 +164,14 @@ pub fn rule(
     message.header.family = family(source.is_ipv6());
     message.header.src_len = IpNet::from(source).prefix_len();
     message.header.action = RuleAction::ToTable;
+    // The narrower rule goes first. Over IPv6, one for unbound sockets takes bound ones too.
+    let priority = match (protocol, from) {
+        (Some(_), _) => RULE_PRIORITY - 1,
+        (None, Source::Address(_)) => RULE_PRIORITY,
+        (None, Source::Unbound(_)) => RULE_PRIORITY + 1,
+    };
     message.attributes = vec![
-        // The narrower rule goes first.
-        RuleAttribute::Priority(RULE_PRIORITY - u32::from(protocol.is_some())),
+        RuleAttribute::Priority(priority),
         RuleAttribute::Source(source),
         RuleAttribute::Table(table),
         RuleAttribute::Protocol(OURS),

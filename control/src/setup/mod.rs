@@ -17,12 +17,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Context;
+use ipnet::IpNet;
 use sidelane_api::config::{Mode, PortRange, Protocol, Route};
 
 pub use self::hosted::HostedVip;
 use self::item::Item;
 pub use self::journal::Journal;
 pub use self::kernel::Kernel;
+use crate::model::IpFamily;
 
 /// Routing rules cannot name port 65535.
 pub const LAST_ROUTED_PORT: u16 = u16::MAX - 1;
@@ -35,6 +37,22 @@ pub struct VipSetup {
     pub role: VipRole,
     /// The network's routes.
     pub routes: Arc<[Route]>,
+    pub transit: Arc<Transit>,
+    /// Of the VIPs that may reach one peer, the lowest and then the first is the source.
+    pub precedence: usize,
+}
+
+/// What is routed through the balancer.
+#[derive(Debug, Default, PartialEq)]
+pub struct Transit {
+    /// The balancer's gateway addresses. An interface uses the first in its subnets.
+    pub gateways: Vec<IpAddr>,
+    /// Present with two arms: the prefixes that are known to be on the VIPs' network.
+    pub far_side: Option<Vec<IpNet>>,
+    /// The peers' prefixes. One without a next hop goes by `gateways`.
+    pub egress: Vec<Route>,
+    /// Addresses of the cluster's primary network, which egress must leave reachable.
+    pub cluster_ips: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,6 +82,15 @@ pub enum Failure {
         "{0} is an ipvlan of mode l3, which cannot send replies to the balancer; use mode full-nat"
     )]
     RoutedIpvlan(String),
+    #[error(
+        "no gateway address is in an {1} subnet of {0}; give one of the balancer's on that link"
+    )]
+    NoGateway(String, IpFamily),
+    #[error(
+        "egress to {0} has no way to the balancer; give a VIP of that family, and a gateway \
+         address in a subnet of its interface"
+    )]
+    NoWayOut(IpNet),
     #[error("cannot add {item}: {cause}; {remedy}")]
     Refused { item: String, cause: String, remedy: &'static str },
 }
@@ -74,7 +101,7 @@ pub type Outcome = Result<Option<Failure>, Failure>;
 /// Makes the namespace fit `setups`, and gives the outcome of each.
 pub fn converge(setups: &[VipSetup], journal: &mut Journal) -> anyhow::Result<Vec<Outcome>> {
     let mut kernel = Kernel::open()?;
-    let plans = plans(&mut kernel, setups)?;
+    let Plans { plans, lack } = Plans::of(&mut kernel, setups)?;
     let wanted: BTreeSet<&Item> = plans.iter().flatten().flatten().collect();
 
     // The new comes before the old goes, so that traffic always has a way.
@@ -96,7 +123,7 @@ pub fn converge(setups: &[VipSetup], journal: &mut Journal) -> anyhow::Result<Ve
                 let mut alike = items.iter().filter(|item| item.is_optional() == optional);
                 alike.find_map(|item| failures.get(item)).cloned()
             };
-            failed(false).map_or_else(|| Ok(failed(true)), Err)
+            failed(false).map_or_else(|| Ok(failed(true).or(lack.clone())), Err)
         }
         Err(failure) => Err(failure.clone()),
     };
@@ -105,31 +132,46 @@ pub fn converge(setups: &[VipSetup], journal: &mut Journal) -> anyhow::Result<Ve
 
 /// Finds whether the namespace has what `setups` build on, and changes nothing.
 pub fn rehearse(setups: &[VipSetup]) -> anyhow::Result<Result<(), Failure>> {
-    let plans = plans(&mut Kernel::open()?, setups)?;
-    Ok(plans.into_iter().try_for_each(|plan| plan.map(drop)))
+    let Plans { plans, lack } = Plans::of(&mut Kernel::open()?, setups)?;
+    Ok(plans.into_iter().try_for_each(|plan| plan.map(drop)).and(lack.map_or(Ok(()), Err)))
 }
 
-fn plans(
-    kernel: &mut Kernel,
-    setups: &[VipSetup],
-) -> anyhow::Result<Vec<Result<Vec<Item>, Failure>>> {
-    let mut interfaces = BTreeMap::new();
-    for setup in setups {
-        if !interfaces.contains_key(&setup.interface) {
-            let interface =
-                kernel.describe(&setup.interface).context("cannot read an interface")?;
-            interfaces.insert(&setup.interface, interface);
+struct Plans {
+    /// One for each set-up.
+    plans: Vec<Result<Vec<Item>, Failure>>,
+    /// Egress that is left out. The VIPs still take traffic.
+    lack: Option<Failure>,
+}
+
+impl Plans {
+    fn of<'a>(kernel: &mut Kernel, setups: &'a [VipSetup]) -> anyhow::Result<Self> {
+        let mut interfaces = BTreeMap::new();
+        for setup in setups {
+            if !interfaces.contains_key(&setup.interface) {
+                let interface =
+                    kernel.describe(&setup.interface).context("cannot read an interface")?;
+                interfaces.insert(&setup.interface, interface);
+            }
         }
+        let placed = |setup: &'a VipSetup| Some((setup, interfaces[&setup.interface].as_ref()?));
+        let mut backends: Vec<_> = setups.iter().filter_map(placed).collect();
+        backends.retain(|(setup, _)| matches!(setup.role, VipRole::Backend { .. }));
+        let plan = |setup| match placed(setup) {
+            Some((setup, interface)) => plan::items(setup, interface, &backends),
+            None => Err(Failure::NoInterface(setup.interface.clone())),
+        };
+        let mut plans: Vec<_> = setups.iter().map(plan).collect();
+
+        let sound = setups.iter().zip(&plans).filter(|(_, plan)| plan.is_ok());
+        let sound: Vec<_> = sound.filter_map(|(setup, _)| placed(setup)).collect();
+        let egress = plan::egress::items(&sound);
+        for (setup, plan) in setups.iter().zip(&mut plans) {
+            if let (Ok(items), false) = (plan, setup.transit.egress.is_empty()) {
+                items.extend_from_slice(&egress);
+            }
+        }
+        Ok(Self { plans, lack: plan::egress::stranded(&sound).map(Failure::NoWayOut) })
     }
-    let backends = setups.iter().filter(|setup| matches!(setup.role, VipRole::Backend { .. }));
-    let backends: Vec<_> = backends
-        .filter_map(|setup| Some((setup, interfaces[&setup.interface].as_ref()?)))
-        .collect();
-    let plans = setups.iter().map(|setup| match &interfaces[&setup.interface] {
-        Some(interface) => plan::items(setup, interface, &backends),
-        None => Err(Failure::NoInterface(setup.interface.clone())),
-    });
-    Ok(plans.collect())
 }
 
 /// Adds what is missing. What turns out to be there already is somebody else's, and stays so.

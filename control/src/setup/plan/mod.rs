@@ -1,16 +1,20 @@
 //! The items that one VIP's set-up needs. Pure.
 
+pub mod egress;
+mod routes;
+
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use sidelane_api::config::{self, Mode, PortRange, Protocol, Route};
 
+use self::routes::{gateway, link_routes, own_prefixes, reply_routes};
 use super::filter::Filter;
 use super::interface::{Interface, Ipvlan};
 use super::item::{Item, MAIN_TABLE, Source, TunnelKind};
 use super::{Failure, LAST_ROUTED_PORT, VipRole, VipSetup};
-use crate::model::{digest, has_family};
+use crate::model::{digest, family, has_family};
 
 /// Our routing tables are numbered 0x53000000 and up, far from those that people choose.
 const FIRST_TABLE: u32 = 0x5300_0000;
@@ -28,6 +32,10 @@ pub fn items(
         VipRole::Client { announced } => return Ok(client_routes(setup, interface, *announced)),
         VipRole::Backend { mode, addresses, ports } => (*mode, addresses, ports),
     };
+    let has_two_arms = setup.transit.far_side.is_some();
+    if has_two_arms && mode != Mode::FullNat && gateway(setup, interface).is_none() {
+        return Err(Failure::NoGateway(setup.interface.clone(), family(setup.vip)));
+    }
     let mut own = addresses.clone();
     if own.is_empty() {
         own.extend(interface.addresses.iter().map(IpNet::addr));
@@ -55,7 +63,12 @@ pub fn items(
 }
 
 fn client_routes(setup: &VipSetup, interface: &Interface, announced: bool) -> Vec<Item> {
-    let routes = if announced { Vec::new() } else { reply_routes(setup, interface) };
+    let routes = match (&setup.transit.far_side, gateway(setup, interface)) {
+        (Some(_), None) => return Vec::new(),
+        (Some(_), via) => vec![Route { to: setup.vip.into(), via }],
+        (None, _) if announced => Vec::new(),
+        (None, _) => link_routes(setup, interface),
+    };
     let towards = routes.iter().filter(|route| route.to.contains(&setup.vip));
     let via = towards.max_by_key(|route| route.to.prefix_len()).and_then(|route| route.via);
     let route = |&table| Item::Route {
@@ -86,12 +99,14 @@ fn direct_return(
     items.push(Item::Rule { from, protocol: None, port: None, table: usual });
     items.push(Item::Address { interface: "lo".into(), address: setup.vip });
     items.extend(redirect_udp(setup, interface, ports, usual));
+    if setup.vip.is_ipv4() || setup.transit.far_side.is_some() || !setup.transit.egress.is_empty() {
+        items.extend(keep_paths_apart(setup, interface, backends));
+    }
     if setup.vip.is_ipv4() {
         // SCTP stores a path's MTU by a lookup without a source, which misses our table.
         let (table, routes) = table(setup, &routes, true);
         items.extend(routes);
         items.push(Item::Rule { from, protocol: Some(Protocol::Sctp), port: None, table });
-        items.extend(keep_paths_apart(setup, interface, backends));
         // Only the balancer may answer ARP for the VIP, or name it as the sender of a request.
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_ignore".into(), value: 1 });
         items.push(Item::Sysctl { path: "ipv4/conf/all/arp_announce".into(), value: 2 });
@@ -134,7 +149,7 @@ fn redirect_udp(
     items
 }
 
-/// A Service has no ranges, but may list hundreds of ports in a row.
+/// A Service may list hundreds of ports in a row.
 fn merged(ports: &[(Protocol, PortRange)]) -> Vec<(Protocol, PortRange)> {
     let mut ports = ports.to_vec();
     ports.sort_unstable();
@@ -149,39 +164,43 @@ fn merged(ports: &[(Protocol, PortRange)]) -> Vec<(Protocol, PortRange)> {
 }
 
 /// Over IPv4, SCTP sends from the first bound address that has any route to the peer. Unless that
-/// is barred from the other networks, every path of an association leaves by one interface.
+/// is barred from the other networks, every path of an association leaves by one interface. Over
+/// IPv6 it takes the one most like the peer's, which is a guess for a peer beyond the link.
 fn keep_paths_apart(
     setup: &VipSetup,
     interface: &Interface,
     backends: &[(&VipSetup, &Interface)],
 ) -> Vec<Item> {
     let prefixes = |setup, interface| {
-        reply_routes(setup, interface)
-            .into_iter()
-            .map(|route| route.to)
-            .filter(|to| to.prefix_len() > 0)
+        let peers = routes::egress(setup, interface).into_iter().map(|route| route.to);
+        own_prefixes(setup, interface).into_iter().chain(peers.filter(|to| to.prefix_len() > 0))
     };
     let own: Vec<_> = prefixes(setup, interface).collect();
     let others = backends.iter().filter(|(other, _)| {
         matches!(other.role, VipRole::Backend { mode, .. } if !mode.is_nat())
             && other.interface != setup.interface
             && other.vip != setup.vip
-            && other.vip.is_ipv4()
+            && has_family([other.vip], setup.vip)
     });
     let theirs = others.flat_map(|(other, interface)| prefixes(other, interface));
     let apart = |to: &IpNet| !own.iter().any(|own| own.contains(to) || to.contains(own));
     theirs.filter(apart).map(|to| Item::SctpBar { from: setup.vip, to }).collect()
 }
 
-/// Sends what comes from the served ports to the balancer, even for a client on the link. The
-/// gateway is the VIP, which whichever balancer has the flows answers for.
+/// The next hop of replies under `dnat`. With one arm it is the VIP, which whichever balancer has
+/// the flows answers for.
+fn balancer(setup: &VipSetup, interface: &Interface) -> IpAddr {
+    setup.transit.far_side.as_ref().and_then(|_| gateway(setup, interface)).unwrap_or(setup.vip)
+}
+
+/// Sends what comes from the served ports to the balancer, even for a client on the link.
 fn return_through_balancer(
     setup: &VipSetup,
     interface: &Interface,
     own: &[IpAddr],
     ports: &[(Protocol, PortRange)],
 ) -> Vec<Item> {
-    let via = Some(setup.vip);
+    let via = Some(balancer(setup, interface));
     // Linux stores a path's MTU by a lookup without ports, which misses these tables.
     // Only TCP and SCTP over IPv6 store it with their own route.
     let default = [Route { to: everywhere(setup.vip), via }];
@@ -228,10 +247,10 @@ fn answer_directly(
             && other.interface == setup.interface
             && has_family([other.vip], setup.vip)
     });
-    let vips: BTreeSet<_> = alike.map(|(other, _)| other.vip).collect();
+    let vips: BTreeSet<_> = alike.map(|(other, _)| balancer(other, interface)).collect();
     let filter =
         Filter::MarkDirect { interface: setup.interface.clone(), vips: vips.into_iter().collect() };
-    let (table, mut items) = table(setup, &reply_routes(setup, interface), false);
+    let (table, mut items) = table(setup, &link_routes(setup, interface), false);
     items.push(Item::Filter { filter });
     for &own in own {
         items.push(Item::Filter { filter: Filter::AnswerDirect { own, ports: merged(ports) } });
@@ -263,25 +282,13 @@ fn far_end(mode: Mode, local: IpAddr, vip: IpAddr) -> Vec<Item> {
     items
 }
 
-/// The interface's subnets, the network's routes and the interface's own, in the VIP's family.
-fn reply_routes(setup: &VipSetup, interface: &Interface) -> Vec<Route> {
-    let subnets = interface.addresses.iter().map(|own| Route { to: own.trunc(), via: None });
-    let given = setup.routes.iter().filter(|route| interface.can_use(route));
-    let mut routes: Vec<_> = subnets.chain(given.chain(&interface.routes).copied()).collect();
-    routes.retain(|route| has_family([route.to.addr()], setup.vip));
-    routes.sort_by_key(|route| route.to);
-    routes.dedup_by_key(|route| route.to);
-    routes
-}
-
 /// A table is numbered by its contents, so a change makes a new one beside the old.
 fn table(setup: &VipSetup, routes: &[Route], fragments: bool) -> (u32, Vec<Item>) {
     let words = routes
         .iter()
         .flat_map(|it| [it.to.to_string(), it.via.map(|via| via.to_string()).unwrap_or_default()]);
     let contents = words.collect::<Vec<_>>().join(" ");
-    let table =
-        FIRST_TABLE + (digest(&[&setup.interface, &contents, &fragments.to_string()]) as u32 >> 8);
+    let table = table_number(&[&setup.interface, &contents, &fragments.to_string()]);
     let item = |it: &Route| Item::Route {
         table,
         to: it.to,
@@ -290,6 +297,10 @@ fn table(setup: &VipSetup, routes: &[Route], fragments: bool) -> (u32, Vec<Item>
         fragments,
     };
     (table, routes.iter().map(item).collect())
+}
+
+fn table_number(contents: &[&str]) -> u32 {
+    FIRST_TABLE + (digest(contents) as u32 >> 8)
 }
 
 fn everywhere(like: IpAddr) -> IpNet {

@@ -24,7 +24,8 @@ fn net1() -> Interface {
 fn backend(vip: &str, mode: Mode, ports: &[(Protocol, &str)]) -> VipSetup {
     let ports = ports.iter().map(|&(protocol, ports)| (protocol, parse(ports))).collect();
     let routes = vec![route("172.16.0.0/16", Some("10.1.0.1"))];
-    HostedVip { vip: parse(vip), interface: "net1".into(), mode, routes, ports }.setup()
+    let (vip, interface, (gateways, egress)) = (parse(vip), "net1".into(), Default::default());
+    HostedVip { vip, interface, mode, routes, ports, gateways, egress }.setup()
 }
 
 fn plan(setup: &VipSetup, interface: &Interface) -> BTreeSet<Item> {

@@ -1,0 +1,203 @@
+//! Routes the connections that a backend opens through the balancer. Pure.
+//!
+//! Each kind of socket has a table: one bound to a VIP has that of the VIP's replies, one bound to
+//! an interface's address has that interface's, and all unbound ones share one. Any other socket,
+//! like that which answers a probe on the primary network, meets none of them.
+//!
+//! SCTP first asks for the route of an unbound socket, for each of the peer's addresses, and takes
+//! it if its source is among those that it has bound. So the shared table also gives each path its
+//! own interface and source.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use sidelane_api::config::{Protocol, Route};
+
+use super::routes::{self, own_prefixes, subnets};
+use super::{merged, table_number};
+use crate::model::has_family;
+use crate::setup::interface::Interface;
+use crate::setup::item::{Item, MAIN_TABLE, Source};
+use crate::setup::{LAST_ROUTED_PORT, VipRole, VipSetup};
+
+/// Link-local and multicast addresses, which no router passes on.
+const UNROUTED: [&str; 4] = ["169.254.0.0/16", "224.0.0.0/3", "fe80::/10", "ff00::/8"];
+/// Where clusters have their pods, Services and nodes. Nothing tells a pod their exact ranges.
+const PRIVATE: [&str; 5] =
+    ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"];
+
+type Placed<'a> = (&'a VipSetup, &'a Interface);
+/// `None` leaves a prefix to the namespace's own routes.
+type Table<'a> = BTreeMap<IpNet, Option<Way<'a>>>;
+
+#[derive(Clone, Copy)]
+struct Way<'a> {
+    interface: &'a str,
+    via: IpAddr,
+    source: IpAddr,
+}
+
+/// A VIP that has egress.
+struct Exit<'a> {
+    setup: &'a VipSetup,
+    interface: &'a Interface,
+    /// The interface's addresses of the VIP's family.
+    own: Vec<IpAddr>,
+    peers: Vec<(IpNet, Way<'a>)>,
+}
+
+/// `all` are the namespace's set-ups, as a backend and as a client.
+pub fn items(all: &[Placed]) -> Vec<Item> {
+    let mut items = Vec::new();
+    for ipv6 in [false, true] {
+        let alike: Vec<_> = all.iter().copied().filter(|it| it.0.vip.is_ipv6() == ipv6).collect();
+        let mut exits: Vec<_> = alike.iter().copied().filter_map(Exit::of).collect();
+        if exits.is_empty() {
+            continue;
+        }
+        exits.sort_by_key(|exit| exit.setup.precedence);
+        let links = alike.iter().flat_map(|(_, interface)| subnets(interface));
+        let vips = alike.iter().map(|(setup, _)| setup.vip.into());
+        let near: Vec<_> = links.chain(vips).chain(prefixes(&UNROUTED)).collect();
+
+        let mut done = BTreeSet::new();
+        for exit in exits.iter().filter(|exit| done.insert(&exit.setup.interface)) {
+            let beside = exits.iter().filter(|it| it.setup.interface == exit.setup.interface);
+            let mut table = Table::new();
+            for &(to, way) in beside.flat_map(|it| &it.peers) {
+                table.entry(to).or_insert(Some(way));
+            }
+            leave_out(&mut table, near.iter().copied());
+            items.extend(render(&table, exit.own.iter().copied().map(Source::Address)));
+        }
+        let mut table = for_unbound_sockets(&exits);
+        leave_out(&mut table, near);
+        let addresses = exits.iter().flat_map(|exit| &exit.own).copied();
+        items.extend(render(&table, unbound(exits[0].setup.vip, addresses)));
+        items.extend(spare_udp_servers(&alike, &exits));
+    }
+    items
+}
+
+/// A prefix that none of the VIPs can reach.
+pub fn stranded(all: &[Placed]) -> Option<IpNet> {
+    let exits = all.iter().copied().filter_map(Exit::of);
+    let reached: BTreeSet<_> = exits.flat_map(|exit| exit.peers).map(|(to, _)| to).collect();
+    let wanted = all.iter().flat_map(|(setup, _)| &setup.transit.egress);
+    wanted.map(|route| route.to).find(|to| !reached.contains(to))
+}
+
+impl<'a> Exit<'a> {
+    fn of((setup, interface): Placed<'a>) -> Option<Self> {
+        let VipRole::Backend { mode, addresses, .. } = &setup.role else { return None };
+        let own = interface.addresses.iter().map(IpNet::addr);
+        let mut own: Vec<_> = own.filter(|&own| has_family([own], setup.vip)).collect();
+        own.sort_by_key(|own| !addresses.contains(own));
+        let source = if mode.is_nat() { *own.first()? } else { setup.vip };
+        let peer =
+            |Route { to, via }| Some((to, Way { interface: &setup.interface, via: via?, source }));
+        let peers: Vec<_> = routes::egress(setup, interface).into_iter().filter_map(peer).collect();
+        (!peers.is_empty()).then_some(Self { setup, interface, own, peers })
+    }
+}
+
+fn for_unbound_sockets<'a>(exits: &[Exit<'a>]) -> Table<'a> {
+    let is_elsewhere = |source: &IpAddr| !exits.iter().any(|exit| exit.own.contains(source));
+    let others = || exits[0].interface.sources.iter().filter(|(_, source)| is_elsewhere(source));
+    let primary = others().filter(|(to, _)| to.prefix_len() == 0).map(|(_, source)| source);
+    let cluster_ips = exits.iter().flat_map(|exit| &exit.setup.transit.cluster_ips);
+    let cluster: Vec<IpAddr> = primary.chain(cluster_ips).copied().collect();
+
+    // Where several VIPs may reach a peer, it goes to one whose network has a route to it.
+    let (mut routed, mut rest) = (Vec::new(), Vec::new());
+    for exit in exits {
+        let known = own_prefixes(exit.setup, exit.interface);
+        for &(to, way) in &exit.peers {
+            if known.iter().any(|it| it.contains(&to)) {
+                routed.push((to, way));
+            } else {
+                routed.extend(known.iter().filter(|it| to.contains(*it)).map(|&it| (it, way)));
+                rest.push((to, way));
+            }
+        }
+    }
+    let mut table = Table::new();
+    for (to, way) in routed.into_iter().chain(rest) {
+        table.entry(to).or_insert(Some(way));
+    }
+
+    // A prefix that holds a part of the cluster may hold any other, like its DNS.
+    let holds_cluster = |to: &IpNet| cluster.iter().any(|it| to.contains(it));
+    let around = |&it: &IpAddr| IpNet::new_assert(it, if it.is_ipv4() { 16 } else { 48 }).trunc();
+    let ranges: Vec<_> = prefixes(&PRIVATE).chain(cluster.iter().map(around)).collect();
+    table.retain(|to, _| !(holds_cluster(to) && ranges.iter().any(|it| it.contains(to))));
+    let wide: Vec<_> = table.keys().copied().filter(holds_cluster).collect();
+    let mut kept: Vec<_> =
+        ranges.into_iter().filter(|range| wide.iter().any(|it| it.contains(range))).collect();
+    kept.extend(others().map(|(to, _)| *to).filter(|to| to.prefix_len() > 0));
+    kept.retain(|to| !table.contains_key(to));
+    let subnets = others().filter(|(to, source)| to.prefix_len() > 0 && to.contains(source));
+    leave_out(&mut table, kept.into_iter().chain(subnets.map(|(to, _)| *to)));
+    table
+}
+
+/// The redirect for another VIP's UDP server counts on the source that the main table gives.
+fn spare_udp_servers(all: &[Placed], exits: &[Exit]) -> Vec<Item> {
+    let udp_ports = |setup: &VipSetup| match &setup.role {
+        VipRole::Backend { mode, ports, .. } if !mode.is_nat() => {
+            let udp = merged(ports).into_iter().filter(|(protocol, _)| *protocol == Protocol::Udp);
+            udp.map(|(_, port)| port).filter(|it| it.first <= LAST_ROUTED_PORT).collect()
+        }
+        _ => Vec::new(),
+    };
+    let dialling: Vec<_> = exits.iter().flat_map(|exit| udp_ports(exit.setup)).collect();
+    let mut items = Vec::new();
+    for (setup, interface) in all {
+        let mut ports = udp_ports(setup);
+        ports.retain(|port| dialling.iter().all(|it| it.last < port.first || port.last < it.first));
+        for from in unbound(setup.vip, interface.sources.iter().map(|(_, source)| *source)) {
+            let protocol = Some(Protocol::Udp);
+            let rule = |&port| Item::Rule { from, protocol, port: Some(port), table: MAIN_TABLE };
+            items.extend(ports.iter().map(rule));
+        }
+    }
+    items
+}
+
+/// Unbound sockets, which IPv6 knows only by the address that they would get.
+fn unbound(like: IpAddr, addresses: impl Iterator<Item = IpAddr>) -> BTreeSet<Source> {
+    match like {
+        IpAddr::V4(_) => [Source::Unbound([0; 4].into())].into(),
+        IpAddr::V6(_) => addresses.filter(IpAddr::is_ipv6).map(Source::Unbound).collect(),
+    }
+}
+
+/// Narrower prefixes of the table stay.
+fn leave_out(table: &mut Table, prefixes: impl IntoIterator<Item = IpNet>) {
+    for prefix in prefixes {
+        if table.iter().any(|(to, way)| way.is_some() && to.contains(&prefix)) {
+            table.insert(prefix, None);
+        }
+    }
+}
+
+/// The table, and the rules that lead to it.
+fn render(routes: &Table, sockets: impl IntoIterator<Item = Source>) -> Vec<Item> {
+    let items = |table| {
+        routes.iter().map(move |(&to, way)| match *way {
+            Some(Way { interface, via, source }) => {
+                Item::EgressRoute { table, to, via, interface: interface.into(), source }
+            }
+            None => Item::Throw { table, to },
+        })
+    };
+    let contents = serde_json::to_string(&items(0).collect::<Vec<_>>()).unwrap_or_default();
+    let table = table_number(&[&contents]);
+    let rule = |from| Item::Rule { from, protocol: None, port: None, table };
+    items(table).chain(sockets.into_iter().map(rule)).collect()
+}
+
+fn prefixes(texts: &'static [&str]) -> impl Iterator<Item = IpNet> {
+    texts.iter().map(|text| text.parse().expect("it is a constant"))
+}
