@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use pcap::BpfProgram;
 use rtrb::{Consumer, Producer, RingBuffer};
 use sidelane_api::messages::CaptureQuery;
-use sidelane_engine::{BURST, DropReason, Fate, Note, Packet};
+use sidelane_engine::{BURST, DropReason, Fate, Note, Packet, Worker};
 
 use crate::dpdk::Mbuf;
 
@@ -61,6 +61,13 @@ impl WorkerTurn {
     fn charge_for_copy(&mut self, bytes: usize) {
         self.budget -= 2 + bytes as i64 / 256;
     }
+}
+
+/// The frames to be sent, and the engine that knows by which ports.
+#[derive(Clone, Copy)]
+pub struct Outgoing<'a> {
+    pub frames: &'a [Mbuf],
+    pub engine: &'a Worker<Mbuf>,
 }
 
 /// A packet of the burst that matched as it came.
@@ -182,42 +189,44 @@ impl CaptureSession {
     }
 
     /// For a burst that was forwarded whole.
-    pub fn forwarded(&mut self, turn: &mut WorkerTurn, port: usize, out: &[Mbuf]) {
-        for (index, frame) in out.chunks(1).enumerate().take(self.examined) {
-            self.of_burst(turn, port, index, Fate::Forwarded, frame);
+    pub fn forwarded(&mut self, turn: &mut WorkerTurn, port: usize, out: Outgoing) {
+        for index in 0..out.frames.len() {
+            let record = self.next_record(turn, port, Some(Fate::Forwarded));
+            if index < self.examined || !self.wants(port) {
+                let is_followed = self.unstage(record, index);
+                self.leaving(turn, record, is_followed, out, index..index + 1);
+            }
         }
     }
 
-    pub fn noted(&mut self, turn: &mut WorkerTurn, notes: &[Note<Mbuf>], out: &[Mbuf]) {
+    pub fn noted(&mut self, turn: &mut WorkerTurn, notes: &[Note<Mbuf>], out: Outgoing) {
         let mut indexes = 0..self.examined;
-        for note @ Note { port, is_of_burst, fate, sent, dropped, .. } in notes {
-            let (port, fate, sent) = (*port, *fate, &out[sent.clone()]);
-            if *is_of_burst && !self.drops_only {
-                if let Some(index) = indexes.next() {
-                    let is_staged = self.staged.front().is_some_and(|it| it.index == index);
-                    match dropped {
-                        Some(packet) if !is_staged && self.matches_translated(turn, note) => {
-                            let record = self.next_record(turn, port, Some(fate));
-                            let record = CopyHeader { side: CopyDirection::In, ..record };
-                            self.copy(turn, record, packet);
-                        }
-                        _ => self.of_burst(turn, port, index, fate, sent),
-                    }
+        for note in notes {
+            let record = self.next_record(turn, note.port, Some(note.fate));
+            let record = CopyHeader { was_held: !note.is_of_burst, ..record };
+            let mut is_followed = false;
+            if note.is_of_burst && self.wants_all_of(note.port) {
+                let Some(index) = indexes.next() else { continue };
+                is_followed = self.unstage(record, index);
+                if let Some(packet) = &note.dropped
+                    && !is_followed
+                    && self.matches_translated(turn, note)
+                {
+                    self.copy(turn, CopyHeader { side: CopyDirection::In, ..record }, packet);
                 }
-            } else if let Some(packet) = dropped.as_ref().filter(|_| self.wants(port)) {
-                let is_unsent = fate == Fate::Dropped(DropReason::TxFull);
+            } else if let Some(packet) = note.dropped.as_ref().filter(|_| self.wants(note.port)) {
+                let is_unsent = note.fate == Fate::Dropped(DropReason::TxFull);
                 let side = if is_unsent { CopyDirection::Out } else { CopyDirection::In };
-                let record = CopyHeader { side, ..self.next_record(turn, port, Some(fate)) };
+                let record = CopyHeader { side, was_held: false, ..record };
                 if turn.budget > 0 && self.matches_translated(turn, note) {
                     self.copy(turn, record, packet);
                 } else {
                     self.offer(turn, record, packet);
                 }
-            } else if self.wants_all_of(port) {
-                let record =
-                    CopyHeader { was_held: true, ..self.next_record(turn, port, Some(fate)) };
-                sent.iter().for_each(|frame| self.offer(turn, record, frame));
             }
+            // What is sent for a dropped packet is a refusal of the balancer's own.
+            let fate = record.fate.filter(|fate| !matches!(fate, Fate::Dropped(_)));
+            self.leaving(turn, CopyHeader { fate, ..record }, is_followed, out, note.sent.clone());
         }
     }
 
@@ -230,30 +239,37 @@ impl CaptureSession {
         }
     }
 
-    /// A packet that matched as it came is followed out. Otherwise its frames may match themselves.
-    fn of_burst(
+    /// Copies the burst's packet as it came, and returns true, if it matched then.
+    fn unstage(&mut self, record: CopyHeader, index: usize) -> bool {
+        let staged = self.staged.pop_front_if(|staged| staged.index == index);
+        let Some(StagedCopy { bytes, length, .. }) = staged else { return false };
+        let stage = std::mem::take(&mut self.stage);
+        let record = CopyHeader { side: CopyDirection::In, length, kept: bytes.len(), ..record };
+        self.push(record, std::iter::once(&stage[bytes]));
+        self.stage = stage;
+        true
+    }
+
+    /// Copies the frames that one packet gave rise to, each on the port that it leaves by. A packet
+    /// that matched as it came is followed out. Otherwise its frames may match themselves.
+    fn leaving(
         &mut self,
         turn: &mut WorkerTurn,
-        port: usize,
-        index: usize,
-        fate: Fate,
-        sent: &[Mbuf],
+        packet: CopyHeader,
+        is_followed: bool,
+        out: Outgoing,
+        sent: Range<usize>,
     ) {
-        let record = self.next_record(turn, port, Some(fate));
-        let staged = self.staged.pop_front_if(|staged| staged.index == index);
-        if let Some(StagedCopy { bytes, length, .. }) = &staged {
-            let stage = std::mem::take(&mut self.stage);
-            let record = CopyHeader {
-                side: CopyDirection::In,
-                length: *length,
-                kept: bytes.len(),
-                ..record
-            };
-            self.push(record, std::iter::once(&stage[bytes.clone()]));
-            self.stage = stage;
-        }
-        for frame in sent {
-            if staged.is_some() || self.matches(turn, frame) {
+        let was_examined = !packet.was_held && self.wants(packet.port);
+        for (index, frame) in sent.clone().zip(&out.frames[sent]) {
+            let port = out.engine.exit(index).unwrap_or(packet.port);
+            let record = CopyHeader { port, ..packet };
+            if !self.wants_all_of(port) {
+                continue;
+            }
+            if !was_examined {
+                self.offer(turn, record, frame);
+            } else if is_followed || self.matches(turn, frame) {
                 self.copy(turn, record, frame);
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sidelane_engine::{Time, Worker};
 
-use super::session::{CaptureSession, WorkerTurn};
+use super::session::{CaptureSession, Outgoing, WorkerTurn};
 use super::{Captures, MOST_CAPTURES};
 use crate::dpdk::{Clock, Mbuf};
 
@@ -84,6 +84,7 @@ impl WorkerCaptures {
     pub fn processed(&mut self, engine: &mut Worker<Mbuf>, port: usize, out: &[Mbuf]) {
         if self.is_on() && engine.trace().notes().is_empty() {
             self.turn.generation = engine.generation();
+            let out = Outgoing { frames: out, engine };
             self.each(|session, turn| session.forwarded(turn, port, out));
         }
         self.take_notes(engine, out);
@@ -95,7 +96,8 @@ impl WorkerCaptures {
         if self.is_on() && !engine.trace().notes().is_empty() {
             self.turn.generation = engine.generation();
             engine.translate_drops(Time::from_millis(self.millis));
-            self.each(|session, turn| session.noted(turn, engine.trace().notes(), out));
+            let out = Outgoing { frames: out, engine };
+            self.each(|session, turn| session.noted(turn, out.engine.notes(), out));
             engine.trace().clear();
         }
     }

@@ -116,6 +116,10 @@ impl<P> Trace<P> {
 }
 
 impl<P: Packet> Worker<P> {
+    pub fn notes(&self) -> &[Note<P>] {
+        self.trace.notes()
+    }
+
     /// Fills in the notes' `translated`. As it came, a reply may name neither client nor VIP.
     #[cold]
     pub fn translate_drops(&mut self, now: Time) {
