@@ -32,7 +32,10 @@ struct channel {
 	rte_intr_callback_fn handler;
 	void *argument;
 	/* A zero-copy client's arrays of mbuf pointers, one a ring. The driver never frees them. */
-	void *arrays[2 * 256];
+	struct array {
+		struct rte_mbuf **buffers;
+		size_t length;
+	} arrays[2 * 256];
 	size_t array_count;
 };
 
@@ -76,7 +79,7 @@ static void forget_channel(struct channel *channel)
 	if (channel == NULL)
 		return;
 	for (size_t i = 0; i < channel->array_count; i++)
-		rte_free(channel->arrays[i]);
+		rte_free(channel->arrays[i].buffers);
 	LIST_REMOVE(channel, link);
 	free(channel);
 }
@@ -171,11 +174,12 @@ void *rte_zmalloc(const char *type, size_t size, unsigned int align)
 {
 	void *memory = rte_zmalloc_socket(type, size, align, SOCKET_ID_ANY);
 
-	if (handling != NULL && type != NULL && strcmp(type, "bufs") == 0) {
+	if (handling != NULL && memory != NULL && type != NULL && strcmp(type, "bufs") == 0) {
 		struct channel *channel = find_channel(handling);
 
 		if (channel != NULL && channel->array_count < RTE_DIM(channel->arrays))
-			channel->arrays[channel->array_count++] = memory;
+			channel->arrays[channel->array_count++] =
+				(struct array){memory, size / sizeof(struct rte_mbuf *)};
 	}
 	return memory;
 }
@@ -224,6 +228,17 @@ bool sl_memif_channel_is_open(uint64_t id)
 const char *sl_memif_farewell(uint64_t channel)
 {
 	return channel == message_channel && message.type == DISCONNECT ? message.reason : NULL;
+}
+
+void sl_memif_each_buffer(void (*show)(struct rte_mbuf *buffer, void *argument), void *argument)
+{
+	struct channel *channel;
+
+	LIST_FOREACH(channel, &channels, link)
+		for (size_t i = 0; i < channel->array_count; i++)
+			for (size_t slot = 0; slot < channel->arrays[i].length; slot++)
+				if (channel->arrays[i].buffers[slot] != NULL)
+					show(channel->arrays[i].buffers[slot], argument);
 }
 
 const struct rte_intr_handle *sl_memif_last_queue(void)

@@ -120,9 +120,24 @@ void sl_mbuf_truncate(struct rte_mbuf *packet, uint32_t length)
 	last->next = NULL;
 }
 
+/* While a pool is reclaimed, a buffer's unused hash says whether to leave it where it is. */
+static void unmark(struct rte_mempool *pool __rte_unused, void *unused __rte_unused, void *object,
+		   unsigned int index __rte_unused)
+{
+	((struct rte_mbuf *)object)->hash.usr = false;
+}
+
+static void mark(struct rte_mbuf *buffer, void *pool)
+{
+	if (buffer->pool == pool)
+		buffer->hash.usr = true;
+}
+
 static void put_back(struct rte_mempool *pool, void *unused __rte_unused, void *object,
 		     unsigned int index)
 {
+	if (((struct rte_mbuf *)object)->hash.usr)
+		return;
 	rte_pktmbuf_init(pool, NULL, object, index);
 	rte_mempool_generic_put(pool, &object, 1, NULL);
 }
@@ -131,10 +146,12 @@ void sl_pool_reclaim(struct rte_mempool *pool)
 {
 	void *object;
 
+	rte_mempool_obj_iter(pool, unmark, NULL);
+	sl_memif_each_buffer(mark, pool);
 	for (unsigned int lcore = 0; lcore < RTE_MAX_LCORE; lcore++)
 		rte_mempool_cache_flush(rte_mempool_default_cache(pool, lcore), pool);
 	while (rte_mempool_generic_get(pool, &object, 1, NULL) == 0)
-		;
+		unmark(pool, NULL, object, 0);
 	rte_mempool_obj_iter(pool, put_back, NULL);
 }
 

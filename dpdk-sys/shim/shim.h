@@ -20,6 +20,7 @@ static const size_t SL_MBUF_DATA_OFF = offsetof(struct rte_mbuf, data_off);
 static const size_t SL_MBUF_DATA_LEN = offsetof(struct rte_mbuf, data_len);
 static const size_t SL_MBUF_PKT_LEN = offsetof(struct rte_mbuf, pkt_len);
 static const size_t SL_MBUF_NEXT = offsetof(struct rte_mbuf, next);
+static const size_t SL_MBUF_POOL = offsetof(struct rte_mbuf, pool);
 static const uint16_t SL_HEADROOM = RTE_PKTMBUF_HEADROOM;
 
 static const uint64_t SL_TX_FAST_FREE = RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
@@ -50,7 +51,10 @@ struct rte_mbuf *sl_mbuf_alloc(struct rte_mempool *pool, uint16_t length);
 void sl_mbuf_free(struct rte_mbuf *packet);
 void sl_mbuf_truncate(struct rte_mbuf *packet, uint32_t length);
 
-/* Makes every buffer free again. Nothing may hold one or use the pool meanwhile. */
+/*
+ * Makes every buffer free again, but for those that a connected zero-copy client may have. Nothing
+ * else may hold one, or use the pool or the memif driver meanwhile.
+ */
 void sl_pool_reclaim(struct rte_mempool *pool);
 /* Whether the pool lies in the one region that zero-copy memif can address. */
 bool sl_pool_in_first_region(struct rte_mempool *pool);
@@ -65,6 +69,8 @@ uint64_t sl_memif_last_channel(void);
 bool sl_memif_channel_is_open(uint64_t channel);
 /* The reason that the peer gave, if the last handler was for its hanging up on `channel`. */
 const char *sl_memif_farewell(uint64_t channel);
+/* Shows every buffer that a connected zero-copy client has in its rings, and some that it had. */
+void sl_memif_each_buffer(void (*show)(struct rte_mbuf *buffer, void *argument), void *argument);
 /* The interrupt handle of the queue that this thread set up last. */
 const struct rte_intr_handle *sl_memif_last_queue(void);
 bool sl_memif_queue_has_ring(const struct rte_intr_handle *queue);

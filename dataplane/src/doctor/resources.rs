@@ -6,7 +6,7 @@ use super::{CheckResult, Checkup};
 use crate::host::cores::{Cores, list};
 use crate::host::{huge_pages, numa, privileges};
 use crate::ports::eal_options::{declines_huge_pages, memory_needed};
-use crate::ports::{DeviceKind, PortPlan};
+use crate::ports::{DeviceKind, PoolPlan, PortPlan};
 
 const PIN_POD: &str = "give a pod whole CPUs, Guaranteed QoS and the kubelet's static CPU policy";
 
@@ -93,7 +93,9 @@ pub fn numa(case: &Checkup, plan: &PortPlan, node: u32) -> Vec<CheckResult> {
             ),
         ));
     }
-    let (need, free) = (plan.pool.bytes(), numa::free_huge_pages(case.root, node));
+    let is_its = |pool: &&PoolPlan| pool.ports.iter().any(|&it| case.plans[it].name == plan.name);
+    let need = PoolPlan::all(case.plans).iter().filter(is_its).map(|pool| pool.size.bytes()).sum();
+    let free = numa::free_huge_pages(case.root, node);
     let uses_huge_pages = !declines_huge_pages(case.config)
         && huge_pages::shortage(case.root, memory_needed(case.plans)).is_none();
     if uses_huge_pages && free < need {

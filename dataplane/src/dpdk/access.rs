@@ -4,23 +4,24 @@
 //! loop, copies the entries if it has moved, and acknowledges. Once all have acknowledged a
 //! closing, none is inside that port's driver.
 
-use std::marker::PhantomData;
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use dpdk_sys as sys;
 
-use super::Mbuf;
+use super::{Mbuf, TxGuard};
 
 #[derive(Default)]
 pub struct PortAccess {
     revision: CachePadded<AtomicU64>,
     /// For each port, its DPDK id in the upper half and its usable queue pairs in the lower.
     ports: Box<[AtomicU32]>,
+    /// By port. Unset where the driver can send every packet that there is.
+    guards: Box<[OnceLock<TxGuard>]>,
     /// Counts the times that workers were told to give up the packets they hold.
     recalls: AtomicU64,
     /// Every port counts as closed, whatever its entry.
@@ -36,6 +37,7 @@ impl PortAccess {
     pub fn new(ports: usize, workers: usize) -> (Arc<Self>, Vec<WorkerQueues>) {
         let access = Arc::new(Self {
             ports: (0..ports).map(|_| AtomicU32::new(0)).collect(),
+            guards: (0..ports).map(|_| OnceLock::new()).collect(),
             acknowledged: (0..workers).map(|_| AtomicU64::new(u64::MAX).into()).collect(),
             ..Self::default()
         });
@@ -48,6 +50,11 @@ impl PortAccess {
         };
         let queues = (0..workers).map(queues).collect();
         (access, queues)
+    }
+
+    /// Puts `guard` before the port's driver for good. Call it before the device is made.
+    pub fn guard(&self, port: usize, guard: TxGuard) {
+        self.guards[port].get_or_init(|| guard);
     }
 
     /// Tells the workers to end.
@@ -147,7 +154,8 @@ impl WorkerQueues {
     #[inline(always)]
     pub fn queue(&mut self, port: usize) -> Option<QueuePair<'_>> {
         let (device, index) = ((self.ports[port] >> 16) as u16, self.worker as u16);
-        (index < self.pairs(port)).then_some(QueuePair { device, index, lender: PhantomData })
+        let guard = &self.access.guards[port];
+        (index < self.pairs(port)).then_some(QueuePair { device, index, guard })
     }
 
     /// The queue pairs that all workers together have on the port.
@@ -168,14 +176,14 @@ impl Drop for WorkerQueues {
 pub struct QueuePair<'a> {
     device: u16,
     index: u16,
-    lender: PhantomData<&'a mut ()>,
+    guard: &'a OnceLock<TxGuard>,
 }
 
-impl QueuePair<'_> {
+impl<'a> QueuePair<'a> {
     /// # Safety
-    /// While this exists, `device` must be started and closed to the workers.
-    pub(super) unsafe fn first_of(device: u16) -> Self {
-        Self { device, index: 0, lender: PhantomData }
+    /// While this exists, `device` must be the port's, started, and closed to the workers.
+    pub(super) unsafe fn first_of(access: &'a PortAccess, port: usize, device: u16) -> Self {
+        Self { device, index: 0, guard: &access.guards[port] }
     }
 
     /// Appends up to `most` packets, without growing the vector.
@@ -190,16 +198,19 @@ impl QueuePair<'_> {
         }
     }
 
-    /// Leaves in `packets` those that the device did not take. They must be from this port's pool:
-    /// a card frees them to one pool, and a zero-copy peer sees no other.
+    /// Takes packets of any port. Leaves in `packets` those that the device did not take.
     #[inline(always)]
     pub fn send(&mut self, packets: &mut Vec<Mbuf>) {
+        let offered = self.guard.get().map_or(packets.len(), |guard| guard.admit(packets));
+        if offered == 0 {
+            return;
+        }
         let (start, length) = (packets.as_mut_ptr(), packets.len());
-        // SAFETY: the port is open to this worker alone on this queue. The driver owns the first
-        // `sent` packets from here on, so they are overwritten without being dropped.
+        // SAFETY: the port is open to this worker alone on this queue, and the packets suit its
+        // driver. That owns the first `sent` from here on, so they are overwritten, not dropped.
         unsafe {
-            let sent = sys::sl_tx_burst(self.device, self.index, start.cast(), length as u16);
-            let sent = length.min(sent.into());
+            let sent = sys::sl_tx_burst(self.device, self.index, start.cast(), offered as u16);
+            let sent = offered.min(sent.into());
             if sent < length {
                 start.copy_from(start.add(sent), length - sent);
             }

@@ -54,7 +54,7 @@ pub struct PortResources {
     pub access: Arc<PortAccess>,
     /// The port's number in `access`.
     pub index: usize,
-    /// Used by this port alone.
+    /// What it receives into. Other ports may too.
     pub pool: Mempool,
     pub link: Arc<LinkState>,
 }
@@ -235,15 +235,6 @@ impl Ethdev {
         self.resources.link.set_queues(0);
         // SAFETY: no worker is in the driver. A failure leaves nothing to be done.
         let _ = checked(|| unsafe { sys::rte_eth_dev_stop(self.id) });
-    }
-
-    /// Makes free again the buffers that a stopped driver did not give back.
-    pub(super) fn reclaim_buffers(&mut self) {
-        self.resources.access.recall_packets();
-        // SAFETY: the pool is this port's alone, and the port is closed. No type enforces the rest:
-        // only workers keep a memif port's buffers, they have all dropped them in `follow`, and they
-        // take new ones only for a packet or an open queue of this port.
-        unsafe { sys::sl_pool_reclaim(self.resources.pool.as_ptr()) }
     }
 
     /// The queue pairs in use if the link is up, else 0.

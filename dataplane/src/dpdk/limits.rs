@@ -35,7 +35,7 @@ impl DriverLimits {
             queues: info.max_rx_queues.min(info.max_tx_queues).max(1),
             mtu: info.max_mtu.min(in_frame),
             rss: info.flow_type_rss_offloads & (sys::SL_RSS_FLOWS | sys::SL_RSS_SCTP),
-            // Its conditions hold: a port sends only from its own pool, and no mbuf is shared.
+            // Its conditions hold: `QueuePair::send` gives a card only its own pool, and no mbuf is shared.
             tx_offloads: info.tx_offload_capa & sys::SL_TX_FAST_FREE,
             offers_vlan_filter: info.rx_offload_capa & sys::SL_RX_VLAN_FILTER != 0,
         }

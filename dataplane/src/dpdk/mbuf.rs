@@ -47,6 +47,12 @@ impl Mbuf {
     fn first(&self) -> Segment {
         Segment(self.0)
     }
+
+    #[inline(always)]
+    pub(super) fn is_from(&self, pool: Mempool) -> bool {
+        // SAFETY: `self` owns the mbuf, and `pool` is a pointer.
+        unsafe { *self.first().field::<*mut sys::rte_mempool>(sys::SL_MBUF_POOL) == pool.as_ptr() }
+    }
 }
 
 impl Packet for Mbuf {
@@ -135,7 +141,7 @@ impl PoolSize {
 }
 
 /// A pool of mbufs, which lasts as long as the process.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Mempool(NonNull<sys::rte_mempool>);
 
 // SAFETY: a pool is a multi-producer, multi-consumer ring with a cache for each thread.

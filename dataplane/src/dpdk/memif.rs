@@ -47,33 +47,33 @@ impl MemifState {
         let pairs = self.handles.chunks(2).take(self.device.live_queues().into());
         let queues = pairs.take_while(|pair| pair.iter().all(has_ring)).count() as u16;
         let PortResources { access, index, link, .. } = &self.device.resources;
-        // SAFETY: `guard` has closed the port. The rings stay until a handler runs or the device
+        // SAFETY: the caller has closed the port. The rings stay until a handler runs or the device
         // stops, and both close it first.
         unsafe { access.open(*index, self.device.id, queues) };
         link.set_queues(queues);
     }
 
-    /// The driver leaves a client that has lost its server disconnected for good.
-    fn dial(&mut self) -> Result<()> {
-        let ups = self.device.resources.link.ups();
-        if let Some((channel, ups_before)) = self.attempt {
-            // SAFETY: a port is reached only through `PORTS`, whose lock keeps the driver out.
-            if unsafe { sys::sl_memif_channel_is_open(channel) } {
-                return Ok(());
-            }
-            self.attempt = None;
-            self.device.stop();
-            let farewell = self.farewell.take();
-            if ups == ups_before {
-                return self.refused(farewell.as_deref().unwrap_or("no reason given"));
-            }
-            if self.role == MemifRole::ZeroCopyClient {
-                self.device.reclaim_buffers();
-            }
+    /// The driver leaves a client that has lost its server disconnected for good. This stops such a
+    /// one, and returns whether the driver has lost buffers with its rings.
+    fn clear_ended_attempt(&mut self) -> Result<bool> {
+        // SAFETY: a port is reached only through `PORTS`, whose lock keeps the driver out.
+        let has_ended = |(channel, _): &mut _| unsafe { !sys::sl_memif_channel_is_open(*channel) };
+        let Some((_, ups_before)) = self.attempt.take_if(has_ended) else { return Ok(false) };
+        self.device.stop();
+        let farewell = self.farewell.take();
+        if self.device.resources.link.ups() == ups_before {
+            self.refused(farewell.as_deref().unwrap_or("no reason given"))?;
         }
-        self.device.start()?;
-        // SAFETY: as above.
-        self.attempt = Some((unsafe { sys::sl_memif_last_channel() }, ups));
+        Ok(self.role == MemifRole::ZeroCopyClient)
+    }
+
+    fn dial(&mut self) -> Result<()> {
+        if self.role != MemifRole::Server && self.attempt.is_none() {
+            let ups = self.device.resources.link.ups();
+            self.device.start()?;
+            // SAFETY: the lock is held.
+            self.attempt = Some((unsafe { sys::sl_memif_last_channel() }, ups));
+        }
         Ok(())
     }
 
@@ -111,6 +111,18 @@ unsafe extern "C" fn guard(handler: sys::rte_intr_callback_fn, argument: *mut c_
         port.note_farewell();
         port.reopen();
     }
+}
+
+/// Makes free again the buffers that a stopped zero-copy client did not give back.
+fn reclaim_buffers(ports: &BTreeMap<usize, MemifState>, stopped: &PortResources) {
+    let sharers = || ports.values().filter(|port| port.device.resources.pool == stopped.pool);
+    sharers().for_each(|port| _ = stopped.access.close(port.device.resources.index));
+    stopped.access.recall_packets();
+    // SAFETY: only zero-copy clients share this pool, all are closed, and the lock keeps their driver
+    // out. Other drivers copy its packets or are given copies. Workers have dropped theirs in
+    // `follow`, and take new ones only for a packet or an open queue of one of these ports.
+    unsafe { sys::sl_pool_reclaim(stopped.pool.as_ptr()) };
+    sharers().filter(|port| port.attempt.is_some()).for_each(MemifState::reopen);
 }
 
 /// A memif port. Dropping one closes them all, as they may share a listener.
@@ -153,10 +165,11 @@ impl Memif {
 
     /// Has a client without a connection try for one.
     pub fn maintain(&self) -> Result<()> {
-        match PORTS.lock().get_mut(&self.0) {
-            Some(port) if port.role != MemifRole::Server => port.dial(),
-            _ => Ok(()),
+        let mut ports = PORTS.lock();
+        if ports.get_mut(&self.0).map_or(Ok(false), MemifState::clear_ended_attempt)? {
+            reclaim_buffers(&ports, &ports[&self.0].device.resources);
         }
+        ports.get_mut(&self.0).map_or(Ok(()), MemifState::dial)
     }
 
     pub fn with_device<T>(&self, read: impl FnOnce(&Ethdev) -> T) -> Option<T> {

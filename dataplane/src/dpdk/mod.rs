@@ -14,6 +14,7 @@ mod mbuf;
 mod memif;
 mod recovery;
 mod ring;
+mod tx_guard;
 
 pub use access::{PortAccess, QueuePair, WorkerQueues};
 pub use clock::Clock;
@@ -24,3 +25,4 @@ pub use limits::{DriverLimits, RssCoverage};
 pub use mbuf::{Mbuf, Mempool, PoolSize};
 pub use memif::{Memif, MemifRole};
 pub use ring::MbufRing;
+pub use tx_guard::{TxGuard, TxHabits};

@@ -9,7 +9,7 @@ use dpdk_sys as sys;
 use sidelane_engine::{Packet, Pool};
 
 use super::log::checked;
-use super::{Ethdev, EthdevSetup, QueuePair};
+use super::{Ethdev, EthdevSetup, PortResources, QueuePair};
 
 unsafe extern "C" fn raise(_: u16, _: u32, flag: *mut c_void, _: *mut c_void) -> c_int {
     // SAFETY: the argument is the leaked flag that was registered.
@@ -45,11 +45,12 @@ impl Ethdev {
     pub fn send_aside(&mut self, frame: &[u8]) {
         let Some(mut packet) = self.resources.pool.allocate(frame.len()) else { return };
         packet.head_mut().copy_from_slice(frame);
-        if self.resources.access.close(self.resources.index) {
+        let PortResources { access, index, .. } = &self.resources;
+        if access.close(*index) {
             // SAFETY: the port was open, so the device is started, and no worker is in it now.
             unsafe {
-                QueuePair::first_of(self.id).send(&mut vec![packet]);
-                self.resources.access.open(self.resources.index, self.id, self.queues);
+                QueuePair::first_of(access, *index, self.id).send(&mut vec![packet]);
+                access.open(*index, self.id, self.queues);
             }
         }
     }

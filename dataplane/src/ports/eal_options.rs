@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use sidelane_api::config::Config;
 
-use super::{DeviceKind, PortPlan};
+use super::{DeviceKind, PoolPlan, PortPlan};
 use crate::host::cores::{self, Cores};
 use crate::host::huge_pages;
 
@@ -43,7 +43,7 @@ impl EalOptions {
 }
 
 pub fn memory_needed(plans: &[PortPlan]) -> u64 {
-    OVERHEAD + plans.iter().map(|plan| plan.pool.bytes()).sum::<u64>()
+    OVERHEAD + PoolPlan::all(plans).iter().map(|pool| pool.size.bytes()).sum::<u64>()
 }
 
 pub fn declines_huge_pages(config: &Config) -> bool {

@@ -5,6 +5,7 @@ mod device;
 pub mod eal_options;
 mod filters;
 mod plan;
+mod pools;
 mod port;
 mod rss;
 mod variable;
@@ -20,8 +21,9 @@ pub use device::DeviceKind;
 pub use filters::RxFilters;
 use parking_lot::Mutex;
 pub use plan::{PortPlan, is_on, near_cpus};
-use port::OpenPort;
+pub use pools::PoolPlan;
 pub use port::PortFacts;
+use port::{OpenPort, PortPool};
 pub use rss::RssPolicy;
 
 use crate::dpdk::{Eal, PortAccess, PortCounters};
@@ -56,9 +58,12 @@ impl OpenPorts {
             let Some(path) = plan.device.listens_on() else { continue };
             socket_file::clear(path).with_context(|| format!("port `{}`", plan.name))?;
         }
+        let mut pools: Vec<_> =
+            PoolPlan::all(&plans).into_iter().map(|pool| PortPool::new(pool, &plans)).collect();
         let open = |(index, plan): (usize, PortPlan)| {
             let context = format!("port `{}`", plan.name);
-            OpenPort::open(eal, access, index, plan).context(context)
+            let pool = pools.iter_mut().find(|pool| pool.serves(index)).expect("each has a pool");
+            OpenPort::open(eal, access, index, plan, pool).context(context)
         };
         let (mut ports, facts): (Vec<_>, Vec<_>) =
             plans.into_iter().enumerate().map(open).collect::<Result<_>>()?;

@@ -9,7 +9,7 @@ use sidelane_api::validate::Problem;
 
 use super::device::{Device, DeviceKind, MEMIF_ARGUMENTS};
 use super::variable;
-use crate::dpdk::{EthdevSetup, MbufRing, MemifRole, PoolSize};
+use crate::dpdk::{EthdevSetup, MemifRole};
 use crate::host::sys::KernelInterface;
 use crate::host::{numa, random};
 
@@ -17,8 +17,6 @@ const DESCRIPTORS: u16 = 1024;
 const LARGEST_MTU: u16 = 16_000;
 /// What a buffer holds beyond the MTU: Ethernet, VLAN tags, and the headers of AF_PACKET or virtio.
 const FRAMING: u16 = 128;
-/// Buffers that a worker may have outside the rings: held packets, a burst, and its cache.
-const IN_A_WORKER: u32 = 1024 + 4 * sidelane_engine::BURST as u32 + 2 * PoolSize::CACHE;
 
 pub struct PortPlan {
     pub name: String,
@@ -27,7 +25,10 @@ pub struct PortPlan {
     pub relayed_from: Option<KernelInterface>,
     pub mtu: u16,
     pub setup: EthdevSetup,
-    pub pool: PoolSize,
+    /// The longest frame that one of its buffers must hold.
+    pub frame: u16,
+    pub numa_node: Option<u32>,
+    pub workers: u16,
     pub software_rss: Option<bool>,
 }
 
@@ -63,12 +64,9 @@ impl PortPlan {
         let frame = frame_size(mtu + FRAMING);
         fill_in_arguments(&mut device, frame, workers);
         let queues = count_queues(&device, workers).map_err(of_device)?;
-        let software_rss = port.software_rss;
-        let pool = PoolSize {
-            buffers: count_buffers(&device, queues, workers, software_rss),
-            // af_packet refuses buffers that are smaller than its ring's slots.
-            frame: frame.max(device.number("framesz").unwrap_or(0).min(frame_size(LARGEST_MTU))),
-        };
+        // af_packet refuses buffers that are smaller than its ring's slots.
+        let frame = frame.max(device.number("framesz").unwrap_or(0).min(frame_size(LARGEST_MTU)));
+        let numa_node = device.card(Path::new("/")).and_then(|card| card.numa_node());
         let setup = EthdevSetup {
             queues,
             descriptors: DESCRIPTORS,
@@ -83,8 +81,10 @@ impl PortPlan {
             relayed_from,
             mtu,
             setup,
-            pool,
-            software_rss,
+            frame,
+            numa_node,
+            workers,
+            software_rss: port.software_rss,
         })
     }
 
@@ -119,30 +119,6 @@ fn count_queues(device: &Device, workers: u16) -> Result<u16, Problem> {
         return Err(Problem::new("", cause, "ask for fewer queues, or list more `cores`"));
     }
     Ok(queues)
-}
-
-/// Enough that the pool doesn't run dry with every ring and every worker full.
-fn count_buffers(device: &Device, queues: u16, workers: u16, software_rss: Option<bool>) -> u32 {
-    let in_a_queue_pair = match device.kind {
-        DeviceKind::Memif(MemifRole::ZeroCopyClient) => {
-            2 << device.number("rsize").unwrap_or(10).min(14)
-        }
-        DeviceKind::Memif(_) | DeviceKind::AfPacket | DeviceKind::Vhost => 0,
-        DeviceKind::AfXdp => 8192,
-        DeviceKind::VirtioUser => 2 * u32::from(device.number("queue_size").unwrap_or(DESCRIPTORS)),
-        DeviceKind::Pci | DeviceKind::OtherVirtual => 2 * u32::from(DESCRIPTORS),
-    };
-    // What these drivers will grant isn't known yet.
-    let may_fall_short =
-        matches!(device.kind, DeviceKind::Pci | DeviceKind::Memif(_) | DeviceKind::OtherVirtual);
-    let may_be_shared = workers > 1 && software_rss.unwrap_or(queues < workers || may_fall_short);
-    let pairs = u32::from(queues.max(1));
-    let in_workers = if may_be_shared {
-        u32::from(workers) * (IN_A_WORKER + 2 * MbufRing::CAPACITY as u32)
-    } else {
-        pairs * IN_A_WORKER
-    };
-    pairs * in_a_queue_pair + in_workers + PoolSize::CACHE * 2
 }
 
 /// AF_PACKET's larger slots must be whole pages.

@@ -9,15 +9,15 @@ use sidelane_api::config::Mac;
 use super::card::Card;
 use super::device::{Device, DeviceKind};
 use super::plan::PortPlan;
+use super::pools::{self, PoolPlan};
 use super::virtio_user::VirtioUser;
 use super::{RssPolicy, RxFilters};
 use crate::dpdk::{
     Eal, Ethdev, KernelRx, LinkState, Memif, Mempool, PortAccess, PortCounters, PortResources,
-    ProbedDevice, RssCoverage,
+    ProbedDevice, RssCoverage, TxGuard,
 };
 use crate::host::offloads;
 use crate::host::packet_socket::SocketSetup;
-use crate::host::pci::PciDevice;
 use crate::host::sys::KernelInterface;
 
 /// What is known of a port from the start.
@@ -32,6 +32,31 @@ pub struct PortFacts {
     pub rss: RssPolicy,
     pub pool: Mempool,
     pub link: Arc<LinkState>,
+}
+
+/// A pool that the first of its ports makes, since only a probed card may know its NUMA node.
+pub struct PortPool {
+    plan: PoolPlan,
+    needs_guard: bool,
+    made: Option<Mempool>,
+}
+
+impl PortPool {
+    pub fn new(plan: PoolPlan, ports: &[PortPlan]) -> Self {
+        Self { needs_guard: !plan.needs_no_guard(ports), plan, made: None }
+    }
+
+    pub fn serves(&self, port: usize) -> bool {
+        self.plan.ports.contains(&port)
+    }
+
+    fn get(&mut self, eal: Eal, probed_node: Option<i32>) -> Result<Mempool> {
+        let PoolPlan { ports, size, numa_node } = &self.plan;
+        let node = numa_node.map(u32::cast_signed).or(probed_node);
+        let make = || Mempool::new(eal, &format!("port{}", ports[0]), *size, node);
+        let pool = self.made.map_or_else(make, Ok).context("no memory for its packet buffers")?;
+        Ok(*self.made.insert(pool))
+    }
 }
 
 enum Driver {
@@ -65,15 +90,17 @@ impl OpenPort {
         access: &Arc<PortAccess>,
         index: usize,
         plan: PortPlan,
+        shared: &mut PortPool,
     ) -> Result<(Self, PortFacts)> {
-        let PortPlan { name, device, interface, relayed_from, mtu, setup, pool, software_rss } =
-            plan;
+        let PortPlan { name, device, interface, relayed_from, mtu, setup, frame, .. } = plan;
+        let PortPlan { numa_node, software_rss, .. } = plan;
         let (kind, devargs) = (device.kind, device.to_string());
         let card = device.card(Path::new("/"));
-        let numa_node = card.as_ref().and_then(PciDevice::numa_node);
-        let wire = |node| -> Result<PortResources> {
-            let pool = Mempool::new(eal, &format!("port{index}"), pool, node)
-                .context("no memory for its packet buffers")?;
+        let mut wire = |node| -> Result<PortResources> {
+            let pool = shared.get(eal, node)?;
+            if shared.needs_guard {
+                access.guard(index, TxGuard { pool, frame, habits: pools::tx_habits(kind) });
+            }
             Ok(PortResources { access: access.clone(), index, pool, link: Arc::default() })
         };
         let (resources, driver) = match kind {
@@ -89,7 +116,7 @@ impl OpenPort {
             }
             _ => {
                 let probed = ProbedDevice::new(eal, &devargs).context(probe_remedy(kind))?;
-                let resources = wire(numa_node.map(u32::cast_signed).or(probed.numa_node()))?;
+                let resources = wire(probed.numa_node())?;
                 let mut ethdev = Ethdev::new(probed, resources.clone());
                 if kind == DeviceKind::Pci {
                     let has_pf = card.is_some_and(|card| card.physical_function().is_some());
@@ -102,7 +129,7 @@ impl OpenPort {
         };
         let kernel_rx = match (&driver, &interface) {
             (Driver::Plain(ethdev), Some(interface)) => {
-                take_offloads(ethdev, &device, interface, mtu, pool.frame)?
+                take_offloads(ethdev, &device, interface, mtu, frame)?
             }
             _ => None,
         };

@@ -2,7 +2,8 @@
 //!
 //! A worker with a queue deals what it receives to the workers' rx rings by a hash of the flow. One
 //! without a queue leaves its output in its tx ring, for one that has a queue to send. A flow takes
-//! the same rings every time, so its packets stay in order.
+//! the same rings every time, so its packets stay in order. What crosses from another port takes the
+//! tx ring too, even if this port's flows are not spread.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -74,6 +75,8 @@ impl SoftwareRss {
         // A port that is no longer spread may have left something behind.
         matches!(self.rss, Rss::Software | Rss::SoftwareForSctp)
             || self.own().rx.len() + self.own().tx.len() + self.own().unsent.load(Relaxed) > 0
+            || (self.pairs < self.rings.len()
+                && served(&self.rings, self.worker, self.pairs).any(|rings| rings.tx.len() > 0))
     }
 
     /// Whether this worker's output goes through its tx ring.
@@ -105,9 +108,8 @@ impl SoftwareRss {
 
     /// Sends what is in the tx rings that this worker serves, or drops it if the port is closed.
     fn relay(&mut self, mut queue: Option<&mut QueuePair>) -> bool {
-        let step = if self.pairs == 0 { self.rings.len() } else { self.pairs };
         let mut has_relayed = false;
-        for rings in self.rings[self.worker..].iter().step_by(step) {
+        for rings in served(&self.rings, self.worker, self.pairs) {
             rings.tx.pop(&mut self.scratch, BURST);
             has_relayed |= !self.scratch.is_empty();
             if let Some(queue) = queue.as_deref_mut().filter(|_| !self.scratch.is_empty()) {
@@ -153,19 +155,30 @@ impl SoftwareRss {
         true
     }
 
-    /// For a worker without a queue. Leaves in `packets` what can't be sent.
+    /// For a worker without a queue on the open port. Leaves in `packets` what can't be sent.
     pub fn send(&self, packets: &mut Vec<Mbuf>) {
-        if self.sends_through_another() {
-            self.own().tx.push(packets);
-        }
+        self.own().tx.push(packets);
     }
 
-    /// Frees what a closed port has left in this worker's rings.
+    /// Frees what may be a closed port's in this worker's rings. Any port's may wait to be sent.
     pub fn abandon(&mut self) {
-        while self.pairs == 0 && self.own().rx.len() + self.own().tx.len() > 0 {
-            self.relay(None);
-            self.rings[self.worker].rx.pop(&mut self.scratch, BURST);
+        let own = &self.rings[self.worker];
+        while own.tx.len() > 0 {
+            own.tx.pop(&mut self.scratch, BURST);
+            own.unsent.fetch_add(self.scratch.drain(..).count(), Relaxed);
+        }
+        while self.pairs == 0 && own.rx.len() > 0 {
+            own.rx.pop(&mut self.scratch, BURST);
             self.scratch.clear();
         }
     }
+}
+
+/// The rings whose output `worker` sends, or drops if the port is closed.
+fn served(
+    rings: &[WorkerRings],
+    worker: usize,
+    pairs: usize,
+) -> impl Iterator<Item = &WorkerRings> {
+    rings[worker..].iter().step_by(if worker < pairs { pairs } else { rings.len() })
 }

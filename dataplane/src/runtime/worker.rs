@@ -51,24 +51,26 @@ impl Worker {
     pub fn run(self) {
         let Self {
             mut engine,
-            mut queues,
+            queues,
             mut observer,
             clock,
             mut pools,
             inject_queues,
-            mut software_rss,
+            software_rss,
             spin,
             load,
         } = self;
         let mut packets = Vec::with_capacity(4 * BURST);
+        let mut crossing = Vec::with_capacity(4 * BURST);
+        let mut paths = PortPaths { queues, software_rss };
         let (mut total, mut busy, mut last_packet) = (0, 0, 0);
         let mut cycles = clock.cycles();
         loop {
             let free_packets = || {
                 engine.abandon_held();
-                software_rss.iter_mut().for_each(SoftwareRss::abandon);
+                paths.software_rss.iter_mut().for_each(SoftwareRss::abandon);
             };
-            if queues.follow(free_packets).is_break() {
+            if paths.queues.follow(free_packets).is_break() {
                 break;
             }
             let millis = clock.millis(cycles);
@@ -76,28 +78,25 @@ impl Worker {
             observer.follow(&mut engine, millis);
             let mut has_worked = false;
             for (port, pool) in pools.iter_mut().enumerate() {
-                let pairs = queues.pairs(port);
-                let rss =
-                    software_rss.get_mut(port).and_then(|it| it.is_needed(pairs).then_some(it));
-                let mut path = PortPath { port, queue: queues.queue(port), rss };
                 // Held packets are older than those in the ring, so they go first.
                 engine.resume(now, port, &mut packets, pool);
                 observer.take_notes(&mut engine, &packets);
                 if !packets.is_empty() {
-                    path.send(&mut engine, &mut packets);
+                    paths.send(&mut engine, port, &mut packets, &mut crossing);
                 }
-                has_worked |= path.receive(&mut engine, &mut packets);
+                has_worked |= paths.receive(&mut engine, port, &mut packets);
                 observer.take_notes(&mut engine, &[]);
                 if !packets.is_empty() {
                     total += packets.len() as u64;
                     observer.received(port, &packets);
                     engine.process(now, port, &mut packets, pool);
                     observer.processed(&mut engine, port, &packets);
-                    path.send(&mut engine, &mut packets);
+                    paths.send(&mut engine, port, &mut packets, &mut crossing);
                     observer.take_notes(&mut engine, &[]);
                 }
-                let Some(queue) = &mut path.queue else { continue };
-                if let Some(inject) = inject_queues.get(port).filter(|inject| !inject.is_empty()) {
+                if let Some(inject) = inject_queues.get(port).filter(|inject| !inject.is_empty())
+                    && let Some(queue) = &mut paths.queues.queue(port)
+                {
                     let watch = |all: &[Mbuf]| observer.generated(port, all);
                     inject.send_some(clock.now(), queue, pool, &mut packets, watch);
                 }
@@ -119,19 +118,19 @@ impl Worker {
     }
 }
 
-/// How this worker's packets come from a port and return to it, in one turn.
-struct PortPath<'a> {
-    port: usize,
-    queue: Option<QueuePair<'a>>,
-    /// Only while the workers spread this port's flows themselves.
-    rss: Option<&'a mut SoftwareRss>,
+/// How this worker's packets come from the ports, and get to them.
+struct PortPaths {
+    queues: WorkerQueues,
+    software_rss: Vec<SoftwareRss>,
 }
 
-impl PortPath<'_> {
+impl PortPaths {
     /// Returns whether there was anything to do.
     #[inline(always)]
-    fn receive(&mut self, engine: &mut Engine, packets: &mut Vec<Mbuf>) -> bool {
-        match (&mut self.rss, self.queue.as_mut()) {
+    fn receive(&mut self, engine: &mut Engine, port: usize, packets: &mut Vec<Mbuf>) -> bool {
+        let pairs = self.queues.pairs(port);
+        let rss = self.software_rss.get_mut(port).and_then(|it| it.is_needed(pairs).then_some(it));
+        match (rss, self.queues.queue(port).as_mut()) {
             (Some(rss), queue) => {
                 return rss.receive(engine, queue, packets) || !packets.is_empty();
             }
@@ -141,16 +140,32 @@ impl PortPath<'_> {
         !packets.is_empty()
     }
 
-    /// Empties `packets`: what the device doesn't take is dropped and counted.
+    /// Sends what the engine has just made of packets from `port`, each frame by its own port.
     #[inline(always)]
-    fn send(&mut self, engine: &mut Engine, packets: &mut Vec<Mbuf>) {
-        match (&mut self.queue, &self.rss) {
-            (Some(queue), _) => transmit(queue, packets),
-            (None, Some(rss)) => rss.send(packets),
-            (None, None) => {}
+    fn send(
+        &mut self,
+        engine: &mut Engine,
+        port: usize,
+        frames: &mut Vec<Mbuf>,
+        crossing: &mut Vec<Mbuf>,
+    ) {
+        while let Some(exit) = engine.take_crossing(frames, crossing) {
+            self.send_by(engine, exit, crossing);
         }
-        if !packets.is_empty() {
-            engine.drop_unsent(self.port, packets);
+        self.send_by(engine, port, frames);
+    }
+
+    /// Empties `frames`: what the device doesn't take is dropped and counted.
+    #[inline(always)]
+    fn send_by(&mut self, engine: &mut Engine, port: usize, frames: &mut Vec<Mbuf>) {
+        let is_open = self.queues.pairs(port) > 0;
+        match (&mut self.queues.queue(port), self.software_rss.get(port)) {
+            (Some(queue), _) => transmit(queue, frames),
+            (None, Some(rss)) if is_open => rss.send(frames),
+            (None, _) => {}
+        }
+        if !frames.is_empty() {
+            engine.drop_unsent(port, frames);
         }
     }
 }
