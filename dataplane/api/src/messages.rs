@@ -184,7 +184,7 @@ pub struct NeighborRow {
     pub state: String,
 }
 
-/// A VIP or NAT address, and the replicas that attract its traffic.
+/// A VIP, NAT or gateway address, and the replicas that attract its traffic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OwnerRow {
     pub network: String,
@@ -204,6 +204,7 @@ pub struct OwnerRow {
 pub enum OwnerRole {
     Vip,
     Nat,
+    Gateway,
 }
 
 /// What this replica is to an address.

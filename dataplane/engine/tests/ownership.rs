@@ -26,7 +26,7 @@ fn address(host: u8) -> IpAddr {
 }
 
 fn offers(hosts: RangeInclusive<u8>, purpose: Purpose) -> Offers {
-    hosts.map(|host| (address(host), AddressOffer { purpose, merit: 2, is_tied: false })).collect()
+    hosts.map(|host| (address(host), AddressOffer::new(purpose, 2))).collect()
 }
 
 struct Node {

@@ -46,7 +46,7 @@ enum ShowSubject {
     /// What ARP and NDP have learnt
     #[value(alias = "neighbours")]
     Neighbors,
-    /// Which replica attracts each VIP and NAT address
+    /// Which replica attracts each VIP, NAT and gateway address
     Owners,
     /// BGP sessions, with their routes and their last error
     Bgp,

@@ -175,7 +175,7 @@ fn failover(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
         *unowned += usize::from(row.owners.is_empty() && !is_routed);
     }
     families!(sheet, networks, |row| [("network", row.0.clone())], {
-        gauges "sidelane_held_addresses" "VIPs and NAT addresses that this replica owns or announces": row.1.held,
+        gauges "sidelane_held_addresses" "VIPs, NAT and gateway addresses that this replica owns or announces": row.1.held,
         gauges "sidelane_unowned_addresses" "Addresses for which this replica knows of no owner. VIPs under BGP don't count": row.1.unowned,
     });
     let labels = |row: &BgpRow| [("network", row.network.clone()), ("peer", row.peer.to_string())];

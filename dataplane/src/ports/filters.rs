@@ -35,8 +35,9 @@ impl RxFilters {
         };
         let vips = services.filter(is_here).flat_map(|service| service.vips.iter().copied());
         let addresses = networks.iter().flat_map(|network| &network.addresses).map(|it| it.addr());
-        let nat_addresses = networks.iter().flat_map(|it| it.nat_addresses.iter().copied());
-        let mut groups: BTreeSet<Mac> = (vips.chain(addresses).chain(nat_addresses))
+        let shared =
+            networks.iter().flat_map(|it| it.nat_addresses.iter().chain(&it.gateway_addresses));
+        let mut groups: BTreeSet<Mac> = (vips.chain(addresses).chain(shared.copied()))
             .filter_map(|address| match address {
                 IpAddr::V4(_) => None,
                 IpAddr::V6(address) => address.octets().last_chunk().copied().map(solicited),

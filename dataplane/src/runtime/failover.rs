@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use sidelane_api::config::Config;
 use sidelane_api::messages::OwnerRow;
 use sidelane_api::validate::Problem;
-use sidelane_engine::Balancer;
 use sidelane_engine::election::{
     Candidate, Effect, Fitness, HeartbeatKey, Identity, NatSources, Resets,
 };
+use sidelane_engine::{Balancer, Time};
 
 use super::Dataplane;
 use super::inject::InjectQueue;
@@ -60,6 +60,11 @@ impl Failover {
     /// Whether it still holds an address that another replica would take.
     pub fn has_addresses_to_hand_over(&self) -> bool {
         self.candidate.lock().has_addresses_to_hand_over()
+    }
+
+    /// Why its arms or gateways keep it from taking over.
+    pub fn unready(&self, now: Time) -> Vec<String> {
+        self.candidate.lock().unready(now).collect()
     }
 
     pub fn owners(&self) -> Vec<OwnerRow> {

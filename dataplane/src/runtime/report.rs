@@ -98,6 +98,7 @@ impl Dataplane {
         if self.sync.as_ref().is_some_and(|sync| !sync.is_loaded()) {
             reasons.push(LACKS_FLOWS.into());
         }
+        reasons.extend(self.failover.unready(self.clock.now()));
         let balancer = self.balancer.lock();
         for port in &self.ports.facts {
             if port.link.queues() == 0 {

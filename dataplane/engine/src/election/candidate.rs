@@ -12,11 +12,12 @@ use crossbeam_queue::ArrayQueue;
 use sidelane_api::config::{Announce, Mac};
 use sidelane_api::messages::OwnerRow;
 
+use super::arms::{Arms, Reach};
 use super::bgp_relay::{self, Resets};
 use super::heartbeat::{Heartbeat, HeartbeatSender, Unreadable};
 use super::interface::{Effect, Fitness, Identity, NatSources, Speaker};
 use super::membership::Membership;
-use super::offers::offers;
+use super::offers::{Situation, offers};
 use super::report;
 use super::rules::{Action, Election};
 use crate::Time;
@@ -46,6 +47,7 @@ struct CandidateState {
     unhealthy: Arc<BTreeSet<String>>,
     next_reading: Time,
     members: BTreeMap<NetworkId, Membership>,
+    arms: Arms,
     /// How many elections it has begun. Each has an incarnation of its own.
     elections: u64,
     announcer: Announcer,
@@ -68,6 +70,7 @@ impl Candidate {
             unhealthy: Arc::default(),
             next_reading: Time::default(),
             members: BTreeMap::new(),
+            arms: Arms::default(),
             elections: 0,
             announcer: Announcer::default(),
             has_new_claims: false,
@@ -102,6 +105,11 @@ impl Candidate {
                 effect(Effect::ToKernel { network: &network.config.name, frame: &frame });
             }
         }
+        let ask = &mut |port, frame: &[u8]| effect(Effect::Send { port, frame });
+        if state.arms.assess(&state.networks, &state.members, &shared, now, ask) {
+            (state.generation, state.next_reading) = (None, now);
+            state.follow(tables, now, effect);
+        }
         state.elect(now, effect);
         state
             .announcer
@@ -135,6 +143,25 @@ impl Candidate {
     pub fn has_addresses_to_hand_over(&self) -> bool {
         let mut seats = self.state.members.values().flat_map(|it| it.election.seats().values());
         seats.any(|seat| seat.tenure.holds() && seat.has_standby())
+    }
+
+    /// Why it could not take over from another replica, as far as its arms and gateways go. The
+    /// caller knows of dead links.
+    pub fn unready(&self, now: Time) -> impl Iterator<Item = String> {
+        let CandidateState { arms, members, .. } = &self.state;
+        self.state.each().filter(|(_, it)| it.has_link()).filter_map(move |(network, member)| {
+            let is_listening = !network.config.gateway_addresses.is_empty()
+                && member.election.current_rivals(now).is_none();
+            // If all replicas' next hops are silent, the fault is theirs, and holds up no update.
+            let has_ceded = || arms.partners(network.id).any(|it| !members[&it].ceded.is_empty());
+            let trouble = match arms.state(network.id).reach {
+                Reach::Lost => "has only just got its link back",
+                Reach::Doubtful if has_ceded() => "seems to be cut off; check its switch and VLAN",
+                _ if is_listening => "has not elected its gateways yet",
+                _ => return None,
+            };
+            Some(format!("network `{}` {trouble}", network.config.name))
+        })
     }
 
     /// A balancer that has neither flow sync nor peers keeps using its own addresses too.
@@ -192,12 +219,16 @@ impl CandidateState {
             // A last heartbeat without bids spares the peers the wait for its silence.
             member.election.offer(&BTreeMap::new(), now);
             member.election.tick(now, &mut |action| {
-                if let Action::Send(heartbeat) = action {
+                if let (Action::Send(heartbeat), false) = (action, member.is_quiet) {
                     send(&before[id], &heartbeat, &self.identity, effect);
                 }
             });
         }
-        for (id, offers) in offers(tables, &self.unhealthy) {
+        self.arms.follow(tables);
+        let has_sync = self.identity.key.is_some();
+        let situation =
+            Situation { tables, unhealthy: &self.unhealthy, arms: &self.arms, has_sync };
+        for (id, offers) in offers(&situation) {
             let member = self.members.entry(id).or_insert_with(|| {
                 self.elections += 1;
                 let network = &tables.networks[id];
@@ -212,9 +243,11 @@ impl CandidateState {
             if offers.routed.iter().any(|(vip, why_not)| why_not.is_some() && was_announced(vip)) {
                 self.shared.sync_state.hurry();
             }
-            member.routed = offers.routed;
+            (member.routed, member.impaired) = (offers.routed, offers.impaired);
             member.election.offer(&offers.elected, now);
-            if !keeps_quiet(&tables.networks[id], &self.identity) {
+            member.is_quiet =
+                !has_sync && !self.arms.contains(id) && is_passive(&tables.networks[id]);
+            if !member.is_quiet {
                 member.election.start_refreshing(now);
             }
             self.has_new_claims = true;
@@ -228,13 +261,9 @@ impl CandidateState {
         let progress = each.fold(sync_state.progress(sync_state.latest()), Progress::min);
         if progress != Progress::Current && self.generation > Some(0) {
             let heard = self.members.values().map(|member| member.election.current_rivals(now));
-            let rivals = heard.collect::<Option<Vec<_>>>().map(|heard| {
-                heard
-                    .into_iter()
-                    .flatten()
-                    .map(|rival| rival.incarnation & !ELECTION_BITS)
-                    .collect()
-            });
+            let rivals = heard
+                .collect::<Option<Vec<_>>>()
+                .map(|heard| heard.into_iter().flatten().map(HeartbeatSender::replica).collect());
             *sync_state.rivals() = rivals.map_or(Rivals::Unknown, Rivals::Heard);
         }
         progress
@@ -279,6 +308,9 @@ impl CandidateState {
             let (network, mut taken, mut given_up) = (&self.networks[id], Vec::new(), Vec::new());
             let name = &network.config.name;
             member.election.tick(now, &mut |action| match action {
+                Action::Send(_) if member.is_quiet => {}
+                Action::Announce(address) | Action::Changed { address, .. }
+                    if member.routed.contains_key(&address) => {}
                 Action::Send(heartbeat) => send(network, &heartbeat, &self.identity, effect),
                 Action::Announce(address) => self.announcer.add(now, id, address),
                 Action::Lost { mac, name: peer } => {
@@ -293,6 +325,7 @@ impl CandidateState {
                     }
                 }
             });
+            self.has_news |= member.cede(&self.shared.sync_state);
             if has_new_claims {
                 for (&address, seat) in member.election.seats() {
                     self.claims.set(id, address, seat.tenure.answers());
@@ -313,9 +346,9 @@ fn drain(queue: &ArrayQueue<Diverted>) -> impl Iterator<Item = Diverted> {
     (0..queue.len()).map_while(|_| queue.pop())
 }
 
-/// Whether to send no heartbeats: the network announces nothing, and no secret suggests replicas.
-fn keeps_quiet(network: &Network, identity: &Identity) -> bool {
-    network.config.announce == Announce::None && identity.key.is_none()
+/// Whether nothing in the network's own settings calls for heartbeats.
+fn is_passive(network: &Network) -> bool {
+    network.config.announce == Announce::None && network.config.gateway_addresses.is_empty()
 }
 
 /// Broadcast, which even a virtual function that isn't trusted receives.
@@ -325,9 +358,6 @@ fn send(
     identity: &Identity,
     effect: &mut dyn FnMut(Effect),
 ) {
-    if keeps_quiet(network, identity) {
-        return;
-    }
     let link =
         ethernet::Header { ethertype: ethernet::HEARTBEAT, ..network.link_to(Mac::BROADCAST) };
     let mut frame = link.frame().to_vec();

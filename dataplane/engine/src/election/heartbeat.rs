@@ -8,6 +8,8 @@ use ring::hmac;
 use sidelane_api::config::Mac;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::peers::ELECTION_BITS;
+
 const MAGIC: &[u8; 4] = b"SDLN";
 const VERSION: u8 = 1;
 /// A flag of the heartbeat.
@@ -16,6 +18,7 @@ const SIGNED: u8 = 1;
 const HOLDS: u8 = 1;
 const TIED: u8 = 2;
 const BEHIND: u8 = 4;
+const SPANS_ARMS: u8 = 8;
 
 /// The magic, version, flags, MAC, incarnation and sequence number.
 const HEADER: usize = 4 + 1 + 1 + 6 + 8 + 8;
@@ -39,6 +42,13 @@ pub struct HeartbeatSender {
     pub incarnation: u64,
 }
 
+impl HeartbeatSender {
+    /// The same on all its networks. With flow sync, it is its id there.
+    pub fn replica(self) -> u64 {
+        self.incarnation & !ELECTION_BITS
+    }
+}
+
 /// What a replica says of one address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bid {
@@ -46,6 +56,8 @@ pub struct Bid {
     pub rank: u8,
     /// Tied addresses all have one score, and so one winner.
     pub is_tied: bool,
+    /// It is tied to addresses on other networks, where the sender has other MACs.
+    pub spans_arms: bool,
     pub holds: bool,
     /// The sender lacks some of its peers' flows.
     pub is_behind: bool,
@@ -65,7 +77,7 @@ impl Bid {
         let mut input = [0; 22];
         input[..6].copy_from_slice(&sender.mac.0);
         input[6..].copy_from_slice(&octets);
-        (self.rank, xxh3_64(&input), sender)
+        (self.rank, if self.spans_arms { sender.replica() } else { xxh3_64(&input) }, sender)
     }
 }
 
@@ -125,7 +137,8 @@ impl Heartbeat {
             write_address(address, out);
             let flags = (u8::from(bid.holds) * HOLDS)
                 | (u8::from(bid.is_tied) * TIED)
-                | (u8::from(bid.is_behind) * BEHIND);
+                | (u8::from(bid.is_behind) * BEHIND)
+                | (u8::from(bid.spans_arms) * SPANS_ARMS);
             out.extend([bid.rank, flags, bid.term]);
         }
         if let Some(HeartbeatKey(key)) = key {
@@ -176,8 +189,9 @@ impl Fields<'_> {
 
     fn bid(&mut self) -> Option<(IpAddr, Bid)> {
         let (address, [rank, flags, term]) = (self.address()?, self.array()?);
-        let [is_tied, holds, is_behind] = [TIED, HOLDS, BEHIND].map(|flag| flags & flag != 0);
-        Some((address, Bid { rank, is_tied, holds, is_behind, term }))
+        let [is_tied, spans_arms, holds, is_behind] =
+            [TIED, SPANS_ARMS, HOLDS, BEHIND].map(|flag| flags & flag != 0);
+        Some((address, Bid { rank, is_tied, spans_arms, holds, is_behind, term }))
     }
 
     fn heartbeat(&mut self) -> Option<Heartbeat> {

@@ -26,7 +26,7 @@ pub struct Fitness<'a> {
 
 /// What the caller is to do or to log.
 pub enum Effect<'a> {
-    /// A heartbeat.
+    /// A heartbeat, or a question to a next hop on which a fail-over may depend.
     Send { port: usize, frame: &'a [u8] },
     /// ARP or NDP, of which there may be thousands at once.
     Announce { port: usize, frame: &'a [u8] },

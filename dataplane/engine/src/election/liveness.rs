@@ -93,8 +93,8 @@ impl Liveness {
         self.peers.is_empty()
     }
 
-    pub fn has_live_peers(&self) -> bool {
-        self.peers.iter().any(|peer| peer.is_live)
+    pub fn live_peers(&self) -> impl Iterator<Item = HeartbeatSender> {
+        self.peers.iter().filter(|peer| peer.is_live).map(|peer| peer.sender)
     }
 
     pub fn name_of(&self, sender: HeartbeatSender) -> &str {

@@ -1,11 +1,12 @@
 //! This replica on one network: its election, its routes, and whether it is fit for traffic.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use super::absence::AbsenceWatch;
 use super::interface::Fitness;
 use super::rules::{Election, Eligibility};
+use super::seat::Seat;
 use crate::Time;
 use crate::peers::{Progress, SyncState};
 use crate::snapshot::Network;
@@ -16,6 +17,12 @@ pub struct Membership {
     pub election: Election,
     /// The VIPs for BGP, each with the reason, if any, not to announce it.
     pub routed: BTreeMap<IpAddr, Option<&'static str>>,
+    /// The addresses whose traffic needs an arm that is in trouble, and what the trouble is.
+    pub impaired: BTreeMap<IpAddr, &'static str>,
+    /// Those of them that a replica with better arms holds.
+    pub ceded: BTreeSet<IpAddr>,
+    /// Whether to send no heartbeats.
+    pub is_quiet: bool,
     /// Why it wants no traffic here.
     pub obstacle: Option<&'static str>,
     /// Why it announces no VIP by BGP.
@@ -31,6 +38,9 @@ impl Membership {
         Self {
             election,
             routed: BTreeMap::new(),
+            impaired: BTreeMap::new(),
+            ceded: BTreeSet::new(),
+            is_quiet: false,
             obstacle: None,
             routing_obstacle: None,
             is_behind: false,
@@ -75,16 +85,35 @@ impl Membership {
         std::mem::replace(&mut self.routing_obstacle, routing) != routing
     }
 
+    pub fn has_link(&self) -> bool {
+        self.link.is_some()
+    }
+
+    /// Brings [`Self::ceded`] up to date, and tells whether that has changed it.
+    pub fn cede(&mut self, sync_state: &SyncState) -> bool {
+        let is_ceded = |it: &IpAddr| self.election.seats().get(it).is_some_and(Seat::is_outranked);
+        let ceded: BTreeSet<_> = self.impaired.keys().copied().filter(is_ceded).collect();
+        if !ceded.is_subset(&self.ceded) {
+            sync_state.hurry();
+        }
+        std::mem::replace(&mut self.ceded, ceded) != self.ceded
+    }
+
+    /// Why BGP doesn't announce one of [`Self::routed`].
+    pub fn why_unannounced(&self, vip: IpAddr) -> Option<&'static str> {
+        let impairment = self.ceded.get(&vip).and_then(|vip| self.impaired.get(vip)).copied();
+        self.routing_obstacle.or(self.routed[&vip]).or(impairment)
+    }
+
     /// What BGP announces. NAT addresses on the link are found by ARP.
     pub fn routes(&self, network: &Network) -> impl Iterator<Item = IpAddr> {
-        let vips =
-            self.routed.iter().filter(|(_, why_not)| why_not.or(self.routing_obstacle).is_none());
+        let vips = self.routed.keys().copied().filter(|&vip| self.why_unannounced(vip).is_none());
         let is_on_link =
             |address| network.config.addresses.iter().any(|own| own.contains(&address));
         let sources = self
             .election
             .nat_seats()
             .filter(move |&(address, seat)| seat.tenure.holds() && !is_on_link(address));
-        vips.map(|(&vip, _)| vip).chain(sources.map(|(address, _)| address))
+        vips.chain(sources.map(|(address, _)| address))
     }
 }

@@ -2,6 +2,7 @@
 //! is to announce. Like the rest of the engine, it is given its frames and its time.
 
 mod absence;
+mod arms;
 mod bgp_relay;
 mod candidate;
 mod heartbeat;
@@ -13,6 +14,7 @@ mod report;
 mod rules;
 mod schedule;
 mod seat;
+mod ties;
 
 pub use bgp_relay::Resets;
 pub use candidate::Candidate;

@@ -20,17 +20,22 @@ pub fn of(network: &Network, member: &Membership, own_name: &str) -> Vec<OwnerRo
         reason: reason.map(Into::into),
     };
     let elected = |(&address, seat): (&IpAddr, &Seat)| {
-        let role =
-            if seat.offer.purpose == Purpose::NatSource { OwnerRole::Nat } else { OwnerRole::Vip };
+        let role = match seat.offer.purpose {
+            Purpose::Vip | Purpose::FullNatVip => OwnerRole::Vip,
+            Purpose::NatSource => OwnerRole::Nat,
+            Purpose::Gateway => OwnerRole::Gateway,
+            Purpose::Route => return None,
+        };
         let defers = member.is_behind && !seat.tenure.answers();
         let obstacle = member.obstacle.or(defers.then_some(LACKS_FLOWS));
         let state = match seat.tenure {
             Tenure::Sole | Tenure::Contested => OwnerState::Owner,
-            _ if obstacle.is_some() => OwnerState::Withdrawn,
+            _ if obstacle.is_some() || member.ceded.contains(&address) => OwnerState::Withdrawn,
             _ if seat.is_listening => OwnerState::Listening,
             _ => OwnerState::Standby,
         };
-        let mut row = row(address, role, state, obstacle);
+        let mut row =
+            row(address, role, state, obstacle.or(member.impaired.get(&address).copied()));
         let rivals = seat.rivals.iter().map(|&(rival, bid)| {
             let name = ReplicaName { name: member.election.name_of(rival).into(), mac: rival.mac };
             (name, bid.holds, bid.rank > 0)
@@ -45,15 +50,19 @@ pub fn of(network: &Network, member: &Membership, own_name: &str) -> Vec<OwnerRo
                 row.standby.push(replica);
             }
         }
-        row
+        Some(row)
     };
-    let routed =
-        |(&vip, why_not): (&IpAddr, &Option<&str>)| match member.routing_obstacle.or(*why_not) {
-            None => OwnerRow {
-                owners: vec![own.clone()],
-                ..row(vip, OwnerRole::Vip, OwnerState::Announced, None)
-            },
-            reason => row(vip, OwnerRole::Vip, OwnerState::Withdrawn, reason),
-        };
-    member.routed.iter().map(routed).chain(member.election.seats().iter().map(elected)).collect()
+    let routed = |&vip: &IpAddr| match member.why_unannounced(vip) {
+        None => OwnerRow {
+            owners: vec![own.clone()],
+            ..row(vip, OwnerRole::Vip, OwnerState::Announced, None)
+        },
+        reason => row(vip, OwnerRole::Vip, OwnerState::Withdrawn, reason),
+    };
+    member
+        .routed
+        .keys()
+        .map(routed)
+        .chain(member.election.seats().iter().filter_map(elected))
+        .collect()
 }

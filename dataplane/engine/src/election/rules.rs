@@ -26,13 +26,11 @@ use crate::Time;
 use crate::wire::address::family;
 
 /// How long others get to speak up before an address is first taken.
-const LISTENING: Duration = Duration::from_millis(250);
+pub const LISTENING: Duration = Duration::from_millis(250);
 /// How often all that is held is announced again. A replica that came and went unheard may have
 /// left its MAC in the neighbours' caches.
 pub const REFRESH: Duration = Duration::from_secs(30);
-/// The rank of the one NAT address of each family that a replica wants most. Without it, the hash
-/// would often leave a replica with none.
-const FAVOURITE: u8 = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Eligibility {
     Able,
@@ -99,7 +97,18 @@ impl Election {
     }
 
     pub fn has_peers(&self) -> bool {
-        self.liveness.has_live_peers()
+        self.peers().next().is_some()
+    }
+
+    /// The replicas that are heard, by [`HeartbeatSender::replica`].
+    pub fn peers(&self) -> impl Iterator<Item = u64> {
+        self.liveness.live_peers().map(HeartbeatSender::replica)
+    }
+
+    /// By family: whether there are NAT addresses, and it has none to itself.
+    pub fn lacks_nat_source(&self) -> [bool; 2] {
+        let has_any = |wanted| self.nat_sources.iter().any(|&source| family(source) == wanted);
+        [0, 1].map(|wanted| !self.translates[wanted] && has_any(wanted))
     }
 
     /// Replaces all offers.
@@ -278,10 +287,14 @@ impl Election {
         }
     }
 
-    /// Its best NAT address among those that it would win as its favourite. All replicas order
-    /// the pairs of a replica and an address alike, so this comes to rest, from the top down.
+    /// The one NAT address of a family for which it bids higher, since the hash alone would often
+    /// leave a replica with none. It is the best of those that it would then win. All replicas
+    /// order the pairs of a replica and an address alike, so this comes to rest, from the top down.
     fn favourite(&self, wanted: usize) -> Option<IpAddr> {
-        let own = |address| Bid { rank: FAVOURITE, ..Bid::default() }.strength(self.own, address);
+        let own = |address| {
+            let rank = 2 * self.seats[&address].offer.merit + 2;
+            Bid { rank, ..Bid::default() }.strength(self.own, address)
+        };
         let is_open = |&(address, seat): &(IpAddr, &Seat)| {
             family(address) == wanted
                 && seat
@@ -300,16 +313,18 @@ impl Election {
         act: &mut impl FnMut(Action),
     ) {
         let Some(seat) = self.seats.get_mut(&address) else { return };
-        let AddressOffer { purpose, merit, is_tied } = seat.offer;
+        let AddressOffer { purpose, merit, is_tied, spans_arms } = seat.offer;
         // Merit counts double, so that the lack of a NAT address only decides between equals.
         let rank = match purpose {
             _ if self.condition != Eligibility::Able => 0,
-            Purpose::NatSource if !is_tied => FAVOURITE - u8::from(!is_favourite),
+            // A rank that the first release never bids, as that would break a draw by another rule.
+            _ if spans_arms => 2 * merit + 5,
+            Purpose::NatSource if !is_tied && !is_favourite => 2 * merit + 1,
             Purpose::FullNatVip if !is_tied && !self.translates[family(address)] => 2 * merit + 1,
             _ => 2 * merit + 2,
         };
         let rank = if self.is_behind && seat.has_better_rival(rank) { 0 } else { rank };
-        let mut bid = Bid { rank, is_tied, is_behind: self.is_behind, ..seat.bid };
+        let mut bid = Bid { rank, is_tied, spans_arms, is_behind: self.is_behind, ..seat.bid };
         let own = bid.strength(self.own, address);
         let mut stronger =
             seat.rivals.iter().filter(|(rival, it)| it.strength(*rival, address) > own);

@@ -14,6 +14,15 @@ pub struct AddressOffer {
     pub merit: u8,
     /// Whether it goes with the other tied addresses, which must all have the same merit.
     pub is_tied: bool,
+    /// Whether those may be on other networks too. The merit is then from 1 to 123.
+    pub spans_arms: bool,
+}
+
+impl AddressOffer {
+    /// One that is tied to no other.
+    pub fn new(purpose: Purpose, merit: u8) -> Self {
+        Self { purpose, merit, is_tied: false, spans_arms: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +31,10 @@ pub enum Purpose {
     /// A VIP that is better off with a replica that has a NAT address.
     FullNatVip,
     NatSource,
+    Gateway,
+    /// A VIP under BGP whose traffic crosses. Its holder announces it however its arms seem, so
+    /// that the others can safely withdraw.
+    Route,
 }
 
 /// What this replica does with an address.
@@ -69,6 +82,13 @@ impl Seat {
     /// Whether another replica would take the address if this one were gone.
     pub fn has_standby(&self) -> bool {
         self.rivals.iter().any(|(_, bid)| bid.rank > 0)
+    }
+
+    /// Whether it has left the address to a replica that serves it better.
+    pub fn is_outranked(&self) -> bool {
+        let least = self.bid.rank.max(MERITLESS) + 1;
+        !self.bid.holds
+            && self.rivals.iter().any(|(_, it)| it.holds && it.rank >= least && !it.is_behind)
     }
 
     /// For a replica that is behind and would bid `rank`: whether a rival has more of the

@@ -5,6 +5,8 @@ mod path_mtus;
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_queue::ArrayQueue;
 pub use path_mtus::MOST_PATHS;
@@ -70,6 +72,8 @@ pub struct NeighborTable {
     changes: AtomicU64,
     pub events: ArrayQueue<Event>,
     pub echoes: ArrayQueue<Echo>,
+    /// By network: whether any neighbour has answered a solicitation since the election looked.
+    answers: Box<[AtomicBool]>,
     /// For the neighbours that are replicas or routers.
     pub exchange: Exchange,
     /// For the far ends of tunnels.
@@ -81,7 +85,8 @@ impl NeighborTable {
         let macs = Table::new(4 * MOST_CLIENTS, secret)?;
         let (events, echoes) = (ArrayQueue::new(QUEUE), ArrayQueue::new(QUEUE));
         let (exchange, path_mtus) = (Exchange::default(), PathMtus::new(secret)?);
-        Ok(Self { macs, changes: AtomicU64::new(0), events, echoes, exchange, path_mtus })
+        let answers = (0..NetworkId::LIMIT).map(|_| AtomicBool::new(false)).collect();
+        Ok(Self { macs, changes: AtomicU64::new(0), events, echoes, answers, exchange, path_mtus })
     }
 
     #[inline(always)]
@@ -135,8 +140,16 @@ impl NeighborTable {
         }
     }
 
+    /// Whether any neighbour on the network has answered ARP or NDP since the last call.
+    pub fn take_answer(&self, network: NetworkId) -> bool {
+        self.answers[network.index()].swap(false, Relaxed)
+    }
+
     /// An echo that finds the queue full is lost, and its probe times out.
     pub fn echo(&self, echo: Echo) {
+        if let Echo::Neighbor(neighbor) = &echo {
+            self.answers[neighbor.network.index()].store(true, Relaxed);
+        }
         if !matches!(echo, Echo::Neighbor(neighbor) if !self.admits(&self.echoes, neighbor)) {
             let _ = self.echoes.push(echo);
         }

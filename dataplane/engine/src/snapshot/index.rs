@@ -15,7 +15,7 @@ use crate::wire::transport::Flow;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AddressRole {
     pub is_vip: bool,
-    /// An own or NAT address.
+    /// An own, NAT or gateway address.
     pub is_own: bool,
     /// Whether we answer ARP or NDP for it.
     pub is_claimed: bool,
@@ -75,6 +75,7 @@ impl Index {
             let own = network.config.addresses.iter().map(IpNet::addr);
             for address in own
                 .chain(network.config.nat_addresses.iter().copied())
+                .chain(network.config.gateway_addresses.iter().copied())
                 .chain([network.link_local().into()])
             {
                 roles.insert(

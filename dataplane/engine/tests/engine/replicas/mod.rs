@@ -1,5 +1,6 @@
 //! Flow sync between whole engines, over a simulated network.
 
+mod arms;
 mod cluster;
 mod failover;
 mod flows;
