@@ -331,7 +331,7 @@ impl CandidateState {
                     self.claims.set(id, address, seat.tenure.answers());
                 }
             }
-            if !given_up.is_empty() {
+            if !given_up.is_empty() || member.election.has_peer_catching_up(now) {
                 self.shared.sync_state.hurry();
             }
             if !taken.is_empty() || !given_up.is_empty() {

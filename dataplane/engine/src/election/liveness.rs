@@ -10,6 +10,8 @@ use crate::Time;
 
 /// Five heartbeats in a row may be lost, and a take-over still has time to spare within a second.
 pub const SILENCE: Duration = Duration::from_millis(600);
+/// A peer that has lacked flows for longer is not expected to get them soon.
+const CATCHING_UP: Duration = Duration::from_secs(120);
 const MOST_PEERS: usize = 128;
 const MOST_STRANGERS: usize = 16;
 
@@ -20,6 +22,8 @@ struct HeardPeer {
     sequence: u64,
     heard: Time,
     is_live: bool,
+    /// Since when it has said that it lacks flows.
+    behind_since: Option<Time>,
 }
 
 pub enum Departure {
@@ -40,11 +44,13 @@ impl Liveness {
     /// sender is listed only once it bids for one of our addresses: others are unrelated balancers.
     pub fn admit(&mut self, heartbeat: &Heartbeat, concerns_us: bool, now: Time) -> Option<bool> {
         let Heartbeat { sender, sequence, .. } = *heartbeat;
+        let behind_since = heartbeat.bids.iter().any(|(_, bid)| bid.is_behind).then_some(now);
         if let Some(peer) = self.peers.iter_mut().find(|peer| peer.sender == sender) {
             if sequence <= peer.sequence {
                 return None;
             }
             (peer.sequence, peer.heard) = (sequence, now);
+            peer.behind_since = behind_since.and(peer.behind_since).or(behind_since);
             return (peer.is_live || concerns_us)
                 .then(|| !std::mem::replace(&mut peer.is_live, true));
         }
@@ -55,7 +61,14 @@ impl Liveness {
             self.peers.remove(self.peers.iter().position(|peer| !peer.is_live)?);
         }
         let name = heartbeat.name.clone();
-        self.peers.push(HeardPeer { sender, name, sequence, heard: now, is_live: true });
+        self.peers.push(HeardPeer {
+            sender,
+            name,
+            sequence,
+            heard: now,
+            is_live: true,
+            behind_since,
+        });
         Some(true)
     }
 
@@ -95,6 +108,11 @@ impl Liveness {
 
     pub fn live_peers(&self) -> impl Iterator<Item = HeartbeatSender> {
         self.peers.iter().filter(|peer| peer.is_live).map(|peer| peer.sender)
+    }
+
+    pub fn has_peer_catching_up(&self, now: Time) -> bool {
+        let mut starts = self.peers.iter().filter(|it| it.is_live).filter_map(|it| it.behind_since);
+        starts.any(|start| now < start + CATCHING_UP)
     }
 
     pub fn name_of(&self, sender: HeartbeatSender) -> &str {

@@ -100,6 +100,11 @@ impl Election {
         self.peers().next().is_some()
     }
 
+    /// Such a peer takes its addresses without warning, the moment that it has the flows.
+    pub fn has_peer_catching_up(&self, now: Time) -> bool {
+        self.liveness.has_peer_catching_up(now)
+    }
+
     /// The replicas that are heard, by [`HeartbeatSender::replica`].
     pub fn peers(&self) -> impl Iterator<Item = u64> {
         self.liveness.live_peers().map(HeartbeatSender::replica)

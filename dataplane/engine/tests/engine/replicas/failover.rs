@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 
 use sidelane_api::config::{Mac, Mode, Network, Protocol, Service};
 use sidelane_api::messages::OwnerState;
@@ -419,33 +420,41 @@ impl Schedule<'_> {
     }
 }
 
+fn run_batch(seeds: Range<u64>, coverage: &mut Coverage) {
+    let mut rigs: Vec<_> = (0..NODES).map(|_| Rig::replay(200, Vec::new())).collect();
+    for seed in seeds {
+        let (_running, mut cluster) = (Running(seed), Cluster::new(rigs));
+        let mut random = fastrand::Rng::with_seed(seed);
+        (cluster.step_ms, cluster.longest_delay_ms) = (50, [0, 50][random.usize(..2)]);
+        let (family, mode) =
+            (Family::ALL[random.usize(..2)], [Mode::Dsr, Mode::FullNat][random.usize(..2)]);
+        cluster.random = random;
+        let mut schedule = Schedule {
+            cluster,
+            coverage,
+            electors: Default::default(),
+            family,
+            mode,
+            owners: BTreeMap::new(),
+            witness: 0,
+            connections: BTreeMap::new(),
+            clients: 0,
+        };
+        schedule.run();
+        rigs = schedule.cluster.nodes.into_iter().map(|node| node.rig).collect();
+    }
+}
+
+/// It takes the VIP as soon as it has caught up, 10 s after its snapshot, when a flow has just opened.
+#[test]
+fn a_replica_that_was_long_behind_gets_the_youngest_flows() {
+    run_batch(110..111, &mut Coverage::default());
+}
+
 #[test]
 fn simulation_of_election_and_sync_breaks_no_connection() {
     let mut coverage = Coverage::default();
-    let is_whole = seeds::in_batches(SCHEDULES, |seeds| {
-        let mut rigs: Vec<_> = (0..NODES).map(|_| Rig::replay(200, Vec::new())).collect();
-        for seed in seeds {
-            let (_running, mut cluster) = (Running(seed), Cluster::new(rigs));
-            let mut random = fastrand::Rng::with_seed(seed);
-            (cluster.step_ms, cluster.longest_delay_ms) = (50, [0, 50][random.usize(..2)]);
-            let (family, mode) =
-                (Family::ALL[random.usize(..2)], [Mode::Dsr, Mode::FullNat][random.usize(..2)]);
-            cluster.random = random;
-            let mut schedule = Schedule {
-                cluster,
-                coverage: &mut coverage,
-                electors: Default::default(),
-                family,
-                mode,
-                owners: BTreeMap::new(),
-                witness: 0,
-                connections: BTreeMap::new(),
-                clients: 0,
-            };
-            schedule.run();
-            rigs = schedule.cluster.nodes.into_iter().map(|node| node.rig).collect();
-        }
-    });
+    let is_whole = seeds::in_batches(SCHEDULES, |seeds| run_batch(seeds, &mut coverage));
     println!("{coverage:?}");
     let Coverage { pauses, crashes, cuts, moves } = coverage;
     let least = [pauses, crashes, cuts, moves].into_iter().min();
