@@ -1,5 +1,6 @@
 //! The running balancer: its threads, and the state that they share.
 
+mod backoff;
 mod changes;
 mod compiler;
 mod failover;

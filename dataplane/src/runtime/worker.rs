@@ -3,20 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use sidelane_engine::{BURST, Time};
 
+use super::backoff::Backoff;
 use super::inject::InjectQueue;
 use super::software_rss::SoftwareRss;
 use crate::capture::WorkerCaptures;
 use crate::dpdk::{Clock, Mbuf, Mempool, QueuePair, WorkerQueues};
 
-/// How long a worker goes on polling at full speed after its last packet.
-const SPIN_MILLIS: u64 = 100;
-/// Its pause between polls after that, and so the delay of the next first packet.
-const NAP: Duration = Duration::from_micros(500);
 /// A full transmit ring usually has room again within a few tries. Waiting longer would let one
 /// slow peer hold up every port.
 const SEND_TRIES: usize = 8;
@@ -63,7 +59,7 @@ impl Worker {
         let mut packets = Vec::with_capacity(4 * BURST);
         let mut crossing = Vec::with_capacity(4 * BURST);
         let mut paths = PortPaths { queues, software_rss };
-        let (mut total, mut busy, mut last_packet) = (0, 0, 0);
+        let (mut total, mut busy, mut backoff) = (0, 0, Backoff::default());
         let mut cycles = clock.cycles();
         loop {
             let free_packets = || {
@@ -76,7 +72,7 @@ impl Worker {
             let millis = clock.millis(cycles);
             let now = Time::from_millis(millis);
             observer.follow(&mut engine, millis);
-            let mut has_worked = false;
+            let (mut has_worked, mut has_sent, earlier) = (false, false, total);
             for (port, pool) in pools.iter_mut().enumerate() {
                 // Held packets are older than those in the ring, so they go first.
                 engine.resume(now, port, &mut packets, pool);
@@ -90,6 +86,7 @@ impl Worker {
                     total += packets.len() as u64;
                     observer.received(port, &packets);
                     engine.process(now, port, &mut packets, pool);
+                    has_sent |= !packets.is_empty();
                     observer.processed(&mut engine, port, &packets);
                     paths.send(&mut engine, port, &mut packets, &mut crossing);
                     observer.take_notes(&mut engine, &[]);
@@ -107,10 +104,11 @@ impl Worker {
                 busy += cycles.saturating_sub(start);
                 load.packets.store(total, Relaxed);
                 load.busy_cycles.store(busy, Relaxed);
-                last_packet = millis;
-            } else if !spin && millis > last_packet + SPIN_MILLIS {
+                // With no packets of its own, it has passed on those of other workers.
+                backoff.note_burst(millis, has_sent || total == earlier);
+            } else if !spin && let Some(nap) = backoff.nap(millis) {
                 engine.park();
-                std::thread::sleep(NAP);
+                std::thread::sleep(nap);
                 cycles = clock.cycles();
             }
         }
