@@ -13,15 +13,20 @@ mod repeatable;
 mod steps;
 mod sync;
 
-fn target(name: &str) -> fn(&[u8]) {
-    match name {
-        "capture" => capture::run,
-        "config" => config::run,
-        "engine" => engine::run,
-        "heartbeat" => heartbeat::run,
-        "sync" => sync::run,
-        _ => panic!("there is no target {name}"),
-    }
+type Target = fn(&[u8]);
+
+/// Each with the number of damaged inputs that a brief run gives it.
+const TARGETS: &[(&str, Target, usize)] = &[
+    ("capture", capture::run, 20_000),
+    ("config", config::run, 3000),
+    ("engine", engine::run, 3000),
+    ("heartbeat", heartbeat::run, 2000),
+    ("sync", sync::run, 2000),
+];
+
+fn target(name: &str) -> Target {
+    let found = TARGETS.iter().find(|(known, ..)| *known == name);
+    found.unwrap_or_else(|| panic!("there is no target {name}")).1
 }
 
 #[cfg(feature = "libfuzzer")]
@@ -33,6 +38,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 fn main() -> std::io::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments[..] {
+        [corpus] => TARGETS.iter().try_for_each(|&(name, target, runs)| {
+            eprintln!("fuzzing {name}");
+            repeatable::fuzz(name, target, repeatable::seeds(&format!("{corpus}/{name}"))?, runs)
+        }),
         [name, runs, seeds @ ..]
             if let Ok(runs) = runs.parse()
                 && !seeds.is_empty() =>
@@ -41,7 +50,7 @@ fn main() -> std::io::Result<()> {
             repeatable::fuzz(name, target(name), seeds, runs)
         }
         _ => {
-            eprintln!("usage: sidelane-fuzz TARGET RUNS SEED_FILE...");
+            eprintln!("usage: sidelane-fuzz CORPUS, or sidelane-fuzz TARGET RUNS SEED_FILE...");
             std::process::exit(2)
         }
     }

@@ -6,6 +6,14 @@ use fastrand::Rng;
 
 const ARTIFACTS: &str = "fuzz/artifacts";
 
+/// The files in a folder, in the order of their names.
+pub fn seeds(folder: &str) -> io::Result<Vec<Vec<u8>>> {
+    let mut paths =
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    paths.iter().map(fs::read).collect()
+}
+
 /// Gives the target every seed, and then `runs` damaged ones. The first input that fails is saved.
 pub fn fuzz(name: &str, target: fn(&[u8]), seeds: Vec<Vec<u8>>, runs: usize) -> io::Result<()> {
     let mut random = Rng::with_seed(0);
