@@ -23,9 +23,10 @@ def binary(name: str) -> Path:
 
 def wait_for(condition: Callable[[], T | None], what: str, timeout: float = PATIENCE) -> T:
     """Polls until `condition` gives something true, and returns that."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - start) > timeout:
             raise TimeoutError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.01)
+        # Asking often starts a process, and takes the CPU from what is waited for.
+        time.sleep(min(0.01 + waited / 20, 0.05))
     return result
