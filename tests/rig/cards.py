@@ -26,7 +26,8 @@ class Cards(Guest):
         self._monitor = Path(directory, "monitor")
         switch.ip("tuntap add igb mode tap", "link set igb up")
         options = [
-            f"-machine q35 -smp 2,sockets=2 -m 1G -monitor unix:{self._monitor},server,nowait",
+            "-machine q35 -cpu max -smp 2,sockets=2 -m 1G",
+            f"-monitor unix:{self._monitor},server,nowait",
             *(
                 f"-object memory-backend-memfd,id=m{node},size=512M,share=on "
                 f"-numa node,memdev=m{node},cpus={node}"

@@ -107,12 +107,16 @@ def _command(agent_socket: Path, cards: int, kernel_options: str) -> list[str | 
     }
     kernel_line = [
         "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check",
+        # Hardening that only slows an emulated CPU.
+        "init_on_alloc=0 audit=0 lsm=capability randomize_kstack_offset=off norandmaps",
         kernel_options,
         *(f'{name}="{value}"' for name, value in environment.items()),
         f'-- "{os.path.realpath(sys.executable)}" -S -m rig.guest_agent',
     ]
     options = [
-        "-nodefaults -display none -no-reboot -cpu max -m 768",
+        "-nodefaults -display none -no-reboot -m 768",
+        # It has what sidelane needs, and no wide vectors, which are slow to emulate.
+        "-cpu Westmere",
         # With a thread for each CPU, QEMU can abort when one of them remaps a card's memory.
         "-accel tcg,thread=single",
         "-chardev stdio,id=console,signal=off -serial chardev:console",
