@@ -24,7 +24,9 @@ def sources(package: Path, packages: set[Path]) -> Iterator[str]:
         for text in (Path(folder, it).read_text() for it in files if it.endswith(".rs")):
             yield text
             for path in re.findall(r'#\[path = "(.+\.rs)"\]', text):
-                yield Path(folder, path).read_text()
+                file = Path(folder, path)
+                borrowed = file.parent.rglob("*.rs") if file.name == "mod.rs" else [file]
+                yield from (it.read_text() for it in borrowed)
 
 
 def unused(paths: list[Path]) -> Iterator[tuple[Path, str]]:

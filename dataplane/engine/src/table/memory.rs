@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 
 use super::atomic::AtomicU64;
 
-#[cfg(not(feature = "loom"))]
+#[cfg(not(loom))]
 pub struct Memory {
     map: memmap2::MmapRaw,
     /// The address of the first word, on a huge page's boundary within `map`.
@@ -16,7 +16,7 @@ pub struct Memory {
     len: usize,
 }
 
-#[cfg(not(feature = "loom"))]
+#[cfg(not(loom))]
 impl Memory {
     const HUGE_PAGE: usize = 2 << 20;
 
@@ -78,10 +78,10 @@ impl Memory {
     }
 }
 
-#[cfg(feature = "loom")]
+#[cfg(loom)]
 pub struct Memory(Vec<AtomicU64>);
 
-#[cfg(feature = "loom")]
+#[cfg(loom)]
 impl Memory {
     pub fn zeroed(len: usize) -> io::Result<Self> {
         Ok(Self((0..len).map(|_| AtomicU64::new(0)).collect()))

@@ -5,7 +5,7 @@ use super::atomic::{AtomicU64, Ordering};
 use super::slot::WAYS;
 
 /// A bit for each word of the row whose bits under `mask` are `wanted`.
-#[cfg(all(target_arch = "x86_64", not(feature = "loom")))]
+#[cfg(all(target_arch = "x86_64", not(loom)))]
 #[inline(always)]
 pub fn matching(row: &[AtomicU64; WAYS], _: Ordering, mask: u64, wanted: u64) -> u32 {
     use std::arch::x86_64::*;
@@ -30,7 +30,7 @@ pub fn matching(row: &[AtomicU64; WAYS], _: Ordering, mask: u64, wanted: u64) ->
     }
 }
 
-#[cfg(not(all(target_arch = "x86_64", not(feature = "loom"))))]
+#[cfg(not(all(target_arch = "x86_64", not(loom))))]
 #[inline(always)]
 pub fn matching(row: &[AtomicU64; WAYS], order: Ordering, mask: u64, wanted: u64) -> u32 {
     (0..WAYS).fold(0, |bits, way| bits | u32::from(row[way].load(order) & mask == wanted) << way)

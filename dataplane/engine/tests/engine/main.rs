@@ -1,5 +1,4 @@
 //! The engine through its public interface, on a virtual clock. Every random choice is seeded.
-#![cfg(not(feature = "loom"))]
 
 mod bursts;
 mod damage;

@@ -1,12 +1,22 @@
 //! The lock-free protocols under loom, which tries the ways in which two threads can interleave and
 //! the stale values that each load may return.
+//!
+//! This crate compiles the engine's own files with loom's atomics. A feature of the engine would
+//! do too, but all of the engine and its users would then be built a second time.
+
+#[allow(dead_code)]
+#[path = "../src/snapshot/rcu.rs"]
+mod rcu;
+#[allow(dead_code, unused_imports)]
+#[path = "../src/table/mod.rs"]
+mod table;
 
 use std::sync::Arc;
 
 use loom::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use loom::thread;
-use sidelane_engine::rcu::Publisher;
-use sidelane_engine::table::{ANY_OWNER, Eviction, Insertion, Meta, State, Table};
+use rcu::Publisher;
+use table::{ANY_OWNER, Eviction, Insertion, Meta, State, Table};
 
 /// Two words each, so that both can be torn.
 type Pair = (u64, u64);
@@ -133,7 +143,8 @@ fn an_insertion_in_steps_converges_with_a_whole_one() {
             match claim {
                 Some(claim) if !claim.is_alone() => claim.withdraw(),
                 Some(claim) => {
-                    if claim.commit(meta(1, State::New), value(1)) {
+                    let is_in = claim.commit(meta(1, State::New), value(1));
+                    if is_in {
                         return Some(1);
                     }
                 }
