@@ -35,6 +35,27 @@ fn add(counter: &AtomicU64, amount: u64) {
     counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
 }
 
+/// What is counted for each service, besides its backends' traffic.
+#[derive(Clone, Copy)]
+pub enum ServiceEvent {
+    Limited,
+    NotAllowed,
+    EgressPacket,
+}
+
+impl ServiceEvent {
+    pub const COUNT: usize = 3;
+
+    pub fn of(denied: DropReason) -> Option<Self> {
+        use DropReason::{ConnectionLimit, NewFlowLimit, NotAllowed, Quota};
+        match denied {
+            ConnectionLimit | NewFlowLimit | Quota => Some(Self::Limited),
+            NotAllowed => Some(Self::NotAllowed),
+            _ => None,
+        }
+    }
+}
+
 #[repr(align(128))]
 pub struct Counters {
     pub received: Counter,
@@ -50,6 +71,8 @@ pub struct Counters {
     drops: Memory,
     /// Packets and bytes by backend.
     traffic: Memory,
+    /// By service, then by [`ServiceEvent`].
+    events: Memory,
 }
 
 impl Counters {
@@ -66,6 +89,7 @@ impl Counters {
             room: Changes::default(),
             drops: Memory::zeroed(NetworkId::LIMIT as usize * DropReason::ALL.len())?,
             traffic: Memory::zeroed(2 * Meta::BACKENDS as usize)?,
+            events: Memory::zeroed(ServiceEvent::COUNT * Meta::OWNERS as usize)?,
         })
     }
 
@@ -80,6 +104,15 @@ impl Counters {
 
     pub fn drops(&self, network: NetworkId, reason: DropReason) -> u64 {
         self.drop_counter(network, reason).load(Relaxed)
+    }
+
+    pub fn count_event(&self, service: u32, event: ServiceEvent) {
+        add(&self.events.words()[ServiceEvent::COUNT * service as usize + event as usize], 1);
+    }
+
+    /// By [`ServiceEvent`].
+    pub fn events(&self, service: u32) -> [u64; ServiceEvent::COUNT] {
+        self.events.words().as_chunks().0[service as usize].each_ref().map(|it| it.load(Relaxed))
     }
 
     #[inline(always)]

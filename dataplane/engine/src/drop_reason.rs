@@ -57,10 +57,24 @@ drop_reasons! {
     UnrelatedIcmp = "unrelated_icmp": "An ICMP error that quotes no flow of a service.",
     /// Nothing. It quoted too little to be passed on to the client.
     PathMtu = "path_mtu": "An ICMP error that gives the MTU of a tunnel's path, which was read.",
+    /// Add the client to the service's `allow`, if it should be let in.
+    NotAllowed = "not_allowed": "The service's `allow` excludes the client.",
+    /// Raise it, or lower `idle_timeout`. The sender was refused as by a closed port.
+    ConnectionLimit = "connection_limit": "A new flow of a service that has reached its `limits.connections`.",
+    /// Raise it. The sender was refused as by a closed port.
+    NewFlowLimit = "new_flow_limit": "A new flow beyond its service's `limits.new_per_second`.",
+    /// Raise it. The sender was refused as by a closed port.
+    Quota = "quota": "A new flow of a service whose `quota` is used up.",
+    /// Add the peer to the service's `egress`. For SCTP, the service needs an SCTP port.
+    NoEgress = "no_egress": "A backend's packet is no reply, and no `egress` covers its destination.",
+    /// A backend that sends from a VIP must be on the link, and have a MAC of its own.
+    UnknownBackend = "unknown_backend": "A packet from a VIP opens a flow, and its MAC is no backend's.",
+    /// Nothing, if that one is a standby. It was refused with an ABORT.
+    SourcePortInUse = "source_port_in_use": "Another backend has an association with this peer from the same VIP and port.",
     /// Look in `sidelane show backends` for one with a weight above 0.
     NoBackend = "no_backend": "The service has no backend for a new flow, and no refusal was sent.",
     /// Raise `idle_timeout` if backends speak after long silences.
-    NoConnection = "no_connection": "A packet to a NAT address belongs to no connection.",
+    NoConnection = "no_connection": "A packet to a NAT address, or from the middle of an egress flow, belongs to no connection.",
     /// Raise `connections`.
     TableFull = "table_full": "A NAT flow found no room in the connection table.",
     /// Add `nat_addresses` or backends, or lower `idle_timeout`.
@@ -68,9 +82,9 @@ drop_reasons! {
     /// Use `dsr` or a tunnel.
     Untranslatable = "untranslatable": "NAT would break the packet or be bypassed by it: a source route, AH, ASCONF or a fragmented INIT.",
     /// Look for a routing loop.
-    TtlExpired = "ttl_expired": "The TTL ran out under NAT, and no error was sent.",
+    TtlExpired = "ttl_expired": "The TTL ran out, and no error was sent.",
     /// Raise the network's `mtu`.
-    TooBig = "too_big": "The packet doesn't fit the tunnel and may not be fragmented, and no error was sent.",
+    TooBig = "too_big": "The packet doesn't fit the tunnel or the other network and may not be fragmented, and no error was sent.",
     /// Put all of the association's VIPs in one service or `association_group`.
     UnknownAssociation = "unknown_association": "An SCTP path probe of an association that isn't known.",
     /// Have the client list all its addresses in its INIT.
@@ -80,7 +94,7 @@ drop_reasons! {
     /// The wait is 3 s. Look for loss, or for ECMP that splits a datagram's fragments.
     FragmentTimeout = "fragment_timeout": "The rest of the fragment's datagram didn't come in time.",
     /// Add `routes`.
-    NoRoute = "no_route": "The network has no route to the client of a NAT reply.",
+    NoRoute = "no_route": "The network has no route to the client of a reply, or to a peer.",
     /// The wait is 3 s. Look at `sidelane show neighbors`. In `replay`, give `mac` or `neighbors`.
     Unresolved = "unresolved": "The next hop doesn't answer ARP or NDP.",
     /// A worker holds 512 of each. See `unresolved` and `fragment_timeout`.

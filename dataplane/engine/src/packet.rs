@@ -15,6 +15,9 @@ pub trait Packet: Sized {
     /// Grows the frame at its front. Returns false, with nothing changed, if there is no room.
     fn prepend(&mut self, bytes: usize) -> bool;
 
+    /// Takes bytes off the front of the first segment.
+    fn trim_front(&mut self, bytes: usize);
+
     /// Shortens the frame to `length`.
     fn truncate(&mut self, length: usize);
 
@@ -91,6 +94,11 @@ impl Packet for HeapPacket {
     #[inline]
     fn prepend(&mut self, bytes: usize) -> bool {
         self.start.checked_sub(bytes).map(|start| self.start = start).is_some()
+    }
+
+    #[inline]
+    fn trim_front(&mut self, bytes: usize) {
+        self.start += bytes;
     }
 
     #[inline]

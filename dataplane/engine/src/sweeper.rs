@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::conntrack::{Expiry, LONGEST_TIMEOUT, RecordKind};
-use crate::steer::{Context, association};
+use crate::steer::{Context, access, association};
 
 const PERIOD: Duration = Duration::from_secs(20);
-/// While a table is so full that dead entries may keep others from opening.
+/// While a table is so full that dead entries may keep others from opening, or a service is near a
+/// limit.
 const HURRIED_PERIOD: Duration = Duration::from_secs(2);
 /// While a replay's tables are nearly empty. A capture's days can pass in moments.
 const LEISURELY_PERIOD: Duration = Duration::from_secs(6 * 60 * 60);
@@ -36,6 +37,8 @@ impl Sweeper {
     fn period(&self, cx: &Context) -> Duration {
         let (tables, capacity) = (cx.room.totals(), cx.room.capacity());
         match self.is_live {
+            _ if cx.is_near_a_limit() => HURRIED_PERIOD,
+            false if cx.tables.index.has_limits => PERIOD,
             true if tables.iter().any(|it| it.open > capacity - capacity / 16) => HURRIED_PERIOD,
             false if tables.iter().all(|it| it.flows() < capacity / 16) => LEISURELY_PERIOD,
             _ => PERIOD,
@@ -101,6 +104,11 @@ fn sweep(cx: &Context, kind: RecordKind, buckets: Range<usize>, are_all_dead: bo
     let expiry = kind.properties().expiry;
     let is_dead = |meta| are_all_dead || cx.is_dead(expiry, meta);
     association::update(cx, kind, buckets.clone());
+    if cx.tables.index.has_prefixes && kind.lists_connections() {
+        cx.records.table(kind).for_each(buckets.clone(), &mut |meta, cells| {
+            access::remove_if_shut_out(cx, kind, meta, cells);
+        });
+    }
     let removed = |meta| cx.count(kind.lists_connections().then_some(meta), None);
     cx.records.table(kind).sweep(buckets, &is_dead, &removed);
     cx.enter_changes();

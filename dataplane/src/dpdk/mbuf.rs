@@ -85,6 +85,18 @@ impl Packet for Mbuf {
     }
 
     #[inline]
+    fn trim_front(&mut self, bytes: usize) {
+        assert!(bytes <= self.head().len());
+        let first = self.first();
+        // SAFETY: `self` owns the mbuf, and its first segment has that many bytes.
+        unsafe {
+            *first.field::<u16>(sys::SL_MBUF_DATA_OFF) += bytes as u16;
+            *first.field::<u16>(sys::SL_MBUF_DATA_LEN) -= bytes as u16;
+            *first.field::<u32>(sys::SL_MBUF_PKT_LEN) -= bytes as u32;
+        }
+    }
+
+    #[inline(always)]
     fn prepend(&mut self, bytes: usize) -> bool {
         let first = self.first();
         // SAFETY: `self` owns the mbuf, and the data grows only into its headroom.

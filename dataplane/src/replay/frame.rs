@@ -47,6 +47,10 @@ impl Packet for ReplayFrame {
         self.packet.prepend(bytes)
     }
 
+    fn trim_front(&mut self, bytes: usize) {
+        self.packet.trim_front(bytes);
+    }
+
     fn truncate(&mut self, length: usize) {
         self.missing = self.missing.saturating_sub(self.length().saturating_sub(length));
         self.packet.truncate(length);

@@ -47,6 +47,11 @@ impl Packet for Buffer {
     }
 
     #[inline]
+    fn trim_front(&mut self, bytes: usize) {
+        self.start += bytes;
+    }
+
+    #[inline]
     fn truncate(&mut self, length: usize) {
         self.end = self.end.min(self.start + length);
     }

@@ -24,6 +24,7 @@ use crate::neighbor::NeighborDiscovery;
 use crate::neighbor_table::NeighborTable;
 use crate::peers::{SendQueue, SyncState};
 use crate::persist::{self, NeededTable, Saved};
+use crate::steer::limits::Limiter;
 use crate::steer::{Context, Shared};
 use crate::sweeper::Sweeper;
 use crate::{Packet, Time, Worker};
@@ -71,7 +72,8 @@ impl Balancer {
         let counters = Counters::new().map_err(no_room)?;
         let room = Occupancy::new(connections).map_err(no_room)?;
         let (send_queue, sync_state) = (SendQueue::default(), SyncState::default());
-        let shared = Arc::new(Shared { records, room, neighbors, send_queue, sync_state });
+        let limiter = Limiter::new().map_err(no_room)?;
+        let shared = Arc::new(Shared { records, room, limiter, neighbors, send_queue, sync_state });
         Ok(Self {
             configurator: Some(Configurator::new(attachment.clone(), shared.clone())),
             publisher: SnapshotPublisher::new(shared.clone(), hash_seed),
@@ -216,6 +218,8 @@ impl Balancer {
         if self.attachment.is_live() {
             self.check_health(now, send);
         }
+        let transition = self.publisher.end_rechecks(now);
+        self.publish(transition, now);
         self.publisher.reclaim();
         let counters = self.statistics.housekeeping();
         let cx = Context::new(self.publisher.current(), &self.shared, counters, now);

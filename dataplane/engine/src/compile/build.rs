@@ -1,6 +1,6 @@
 //! Compiles a request that has been found valid.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use sidelane_api::config;
@@ -55,12 +55,12 @@ impl Compiler {
         self.client_locations.apply(&clients, &base.tables, &mut tables);
         let services_changed = delete.len() + put.iter().filter(|it| !base.has(it)).count();
         let compile = |config: config::Service| {
-            let network = config
-                .network_in(networks.as_deref().unwrap_or(&base.networks))
-                .and_then(|network| tables.networks.named(&network.name))
-                .expect("it was validated");
+            let all = networks.as_deref().unwrap_or(&base.networks);
+            let arms = [config.network_in(all), config.backend_network_in(all)].map(|arm| {
+                arm.and_then(|it| tables.networks.named(&it.name)).expect("it was validated")
+            });
             let old = base.services.get(&config.name).map(Arc::as_ref);
-            Arc::new(service::compile(config, network, old, &mut self.ids, &mut pools))
+            Arc::new(service::compile(config, arms, old, &mut self.ids, &mut pools))
         };
         let put = put.into_iter().map(compile).collect();
         let tables_built = pools.maglevs_built;
@@ -77,7 +77,8 @@ impl Compiler {
             applied: Applied { services_changed, tables_built, drains_kept, generation: 0 },
         };
         if change.changes_fronts(base) {
-            let index = Index::new(&change.tables.networks, change.services_after(base));
+            let services = change.services_after(base);
+            let index = Index::new(&change.tables.networks, services, &BTreeMap::new());
             change.index = Some(Arc::new(index));
         }
         self.retire_ids(base, &change);

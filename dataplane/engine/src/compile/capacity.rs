@@ -14,6 +14,7 @@ const SERVICE: usize = 2048;
 const BACKEND: usize = 1024;
 const FRONTEND: usize = 512;
 const CLIENT: usize = 1024;
+const PREFIX: usize = 256;
 const COPIES_OF_A_NAME: usize = 6;
 
 /// The bytes that a change may take.
@@ -36,9 +37,6 @@ impl FreeMemory {
 /// Assumes that nothing in the change can keep its id.
 pub fn check_ids(request: &Request, registry: &IdRegistry) -> Result<(), Error> {
     let (networks, services) = (request.networks.as_deref().unwrap_or_default(), &request.put);
-    let frontends = |service: &config::Service| {
-        service.vips.len() * service.ports.len().min(Protocol::ALL.len())
-    };
     let needs = [
         ("networks", networks.len(), &registry.networks),
         ("services", services.len(), &registry.services),
@@ -114,7 +112,7 @@ fn maglev_bytes(base: &RunningConfig, services: &[config::Service]) -> usize {
     // The tables don't depend on it.
     let network = Network::new(NetworkId(1), &config::Network::default(), 0, Mac::default(), false);
     for service in services {
-        service::compile(service.clone(), &network, None, &mut ids, &mut rehearsal);
+        service::compile(service.clone(), [&network; 2], None, &mut ids, &mut rehearsal);
     }
     rehearsal.rehearsed_bytes()
 }
@@ -136,9 +134,19 @@ fn index_bytes(base: &RunningConfig, request: &Request) -> usize {
         let ipv4 = service.vips.iter().filter(|vip| vip.is_ipv4()).count();
         Protocol::ALL.iter().flat_map(move |&protocol| {
             let ports = service.ports.iter().filter(|port| port.protocol == protocol).count();
-            [(ipv4, ports), (service.vips.len() - ipv4, ports)]
+            [ipv4, service.vips.len() - ipv4].map(|vips| (arms(service) * vips, ports))
         })
     }))
+}
+
+fn arms(service: &config::Service) -> usize {
+    1 + usize::from(service.backend_network.is_some())
+}
+
+/// The most that a service has.
+fn frontends(service: &config::Service) -> usize {
+    let listening = arms(service) * service.ports.len().min(Protocol::ALL.len());
+    service.vips.len() * (listening + 2 * usize::from(service.egress.is_some()))
 }
 
 fn footprint(service: &config::Service) -> usize {
@@ -147,8 +155,10 @@ fn footprint(service: &config::Service) -> usize {
         let names: usize = labels.chain(&backend.name).chain(&backend.group).map(String::len).sum();
         BACKEND + COPIES_OF_A_NAME * names
     };
+    let peers = service.egress.iter().map(|egress| &egress.to);
     SERVICE
         + COPIES_OF_A_NAME * service.name.len()
-        + FRONTEND * service.vips.len() * service.ports.len().min(Protocol::ALL.len())
+        + FRONTEND * frontends(service)
+        + PREFIX * service.allow.iter().chain(peers).map(Vec::len).sum::<usize>()
         + service.backends.iter().map(backend).sum::<usize>()
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use sidelane_api::config::{self, Protocol};
 
-use crate::snapshot::{Backend, NetworkId, Service};
+use crate::snapshot::{Backend, NetworkId, Service, Tracking};
 use crate::table::Meta;
 
 /// Ids from 1 up to a limit. One that is given up stays out of use until no entry can name it.
@@ -65,8 +65,42 @@ impl IdPool {
 pub struct ServiceIds {
     pub service: u32,
     pub scope: u32,
-    pub frontends: Vec<(IpAddr, Protocol, u32)>,
+    pub frontends: FrontendIds,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inner_frontends: FrontendIds,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub egress_frontends: FrontendIds,
     pub backends: BTreeMap<String, u32>,
+}
+
+pub type FrontendIds = Vec<(IpAddr, Protocol, u32)>;
+
+impl ServiceIds {
+    pub fn of(service: &Service) -> Self {
+        let [frontends, inner_frontends, egress_frontends] = frontend_ids(service);
+        Self {
+            service: service.id,
+            scope: service.scope,
+            frontends,
+            inner_frontends,
+            egress_frontends,
+            backends: service.backends.iter().map(|it| (it.name.clone(), it.id)).collect(),
+        }
+    }
+
+    pub fn all_frontends(&self) -> [&FrontendIds; 3] {
+        [&self.frontends, &self.inner_frontends, &self.egress_frontends]
+    }
+}
+
+/// Those of a service's outer, inner and egress frontends.
+pub fn frontend_ids(service: &Service) -> [FrontendIds; 3] {
+    let mut ids = <[FrontendIds; 3]>::default();
+    for it in &service.frontends {
+        let list = if it.tracking == Tracking::Egress { 2 } else { usize::from(it.is_inner()) };
+        ids[list].push((it.vip, it.protocol, it.id));
+    }
+    ids
 }
 
 /// The ids that an earlier process gave, by name.
@@ -108,9 +142,9 @@ impl IdRegistry {
         Some(Self {
             networks: empty.networks.with(inheritance.networks.values().copied())?,
             services: empty.services.with(services().map(|ids| ids.service))?,
-            frontends: empty
-                .frontends
-                .with(services().flat_map(|ids| &ids.frontends).map(|&(.., id)| id))?,
+            frontends: empty.frontends.with(
+                services().flat_map(ServiceIds::all_frontends).flatten().map(|&(.., id)| id),
+            )?,
             backends: empty
                 .backends
                 .with(services().flat_map(|ids| ids.backends.values().copied()))?,

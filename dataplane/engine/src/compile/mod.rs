@@ -9,6 +9,7 @@ mod build;
 mod capacity;
 mod clients;
 mod drains;
+mod frontends;
 mod ids;
 mod locality;
 mod networks;

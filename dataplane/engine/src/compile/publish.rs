@@ -19,6 +19,8 @@ use crate::steer::Shared;
 /// A slice ends with the service that reaches one of these.
 const BACKENDS_A_SLICE: usize = 4096;
 const MAGLEVS_A_SLICE: usize = 16;
+/// After this long, no entry that was stamped under an earlier snapshot passes for fresh.
+const RECHECK_SECONDS: u64 = Lifetime::STALE as u64 + 2;
 
 /// A service as it was and as it is.
 pub type Succession = (Option<Arc<Service>>, Option<Arc<Service>>);
@@ -43,15 +45,30 @@ pub struct SnapshotPublisher {
     swept: u64,
     /// The services that were compiled with other verdicts of their health check than the latest.
     outdated: BTreeSet<String>,
+    /// By id: the services that have just shut somebody out, and the second until which each of
+    /// their packets is checked.
+    rechecked: BTreeMap<u32, u64>,
     /// By network: the addresses from which new NAT flows may get their ports.
     nat_sources: BTreeMap<String, BTreeSet<IpAddr>>,
 }
 
 impl SnapshotPublisher {
     pub fn new(shared: Arc<Shared>, hash_seed: u64) -> Self {
-        let (networks, services, kinds, swept, outdated, nat_sources) = Default::default();
+        let (networks, services, kinds, swept, outdated, rechecked, nat_sources) =
+            Default::default();
         let (snapshots, pools) = (Publisher::new(Tables::default()), PoolBuilder::new(hash_seed));
-        Self { shared, snapshots, networks, services, kinds, pools, swept, outdated, nat_sources }
+        Self {
+            shared,
+            snapshots,
+            networks,
+            services,
+            kinds,
+            pools,
+            swept,
+            outdated,
+            rechecked,
+            nat_sources,
+        }
     }
 
     pub fn reader(&mut self) -> Reader<Tables> {
@@ -175,6 +192,15 @@ impl SnapshotPublisher {
         Some(transition)
     }
 
+    /// Lets the burst path trust entries again once all were checked. Then [`Self::publish`] the
+    /// transition.
+    pub fn end_rechecks(&mut self, now: Time) -> Option<Transition> {
+        self.rechecked.extract_if(.., |_, until| *until <= now.second()).last()?;
+        let mut transition = Transition { changes_fronts: true, ..self.successor(now) };
+        self.reindex(&mut transition, None);
+        Some(transition)
+    }
+
     pub fn publish(&mut self, mut next: Tables) {
         if next.outdates_translations_of(self.tables()) {
             next.recheck_nat_until = next.changed + u64::from(Lifetime::STALE);
@@ -206,6 +232,10 @@ impl SnapshotPublisher {
         let old = Arc::make_mut(&mut self.services).insert(new.config.name.clone(), new.clone());
         set_by_id(&mut transition.next.services, new.id, Some(new.clone()));
         transition.changes_fronts |= old.as_ref().is_none_or(|old| !old.has_front_of(&new));
+        if old.as_ref().is_some_and(|old| new.narrows(old)) {
+            self.rechecked.insert(new.id, transition.next.changed + RECHECK_SECONDS);
+            transition.changes_fronts = true;
+        }
         // Unless backends come, go or move, workers keep the arrays that are in their caches.
         if has_new_networks || old.as_ref().is_none_or(|old| !old.has_backends_of(&new)) {
             transition.swap_backends((old, Some(new)));
@@ -215,7 +245,8 @@ impl SnapshotPublisher {
     fn reindex(&self, transition: &mut Transition, built: Option<Arc<Index>>) {
         let Transition { next, changes_fronts: true, .. } = transition else { return };
         let services = self.services.values().map(|service| &**service);
-        next.index = built.unwrap_or_else(|| Arc::new(Index::new(&next.networks, services)));
+        let build = || Arc::new(Index::new(&next.networks, services, &self.rechecked));
+        next.index = built.filter(|_| self.rechecked.is_empty()).unwrap_or_else(build);
         let is_alone = self.shared.neighbors.exchange.is_alone();
         next.claims = Arc::new(next.claims.succeed(&next.networks, &next.index, is_alone));
     }
@@ -226,9 +257,7 @@ impl Transition {
         let backends = Arc::make_mut(&mut self.next.backends);
         old.iter().flat_map(|old| &old.backends).for_each(|backend| backends.remove(backend));
         if let Some(new) = &new {
-            for (position, backend) in new.backends.iter().enumerate() {
-                backends.insert(new.id, position, backend);
-            }
+            (0..new.backends.len()).for_each(|position| backends.insert(new, position));
         }
         self.successions.push((old, new));
     }

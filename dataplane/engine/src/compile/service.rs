@@ -1,32 +1,35 @@
 //! Compiles one service. What it had before keeps its id.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use sidelane_api::config::{self, HashInput, Protocol};
+use sidelane_api::config::{self, HashInput, Prefix};
 
+use super::frontends;
 use super::ids::IdRegistry;
 use super::pools::PoolBuilder;
-use crate::conntrack::Lifetime;
-use crate::snapshot::{
-    Backend, BackendPool, Frontend, Network, NextHop, Service, Target, Tracking,
-};
+use crate::snapshot::{Backend, BackendPool, Egress, Network, NextHop, PrefixSet, Service, Target};
 use crate::wire::address::family;
 
 pub fn compile(
     config: config::Service,
-    network: &Network,
+    arms @ [network, backend_network]: [&Network; 2],
     old: Option<&Service>,
     registry: &mut IdRegistry,
     pools: &mut PoolBuilder,
 ) -> Service {
     let id = old.map_or_else(|| registry.new_service(&config.name), |old| old.id);
+    let backends = backends(&config, backend_network, old, registry);
+    let allowed_before = old.and_then(|old| old.config.allow.as_ref().zip(old.allow.as_ref()));
     let service = Service {
         id,
         network: network.id,
+        backend_network: backend_network.id,
         scope: registry.scope(&config, old),
-        frontends: frontends(id, &config, network, old, registry),
-        backends: backends(&config, network, old, registry),
+        frontends: frontends::compile(id, &config, arms, old, registry),
+        allow: config.allow.as_ref().map(|prefixes| prefix_set(prefixes, allowed_before)),
+        egress: egress(&config, &backends, old),
+        backends,
         pool: BackendPool::Empty,
         locality: Vec::new(),
         hash_seed: pools.hash_seed,
@@ -48,48 +51,28 @@ pub fn renew(old: &Service, network: &Network, pools: &mut PoolBuilder) -> Servi
         backends,
         pool: BackendPool::Empty,
         locality: Vec::new(),
+        allow: old.allow.clone(),
+        egress: old.egress.clone(),
         ..*old
     };
     pools.fill(bare, network)
 }
 
-fn frontends(
-    service: u32,
-    config: &config::Service,
-    network: &Network,
-    old: Option<&Service>,
-    registry: &mut IdRegistry,
-) -> Vec<Frontend> {
-    let protocols = protocols(config);
-    // Entries that a service has had no use for must not come back when it changes again.
-    let tracking = |config: &config::Service| (config.tracking(), config.mode.is_nat());
-    let old = old.filter(|old| tracking(&old.config) == tracking(config));
-    let known = old.into_iter().flat_map(|old| &old.frontends);
-    let known = known.filter(|old| old.network == network.id);
-    let mut ids: HashMap<_, _> = known.map(|old| ((old.vip, old.protocol), old.id)).collect();
-    let inherited = registry.inherited(&config.name).into_iter().flat_map(|it| &it.frontends);
-    ids.extend(inherited.map(|&(vip, protocol, id)| ((vip, protocol), id)));
-    let pairs =
-        config.vips.iter().flat_map(|&vip| protocols.iter().map(move |&protocol| (vip, protocol)));
-    let frontend = |(vip, protocol)| {
-        let id = ids.get(&(vip, protocol)).copied().unwrap_or_else(|| registry.frontends.take());
-        let (mode, gue_port, lifetime) =
-            (config.mode, config.gue_port(), Lifetime::new(config, protocol));
-        Frontend {
-            id,
-            service,
-            network: network.id,
-            vip,
-            protocol,
-            mode,
-            tracking: Tracking::of(config, protocol),
-            gue_port,
-            lifetime,
-            has_locality_or_affinity: config.affinity.is_some() || !config.locality.is_empty(),
-            attracts: true,
-        }
-    };
-    pairs.map(frontend).collect()
+/// The old set, if it is of the same prefixes.
+fn prefix_set(prefixes: &[Prefix], old: Option<(&Vec<Prefix>, &Arc<PrefixSet>)>) -> Arc<PrefixSet> {
+    let same = old.filter(|(old, _)| *old == prefixes);
+    same.map_or_else(|| Arc::new(PrefixSet::new(prefixes)), |(_, set)| set.clone())
+}
+
+fn egress(config: &config::Service, backends: &[Backend], old: Option<&Service>) -> Option<Egress> {
+    let before =
+        old.and_then(|old| Some((&old.config.egress.as_ref()?.to, &old.egress.as_ref()?.to)));
+    let to = prefix_set(&config.egress.as_ref()?.to, before);
+    let addresses = backends.iter().flat_map(|backend| {
+        config.backends[backend.position].addresses.iter().map(|&address| (address, backend.id))
+    });
+    let sources = [true, false].map(|ipv4| config.egress_source(ipv4));
+    Some(Egress { to, sources, backends: Arc::new(addresses.collect()) })
 }
 
 fn backends(
@@ -117,12 +100,6 @@ fn backends(
         Backend { id, name, position, takes_new_flows: false, is_down: false, targets }
     };
     named.into_iter().map(backend).collect()
-}
-
-/// Those that a service has ports of.
-fn protocols(config: &config::Service) -> Vec<Protocol> {
-    let is_used = |protocol: &Protocol| config.ports.iter().any(|port| port.protocol == *protocol);
-    Protocol::ALL.iter().copied().filter(is_used).collect()
 }
 
 /// Where a backend's flows of one family go. Validation has left an address of the other family,

@@ -25,7 +25,7 @@ pub struct Lifetime {
     pub(super) protocol: Protocol,
     /// A confirmed entry is stamped only this often, which spares most hits a write.
     pub refresh: u8,
-    /// Whether a flow has to be answered to be believed: TCP and UDP under NAT.
+    /// Whether a flow has to be answered to be believed: TCP and UDP under NAT, and egress.
     pub sees_answers: bool,
 }
 
@@ -33,15 +33,14 @@ impl Lifetime {
     /// No entry that is this old is taken by the burst path without a look at its state.
     pub const STALE: u32 = REFRESH;
 
-    pub fn new(service: &Service, protocol: Protocol) -> Self {
+    pub fn new(service: &Service, protocol: Protocol, tracking: Tracking) -> Self {
         let default = if protocol == Protocol::Udp { 5 * 60 } else { 6 * 60 * 60 };
         let idle = service.idle_timeout.map_or(default, whole_seconds);
         // A flow can come home only when its entry is stamped.
         let moves_flows = |rule: &Locality| rule.rehome || rule.policy == LocalityPolicy::Require;
         let may_move = protocol == Protocol::Udp && service.locality.iter().any(moves_flows);
         let refresh = if may_move { 1 } else { (idle / 32).clamp(1, REFRESH) as u8 };
-        let sees_answers = Tracking::of(service, protocol) == Tracking::Nat;
-        Self { idle, protocol, refresh, sees_answers }
+        Self { idle, protocol, refresh, sees_answers: tracking.sees_answers() }
     }
 
     #[inline(always)]

@@ -13,8 +13,8 @@ mod tables;
 pub use frontend::{Frontend, NetworkId, Tracking};
 pub use keys::{AnyTagged, FlowSource, FullKey, Tagged};
 pub use kinds::{
-    Association, AssociationClaim, Body, FRAGMENT_SECONDS, RecordKind, Records, leg_key, reply_key,
-    tag_key,
+    Association, AssociationClaim, Body, FRAGMENT_SECONDS, RecordKind, Records, egress_source_key,
+    leg_key, reply_key, tag_key,
 };
 pub use lifetime::{LONGEST_TIMEOUT, Lifetime, whole_seconds};
 pub use occupancy::{Changes, Occupancy, Sharers, Usage};

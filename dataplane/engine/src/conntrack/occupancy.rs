@@ -13,7 +13,8 @@ use crate::wire::address::family;
 
 /// The tables of connections, in two families.
 const TABLES: usize = 2 * Tracking::ACCOUNTS;
-const NAT: usize = Tracking::Nat.accounts();
+/// The accounts of the tables that see both directions of a flow.
+const TWO_WAY: [usize; 2] = [Tracking::Nat.accounts(), Tracking::Egress.accounts()];
 /// A table's accounts: its total, then each network's, then each service's.
 const ACCOUNTS: usize = 1 + NetworkId::LIMIT as usize + Meta::OWNERS as usize;
 /// The frontends whose changes a thread can collect at once.
@@ -45,7 +46,7 @@ struct Payer(u64);
 
 impl Payer {
     fn of(frontend: &Frontend) -> Self {
-        let (table, network) = (table_of(frontend) as u64, u64::from(frontend.network.0));
+        let (table, network) = (table_of(frontend) as u64, u64::from(frontend.vip_network.0));
         Self(table << 48 | network << 32 | u64::from(frontend.service))
     }
 
@@ -148,8 +149,8 @@ impl Occupancy {
             sum(&[State::Confirmed, State::Adopted]),
             sum(&[State::Reset]),
         ];
-        // Only NAT sees the second FIN, and so knows that a half-closed connection is open.
-        let half_closed = &mut usage[if payer.table() / 2 == NAT { 1 } else { 2 }];
+        // Only where the second FIN is seen is a half-closed connection known to be open.
+        let half_closed = &mut usage[if TWO_WAY.contains(&(payer.table() / 2)) { 1 } else { 2 }];
         *half_closed =
             half_closed.wrapping_add(sum(&[State::ClientFinished, State::ServerFinished]));
         for (field, change) in usage.into_iter().enumerate().filter(|&(_, change)| change != 0) {
@@ -178,6 +179,12 @@ impl Occupancy {
     /// The frontend's service's, in that table.
     pub fn of_service(&self, frontend: &Frontend) -> Usage {
         self.usage(Payer::of(frontend).accounts()[2])
+    }
+
+    /// A service's flows in all tables.
+    pub fn flows_of(&self, service: u32) -> u64 {
+        let account = 1 + NetworkId::LIMIT as usize + service as usize;
+        (0..TABLES).map(|table| self.usage(table * ACCOUNTS + account).flows()).sum()
     }
 
     /// The entries that the frontend's service can count on.
@@ -246,7 +253,7 @@ impl Sharers {
     pub fn add(&mut self, frontends: &[Frontend]) {
         for table in 0..TABLES {
             if let Some(frontend) = frontends.iter().find(|it| table_of(it) == table) {
-                let network = frontend.network.index();
+                let network = frontend.vip_network.index();
                 self.services.resize(self.services.len().max(network + 1), [0; TABLES]);
                 self.networks[table] += u32::from(self.services[network][table] == 0);
                 self.services[network][table] += 1;
@@ -257,7 +264,7 @@ impl Sharers {
     fn of(&self, frontend: &Frontend) -> (u64, u64) {
         let table = table_of(frontend);
         let services =
-            self.services.get(frontend.network.index()).map_or(0, |counts| counts[table]);
+            self.services.get(frontend.vip_network.index()).map_or(0, |counts| counts[table]);
         (self.networks[table].max(1).into(), services.max(1).into())
     }
 }

@@ -114,6 +114,7 @@ pub struct EntryContext<'a> {
     pub frontend: Option<&'a Frontend>,
     /// Shared by the services of an association group.
     pub scope: u32,
+    pub backend: u32,
     /// The backend's address, if flows are translated to it.
     pub target: Option<IpAddr>,
 }
@@ -124,7 +125,11 @@ impl<'a> EntryContext<'a> {
     }
 
     pub fn tcp_or_udp_frontend(&self) -> Option<&'a Frontend> {
-        self.frontend.filter(|frontend| frontend.protocol != Protocol::Sctp)
+        self.frontend.filter(|it| it.protocol != Protocol::Sctp && it.tracking != Tracking::Egress)
+    }
+
+    pub fn egress_frontend(&self) -> Option<&'a Frontend> {
+        self.frontend.filter(|frontend| frontend.tracking == Tracking::Egress)
     }
 }
 

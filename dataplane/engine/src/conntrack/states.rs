@@ -84,6 +84,11 @@ impl State {
 }
 
 impl Lifetime {
+    /// Whether an entry in this state counts as one of its service's flows.
+    pub fn is_counted(self, state: State) -> bool {
+        !state.is_closing() || self.sees_answers && !state.has_ended()
+    }
+
     /// What users are told of a state.
     pub fn name_of(self, state: State) -> &'static str {
         match state {

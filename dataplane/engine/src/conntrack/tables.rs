@@ -6,7 +6,7 @@ use std::io;
 use sidelane_api::config::{Protocol, Service};
 
 use super::kinds::FamilyRecords;
-use super::{Feature, RecordKind, Records, Tracking};
+use super::{Feature, RawEntry, RecordKind, Records, Tracking};
 use crate::table::Keying;
 use crate::wire::address::{Address, family, of_family};
 
@@ -96,6 +96,14 @@ impl Records {
         Self::reserve(connections.max(LEAST_CAPACITY), secret)
     }
 
+    /// Removes an entry, unless its key has passed to another value, as a port may have.
+    pub fn remove_exactly(&self, entry: &RawEntry) -> Option<()> {
+        let table = self.table(entry.kind);
+        let slot = table.locate(entry.owner, &entry.cells)?;
+        let (meta, cells) = table.read(slot)?;
+        (cells == entry.cells).then(|| _ = table.remove(slot, meta))
+    }
+
     #[inline(always)]
     pub fn of<A: Address>(&self) -> &FamilyRecords<A> {
         of_family(&self.v4, &self.v6)
@@ -111,6 +119,7 @@ impl RecordKind {
         let features = [Feature::Forwarding]
             .into_iter()
             .chain(service.affinity.map(|_| Feature::Affinity))
+            .chain(service.egress.as_ref().map(|_| Feature::Tracking(Tracking::Egress)))
             .chain(Protocol::ALL.iter().filter(is_used).map(tracking));
         let mut kinds = Vec::new();
         for family in service.vips.iter().map(|&vip| family(vip)).collect::<BTreeSet<_>>() {

@@ -99,7 +99,7 @@ impl Audit {
         };
         let service = live.subject.service;
         service.config.mode == Mode::FullNat
-            && !sync.cx.tables.index.role(service.network, source.address).is_ours()
+            && !sync.cx.tables.index.role(service.backend_network, source.address).is_ours()
             && !self.addresses.contains_key(&source.address)
             && sync.cx.now.since(self.started) >= ADDRESS_PATIENCE
     }

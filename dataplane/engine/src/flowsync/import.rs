@@ -76,11 +76,7 @@ impl<'a> SyncContext<'a> {
         let own = self.look(shadow, table.locate(entry.owner, &entry.cells)?)?;
         let is_copy = own.cells == entry.cells && own.subject.backend.name == subject.backend.name;
         is_copy.then(|| self.remove(&own))?;
-        let reply = entry.twin(&subject.context())?;
-        let replies = records.table(reply.kind);
-        let slot = replies.locate(reply.owner, &reply.cells)?;
-        let (meta, cells) = replies.read(slot)?;
-        (cells == reply.cells).then(|| _ = replies.remove(slot, meta))
+        records.remove_exactly(&entry.twin(&subject.context())?)
     }
 
     fn merge(&mut self, subject: &EntrySubject<'a>, record: &SyncRecord) -> Result<(), Raced> {

@@ -23,6 +23,7 @@ mod message;
 mod names;
 mod pending;
 mod protocol;
+mod receipts;
 mod repair;
 mod scan;
 mod session;
@@ -48,7 +49,7 @@ use crate::steer::{Context, Shared};
 
 /// The waits between ticks. Workers may be holding SCTP packets until a peer's record comes.
 const TICK: Duration = Duration::from_millis(10);
-const TICK_WITH_SCTP: Duration = Duration::from_millis(2);
+const TICK_WITH_HINTS: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug)]
 pub struct SyncSettings {
@@ -173,7 +174,7 @@ impl Replica {
         let is_behind = self.in_context(now, SyncProtocol::tick);
         match is_behind {
             true => Duration::ZERO,
-            false if self.local.has_reported_kinds() => TICK_WITH_SCTP,
+            false if self.local.has_reported_kinds() => TICK_WITH_HINTS,
             false => TICK,
         }
     }

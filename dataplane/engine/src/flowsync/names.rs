@@ -6,13 +6,22 @@ use rustc_hash::FxHashMap;
 use sidelane_api::config::Protocol;
 
 use super::message::RecordOrigin;
-use crate::snapshot::{Frontend, Tables};
+use crate::snapshot::{Frontend, Tables, Tracking};
 use crate::steer::EntrySubject;
 use crate::wire::transport::number;
 
+/// Bits that are flipped in the protocol's number, for the further frontends of a VIP.
+const INNER: u8 = 0x40;
+const EGRESS: u8 = 0x80;
+
 /// What all replicas know a frontend of a service by.
 pub fn name_of(frontend: &Frontend) -> (IpAddr, u8) {
-    (frontend.vip, number(frontend.protocol))
+    let mark = match frontend.tracking {
+        Tracking::Egress => EGRESS,
+        _ if frontend.is_inner() => INNER,
+        _ => 0,
+    };
+    (frontend.vip, number(frontend.protocol) ^ mark)
 }
 
 pub fn origin_of(subject: &EntrySubject) -> RecordOrigin {

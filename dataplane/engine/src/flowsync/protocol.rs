@@ -8,6 +8,7 @@ use super::batch::BatchWriter;
 use super::catch_up::CatchUp;
 use super::context::SyncContext;
 use super::message::{SyncMessage, VERSION};
+use super::receipts::Receipts;
 use super::scan::{Lap, PacedScan, ScanPace, ScanStep};
 use super::session::{OutgoingSnapshot, PeerSession, SendLane};
 use super::{SessionId, SyncFault, SyncSettings};
@@ -45,6 +46,7 @@ pub struct SyncProtocol {
     /// The snapshots that were sent because a peer's digest stayed different.
     pub repairs: u64,
     pub handover: HandoverStage,
+    receipts: Receipts,
     scan: PacedScan,
     hurried_until: Time,
     /// When to send every peer a snapshot.
@@ -61,6 +63,7 @@ impl SyncProtocol {
             catch_up: CatchUp::new(start),
             repairs: 0,
             handover: HandoverStage::NotAsked,
+            receipts: Receipts::default(),
             scan: PacedScan::default(),
             hurried_until: now,
             resend: None,
@@ -116,6 +119,7 @@ impl SyncProtocol {
                 (SyncMessage::Ack { serial }, _) => session.acknowledge(serial, now)?,
             }
         }
+        self.receipts.collect(&self.sessions, sync.cx.send_queue, now);
         Ok(())
     }
 
@@ -164,8 +168,14 @@ impl SyncProtocol {
             self.compare_digests();
         }
         // SCTP's news has room beyond the rest, and comes last so as not to take theirs.
-        is_behind |= self.make_room(sync, half + half / 2) && sync.follow_hints();
+        let awaited = sync.cx.send_queue.awaited_receipt();
+        let has_more_hints = self.make_room(sync, half + half / 2).then(|| sync.follow_hints());
+        is_behind |= has_more_hints == Some(true);
         self.broadcast(sync);
+        if let (Some(request), Some(false)) = (awaited, has_more_hints) {
+            self.receipts.ask(request, &mut self.sessions, &self.audit.summary, now);
+        }
+        self.receipts.collect(&self.sessions, sync.cx.send_queue, now);
         for session in self.sessions.values_mut().filter(|session| session.is_beat_due(now)) {
             session.beat(&self.audit.summary, now);
         }

@@ -14,6 +14,7 @@ use super::scan::Lap;
 use crate::Time;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
+const PROMPT: Duration = Duration::from_millis(200);
 const SILENCE: Duration = Duration::from_secs(5);
 /// A peer that is this far behind does better to start again.
 const LONGEST_LAG: Duration = Duration::from_secs(30);
@@ -158,6 +159,11 @@ impl PeerSession {
         let sent = self.unacknowledged.pop_front().filter(|_| is_next).ok_or(SyncFault::Garbled)?;
         self.round_trip = Some(now.since(sent));
         Ok(())
+    }
+
+    /// Whether a heartbeat has gone unanswered for longer than a packet should wait.
+    pub fn is_late(&self, now: Time) -> bool {
+        self.unacknowledged.front().is_some_and(|&sent| now.since(sent) >= PROMPT)
     }
 
     fn lag(&self, now: Time) -> Option<Duration> {

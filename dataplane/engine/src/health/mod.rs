@@ -68,7 +68,7 @@ impl HealthMonitor {
             let Some((settings, check, _)) = find(&mut self.services, cx.tables, key) else {
                 continue;
             };
-            let network = &cx.tables.networks[service.network];
+            let network = &cx.tables.networks[service.backend_network];
             outcomes.extend(self.prober.probe(cx, key, settings, check.path, network, send));
         }
         for Outcome { key, sent, result } in outcomes {
@@ -125,7 +125,7 @@ impl HealthMonitor {
             let checked = match before.remove(&service.id) {
                 Some(same) if Arc::ptr_eq(&same.service, service) => same,
                 old => {
-                    let network = &tables.networks[service.network];
+                    let network = &tables.networks[service.backend_network];
                     let start =
                         |backend, path_index| self.prober.start(backend, path_index, check, now);
                     CheckedService::new(service.clone(), check.clone(), network, old, start)

@@ -6,7 +6,7 @@ use sidelane_api::messages::ConnectionRow;
 
 use crate::conntrack::{BelongsTo, Feature, RawEntry, RecordKind, Shown, Tagged};
 use crate::steer::sctp::SctpPath;
-use crate::steer::{self, Context, EntrySubject};
+use crate::steer::{self, Context, EntrySubject, access};
 use crate::table::{Cells, Meta};
 use crate::wire::address::{Address, with_family};
 
@@ -63,7 +63,7 @@ pub(super) fn visit_connections(
         if let Some((subject, _)) = cx.subject(kind, meta)
             && let Some(shown) = kind.record_type().shown(&cells)
             && let Some(row) = with_family!(shown.client.address, |client| {
-                row(cx, kind, &subject, meta, &shown, client)
+                row(cx, (kind, meta, &cells), &subject, &shown, client)
             })
         {
             each(row, &subject, RawEntry::new(kind, meta.owner(), cells));
@@ -73,18 +73,20 @@ pub(super) fn visit_connections(
 
 fn row<A: Address>(
     cx: &Context,
-    kind: RecordKind,
+    (kind, mut meta, cells): (RecordKind, Meta, &Cells),
     subject: &EntrySubject,
-    mut meta: Meta,
     shown: &Shown,
     client: A,
 ) -> Option<ConnectionRow> {
     let (frontend, client) = (subject.frontend?, Tagged { address: client, tag: shown.client.tag });
     let flow = client.flow_to(frontend.vip(), frontend.protocol);
-    // An entry may be left from before its service changed its mode or ports.
-    cx.tables.index.frontend_of(frontend.network, &flow).filter(|current| {
-        current.id == frontend.id && kind.serves(Feature::Tracking(frontend.tracking))
-    })?;
+    let egress = access::is_egress(kind, frontend, cells);
+    // An entry may be left from before its service changed its mode, ports or prefixes.
+    let listener = cx.tables.index.frontend_of(frontend.network, &flow);
+    let is_served = listener.is_some_and(|it| it.id == frontend.id)
+        || egress && subject.service.egress.is_some();
+    (is_served && kind.serves(Feature::Tracking(frontend.tracking))).then_some(())?;
+    access::check(cx, frontend, flow.source.into(), egress).ok()?;
     let (mut service, mut backend) = (subject.service, subject.backend);
     let mut nat_source = match shown.nat_source {
         Some(source) => {
@@ -107,7 +109,7 @@ fn row<A: Address>(
         backend: backend.name.clone(),
         state: frontend.lifetime.name_of(meta.state()).into(),
         idle_seconds: meta.age(cx.second),
-        nat_source: nat_source.map(|to| to.sender()),
-        egress: false,
+        nat_source: nat_source.filter(|_| !egress).map(|to| to.sender()),
+        egress,
     })
 }

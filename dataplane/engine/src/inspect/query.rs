@@ -1,13 +1,14 @@
 //! Questions about a flow: the one that a captured frame poses, and the network that one means.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use sidelane_api::messages::{Explanation, FlowQuery};
 
 use super::Inspector;
 use super::explain::Explainer;
 use crate::compile::Error;
-use crate::snapshot::{Network, Tables};
+use crate::snapshot::{Network, Service, Tables};
 use crate::wire::ethernet;
 use crate::wire::parse::{AnyDatagram, with_datagram};
 use crate::wire::transport::{Flow, Ports};
@@ -56,16 +57,37 @@ fn network_of<'a>(tables: &'a Tables, query: &FlowQuery) -> Result<&'a Network, 
         };
         return tables.networks.named(name).ok_or_else(unknown);
     }
-    let vip = query.vip.ip();
-    let with_vip: Vec<_> =
-        all.iter().copied().filter(|network| tables.index.role(network.id, vip).is_vip).collect();
-    match (&with_vip[..], &all[..]) {
+    let (source, vip) = (query.client.ip(), query.vip.ip());
+    let such =
+        |test: &dyn Fn(&Network) -> bool| Vec::from_iter(all.iter().copied().filter(|it| test(it)));
+    let role = |network: &Network, address| tables.index.role(network.id, address);
+    let (mut meant, mut doubt) = (such(&|it| role(it, vip).is_outer), "is a VIP");
+    let is_beside = |network: &Network| network.next_hop(source) == Some(source);
+    let mut subject = vip;
+    if meant.is_empty() {
+        let sends = |network: &Network| {
+            let is_inside = |it: &&Arc<Service>| it.backend_network == network.id;
+            let has_it = |it: &Arc<Service>| {
+                it.config.backends.iter().any(|it| it.addresses.contains(&source))
+            };
+            let from_vip =
+                role(network, source).is_vip && tables.index.transit(network.id).from_backends;
+            from_vip || tables.services.iter().flatten().filter(is_inside).any(has_it)
+        };
+        (meant, subject, doubt) = (such(&sends), source, "is a backend's address");
+    } else if !meant.iter().any(|it| is_beside(it)) {
+        // The client may be on the backends' network.
+        meant = Some(such(&|it| role(it, vip).is_vip && is_beside(it)))
+            .filter(|it| it.len() == 1)
+            .unwrap_or(meant);
+    }
+    match (&meant[..], &all[..]) {
         ([network], _) | ([], [network, ..]) => Ok(network),
         ([], []) => Err(Error::invalid("network", "there are no networks", "configure one first")),
         _ => Err(Error::invalid(
             "network",
-            format_args!("{vip} is a VIP on several networks"),
-            choices(&with_vip),
+            format_args!("{subject} {doubt} on several networks"),
+            choices(&meant),
         )),
     }
 }

@@ -7,7 +7,8 @@ use sidelane_api::messages::{BackendRow, Health, ServiceRow, TablesStatus};
 
 use super::Inspector;
 use crate::conntrack::RecordKind;
-use crate::snapshot::{Backend, BackendPool, BackendsByLocation, Service};
+use crate::counters::ServiceEvent;
+use crate::snapshot::{Backend, BackendPool, BackendsByLocation, NetworkId, Service};
 
 impl Inspector<'_> {
     /// It takes a walk through all services, so it is counted once for each snapshot.
@@ -42,14 +43,15 @@ impl Inspector<'_> {
         }
     }
 
-    fn network_name(&self, service: &Service) -> String {
-        self.cx.tables.networks[service.network].config.name.clone()
+    fn network_name(&self, network: NetworkId) -> String {
+        self.cx.tables.networks[network].config.name.clone()
     }
 
     pub fn services(&self) -> Vec<ServiceRow> {
         let row = |service: &Arc<Service>| {
             let config = &service.config;
             let [packets, bytes] = self.statistics.service_traffic(service);
+            let events = self.statistics.events(service.id);
             let is_ready = |backend: &&Backend| backend.is_ready(config) && !backend.is_down;
             let is_failing = |backend: &&Backend| {
                 self.health
@@ -58,8 +60,9 @@ impl Inspector<'_> {
             };
             ServiceRow {
                 name: config.name.clone(),
-                network: self.network_name(service),
-                backend_network: config.backend_network.clone(),
+                network: self.network_name(service.network),
+                backend_network: (service.backend_network != service.network)
+                    .then(|| self.network_name(service.backend_network)),
                 vips: config.vips.clone(),
                 ports: config.ports.clone(),
                 mode: config.mode,
@@ -69,10 +72,10 @@ impl Inspector<'_> {
                 fails_open: self.health.fails_open(service),
                 packets,
                 bytes,
-                connections: 0,
-                limited: 0,
-                not_allowed: 0,
-                egress_packets: 0,
+                connections: self.cx.room.flows_of(service.id),
+                limited: events[ServiceEvent::Limited as usize],
+                not_allowed: events[ServiceEvent::NotAllowed as usize],
+                egress_packets: events[ServiceEvent::EgressPacket as usize],
             }
         };
         self.publisher.services().values().map(row).collect()
@@ -90,11 +93,13 @@ impl Inspector<'_> {
                 (&service.config.backends[backend.position], self.statistics.traffic(backend.id));
             BackendRow {
                 service: service.config.name.clone(),
-                network: self.network_name(service),
+                network: self.network_name(service.backend_network),
                 name: backend.name.clone(),
                 addresses: config.addresses.clone(),
                 mac: (0..2)
-                    .find_map(|family| cx.backend_hop(service.network, backend.id, family).ok())
+                    .find_map(|family| {
+                        cx.backend_hop(service.backend_network, backend.id, family).ok()
+                    })
                     .map(|hop| hop.mac()),
                 state: config.state,
                 health: self.health.health_of(service, backend),

@@ -9,7 +9,7 @@ use sidelane_api::messages::{DropRow, Totals};
 
 use crate::DropReason;
 use crate::compile::Transition;
-use crate::counters::{Counter, Counters};
+use crate::counters::{Counter, Counters, ServiceEvent};
 use crate::snapshot::{NetworkId, Service, Tables, set_by_id};
 
 #[derive(Default)]
@@ -20,6 +20,8 @@ pub struct Statistics {
     inherited_traffic: Vec<[u64; 2]>,
     /// By service id: the traffic of the backends that it no longer has.
     departed_traffic: Vec<[u64; 2]>,
+    /// By service id: the events of the id's earlier holders.
+    inherited_events: Vec<[u64; ServiceEvent::COUNT]>,
     /// By network id, for each reason: the drops of the id's earlier holders.
     inherited_drops: Vec<Vec<u64>>,
     /// A snapshot's generation, and the bytes of its tables.
@@ -56,6 +58,10 @@ impl Statistics {
         }
         for (old, new) in &transition.successions {
             let Some(new) = new else { continue };
+            if old.is_none() {
+                let inherited = self.raw_events(new.id);
+                set_by_id(&mut self.inherited_events, new.id, inherited);
+            }
             let departed = old.as_ref().map_or([0, 0], |old| self.departed(old, new));
             set_by_id(&mut self.departed_traffic, new.id, departed);
             for backend in
@@ -90,9 +96,16 @@ impl Statistics {
 
     /// The same for its present holder alone.
     pub fn traffic(&self, backend: u32) -> [u64; 2] {
-        let (all, inherited) =
-            (self.raw_traffic(backend), self.inherited_traffic[backend as usize]);
-        [all[0].wrapping_sub(inherited[0]), all[1].wrapping_sub(inherited[1])]
+        less(self.raw_traffic(backend), self.inherited_traffic[backend as usize])
+    }
+
+    fn raw_events(&self, service: u32) -> [u64; ServiceEvent::COUNT] {
+        self.counters.iter().map(|counters| counters.events(service)).fold([0; _], add)
+    }
+
+    /// By [`ServiceEvent`].
+    pub fn events(&self, service: u32) -> [u64; ServiceEvent::COUNT] {
+        less(self.raw_events(service), self.inherited_events[service as usize])
     }
 
     pub fn service_traffic(&self, service: &Service) -> [u64; 2] {
@@ -141,6 +154,10 @@ impl Statistics {
     }
 }
 
-fn add(a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
-    [a[0].wrapping_add(b[0]), a[1].wrapping_add(b[1])]
+fn add<const N: usize>(a: [u64; N], b: [u64; N]) -> [u64; N] {
+    std::array::from_fn(|at| a[at].wrapping_add(b[at]))
+}
+
+fn less<const N: usize>(a: [u64; N], b: [u64; N]) -> [u64; N] {
+    add(a, b.map(u64::wrapping_neg))
 }

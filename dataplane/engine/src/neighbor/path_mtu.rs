@@ -46,7 +46,7 @@ impl PathMtuDiscovery {
             let far_ends = services.filter(|it| it.config.mode.is_tunnel()).flat_map(|service| {
                 let targets = service.backends.iter().flat_map(|it| it.targets).flatten();
                 targets.filter_map(|it| {
-                    Some(Neighbor { network: service.network, address: it.address? })
+                    Some(Neighbor { network: service.backend_network, address: it.address? })
                 })
             });
             (tables.generation, far_ends.collect())

@@ -46,7 +46,7 @@ pub struct Resolver {
     is_eager: bool,
     entries: BTreeMap<Neighbor, Entry>,
     timers: BTreeSet<(Time, Neighbor)>,
-    /// The entries that are there for replies under NAT.
+    /// The entries that are there for replies and egress.
     clients: ClientCache,
 }
 
@@ -116,7 +116,8 @@ impl Resolver {
             let mac = match next_hop {
                 NextHop::Fixed(mac) => Some(mac),
                 NextHop::Neighbor(address) => {
-                    let entry = self.configure(Neighbor { network: service.network, address }, now);
+                    let entry =
+                        self.configure(Neighbor { network: service.backend_network, address }, now);
                     entry.users.insert((backend, family));
                     entry.mac
                 }
@@ -130,7 +131,7 @@ impl Resolver {
         let neighbors = |service| {
             Self::next_hops(service).filter_map(move |(user, next_hop)| match next_hop {
                 NextHop::Neighbor(address) => {
-                    Some((Neighbor { network: service.network, address }, user))
+                    Some((Neighbor { network: service.backend_network, address }, user))
                 }
                 NextHop::Fixed(_) => None,
             })
@@ -157,11 +158,11 @@ impl Resolver {
             match event {
                 Event::Wanted(neighbor) => self.want(cx, neighbor),
                 Event::Heard(neighbor, claim) => {
-                    // Under NAT, a host that asks for our address is about to need replies.
+                    // Where replies pass, a host that asks for our address is about to need replies.
                     if claim.asks_us
                         && !self.entries.contains_key(&neighbor)
                         && cx.tables.networks.get(neighbor.network).is_some()
-                        && cx.tables.index.nat(neighbor.network).any
+                        && cx.tables.index.transit(neighbor.network).to_clients
                         && self.clients.has_room_for_volunteer()
                     {
                         self.entries.insert(neighbor, Entry::default());
@@ -239,6 +240,7 @@ impl Resolver {
             return;
         }
         entry.unanswered = 0;
+        cx.neighbors.set_silent(neighbor, false);
         self.schedule(neighbor, self.is_eager.then(|| cx.now + REFRESH));
     }
 
@@ -254,6 +256,8 @@ impl Resolver {
         };
         if entry.mac.is_none() {
             cx.neighbors.seek(neighbor);
+        } else if !is_patient {
+            cx.neighbors.set_silent(neighbor, true);
         }
         if !self.is_eager && !is_patient {
             return;

@@ -64,6 +64,8 @@ enum Fact {
     Mac,
     /// Its MAC is being asked for.
     Sought,
+    /// It has a MAC, and has stopped answering.
+    Silent,
 }
 
 pub struct NeighborTable {
@@ -114,12 +116,21 @@ impl NeighborTable {
     pub fn set(&self, neighbor: Neighbor, mac: Option<Mac>) {
         self.write(neighbor, Fact::Mac, mac.map(|mac| MacWord::from(mac).0));
         self.write(neighbor, Fact::Sought, None);
+        self.set_silent(neighbor, false);
         self.changes.fetch_add(1, Release);
     }
 
     /// Has what is heard of an unresolved neighbour go before what strangers say, until `set`.
     pub fn seek(&self, neighbor: Neighbor) {
         self.write(neighbor, Fact::Sought, Some(0));
+    }
+
+    pub fn set_silent(&self, neighbor: Neighbor, is_silent: bool) {
+        self.write(neighbor, Fact::Silent, is_silent.then_some(0));
+    }
+
+    pub fn is_silent(&self, neighbor: Neighbor) -> bool {
+        self.place(neighbor, Fact::Silent).find().is_some()
     }
 
     /// Strangers get only half of a queue, so that a flood of them can't push out what is needed.

@@ -1,11 +1,11 @@
-//! All that workers have to do with flow sync, which is only for SCTP: they point out what they
-//! have changed, and hold a packet of an unknown association while a peer may still tell of it.
-//! `flush` tells flow sync through here too.
+//! All that workers have to do with flow sync, which is only for SCTP and egress. They point out what
+//! they have changed, and hold a packet while a peer may still tell of its association, or has yet to
+//! hear of its egress flow. `flush` tells flow sync through here too.
 
 use std::net::IpAddr;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -23,6 +23,10 @@ const HINTS: usize = 1 << 14;
 pub struct SendQueue {
     on: OnceLock<On>,
     has_peers: AtomicBool,
+    /// Counts the times that a worker has asked to be told when the peers have what it pointed out.
+    asked: AtomicU64,
+    /// How many of those requests are met.
+    received: AtomicU64,
 }
 
 /// What exists only once flow sync is turned on.
@@ -60,6 +64,26 @@ impl SendQueue {
 
     pub fn has_peers(&self) -> bool {
         self.has_peers.load(Relaxed)
+    }
+
+    /// Asks for a receipt for all that has been pointed out so far.
+    pub fn ask_for_receipt(&self) {
+        if self.has_peers() {
+            self.asked.fetch_add(1, Release);
+        }
+    }
+
+    /// The number of the latest receipt, while that is outstanding.
+    pub fn awaited_receipt(&self) -> Option<u64> {
+        Some(self.asked.load(Acquire)).filter(|&asked| asked > self.receipts())
+    }
+
+    pub fn receipts(&self) -> u64 {
+        self.received.load(Relaxed)
+    }
+
+    pub fn give_receipts(&self, up_to: u64) {
+        self.received.store(up_to, Relaxed);
     }
 
     /// Runs `change`, and has the entry at `place` looked at if that changed it.

@@ -122,12 +122,6 @@ pub struct SavedService {
 
 impl SavedService {
     pub fn new(service: &Service) -> Self {
-        let ids = ServiceIds {
-            service: service.id,
-            scope: service.scope,
-            frontends: service.frontends.iter().map(|it| (it.vip, it.protocol, it.id)).collect(),
-            backends: service.backends.iter().map(|it| (it.name.clone(), it.id)).collect(),
-        };
-        Self { ids, config: service.config.clone() }
+        Self { ids: ServiceIds::of(service), config: service.config.clone() }
     }
 }

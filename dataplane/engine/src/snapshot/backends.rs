@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use sidelane_api::config::Mac;
 
-use super::{Backend, set_by_id};
+use super::{Backend, NetworkId, Service, set_by_id};
 use crate::table::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::table::prefetch::prefetch;
 use crate::wire::address::{Address, MaybeAddress, of_family};
@@ -24,8 +24,14 @@ pub struct Backends {
 
 /// A copy of the next hop's MAC, or 0 if that is unknown or the backend is gone or down. It is the
 /// only part of a snapshot that changes: the resolver keeps it current.
+///
+/// For a service with two arms, the bits above the MAC have [`ACROSS`] and the backends' network. So
+/// the one test that tells a known MAC from none also sets those backends apart.
 #[derive(Default)]
 struct Hop(AtomicU64);
+
+const ACROSS: u64 = 1 << 63;
+const NETWORK_SHIFT: u32 = 48;
 
 impl Clone for Hop {
     fn clone(&self) -> Self {
@@ -38,9 +44,19 @@ impl Clone for Hop {
 pub struct Hops<'a>(&'a [Hop]);
 
 impl Hops<'_> {
+    /// Of a backend whose service has one arm.
     #[inline(always)]
     pub fn get(self, backend: u32) -> Option<MacWord> {
-        MacWord::known(self.0.get(backend as usize)?.0.load(Relaxed))
+        let word = self.0.get(backend as usize)?.0.load(Relaxed);
+        (word.cast_signed() > 0).then_some(MacWord(word))
+    }
+
+    /// Of any backend. The network is [`NetworkId::NONE`] unless its service has two arms.
+    #[inline(always)]
+    pub fn with_network(self, backend: u32) -> Option<(MacWord, NetworkId)> {
+        let word = self.0.get(backend as usize)?.0.load(Relaxed);
+        let network = NetworkId(((word & !ACROSS) >> NETWORK_SHIFT) as u16);
+        Some((MacWord::known(word & MacWord::BITS)?, network))
     }
 
     #[inline(always)]
@@ -51,23 +67,29 @@ impl Hops<'_> {
 
 impl Backends {
     /// Adds a backend whose next hops are not known yet.
-    pub fn insert(&mut self, service: u32, position: usize, backend: &Backend) {
-        set_by_id(&mut self.positions, backend.id, (service, position as u32));
+    pub fn insert(&mut self, service: &Service, position: usize) {
+        let across = ACROSS | u64::from(service.backend_network.0) << NETWORK_SHIFT;
+        let hop = if service.backend_network == service.network { 0 } else { across };
+        self.set(&service.backends[position], (service.id, position as u32), hop);
+    }
+
+    fn set(&mut self, backend: &Backend, position: (u32, u32), hop: u64) {
+        set_by_id(&mut self.positions, backend.id, position);
         if backend.is_down || self.is_down(backend.id) {
             set_by_id(&mut self.down, backend.id, backend.is_down);
         }
         if let Some(target) = backend.targets[0] {
-            set_by_id(&mut self.hops[0], backend.id, Hop::default());
+            set_by_id(&mut self.hops[0], backend.id, Hop(AtomicU64::new(hop)));
             set_by_id(&mut self.v4, backend.id, target.address.and_then(Address::from_ip).into());
         }
         if let Some(target) = backend.targets[1] {
-            set_by_id(&mut self.hops[1], backend.id, Hop::default());
+            set_by_id(&mut self.hops[1], backend.id, Hop(AtomicU64::new(hop)));
             set_by_id(&mut self.v6, backend.id, target.address.and_then(Address::from_ip).into());
         }
     }
 
     pub fn remove(&mut self, backend: &Backend) {
-        self.insert(0, 0, backend);
+        self.set(backend, (0, 0), 0);
     }
 
     #[inline(always)]
@@ -79,8 +101,8 @@ impl Backends {
     /// hits, which needs no test of its own, to where each flow stays or leaves.
     pub fn set_hop(&self, family: usize, backend: u32, mac: Option<Mac>) {
         let mac = mac.filter(|_| self.position(backend).is_some() && !self.is_down(backend));
-        let mac = mac.unwrap_or_default();
-        self.hops[family][backend as usize].0.store(MacWord::from(mac).0, Relaxed);
+        let (mac, Hop(hop)) = (mac.unwrap_or_default(), &self.hops[family][backend as usize]);
+        hop.store(hop.load(Relaxed) & !MacWord::BITS | MacWord::from(mac).0, Relaxed);
     }
 
     #[inline(always)]

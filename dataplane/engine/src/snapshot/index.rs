@@ -1,11 +1,15 @@
 //! What a packet's destination means. It is rebuilt only when more than backends change.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use rustc_hash::FxHashMap;
 use sidelane_api::config::{Announce, IpNet, Mode, Protocol};
 
-use super::{Frontend, Listener, Listeners, Listening, NetworkId, Networks, Service, set_by_id};
+use super::quotas::Quotas;
+use super::{
+    Frontend, Listener, Listeners, Listening, NetworkId, Networks, Service, Tracking, set_by_id,
+};
 use crate::DropReason;
 use crate::conntrack::Sharers;
 use crate::wire::address::{Address, is_unicast, with_family};
@@ -15,6 +19,10 @@ use crate::wire::transport::Flow;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AddressRole {
     pub is_vip: bool,
+    /// A service on this VIP has its `network` here, and not only its backends.
+    pub is_outer: bool,
+    /// A service on this VIP has no `allow`.
+    pub is_open: bool,
     /// An own, NAT or gateway address.
     pub is_own: bool,
     /// Whether we answer ARP or NDP for it.
@@ -38,7 +46,7 @@ impl AddressRole {
     }
 }
 
-/// The NAT modes that services on a network use.
+/// The NAT modes of the services that have their backends on a network.
 #[derive(Clone, Default)]
 pub struct NatUse {
     pub any: bool,
@@ -46,8 +54,19 @@ pub struct NatUse {
     pub dnat: bool,
     /// One of the NAT sources is a VIP too.
     pub has_vip_as_source: bool,
-    /// The services that translate SCTP.
+    /// The services with one arm and no `egress` that translate SCTP.
     pub sctp: Vec<u32>,
+}
+
+/// What passes a network besides clients' packets and replies under NAT.
+#[derive(Clone, Default)]
+pub struct Transit {
+    /// Backends here may send packets that are not addressed to us.
+    pub from_backends: bool,
+    /// The balancer sends packets to clients or peers here.
+    pub to_clients: bool,
+    /// The services with egress whose backends are here.
+    pub egress: Vec<u32>,
 }
 
 pub struct Index {
@@ -55,19 +74,32 @@ pub struct Index {
     listeners: Listeners,
     pub roles: FxHashMap<(NetworkId, IpAddr), AddressRole>,
     pub sharers: Sharers,
+    pub quotas: Quotas,
+    /// Whether any service has `allow` or `egress`.
+    pub has_prefixes: bool,
+    /// Whether any has `limits` or `quota`.
+    pub has_limits: bool,
     nat: Vec<NatUse>,
+    transit: Vec<Transit>,
+    /// The services with `allow` or `egress` on each VIP, on both their networks.
+    guarded: FxHashMap<(NetworkId, IpAddr), Vec<u32>>,
     /// The SCTP services of each scope.
     scopes: FxHashMap<u32, Vec<u32>>,
 }
 
 impl Default for Index {
     fn default() -> Self {
-        Self::new(&Networks::default(), std::iter::empty())
+        Self::new(&Networks::default(), std::iter::empty(), &BTreeMap::new())
     }
 }
 
 impl Index {
-    pub fn new<'a>(networks: &Networks, services: impl Iterator<Item = &'a Service>) -> Self {
+    /// The burst path takes no entry on trust from the services whose ids are in `rechecked`.
+    pub fn new<'a>(
+        networks: &Networks,
+        services: impl Iterator<Item = &'a Service>,
+        rechecked: &BTreeMap<u32, u64>,
+    ) -> Self {
         let mut roles = FxHashMap::<_, AddressRole>::default();
         let mut nat = Vec::<NatUse>::new();
         for network in networks.iter() {
@@ -85,36 +117,91 @@ impl Index {
             }
         }
 
-        let (mut frontends, mut listeners) = (Vec::new(), Vec::new());
-        let mut scopes = FxHashMap::<_, Vec<_>>::default();
-        let mut sharers = Sharers::default();
-        for service in services {
-            listeners.extend(Protocol::ALL.iter().filter_map(|&it| listening(service, it)));
-            if service.config.tracking() {
-                sharers.add(&service.frontends);
+        let services: Vec<_> = services.collect();
+        let has_limits = |it: &&Service| it.config.limits.is_some() || it.config.quota.is_some();
+        let mut index = Self {
+            frontends: Vec::new(),
+            listeners: Listeners::new(&[]),
+            roles,
+            sharers: Sharers::default(),
+            quotas: Quotas::new(&services),
+            has_prefixes: services.iter().any(|it| it.allow.is_some() || it.egress.is_some()),
+            has_limits: services.iter().any(has_limits),
+            transit: vec![Transit::default(); nat.len()],
+            nat,
+            guarded: FxHashMap::default(),
+            scopes: FxHashMap::default(),
+        };
+        for service in &services {
+            for &(mut frontend) in &service.frontends {
+                if rechecked.contains_key(&service.id) {
+                    frontend.fresh_seconds = 0;
+                }
+                index.add_frontend(networks, service, frontend);
             }
-            for frontend in &service.frontends {
-                set_by_id(&mut frontends, frontend.id, Some(*frontend));
-                let role = roles.entry((service.network, frontend.vip)).or_default();
-                role.is_vip = true;
-                role.is_shunned |= !frontend.attracts;
-                nat[service.network.index()].has_vip_as_source |= role.is_own;
-                role.is_claimed |= networks[service.network].config.announce == Announce::Arp
-                    && is_unicast(frontend.vip);
-            }
-            let has_sctp =
-                service.frontends.iter().any(|frontend| frontend.protocol == Protocol::Sctp);
-            if has_sctp {
-                scopes.entry(service.scope).or_default().push(service.id);
-            }
-            if service.config.mode.is_nat() {
-                let nat = &mut nat[service.network.index()];
-                nat.any = true;
-                nat.dnat |= service.config.mode == Mode::Dnat;
-                nat.sctp.extend(has_sctp.then_some(service.id));
-            }
+            index.add_service(service);
         }
-        Self { frontends, listeners: Listeners::new(&listeners), roles, sharers, nat, scopes }
+        let listening = services.iter().flat_map(|service| {
+            Protocol::ALL.iter().filter_map(|&protocol| index.listening(service, protocol))
+        });
+        index.listeners = Listeners::new(&listening.collect::<Vec<_>>());
+        index
+    }
+
+    fn add_frontend(&mut self, networks: &Networks, service: &Service, frontend: Frontend) {
+        set_by_id(&mut self.frontends, frontend.id, Some(frontend));
+        let (network, vip) = (frontend.network, frontend.vip);
+        let role = self.roles.entry((network, vip)).or_default();
+        role.is_vip = true;
+        role.is_open |= service.allow.is_none();
+        if !frontend.is_inner() {
+            role.is_outer = true;
+            role.is_shunned |= !frontend.attracts;
+            role.is_claimed |=
+                networks[network].config.announce == Announce::Arp && is_unicast(vip);
+        }
+        self.nat[network.index()].has_vip_as_source |= role.is_own;
+        if service.allow.is_some() || service.egress.is_some() {
+            let services = self.guarded.entry((network, vip)).or_default();
+            services.extend(Some(service.id).filter(|id| services.last() != Some(id)));
+        }
+        let passes_replies = frontend.outer.is_some();
+        self.transit[network.index()].from_backends |= passes_replies;
+        self.transit[frontend.vip_network.index()].to_clients |= passes_replies;
+        self.transit[network.index()].to_clients |= frontend.mode.is_nat();
+    }
+
+    fn add_service(&mut self, service: &Service) {
+        if service.config.tracking() {
+            self.sharers.add(&service.frontends);
+        }
+        let has_sctp = service.frontends.iter().any(|it| it.protocol == Protocol::Sctp);
+        if has_sctp {
+            self.scopes.entry(service.scope).or_default().push(service.id);
+        }
+        let inside = service.backend_network.index();
+        if service.egress.is_some() {
+            self.transit[inside].egress.push(service.id);
+            self.transit[inside].from_backends = true;
+            self.transit[service.network.index()].to_clients = true;
+        }
+        if service.config.mode.is_nat() {
+            let nat = &mut self.nat[inside];
+            nat.any = true;
+            nat.dnat |= service.config.mode == Mode::Dnat;
+            self.transit[inside].from_backends |= nat.dnat;
+            let is_plain = service.egress.is_none() && service.backend_network == service.network;
+            nat.sctp.extend((has_sctp && is_plain).then_some(service.id));
+        }
+    }
+
+    fn listening(&self, service: &Service, protocol: Protocol) -> Option<Listening<'_>> {
+        let ports = service.config.ports.iter().filter(|port| port.protocol == protocol);
+        let ports: Vec<_> = ports.map(|port| port.port).collect();
+        let listens = |it: &&Frontend| it.protocol == protocol && it.tracking != Tracking::Egress;
+        let frontends = service.frontends.iter().filter(listens);
+        let frontends = frontends.filter_map(|frontend| self.frontend(frontend.id));
+        (!ports.is_empty()).then(|| Listening { frontends: frontends.collect(), ports })
     }
 
     /// The frontend with this id, unless it is gone or newer than the snapshot.
@@ -159,6 +246,16 @@ impl Index {
         &self.nat[network.index()]
     }
 
+    #[inline(always)]
+    pub fn transit(&self, network: NetworkId) -> &Transit {
+        &self.transit[network.index()]
+    }
+
+    /// The services on a VIP that have `allow` or `egress`.
+    pub fn guarded(&self, network: NetworkId, vip: impl Into<IpAddr>) -> &[u32] {
+        self.guarded.get(&(network, vip.into())).map_or(&[], Vec::as_slice)
+    }
+
     pub fn scope(&self, scope: u32) -> &[u32] {
         self.scopes.get(&scope).map_or(&[], Vec::as_slice)
     }
@@ -167,11 +264,4 @@ impl Index {
         let roles = self.roles.capacity() * size_of::<((NetworkId, IpAddr), AddressRole)>();
         size_of_val(&*self.frontends) + self.listeners.bytes() + roles
     }
-}
-
-fn listening(service: &Service, protocol: Protocol) -> Option<Listening<'_>> {
-    let ports = service.config.ports.iter().filter(|port| port.protocol == protocol);
-    let ports: Vec<_> = ports.map(|port| port.port).collect();
-    let frontends = service.frontends.iter().filter(|frontend| frontend.protocol == protocol);
-    (!ports.is_empty()).then(|| Listening { frontends: frontends.collect(), ports })
 }

@@ -44,12 +44,12 @@ impl Listener {
             Tracking::Stateless => Lane::Stateless,
             Tracking::Plain if frontend.mode.is_tunnel() => Lane::Tunnel,
             Tracking::Plain => Lane::Direct,
-            Tracking::Nat => Lane::Nat,
+            // Nobody listens on an egress frontend.
+            Tracking::Nat | Tracking::Egress => Lane::Nat,
             Tracking::Sctp => Lane::Sctp,
             Tracking::SctpNat => Lane::SctpNat,
         };
-        let low =
-            u32::from_le_bytes([lane as u8, frontend.lifetime.refresh, frontend.mode as u8, 0]);
+        let low = u32::from_le_bytes([lane as u8, frontend.fresh_seconds, frontend.mode as u8, 0]);
         Self(u64::from(frontend.id) << 32 | u64::from(low))
     }
 

@@ -9,6 +9,8 @@ mod locality;
 pub mod maglev;
 mod network;
 mod pool;
+mod prefixes;
+mod quotas;
 pub mod rcu;
 pub mod rendezvous;
 mod service;
@@ -24,7 +26,8 @@ pub use listeners::{Lane, Listener, Listeners, Listening, ScopedListeners};
 pub use locality::{BackendsByLocation, LocalBackends, Picker};
 pub use network::{Addressing, Network, Networks};
 pub use pool::{BackendPool, Members};
-pub use service::{Backend, NextHop, Service, Target};
+pub use prefixes::PrefixSet;
+pub use service::{Backend, Egress, NextHop, Service, Target};
 
 pub use crate::conntrack::{Frontend, NetworkId, Tracking};
 

@@ -1,20 +1,25 @@
 //! One service, with its frontends, backends and Maglev table.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use sidelane_api::config::{self, HashInput, Mac, Protocol};
 
 use super::maglev::flow_hash;
-use super::{BackendPool, BackendsByLocation, Frontend, NetworkId};
+use super::{BackendPool, BackendsByLocation, Frontend, NetworkId, PrefixSet, Tracking};
 use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 pub struct Service {
     pub id: u32,
     pub config: config::Service,
+    /// That of its VIPs.
     pub network: NetworkId,
+    pub backend_network: NetworkId,
     /// Services with the same scope share their SCTP associations.
     pub scope: u32,
+    /// Those for the clients on `network` come first.
     pub frontends: Vec<Frontend>,
     /// In the order of their names.
     pub backends: Vec<Backend>,
@@ -25,6 +30,17 @@ pub struct Service {
     pub hash_input: HashInput,
     /// Whether any backend has `target_ports` of its own.
     pub has_own_ports: bool,
+    pub allow: Option<Arc<PrefixSet>>,
+    pub egress: Option<Egress>,
+}
+
+#[derive(Clone)]
+pub struct Egress {
+    pub to: Arc<PrefixSet>,
+    /// By family: the VIP that a backend's own address is translated to.
+    pub sources: [Option<IpAddr>; 2],
+    /// The ids of the backends, by each of their addresses.
+    pub backends: Arc<FxHashMap<IpAddr, u32>>,
 }
 
 #[derive(Clone)]
@@ -77,6 +93,36 @@ impl Service {
         flow_hash(self.hash_seed, self.hash_input, flow.source.bytes().as_ref(), flow.ports.bytes())
     }
 
+    pub fn allows(&self, client: impl Into<IpAddr>) -> bool {
+        self.allow.as_ref().is_none_or(|allow| allow.contains(client))
+    }
+
+    pub fn has_egress_to(&self, peer: impl Into<IpAddr>) -> bool {
+        self.egress.as_ref().is_some_and(|egress| egress.to.contains(peer))
+    }
+
+    /// The frontend that has the flows which backends open from a VIP.
+    pub fn egress_frontend(&self, vip: IpAddr, protocol: Protocol) -> Option<&Frontend> {
+        self.frontends.iter().find(|it| {
+            (it.vip, it.protocol) == (vip, protocol)
+                && (it.tracking == Tracking::Egress || protocol == Protocol::Sctp)
+        })
+    }
+
+    /// Whether it shuts out a client or a peer that `old` let in.
+    pub fn narrows(&self, old: &Self) -> bool {
+        let covers = |new: &Arc<PrefixSet>, old| Arc::ptr_eq(new, old) || new.covers(old);
+        let keeps_clients = match (&self.allow, &old.allow) {
+            (Some(new), Some(old)) => covers(new, old),
+            (new, _) => new.is_none(),
+        };
+        let keeps_peers = match (&self.egress, &old.egress) {
+            (Some(new), Some(old)) => covers(&new.to, &old.to),
+            (_, old) => old.is_none(),
+        };
+        !(keeps_clients && keeps_peers)
+    }
+
     pub fn pools(&self) -> impl Iterator<Item = &BackendPool> {
         self.locality.iter().flat_map(BackendsByLocation::pools).chain([&self.pool])
     }
@@ -105,7 +151,7 @@ impl Service {
     /// and states.
     pub fn has_backends_of(&self, other: &Self) -> bool {
         let place = |backend: &Backend| (backend.id, backend.targets, backend.is_down);
-        self.network == other.network
+        (self.network, self.backend_network) == (other.network, other.backend_network)
             && self.backends.iter().map(place).eq(other.backends.iter().map(place))
     }
 
@@ -125,7 +171,10 @@ impl Service {
 
     /// Whether flows find and treat both services alike, whatever their backends.
     pub fn has_front_of(&self, other: &Self) -> bool {
-        (&self.frontends, &self.config.ports, self.scope)
-            == (&other.frontends, &other.config.ports, other.scope)
+        let guards =
+            |it: &Self| [it.allow.is_some(), it.egress.is_some(), it.config.limits.is_some()];
+        (&self.frontends, &self.config.ports, self.scope, &self.config.quota)
+            == (&other.frontends, &other.config.ports, other.scope, &other.config.quota)
+            && guards(self) == guards(other)
     }
 }

@@ -38,10 +38,10 @@ impl LocalityMatch<'_> {
 pub fn locality_matches<'a>(
     tables: &'a Tables,
     service: &'a Service,
-    vip: IpAddr,
+    frontend: &Frontend,
     client: IpAddr,
-) -> impl Iterator<Item = LocalityMatch<'a>> {
-    let clients = tables.clients(service.network);
+) -> impl Iterator<Item = LocalityMatch<'a>> + use<'a> {
+    let (clients, vip) = (tables.clients(frontend.network), frontend.vip);
     let rules = service.config.locality.iter().zip(&service.locality);
     rules.filter(move |(rule, _)| rule.covers(vip)).filter_map(move |(rule, by_location)| {
         let known = clients.and_then(|clients| clients.label(client, &rule.key));
@@ -71,7 +71,7 @@ pub fn decide<'a, A: Address>(
     flow: &Flow<A>,
 ) -> Result<Choice<'a>, Stop> {
     let service = cx.tables.service(frontend.service);
-    let matched = locality_matches(cx.tables, service, frontend.vip, flow.source.into())
+    let matched = locality_matches(cx.tables, service, frontend, flow.source.into())
         .find(LocalityMatch::is_final);
     let record = match service.config.affinity {
         Some(_) => affinity::recall(cx, service.id, flow.source)?,
@@ -150,7 +150,7 @@ pub fn must_come_home(cx: &Context, frontend: &Frontend, client: IpAddr, meta: M
 fn is_astray(cx: &Context, frontend: &Frontend, client: IpAddr, backend: u32) -> bool {
     let Some((service, backend)) = cx.tables.backend(backend) else { return false };
     let topology = &service.config.backends[backend.position].topology;
-    for matched in locality_matches(cx.tables, service, frontend.vip, client) {
+    for matched in locality_matches(cx.tables, service, frontend, client) {
         let LocalityMatch { rule, location, is_known, locals } = matched;
         if location.is_some() && location == topology.get(&rule.key).map(String::as_str) {
             return false;

@@ -4,7 +4,7 @@ use sidelane_api::config::Protocol;
 
 use super::admission::NewEntry;
 use super::reconnects::Reconnects;
-use super::{Context, Stop};
+use super::{Context, Stop, access};
 use crate::conntrack::{Lifetime, Side, Signal, Tagged};
 use crate::snapshot::Frontend;
 use crate::table::{Insertion, Meta, Place};
@@ -59,7 +59,11 @@ pub fn track<A: Address>(
     let signal = transport::signal(flow.protocol, header);
     let place = cx.records.of().flows.place_of(frontend.id, flow);
     loop {
-        let entry = match place.find() {
+        let found = place.find();
+        if frontend.is_guarded {
+            access::guard(cx, frontend, *flow, found.as_ref().map(|it| it.meta), signal)?;
+        }
+        let entry = match found {
             Some(entry) => entry,
             None => {
                 let backend = cx.choose(frontend, flow)?;

@@ -62,11 +62,10 @@ impl<'a, A: Address> FragmentRecord<'a, A> {
     /// id, or their flow's entropy. Returns the mark, which a repeated first fragment doesn't change.
     pub fn start(&self, plan: &Plan<A>, mark: u32) -> u32 {
         let (source, destination, flags) = match plan.translation() {
-            Some(to) => {
-                (to.source, to.destination, IS_TRANSLATED | (u32::from(plan.is_reply()) * IS_REPLY))
-            }
+            Some(to) => (to.source, to.destination, IS_TRANSLATED),
             None => (A::UNSPECIFIED, A::UNSPECIFIED, 0),
         };
+        let flags = flags | (u32::from(plan.is_reply()) * IS_REPLY);
         let destination = Tagged { address: destination, tag: plan.backend | flags };
         let repeated = self.place.find().filter(|entry| {
             entry.value.1 == destination && !has_expired(entry.meta, self.cx.second)
@@ -87,10 +86,13 @@ impl<'a, A: Address> FragmentRecord<'a, A> {
         let frontend = self.cx.tables.index.frontend(entry.meta.owner())?;
         let (source, destination) = entry.value;
         let (backend, flags) = (destination.tag % Meta::BACKENDS, destination.tag);
-        self.cx.tables.backends.position(backend)?;
+        if flags & IS_REPLY == 0 {
+            self.cx.tables.backends.position(backend)?;
+        }
         let to = Tagged { tag: 0, ..source }.flow_to(destination.address, frontend.protocol);
         let plan = match (flags & IS_TRANSLATED != 0, flags & IS_REPLY != 0) {
-            (false, _) => Plan::untranslated(frontend, backend),
+            (false, false) => Plan::untranslated(frontend, backend),
+            (false, true) => Plan { frontend, backend, rewrite: Rewrite::Reply },
             (true, false) => Plan { frontend, backend, rewrite: Rewrite::Nat(to) },
             (true, true) => Plan { frontend, backend, rewrite: Rewrite::NatReply(to) },
         };

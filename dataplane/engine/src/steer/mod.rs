@@ -2,35 +2,39 @@
 //! packet.
 //!
 //! `dispatch` hands a packet to the file for its frontend's tracking: `flow`, `nat`, `sctp` or
-//! `sctp_nat`. `lookup` answers the same questions without writing anything.
+//! `sctp_nat`. What a backend sends is a reply under NAT, a `reply` from a VIP, or `egress`.
+//! `lookup` answers the same questions without writing anything.
 
+pub mod access;
 pub mod admission;
 pub mod affinity;
 pub mod association;
 pub mod choice;
 mod dispatch;
+pub mod egress;
 pub mod flow;
 pub mod fragment;
+pub mod limits;
 mod lookup;
 pub mod nat;
 mod plan;
 pub mod ports;
 pub mod reconnects;
+pub mod reply;
 pub mod sctp;
 pub mod sctp_nat;
 mod subject;
 
-use std::net::IpAddr;
-
-pub use dispatch::{SteerState, Steered, from_backend, from_client};
-pub use lookup::{entry, existing, existing_reply, for_error};
+pub use dispatch::{Arrival, SteerState, Steered, from_client, is_a_backends, passing, stateless};
+use limits::Limiter;
+pub use lookup::{check_access, entry, existing, existing_passage, existing_reply, for_error};
 pub use plan::{Plan, Rewrite};
 use sidelane_api::config::Protocol;
 
 pub use self::subject::EntrySubject;
 use crate::conntrack::{Changes, Occupancy, RecordKind, Records, Signal, may_reopen};
 use crate::counters::Counters;
-use crate::neighbor_table::NeighborTable;
+use crate::neighbor_table::{Neighbor, NeighborTable};
 use crate::peers::{SendQueue, SyncState};
 use crate::snapshot::rcu::Snapshot;
 use crate::snapshot::{Frontend, Tables};
@@ -46,6 +50,7 @@ const SETTLING_SECONDS: u64 = 10;
 pub struct Shared {
     pub records: Records,
     pub room: Occupancy,
+    pub limiter: Limiter,
     pub neighbors: NeighborTable,
     pub send_queue: SendQueue,
     pub sync_state: SyncState,
@@ -69,12 +74,19 @@ impl Shared {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     Drop(DropReason),
+    /// The rules of this service have it dropped.
+    Denied {
+        reason: DropReason,
+        service: u32,
+    },
     /// An entry names something that the snapshot lacks, and there is a newer snapshot.
     Stale,
     /// The MAC of this next hop isn't known yet.
-    Neighbor(IpAddr),
+    Neighbor(Neighbor),
     /// Its SCTP association or translated connection is unknown, and a peer may be about to tell of it.
     Peers,
+    /// It opens an egress flow, which the peers will know once they have given this receipt.
+    Receipt(u64),
     /// It needs another fragment of the datagram with this hash. If it is the last fragment,
     /// `total` is the length of the whole payload.
     Fragment {
@@ -95,6 +107,7 @@ pub struct Context<'a> {
     pub tables: &'a Tables,
     pub records: &'a Records,
     pub room: &'a Occupancy,
+    limiter: &'a Limiter,
     pub neighbors: &'a NeighborTable,
     pub send_queue: &'a SendQueue,
     pub counters: &'a Counters,
@@ -110,10 +123,21 @@ impl<'a> Context<'a> {
         counters: &'a Counters,
         now: Time,
     ) -> Self {
-        let (tables, Shared { records, room, neighbors, send_queue, .. }) =
+        let (tables, Shared { records, room, limiter, neighbors, send_queue, .. }) =
             (snapshot.get(), shared);
         let second = now.second();
-        Self { snapshot, tables, records, room, neighbors, send_queue, counters, now, second }
+        Self {
+            snapshot,
+            tables,
+            records,
+            room,
+            limiter,
+            neighbors,
+            send_queue,
+            counters,
+            now,
+            second,
+        }
     }
 
     /// The entry's frontend, if that and its backend still exist and it hasn't expired.

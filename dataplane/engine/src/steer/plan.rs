@@ -1,4 +1,4 @@
-//! What steering decides for a packet: its backend, its rewrite and its next hop.
+//! What steering decides for a packet: its backend, its rewrite, its network and its next hop.
 
 use super::{Context, Stop};
 use crate::DropReason;
@@ -11,6 +11,7 @@ use crate::wire::transport::Flow;
 #[derive(Clone, Copy)]
 pub struct Plan<'a, A> {
     pub frontend: &'a Frontend,
+    /// 0 for a reply from a VIP, which any backend may have sent.
     pub backend: u32,
     pub rewrite: Rewrite<A>,
 }
@@ -25,6 +26,8 @@ pub enum Rewrite<A> {
     Nat(Flow<A>),
     /// A backend's packet does, and goes to the client.
     NatReply(Flow<A>),
+    /// A backend's packet from a VIP goes to its destination.
+    Reply,
 }
 
 impl<'a, A: Address> Plan<'a, A> {
@@ -40,20 +43,28 @@ impl<'a, A: Address> Plan<'a, A> {
     pub fn translation(&self) -> Option<Flow<A>> {
         match self.rewrite {
             Rewrite::Nat(to) | Rewrite::NatReply(to) => Some(to),
-            Rewrite::Nothing | Rewrite::Tunnel => None,
+            Rewrite::Nothing | Rewrite::Tunnel | Rewrite::Reply => None,
         }
     }
 
+    /// Whether it is a backend's packet.
     pub fn is_reply(&self) -> bool {
-        matches!(self.rewrite, Rewrite::NatReply(_))
+        matches!(self.rewrite, Rewrite::NatReply(_) | Rewrite::Reply)
+    }
+
+    /// The network by which the packet leaves.
+    pub fn exit(&self) -> NetworkId {
+        if self.is_reply() { self.frontend.network } else { self.frontend.backend_network }
     }
 }
 
 impl Context<'_> {
-    /// The MAC to which a packet with this plan goes. It leaves by the network that it came from.
-    pub fn next_hop<A: Address>(&self, network: &Network, plan: &Plan<A>) -> Result<MacWord, Stop> {
+    /// The MAC to which a packet with this plan goes, that came addressed to `destination`.
+    pub fn next_hop<A: Address>(&self, plan: &Plan<A>, destination: A) -> Result<MacWord, Stop> {
+        let network = &self.tables.networks[plan.exit()];
         match plan.rewrite {
             Rewrite::NatReply(to) => self.client_hop(network, to.destination),
+            Rewrite::Reply => self.client_hop(network, destination),
             _ => self.backend_hop(network.id, plan.backend, A::FAMILY),
         }
     }
@@ -62,7 +73,12 @@ impl Context<'_> {
     #[inline(always)]
     pub fn client_hop<A: Address>(&self, network: &Network, client: A) -> Result<MacWord, Stop> {
         let address = network.of().next_hop(client).ok_or(DropReason::NoRoute)?.into();
-        self.neighbors.mac(Neighbor { network: network.id, address }).ok_or(Stop::Neighbor(address))
+        self.neighbor_hop(Neighbor { network: network.id, address })
+    }
+
+    #[inline(always)]
+    fn neighbor_hop(&self, neighbor: Neighbor) -> Result<MacWord, Stop> {
+        self.neighbors.mac(neighbor).ok_or(Stop::Neighbor(neighbor))
     }
 
     /// The MAC to which a backend's flows of one family go.
@@ -72,16 +88,14 @@ impl Context<'_> {
         backend: u32,
         family: usize,
     ) -> Result<MacWord, Stop> {
-        if let Some(mac) = self.tables.backends.hops(family).get(backend) {
+        if let Some((mac, _)) = self.tables.backends.hops(family).with_network(backend) {
             return Ok(mac);
         }
         let target = self.tables.backend(backend).and_then(|(_, backend)| backend.targets[family]);
         match target.ok_or(DropReason::NoBackend)?.next_hop {
             NextHop::Fixed(mac) => Ok(mac.into()),
             // Only the newest snapshot's copy is kept current, and not for a backend that is down.
-            NextHop::Neighbor(address) => {
-                self.neighbors.mac(Neighbor { network, address }).ok_or(Stop::Neighbor(address))
-            }
+            NextHop::Neighbor(address) => self.neighbor_hop(Neighbor { network, address }),
         }
     }
 }

@@ -29,7 +29,7 @@ impl<'a> EntrySubject<'a> {
 
     pub fn context(&self) -> EntryContext<'a> {
         let (owner, frontend, scope) = (self.owner(), self.frontend, self.service.scope);
-        EntryContext { owner, frontend, scope, target: self.target() }
+        EntryContext { owner, frontend, scope, backend: self.backend.id, target: self.target() }
     }
 
     /// The entry for a body, unless that doesn't suit the self.

@@ -3,7 +3,7 @@
 use sidelane_api::config::Mac;
 
 use super::{Frame, append, array, be16, put};
-use crate::DropReason;
+use crate::{DropReason, Packet};
 
 pub const UNTAGGED: usize = 14;
 pub const TAGGED: usize = 18;
@@ -70,6 +70,25 @@ pub fn vlan_of(tag: u16) -> u16 {
     tag & 0x0fff
 }
 
+/// Puts a frame whose header is `link` bytes long on a VLAN, or on none, and returns the header's new
+/// length. The MACs are left to the caller. `None`, with nothing changed, if a tag finds no room.
+#[inline(always)]
+pub fn retag(packet: &mut impl Packet, link: usize, vlan: Option<u16>) -> Option<usize> {
+    let Some(vlan) = vlan else {
+        if link == TAGGED {
+            packet.trim_front(TAGGED - UNTAGGED);
+        }
+        return Some(UNTAGGED);
+    };
+    let priority = match link {
+        TAGGED => be16(packet.head(), UNTAGGED) & !vlan_of(!0),
+        _ => packet.prepend(TAGGED - UNTAGGED).then_some(0)?,
+    };
+    let tag = u32::from(VLAN) << 16 | u32::from(priority | vlan);
+    put(packet.head_mut(), UNTAGGED - 2, tag.to_be_bytes());
+    Some(TAGGED)
+}
+
 /// A MAC as a word that can be stored atomically: the first six bytes of a frame, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MacWord(pub u64);
@@ -92,6 +111,11 @@ impl From<Mac> for MacWord {
     fn from(Mac([a, b, c, d, e, f]): Mac) -> Self {
         Self(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
     }
+}
+
+#[inline(always)]
+pub fn source(frame: &[u8]) -> MacWord {
+    Mac(array(frame, 6)).into()
 }
 
 #[inline(always)]

@@ -120,9 +120,10 @@ pub fn pseudo_header<A: Address>(source: A, destination: A, length: usize) -> Su
     if A::V4 { Sum::default() } else { Sum::pseudo_header(source, destination, ip::ICMPV6, length) }
 }
 
-/// The error about a datagram, from its destination to its source.
+/// The error about a datagram, to its source.
 pub fn error<A: Address>(
     link: ethernet::Header,
+    sender: A,
     error: Error,
     offender: &Datagram<A>,
     bytes: &[u8],
@@ -139,7 +140,7 @@ pub fn error<A: Address>(
     let room =
         if A::V4 { V4_LONGEST_ERROR } else { ip::V6_MINIMUM_MTU } - Layout::<A>::LEN - HEADER;
     let quote = &bytes[offender.start..offender.end.min(bytes.len()).min(offender.start + room)];
-    let header = ip::Header::new(offender.destination, offender.source, Layout::<A>::ICMP);
+    let header = ip::Header::new(sender, offender.source, Layout::<A>::ICMP);
     frame(link, header, &[&kind, &[0, 0], &(mtu as u32).to_be_bytes(), quote])
 }
 

@@ -31,6 +31,11 @@ pub fn sequence(header: &[u8]) -> u32 {
     be32(header, SEQUENCE)
 }
 
+/// Whether the segment is a connection's first, and no answer to that.
+pub fn is_syn(header: &[u8]) -> bool {
+    header[FLAGS] & (SYN | ACK | RST) == SYN
+}
+
 /// False for a header that is cut short.
 pub fn is_reset(header: &[u8]) -> bool {
     header.get(FLAGS).is_some_and(|flags| flags & RST != 0)

@@ -37,6 +37,16 @@ pub fn addresses<A: Address>(
     change
 }
 
+/// Decrements the TTL, which must be above 1, of a packet whose addresses stay.
+#[inline(always)]
+pub fn pass_hop<A: Address>(header: &mut [u8]) {
+    let header = &mut header[..Layout::<A>::LEN];
+    header[Layout::<A>::HOPS] -= 1;
+    if A::V4 {
+        Sum::default().replace([1, 0, 0, 0], []).patch(header, V4_CHECKSUM);
+    }
+}
+
 /// Rewrites the ports of a transport header, and its checksum if `header` reaches that far.
 /// `length` is that of the whole, unfragmented transport packet.
 #[inline(always)]

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use sidelane_api::config::{Mac, Protocol};
 
+use super::ROOM;
 use super::general::{GeneralPath, Handled, Sent};
 use super::limits::AnswerClass;
 use crate::DropReason::{self, NeighborMessage, NoBackend, NoBuffer, RateLimited};
@@ -99,6 +100,7 @@ impl<L: Pool> GeneralPath<'_, L> {
         if !self.role(datagram.destination).is_ours() {
             return Err(DropReason::UnknownVip.into());
         }
+        self.check_sender(datagram)?;
         // A source route would have to be reversed, and AH computed anew.
         if datagram.sealed || !is_unicast(datagram.source.into()) {
             return Err(DropReason::UnsupportedIcmp.into());
@@ -113,14 +115,31 @@ impl<L: Pool> GeneralPath<'_, L> {
 
     /// Tells a client that the service has no backend, as a closed port would.
     pub fn refuse<A: Address>(&mut self, datagram: &Datagram<A>, flow: &Flow<A>) -> Handled {
+        let refusal = self.refusal(datagram, flow).ok_or(NoBackend)?;
+        self.answer(&refusal)
+    }
+
+    /// The same for a packet that counts as dropped.
+    pub fn send_refusal<A: Address>(&mut self, datagram: &Datagram<A>, flow: &Flow<A>) {
+        if self.out.len() < ROOM
+            && let Some(refusal) = self.refusal(datagram, flow)
+            && let Some(mut packet) = self.pool.allocate(refusal.len())
+        {
+            packet.head_mut().copy_from_slice(&refusal);
+            self.out.push(packet);
+            self.cx.counters.generated.add(1);
+        }
+    }
+
+    /// What a closed port would answer, if that may be sent.
+    fn refusal<A: Address>(&mut self, datagram: &Datagram<A>, flow: &Flow<A>) -> Option<Frame> {
         let (link, header) = (self.reply_link(), datagram.payload_in(self.packet.head()));
         let refusal = match flow.protocol {
             Protocol::Udp => {
-                return self.complain(
+                return self.complaint(
                     datagram,
                     icmp::Error::PortUnreachable,
                     AnswerClass::Refusal,
-                    NoBackend,
                 );
             }
             Protocol::Tcp => tcp::reset(link, *flow, header, datagram.end - datagram.payload),
@@ -129,24 +148,36 @@ impl<L: Pool> GeneralPath<'_, L> {
                 _ => None,
             },
         };
-        match refusal {
-            Some(frame) if self.may_answer(datagram, AnswerClass::Refusal) => self.answer(&frame),
-            _ => Err(NoBackend.into()),
-        }
+        refusal.filter(|_| self.may_answer(datagram, AnswerClass::Refusal))
     }
 
-    /// Answers the datagram with an ICMP error, or drops it for `reason` if none may be sent.
-    pub fn complain<A: Address>(
+    pub fn time_exceeded<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
+        let error = self.complaint(datagram, icmp::Error::TimeExceeded, AnswerClass::TimeExceeded);
+        self.answer(&error.ok_or(DropReason::TtlExpired)?)
+    }
+
+    pub fn too_big<A: Address>(&mut self, datagram: &Datagram<A>, mtu: usize) -> Handled {
+        let error = self.complaint(datagram, icmp::Error::TooBig { mtu }, AnswerClass::TooBig);
+        self.answer(&error.ok_or(DropReason::TooBig)?)
+    }
+
+    /// The ICMP error about a datagram, if one may be sent. It comes from the address that the sender
+    /// has tried to reach, or else from the balancer's own.
+    fn complaint<A: Address>(
         &mut self,
         datagram: &Datagram<A>,
         error: icmp::Error,
         answer: AnswerClass,
-        reason: DropReason,
-    ) -> Handled {
+    ) -> Option<Frame> {
         // The only ICMP that gets this far is an error, and no error is answered.
         if datagram.protocol == Layout::<A>::ICMP || !self.may_answer(datagram, answer) {
-            return Err(reason.into());
+            return None;
         }
-        self.answer(&icmp::error(self.reply_link(), error, datagram, self.packet.head()))
+        let own = self
+            .network
+            .asker(datagram.source)
+            .filter(|_| !self.role(datagram.destination).is_ours());
+        let sender = own.unwrap_or(datagram.destination);
+        Some(icmp::error(self.reply_link(), sender, error, datagram, self.packet.head()))
     }
 }

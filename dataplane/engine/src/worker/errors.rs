@@ -3,17 +3,15 @@
 use super::forward::Payload;
 use super::general::{GeneralPath, Handled};
 use super::limits::AnswerClass;
-use crate::DropReason::{
-    PathMtu, TooBig, TtlExpired, UnrelatedIcmp, UnsupportedIcmp, Untranslatable,
-};
+use crate::DropReason::{PathMtu, TooBig, UnrelatedIcmp, UnsupportedIcmp, Untranslatable};
 use crate::neighbor_table::Neighbor;
-use crate::steer::{self, Stop};
+use crate::steer::{self, Stop, reply};
 use crate::wire::address::Address;
 use crate::wire::icmp::{self, IcmpType};
 use crate::wire::ip::{self, Datagram};
 use crate::wire::parse::AnyDatagram;
 use crate::wire::transport::Flow;
-use crate::wire::{ethernet, sctp, tunnel};
+use crate::wire::{sctp, tunnel};
 use crate::{Packet, Pool};
 
 impl<L: Pool> GeneralPath<'_, L> {
@@ -41,7 +39,7 @@ impl<L: Pool> GeneralPath<'_, L> {
         let flow = Flow::of(&quoted, self.bytes_of(error)).map(Flow::reversed);
         let steer = |flow| {
             let client_tag = sctp::tag(quoted.payload_in(self.bytes_of(error)));
-            steer::for_error(self.cx, self.network.id, &flow, client_tag)
+            steer::for_error(self.cx, self.network.id, &flow, client_tag, self.link.source.into())
         };
         let plan = flow.map(steer).transpose()?;
         let Some((flow, plan)) = flow.zip(plan.flatten()) else {
@@ -66,8 +64,8 @@ impl<L: Pool> GeneralPath<'_, L> {
         to: &Flow<A>,
         keeps_sender: bool,
     ) -> Result<(), Stop> {
-        if error.hops <= 1 || error.sealed {
-            return Err(if error.sealed { Untranslatable } else { TtlExpired }.into());
+        if error.sealed {
+            return Err(Untranslatable.into());
         }
         // The receiver must be able to route to the sender, and must not learn a hidden address.
         let sender = if keeps_sender { error.source } else { to.source };
@@ -97,26 +95,23 @@ impl<L: Pool> GeneralPath<'_, L> {
         mtu: usize,
     ) -> Option<Handled> {
         let flow = Flow::of(&inner, self.bytes_of(error))?;
-        self.cx
-            .tables
-            .index
-            .frontend_of(self.network.id, &flow)
-            .filter(|frontend| frontend.mode.is_tunnel())?;
+        let frontend = self.cx.tables.index.frontend_of(self.network.id, &flow);
+        let frontend = reply::of_client(self.cx, frontend.filter(|it| it.mode.is_tunnel())?, &flow);
         if !self.may_answer(&inner, AnswerClass::TooBig) {
             return Some(Err(TooBig.into()));
         }
-        let mut frame = icmp::error(
-            self.reply_link(),
-            icmp::Error::TooBig { mtu },
-            &inner,
-            self.bytes_of(error),
-        );
-        match self.cx.client_hop(self.network, inner.source) {
-            Ok(hop) => ethernet::readdress(&mut frame, hop, self.network.mac),
+        let exit = &self.cx.tables.networks[frontend.network];
+        let hop = match self.cx.client_hop(exit, inner.source) {
+            Ok(hop) => hop,
             // Without a route, the router that sent the error is the best guess.
-            Err(Stop::Drop(_)) => {}
+            Err(Stop::Drop(_)) if exit.id == self.network.id => self.link.source.into(),
             Err(stop) => return Some(Err(stop)),
-        }
-        Some(self.answer(&frame))
+        };
+        let (too_big, quote) = (icmp::Error::TooBig { mtu }, self.bytes_of(error));
+        let frame = icmp::error(self.reply_link(), inner.destination, too_big, &inner, quote);
+        Some(
+            self.answer(&frame)
+                .and_then(|sent| self.leave(self.out.len(), exit, hop).map(|()| sent)),
+        )
     }
 }

@@ -17,6 +17,10 @@ pub struct Exits {
     has_any: bool,
 }
 
+fn port_at(ports: &[u16], frame: usize) -> Option<usize> {
+    ports.get(frame).copied().filter(|&port| port != HERE).map(usize::from)
+}
+
 impl Exits {
     pub fn new() -> Self {
         Self { ports: Box::new([HERE; FRAMES]), has_any: false }
@@ -34,13 +38,20 @@ impl Exits {
         (self.ports[frame % FRAMES], self.has_any) = (port as u16, true);
     }
 
+    /// Those of a burst's packets, which are forgotten here, if any has one.
+    pub fn take_burst(&mut self) -> Option<impl Fn(usize) -> Option<usize> + use<>> {
+        let ports: [u16; BURST] = *self.ports.first_chunk().filter(|_| self.has_any)?;
+        self.clear();
+        Some(move |frame: usize| port_at(&ports, frame))
+    }
+
     pub fn set_all(&mut self, frames: Range<usize>, port: usize) {
         frames.for_each(|frame| self.set(frame, port));
     }
 
     #[inline(always)]
     pub fn get(&self, frame: usize) -> Option<usize> {
-        self.ports.get(frame).copied().filter(|&port| port != HERE).map(usize::from)
+        port_at(&*self.ports, frame)
     }
 
     /// See [`super::Worker::take_crossing`].

@@ -2,7 +2,7 @@
 
 use super::forward::Payload;
 use super::general::{GeneralPath, Handled};
-use crate::DropReason::{TtlExpired, UnknownVip};
+use crate::DropReason::UnknownVip;
 use crate::steer::Stop;
 use crate::steer::fragment::FragmentRecord;
 use crate::wire::address::Address;
@@ -17,10 +17,11 @@ impl<L: Pool> GeneralPath<'_, L> {
         datagram: &Datagram<A>,
         fragment: Fragment,
     ) -> Handled {
+        self.check_sender(datagram)?;
         let record = FragmentRecord::new(self.cx, self.network.id, datagram, fragment);
         let Some((plan, mark)) = record.find() else {
             if !self.role(datagram.destination).is_ours()
-                && !self.cx.tables.index.nat(self.network.id).dnat
+                && !self.cx.tables.index.transit(self.network.id).from_backends
             {
                 return Err(UnknownVip.into());
             }
@@ -36,15 +37,11 @@ impl<L: Pool> GeneralPath<'_, L> {
         datagram: &Datagram<A>,
         id: u32,
         to: &Flow<A>,
-    ) -> Result<(), Stop> {
-        if datagram.hops <= 1 {
-            return Err(TtlExpired.into());
-        }
+    ) {
         let frame = self.packet.head_mut();
         datagram.set_fragment_id(frame, id);
         let header = &mut frame[datagram.start..];
         translate::addresses(header, to.source, to.destination, Passage::Routed);
-        Ok(())
     }
 
     /// The length of a fragmented datagram's payload, which only its last fragment tells. Changing

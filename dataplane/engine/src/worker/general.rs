@@ -5,7 +5,7 @@ use super::Scratch;
 use super::hold::Hold;
 use crate::DropReason::{self, OtherMac, Truncated, UnknownNetwork, UnknownVip};
 use crate::snapshot::{AddressRole, Network};
-use crate::steer::{Context, Stop};
+use crate::steer::{Context, Stop, access};
 use crate::wire::address::Address;
 use crate::wire::ethernet;
 use crate::wire::icmp::IcmpType;
@@ -22,6 +22,14 @@ pub enum Sent {
 
 pub type Handled = Result<Sent, Stop>;
 
+/// What has happened to a packet before.
+#[derive(Clone, Copy)]
+pub struct History {
+    pub held_since: Option<Time>,
+    /// Its flow's entries have followed it already.
+    pub is_steered: bool,
+}
+
 /// One packet on its way. Unless it is sent or dropped it stays as it came, to be run again.
 pub struct GeneralPath<'a, L: Pool> {
     pub cx: &'a Context<'a>,
@@ -30,7 +38,7 @@ pub struct GeneralPath<'a, L: Pool> {
     pub packet: &'a mut L::Packet,
     pub scratch: &'a mut Scratch,
     pub hold: &'a Hold<L::Packet>,
-    pub held_since: Option<Time>,
+    pub history: History,
     /// Takes the frames that go before `packet`.
     pub out: &'a mut Vec<L::Packet>,
     pub pool: &'a mut L,
@@ -95,6 +103,14 @@ impl<L: Pool> GeneralPath<'_, L> {
 
     pub fn role<A: Address>(&self, address: A) -> AddressRole {
         self.cx.tables.index.role(self.network.id, address)
+    }
+
+    /// Drops a packet that has no ports, if no service on its VIP lets its sender in.
+    pub fn check_sender<A: Address>(&self, datagram: &Datagram<A>) -> Result<(), Stop> {
+        match access::is_shut_out(self.cx, self.network.id, datagram.source, datagram.destination) {
+            true => Err(DropReason::NotAllowed.into()),
+            false => Ok(()),
+        }
     }
 
     /// Drops for `reason` if the destination is one of our addresses, and else because it isn't.

@@ -3,13 +3,13 @@
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
 use sidelane_api::config::Mode;
 
 use crate::Time;
+use crate::neighbor_table::Neighbor;
 use crate::snapshot::NetworkId;
 use crate::steer::Stop;
 
@@ -52,16 +52,16 @@ impl<P> Held<P> {
         matches!(self.awaits, Stop::Fragment { datagram, .. } if datagram == hash)
     }
 
+    pub fn has_waited_for_peers(&self, now: Time) -> bool {
+        now >= self.since + PATIENCE_WITH_PEERS
+    }
+
     fn neighbor(&self) -> Option<u64> {
-        if let Stop::Neighbor(address) = self.awaits {
-            Some(hash(self.network, address))
-        } else {
-            None
-        }
+        if let Stop::Neighbor(neighbor) = self.awaits { Some(hash(neighbor)) } else { None }
     }
 }
 
-fn hash(network: NetworkId, address: IpAddr) -> u64 {
+fn hash(Neighbor { network, address }: Neighbor) -> u64 {
     FxBuildHasher.hash_one((network, address))
 }
 
@@ -76,7 +76,8 @@ struct NeighborTally {
 pub struct Hold<P> {
     queues: [VecDeque<Held<P>>; QUEUES.len()],
     tallies: Box<[NeighborTally]>,
-    /// By port: when its packets were last looked at, and how many neighbours had changed by then.
+    /// By port: when its packets were last looked at, and how many changes of neighbours and
+    /// receipts there had been by then.
     reviewed: Box<[Option<(Time, u64)>]>,
 }
 
@@ -106,7 +107,7 @@ impl<P> Hold<P> {
     pub fn push(&mut self, held: Held<P>) -> Option<Held<P>> {
         let queue = match held.awaits {
             Stop::Neighbor(_) => HoldQueue::Neighbors,
-            Stop::Peers => HoldQueue::Peers,
+            Stop::Peers | Stop::Receipt(_) => HoldQueue::Peers,
             _ => HoldQueue::Fragments,
         };
         let is_full = self.len(queue) == CAPACITY;
@@ -145,8 +146,11 @@ impl<P> Hold<P> {
         } else {
             PATIENCE_WITH_PEERS
         };
+        self.has_room_for_peers() && held_since.is_none_or(|since| now < since + patience)
+    }
+
+    pub fn has_room_for_peers(&self) -> bool {
         self.len(HoldQueue::Peers) < CAPACITY
-            && held_since.is_none_or(|since| now < since + patience)
     }
 
     pub fn fragments_of(&self, datagram: u64) -> impl Iterator<Item = &Held<P>> {
@@ -156,11 +160,11 @@ impl<P> Hold<P> {
     }
 
     /// Whether the port's packets should be looked at now. If so, they count as looked at.
-    pub fn is_due(&mut self, port: usize, now: Time, neighbor_changes: u64) -> bool {
+    pub fn is_due(&mut self, port: usize, now: Time, news: u64) -> bool {
         let is_due = self.reviewed[port]
-            .is_none_or(|(then, changes)| changes != neighbor_changes || then + REVIEW <= now);
+            .is_none_or(|(then, changes)| changes != news || then + REVIEW <= now);
         if is_due {
-            self.reviewed[port] = Some((now, neighbor_changes));
+            self.reviewed[port] = Some((now, news));
         }
         is_due
     }
@@ -170,8 +174,8 @@ impl<P> Hold<P> {
     }
 
     /// Whether housekeeping should be told that this neighbour is wanted.
-    pub fn should_ask(&mut self, network: NetworkId, address: IpAddr, now: Time) -> bool {
-        let neighbor = hash(network, address);
+    pub fn should_ask(&mut self, neighbor: Neighbor, now: Time) -> bool {
+        let neighbor = hash(neighbor);
         let (asked, then) = &mut self.tally(neighbor).last_asked;
         let should_ask = *asked != neighbor || *then + REMINDER <= now;
         if should_ask {

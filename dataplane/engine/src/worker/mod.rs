@@ -21,14 +21,13 @@ mod tunnels;
 use std::sync::Arc;
 
 pub use burst::Vectors;
-use exits::Exits;
-use general::{GeneralPath, Sent};
+use general::{GeneralPath, History, Sent};
 use hold::{Held, Hold};
 use limits::RateLimits;
 pub use trace::{Fate, Note, Trace};
 
-use crate::counters::Counters;
-use crate::neighbor_table::{Event, Neighbor};
+use crate::counters::{Counters, ServiceEvent};
+use crate::neighbor_table::Event;
 use crate::snapshot::rcu::Reader;
 use crate::snapshot::{NetworkId, Tables};
 use crate::steer::{Context, Shared, SteerState, Stop};
@@ -57,7 +56,7 @@ struct Scratch {
     ids: DatagramIds,
     vectors: Option<Vectors>,
     columns: Box<burst::Columns>,
-    exits: Exits,
+    notes: burst::Notes,
     /// For SCTP packets that are taken apart and put together again.
     buffers: [Vec<u8>; 2],
     /// A datagram whose held fragments may now go on.
@@ -99,7 +98,7 @@ impl<P: Packet> Worker<P> {
             wake: None,
             vectors: Vectors::supported().next(),
             columns: burst::Columns::new(),
-            exits: Exits::new(),
+            notes: burst::Notes::new(),
         };
         Self {
             reader,
@@ -123,7 +122,7 @@ impl<P: Packet> Worker<P> {
         packets: &mut Vec<P>,
         pool: &mut impl Pool<Packet = P>,
     ) {
-        self.scratch.exits.clear();
+        self.scratch.notes.exits.clear();
         let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
         let left = burst::forward(&cx, &mut self.scratch, port, packets);
         cx.enter_changes();
@@ -138,7 +137,7 @@ impl<P: Packet> Worker<P> {
     /// The port by which a frame leaves, if not the one that it came from. `frame` is its position
     /// among those that [`Self::process`] or [`Self::resume`] has just left.
     pub fn exit(&self, frame: usize) -> Option<usize> {
-        self.scratch.exits.get(frame)
+        self.scratch.notes.exits.get(frame)
     }
 
     /// Moves those of these frames that leave by one other port to `crossing`, and returns that
@@ -146,18 +145,23 @@ impl<P: Packet> Worker<P> {
     /// `frames`.
     #[inline(always)]
     pub fn take_crossing(&mut self, frames: &mut Vec<P>, crossing: &mut Vec<P>) -> Option<usize> {
-        self.scratch.exits.take(frames, crossing)
+        self.scratch.notes.exits.take(frames, crossing)
     }
 
     #[inline(never)]
     fn sort_out(&mut self, call: &mut Call<impl Pool<Packet = P>>, left: burst::Deferred) {
         let mut burst = std::mem::replace(call.out, std::mem::take(&mut self.spare));
+        let exit_of = self.scratch.notes.exits.take_burst();
         for (index, packet) in burst.drain(..).enumerate() {
             if left.contains(index) {
-                self.handle(call, packet, None);
+                let is_steered = left.is_steered(index);
+                self.handle(call, packet, History { held_since: None, is_steered });
                 self.wake_fragments(call);
             } else {
                 let at = call.out.len();
+                if let Some(port) = exit_of.as_ref().and_then(|exit_of| exit_of(index)) {
+                    self.scratch.notes.exits.set(at, port);
+                }
                 self.trace.passed(call.port, true, Fate::Forwarded, at..at + 1);
                 call.out.push(packet);
             }
@@ -176,7 +180,7 @@ impl<P: Packet> Worker<P> {
         packets: &mut Vec<P>,
         pool: &mut impl Pool<Packet = P>,
     ) {
-        self.scratch.exits.clear();
+        self.scratch.notes.exits.clear();
         let generation = self.reader.enter().get().generation;
         if !self.hold.is_empty() {
             self.review(&mut Call { now, port, out: packets, pool }, generation);
@@ -188,14 +192,14 @@ impl<P: Packet> Worker<P> {
         while let Some(held) = self.hold.pop_expired(call.now) {
             self.give_up(held);
         }
-        if self.hold.is_due(call.port, call.now, self.shared.neighbors.changes()) {
+        let (receipts, now) = (self.shared.send_queue.receipts(), call.now);
+        if self.hold.is_due(call.port, now, self.shared.neighbors.changes() + receipts) {
             let shared = self.shared.clone();
             self.retry(call, |held| match held.awaits {
+                Stop::Receipt(awaited) => awaited <= receipts || held.has_waited_for_peers(now),
                 // Its backend or route may be another by now.
                 _ if held.generation != generation => true,
-                Stop::Neighbor(address) => {
-                    shared.neighbors.mac(Neighbor { network: held.network, address }).is_some()
-                }
+                Stop::Neighbor(neighbor) => shared.neighbors.mac(neighbor).is_some(),
                 // The first fragment may have gone through another worker, or a record come.
                 _ => true,
             });
@@ -229,7 +233,9 @@ impl<P: Packet> Worker<P> {
                     self.keep(held);
                 } else if call.out.len() < ROOM {
                     self.counters.held.take(1);
-                    self.handle(call, held.packet, Some(held.since));
+                    let is_steered = matches!(held.awaits, Stop::Neighbor(_) | Stop::Receipt(_));
+                    let history = History { held_since: Some(held.since), is_steered };
+                    self.handle(call, held.packet, history);
                 } else {
                     self.hold.make_due(call.port);
                     self.keep(held);
@@ -238,14 +244,9 @@ impl<P: Packet> Worker<P> {
         }
     }
 
-    /// The general path. `held_since` tells if the packet has been here before.
-    fn handle(
-        &mut self,
-        call: &mut Call<impl Pool<Packet = P>>,
-        mut packet: P,
-        held_since: Option<Time>,
-    ) {
-        let Call { now, port, .. } = *call;
+    /// The general path.
+    fn handle(&mut self, call: &mut Call<impl Pool<Packet = P>>, mut packet: P, history: History) {
+        let (now, port, held_since) = (call.now, call.port, history.held_since);
         let (is_of_burst, first) = (held_since.is_none(), call.out.len());
         let (network, generation, awaits) = loop {
             let cx = Context::new(self.reader.enter(), &self.shared, &self.counters, now);
@@ -253,19 +254,19 @@ impl<P: Packet> Worker<P> {
                 Ok(admitted) => admitted,
                 Err(reason) => {
                     self.counters.count_drops(NetworkId::NONE, reason, 1);
-                    return self.trace.dropped(port, is_of_burst, reason, packet);
+                    return self.trace.dropped(port, is_of_burst, reason, packet, 0..0);
                 }
             };
             let (scratch, hold, out, pool) =
                 (&mut self.scratch, &self.hold, &mut *call.out, &mut *call.pool);
-            match (GeneralPath {
+            let reason = match (GeneralPath {
                 cx: &cx,
                 network,
                 link,
                 packet: &mut packet,
                 scratch,
                 hold,
-                held_since,
+                history,
                 out,
                 pool,
             })
@@ -280,18 +281,21 @@ impl<P: Packet> Worker<P> {
                     call.out.push(packet);
                     return self.trace.passed(port, is_of_burst, fate, first..call.out.len());
                 }
-                Err(Stop::Stale) => {}
-                Err(Stop::Drop(reason)) => {
-                    self.counters.count_drops(network.id, reason, 1);
-                    return self.trace.dropped(port, is_of_burst, reason, packet);
+                Err(Stop::Stale) => continue,
+                Err(Stop::Drop(reason)) => reason,
+                Err(Stop::Denied { reason, service }) => {
+                    ServiceEvent::of(reason).inspect(|&it| self.counters.count_event(service, it));
+                    reason
                 }
                 Err(stop) => break (network.id, cx.tables.generation, stop),
-            }
+            };
+            self.counters.count_drops(network.id, reason, 1);
+            return self.trace.dropped(port, is_of_burst, reason, packet, first..call.out.len());
         };
 
         match awaits {
-            Stop::Neighbor(address) if self.hold.should_ask(network, address, now) => {
-                self.shared.neighbors.report(Event::Wanted(Neighbor { network, address }));
+            Stop::Neighbor(neighbor) if self.hold.should_ask(neighbor, now) => {
+                self.shared.neighbors.report(Event::Wanted(neighbor));
             }
             // A first fragment of SCTP may be waiting to learn the datagram's length.
             Stop::Fragment { datagram, total: Some(_) } if held_since.is_none() => {
@@ -315,7 +319,7 @@ impl<P: Packet> Worker<P> {
 
     fn give_up(&mut self, held: Held<P>) {
         let reason = match held.awaits {
-            Stop::Neighbor(_) => DropReason::Unresolved,
+            Stop::Neighbor(_) | Stop::Receipt(_) => DropReason::Unresolved,
             Stop::Peers => DropReason::UnknownAssociation,
             _ => DropReason::FragmentTimeout,
         };
@@ -325,7 +329,7 @@ impl<P: Packet> Worker<P> {
     fn lose(&mut self, held: Held<P>, reason: DropReason) {
         self.counters.held.take(1);
         self.counters.count_drops(held.network, reason, 1);
-        self.trace.dropped(held.port, false, reason, held.packet);
+        self.trace.dropped(held.port, false, reason, held.packet, 0..0);
     }
 
     /// Drops, and counts, every held packet.

@@ -29,13 +29,13 @@ impl<L: Pool> GeneralPath<'_, L> {
         if role.is_own {
             return Some(self.hand_over(answer));
         }
-        // A dnat backend sends all that its port says to the VIP's owner, even what it has to say
-        // to another replica's probe.
+        // A backend may send all that its port says through one replica, even what it has to say to
+        // another's probe.
         let is_neighbor = |address| self.network.of().next_hop(address) == Some(address);
-        let may_be_a_replicas = self.cx.tables.index.nat(self.network.id).dnat
+        let may_be_a_replicas = self.cx.tables.index.transit(self.network.id).from_backends
             && !role.is_vip
             && datagram.hops > 1
-            && is_neighbor(flow.source)
+            && (is_neighbor(flow.source) || self.role(flow.source).is_vip)
             && is_neighbor(flow.destination);
         may_be_a_replicas.then(|| self.pass_on(datagram))
     }

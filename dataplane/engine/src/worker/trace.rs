@@ -88,23 +88,17 @@ impl<P> Trace<P> {
         is_of_burst: bool,
         reason: DropReason,
         packet: P,
+        sent: Range<usize>,
     ) {
         if self.is_on {
             let (fate, dropped) = (Fate::Dropped(reason), Some(packet));
-            self.push(Note {
-                port,
-                is_of_burst,
-                fate,
-                sent: 0..0,
-                dropped,
-                translated: Headers::new(),
-            });
+            self.push(Note { port, is_of_burst, fate, sent, dropped, translated: Headers::new() });
         }
     }
 
     /// Empties `packets`, which were lost outside the engine.
     pub(super) fn discard(&mut self, port: usize, reason: DropReason, packets: &mut Vec<P>) {
-        packets.drain(..).for_each(|packet| self.dropped(port, false, reason, packet));
+        packets.drain(..).for_each(|packet| self.dropped(port, false, reason, packet, 0..0));
     }
 
     #[cold]

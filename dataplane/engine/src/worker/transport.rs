@@ -3,19 +3,17 @@
 use sidelane_api::config::Protocol;
 
 use super::forward::Payload;
-use super::general::{GeneralPath, Handled, Sent};
-use super::limits::AnswerClass;
+use super::general::{GeneralPath, Handled, History, Sent};
 use crate::DropReason::{
-    NoBackend, NoBuffer, NoConnection, Truncated, TtlExpired, UnknownPort, UnknownVip,
-    Untranslatable,
+    ConnectionLimit, NewFlowLimit, NoBackend, NoBuffer, NoConnection, NoEgress, NotAllowed, Quota,
+    SourcePortInUse, Truncated, UnknownPort, UnknownVip, Untranslatable,
 };
 use crate::packet::pieces_from;
 use crate::snapshot::Frontend;
 use crate::steer::fragment::FragmentRecord;
 use crate::steer::sctp::ListedAddresses;
-use crate::steer::{self, Plan, Steered, Stop};
+use crate::steer::{self, Arrival, Plan, Steered, Stop};
 use crate::wire::address::Address;
-use crate::wire::icmp;
 use crate::wire::ip::{Datagram, Layout};
 use crate::wire::sctp::{self, Chunk, Summary};
 use crate::wire::translate::{self, Passage};
@@ -26,25 +24,35 @@ use crate::{Packet, Pool};
 impl<'a, L: Pool> GeneralPath<'a, L> {
     pub fn transport<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
         let flow = Flow::of_packet(datagram, self.packet.head()).ok_or(Truncated)?;
-        let (plan, relisted) = match self.cx.tables.index.frontend_of(self.network.id, &flow) {
-            Some(frontend) if frontend.mode.is_nat() && datagram.hops <= 1 => {
-                let error = icmp::Error::TimeExceeded;
-                return self.complain(datagram, error, AnswerClass::TimeExceeded, TtlExpired);
+        let steered = match self.cx.tables.index.frontend_of(self.network.id, &flow) {
+            Some(frontend) if datagram.hops <= 1 && self.routes_for(frontend) => {
+                // Who is shut out learns nothing.
+                if frontend.is_guarded {
+                    steer::check_access(self.cx, frontend, &flow, None)?;
+                }
+                return self.time_exceeded(datagram);
             }
             Some(frontend) => match self.steer_request(datagram, frontend, &flow) {
                 Err(Stop::Drop(NoBackend)) => return self.refuse(datagram, &flow),
-                steered => steered?,
+                steered => steered,
             },
-            None => match self.steer_reply(datagram, &flow) {
-                Err(stop @ Stop::Drop(NoConnection | UnknownPort | UnknownVip)) => {
-                    return self.answer_to_opening(datagram, &flow).unwrap_or(Err(stop));
-                }
-                steered => steered?,
+            None => match self.steer_passing(datagram, &flow) {
+                Err(
+                    stop @ (Stop::Drop(NoConnection | UnknownPort | UnknownVip | NoEgress)
+                    | Stop::Denied { reason: NotAllowed, .. }),
+                ) => return self.answer_to_opening(datagram, &flow).unwrap_or(Err(stop)),
+                steered => steered,
             },
         };
+        if let Err(Stop::Denied { reason, .. }) = steered
+            && matches!(reason, ConnectionLimit | NewFlowLimit | Quota | SourcePortInUse)
+        {
+            self.send_refusal(datagram, &flow);
+        }
+        let (plan, relisted) = steered?;
         let payload = Payload::Transport { flow: &flow, relisted: relisted.as_ref() };
         let sent = self.forward(*datagram, &plan, payload)?;
-        // A first fragment that is too big for its tunnel takes the others with it.
+        // A first fragment that is too big for its way takes the others with it.
         if let (Some(fragment), None, Sent::Forwarded) =
             (datagram.fragment, plan.translation(), sent)
         {
@@ -53,6 +61,11 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
             self.scratch.wake = Some(record.hash());
         }
         Ok(sent)
+    }
+
+    /// Whether the frontend's packets lose a hop here.
+    fn routes_for(&self, frontend: &Frontend) -> bool {
+        frontend.mode.is_nat() || frontend.backend_network != self.network.id
     }
 
     fn steer_request<A: Address>(
@@ -65,22 +78,29 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
         if frontend.mode.is_nat() {
             check_translatable(datagram, flow, header)?;
         }
+        let History { held_since, is_steered: is_repeat } = self.history;
         let may_wait = cx.send_queue.has_peers()
-            && self.hold.may_wait_for_peers(frontend.mode, self.held_since, cx.now);
-        steer::from_client(cx, &mut self.scratch.steering, frontend, flow, header, may_wait)
+            && self.hold.may_wait_for_peers(frontend.mode, held_since, cx.now);
+        let arrival = Arrival { header, sender: self.link.source.into(), may_wait, is_repeat };
+        steer::from_client(cx, &mut self.scratch.steering, frontend, flow, &arrival)
     }
 
     /// Steers a packet that no service listens for.
-    fn steer_reply<A: Address>(
-        &self,
+    fn steer_passing<A: Address>(
+        &mut self,
         datagram: &Datagram<A>,
         flow: &Flow<A>,
     ) -> Result<Steered<'a, A>, Stop> {
-        let header = datagram.payload_in(self.packet.head());
-        let steered = steer::from_backend(self.cx, self.network.id, flow, header)?;
+        let (network, header) = (self.network.id, datagram.payload_in(self.packet.head()));
+        let History { held_since, is_steered: is_repeat } = self.history;
+        let may_wait = held_since.is_none() && self.hold.has_room_for_peers();
+        let arrival = Arrival { header, sender: self.link.source.into(), may_wait, is_repeat };
+        let steered = steer::passing(self.cx, &mut self.scratch.steering, network, flow, &arrival)?;
         let steered = steered.ok_or_else(|| self.role(flow.destination).stray_reason())?;
-        check_translatable(datagram, flow, header)?;
-        if datagram.hops <= 1 { Err(TtlExpired.into()) } else { Ok(steered) }
+        if steered.0.translation().is_some() {
+            check_translatable(datagram, flow, header)?;
+        }
+        Ok(steered)
     }
 
     /// Makes a packet of `flow` one of `to`.

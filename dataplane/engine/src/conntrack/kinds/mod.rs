@@ -1,6 +1,8 @@
 //! The kinds of record, one file each, and what flow sync sends for them.
 
 mod affinity;
+mod egress;
+mod egress_source;
 mod flow;
 mod fragment;
 mod nat;
@@ -16,6 +18,9 @@ use std::marker::PhantomData;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use affinity::AffinityRecord;
+use egress::EgressRecord;
+use egress_source::EgressSourceRecord;
+pub use egress_source::egress_source_key;
 use flow::FlowRecord;
 pub use fragment::FRAGMENT_SECONDS;
 use fragment::FirstFragmentRecord;
@@ -36,7 +41,7 @@ use serde::{Deserialize, Serialize};
 use super::keys::{AnyTagged, FlowSource, FullKey, Tagged, join_ports, split_ports};
 use super::record::*;
 use super::tables::record_kinds;
-use super::{NetworkId, Tracking};
+use super::{Frontend, NetworkId, Tracking};
 use crate::table::{AnyTable, Keying, Table, Words, to_cells};
 use crate::wire::address::{Address, family};
 
@@ -48,6 +53,8 @@ record_kinds! {
         Nat, nat: NatRecord;
         NatReplies, nat_replies: NatReplyRecord;
         Paths, paths: PathRecord;
+        Egress, egress: EgressRecord;
+        EgressSources, egress_sources: EgressSourceRecord;
         Affinity, affinity: AffinityRecord;
         Fragments, fragments: FirstFragmentRecord;
     }
@@ -72,6 +79,7 @@ pub enum Body {
     Leg { association: u64, ports: (u16, u16), source: FlowSource },
     LegReply { source: FlowSource, client: FlowSource, association: u64 },
     Affinity { client: IpAddr },
+    Egress { peer: FlowSource, backend: FlowSource },
 }
 
 impl Body {
@@ -86,6 +94,7 @@ impl Body {
             Self::Leg { .. } => RecordKind::Legs,
             Self::LegReply { .. } => RecordKind::LegReplies,
             Self::Affinity { client } => RecordKind::Affinity(family(client)),
+            Self::Egress { .. } => RecordKind::Egress(of_frontend),
         }
     }
 
@@ -96,8 +105,9 @@ impl Body {
     /// The address and port of a replica's that it holds for NAT.
     pub fn nat_source(self) -> Option<FlowSource> {
         match self {
-            Self::Nat { source, .. } | Self::Leg { source, .. } | Self::LegReply { source, .. } => {
-                Some(source)
+            Self::Nat { source, .. } => Some(source),
+            Self::Leg { source, association, .. } | Self::LegReply { source, association, .. } => {
+                (!Association::is_egress(association)).then_some(source)
             }
             _ => None,
         }

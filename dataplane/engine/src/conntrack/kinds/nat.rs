@@ -37,7 +37,7 @@ impl<A: Address> RecordType for NatRecord<A> {
 
     fn twin(client: Self::Key, source: Self::Value, context: &EntryContext) -> Option<RawEntry> {
         let (frontend, target) = (context.frontend?, A::from_ip(context.target?)?);
-        let key = reply_key(frontend.network, &source.flow_to(target, frontend.protocol));
+        let key = reply_key(frontend.backend_network, &source.flow_to(target, frontend.protocol));
         Some(RawEntry::new(
             RecordKind::NatReplies(A::FAMILY),
             context.owner,

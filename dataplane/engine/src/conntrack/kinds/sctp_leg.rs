@@ -36,7 +36,7 @@ impl RecordType for LegRecord {
 
     fn from_body(body: Body, context: &EntryContext) -> Option<(Self::Key, Self::Value)> {
         let Body::Leg { association, ports, source } = body else { return None };
-        let (network, family) = (context.sctp_frontend()?.network, family(context.target?));
+        let (network, family) = (context.sctp_frontend()?.backend_network, family(context.target?));
         Some((leg_key(association, network, family, join_ports(ports)), source.tagged()))
     }
 

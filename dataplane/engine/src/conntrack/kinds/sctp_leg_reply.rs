@@ -33,7 +33,7 @@ impl RecordType for LegReplyRecord {
     fn from_body(body: Body, context: &EntryContext) -> Option<(Self::Key, Self::Value)> {
         let Body::LegReply { source, client, association } = body else { return None };
         let frontend = context.sctp_frontend()?;
-        let tag = frontend.network.with(frontend.protocol as u8);
+        let tag = frontend.backend_network.with(frontend.protocol as u8);
         let key = (source.tagged(), AnyTagged { address: context.target?, tag });
         Some((key, (client.tagged(), association)))
     }

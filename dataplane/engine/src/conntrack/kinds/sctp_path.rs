@@ -50,6 +50,17 @@ pub struct Association {
     pub id: u64,
 }
 
+impl Association {
+    /// The bits that are set in the id of an association that a backend has opened. No record has
+    /// another place for that.
+    pub const EGRESS: u64 = !0 << 40;
+
+    #[inline(always)]
+    pub fn is_egress(id: u64) -> bool {
+        id >= Self::EGRESS
+    }
+}
+
 impl Words for Association {
     const LEN: usize = 2;
 

@@ -15,7 +15,7 @@ pub use sources::{ServicePort, keeps_source};
 
 use super::admission::NewEntry;
 use super::ports::{Demand, Need, PortSearch};
-use super::{Context, Plan, Rewrite, Stop, choice};
+use super::{Context, Plan, Rewrite, Stop, access, choice};
 use crate::DropReason::{NoBackend, TableFull};
 use crate::conntrack::{FullKey, Side, Signal, Tagged, may_reopen, reply_key};
 use crate::snapshot::{Frontend, NetworkId};
@@ -80,6 +80,9 @@ pub fn from_client<'a, A: Address>(
         (cx.records.of().nat.place_of(frontend.id, flow), Tagged::source_of(flow));
     loop {
         let entry = place.find();
+        if frontend.is_guarded {
+            access::guard(cx, frontend, *flow, entry.as_ref().map(|it| it.meta), signal)?;
+        }
         let meta = match &entry {
             Some(entry) if cx.stays(frontend, flow, entry.meta, signal)? => {
                 let decides = signal == Signal::Datagram
@@ -198,7 +201,8 @@ fn reserve<A: Address>(
     demand: Option<Demand>,
 ) -> Result<bool, Stop> {
     let destination = cx.tables.backends.address(meta.backend()).ok_or(NoBackend)?;
-    let place = reply_place(cx, frontend.network, &source.flow_to(destination, flow.protocol));
+    let place =
+        reply_place(cx, frontend.backend_network, &source.flow_to(destination, flow.protocol));
     let client = Tagged::source_of(flow);
     claim(cx, frontend, &place, (meta, client), demand, |entry| {
         entry.meta.owner() == frontend.id && entry.value == client
@@ -214,7 +218,8 @@ fn release<A: Address>(
     source: Tagged<A>,
 ) {
     let Some(destination) = cx.tables.backends.address(backend) else { return };
-    let place = reply_place(cx, frontend.network, &source.flow_to(destination, frontend.protocol));
+    let place =
+        reply_place(cx, frontend.backend_network, &source.flow_to(destination, frontend.protocol));
     let is_its = |entry: &Entry<_, _>| {
         (entry.meta.owner(), entry.meta.backend(), entry.value) == (frontend.id, backend, client)
     };
@@ -265,8 +270,11 @@ pub fn from_backend<'a, A: Address>(
         twin.meta.backend() == entry.meta.backend() && twin.value == Tagged::source_of(&translated)
     };
     let Some(twin) = twin.filter(agrees) else { return Ok(None) };
-    // A fresh stamp would hide from the client's next packet that the flow has to move.
     let client = entry.value.address.into();
+    if frontend.is_guarded {
+        access::check(cx, frontend, client, false)?;
+    }
+    // A fresh stamp would hide from the client's next packet that the flow has to move.
     if let Some(signal) = signal
         && !(frontend.has_locality_or_affinity
             && choice::must_come_home(cx, frontend, client, twin.meta))

@@ -32,6 +32,9 @@ impl<'a, A: Address> NatChoice<'a, A> {
         by_hash: Option<u32>,
     ) -> Option<Self> {
         let (frontend, client) = (service_port.frontend, Tagged::source_of(flow));
+        if by_hash.is_none() && frontend.is_guarded {
+            return None;
+        }
         if by_hash.is_none()
             && let Some(entry) = cx.records.of().nat.place_of(frontend.id, flow).find()
         {
@@ -67,7 +70,7 @@ impl<'a, A: Address> Opening<'a, A> {
     pub fn new(cx: &Context<'a>, choice: &NatChoice<A>) -> Self {
         Self {
             own: cx.records.of().nat.place(choice.frontend.id, choice.client),
-            reply: reply_place(cx, choice.frontend.network, &choice.translation),
+            reply: reply_place(cx, choice.frontend.backend_network, &choice.translation),
             meta: choice.meta,
         }
     }

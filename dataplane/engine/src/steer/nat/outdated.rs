@@ -21,7 +21,8 @@ pub fn is_outdated(
     source: AnyTagged,
 ) -> bool {
     let Some((service, backend)) = cx.tables.backend(backend) else { return false };
-    let (index, network, protocol) = (&cx.tables.index, frontend.network, frontend.protocol);
+    let (index, network, protocol) =
+        (&cx.tables.index, frontend.backend_network, frontend.protocol);
     let (port, seen) = (Ports(client.tag).destination(), Ports(source.tag));
     let target = backend.targets[family(frontend.vip)].and_then(|target| target.address);
     let is_ours = index.role(network, source.address).is_ours();

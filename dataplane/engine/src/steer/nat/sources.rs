@@ -32,9 +32,9 @@ impl<'a, A: Address> ServicePort<'a, A> {
     #[inline(always)]
     pub fn new(cx: &Context<'a>, frontend: &'a Frontend, flow: &Flow<A>) -> Self {
         let (service, port) = (cx.tables.service(frontend.service), flow.ports.destination());
-        let own = cx.tables.networks[frontend.network].of::<A>();
-        let may_listen =
-            !own.has_nat_sources() || cx.tables.index.nat(frontend.network).has_vip_as_source;
+        let own = cx.tables.networks[frontend.backend_network].of::<A>();
+        let may_listen = !own.has_nat_sources()
+            || cx.tables.index.nat(frontend.backend_network).has_vip_as_source;
         Self {
             frontend,
             service,
@@ -42,7 +42,7 @@ impl<'a, A: Address> ServicePort<'a, A> {
             target_port: service.common_target_port(flow.protocol, port),
             own,
             listeners: may_listen
-                .then(|| cx.tables.index.listeners().of(frontend.network, flow.protocol)),
+                .then(|| cx.tables.index.listeners().of(frontend.backend_network, flow.protocol)),
         }
     }
 

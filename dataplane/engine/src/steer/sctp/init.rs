@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::dialled::is_dialled;
 use super::{Binding, Known, SctpPath};
 use crate::conntrack::RecordKind::{Addresses, Tags};
 use crate::conntrack::{Association, AssociationClaim, Side, Signal, may_reopen};
@@ -43,7 +44,10 @@ impl<A: Address> SctpPath<'_, A> {
                     Signal::Open,
                 )? =>
             {
-                let association = if is_repeat(meta, known) { known } else { fresh };
+                // If both ends open at once, the backend's part has the legs.
+                let id = if is_dialled((meta, known)) { known.id } else { fresh.id };
+                let association =
+                    if is_repeat(meta, known) { known } else { Association { id, ..fresh } };
                 Binding { backend: meta.backend(), association }
             }
             _ => {
@@ -55,7 +59,11 @@ impl<A: Address> SctpPath<'_, A> {
         if let Some((_, known)) = path.filter(|(_, known)| known.client_tag != client_tag) {
             self.doubt(&known);
         }
+        self.note_addresses(binding, listed).map(|()| binding)
+    }
 
+    /// Writes the records of the addresses that an INIT or INIT ACK lists, and of its source.
+    pub(super) fn note_addresses(&self, binding: Binding, listed: &[IpAddr]) -> Result<(), Stop> {
         let meta = self.cx.stamp(self.frontend, binding.backend, State::Opening);
         let claim = AssociationClaim { association: binding.association, contested: false };
         let source = self.flow.source.into();
@@ -68,7 +76,7 @@ impl<A: Address> SctpPath<'_, A> {
                 _ => self.put(Addresses, &place, meta, claim),
             };
         }
-        Ok(binding)
+        Ok(())
     }
 
     /// Workers that get an association's INIT at the same time, on one path or on two, agree on its

@@ -3,6 +3,7 @@
 //! A path's entry settles a packet that has the tag it expects. Any other packet is looked up by
 //! its tag, and by its address where the tag is not known yet or two associations share it.
 
+mod dialled;
 mod identify;
 mod init;
 mod records;
@@ -12,7 +13,7 @@ use std::net::IpAddr;
 use arrayvec::ArrayVec;
 
 use super::association::{self, TagState};
-use super::{Context, Stop};
+use super::{Context, Stop, access};
 use crate::conntrack::{Association, Side, may_reopen};
 use crate::snapshot::{Frontend, Service};
 use crate::table::{Meta, State};
@@ -32,6 +33,12 @@ pub fn listed(summary: Summary, packet: &[u8]) -> Option<ListedAddresses> {
 }
 
 impl Side {
+    /// Whose tag a client's packet carries.
+    fn of_tag(summary: Summary) -> Self {
+        let is_reflected = matches!(summary.chunk, Chunk::Close { reflected: true, .. });
+        if is_reflected { Self::Client } else { Self::Server }
+    }
+
     fn tag_in(self, association: &Association) -> u32 {
         if self == Self::Client { association.client_tag } else { association.server_tag }
     }
@@ -79,9 +86,10 @@ impl<'a, A: Address> SctpPath<'a, A> {
     /// tell of its association.
     pub fn steer(&self, packet: &[u8], may_wait: bool) -> Result<SteeredPath, Stop> {
         let (summary, path) = (Summary::of(packet), self.known()?);
-        // Whose tag the packet carries.
-        let is_reflected = matches!(summary.chunk, Chunk::Close { reflected: true, .. });
-        let side = if is_reflected { Side::Client } else { Side::Server };
+        if self.frontend.is_guarded {
+            self.guard(path, summary)?;
+        }
+        let side = Side::of_tag(summary);
         let mut binding = match summary.chunk {
             Chunk::Init(tag) => {
                 self.open(path, tag, &listed(summary, packet).unwrap_or_default())?
@@ -94,10 +102,18 @@ impl<'a, A: Address> SctpPath<'a, A> {
                 None => self.guess(side, summary)?,
             },
         };
+        let is_egress = Association::is_egress(binding.association.id);
+        if self.frontend.is_guarded {
+            access::check(self.cx, self.frontend, self.flow.source.into(), is_egress)?;
+        }
+        self.complete(&mut binding)?;
         let expected = side.tag_in(&binding.association);
         let is_genuine = expected == summary.tag || expected == 0;
         if let (Chunk::InitAck(tag), true) = (summary.chunk, is_genuine) {
             binding.association.client_tag = tag;
+            if is_egress {
+                self.note_addresses(binding, &listed(summary, packet).unwrap_or_default())?;
+            }
         }
 
         let (signal, is_init) = (summary.signal(), matches!(summary.chunk, Chunk::Init(_)));
@@ -171,20 +187,6 @@ impl<'a, A: Address> SctpPath<'a, A> {
             state => state,
         };
         Some(self.cx.stamp(self.frontend, binding.backend, state))
-    }
-
-    /// Records an association that a backend opens with this tag.
-    pub fn open_from_backend(
-        &self,
-        backend: u32,
-        server_tag: u32,
-    ) -> Result<(Binding, Meta), Stop> {
-        let binding = Binding {
-            backend,
-            association: Association { client_tag: 0, server_tag, id: self.id() },
-        };
-        let meta = self.cx.stamp(self.frontend, backend, State::Opening);
-        self.record(binding, meta).map(|()| (binding, meta))
     }
 
     /// The association of the path, or else the one to whose client a packet with this tag went.

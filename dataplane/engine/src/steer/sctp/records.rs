@@ -39,7 +39,8 @@ impl<'a, A: Address> SctpPath<'a, A> {
         }
         // The tag of an adopted association may be another's by chance, so it takes `multihoming`
         // to trust it.
-        if association.client_tag == 0 && !self.service.config.multihoming() {
+        let is_adopted = association.client_tag == 0 && !Association::is_egress(association.id);
+        if is_adopted && !self.service.config.multihoming() {
             return Ok(());
         }
         for side in
@@ -107,7 +108,8 @@ impl<'a, A: Address> SctpPath<'a, A> {
     /// The id of an association that is opened from this address.
     pub(super) fn id_from(&self, source: IpAddr) -> u64 {
         let shared = self.cx.send_queue.association_id(self.service, source, self.flow.ports);
-        shared.unwrap_or_else(|| self.address_place(source).hash())
+        let id = shared.unwrap_or_else(|| self.address_place(source).hash());
+        if Association::is_egress(id) { id >> 1 } else { id }
     }
 
     pub(super) fn place(&self) -> Place<'a, Tagged<A>, Association> {

@@ -8,13 +8,13 @@ use sidelane_api::config::Protocol::Sctp;
 use super::NO_PATH;
 use super::legs::{Leg, Legs};
 use crate::DropReason::{NoBackend, TableFull};
-use crate::conntrack::{AnyTagged, RecordKind};
+use crate::conntrack::{AnyTagged, Association, RecordKind};
 use crate::steer::Stop;
 use crate::steer::admission::NewEntry;
 use crate::steer::nat::{claim, keeps_source};
 use crate::steer::ports::{Demand, Need, PortSearch};
 use crate::steer::sctp::MOST_ADDRESSES;
-use crate::table::{Insertion, Meta};
+use crate::table::{Entry, Insertion, Meta};
 use crate::wire::address::family;
 use crate::wire::transport::Ports;
 
@@ -38,7 +38,8 @@ impl Legs<'_> {
         })
     }
 
-    /// Takes the ports on a leg for the association's replies. Only the own leg has a path for them.
+    /// Takes the ports on a leg for the association's replies. Only the own leg has a path for them,
+    /// unless the backend has dialled and so knows the peer's real addresses.
     pub(super) fn reserve(
         &self,
         leg: &Leg,
@@ -52,12 +53,19 @@ impl Legs<'_> {
         let place = self.reply_place(leg, source);
         let client = if leg.is_same(&self.own) {
             self.client
+        } else if self.is_egress() {
+            AnyTagged { address: source.address, ..self.client }
         } else {
             AnyTagged { tag: NO_PATH, ..self.client }
         };
         let new = (leg.stamp(path), (client, self.id));
+        // A backend that dials from a port has no other association there with that peer.
+        let is_ours = |entry: &Entry<_, (_, u64)>| {
+            let (id, has_closed) = (entry.value.1, entry.meta.state().is_closing());
+            id == self.id || self.is_egress() || Association::is_egress(id) && has_closed
+        };
         self.cx.send_queue.watch(RecordKind::LegReplies, &place, || {
-            claim(self.cx, leg.frontend, &place, new, demand, |entry| entry.value.1 == self.id)
+            claim(self.cx, leg.frontend, &place, new, demand, is_ours)
         })
     }
 
@@ -79,7 +87,7 @@ impl Legs<'_> {
             }
         }
         // Workers that race for the legs meet at the first.
-        wanted.sort_unstable_by_key(|leg| (leg.frontend.network, family(leg.destination)));
+        wanted.sort_unstable_by_key(|leg| (leg.frontend.backend_network, family(leg.destination)));
         let listed = listed.unwrap_or_default();
         let attempt = |choice: usize, tag: u32, demand: Demand| {
             let sources = wanted.iter().filter_map(|leg| {
@@ -120,7 +128,9 @@ impl Legs<'_> {
         }
         let sources = match self.is_transparent() {
             true => 1,
-            false => self.cx.tables.networks[service.network].nat_sources(self.own.destination),
+            false => {
+                self.cx.tables.networks[service.backend_network].nat_sources(self.own.destination)
+            }
         };
         let (frontend, second) = (self.own.frontend.id, self.cx.second);
         let need = Need { frontend, backend: backend.id, port, second };
@@ -128,7 +138,8 @@ impl Legs<'_> {
     }
 
     fn is_transparent(&self) -> bool {
-        keeps_source(self.own.frontend.mode, self.client.address, self.own.destination)
+        self.is_egress()
+            || keeps_source(self.own.frontend.mode, self.client.address, self.own.destination)
     }
 
     /// The address by which the backend is to know the client on a leg, if the client can use it.
@@ -147,9 +158,12 @@ impl Legs<'_> {
                 });
                 routed.max_by_key(|&address| network.route_length(address))
             }
-            (false, _) => addresses
-                .next()
-                .map(|_| network.nat_source(leg.destination, choice).unwrap_or(leg.frontend.vip)),
+            (false, _) => {
+                let inside = &self.cx.tables.networks[leg.frontend.backend_network];
+                addresses
+                    .next()
+                    .map(|_| inside.nat_source(leg.destination, choice).unwrap_or(leg.frontend.vip))
+            }
         }
     }
 }

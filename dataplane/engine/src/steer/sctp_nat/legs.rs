@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use sidelane_api::config::Protocol::Sctp;
 
 use crate::DropReason::{NatPortsExhausted, NoBackend, TableFull};
-use crate::conntrack::{AnyTagged, Lifetime, RecordKind, Tagged, leg_key};
+use crate::conntrack::{AnyTagged, Association, Lifetime, RecordKind, Tagged, leg_key};
 use crate::snapshot::Frontend;
 use crate::steer::admission::NewEntry;
 use crate::steer::nat::is_outdated;
@@ -38,7 +38,7 @@ impl<'a> Leg<'a> {
     }
 
     pub(super) fn is_same(&self, other: &Self) -> bool {
-        self.frontend.network == other.frontend.network
+        self.frontend.backend_network == other.frontend.backend_network
             && family(self.destination) == family(other.destination)
     }
 
@@ -70,15 +70,22 @@ impl<'a> Legs<'a> {
         Ok(Self { cx, own: Leg::new(cx, frontend, backend).ok_or(NoBackend)?, id, client })
     }
 
+    /// Whether the backend has opened the association.
+    pub(super) fn is_egress(&self) -> bool {
+        Association::is_egress(self.id)
+    }
+
     /// A leg for each VIP of the service or group that has the port and the backend.
     pub(super) fn all(&self) -> impl Iterator<Item = Leg<'a>> {
+        let is_egress = self.is_egress();
         let (cx, backend, port) = (self.cx, self.own.backend, Ports(self.client.tag).destination());
         let services =
             cx.tables.index.scope(cx.tables.service(self.own.frontend.service).scope).iter();
         let frontends = services.flat_map(move |&service| &cx.tables.service(service).frontends);
         let listens = move |frontend: &&Frontend| {
             let listener = cx.tables.index.listens(frontend.network, frontend.vip, Sctp, port);
-            listener.is_some_and(|listener| listener.frontend() == frontend.id)
+            listener
+                .map_or(is_egress && has_egress(cx, frontend), |it| it.frontend() == frontend.id)
         };
         frontends.filter(listens).filter_map(move |frontend| {
             Leg::new(
@@ -91,14 +98,21 @@ impl<'a> Legs<'a> {
 
     #[inline(always)]
     pub(super) fn place(&self, leg: &Leg) -> LegPlace<'a> {
-        let key = leg_key(self.id, leg.frontend.network, family(leg.destination), self.client.tag);
+        let key = leg_key(
+            self.id,
+            leg.frontend.backend_network,
+            family(leg.destination),
+            self.client.tag,
+        );
         self.cx.records.legs.place(ANY_OWNER, key)
     }
 
     #[inline(always)]
     pub(super) fn reply_place(&self, leg: &Leg, source: AnyTagged) -> ReplyPlace<'a> {
-        let destination =
-            AnyTagged { address: leg.destination, tag: leg.frontend.network.with(Sctp as u8) };
+        let destination = AnyTagged {
+            address: leg.destination,
+            tag: leg.frontend.backend_network.with(Sctp as u8),
+        };
         self.cx.records.leg_replies.place(ANY_OWNER, (source, destination))
     }
 
@@ -196,7 +210,7 @@ impl<'a> Legs<'a> {
 
     /// Ends the translation if it is out of date, for an INIT to get a new one.
     pub(super) fn end_if_outdated(&self) -> Result<(), Stop> {
-        for leg in self.all() {
+        for leg in self.all().filter(|_| !self.is_egress()) {
             if let Some(source) = self.source(&leg)?
                 && is_outdated(self.cx, leg.frontend, leg.backend, self.client, source)
             {
@@ -207,7 +221,7 @@ impl<'a> Legs<'a> {
     }
 
     /// Removes all legs, and frees their ports.
-    pub(super) fn end(&self) {
+    pub fn end(&self) {
         for leg in self.all() {
             if let Some(entry) = self.place(&leg).find().filter(Entry::remove) {
                 self.release(&leg, entry.value);
@@ -251,7 +265,7 @@ impl<'a> Legs<'a> {
     }
 
     /// Has replies take this path. False if the port has been given away, which ends all legs.
-    pub(super) fn activate(&self, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
+    pub fn activate(&self, source: AnyTagged, path: Meta) -> Result<bool, Stop> {
         if !self.reserve(&self.own, source, path, None)? {
             self.end();
             return Ok(false);
@@ -268,7 +282,7 @@ impl<'a> Legs<'a> {
     /// Whether a service would get the replies to this source.
     #[inline(always)]
     pub(super) fn has_listener(&self, leg: &Leg, source: AnyTagged) -> bool {
-        let (network, port) = (leg.frontend.network, Ports(source.tag).source());
+        let (network, port) = (leg.frontend.backend_network, Ports(source.tag).source());
         self.cx.tables.index.listens(network, source.address, Sctp, port).is_some()
     }
 
@@ -291,10 +305,22 @@ impl<'a> Legs<'a> {
         for leg in self.all().filter(|leg| {
             leg.destination == self.own.destination || listed.contains(&leg.destination)
         }) {
-            if !vips.contains(&leg.frontend.vip) && matches!(self.source(&leg), Ok(Some(_))) {
+            // The further legs of a backend's INIT are set up when the peer has listed its addresses.
+            let is_coming = self.is_egress() && has_egress(self.cx, leg.frontend);
+            if !vips.contains(&leg.frontend.vip)
+                && (is_coming || matches!(self.source(&leg), Ok(Some(_))))
+            {
                 _ = vips.try_push(leg.frontend.vip);
             }
         }
         if vips.len() == 1 && listed.is_empty() { ListedAddresses::new() } else { vips }
     }
+}
+
+/// Whether backends may open associations from the frontend's VIP.
+fn has_egress(cx: &Context, frontend: &Frontend) -> bool {
+    let egress = cx.tables.service(frontend.service).egress.as_ref();
+    frontend.protocol == Sctp
+        && !frontend.is_inner()
+        && egress.is_some_and(|egress| egress.sources[family(frontend.vip)].is_some())
 }

@@ -13,8 +13,10 @@ use crate::worker::general;
 pub struct PacketClass<'a, A> {
     pub network: &'a Network,
     pub template: HeaderTemplate<A>,
-    /// Replies under NAT have none.
+    /// Replies and egress have none.
     pub lane: Option<Lane>,
+    /// Whether a reply may be one under NAT.
+    pub has_nat: bool,
 }
 
 pub enum AnyClass<'a> {
@@ -47,7 +49,9 @@ impl<'a, A: Address> PacketClass<'a, A> {
         let ((flow, _), index) = (template.parse(frame)?, &cx.tables.index);
         let listeners = index.listeners().of(network.id, flow.protocol);
         let lane = listeners.get(flow.destination, flow.ports).lane();
-        (lane.is_some() || index.nat(network.id).any).then_some(Self { network, template, lane })
+        let (transit, has_nat) = (index.transit(network.id), index.nat(network.id).any);
+        let has_pass = lane.is_some() || transit.from_backends || transit.to_clients;
+        has_pass.then_some(Self { network, template, lane, has_nat })
     }
 
     #[inline(always)]
@@ -79,6 +83,7 @@ macro_rules! with_lane {
             Some(Lane::Sctp) => with_lane!(@as $lane = Sctp, $body),
             Some(Lane::SctpNat) => with_lane!(@as $lane = SctpNat, $other),
             Some(Lane::Stateless) => with_lane!(@as $lane = Stateless, $other),
+            None if !$class.has_nat => with_lane!(@as $lane = Passing, $other),
             None if $class.template.protocol == Sctp => with_lane!(@as $lane = SctpReply, $other),
             None => with_lane!(@as $lane = NatReply, $other),
         }

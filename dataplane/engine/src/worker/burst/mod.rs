@@ -10,8 +10,10 @@
 //! before any pass.
 
 mod class;
+mod crossing;
 mod lanes;
 mod misses;
+mod notes;
 mod rewrite;
 mod vector_pass;
 mod vectors;
@@ -20,6 +22,7 @@ use arrayvec::ArrayVec;
 use class::{AnyClass, PacketClass, with_lane};
 use lanes::{FirstLook, Prefetch};
 use misses::Miss;
+pub use notes::Notes;
 use rewrite::{Rewriter, StagedPacket};
 use vector_pass::{Leftover, Leftovers};
 pub use vectors::{Columns, Vectors};
@@ -43,16 +46,24 @@ const FEW_MISSES: usize = 24;
 
 /// The packets of a burst that are left for the general path. Any beyond [`BURST`] are.
 #[derive(Clone, Copy)]
-pub struct Deferred([u128; BURST / BATCH]);
+pub struct Deferred {
+    all: [u128; BURST / BATCH],
+    steered: [u128; BURST / BATCH],
+}
 
 impl Deferred {
     pub fn contains(&self, index: usize) -> bool {
-        self.0.get(index / BATCH).is_none_or(|batch| batch >> (index % BATCH) & 1 == 1)
+        self.all.get(index / BATCH).is_none_or(|batch| batch >> (index % BATCH) & 1 == 1)
+    }
+
+    /// Whether its flow's entries have followed the packet already.
+    pub fn is_steered(&self, index: usize) -> bool {
+        self.steered.get(index / BATCH).is_some_and(|batch| batch >> (index % BATCH) & 1 == 1)
     }
 
     #[inline(always)]
     pub fn count(&self, packets: usize) -> usize {
-        let within: u32 = self.0.iter().map(|batch| batch.count_ones()).sum();
+        let within: u32 = self.all.iter().map(|batch| batch.count_ones()).sum();
         within as usize + packets.saturating_sub(BURST)
     }
 }
@@ -66,17 +77,18 @@ pub fn forward<P: Packet>(
     port: usize,
     packets: &mut [P],
 ) -> Deferred {
-    let mut left = Deferred([0; _]);
+    let mut left = Deferred { all: [0; _], steered: [0; _] };
     let count = packets.len().min(BURST);
     let packets = &mut packets[..count];
     packets.iter().take(HEADERS_AHEAD).for_each(Packet::prefetch);
+    scratch.notes.begin(packets);
     let mut leftovers = Leftovers::new();
     let searched = vector_pass::forward(cx, scratch, port, packets, &mut leftovers);
     if searched.is_some() && leftovers.is_empty() {
         return left;
     }
     let mut leftovers = &leftovers[..];
-    for (number, (packets, left)) in packets.chunks_mut(BATCH).zip(&mut left.0).enumerate() {
+    for (number, (packets, left)) in packets.chunks_mut(BATCH).zip(&mut left.all).enumerate() {
         let first = packets.as_ptr().addr();
         let mut batch = Batch { cx, scratch, port, first, waiting: List::new(), left: 0 };
         if let Some(any) = &searched {
@@ -91,6 +103,8 @@ pub fn forward<P: Packet>(
         batch.finish();
         *left = batch.left;
     }
+    left.steered = scratch.notes.take_steered();
+    left.all.iter_mut().zip(left.steered).for_each(|(all, steered)| *all |= steered);
     left
 }
 
@@ -134,8 +148,8 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         misses: &mut [Miss<'p, P>],
     ) {
         if !misses.is_empty() {
-            let Scratch { steering, ids, .. } = self.scratch;
-            let mut rewriter = Rewriter::new(self.cx, steering, ids, class, L::LANE);
+            let Scratch { steering, ids, notes, .. } = self.scratch;
+            let mut rewriter = Rewriter::new(self.cx, steering, ids, notes, class, L::LANE);
             self.left |= misses::forward::<A, L, P>(&mut rewriter, misses, self.first);
         }
         if !self.waiting.is_empty() {
@@ -163,8 +177,8 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
         let mut staged = List::new();
         stage::<A, L, P>(self.cx, class, &mut self.waiting, &mut staged);
 
-        let Scratch { steering, ids, .. } = self.scratch;
-        let mut rewriter = Rewriter::new(self.cx, steering, ids, class, L::LANE);
+        let Scratch { steering, ids, notes, .. } = self.scratch;
+        let mut rewriter = Rewriter::new(self.cx, steering, ids, notes, class, L::LANE);
         if rewriter.has_many_backends() {
             staged.iter().skip(BUCKETS_AHEAD).for_each(|(_, probe)| probe.prefetch());
             staged

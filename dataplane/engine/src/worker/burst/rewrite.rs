@@ -4,11 +4,13 @@
 use sidelane_api::config::{Mode, Protocol};
 
 use super::class::PacketClass;
+use super::crossing::Crossing;
+use super::notes::Notes;
 use crate::Packet;
 use crate::conntrack::Signal;
 use crate::counters::Traffic;
-use crate::snapshot::{BackendPool, Frontend, Hops, Lane, Listener};
-use crate::steer::{Context, SteerState};
+use crate::snapshot::{BackendPool, Frontend, Hops, Lane, Listener, NetworkId};
+use crate::steer::{Context, Plan, Rewrite, SteerState};
 use crate::table::Meta;
 use crate::wire::address::{Address, MaybeAddress};
 use crate::wire::ethernet::{self, MacWord};
@@ -33,6 +35,7 @@ pub struct Rewriter<'a, A> {
     pub cx: &'a Context<'a>,
     pub steering: &'a mut SteerState,
     ids: &'a mut DatagramIds,
+    notes: &'a mut Notes,
     pub class: &'a PacketClass<'a, A>,
     own: MacWord,
     hops: Hops<'a>,
@@ -40,6 +43,8 @@ pub struct Rewriter<'a, A> {
     tunnel_source: MaybeAddress<A>,
     /// That of the narrowest tunnel. The general path knows each one's.
     mtu: usize,
+    /// Of the last reply, or packet of a service with two arms.
+    crossing: Crossing<A>,
     traffic: Traffic<'a>,
     /// At which a hit has to be fresh.
     pub second: u64,
@@ -53,6 +58,7 @@ impl<'a, A: Address> Rewriter<'a, A> {
         cx: &'a Context<'a>,
         steering: &'a mut SteerState,
         ids: &'a mut DatagramIds,
+        notes: &'a mut Notes,
         class: &'a PacketClass<'a, A>,
         lane: Option<Lane>,
     ) -> Self {
@@ -60,16 +66,19 @@ impl<'a, A: Address> Rewriter<'a, A> {
         // from before then miss, and their next datagram is translated anew.
         let may_be_outdated = lane == Some(Lane::Nat) && class.template.protocol == Protocol::Udp;
         let earliest = if may_be_outdated { cx.tables.recheck_nat_until } else { 0 };
+        let crossing = Crossing::new(cx, class.network, class.network);
         Self {
             cx,
             steering,
             ids,
+            notes,
             class,
-            own: class.network.mac,
+            own: crossing.own,
             hops: cx.tables.backends.hops(A::FAMILY),
             addresses: cx.tables.backends.addresses(),
-            tunnel_source: class.network.of::<A>().source.into(),
-            mtu: cx.neighbors.path_mtus.narrowest(class.network),
+            tunnel_source: crossing.tunnel_source,
+            mtu: crossing.tunnel_mtu,
+            crossing,
             traffic: cx.counters.traffic(),
             second: cx.second.max(earliest),
             link: class.template.link,
@@ -125,7 +134,7 @@ impl<'a, A: Address> Rewriter<'a, A> {
     #[inline(always)]
     pub fn hash(&self, staged: &StagedPacket<impl Packet>) -> Option<(&'a BackendPool, u64)> {
         let frontend =
-            self.frontend(staged).filter(|frontend| !frontend.has_locality_or_affinity)?;
+            self.frontend(staged).filter(|it| !(it.has_locality_or_affinity | it.is_guarded))?;
         let service = self.cx.tables.service(frontend.service);
         Some((&service.pool, service.hash(&self.flow(staged))))
     }
@@ -151,11 +160,29 @@ impl<'a, A: Address> Rewriter<'a, A> {
         staged.packet.head()[self.link() + Layout::<A>::HOPS] > 1
     }
 
-    /// Whether the packet fits its listener's tunnel on every path.
+    /// Leaves a packet that has been steered, and can't be sent from here, to the general path.
     #[inline(always)]
-    pub fn fits_tunnel(&self, staged: &StagedPacket<impl Packet>) -> bool {
-        let mode = [Mode::Gre, Mode::Gue].into_iter().find(|&it| staged.listener.has_mode(it));
-        staged.length + Tunnel::<A>::overhead_in(mode.unwrap_or(Mode::Ipip)) <= self.mtu
+    pub fn leave_steered(&mut self, staged: &StagedPacket<impl Packet>) -> Option<()> {
+        std::hint::cold_path();
+        self.notes.set_steered(staged.packet);
+        Some(())
+    }
+
+    #[inline(always)]
+    pub fn carry_out(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        plan: &Plan<A>,
+    ) -> Option<()> {
+        match &plan.rewrite {
+            Rewrite::Nothing | Rewrite::Tunnel => {
+                staged.listener = Listener::new(plan.frontend);
+                self.untranslated(staged, plan.backend)
+            }
+            Rewrite::Nat(to) => self.translated(staged, plan.backend, to),
+            Rewrite::NatReply(to) => self.reply(staged, plan.exit(), to),
+            Rewrite::Reply => self.reply_from_vip(staged, plan.exit()),
+        }
     }
 
     /// Sends the packet in its listener's mode, which is not NAT.
@@ -173,9 +200,40 @@ impl<'a, A: Address> Rewriter<'a, A> {
     }
 
     #[inline(always)]
-    pub fn direct(&self, staged: &mut StagedPacket<impl Packet>, backend: u32) -> Option<()> {
-        let hop = self.hops.get(backend)?;
-        self.finish(staged.packet.head_mut(), staged.length, hop, backend)
+    fn head_for(&mut self, network: NetworkId) -> Option<()> {
+        if self.crossing.network != network {
+            std::hint::cold_path();
+            let to = self.cx.tables.networks.get(network)?;
+            self.crossing = Crossing::new(self.cx, self.class.network, to);
+        }
+        Some(())
+    }
+
+    /// The next hop of a backend whose service has two arms. Such backends fail the test for a known
+    /// MAC, so that the others pay nothing for them.
+    #[inline(always)]
+    fn hop_across(&mut self, backend: u32) -> Option<MacWord> {
+        let (hop, network) = self.hops.with_network(backend)?;
+        self.head_for(network).map(|()| hop)
+    }
+
+    #[inline(always)]
+    fn cross(&mut self, staged: &mut StagedPacket<impl Packet>) -> Option<usize> {
+        self.crossing.enter(self.notes, staged.packet, self.link as usize, staged.length)
+    }
+
+    #[inline(always)]
+    pub fn direct(&mut self, staged: &mut StagedPacket<impl Packet>, backend: u32) -> Option<()> {
+        if let Some(hop) = self.hops.get(backend) {
+            return self.finish(staged.packet.head_mut(), staged.length, [hop, self.own], backend);
+        }
+        std::hint::cold_path();
+        let (hop, link) = (self.hop_across(backend)?, self.cross(staged)?);
+        let frame = staged.packet.head_mut();
+        if self.crossing.is_other {
+            translate::pass_hop::<A>(&mut frame[link..]);
+        }
+        self.finish(frame, staged.length, [hop, self.crossing.own], backend)
     }
 
     #[inline(always)]
@@ -202,61 +260,149 @@ impl<'a, A: Address> Rewriter<'a, A> {
         mode: Mode,
         gue_port: u16,
     ) -> Option<()> {
-        let hop = self.hops.get(backend)?;
-        let tunnel = Tunnel {
-            mode,
-            source: self.tunnel_source.get()?,
-            destination: self.address(backend)?,
-            gue_port,
+        let Some(hop) = self.hops.get(backend) else {
+            std::hint::cold_path();
+            return self.wrap_across(staged, backend, mode, gue_port);
         };
+        let (source, destination) = (self.tunnel_source.get()?, self.address(backend)?);
+        let tunnel = Tunnel { mode, source, destination, gue_port };
         if staged.length + tunnel.overhead() > self.mtu {
             return None;
         }
         let entropy = if tunnel.uses_entropy() { entropy(&self.flow(staged)) } else { 0 };
-        let (link, protocol) = (self.link(), self.protocol);
+        self.send_through(staged, tunnel, (self.link(), entropy), [hop, self.own], backend)
+    }
+
+    #[inline(always)]
+    fn wrap_across(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        backend: u32,
+        mode: Mode,
+        gue_port: u16,
+    ) -> Option<()> {
+        let hop = self.hop_across(backend)?;
+        let (source, destination) = (self.crossing.tunnel_source.get()?, self.address(backend)?);
+        let tunnel = Tunnel { mode, source, destination, gue_port };
+        // Once the frame has another tag, nothing may fail.
+        let room = tunnel.overhead() + ethernet::TAGGED - ethernet::UNTAGGED;
+        if staged.length + tunnel.overhead() > self.crossing.tunnel_mtu
+            || !staged.packet.prepend(room)
+        {
+            return None;
+        }
+        staged.packet.trim_front(room);
+        let entropy = if tunnel.uses_entropy() { entropy(&self.flow(staged)) } else { 0 };
+        let link = self.cross(staged)?;
+        if self.crossing.is_other {
+            translate::pass_hop::<A>(&mut staged.packet.head_mut()[link..]);
+        }
+        self.send_through(staged, tunnel, (link, entropy), [hop, self.crossing.own], backend)
+    }
+
+    #[inline(always)]
+    fn send_through(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        tunnel: Tunnel<A>,
+        (link, entropy): (usize, u32),
+        macs: [MacWord; 2],
+        backend: u32,
+    ) -> Option<()> {
         let datagram = staged.packet.head().get(link..).filter(|_| tunnel.has_checksum());
-        let sum = datagram.and_then(|datagram| sum_by_checksum(datagram, protocol));
+        let sum = datagram.and_then(|datagram| sum_by_checksum(datagram, self.protocol));
         let next_id = || self.ids.next();
         let headers = tunnel.wrap::<A>(staged.packet, link, staged.length, entropy, sum, next_id);
-        self.finish(headers.ok()?, staged.length, hop, backend)
+        self.finish(headers.ok()?, staged.length, macs, backend)
     }
 
     #[inline(always)]
     pub fn translated(
-        &self,
+        &mut self,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         to: &Flow<A>,
     ) -> Option<()> {
-        let (hop, frame) = (self.hops.get(backend)?, staged.packet.head_mut());
-        self.translate(frame, staged.length, to)?;
-        self.finish(frame, staged.length, hop, backend)
-    }
-
-    #[inline(always)]
-    pub fn reply(&self, staged: &mut StagedPacket<impl Packet>, to: &Flow<A>) -> Option<()> {
-        let hop = self.cx.client_hop(self.class.network, to.destination).ok()?;
-        let frame = staged.packet.head_mut();
-        self.translate(frame, staged.length, to)?;
-        ethernet::readdress(frame, hop, self.own);
-        Some(())
-    }
-
-    #[inline(always)]
-    fn translate(&self, frame: &mut [u8], length: usize, to: &Flow<A>) -> Option<()> {
-        let (datagram, payload) = (frame.get_mut(self.link()..)?, Layout::<A>::LEN);
-        // One check of the length here stands for all that follow.
-        if datagram.get(..payload + transport::UDP_HEADER)?[Layout::<A>::HOPS] <= 1 {
-            return None;
+        if let Some(hop) = self.hops.get(backend) {
+            let frame = staged.packet.head_mut();
+            translate(frame, self.link(), staged.length, to)?;
+            return self.finish(frame, staged.length, [hop, self.own], backend);
         }
-        translate::flow(datagram, payload, to, Passage::Routed, length - payload);
+        std::hint::cold_path();
+        let (hop, link) = (self.hop_across(backend)?, self.cross(staged)?);
+        let frame = staged.packet.head_mut();
+        translate(frame, link, staged.length, to)?;
+        self.finish(frame, staged.length, [hop, self.crossing.own], backend)
+    }
+
+    /// Sends a backend's packet under NAT to a client on `network`.
+    #[inline(always)]
+    pub fn reply(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        network: NetworkId,
+        to: &Flow<A>,
+    ) -> Option<()> {
+        let (hop, link) = self.enter_network(staged, network, to.destination)?;
+        let frame = staged.packet.head_mut();
+        translate(frame, link, staged.length, to)?;
+        ethernet::readdress(frame, hop, self.crossing.own);
         Some(())
     }
 
     #[inline(always)]
-    fn finish(&self, frame: &mut [u8], length: usize, hop: MacWord, backend: u32) -> Option<()> {
-        ethernet::readdress(frame, hop, self.own);
+    fn reply_from_vip(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        network: NetworkId,
+    ) -> Option<()> {
+        let client = self.has_hops_left(staged).then(|| self.flow(staged).destination)?;
+        let (hop, link) = self.enter_network(staged, network, client)?;
+        let frame = staged.packet.head_mut();
+        translate::pass_hop::<A>(&mut frame[link..]);
+        ethernet::readdress(frame, hop, self.crossing.own);
+        Some(())
+    }
+
+    /// The next hop towards a client, and the length of the frame's Ethernet header on its network.
+    #[inline(always)]
+    fn enter_network(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        network: NetworkId,
+        client: A,
+    ) -> Option<(MacWord, usize)> {
+        self.head_for(network)?;
+        let network = if self.crossing.is_other {
+            &self.cx.tables.networks[network]
+        } else {
+            self.class.network
+        };
+        Some((self.cx.client_hop(network, client).ok()?, self.cross(staged)?))
+    }
+
+    /// `macs` are the destination and the source.
+    #[inline(always)]
+    fn finish(
+        &self,
+        frame: &mut [u8],
+        length: usize,
+        macs: [MacWord; 2],
+        backend: u32,
+    ) -> Option<()> {
+        ethernet::readdress(frame, macs[0], macs[1]);
         self.traffic.count(backend, length);
         Some(())
     }
+}
+
+#[inline(always)]
+fn translate<A: Address>(frame: &mut [u8], link: usize, length: usize, to: &Flow<A>) -> Option<()> {
+    let (datagram, payload) = (frame.get_mut(link..)?, Layout::<A>::LEN);
+    // One check of the length here stands for all that follow.
+    if datagram.get(..payload + transport::UDP_HEADER)?[Layout::<A>::HOPS] <= 1 {
+        return None;
+    }
+    translate::flow(datagram, payload, to, Passage::Routed, length - payload);
+    Some(())
 }

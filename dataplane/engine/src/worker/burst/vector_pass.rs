@@ -55,10 +55,10 @@ fn search<A: Address, L: ByClient, P: Packet>(
     packets: &mut [P],
     leftovers: &mut Leftovers,
 ) {
-    let Scratch { steering, ids, columns, .. } = scratch;
+    let Scratch { steering, ids, notes, columns, .. } = scratch;
     let (template, listeners) = (&class.template, class.listeners(cx));
     let lane = L::LANE.expect("clients' packets have a lane");
-    let rewriter = Rewriter::new(cx, steering, ids, class, L::LANE);
+    let rewriter = Rewriter::new(cx, steering, ids, notes, class, L::LANE);
     let search =
         VectorSearch { template, lane, listeners, table: L::table(cx), second: rewriter.second };
     search.run(

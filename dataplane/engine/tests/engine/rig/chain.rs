@@ -53,6 +53,10 @@ impl Packet for Chain {
         self.starts[0].checked_sub(bytes).map(|start| self.starts[0] = start).is_some()
     }
 
+    fn trim_front(&mut self, bytes: usize) {
+        self.starts[0] += bytes;
+    }
+
     fn truncate(&mut self, length: usize) {
         let end = self.starts[0] + length;
         self.buffer.truncate(end);

@@ -4,10 +4,12 @@
 //! only names its table, sends a hit, and says what becomes of a miss.
 
 mod nat;
+mod passing;
 mod plain;
 mod sctp;
 
 pub use nat::{Nat, NatReply};
+pub use passing::Passing;
 pub use plain::{Plain, Stateless};
 pub use sctp::{Sctp, SctpNat, SctpReply};
 

@@ -1,6 +1,7 @@
 //! The lanes of TCP and UDP under NAT.
 
 use super::super::misses::{choose_by_hash, push_in_place};
+use super::passing::pass_on;
 use super::{
     ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter, StagedPacket,
 };
@@ -114,7 +115,7 @@ impl LaneHandler for Nat {
         opening: &Opening<A>,
     ) -> Option<()> {
         let (backend, source) = opening.open(rewriter.cx)?;
-        Self::send(rewriter, staged, backend, source)
+        Self::send(rewriter, staged, backend, source).or_else(|| rewriter.leave_steered(staged))
     }
 
     #[inline(always)]
@@ -128,7 +129,8 @@ impl LaneHandler for Nat {
         let plan =
             nat::from_client(rewriter.cx, &mut rewriter.steering.ports, frontend, &flow, signal)
                 .ok()?;
-        rewriter.translated(staged, plan.backend, &plan.translation()?)
+        let sent = rewriter.translated(staged, plan.backend, &plan.translation()?);
+        sent.or_else(|| rewriter.leave_steered(staged))
     }
 }
 
@@ -145,9 +147,7 @@ impl LaneHandler for NatReply {
         rewriter: &mut Rewriter<A>,
         staged: &mut StagedPacket<impl Packet>,
     ) -> Option<()> {
-        let (network, signal) = (rewriter.class.network.id, rewriter.signal(staged));
-        let plan = nat::from_backend(rewriter.cx, network, &rewriter.flow(staged), Some(signal));
-        rewriter.reply(staged, &plan.ok()??.translation()?)
+        pass_on(rewriter, staged)
     }
 }
 
@@ -175,6 +175,7 @@ impl FirstLook for NatReply {
         let frontend = rewriter.cx.tables.index.frontend(meta.owner())?;
         let backend = rewriter.hit(staged, Listener::new(frontend), meta)?;
         rewriter.cx.tables.backends.position(backend)?;
-        rewriter.reply(staged, &nat::reply_plan(frontend, backend, client).translation()?)
+        let to = nat::reply_plan(frontend, backend, client).translation()?;
+        rewriter.reply(staged, frontend.network, &to)
     }
 }

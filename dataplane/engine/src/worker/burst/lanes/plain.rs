@@ -7,22 +7,13 @@ use super::{
 use crate::Packet;
 use crate::conntrack::Tagged;
 use crate::snapshot::{Lane, Listener};
-use crate::steer::Context;
 use crate::steer::flow::{self, Opening};
+use crate::steer::{self, Context};
 use crate::table::Table;
 use crate::wire::address::Address;
 use crate::wire::transport::Flow;
 
 pub struct Plain<const TUNNEL: bool>;
-
-impl<const TUNNEL: bool> Plain<TUNNEL> {
-    /// `None` for a miss that the general path must send. Its entry is left to that path too, or
-    /// one datagram would count twice and confirm its flow.
-    #[inline(always)]
-    fn take<A: Address>(rewriter: &Rewriter<A>, staged: &StagedPacket<impl Packet>) -> Option<()> {
-        (!TUNNEL || rewriter.fits_tunnel(staged)).then_some(())
-    }
-}
 
 impl<const TUNNEL: bool> ByClient for Plain<TUNNEL> {
     type Value<A: Address> = ();
@@ -82,8 +73,8 @@ impl<const TUNNEL: bool> LaneHandler for Plain<TUNNEL> {
         staged: &mut StagedPacket<impl Packet>,
         opening: &Opening<A>,
     ) -> Option<()> {
-        Self::take(rewriter, staged)?;
         Self::send(rewriter, staged, opening.open(rewriter.cx)?, ())
+            .or_else(|| rewriter.leave_steered(staged))
     }
 
     #[inline(always)]
@@ -91,11 +82,10 @@ impl<const TUNNEL: bool> LaneHandler for Plain<TUNNEL> {
         rewriter: &mut Rewriter<A>,
         staged: &mut StagedPacket<impl Packet>,
     ) -> Option<()> {
-        Self::take(rewriter, staged)?;
         let (frontend, flow) = (rewriter.frontend(staged)?, rewriter.flow(staged));
         let (cx, header) = (rewriter.cx, rewriter.transport(staged));
         let backend = flow::track(cx, &mut rewriter.steering.reconnects, frontend, &flow, header);
-        Self::send(rewriter, staged, backend.ok()?, ())
+        Self::send(rewriter, staged, backend.ok()?, ()).or_else(|| rewriter.leave_steered(staged))
     }
 }
 
@@ -119,7 +109,8 @@ impl FirstLook for Stateless {
         staged: &mut StagedPacket<impl Packet>,
         (): &(),
     ) -> Option<()> {
-        let backend = rewriter.cx.choose(rewriter.frontend(staged)?, &rewriter.flow(staged));
+        let backend =
+            steer::stateless(rewriter.cx, rewriter.frontend(staged)?, &rewriter.flow(staged));
         rewriter.untranslated(staged, backend.ok()?)
     }
 }

@@ -2,6 +2,7 @@
 //! in the burst, which is still waiting for the general path.
 
 use super::super::misses::{FAR, push_in_place};
+use super::passing::pass_on;
 use super::{
     ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter, StagedPacket,
 };
@@ -155,6 +156,14 @@ impl LaneHandler for SctpReply {
     const LANE: Option<Lane> = None;
 
     type Prepared<'a, A: Address> = ();
+
+    #[inline(always)]
+    fn steer<A: Address>(
+        rewriter: &mut Rewriter<A>,
+        staged: &mut StagedPacket<impl Packet>,
+    ) -> Option<()> {
+        pass_on(rewriter, staged)
+    }
 }
 
 impl FirstLook for SctpReply {
@@ -178,8 +187,10 @@ impl FirstLook for SctpReply {
     ) -> Option<()> {
         plain_tag(rewriter, staged)?;
         let (network, flow) = (rewriter.class.network.id, rewriter.flow(staged));
-        let (plan, _) = sctp_nat::existing_reply(rewriter.cx, network, &flow).ok()??;
-        rewriter.reply(staged, &plan.translation()?)
+        let reply = sctp_nat::existing_reply(rewriter.cx, network, &flow).ok()?;
+        // Egress is counted as a miss.
+        let (plan, _) = reply.filter(|&(_, id)| !Association::is_egress(id))?;
+        rewriter.reply(staged, plan.frontend.network, &plan.translation()?)
     }
 }
 
@@ -193,7 +204,7 @@ fn path_of<'a, A: Address>(
 
 /// The packet's tag, if none of its chunks opens or closes the association or names an address.
 #[inline(always)]
-fn plain_tag<A: Address>(
+pub(super) fn plain_tag<A: Address>(
     rewriter: &Rewriter<A>,
     staged: &StagedPacket<impl Packet>,
 ) -> Option<u32> {

@@ -1,5 +1,7 @@
 //! Follows a flow's next packet through the lookups that workers use, and puts each into words.
 
+mod passing;
+
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 
@@ -9,9 +11,10 @@ use sidelane_api::messages::{Explanation, ExplanationStep, Verdict};
 use super::Inspector;
 use crate::DropReason;
 use crate::conntrack::Signal;
-use crate::snapshot::{Backend, Frontend, Network, NextHop, Service, Tracking};
+use crate::neighbor_table::Neighbor;
+use crate::snapshot::{Backend, Frontend, Network, NetworkId, NextHop, Service, Tracking};
 use crate::steer::choice::{self, Choice, LocalityMatch};
-use crate::steer::{self, Context, Plan, Stop, nat};
+use crate::steer::{self, Context, Plan, Stop, limits, nat};
 use crate::wire::address::Address;
 use crate::wire::ethernet::MacWord;
 use crate::wire::transport::Flow;
@@ -29,12 +32,11 @@ impl<'a, A: Address> Explainer<'a, A> {
         let told = Explanation { network: network.config.name.clone(), ..Explanation::default() };
         let cx = &inspector.cx;
         let mut explainer = Self { inspector, cx, network, flow, told };
-        let tag = network.config.vlan.map_or("untagged".into(), |vlan| format!("in VLAN {vlan}"));
-        let (name, mac) = (&network.config.name, network.mac.mac());
+        let (name, tag, mac) = (&network.config.name, tag_of(network), network.mac.mac());
         explainer.say("network", format_args!("frames of {name} come {tag}, to {mac}"));
         match cx.tables.index.frontend_of(network.id, &flow) {
             Some(frontend) => explainer.request(frontend),
-            None => explainer.reply(),
+            None => explainer.passing(),
         }
         explainer.told
     }
@@ -60,18 +62,26 @@ impl<'a, A: Address> Explainer<'a, A> {
             self.say("announce", text);
         }
 
+        match frontend.is_guarded.then(|| steer::check_access(self.cx, frontend, &self.flow, None))
+        {
+            Some(Ok(Some(answer))) => return self.passage(&answer),
+            Some(Err(Stop::Denied { reason, .. })) => {
+                return self.shut_out(reason, self.flow.source, name);
+            }
+            _ if service.allow.is_some() => self.say("allow", "the client is let in"),
+            _ => {}
+        }
         let course = self.entry(frontend);
+        if course.is_none() && self.is_over_a_limit(service) {
+            return;
+        }
         let chosen = course.map(|course| course.backend).or_else(|| self.choose(frontend, service));
         let backend = chosen.and_then(|id| self.cx.tables.backend(id)).map(|(_, backend)| backend);
         let remark = self.health_remark(service);
         self.told.reason += &remark;
         let Some(backend) = backend else {
             self.told.verdict = Verdict::Refused;
-            let answer = match protocol {
-                Protocol::Tcp => "a reset",
-                Protocol::Udp => "an ICMP port unreachable",
-                Protocol::Sctp => "an ABORT for its INIT",
-            };
+            let answer = refusal(*protocol);
             return self.say("backend", format_args!("none: the client gets {answer}{remark}"));
         };
         self.backend(service, backend);
@@ -79,8 +89,10 @@ impl<'a, A: Address> Explainer<'a, A> {
             self.say("health", format_args!("{health}{remark}"));
         }
         self.rewriting(frontend, service, backend, course.and_then(|course| course.translation()));
-        self.backend_hop(backend);
-        if mode.is_nat() && self.network.next_hop(self.flow.source.into()).is_none() {
+        self.cross_to(frontend.backend_network);
+        self.backend_hop(frontend, backend);
+        let takes_replies = mode.is_nat() || self.replies_cross(frontend);
+        if takes_replies && self.network.next_hop(self.flow.source.into()).is_none() {
             let (client, reason) = (self.flow.source.into(), DropReason::NoRoute.name());
             let text =
                 format_args!("there is no route to {client}, so they are dropped as {reason}");
@@ -93,6 +105,46 @@ impl<'a, A: Address> Explainer<'a, A> {
                 );
             }
         }
+    }
+
+    fn shut_out(&mut self, reason: DropReason, remote: A, service: &str) {
+        let (key, remote): (_, IpAddr) =
+            (if reason == DropReason::NoEgress { "egress" } else { "allow" }, remote.into());
+        self.drop(key, reason, format!("{remote} is not in the `{key}` of {service}"));
+    }
+
+    /// Says so if a new flow would be refused.
+    fn is_over_a_limit(&mut self, service: &Service) -> bool {
+        let Some(reason) = limits::reached(self.cx, service) else { return false };
+        let name = &service.config.name;
+        let why = match (reason, &service.config.quota) {
+            (DropReason::Quota, Some(quota)) => {
+                format!("the {} connections of quota {} are used up", quota.connections, quota.name)
+            }
+            (DropReason::NewFlowLimit, _) => format!("{name} has reached its `new_per_second`"),
+            _ => format!("{name} has reached its limit of `connections`"),
+        };
+        self.told.reason = format!("refused: {why}");
+        (self.told.verdict, self.told.drop_reason) = (Verdict::Refused, Some(reason.name().into()));
+        self.say(
+            "limits",
+            format_args!("{why}, so the sender gets {}", refusal(self.flow.protocol)),
+        );
+        true
+    }
+
+    fn cross_to(&mut self, network: NetworkId) {
+        if network != self.network.id {
+            let exit = &self.cx.tables.networks[network];
+            let (name, tag, mtu) = (&exit.config.name, tag_of(exit), exit.mtu);
+            self.say("crossing", format_args!("it leaves on {name}, {tag}, with an MTU of {mtu}"));
+        }
+    }
+
+    /// Whether the backends have a gateway here for replies from the VIP.
+    fn replies_cross(&self, frontend: &Frontend) -> bool {
+        let inside = &self.cx.tables.networks[frontend.backend_network];
+        inside.id != self.network.id && !inside.config.gateway_addresses.is_empty()
     }
 
     /// What to add to a sentence about the service's choice of backends.
@@ -154,7 +206,7 @@ impl<'a, A: Address> Explainer<'a, A> {
 
     fn choose(&mut self, frontend: &Frontend, service: &'a Service) -> Option<u32> {
         for finding in
-            choice::locality_matches(self.cx.tables, service, frontend.vip, self.flow.source.into())
+            choice::locality_matches(self.cx.tables, service, frontend, self.flow.source.into())
         {
             self.say("locality", format_args!("{}: {}", finding.rule, locality(finding)));
             if finding.is_final() {
@@ -219,13 +271,16 @@ impl<'a, A: Address> Explainer<'a, A> {
                 };
                 format!("it goes to {} from {source}", SocketAddr::new(address, port))
             }
+            _ if frontend.backend_network != self.network.id => {
+                "its addresses stay, and the backend answers from the VIP".into()
+            }
             _ => "only its MACs change, and the backend answers the client directly".into(),
         };
         self.say("rewrite", text);
     }
 
-    fn backend_hop(&mut self, backend: &Backend) {
-        let hop = self.cx.backend_hop(self.network.id, backend.id, A::FAMILY);
+    fn backend_hop(&mut self, frontend: &Frontend, backend: &Backend) {
+        let hop = self.cx.backend_hop(frontend.backend_network, backend.id, A::FAMILY);
         let neighbor = backend.targets[A::FAMILY].and_then(|target| match target.next_hop {
             NextHop::Neighbor(address) => Some(address),
             NextHop::Fixed(_) => None,
@@ -240,11 +295,15 @@ impl<'a, A: Address> Explainer<'a, A> {
         let text = match (hop, neighbor) {
             (Ok(hop), Some(address)) => format!("{address} is at {}", hop.mac()),
             (Ok(hop), None) => format!("the backend's MAC is given as {}", hop.mac()),
-            (Err(Stop::Neighbor(address)), _) if is_sought && self.inspector.is_live => {
+            (Err(Stop::Neighbor(Neighbor { address, .. })), _)
+                if is_sought && self.inspector.is_live =>
+            {
                 let why = format!("the next hop {address} has not answered {asking}");
                 return self.drop("next hop", DropReason::Unresolved, why);
             }
-            (Err(Stop::Neighbor(address)), _) => format!("{asking} has yet to find {address}"),
+            (Err(Stop::Neighbor(Neighbor { address, .. })), _) => {
+                format!("{asking} has yet to find {address}")
+            }
             (Err(Stop::Drop(reason)), _) => {
                 let why = reason.description().trim_end_matches('.').replacen("The", "the", 1);
                 return self.drop("next hop", reason, why);
@@ -253,42 +312,17 @@ impl<'a, A: Address> Explainer<'a, A> {
         };
         self.say("next hop", text);
     }
+}
 
-    /// A packet for which no service listens.
-    fn reply(&mut self) {
-        let (cx, network, flow) = (self.cx, self.network, self.flow);
-        let course = steer::existing_reply(cx, network.id, &flow).ok().flatten();
-        let Some((course, to)) = course.and_then(|course| Some((course, course.translation()?)))
-        else {
-            return self.stray();
-        };
-        let (service, backend) =
-            (cx.tables.service(course.frontend.service), self.name_of(course.backend));
-        let (name, client) = (&service.config.name, to.reversed().sender());
-        self.told.reason = format!("it is the reply of this backend to the client {client}");
-        (self.told.service, self.told.mode) = (Some(name.clone()), Some(course.frontend.mode));
-        (self.told.backend, self.told.tracked) = (Some(backend.into()), true);
-        self.say("entry", format_args!("it is a reply from {backend} of {name}"));
-        self.say("rewrite", format_args!("it goes to {client} from {}", to.sender()));
-        let hop = cx.client_hop(network, to.destination);
-        self.hop(hop, network.next_hop(client.ip()), false);
-    }
+fn tag_of(network: &Network) -> String {
+    network.config.vlan.map_or("untagged".into(), |vlan| format!("in VLAN {vlan}"))
+}
 
-    fn stray(&mut self) {
-        let (address, name): (IpAddr, _) =
-            (self.flow.destination.into(), &self.network.config.name);
-        let (protocol, port) = (self.flow.protocol, self.flow.ports.destination());
-        let role = self.cx.tables.index.role(self.network.id, address);
-        let why = match role.stray_reason() {
-            DropReason::UnknownPort => {
-                format!("no service on {address} has {protocol} port {port}")
-            }
-            DropReason::NoConnection => {
-                format!("{address} is the balancer's own, and no translated flow has this reply")
-            }
-            _ => format!("{address} is not a VIP on network {name}"),
-        };
-        self.drop("service", role.stray_reason(), why);
+fn refusal(protocol: Protocol) -> &'static str {
+    match protocol {
+        Protocol::Tcp => "a reset",
+        Protocol::Udp => "an ICMP port unreachable",
+        Protocol::Sctp => "an ABORT for its INIT",
     }
 }
 
