@@ -98,6 +98,35 @@ spec:
                   description: Source addresses for full-nat, as prefixes or ranges. By default, a few from vipPools.
                   type: array
                   items: {type: string, anyOf: [{format: cidr}, {pattern: '^[0-9a-fA-F.:]+ ?- ?[0-9a-fA-F.:]+$'}]}
+                backendNetworks:
+                  description: The ServiceNetworks whose Services may have VIPs here, by the annotation sidelane.io/vip-network.
+                  type: array
+                  x-kubernetes-list-type: set
+                  items:
+                    type: string
+                    pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$'
+                gatewayAddresses:
+                  description: Free addresses through which pods route replies and egress. They fail over between replicas.
+                  type: array
+                  maxItems: 256
+                  x-kubernetes-list-type: set
+                  items:
+                    type: string
+                    anyOf: [{format: ipv4}, {format: ipv6}]
+                quota:
+                  description: What each namespace may have on this network.
+                  type: object
+                  properties:
+                    vips:
+                      description: Addresses from the pools.
+                      type: integer
+                      format: int32
+                      minimum: 0
+                    connections:
+                      description: Flows of all its Services together, on each replica.
+                      type: integer
+                      format: int64
+                      minimum: 1
                 routes:
                   description: Routes for the balancer, and for the replies of backends that answer directly.
                   type: array

@@ -76,6 +76,15 @@ impl World {
         self.patch(ApiKind::Network, "/lan", json!({"spec": merged(usual, spec)}));
     }
 
+    /// A network that has VIPs for the Services of `lan`.
+    pub fn add_vip_network(&mut self, name: &str, spec: Value) {
+        let usual = json!({
+            "attachments": [format!("edge/{name}")], "backendNetworks": ["lan"],
+            "vipPools": ["192.0.2.0/28"], "podSubnets": ["192.0.2.0/24"],
+        });
+        self.patch(ApiKind::Network, &format!("/{name}"), json!({"spec": merged(usual, spec)}));
+    }
+
     pub fn get(&self, kind: ApiKind, text: &str) -> &Value {
         self.objects.get(&(kind, name(text))).unwrap_or(&Value::Null)
     }

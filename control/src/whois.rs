@@ -51,6 +51,12 @@ pub async fn run(Options { network, address, json }: Options) -> anyhow::Result<
     found.retain(|claim| claim.address == address);
     let claim = match strongest(found)[..] {
         [claim] => claim,
+        [] if let Some(front) = service_network.and_then(|it| front_with(&index, it, address)) => {
+            bail!(
+                "no pod has {address} on {network}, but one has on {front}, whose clients reach \
+                 Services here; for the caller of such a Service, run `whois {front} {address}`"
+            )
+        }
         [] => bail!("no pod has {address} on {network}; {}", hint(service_network, address)),
         ref rivals => bail!(
             "{address} is claimed by several pods on {network}: {}; delete the one that is stale, \
@@ -105,10 +111,26 @@ fn claims_in<'a>(
     }
 }
 
+/// A network that has VIPs for this one's Services, and a pod with the address.
+fn front_with<'a>(index: &'a Index, behind: &ServiceNetwork, address: IpAddr) -> Option<&'a str> {
+    let has_it = |front: &&ServiceNetwork| {
+        index
+            .pods
+            .iter()
+            .flat_map(|pod| claims_on(index, front, pod))
+            .any(|it| it.address == address)
+    };
+    let fronts = index.networks.iter().filter(|it| it.backend_networks.contains(&behind.name));
+    fronts.filter(has_it).map(|front| front.name.as_str()).min()
+}
+
 fn hint(network: Option<&ServiceNetwork>, address: IpAddr) -> &'static str {
     match network {
         Some(network) if network.is_nat_source(address) => {
             "it is a balancer's NAT address, which `sidelane show connections` maps to the caller"
+        }
+        Some(network) if network.gateway_addresses.contains(&address) => {
+            "it is one of the network's gatewayAddresses"
         }
         Some(network) if network.pools.contain(address) => "it is in the network's vipPools",
         Some(network) if !network.believes(address) => "it is outside the network's podSubnets",

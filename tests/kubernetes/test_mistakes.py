@@ -5,7 +5,7 @@ import pytest
 from rig.kubernetes import objects
 
 LOCAL = {**objects.LOAD_BALANCER, "externalTrafficPolicy": "Local"}
-RANGES = {**objects.LOAD_BALANCER, "loadBalancerSourceRanges": ["10.0.0.0/8"]}
+RANGES = {**objects.LOAD_BALANCER, "loadBalancerSourceRanges": ["::ffff:10.0.0.0/104"]}
 MAPPED = {"ports": [{"port": 80, "targetPort": 8080}]}
 
 # The spec, the annotations, the reason, words of the message, and whether it is still forwarded.
@@ -29,7 +29,12 @@ MISTAKES = [
     ({}, {"health-check": "sctp"}, "InvalidAnnotation", "no single sctp port", True),
     ({"sessionAffinity": "ClientIP"}, {"tracking": "false"}, "NotHonoured", "Affinity", True),
     (LOCAL, {"locality": "require"}, "NotHonoured", "externalTrafficPolicy", True),
-    (RANGES, {}, "NotHonoured", "loadBalancerSourceRanges", False),
+    (RANGES, {}, "InvalidAnnotation", "loadBalancerSourceRanges", False),
+    ({}, {"vip-network": "nowhere"}, "UnknownNetwork", "is no ServiceNetwork", False),
+    ({}, {"egress": "198.51.100.0/24"}, "NotHonoured", "gatewayAddresses", True),
+    ({}, {"port-ranges": "10000-20000"}, "InvalidAnnotation", "udp/10000-20000", True),
+    ({}, {"limits": "{conections: 5}"}, "InvalidAnnotation", "`connections`", True),
+    ({}, {"balance": "least-connections"}, "InvalidAnnotation", "sidelane.io/balance", True),
 ]
 
 

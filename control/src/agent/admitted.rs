@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use sidelane_api::config::{Network, Service};
+use sidelane_api::config::{Egress, Network, Service};
 use sidelane_api::validate::{self, Problem};
 
 use crate::model::Name;
@@ -50,6 +50,11 @@ impl Admitted {
             self.sharers.entry(shared).or_default().insert(name.clone());
         }
         self.services.insert(name, service);
+    }
+
+    /// Gives what the Service had.
+    pub fn set_egress(&mut self, name: &Name, egress: Option<Egress>) -> Option<Egress> {
+        std::mem::replace(&mut self.services.get_mut(name)?.egress, egress)
     }
 
     pub fn remove(&mut self, name: &Name) {

@@ -39,8 +39,10 @@ impl Clients {
     ) -> bool {
         let mut wanted = BTreeMap::<_, Keys>::new();
         for service in services {
-            for (network, rule) in service.network.iter().cycle().zip(&service.locality) {
-                wanted.entry(network).or_default().insert(rule.key.clone());
+            for rule in &service.locality {
+                for network in service.network.iter().chain(&service.backend_network) {
+                    wanted.entry(network).or_default().insert(rule.key.clone());
+                }
             }
         }
         let present = self.0.iter().map(|(network, map)| (network, &map.keys));

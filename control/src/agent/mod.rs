@@ -4,6 +4,8 @@ mod admitted;
 mod bgp;
 mod bindings;
 mod clients;
+mod egress;
+mod gateways;
 mod peers;
 mod ports;
 mod pusher;

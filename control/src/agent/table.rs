@@ -7,11 +7,13 @@ use sidelane_api::messages::{ClientChanges, ServiceChanges};
 use sidelane_api::validate;
 
 use super::admitted::Admitted;
-use super::bgp;
 use super::bindings::NetworkBindings;
 use super::clients::Clients;
+use super::egress::{self, Withheld};
 use super::ports::Ports;
-use crate::compute::members::{Access, resolve};
+use super::{bgp, gateways};
+use crate::compute::arms::Arms;
+use crate::compute::members::resolve;
 use crate::compute::{forwarding, status};
 use crate::index::{Dirty, Index};
 use crate::model::{Name, Reason, Warning, keys};
@@ -30,6 +32,7 @@ pub struct Table {
     pub services: Admitted,
     /// Valid by themselves, but in conflict with one of `services`, as each warning says.
     blocked: BTreeMap<Name, (Service, Warning)>,
+    withheld: Withheld,
     clients: Clients,
     /// Whether the dataplane's own `topology` names its node.
     pub knows_its_node: bool,
@@ -61,7 +64,9 @@ impl Table {
             difference.concerns_report = true;
         }
         let (mut waiting, mut fronts_changed, mut had_rules) = (Vec::new(), false, false);
+        let (known_withheld, mut had_egress) = (self.withheld.clone(), false);
         for name in dirty.services {
+            had_egress |= self.withheld.remove(&name).is_some();
             let mut warnings = Vec::new();
             let new = self.compute(index, &name, &mut warnings);
             let warnings = status::gravest(warnings);
@@ -74,6 +79,7 @@ impl Table {
             }
             difference.services.insert(name.clone());
             had_rules |= old.is_some_and(|old| !old.locality.is_empty());
+            had_egress |= old.is_some_and(|old| old.egress.is_some());
             match new {
                 // A change of backends, the common one, cannot bring a conflict.
                 Some(new) if old.is_some_and(|old| validate::same_front(old, &new)) => {
@@ -89,6 +95,10 @@ impl Table {
         if fronts_changed {
             self.admit(index, waiting, &mut difference);
         }
+        let mut changed = difference.services.iter().filter_map(|name| self.services.get(name));
+        if had_egress || changed.any(|it| it.egress.is_some()) {
+            self.settle_egress(index, &known_withheld, &mut difference);
+        }
         // Rules and the labels that they ask for must reach the dataplane together.
         let mut changed = difference.services.iter().filter_map(|name| self.services.get(name));
         let may_differ = dirty.networks || had_rules || changed.any(|it| !it.locality.is_empty());
@@ -100,14 +110,29 @@ impl Table {
         difference
     }
 
-    /// What keeps this balancer from serving a Service in full, with the Service's network.
+    /// What keeps this balancer from serving a Service in full, with the network of its pods.
     pub fn troubles(&self) -> impl Iterator<Item = (&Name, &str, &Warning)> {
         let own = self.troubles.iter().flat_map(|(name, (network, warnings))| {
             warnings.iter().map(move |warning| (name, network.as_str(), warning))
         });
-        own.chain(self.blocked.iter().filter_map(|(name, (service, conflict))| {
-            Some((name, service.network.as_deref()?, conflict))
+        let blocked = self.blocked.iter().map(|(name, (service, why))| (name, Some(service), why));
+        let withheld =
+            self.withheld.iter().map(|(name, (_, why))| (name, self.services.get(name), why));
+        own.chain(blocked.chain(withheld).filter_map(|(name, service, why)| {
+            Some((name, service?.backend_network.as_deref().or(service?.network.as_deref())?, why))
         }))
+    }
+
+    fn settle_egress(&mut self, index: &Index, known: &Withheld, difference: &mut Difference) {
+        let changed = egress::settle(index, &self.networks, &mut self.services, &mut self.withheld);
+        difference.services.extend(changed);
+        difference.concerns_report |= self.withheld != *known;
+        for (name, (_, why)) in &self.withheld {
+            if known.get(name).is_none_or(|(_, old)| old != why) {
+                difference.new_troubles.push((name.clone(), why.clone()));
+                difference.warnings.entry(name.clone()).or_default().push(why.clone());
+            }
+        }
     }
 
     fn note_troubles(
@@ -188,8 +213,9 @@ impl Table {
         });
         let mut networks = Vec::new();
         for (mut network, _, foreign) in wanted {
-            let without_bgp = bgp::fit(&mut network, &networks);
-            self.refused.extend(without_bgp.map(|warning| (network.name.clone(), warning)));
+            let without_gateway = gateways::fit(&mut network);
+            let lack = bgp::fit(&mut network, &networks).or(without_gateway);
+            self.refused.extend(lack.map(|warning| (network.name.clone(), warning)));
             let invalid = validate::networks(std::slice::from_ref(&network)).into_iter().next();
             let Some(problem) = foreign.or(invalid).or_else(|| ports?.misfit(&network, &networks))
             else {
@@ -215,12 +241,13 @@ impl Table {
     fn compute(&self, index: &Index, name: &Name, warnings: &mut Vec<Warning>) -> Option<Service> {
         let service = index.services.get(name)?;
         let spec = service.spec.as_ref().filter(|spec| spec.forwarding.is_some())?;
-        let wanted = &Access::of(index, service, spec).network()?.name;
-        warnings.extend(self.refused.get(wanted).cloned());
-        let network = self.networks.iter().find(|network| network.name == *wanted)?;
+        let arms = Arms::of(index, service, spec)?;
+        warnings.extend(arms.each().filter_map(|it| self.refused.get(&it.name)).cloned());
+        let bound = |name: &String| self.networks.iter().find(|network| network.name == *name);
+        let network = bound(&arms.pods.name).and(bound(&arms.vips.name))?;
         let resolved = resolve(index, service)?;
         warnings.extend(resolved.warnings.iter().cloned());
-        let service = forwarding::service(&resolved, network, warnings)?;
+        let service = forwarding::service(&resolved, &self.networks, warnings)?;
         let is_placed = self.knows_its_node || network.topology.contains_key(keys::HOSTNAME);
         if !is_placed && service.locality.iter().any(|rule| rule.external) {
             warnings.push(Warning::new(

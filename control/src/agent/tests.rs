@@ -10,7 +10,7 @@ use super::table::{Difference, Table};
 use crate::compute::forwarding::NetworkBinding;
 use crate::model::report::NetworkReport;
 use crate::model::{joined, keys};
-use crate::testing::{ApiKind, World, annotated, assert_has, name};
+use crate::testing::{ApiKind, World, annotated, assert_has, merged, name};
 
 struct Agent {
     world: World,
@@ -120,4 +120,60 @@ fn a_report_fits_an_annotation_however_many_services_fail() {
     agent.update();
     let size = json!(agent.report(&Health::default())).to_string().len();
     assert!((100_000..256 * 1024).contains(&size), "{size}");
+}
+
+#[test]
+fn one_vip_behind_one_network_goes_to_the_older_service() {
+    let mut agent = Agent::new(&["10.1.0.2/24"], json!({"gatewayAddresses": ["10.1.0.254"]}));
+    for (service, network) in [("old", "east"), ("new", "west"), ("elsewhere", "north")] {
+        agent.world.add_vip_network(network, json!({}));
+        agent.world.service(service, annotated(json!({keys::VIP_NETWORK: network})));
+        let grant = json!({"type": keys::GRANTED, "reason": "FromPool", "status": "True",
+            "message": format!("ServiceNetwork {network} grants 192.0.2.1"),
+            "lastTransitionTime": "2020-01-01T00:00:00Z"});
+        agent.world.patch(ApiKind::Service, service, json!({"status": {"conditions": [grant]}}));
+        agent.world.wait(1);
+    }
+    agent.bindings.extend(["east", "west"].map(|it| (it.into(), NetworkBinding::default())));
+    agent.update();
+    assert_eq!(joined(agent.table.services.keys()), "a/old");
+    let [refusal] = &agent.report(&Health::default()).refusals[..] else { panic!() };
+    assert_eq!((joined(&refusal.services).as_str(), refusal.whole), ("a/new", true));
+    assert_has(&refusal.message, "port 80 of 192.0.2.1 on network `lan`");
+}
+
+#[test]
+fn ambiguous_egress_is_withheld_from_the_later_service_while_it_lasts() {
+    let mut agent = Agent::new(&["10.1.0.2/24"], json!({"gatewayAddresses": ["10.1.0.254"]}));
+    for service in ["old", "new"] {
+        let notes = json!({keys::EGRESS: "198.51.100.0/24", keys::MODE: "full-nat", keys::SELECTOR: "app=sip"});
+        agent
+            .world
+            .service(service, merged(annotated(notes), json!({"spec": {"type": "ClusterIP"}})));
+        agent.world.wait(1);
+    }
+    let dialling = |agent: &Agent| {
+        joined(agent.table.services.iter().filter(|it| it.1.egress.is_some()).map(|it| it.0))
+    };
+    agent.update();
+    assert_eq!(dialling(&agent), "a/new, a/old");
+    agent.world.pod("sip-0", "10.1.0.10", json!({}));
+    assert!(agent.update().concerns_report);
+    assert_eq!(dialling(&agent), "a/old");
+    let [refusal] = &agent.report(&Health::default()).refusals[..] else { panic!() };
+    assert_eq!((joined(&refusal.services).as_str(), refusal.whole), ("a/new", false));
+
+    agent.world.patch(ApiKind::Service, "old", Value::Null);
+    assert!(agent.update().services.contains(&name("new")));
+    assert_eq!(dialling(&agent), "a/new");
+    assert!(agent.report(&Health::default()).refusals.is_empty());
+}
+
+#[test]
+fn a_gateway_address_that_it_cannot_have_costs_only_itself() {
+    let gateways = json!({"gatewayAddresses": ["10.1.0.2", "10.9.0.254", "10.1.0.254"]});
+    let mut agent = Agent::new(&["10.1.0.2/24"], gateways);
+    agent.update();
+    assert_eq!(joined(&agent.table.networks[0].gateway_addresses), "10.1.0.254");
+    assert_has(agent.report(&Health::default()).misfit, "a gateway address is left out");
 }

@@ -252,7 +252,10 @@ impl Plan<'_> {
 fn settings(import: &ServiceImport) -> Option<Labels> {
     let all = || import.metadata.annotations.iter().flatten();
     let is_read = |key: &str| {
-        key.starts_with(keys::PREFIX) || is_unknown(key) || keys::METALLB_VIPS.contains(&key)
+        key.starts_with(keys::PREFIX)
+            || is_unknown(key)
+            || keys::METALLB_VIPS.contains(&key)
+            || key == keys::SOURCE_RANGES
     };
     let read =
         all().filter(|(key, _)| is_read(key)).map(|(key, value)| (key.clone(), value.clone()));

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use serde::Deserialize;
-use sidelane_api::config::Protocol;
+use sidelane_api::config::{PortRange, Protocol};
 
+use super::arms::Arms;
 use super::members::Access;
 use super::trust::uses_on;
 use crate::index::Index;
@@ -48,6 +49,8 @@ struct Requester<'a> {
     index: &'a Index,
     service: &'a Service,
     network: &'a ServiceNetwork,
+    /// The network of its pods, where its VIPs are served too.
+    behind: &'a ServiceNetwork,
 }
 
 #[derive(Clone, PartialEq)]
@@ -55,7 +58,7 @@ pub struct Holder {
     service: Name,
     /// Whether the Service names the address, as all that share one must.
     asked: bool,
-    ports: Vec<(Protocol, u16)>,
+    ports: Vec<(Protocol, PortRange)>,
 }
 
 #[derive(Default)]
@@ -103,14 +106,18 @@ impl VipAllocator {
             return if spec.misspelt_proxy { kept(None) } else { Allocation::default() };
         };
         let no_ingress = settings.load_balancer.as_ref().map(|_| Vec::new());
-        let network = match Access::of(index, service, spec) {
-            Access::Granted(network) => network,
+        let unknown = || kept(no_ingress.as_ref().map(|_| service.ingress_addresses().collect()));
+        let arms = match Access::of(index, service, spec) {
+            Access::Granted(network) => Arms::behind(index, spec, network),
             Access::Denied => return kept(no_ingress),
-            Access::Unlisted => {
-                return kept(no_ingress.map(|_| service.ingress_addresses().collect()));
-            }
+            Access::Unlisted => return unknown(),
         };
-        let (requester, mut warnings) = (Requester { index, service, network }, Vec::new());
+        let Arms { vips: network, pods: behind } = match arms {
+            Ok(arms) => arms,
+            Err(warning) if warning.reason == Reason::UnknownNetwork => return unknown(),
+            Err(_) => return kept(no_ingress),
+        };
+        let (requester, mut warnings) = (Requester { index, service, network, behind }, Vec::new());
         let external = self.take_all(requester, &settings.external_ips, &mut warnings);
         let held = self.held.get(&service.name).into_iter().flatten();
         let held = held.filter(|(name, _)| *name == network.name).map(|(_, address)| *address);
@@ -235,6 +242,12 @@ impl VipAllocator {
         for wanted in families {
             let mut former = former.iter().copied().filter(|&address| family(address) == wanted);
             let kept = former.find(|&address| self.take(requester, address).is_ok());
+            if kept.is_none()
+                && let Err(warning) = self.has_quota_for(requester, None)
+            {
+                warnings.push(warning);
+                continue;
+            }
             match kept.or_else(|| self.take_free(requester, wanted)) {
                 Some(address) => taken.push(address),
                 None => {
@@ -254,11 +267,13 @@ impl VipAllocator {
     }
 
     fn take_free(&mut self, requester: Requester, wanted: IpFamily) -> Option<IpAddr> {
-        let Requester { index, service, network } = requester;
+        let Requester { index, service, network, behind } = requester;
         let (name, namespace) = (&network.name, &service.name.namespace);
         let pools = || network.pools.of(namespace, false).filter(|it| family(it.first()) == wanted);
         let is_free = |&it: &IpAddr| {
-            network.offers(it, namespace, false) && self.is_unused(index, network, it)
+            network.offers(it, namespace, false)
+                && behind.reserved_as(it).is_none()
+                && [network, behind].iter().all(|each| self.is_unused(index, each, it))
         };
         let resting = self.resting(name);
         let fresh = pools().find_map(|pool| {
@@ -279,8 +294,44 @@ impl VipAllocator {
         // A Service keeps an address until it lets go, whatever becomes of the pools.
         if !self.holds(requester, address) {
             requester.may_have(address)?;
+            self.has_quota_for(requester, Some(address))?;
         }
         self.claim(requester.service, &requester.network.name, address)
+    }
+
+    /// Whether the namespace may have one more address. One that it shares counts once, and one
+    /// that the Service is giving up for another not at all.
+    fn has_quota_for(&self, requester: Requester, new: Option<IpAddr>) -> Result<(), Warning> {
+        let Requester { service, network, .. } = requester;
+        let Some(most) = network.quota.vips else { return Ok(()) };
+        let namespace = &service.name.namespace;
+        let is_leaving = |address| {
+            service.forwarding().zip(new).is_some_and(|(it, new)| {
+                let replaces = it.asks_for(new) && !it.external_ips.contains(&new);
+                replaces && !it.asks_for(address)
+            })
+        };
+        let counts = |address, holder: &Holder| {
+            holder.service.namespace == *namespace
+                && !(holder.service == service.name && is_leaving(address))
+        };
+        let places = self.holders.range((network.name.clone(), IpAddr::from([0; 4]))..);
+        let held: Vec<_> = places
+            .take_while(|((name, _), _)| *name == network.name)
+            .filter(|((_, address), holders)| holders.iter().any(|it| counts(*address, it)))
+            .map(|((_, address), _)| *address)
+            .collect();
+        if held.len() < most || new.is_some_and(|new| held.contains(&new)) {
+            return Ok(());
+        }
+        Err(Warning::new(
+            Reason::QuotaExceeded,
+            format_args!(
+                "namespace {namespace} has used up its quota of {most} VIPs on ServiceNetwork {}",
+                network.name
+            ),
+            "free or share a VIP, or ask the administrator to raise the network's quota.vips",
+        ))
     }
 
     fn claim(&mut self, service: &Service, network: &str, address: IpAddr) -> Result<(), Warning> {
@@ -288,7 +339,7 @@ impl VipAllocator {
         let own = Holder {
             service: service.name.clone(),
             asked: service.forwarding().is_some_and(|it| it.asks_for(address)),
-            ports: spec.iter().flat_map(|it| &it.ports).map(|it| (it.protocol, it.port)).collect(),
+            ports: spec.into_iter().flat_map(Spec::all_ports).collect(),
         };
         let place = (network.to_owned(), address);
         let holders = self.holders.entry(place.clone()).or_default();
@@ -316,18 +367,20 @@ impl Requester<'_> {
 
     /// Whether the network allows it an address, whichever Services hold that.
     fn may_have(self, address: IpAddr) -> Result<(), Warning> {
-        let Self { index, service, network } = self;
+        let Self { index, service, network, behind } = self;
         let name = &network.name;
-        let user = uses_on(index, network, Key::Address(address)).find_map(|it| match it.usage {
-            Usage::Pod { .. } => Some("a pod's address"),
-            Usage::ClusterIp { .. } if it.object != service.name => Some("a Service's cluster IP"),
-            _ => None,
-        });
-        if let Some(what) =
-            network.reserved_as(address).or(user).filter(|_| network.pools.contain(address))
-        {
-            let cause = format_args!("{address} on ServiceNetwork {name} is {what}");
-            return Err(Warning::new(Reason::AddressInUse, cause, "ask for another address"));
+        for each in [network, behind].into_iter().filter(|_| network.pools.contain(address)) {
+            let user = uses_on(index, each, Key::Address(address)).find_map(|it| match it.usage {
+                Usage::Pod { .. } => Some("a pod's address"),
+                Usage::ClusterIp { .. } if it.object != service.name => {
+                    Some("a Service's cluster IP")
+                }
+                _ => None,
+            });
+            if let Some(what) = each.reserved_as(address).or(user) {
+                let cause = format_args!("{address} on ServiceNetwork {} is {what}", each.name);
+                return Err(Warning::new(Reason::AddressInUse, cause, "ask for another address"));
+            }
         }
         if self.is_offered(address) {
             return Ok(());
@@ -348,10 +401,17 @@ impl Requester<'_> {
 /// Why two Services cannot share an address: who has it, and the remedy.
 fn objection(own: &Holder, other: &Holder) -> Option<(String, &'static str)> {
     let name = &other.service.name;
+    let shared = |&(protocol, ours): &(Protocol, PortRange)| {
+        let alike = other.ports.iter().filter(|(its, _)| *its == protocol);
+        let mut firsts = alike.map(|(_, theirs)| (ours.first.max(theirs.first), theirs));
+        let (port, _) =
+            firsts.find(|(port, theirs)| ours.contains(*port) && theirs.contains(*port))?;
+        Some((protocol, port))
+    };
     if own.service.namespace != other.service.namespace {
         Some(("a Service of another namespace".into(), "ask for another address"))
-    } else if let Some((protocol, port)) = own.ports.iter().find(|it| other.ports.contains(it)) {
-        let holder = format!("Service {name}, also with {} port {port}", protocol_name(*protocol));
+    } else if let Some((protocol, port)) = own.ports.iter().find_map(shared) {
+        let holder = format!("Service {name}, also with {} port {port}", protocol_name(protocol));
         Some((holder, "use another port or another address"))
     } else if !own.asked || !other.asked {
         Some((

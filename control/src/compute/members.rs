@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{Mac, Mode, Protocol, Topology};
 
+use super::arms::Arms;
 use super::trust::{self, EndpointSource};
 use super::{hand_written, pod_addresses};
 use crate::index::Index;
@@ -19,6 +20,8 @@ pub struct Resolved<'a> {
     pub service: &'a Service,
     pub spec: &'a Spec,
     pub access: Access<'a>,
+    /// Present if it may use the networks of both its pods and its VIPs.
+    pub arms: Option<Arms<'a>>,
     pub members: Vec<Member<'a>>,
     pub warnings: Vec<Warning>,
 }
@@ -81,7 +84,8 @@ pub fn resolve_among<'a>(
     let spec = service.spec.as_deref()?;
     let access = Access::of(index, service, spec);
     let warnings = spec.warnings.clone();
-    let mut resolved = Resolved { service, spec, access, members: Vec::new(), warnings };
+    let mut resolved =
+        Resolved { service, spec, access, arms: None, members: Vec::new(), warnings };
     let (namespace, attachment) = (&service.name.namespace, &spec.network);
     match access {
         Access::Denied => {
@@ -100,10 +104,15 @@ pub fn resolve_among<'a>(
             format_args!("no ServiceNetwork lists the network {attachment}, so nothing forwards"),
             "correct the name, or ask the administrator to add it to a ServiceNetwork's attachments",
         )),
-        Access::Granted(network) if spec.forwarding.is_some() => {
-            resolved.warnings.extend(network.warnings.iter().cloned());
-        }
-        _ => {}
+        Access::Granted(network) => match Arms::behind(index, spec, network) {
+            Ok(arms) => {
+                let used = arms.each().filter(|_| spec.forwarding.is_some());
+                resolved.warnings.extend(used.flat_map(|it| &it.warnings).cloned());
+                resolved.arms = Some(arms);
+            }
+            Err(warning) => resolved.warnings.push(warning),
+        },
+        Access::Unlisted => {}
     }
     match &spec.selection {
         Selection::Pods(selector) => {
@@ -126,13 +135,17 @@ pub fn resolve_among<'a>(
 impl<'a> Resolved<'a> {
     /// The cluster IPs and the granted addresses, if we forward this Service.
     pub fn vips(&self) -> Vec<IpAddr> {
-        let (Some(settings), Some(network)) = (&self.spec.forwarding, self.access.network()) else {
+        let (Some(settings), Some(arms)) = (&self.spec.forwarding, self.arms) else {
             return Vec::new();
         };
-        let grant = self.service.grant().filter(|grant| grant.network == network.name);
+        let grant = self.service.grant().filter(|grant| grant.network == arms.vips.name);
         let granted = grant.into_iter().flat_map(|grant| &grant.addresses);
         let granted = granted.filter(|vip| !settings.cluster_ips.contains(vip));
         settings.cluster_ips.iter().chain(granted).copied().collect()
+    }
+
+    pub fn has_two_arms(&self) -> bool {
+        self.arms.is_some_and(Arms::are_two)
     }
 
     /// The mode that was asked for, or else dsr unless something may have to be translated. No
@@ -179,7 +192,7 @@ impl<'a> Resolved<'a> {
     /// An SCTP server that binds every address tells its clients of them all, unless NAT replaces
     /// them. Without tracking there can be no NAT.
     fn needs_sctp_rewritten(&self) -> bool {
-        self.spec.ports.iter().any(|port| port.protocol == Protocol::Sctp)
+        self.spec.serves(Protocol::Sctp)
             && self.spec.forwarding.as_ref().is_some_and(|settings| settings.options.tracking())
     }
 

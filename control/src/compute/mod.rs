@@ -2,6 +2,7 @@
 
 pub mod addressing;
 pub mod allocation;
+pub mod arms;
 pub mod coverage;
 pub mod events;
 pub mod forwarding;

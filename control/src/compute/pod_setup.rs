@@ -1,31 +1,44 @@
 //! What each of a node's pods must be set up for, as a backend and as a client.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use sidelane_api::config::{Announce, Mode, PortRange, Protocol, Route};
+use ipnet::IpNet;
+use sidelane_api::config::{Announce, Egress, Mode, PortRange, Protocol, Route};
 
 use super::forwarding;
 use super::members::{Access, resolve, resolve_among};
 use crate::index::Index;
 use crate::model::configured::Line;
 use crate::model::multus::Attachment;
+use crate::model::network::ServiceNetwork;
 use crate::model::pod::{Phase, Pod, SetupBy};
 use crate::model::service::Service;
 use crate::model::{Name, has_family, keys};
-use crate::setup::{VipRole, VipSetup};
+use crate::setup::{Transit, VipRole, VipSetup};
 
 /// What one Service means for a node's pods.
 #[derive(PartialEq)]
 pub struct ServiceSetup {
     name: Name,
-    network: String,
+    /// Those that are the sources of its egress come first.
     vips: Vec<IpAddr>,
     mode: Mode,
+    /// How its backends are routed.
+    behind: Side,
+    /// How pods reach it, on each network where they can. The first is that of its VIPs.
+    fronts: Vec<Side>,
+    backends: Vec<Backend>,
+}
+
+/// A Service as pods see it on one of its networks.
+#[derive(PartialEq)]
+struct Side {
+    network: String,
     routes: Arc<[Route]>,
     announced: bool,
-    backends: Vec<Backend>,
+    transit: Arc<Transit>,
 }
 
 #[derive(PartialEq)]
@@ -42,6 +55,7 @@ struct BackendVip<'a> {
     service: &'a ServiceSetup,
     backend: &'a Backend,
     vip: IpAddr,
+    precedence: usize,
 }
 
 #[derive(Default, PartialEq)]
@@ -55,31 +69,57 @@ pub struct PodSetup {
 
 pub fn service_setup(index: &Index, service: &Service) -> Option<ServiceSetup> {
     let resolved = resolve(index, service)?;
-    let network = resolved.access.network()?;
+    let (arms, settings) = (resolved.arms?, service.forwarding()?);
     // A Service that no balancer would take must not change any pod.
     forwarding::ideal_service(&resolved, &mut Vec::new())?;
-    let mode = resolved.mode();
+    let (mode, gateways) = (resolved.mode(), &arms.pods.gateway_addresses);
+    let mut vips = resolved.vips();
+    if arms.are_two() && mode != Mode::FullNat {
+        vips.retain(|&vip| has_family(gateways.iter().copied(), vip));
+    }
+    let egress = forwarding::egress::of(&resolved, &vips, gateways, &mut Vec::new());
+    let Egress { to: peers, source } = egress.unwrap_or_default();
+    vips.sort_by_key(|vip| !source.contains(vip));
+    let needs_setup = mode != Mode::FullNat || !peers.is_empty();
     let backends = resolved.members.iter().filter_map(|member| {
         let (pod, attachment) = member.pod?;
         let ports = resolved.spec.ports.iter().zip(&member.ports);
-        (mode != Mode::FullNat && pod.setup_by(attachment) == SetupBy::Node).then(|| Backend {
+        (needs_setup && pod.setup_by(attachment) == SetupBy::Node).then(|| Backend {
             pod: pod.name.clone(),
             attachment: attachment.clone(),
             addresses: member.addresses.clone(),
             ports: ports
                 .filter_map(|(port, own)| Some((port.protocol, PortRange::single((*own)?))))
+                .chain(settings.port_ranges.iter().copied())
                 .collect(),
         })
     });
+    let through_gateways = || Transit {
+        gateways: gateways.clone(),
+        far_side: arms.are_two().then(|| prefixes(arms.vips)),
+        ..Transit::default()
+    };
+    let transit = Transit {
+        egress: peers.iter().map(|peer| Route { to: peer.0, via: None }).collect(),
+        cluster_ips: settings.cluster_ips.clone(),
+        ..through_gateways()
+    };
+    let mut fronts = vec![Side::of(arms.vips, Transit::default())];
+    fronts.extend(arms.are_two().then(|| Side::of(arms.pods, through_gateways())));
     Some(ServiceSetup {
         name: service.name.clone(),
-        network: network.name.clone(),
-        vips: resolved.vips(),
+        vips,
         mode,
-        routes: network.routes.as_slice().into(),
-        announced: network.announce == Announce::Arp,
+        behind: Side::of(arms.pods, transit),
+        fronts,
         backends: backends.collect(),
     })
+}
+
+/// Where a network's clients are known to be.
+fn prefixes(network: &ServiceNetwork) -> Vec<IpNet> {
+    let subnets = network.believed().unwrap_or_default().iter().flat_map(|it| it.prefixes());
+    network.routes.iter().map(|route| route.to).chain(subnets).collect()
 }
 
 /// `services` are those of the oldest Services first.
@@ -91,21 +131,23 @@ pub fn for_pod(index: &Index, pod: &Pod, services: &[&ServiceSetup]) -> PodSetup
     if pod.host_network || pod.phase == Phase::Ended || pod.labels.contains_key(keys::BALANCER) {
         return wanted;
     }
-    let mut networks = wanted.add_backend_vips(pod, services);
-    for attachment in pod.attachments().iter().filter(|attachment| attachment.kernel) {
-        let (Some(network), Some(interface)) =
-            (index.network_of(&attachment.network), &attachment.interface)
-        else {
-            continue;
-        };
-        for service in services.iter().filter(|service| service.network == network.name) {
-            for &vip in &service.vips {
-                // One address has one route, and none if it is the pod's own.
-                if has_family(attachment.addresses.iter().copied(), vip)
-                    && networks.insert(vip, &service.network).is_none()
-                {
-                    let role = VipRole::Client { announced: service.announced };
-                    wanted.vips.push(service.setup(interface, vip, role));
+    let mut placed = wanted.add_backend_vips(pod, services);
+    // A pod that is on both of a Service's networks needs no gateway.
+    for arm in 0..2 {
+        for attachment in pod.attachments().iter().filter(|attachment| attachment.kernel) {
+            let (Some(network), Some(interface)) =
+                (index.network_of(&attachment.network), &attachment.interface)
+            else {
+                continue;
+            };
+            let sides = services.iter().filter_map(|it| Some((it, it.fronts.get(arm)?)));
+            for (service, side) in sides.filter(|(_, side)| side.network == network.name) {
+                for &vip in &service.vips {
+                    // One address has one route, and none if it is the pod's own.
+                    if has_family(attachment.addresses.iter().copied(), vip) && placed.insert(vip) {
+                        let role = VipRole::Client { announced: side.announced };
+                        wanted.vips.push(side.setup(interface, vip, role));
+                    }
                 }
             }
         }
@@ -140,44 +182,53 @@ pub fn waits_at_the_gate(index: &Index, pod: &Pod) -> Vec<Line> {
 }
 
 impl ServiceSetup {
-    fn setup(&self, interface: &str, vip: IpAddr, role: VipRole) -> VipSetup {
-        VipSetup {
-            interface: interface.into(),
-            vip,
-            role,
-            routes: self.routes.clone(),
-            transit: Arc::default(),
-            precedence: 0,
+    /// Which networks its VIPs come by, in words.
+    fn origin(&self) -> String {
+        match (&self.fronts[0].network, &self.behind.network) {
+            (vips, pods) if vips == pods => pods.clone(),
+            (vips, pods) => format!("{vips} through {pods}"),
         }
     }
 }
 
+impl Side {
+    fn of(network: &ServiceNetwork, transit: Transit) -> Self {
+        Self {
+            network: network.name.clone(),
+            routes: network.routes.as_slice().into(),
+            announced: network.announce == Announce::Arp,
+            transit: transit.into(),
+        }
+    }
+
+    fn setup(&self, interface: &str, vip: IpAddr, role: VipRole) -> VipSetup {
+        let (routes, transit) = (self.routes.clone(), self.transit.clone());
+        VipSetup { interface: interface.into(), vip, role, routes, transit, precedence: 0 }
+    }
+}
+
 impl PodSetup {
-    /// Gives the network of each VIP that becomes the pod's own address.
-    fn add_backend_vips<'a>(
-        &mut self,
-        pod: &Pod,
-        services: &[&'a ServiceSetup],
-    ) -> HashMap<IpAddr, &'a str> {
+    /// Gives the VIPs that become the pod's own addresses.
+    fn add_backend_vips(&mut self, pod: &Pod, services: &[&ServiceSetup]) -> HashSet<IpAddr> {
         let mut vips = Vec::new();
         for &service in services {
             for backend in service.backends.iter().filter(|backend| backend.pod == pod.name) {
-                vips.extend(service.vips.iter().map(|&vip| BackendVip { service, backend, vip }));
+                for &vip in &service.vips {
+                    vips.push(BackendVip { service, backend, vip, precedence: vips.len() });
+                }
             }
         }
         // What is set up already has flows, so it keeps a contested VIP.
-        vips.sort_by_key(|&BackendVip { service, backend, vip }| {
+        vips.sort_by_key(|&BackendVip { service, backend, vip, .. }| {
             let configured = pod.configured.as_ref();
             !configured.is_some_and(|it| it.covers(service.mode, vip, &backend.attachment))
         });
-        let mut networks = HashMap::<IpAddr, &str>::new();
+        let mut networks = HashMap::<IpAddr, String>::new();
         let mut left_out = BTreeSet::new();
-        for &BackendVip { service, vip, .. } in
-            vips.iter().filter(|it| it.service.mode != Mode::Dnat)
-        {
-            let (first, second) =
-                (*networks.entry(vip).or_insert(&service.network), &service.network);
-            if first != second {
+        for &BackendVip { service, vip, .. } in vips.iter().filter(|it| !it.service.mode.is_nat()) {
+            let second = service.origin();
+            let first = networks.entry(vip).or_insert_with(|| second.clone());
+            if *first != second {
                 let why = format!(
                     "it would get the VIP {vip} from two networks, {first} and {second}; \
                      give one of the Services another VIP, or use mode full-nat"
@@ -189,7 +240,7 @@ impl PodSetup {
         vips.retain(|it| !left_out.contains(&it.service.name));
         vips.sort_by_key(|it| (&it.service.name, it.vip));
         networks.retain(|vip, _| vips.iter().any(|it| it.vip == *vip));
-        for BackendVip { service, backend, vip } in vips {
+        for BackendVip { service, backend, vip, precedence } in vips {
             let name = &service.name.name;
             let Some(interface) = &backend.attachment.interface else {
                 let why =
@@ -207,11 +258,12 @@ impl PodSetup {
                     addresses,
                     ports: backend.ports.clone(),
                 };
-                self.vips.push(service.setup(interface, vip, role));
+                self.vips
+                    .push(VipSetup { precedence, ..service.behind.setup(interface, vip, role) });
                 let line = Line::set_up(service.mode, vip, &backend.attachment);
                 self.lines.push((name.clone(), line));
             }
         }
-        networks
+        networks.into_keys().collect()
     }
 }

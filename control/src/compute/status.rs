@@ -47,7 +47,7 @@ impl Status {
         allocation: Allocation,
         coverage: Option<&Coverage>,
     ) -> Self {
-        let (name, forwards) = (&resolved.service.name, resolved.spec.forwarding.is_some());
+        let (service, forwards) = (resolved.service, resolved.spec.forwarding.is_some());
         let mut mistakes = resolved.warnings.clone();
         mistakes.extend(allocation.warnings.into_iter().chain(slices::strangers(index, resolved)));
         let forwarded = forwarding::ideal_service(resolved, &mut mistakes);
@@ -55,8 +55,9 @@ impl Status {
         let valid = validity(keys::VALID, &warnings);
 
         let coverage = coverage.filter(|_| forwarded.is_some());
-        let outage = coverage.and_then(|it| it.outage(name));
-        warnings.extend(coverage.iter().flat_map(|it| it.warnings(name)).chain(&outage).cloned());
+        let outage = coverage.and_then(|it| it.outage(service));
+        warnings
+            .extend(coverage.iter().flat_map(|it| it.warnings(service)).chain(&outage).cloned());
         let is_nat = forwarded.as_ref().is_some_and(|it| it.mode == Mode::FullNat);
         warnings.extend(coverage.filter(|_| is_nat).and_then(|it| it.common.lacks_nat.clone()));
 

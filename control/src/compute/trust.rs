@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::arms::Arms;
 use crate::index::Index;
 use crate::index::addresses::{Key, Usage, Use};
 use crate::model::addressing::SubnetSource;
@@ -27,6 +28,12 @@ fn is_on(index: &Index, network: &ServiceNetwork, usage: &Usage) -> bool {
             index.belongs_to(attachment, network)
         }
         Usage::Granted { network: name } => *name == network.name,
+        Usage::Across { service } => index.services.get(service).is_some_and(|service| {
+            let access = service.spec.as_ref().map(|spec| Arms::of(index, service, spec));
+            access.flatten().zip(service.grant()).is_some_and(|(arms, grant)| {
+                arms.pods.name == network.name && arms.vips.name == grant.network
+            })
+        }),
         Usage::Endpoint { service } => {
             let spec = index.services.get(service).and_then(|it| it.spec.as_deref());
             spec.is_some_and(|spec| index.belongs_to(&spec.network, network))
@@ -66,7 +73,7 @@ pub fn taken_as(
     };
     index.uses.of(key).iter().find_map(|it| {
         let what = match it.usage {
-            Usage::Granted { .. } | Usage::ClusterIp { .. } => "a VIP",
+            Usage::Granted { .. } | Usage::Across { .. } | Usage::ClusterIp { .. } => "a VIP",
             Usage::Pod { .. } if *it.object.namespace == *namespace => return None,
             Usage::Pod { .. } if own().is_some_and(|own| Some(own) < weakness(it)) => return None,
             Usage::Pod { .. } => "in use by a pod of another namespace",

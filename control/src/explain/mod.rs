@@ -43,6 +43,8 @@ struct Explanation {
     service: String,
     attachment: String,
     service_network: Option<String>,
+    /// Absent unless its VIPs are on another ServiceNetwork.
+    vip_network: Option<String>,
     /// Absent if the endpoints are written by hand, or the selector is a mistake.
     selector: Option<String>,
     /// Absent unless a balancer forwards it.
@@ -65,6 +67,10 @@ struct Forwarding {
     mode: Mode,
     locality: Vec<Locality>,
     affinity: Option<Span>,
+    allow: Option<Vec<config::Prefix>>,
+    egress: Option<config::Egress>,
+    limits: Option<config::Limits>,
+    quota: Option<config::Quota>,
 }
 
 #[derive(Serialize)]
@@ -138,6 +144,7 @@ impl Explanation {
             service: name.to_string(),
             attachment: spec.network.to_string(),
             service_network: network.map(|it| it.name.clone()).filter(|it| !it.is_empty()),
+            vip_network: resolved.arms.filter(|it| it.are_two()).map(|it| it.vips.name.clone()),
             selector: resolved.service.selector().map(ToString::to_string),
             summary: match not_served {
                 Some(_) => "no balancer serves it".into(),
@@ -154,6 +161,10 @@ impl Explanation {
                 mode: service.mode,
                 locality: service.locality.clone(),
                 affinity: service.affinity,
+                allow: service.allow.clone(),
+                egress: service.egress.clone(),
+                limits: service.limits,
+                quota: service.quota.clone(),
             }),
         };
         explanation.sort_members(resolved, forwarded.as_ref(), &warnings);
@@ -174,6 +185,9 @@ impl Explanation {
             let (name, pod) = (member.name.clone(), member.pod.map(|(pod, _)| pod));
             let (takes_new_flows, state) = match (forwarded, backends.get(&name)) {
                 (Some(_), Some(backend)) => as_backend(member, backend),
+                (Some(_), None) if backends.contains_key(&forwarding::unready_name(&name)) => {
+                    (false, "not ready: has only egress")
+                }
                 (Some(_), None) => {
                     let told = pod.and_then(|pod| said_of(pod, warnings));
                     let reason = told.unwrap_or_else(|| why_no_backend(member).into());
@@ -316,12 +330,26 @@ impl Display for Explanation {
         let attachment = self.attachment.escape_debug();
         fact("network", &format_args!("{attachment}{}", of.unwrap_or_default()))?;
         fact("selector", &self.selector.as_deref().unwrap_or("none"))?;
-        if let Some(Forwarding { vips, ports, mode, locality, affinity }) = &self.forwarding {
-            fact("vips", &joined(vips))?;
+        if let Some(forwarding) = &self.forwarding {
+            let Forwarding { vips, ports, mode, locality, affinity, allow, egress, limits, quota } =
+                forwarding;
+            let on = self.vip_network.as_deref().map(|it| format!(", on ServiceNetwork {it}"));
+            fact("vips", &format_args!("{}{}", joined(vips), on.unwrap_or_default()))?;
             fact("ports", &joined(ports.iter().map(|it| format!("{}/{}", it.port, it.protocol))))?;
             fact("mode", mode)?;
             locality.iter().try_for_each(|rule| fact("locality", rule))?;
             affinity.iter().try_for_each(|timeout| fact("affinity", timeout))?;
+            allow.iter().try_for_each(|clients| fact("allow", &joined(clients)))?;
+            if let Some(config::Egress { to, source }) = egress {
+                fact("egress", &format_args!("to {} from {}", joined(to), joined(source)))?;
+            }
+            let config::Limits { connections, new_per_second } = limits.unwrap_or_default();
+            let limits = [
+                connections.map(|most| format!("{most} connections")),
+                new_per_second.map(|most| format!("{most} new ones a second")),
+                quota.as_ref().map(|it| format!("{} connections in the namespace", it.connections)),
+            ];
+            limits.iter().flatten().try_for_each(|limit| fact("limit", limit))?;
         }
         self.not_served
             .iter()

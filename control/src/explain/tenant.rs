@@ -21,7 +21,10 @@ fn published(index: &Index, service: &Name) -> HashSet<IpAddr> {
 /// is empty if the Service's status does not have it.
 pub fn assume_network(index: &mut Index, name: &Name) {
     let Some(service) = index.services.get(name) else { return };
-    let verdict = service.condition(keys::VALID).map(|valid| valid.reason.as_str());
+    let valid = service.condition(keys::VALID);
+    let is_of_vips =
+        |message: &str| message.lines().take(1).any(|it| it.contains(keys::VIP_NETWORK));
+    let verdict = valid.filter(|it| !is_of_vips(&it.message)).map(|it| it.reason.as_str());
     let Some(spec) =
         service.spec.as_ref().filter(|_| verdict != Some(Reason::UnknownNetwork.as_ref()))
     else {
@@ -32,13 +35,26 @@ pub fn assume_network(index: &mut Index, name: &Name) {
     let alike = all.filter(|it| it.addresses.iter().any(|address| addresses.contains(address)));
     let attachments: HashSet<_> = alike.map(|it| &it.network).chain([&spec.network]).collect();
     let is_admitted = verdict != Some(Reason::NetworkNotGranted.as_ref());
+    let grant = service.grant().filter(|_| spec.vip_network().is_none());
     let network = ServiceNetwork {
-        name: service.grant().map(|grant| grant.network.clone()).unwrap_or_default(),
+        name: grant.map(|grant| grant.network.clone()).unwrap_or_default(),
+        // Nothing else has these.
+        gateway_addresses: vec![[169, 254, 0, 254].into(), [0xfe80, 0, 0, 0, 0, 0, 0, 0xfe].into()],
         attachments: attachments.into_iter().cloned().collect(),
         namespaces: Vec::from_iter(is_admitted.then(|| name.namespace.to_string())),
         ..ServiceNetwork::default()
     };
-    index.apply(Update::Network(Change::One(Name::new("", &network.name), Some(network.into()))));
+    let of_vips = spec.vip_network().filter(|name| !name.is_empty()).map(|name| ServiceNetwork {
+        name: name.into(),
+        backend_networks: vec![network.name.clone()],
+        ..ServiceNetwork::default()
+    });
+    for network in [network].into_iter().chain(of_vips) {
+        index.apply(Update::Network(Change::One(
+            Name::new("", &network.name),
+            Some(network.into()),
+        )));
+    }
 }
 
 /// Takes out the members that the controller does not believe, and gives its reasons.

@@ -32,6 +32,10 @@ pub enum Usage {
     Granted {
         network: String,
     },
+    /// Granted on the VIP network of a Service with two arms, and so served on its pods' too.
+    Across {
+        service: Name,
+    },
     /// In a hand-written or imported slice.
     Endpoint {
         service: Name,
@@ -119,6 +123,13 @@ pub fn of_service(service: Option<&Service>) -> Usages {
     if let Some(grant) = service.and_then(Service::grant) {
         let usage = Usage::Granted { network: grant.network.clone() };
         usages.extend(grant.addresses.iter().map(|&it| (Key::Address(it), usage.clone())));
+    }
+    if let Some(service) =
+        service.filter(|it| it.spec.as_ref().is_some_and(|it| it.vip_network().is_some()))
+    {
+        let usage = Usage::Across { service: service.name.clone() };
+        let addresses = service.grant().into_iter().flat_map(|grant| &grant.addresses);
+        usages.extend(addresses.map(|&it| (Key::Address(it), usage.clone())));
     }
     if let Some(spec) = service.and_then(|service| service.spec.as_deref()) {
         let usage = Usage::ClusterIp { attachment: spec.network.clone() };

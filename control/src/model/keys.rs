@@ -10,6 +10,9 @@ pub const NETWORK: &str = "sidelane.io/network";
 pub const SELECTOR: &str = "sidelane.io/selector";
 pub const INTERFACE: &str = "sidelane.io/interface";
 pub const VIPS: &str = "sidelane.io/vips";
+pub const VIP_NETWORK: &str = "sidelane.io/vip-network";
+pub const EGRESS: &str = "sidelane.io/egress";
+pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 pub const MODE: &str = "sidelane.io/mode";
 pub const CLUSTER_WEIGHTS: &str = "sidelane.io/cluster-weights";
 /// The label by which a Service that we made names its ServiceImport.

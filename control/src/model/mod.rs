@@ -1,5 +1,6 @@
 //! What we keep of each watched object, read and checked once as it arrives.
 
+pub mod access;
 pub mod addressing;
 pub mod condition;
 pub mod configured;
@@ -13,6 +14,7 @@ pub mod objects;
 pub mod placement;
 pub mod pod;
 pub mod pools;
+pub mod primary;
 pub mod range;
 pub mod record;
 #[cfg(test)]

@@ -27,6 +27,10 @@ pub struct ServiceNetwork {
     pub namespaces: Vec<String>,
     pub namespace_selector: Option<Selector>,
     pub nat_pools: Vec<Range>,
+    /// The ServiceNetworks whose Services may have VIPs here.
+    pub backend_networks: Vec<String>,
+    pub gateway_addresses: Vec<IpAddr>,
+    pub quota: objects::Quota,
     pub routes: Vec<Route>,
     pub announce: Announce,
     pub bgp: Option<Bgp>,
@@ -73,6 +77,7 @@ impl ServiceNetwork {
         if self.routes.iter().any(|route| route.via == Some(address))
             || routers.any(|peer| peer.address == address)
             || self.addressing.gateways.contains(&address)
+            || self.gateway_addresses.contains(&address)
         {
             Some("a gateway")
         } else if self.addressing.balancer_addresses.binary_search(&address).is_ok() {
@@ -129,6 +134,7 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
                 ),
             }
         }
+        let gateway_addresses = gateways(&spec.gateway_addresses, &mut left_out);
         let announce = spec.announce.and_then(|word| word.parse().ok()).unwrap_or_default();
         let (announce, bgp) = announcement(announce, spec.bgp, &mut left_out);
         let attachments: Vec<_> =
@@ -146,6 +152,9 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
             pools,
             pod_subnets: (!spec.pod_subnets.is_empty()).then_some(pod_subnets),
             nat_pools,
+            backend_networks: spec.backend_networks,
+            gateway_addresses,
+            quota: spec.quota,
             routes,
             announce,
             bgp,
@@ -156,6 +165,23 @@ impl From<objects::ServiceNetwork> for ServiceNetwork {
             stored: Stored { generation: object.metadata.generation, status: object.status },
         }
     }
+}
+
+fn gateways(written: &[String], left_out: &mut impl FnMut(String, &str)) -> Vec<IpAddr> {
+    let mut all = Vec::new();
+    for text in written {
+        let is_usable = |it: &IpAddr| {
+            !(it.is_unspecified() || it.is_multicast() || it.is_loopback() || all.contains(it))
+        };
+        match text.parse::<IpAddr>().ok().map(|address| address.to_canonical()).filter(is_usable) {
+            Some(address) => all.push(address),
+            None => left_out(
+                format!("`{text}` in gatewayAddresses"),
+                "list unicast addresses, once each",
+            ),
+        }
+    }
+    all
 }
 
 fn route(written: &objects::Route) -> Option<Route> {

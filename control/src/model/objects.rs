@@ -182,6 +182,9 @@ pub struct ServiceNetworkSpec {
     pub namespaces: Option<Vec<String>>,
     pub namespace_selector: Option<LabelSelector>,
     pub nat_pools: Vec<String>,
+    pub backend_networks: Vec<String>,
+    pub gateway_addresses: Vec<String>,
+    pub quota: Quota,
     pub routes: Vec<Route>,
     pub announce: Option<String>,
     pub bgp: Option<Bgp>,
@@ -195,6 +198,14 @@ pub struct RestrictedPool {
     pub addresses: Vec<String>,
     pub namespaces: Option<Vec<String>>,
     pub on_request: bool,
+}
+
+/// What each namespace may have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Quota {
+    pub vips: Option<usize>,
+    pub connections: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -36,6 +36,17 @@ impl Range {
 
     pub fn contains(self, address: IpAddr) -> bool {
         (self.first..=self.last).contains(&address)
+    }
+
+    /// The fewest prefixes that make it up.
+    pub fn prefixes(self) -> IpSubnets {
+        let last = number(self.last);
+        match self.first {
+            IpAddr::V4(start) => {
+                Ipv4Subnets::new(start, Ipv4Addr::from_bits(last as u32), 0).into()
+            }
+            IpAddr::V6(start) => Ipv6Subnets::new(start, last.into(), 0).into(),
+        }
     }
 
     pub fn overlap(self, other: Self) -> Option<Self> {

@@ -54,6 +54,12 @@ pub struct Balancer {
     pub report: Report,
 }
 
+impl Balancer {
+    pub fn serves(&self, networks: [&str; 2]) -> bool {
+        networks.iter().all(|&name| self.report.networks.get(name).is_some_and(|it| it.serving))
+    }
+}
+
 impl From<Lease> for Balancer {
     fn from(Lease { metadata, spec }: Lease) -> Self {
         let spec = spec.unwrap_or_default();

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use k8s_openapi::jiff::Timestamp;
-use sidelane_api::config::Protocol;
+use sidelane_api::config::{PortRange, Protocol};
 
 use super::record::{Grant, Record};
 use super::selector::{Selector, is_word};
@@ -172,6 +172,24 @@ impl Spec {
     /// The labels of nodes by which its backends are chosen.
     pub fn node_labels(&self) -> impl Iterator<Item = &str> {
         self.forwarding.iter().flat_map(|settings| settings.placement.labels())
+    }
+
+    pub fn vip_network(&self) -> Option<&str> {
+        self.forwarding.as_ref()?.vip_network.as_deref()
+    }
+
+    pub fn port_ranges(&self) -> &[(Protocol, PortRange)] {
+        self.forwarding.as_ref().map_or(&[], |settings| &settings.port_ranges)
+    }
+
+    /// What it takes of each of its VIPs.
+    pub fn all_ports(&self) -> impl Iterator<Item = (Protocol, PortRange)> {
+        let single = self.ports.iter().map(|it| (it.protocol, PortRange::single(it.port)));
+        single.chain(self.port_ranges().iter().copied())
+    }
+
+    pub fn serves(&self, protocol: Protocol) -> bool {
+        self.all_ports().any(|(its, _)| its == protocol)
     }
 
     /// The target port that all backends have. A named one is each pod's own, and hand-written

@@ -7,7 +7,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ServiceSpec;
-use sidelane_api::config::{self, HealthCheck, Mode, Span};
+use serde::de::DeserializeOwned;
+use sidelane_api::config::{self, HealthCheck, Mode, PortRange, Protocol, Span};
 use sidelane_api::load;
 use sidelane_api::validate::Problem;
 use strum::{EnumString, VariantNames};
@@ -15,7 +16,9 @@ use strum::{EnumString, VariantNames};
 use super::placement::Placement;
 use super::selector::{label_key, unquoted};
 use super::service::AnnotationStyle;
-use super::{IpFamily, Labels, Reason, Warning, import, is_near_miss, items, keys};
+use super::{
+    IpFamily, Labels, Reason, Warning, access, import, is_near_miss, items, keys, protocol,
+};
 
 /// As in Kubernetes.
 const DEFAULT_AFFINITY: Duration = Duration::from_secs(3 * 60 * 60);
@@ -27,7 +30,11 @@ pub(super) enum Annotation {
     Network,
     Selector,
     Interface,
+    VipNetwork,
     Vips,
+    PortRanges,
+    Egress,
+    Limits,
     Mode,
     Hash,
     Tracking,
@@ -58,6 +65,10 @@ fn meant_word(key: &str) -> Option<&str> {
 pub struct Settings {
     pub cluster_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
+    /// The ServiceNetwork that it names for its VIPs.
+    pub vip_network: Option<String>,
+    /// Its ports beyond those of `spec.ports`.
+    pub port_ranges: Vec<(Protocol, PortRange)>,
     /// Present if `status.loadBalancer` is ours to fill.
     pub load_balancer: Option<VipRequest>,
     /// `None` leaves the choice to the target ports.
@@ -126,7 +137,19 @@ impl Settings {
         settings.load_balancer = vip_request(proxy, annotations, spec, warnings);
         settings.placement.read_fields(spec, warnings);
         settings.read_affinity(spec, warnings);
-        settings.refuse_fields(annotations, spec, warnings);
+        for port in spec.ports.iter().flatten() {
+            let protocol = protocol(port.protocol.as_deref());
+            access::cut_out(&mut settings.port_ranges, protocol, port.port as u16);
+        }
+        match access::allow(annotations, spec) {
+            Ok(allow) => settings.options.allow = allow,
+            // Forwarding without the filter would let in those whom the user meant to keep out.
+            Err(warning) => {
+                settings.halted = true;
+                warnings.push(warning);
+            }
+        }
+        refuse_fields(annotations, spec, warnings);
         settings
     }
 
@@ -156,10 +179,7 @@ impl Settings {
         forwards: bool,
     ) -> Result<(), Warning> {
         fn value<T: FromStr<Err: Display>>(key: &str, text: &str) -> Result<T, Warning> {
-            let cause = format_args!("the annotation {key} cannot be read");
-            text.to_lowercase()
-                .parse()
-                .map_err(|why| Warning::new(Reason::InvalidAnnotation, cause, why))
+            text.to_lowercase().parse().map_err(|why| access::unreadable(key, why))
         }
         let switch = || match text.to_lowercase().as_str() {
             "true" => Ok(true),
@@ -181,7 +201,7 @@ impl Settings {
         };
         let options = &mut self.options;
         match annotation {
-            Annotation::Selector | Annotation::Interface if self.imported => {
+            Annotation::Selector | Annotation::Interface | Annotation::Egress if self.imported => {
                 return misplaced("an import", "put it on the exported Service");
             }
             Annotation::ClusterWeights if self.imported => {}
@@ -190,6 +210,10 @@ impl Settings {
             }
             Annotation::Network | Annotation::Selector | Annotation::Interface => return Ok(()),
             Annotation::Vips => {}
+            Annotation::VipNetwork => self.vip_network = Some(text.to_owned()),
+            Annotation::PortRanges => self.port_ranges = access::port_ranges(key, text)?,
+            Annotation::Egress => options.egress = Some(access::egress(key, text)?),
+            Annotation::Limits => options.limits = Some(mapping(key, text)?),
             Annotation::Mode => {
                 self.mode = Some(value(key, text).inspect_err(|_| self.halted = true)?)
             }
@@ -237,54 +261,46 @@ impl Settings {
         let timeout = seconds.map(|seconds| Duration::from_secs(seconds.unsigned_abs().into()));
         self.options.affinity = Some(Span(timeout.unwrap_or(DEFAULT_AFFINITY)));
     }
+}
 
-    fn refuse_fields(
-        &mut self,
-        annotations: &Labels,
-        spec: &ServiceSpec,
-        warnings: &mut Vec<Warning>,
-    ) {
-        for key in
-            ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"]
-        {
-            if annotations.get(key).is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled")) {
-                let remedy = "use spec.trafficDistribution: PreferSameZone instead";
-                warnings.push(not_honoured(format_args!("the annotation {key}"), remedy));
-            }
+fn refuse_fields(annotations: &Labels, spec: &ServiceSpec, warnings: &mut Vec<Warning>) {
+    for key in ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"]
+    {
+        if annotations.get(key).is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled")) {
+            let remedy = "use spec.trafficDistribution: PreferSameZone instead";
+            warnings.push(not_honoured(format_args!("the annotation {key}"), remedy));
         }
-        // Forwarding without the filter would let in those whom the user meant to keep out.
-        if spec.load_balancer_source_ranges.as_ref().is_some_and(|ranges| !ranges.is_empty())
-            || annotations.contains_key("service.beta.kubernetes.io/load-balancer-source-ranges")
-        {
-            self.halted = true;
-            let remedy = "nothing is forwarded until you remove it and filter clients elsewhere";
-            warnings.push(not_honoured("spec.loadBalancerSourceRanges", remedy));
-        }
-        if spec.type_.as_deref() == Some("NodePort") {
-            warnings.push(Warning::new(
-                Reason::NodePortsIgnored,
-                "the type is NodePort, but node ports are ignored on a secondary network",
-                "use the cluster IP, or type LoadBalancer for a VIP from a pool",
-            ));
-        }
+    }
+    if spec.type_.as_deref() == Some("NodePort") {
+        warnings.push(Warning::new(
+            Reason::NodePortsIgnored,
+            "the type is NodePort, but node ports are ignored on a secondary network",
+            "use the cluster IP, or type LoadBalancer for a VIP from a pool",
+        ));
     }
 }
 
 /// Reads the configuration's mapping, or a protocol alone.
 fn health_check(key: &str, text: &str) -> Result<HealthCheck, Warning> {
-    let refusal = |cause: &dyn Display, remedy: &str| {
-        let cause = format_args!("the annotation {key} cannot be read: {cause}");
-        Warning::new(Reason::InvalidAnnotation, cause, remedy)
-    };
     if !text.contains([':', '{']) {
         let protocol =
-            text.parse().map_err(|why| refusal(&why, "or write {protocol: tcp, port: 80}"));
+            text.parse().map_err(|why| refusal(key, why, "or write {protocol: tcp, port: 80}"));
         return Ok(HealthCheck { protocol: protocol?, ..HealthCheck::default() });
     }
+    mapping(key, text)
+}
+
+/// Reads a mapping as the configuration has it.
+fn mapping<T: DeserializeOwned>(key: &str, text: &str) -> Result<T, Warning> {
     load::body(text.as_bytes()).map_err(|error| {
-        let Problem { key, cause, remedy } = &error.problems()[0].problem;
-        refusal(&format!("{key}: {cause}").trim_start_matches(": "), remedy)
+        let Problem { key: inner, cause, remedy } = &error.problems()[0].problem;
+        refusal(key, format!("{inner}: {cause}").trim_start_matches(": "), remedy)
     })
+}
+
+fn refusal(key: &str, cause: impl Display, remedy: &str) -> Warning {
+    let cause = format_args!("the annotation {key} cannot be read: {cause}");
+    Warning::new(Reason::InvalidAnnotation, cause, remedy)
 }
 
 pub(super) fn families(spec: &ServiceSpec) -> impl Iterator<Item = IpFamily> {

@@ -22,6 +22,7 @@ pub enum Reason {
     AddressNotGranted,
     AddressInUse,
     PoolExhausted,
+    QuotaExceeded,
     PortMismatch,
     BalancerCannotServe,
     PrimaryAddressesInDNS,

@@ -1,5 +1,6 @@
 //! Turns ServiceNetworks and Services into the dataplane's configuration.
 
+pub mod egress;
 mod servable;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,6 +12,7 @@ use sidelane_api::key;
 use sidelane_api::validate::{self, MAX_BACKENDS, MAX_NAT_ADDRESSES, Problem};
 
 use self::servable::Servable;
+pub use self::servable::unready_name;
 use super::members::Resolved;
 use crate::model::network::ServiceNetwork;
 use crate::model::{Name, Reason, Warning, keys};
@@ -59,6 +61,7 @@ pub fn network(network: &ServiceNetwork, binding: &NetworkBinding) -> config::Ne
         mtu: network.mtu,
         addresses: binding.addresses.clone(),
         nat_addresses,
+        gateway_addresses: network.gateway_addresses.clone(),
         routes: network.routes.clone(),
         topology: binding.node.iter().map(|node| (keys::HOSTNAME.into(), node.clone())).collect(),
         ..config::Network::default()
@@ -68,23 +71,30 @@ pub fn network(network: &ServiceNetwork, binding: &NetworkBinding) -> config::Ne
 /// What a balancer that lacks nothing would make of a Service, which shows the Service's own
 /// mistakes.
 pub fn ideal_service(resolved: &Resolved, warnings: &mut Vec<Warning>) -> Option<config::Service> {
-    let addresses = [IpAddr::from([192, 0, 2, 1]), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()];
+    // No pool has these.
+    let addresses = [IpAddr::from([169, 254, 0, 1]), [0x100, 0, 0, 0, 0, 0, 0, 1].into()];
     let binding = NetworkBinding {
         addresses: addresses.map(IpNet::from).into(),
         ..NetworkBinding::default()
     };
-    service(resolved, &network(resolved.access.network()?, &binding), warnings)
+    let networks: Vec<_> = resolved.arms?.each().map(|it| network(it, &binding)).collect();
+    service(resolved, &networks, warnings)
 }
 
-/// The dataplane's service, which has passed its validation, if one can be made.
+/// The dataplane's service, which has passed its validation, if one can be made on a balancer
+/// with these networks.
 pub fn service(
     resolved: &Resolved,
-    network: &config::Network,
+    networks: &[config::Network],
     warnings: &mut Vec<Warning>,
 ) -> Option<config::Service> {
     let settings = resolved.spec.forwarding.as_ref().filter(|settings| !settings.halted)?;
     let (name, mode) = (&resolved.service.name, resolved.mode());
-    if mode == Mode::Dnat && network.announce != Announce::Arp {
+    let arms = resolved.arms?;
+    let bound = |arm: &ServiceNetwork| networks.iter().find(|it| it.name == arm.name);
+    let (network, behind) = (bound(arms.vips)?, bound(arms.pods)?);
+    let lacks_gateway = network.announce == Announce::None && !arms.are_two();
+    if mode == Mode::Dnat && (network.announce == Announce::Bgp || lacks_gateway) {
         let network_name = &network.name;
         let cause = if network.announce == Announce::Bgp {
             format!(
@@ -100,11 +110,19 @@ pub fn service(
         ));
         return None;
     }
-    let Servable { ports, vips, backends } = servable::choose(resolved, network, mode, warnings)?;
+    let Servable { ports, vips, backends } =
+        servable::choose(resolved, network, behind, mode, warnings)?;
+    let quota = arms.vips.quota.connections.or(arms.pods.quota.connections);
     let group = settings.options.association_group.as_ref();
     let mut service = config::Service {
         name: name.to_string(),
         network: Some(network.name.clone()),
+        backend_network: arms.are_two().then(|| behind.name.clone()),
+        egress: egress::of(resolved, &vips, &behind.gateway_addresses, warnings),
+        // A Service without tracking has no connections to count.
+        quota: quota
+            .filter(|_| settings.options.tracking())
+            .map(|connections| config::Quota { name: name.namespace.to_string(), connections }),
         groups: groups(&backends, settings.cluster_weights.as_ref()),
         backends,
         unannounced: unannounced(resolved, &vips, warnings),
@@ -115,9 +133,9 @@ pub fn service(
         association_group: group.map(|group| format!("{}/{group}", name.namespace)),
         ..settings.options.clone()
     };
-    fit_health_check(&mut service, network, warnings);
+    fit_health_check(&mut service, behind, warnings);
     warnings.extend(unplaced(&service));
-    let validate = |service: &_| validate::service(std::slice::from_ref(network), service);
+    let validate = |service: &_| validate::service(networks, service);
     let mut problems = validate(&service);
     if leave_out_refused(resolved, &mut service, &problems, warnings) {
         problems = validate(&service);
@@ -154,7 +172,7 @@ fn fit_health_check(
 
 /// The cluster IPs that BGP must not announce. A tenant can choose one, and routers would believe it.
 fn unannounced(resolved: &Resolved, vips: &[IpAddr], warnings: &mut Vec<Warning>) -> Vec<IpAddr> {
-    let network = resolved.access.network().filter(|it| it.announce == Announce::Bgp);
+    let network = resolved.arms.map(|arms| arms.vips).filter(|it| it.announce == Announce::Bgp);
     let Some((network, settings)) = network.zip(resolved.spec.forwarding.as_ref()) else {
         return Vec::new();
     };

@@ -16,16 +16,17 @@ pub struct Servable {
     pub backends: Vec<Backend>,
 }
 
-/// `None` if the mode cannot serve one of the ports, or no VIP is left.
+/// `None` if the mode cannot serve one of the ports, or no VIP is left. `network` is the backends'.
 pub fn choose(
     resolved: &Resolved,
+    vip_network: &config::Network,
     network: &config::Network,
     mode: Mode,
     warnings: &mut Vec<Warning>,
 ) -> Option<Servable> {
     let mut builder = Builder { resolved, network, mode, warnings };
     let ports = builder.ports()?;
-    let offered = builder.vips_with_a_source();
+    let offered = builder.vips_with_a_source(vip_network);
     let candidates: Vec<_> =
         resolved.members.iter().filter_map(|member| builder.candidate(member, &offered)).collect();
     let vips = builder.served(&offered, &candidates);
@@ -34,6 +35,11 @@ pub fn choose(
     }
     let backends = builder.backends(candidates, &vips);
     Some(Servable { ports, vips, backends })
+}
+
+/// The backend that a member is while it may dial out, but may not keep its clients' flows.
+pub fn unready_name(member: &str) -> String {
+    format!("{member}/unready")
 }
 
 struct Builder<'a> {
@@ -62,7 +68,9 @@ impl<'a> Builder<'a> {
             let range = PortRange::single(port.port);
             Some(config::ServicePort { protocol: port.protocol, port: range, target_port })
         });
-        ports.collect()
+        let range =
+            |&(protocol, port)| Some(config::ServicePort { protocol, port, target_port: None });
+        ports.chain(spec.port_ranges().iter().map(range)).collect()
     }
 
     fn keeps_the_port(&self, what: &str, port: u16, target: u16) -> Warning {
@@ -87,15 +95,29 @@ impl<'a> Builder<'a> {
         )
     }
 
-    fn vips_with_a_source(&mut self) -> Vec<IpAddr> {
+    fn vips_with_a_source(&mut self, vip_network: &config::Network) -> Vec<IpAddr> {
         let mut vips = self.resolved.vips();
         let sources = || self.own_addresses().chain(self.network.nat_addresses.iter().copied());
         let lacks = |vip: &mut IpAddr| self.mode == Mode::FullNat && !has_family(sources(), *vip);
         let lacking: Vec<_> =
             vips.extract_if(.., lacks).map(|vip| self.lacks_source(vip)).collect();
         self.warnings.extend(lacking);
-        let (by_bgp, network) = (self.network.bgp.is_some(), &self.network.name);
-        let lacks = |vip: &mut IpAddr| by_bgp && !has_family(self.own_addresses(), *vip);
+        let (gateways, network) = (&self.network.gateway_addresses, &self.network.name);
+        let crosses_back = self.resolved.has_two_arms() && self.mode != Mode::FullNat;
+        let lacks = |vip: &mut IpAddr| crosses_back && !has_family(gateways.iter().copied(), *vip);
+        self.warnings.extend(vips.extract_if(.., lacks).map(|vip| {
+            let (mode, family) = (self.mode, family(vip));
+            Warning::new(
+                Reason::BalancerCannotServe,
+                format_args!(
+                    "with two arms, mode {mode} needs an {family} gateway address on {network}"
+                ),
+                "ask the administrator to add one to its gatewayAddresses, or use mode full-nat",
+            )
+        }));
+        let (by_bgp, network) = (vip_network.bgp.is_some(), &vip_network.name);
+        let next_hops = || vip_network.addresses.iter().map(IpNet::addr);
+        let lacks = |vip: &mut IpAddr| by_bgp && !has_family(next_hops(), *vip);
         let unrouted = |vip| {
             let family = family(vip);
             let cause =
@@ -110,7 +132,10 @@ impl<'a> Builder<'a> {
     }
 
     fn candidate(&mut self, member: &'a Member<'a>, offered: &[IpAddr]) -> Option<Candidate<'a>> {
-        let (state, weight) = self.standing(member)?;
+        let (name, state, weight) = match self.standing(member) {
+            Some((state, weight)) => (member.name.clone(), state, weight),
+            None => (self.name_for_egress(member)?, BackendState::Draining, Some(0)),
+        };
         let mode = self.mode;
         let mut addresses = member.addresses.clone();
         if mode.is_tunnel() {
@@ -123,7 +148,7 @@ impl<'a> Builder<'a> {
         let settings = self.resolved.spec.forwarding.as_ref();
         let by_cluster = settings.is_some_and(|it| it.cluster_weights.is_some());
         let backend = Backend {
-            name: Some(member.name.clone()),
+            name: Some(name),
             addresses,
             // In the other modes a backend may be behind a router, whose MAC is then the one.
             mac: member.mac.filter(|_| mode == Mode::Dsr),
@@ -163,13 +188,25 @@ impl<'a> Builder<'a> {
         // A failed probe must not break connections. UDP has none, and its flows must move on.
         let keeps_flows = || {
             pod.is_none_or(|pod| pod.phase == Phase::Running)
-                && (member.terminating || spec.ports.iter().all(|it| it.protocol != Protocol::Udp))
+                && (member.terminating || !spec.serves(Protocol::Udp))
         };
         match (serving, member.terminating) {
             (true, false) => Some((BackendState::Ready, weight)),
             (true, true) => Some((BackendState::Draining, weight)),
             (false, _) => keeps_flows().then_some((BackendState::Draining, Some(0))),
         }
+    }
+
+    /// Only a backend has egress, and a pod may have to reach its peers before it gets ready. Under
+    /// another name it has none of the UDP flows that must move on.
+    fn name_for_egress(&self, member: &Member) -> Option<String> {
+        let spec = self.resolved.spec;
+        spec.forwarding.as_ref()?.options.egress.as_ref()?;
+        Some(if spec.serves(Protocol::Udp) {
+            unready_name(&member.name)
+        } else {
+            member.name.clone()
+        })
     }
 
     fn target_ports(&mut self, member: &Member) -> Option<BTreeMap<u16, u16>> {

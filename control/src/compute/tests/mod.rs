@@ -1,5 +1,6 @@
 //! The controller's and the agents' decisions, from objects to writes.
 
+mod arms;
 mod endpoints;
 mod modes;
 mod nat;

@@ -15,17 +15,15 @@ use ipnet::IpNet;
 use sidelane_api::config::{Protocol, Route};
 
 use super::routes::{self, own_prefixes, subnets};
-use super::{merged, table_number};
-use crate::model::has_family;
+use super::table_number;
+use crate::model::access::merged;
+use crate::model::{has_family, primary};
 use crate::setup::interface::Interface;
 use crate::setup::item::{Item, MAIN_TABLE, Source};
 use crate::setup::{LAST_ROUTED_PORT, VipRole, VipSetup};
 
 /// Link-local and multicast addresses, which no router passes on.
 const UNROUTED: [&str; 4] = ["169.254.0.0/16", "224.0.0.0/3", "fe80::/10", "ff00::/8"];
-/// Where clusters have their pods, Services and nodes. Nothing tells a pod their exact ranges.
-const PRIVATE: [&str; 5] =
-    ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"];
 
 type Placed<'a> = (&'a VipSetup, &'a Interface);
 /// `None` leaves a prefix to the namespace's own routes.
@@ -59,7 +57,10 @@ pub fn items(all: &[Placed]) -> Vec<Item> {
         exits.sort_by_key(|exit| exit.setup.precedence);
         let links = alike.iter().flat_map(|(_, interface)| subnets(interface));
         let vips = alike.iter().map(|(setup, _)| setup.vip.into());
-        let near: Vec<_> = links.chain(vips).chain(prefixes(&UNROUTED)).collect();
+        let near: Vec<_> = links
+            .chain(vips)
+            .chain(UNROUTED.map(|it| it.parse().expect("it is a constant")))
+            .collect();
 
         let mut done = BTreeSet::new();
         for exit in exits.iter().filter(|exit| done.insert(&exit.setup.interface)) {
@@ -105,9 +106,9 @@ impl<'a> Exit<'a> {
 fn for_unbound_sockets<'a>(exits: &[Exit<'a>]) -> Table<'a> {
     let is_elsewhere = |source: &IpAddr| !exits.iter().any(|exit| exit.own.contains(source));
     let others = || exits[0].interface.sources.iter().filter(|(_, source)| is_elsewhere(source));
-    let primary = others().filter(|(to, _)| to.prefix_len() == 0).map(|(_, source)| source);
+    let own = others().filter(|(to, _)| to.prefix_len() == 0).map(|(_, source)| source);
     let cluster_ips = exits.iter().flat_map(|exit| &exit.setup.transit.cluster_ips);
-    let cluster: Vec<IpAddr> = primary.chain(cluster_ips).copied().collect();
+    let cluster: Vec<IpAddr> = own.chain(cluster_ips).copied().collect();
 
     // Where several VIPs may reach a peer, it goes to one whose network has a route to it.
     let (mut routed, mut rest) = (Vec::new(), Vec::new());
@@ -129,12 +130,11 @@ fn for_unbound_sockets<'a>(exits: &[Exit<'a>]) -> Table<'a> {
 
     // A prefix that holds a part of the cluster may hold any other, like its DNS.
     let holds_cluster = |to: &IpNet| cluster.iter().any(|it| to.contains(it));
-    let around = |&it: &IpAddr| IpNet::new_assert(it, if it.is_ipv4() { 16 } else { 48 }).trunc();
-    let ranges: Vec<_> = prefixes(&PRIVATE).chain(cluster.iter().map(around)).collect();
-    table.retain(|to, _| !(holds_cluster(to) && ranges.iter().any(|it| it.contains(to))));
+    table.retain(|&to, _| !primary::swallows(to, &cluster));
     let wide: Vec<_> = table.keys().copied().filter(holds_cluster).collect();
-    let mut kept: Vec<_> =
-        ranges.into_iter().filter(|range| wide.iter().any(|it| it.contains(range))).collect();
+    let mut kept: Vec<_> = primary::ranges(&cluster)
+        .filter(|range| wide.iter().any(|it| it.contains(range)))
+        .collect();
     kept.extend(others().map(|(to, _)| *to).filter(|to| to.prefix_len() > 0));
     kept.retain(|to| !table.contains_key(to));
     let subnets = others().filter(|(to, source)| to.prefix_len() > 0 && to.contains(source));
@@ -196,8 +196,4 @@ fn render(routes: &Table, sockets: impl IntoIterator<Item = Source>) -> Vec<Item
     let table = table_number(&[&contents]);
     let rule = |from| Item::Rule { from, protocol: None, port: None, table };
     items(table).chain(sockets.into_iter().map(rule)).collect()
-}
-
-fn prefixes(texts: &'static [&str]) -> impl Iterator<Item = IpNet> {
-    texts.iter().map(|text| text.parse().expect("it is a constant"))
 }

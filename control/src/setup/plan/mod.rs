@@ -14,7 +14,8 @@ use super::filter::Filter;
 use super::interface::{Interface, Ipvlan};
 use super::item::{Item, MAIN_TABLE, Source, TunnelKind};
 use super::{Failure, LAST_ROUTED_PORT, VipRole, VipSetup};
-use crate::model::{digest, family, has_family};
+use crate::model::access::merged;
+use crate::model::{digest, family, has_family, primary};
 
 /// Our routing tables are numbered 0x53000000 and up, far from those that people choose.
 const FIRST_TABLE: u32 = 0x5300_0000;
@@ -89,7 +90,7 @@ fn direct_return(
     backends: &[(&VipSetup, &Interface)],
     ports: &[(Protocol, PortRange)],
 ) -> Vec<Item> {
-    let mut routes = reply_routes(setup, interface);
+    let mut routes = reply_routes(setup, interface, backends);
     // Without this, replies to other clients would leave by the primary interface.
     if routes.iter().all(|route| route.to.prefix_len() > 0) {
         routes.push(Route { to: everywhere(setup.vip), via: None });
@@ -149,20 +150,6 @@ fn redirect_udp(
     items
 }
 
-/// A Service may list hundreds of ports in a row.
-fn merged(ports: &[(Protocol, PortRange)]) -> Vec<(Protocol, PortRange)> {
-    let mut ports = ports.to_vec();
-    ports.sort_unstable();
-    ports.dedup_by(|(protocol, next), (its, kept)| {
-        let joins = protocol == its && next.first <= kept.last.saturating_add(1);
-        if joins {
-            kept.last = kept.last.max(next.last);
-        }
-        joins
-    });
-    ports
-}
-
 /// Over IPv4, SCTP sends from the first bound address that has any route to the peer. Unless that
 /// is barred from the other networks, every path of an association leaves by one interface. Over
 /// IPv6 it takes the one most like the peer's, which is a guess for a peer beyond the link.
@@ -209,11 +196,25 @@ fn return_through_balancer(
     // An unbound UDP socket is routed before it has a source. Only destinations on this network
     // are taken from it, so that it can still answer on the primary one.
     let known: Vec<_> =
-        reply_routes(setup, interface).iter().map(|it| Route { to: it.to, via }).collect();
+        reply_routes(setup, interface, &[]).iter().map(|it| Route { to: it.to, via }).collect();
     let (network, network_routes) = table(setup, &known, true);
     if ports.iter().any(|(protocol, _)| *protocol == Protocol::Udp) {
         items.extend(network_routes);
         items.extend(udp_routes.into_iter().filter(|_| all_udp != all));
+    }
+    // A range may have the ports from which the pod asks the cluster's DNS.
+    let is_range = |&(protocol, port): &(Protocol, PortRange)| {
+        protocol == Protocol::Udp && port.first < port.last
+    };
+    let mut for_ranges = network;
+    let cluster_ip = setup.transit.cluster_ips.iter().find(|&&it| has_family([it], setup.vip));
+    if let Some(cluster) =
+        cluster_ip.filter(|_| ports.iter().any(is_range)).map(|&it| primary::around(it))
+    {
+        let outside: Vec<_> = known.iter().copied().filter(|it| it.to != cluster).collect();
+        for_ranges = table_number(&[&network.to_string(), &cluster.to_string()]);
+        items.extend(route_items(setup, for_ranges, &outside, true));
+        items.push(Item::Throw { table: for_ranges, to: cluster });
     }
     for &address in own {
         for &(protocol, port) in ports {
@@ -225,7 +226,8 @@ fn return_through_balancer(
             };
             if protocol == Protocol::Udp {
                 items.push(rule(Source::Address(address), all_udp));
-                items.push(rule(Source::Unbound(address), network));
+                let table = if is_range(&(protocol, port)) { for_ranges } else { network };
+                items.push(rule(Source::Unbound(address), table));
             } else {
                 items.push(rule(Source::Address(address), all));
             }
@@ -289,6 +291,10 @@ fn table(setup: &VipSetup, routes: &[Route], fragments: bool) -> (u32, Vec<Item>
         .flat_map(|it| [it.to.to_string(), it.via.map(|via| via.to_string()).unwrap_or_default()]);
     let contents = words.collect::<Vec<_>>().join(" ");
     let table = table_number(&[&setup.interface, &contents, &fragments.to_string()]);
+    (table, route_items(setup, table, routes, fragments))
+}
+
+fn route_items(setup: &VipSetup, table: u32, routes: &[Route], fragments: bool) -> Vec<Item> {
     let item = |it: &Route| Item::Route {
         table,
         to: it.to,
@@ -296,7 +302,7 @@ fn table(setup: &VipSetup, routes: &[Route], fragments: bool) -> (u32, Vec<Item>
         interface: setup.interface.clone(),
         fragments,
     };
-    (table, routes.iter().map(item).collect())
+    routes.iter().map(item).collect()
 }
 
 fn table_number(contents: &[&str]) -> u32 {

@@ -28,9 +28,15 @@ pub fn link_routes(setup: &VipSetup, interface: &Interface) -> Vec<Route> {
 }
 
 /// The routes of what is sent from the VIP. A reply to a peer of egress can't be told from a
-/// request, so it takes the same way.
-pub fn reply_routes(setup: &VipSetup, interface: &Interface) -> Vec<Route> {
-    let peers = egress(setup, interface);
+/// request, so it takes the same way. Other `backends` may have the same VIP, and peers of their own.
+pub fn reply_routes(
+    setup: &VipSetup,
+    interface: &Interface,
+    backends: &[(&VipSetup, &Interface)],
+) -> Vec<Route> {
+    let others = backends.iter().map(|(other, _)| *other);
+    let sharers = others.filter(|it| (it.vip, &it.interface) == (setup.vip, &setup.interface));
+    let peers: Vec<_> = sharers.chain([setup]).flat_map(|it| egress(it, interface)).collect();
     let mut routes = to_clients(setup, interface);
     routes.retain(|route| !peers.iter().any(|peer| peer.to.contains(&route.to)));
     tidy(setup, interface, peers.into_iter().chain(routes))
@@ -53,7 +59,8 @@ pub fn egress(setup: &VipSetup, interface: &Interface) -> Vec<Route> {
 fn to_clients(setup: &VipSetup, interface: &Interface) -> Vec<Route> {
     let Some(far_side) = &setup.transit.far_side else { return link_routes(setup, interface) };
     let via = gateway(setup, interface);
-    let across = far_side.iter().copied().chain([everywhere(setup.vip)]);
+    let is_far = |to: &IpNet| !subnets(interface).any(|subnet| subnet.contains(to));
+    let across = far_side.iter().copied().filter(is_far).chain([everywhere(setup.vip)]);
     tidy(setup, interface, across.map(|to| Route { to, via }).chain(given(setup, interface)))
 }
 

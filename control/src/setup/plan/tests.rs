@@ -1,4 +1,5 @@
 use super::*;
+use crate::setup::Transit;
 use crate::setup::hosted::{HostedVip, recover};
 use crate::setup::interface::SourceTable;
 
@@ -133,4 +134,33 @@ fn the_items_of_any_mode_lead_back_to_their_vip() {
             assert_eq!(needed(plan(&found.setup(), &net1())), needed(items));
         }
     }
+}
+
+fn with_transit(setup: VipSetup, transit: Transit) -> VipSetup {
+    VipSetup { transit: Transit { gateways: vec![parse("10.1.0.254")], ..transit }.into(), ..setup }
+}
+
+#[test]
+fn a_shared_vip_has_one_way_to_its_peers() {
+    let plain = backend("192.0.2.10", Mode::Dsr, &[]);
+    let egress = vec![route("198.51.100.0/24", None)];
+    let (dialling, net1) =
+        (with_transit(plain.clone(), Transit { egress, ..Transit::default() }), net1());
+    let all = [(&plain, &net1), (&dialling, &net1)];
+    assert_eq!(items(&plain, &net1, &all).unwrap(), items(&dialling, &net1, &all).unwrap());
+}
+
+#[test]
+fn a_range_of_ports_under_dnat_leaves_the_clusters_dns_alone() {
+    let setup = backend("192.0.2.10", Mode::Dnat, &[(Protocol::Udp, "10000-60000")]);
+    let (far_side, cluster_ips) = (Some(Vec::new()), vec![parse("10.101.3.4")]);
+    let items = plan(
+        &with_transit(setup, Transit { far_side, cluster_ips, ..Transit::default() }),
+        &net1(),
+    );
+    let table = items.iter().find_map(|item| match item {
+        Item::Rule { from: Source::Unbound(_), table, .. } => Some(*table),
+        _ => None,
+    });
+    assert!(items.contains(&Item::Throw { table: table.unwrap(), to: parse("10.96.0.0/12") }));
 }
