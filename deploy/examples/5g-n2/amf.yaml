@@ -8,7 +8,8 @@ metadata:
   labels:
     service.kubernetes.io/service-proxy-name: sidelane
   annotations:
-    sidelane.io/network: n2-a
+    sidelane.io/network: core-a
+    sidelane.io/vip-network: n2-a
     sidelane.io/selector: app=amf
     sidelane.io/vips: 10.1.0.200
     sidelane.io/association-group: amf
@@ -26,7 +27,8 @@ metadata:
   labels:
     service.kubernetes.io/service-proxy-name: sidelane
   annotations:
-    sidelane.io/network: n2-b
+    sidelane.io/network: core-b
+    sidelane.io/vip-network: n2-b
     sidelane.io/selector: app=amf
     sidelane.io/vips: 10.2.0.200
     sidelane.io/association-group: amf
@@ -47,7 +49,7 @@ spec:
     metadata:
       labels: {app: amf}
       annotations:
-        k8s.v1.cni.cncf.io/networks: n2-a,n2-b
+        k8s.v1.cni.cncf.io/networks: core-a,core-b
     spec:
       containers:
         # In place of your AMF.
@@ -55,4 +57,4 @@ spec:
           image: busybox:1
           command: [sh, -c, "trap exit TERM; sleep 86400 & wait"]
           resources:
-            limits: {intel.com/n2_a_netdevice: 1, intel.com/n2_b_netdevice: 1}
+            limits: {intel.com/path_a_netdevice: 1, intel.com/path_b_netdevice: 1}

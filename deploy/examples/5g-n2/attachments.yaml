@@ -1,4 +1,5 @@
-# Each path has VFs on their kernel driver, for the AMFs, and VFs on vfio-pci, for the balancers.
+# Each path has a card, with VFs on their kernel driver for the AMFs, and VFs on vfio-pci for the
+# balancers. Only the balancers are on the routers' VLANs, 101 and 102.
 # The resources are those of your SR-IOV device plugin's configuration.
 # The balancers' attachments are in their own namespace, as Multus' namespaceIsolation demands.
 apiVersion: v1
@@ -15,42 +16,64 @@ apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
   name: n2-a
-  namespace: telco
-  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_a_netdevice}
+  namespace: sidelane-system
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/path_a_vfio}
 spec:
   config: |
-    {"cniVersion": "1.0.0", "name": "n2-a", "type": "sriov", "vlan": 101,
+    {"cniVersion": "1.0.0", "name": "n2-a", "type": "sriov", "vlan": 101, "trust": "on",
      "ipam": {"type": "whereabouts", "range": "10.1.0.10-10.1.0.99/24"}}
 ---
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
-  name: n2-a-dpdk
+  name: core-a
   namespace: sidelane-system
-  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_a_vfio}
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/path_a_vfio}
 spec:
   config: |
-    {"cniVersion": "1.0.0", "name": "n2-a-dpdk", "type": "sriov", "vlan": 101, "trust": "on",
-     "ipam": {"type": "whereabouts", "range": "10.1.0.10-10.1.0.99/24"}}
+    {"cniVersion": "1.0.0", "name": "core-a", "type": "sriov", "vlan": 111, "trust": "on",
+     "ipam": {"type": "whereabouts", "range": "10.11.0.10-10.11.0.99/24"}}
+---
+apiVersion: k8s.cni.cncf.io/v1
+kind: NetworkAttachmentDefinition
+metadata:
+  name: core-a
+  namespace: telco
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/path_a_netdevice}
+spec:
+  config: |
+    {"cniVersion": "1.0.0", "name": "core-a", "type": "sriov", "vlan": 111,
+     "ipam": {"type": "whereabouts", "range": "10.11.0.10-10.11.0.99/24"}}
 ---
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
   name: n2-b
-  namespace: telco
-  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_b_netdevice}
+  namespace: sidelane-system
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/path_b_vfio}
 spec:
   config: |
-    {"cniVersion": "1.0.0", "name": "n2-b", "type": "sriov", "vlan": 102,
+    {"cniVersion": "1.0.0", "name": "n2-b", "type": "sriov", "vlan": 102, "trust": "on",
      "ipam": {"type": "whereabouts", "range": "10.2.0.10-10.2.0.99/24"}}
 ---
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
-  name: n2-b-dpdk
+  name: core-b
   namespace: sidelane-system
-  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/n2_b_vfio}
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/path_b_vfio}
 spec:
   config: |
-    {"cniVersion": "1.0.0", "name": "n2-b-dpdk", "type": "sriov", "vlan": 102, "trust": "on",
-     "ipam": {"type": "whereabouts", "range": "10.2.0.10-10.2.0.99/24"}}
+    {"cniVersion": "1.0.0", "name": "core-b", "type": "sriov", "vlan": 112, "trust": "on",
+     "ipam": {"type": "whereabouts", "range": "10.12.0.10-10.12.0.99/24"}}
+---
+apiVersion: k8s.cni.cncf.io/v1
+kind: NetworkAttachmentDefinition
+metadata:
+  name: core-b
+  namespace: telco
+  annotations: {k8s.v1.cni.cncf.io/resourceName: intel.com/path_b_netdevice}
+spec:
+  config: |
+    {"cniVersion": "1.0.0", "name": "core-b", "type": "sriov", "vlan": 112,
+     "ipam": {"type": "whereabouts", "range": "10.12.0.10-10.12.0.99/24"}}

@@ -31,7 +31,7 @@ spec:
         app.kubernetes.io/name: sidelane-balancer
         sidelane.io/balancer: "n2"
       annotations:
-        k8s.v1.cni.cncf.io/networks: "[{\"interface\":\"sidelane1\",\"name\":\"n2-a-dpdk\",\"namespace\":\"sidelane-system\"},{\"interface\":\"sidelane2\",\"name\":\"n2-b-dpdk\",\"namespace\":\"sidelane-system\"}]"
+        k8s.v1.cni.cncf.io/networks: "[{\"interface\":\"sidelane1\",\"name\":\"n2-a\",\"namespace\":\"sidelane-system\"},{\"interface\":\"sidelane2\",\"name\":\"n2-b\",\"namespace\":\"sidelane-system\"},{\"interface\":\"sidelane3\",\"name\":\"core-a\",\"namespace\":\"sidelane-system\"},{\"interface\":\"sidelane4\",\"name\":\"core-b\",\"namespace\":\"sidelane-system\"}]"
         kubectl.kubernetes.io/default-container: dataplane
     spec:
       serviceAccountName: sidelane-agent
@@ -90,6 +90,10 @@ spec:
             - --port=n2-a=net1
             - --network=n2-b
             - --port=n2-b=net2
+            - --network=core-a
+            - --port=core-a=net3
+            - --network=core-b
+            - --port=core-b=net4
             - --addresses-from=/etc/sidelane/addresses.json
             - --metrics=:9465
             - --peer-selector=sidelane.io/balancer=n2
@@ -152,14 +156,14 @@ spec:
             limits:
               cpu: 3
               hugepages-2Mi: 1Gi
-              intel.com/n2_a_vfio: 1
-              intel.com/n2_b_vfio: 1
+              intel.com/path_a_vfio: 2
+              intel.com/path_b_vfio: 2
               memory: 512Mi
             requests:
               cpu: 3
               hugepages-2Mi: 1Gi
-              intel.com/n2_a_vfio: 1
-              intel.com/n2_b_vfio: 1
+              intel.com/path_a_vfio: 2
+              intel.com/path_b_vfio: 2
               memory: 512Mi
           securityContext:
             privileged: true
@@ -187,15 +191,42 @@ spec:
 apiVersion: sidelane.io/v1alpha1
 kind: ServiceNetwork
 metadata:
+  name: "core-a"
+spec:
+  attachments:
+  - telco/core-a
+  - sidelane-system/core-a
+  gatewayAddresses:
+  - 10.11.0.254
+  natPools:
+  - 10.11.0.240/30
+  podSubnets:
+  - 10.11.0.0/24
+---
+apiVersion: sidelane.io/v1alpha1
+kind: ServiceNetwork
+metadata:
+  name: "core-b"
+spec:
+  attachments:
+  - telco/core-b
+  - sidelane-system/core-b
+  gatewayAddresses:
+  - 10.12.0.254
+  natPools:
+  - 10.12.0.240/30
+  podSubnets:
+  - 10.12.0.0/24
+---
+apiVersion: sidelane.io/v1alpha1
+kind: ServiceNetwork
+metadata:
   name: "n2-a"
 spec:
   attachments:
-  - telco/n2-a
-  - sidelane-system/n2-a-dpdk
-  natPools:
-  - 10.1.0.240/30
-  podSubnets:
-  - 10.1.0.0/24
+  - sidelane-system/n2-a
+  backendNetworks:
+  - core-a
   routes:
   - to: 172.16.0.0/16
     via: 10.1.0.1
@@ -208,12 +239,9 @@ metadata:
   name: "n2-b"
 spec:
   attachments:
-  - telco/n2-b
-  - sidelane-system/n2-b-dpdk
-  natPools:
-  - 10.2.0.240/30
-  podSubnets:
-  - 10.2.0.0/24
+  - sidelane-system/n2-b
+  backendNetworks:
+  - core-b
   routes:
   - to: 172.17.0.0/16
     via: 10.2.0.1
