@@ -13,6 +13,8 @@ else
 fi
 # These need a release build, which is not quick.
 instructions=tests/offline/test_instructions.py
+# By file, so that no fixture is made twice.
+offline=("${pytest[@]}" -n auto --dist loadfile tests/offline --ignore "$instructions")
 install=tests/kubernetes/test_install.py
 emulated=(tests/live/test_{guest,high_availability,vfio}.py)
 
@@ -36,6 +38,10 @@ beside() { # NAME COMMAND...
     # Ctrl-C doesn't reach one that has a session of its own.
     trap 'for job in "${!names[@]}"; do kill -- "-$job" 2>/dev/null || true; done' EXIT
 }
+
+# For `beside`: runs a command on the CPU time that the rest leaves. The kernel may share the CPUs
+# between sessions, so it gets one of its own, whose priority is lowered too.
+in_spare_time=(setsid nice sh -c '{ echo 10 >/proc/self/autogroup; } 2>/dev/null; exec "$@"' -)
 
 gather() {
     local job
