@@ -166,7 +166,8 @@ def test_an_agent_fills_an_empty_balancer_and_sighup_leaves_that_alone(site):
     assert Tcp(site.client, site.vips[0]).server == "green"
 
 
-def test_a_thousand_swaps_under_load_lose_nothing_move_nothing_and_leak_nothing(socket_path):
+@pytest.mark.parametrize("swaps", [300, pytest.param(1000, marks=pytest.mark.full)])
+def test_swaps_under_load_lose_nothing_move_nothing_and_leak_nothing(socket_path, swaps):
     chance = random.Random(1)
 
     def swap(count):
@@ -184,11 +185,12 @@ def test_a_thousand_swaps_under_load_lose_nothing_move_nothing_and_leak_nothing(
         load.wait_for_log("measuring")
         before = balancer.generation()
         warm = swap(100)
-        late = swap(900)
+        late = swap(swaps - 100)
+        wait_for(lambda: balancer.totals()["forwarded"] > 200_000, "enough packets to compare")
         report = load.finish()
-        assert balancer.generation() == before + 1000
+        assert balancer.generation() == before + swaps
     assert (report["lost"], report["bad"], report["moved"]) == (0, 0, 0), report
     assert report["compared"] > 100_000
     assert len(report["backends"]) == 8
-    # One leaked Maglev table a swap would be 56 MiB.
+    # One leaked Maglev table a swap would be 12 MiB or more.
     assert late - warm < 2048

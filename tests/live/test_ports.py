@@ -120,7 +120,8 @@ def descriptors(process):
 @pytest.mark.parametrize(
     "role", ["server", "client", pytest.param("client,zero-copy=yes", marks=pytest.mark.full)]
 )
-def test_memif_survives_a_hundred_kills_of_its_peer_under_load(socket_path, role):
+@pytest.mark.parametrize("kills", [25, pytest.param(KILLS, marks=pytest.mark.full)])
+def test_memif_survives_many_kills_of_its_peer_under_load(socket_path, role, kills):
     def start_peer():
         if role == "server":
             return Process([sys.executable, "-IS", ROOT / "tests/rig/memif_client.py", socket_path])
@@ -128,13 +129,13 @@ def test_memif_survives_a_hundred_kills_of_its_peer_under_load(socket_path, role
 
     with Balancer(load_config(memif(socket_path, role))) as balancer:
         balancer.wait_until_ready()
-        for kill in range(KILLS):
+        for kill in range(kills):
             with start_peer():
                 balancer.wait_for_traffic(3000)
             balancer.wait_for_link(up=False)
             if kill == 5:
                 early = descriptors(balancer), balancer.kilobytes("VmRSS")
-        assert balancer.port()["link_ups"] == KILLS
+        assert balancer.port()["link_ups"] == kills
         assert descriptors(balancer) <= early[0] + 2
         assert balancer.kilobytes("VmRSS") <= early[1] + 1024
 
