@@ -2,7 +2,7 @@
 //!
 //! The input is a byte that picks the service, then [`steps`].
 
-use sidelane_api::config::{BackendState, Config, Mode};
+use sidelane_api::config::{BackendState, Config, Egress, Limits, Mode, Network};
 use sidelane_api::load;
 use sidelane_engine::{Attachment, BURST, Balancer, HeapPacket, HeapPool, Settings, Time, Worker};
 
@@ -15,6 +15,8 @@ const MULTIHOMING: u8 = 0x08;
 const UNTRACKED: u8 = 0x10;
 /// Leave a tunnel's backend only one address: that of IPv4 with `OVER_IPV4`, else that of IPv6.
 const ONE_FAMILY: u8 = 0x20;
+/// Give the service egress, an allow-list, limits and, unless it is `UNTRACKED`, two arms.
+const GATEWAY: u8 = 0x40;
 const OVER_IPV4: u8 = 0x80;
 
 // The bits of a step's control.
@@ -57,6 +59,24 @@ fn config(choice: u8, stage: usize) -> Config {
     if choice & ONE_FAMILY != 0 && service.mode.is_tunnel() {
         service.backends[0].addresses.remove(usize::from(choice & OVER_IPV4 != 0));
     }
+    if choice & GATEWAY != 0 {
+        let prefixes = |list: &[&str]| list.iter().map(|it| it.parse().unwrap()).collect();
+        let to = prefixes(&["198.18.0.0/15", "2001:db8::/32"]);
+        service.egress = Some(Egress { to, source: Vec::new() });
+        service.allow = Some(prefixes(&["198.18.0.0/16", "::/0"][stage % 3..]));
+        service.limits = Some(Limits { connections: Some(6), new_per_second: Some(4) });
+        (service.tracking, service.network) = (None, Some("lan".into()));
+        if choice & UNTRACKED == 0 {
+            let inside = Network {
+                name: "inside".into(),
+                vlan: Some(7),
+                mtu: Some(1400),
+                ..config.networks[0].clone()
+            };
+            service.backend_network = Some(inside.name.clone());
+            config.networks.push(inside);
+        }
+    }
     // One backend at a time takes new flows, which spares each run the building of a full table.
     match stage % 4 {
         0 => service.backends.truncate(1),
@@ -67,9 +87,11 @@ fn config(choice: u8, stage: usize) -> Config {
     config
 }
 
-/// The frame with its addresses and ports exchanged.
+/// The frame with its MACs, addresses and ports exchanged.
 fn mirrored(mut frame: Vec<u8>) -> Option<HeapPacket> {
-    let (addresses, size) = if *frame.get(14)? >> 4 == 4 { (26, 4) } else { (22, 16) };
+    let ip = if *frame.get(12)? == 0x81 { 18 } else { 14 };
+    let (addresses, size) = if *frame.get(ip)? >> 4 == 4 { (ip + 12, 4) } else { (ip + 8, 16) };
+    frame[..12].rotate_left(6);
     let ports = addresses + 2 * size;
     frame.get_mut(addresses..ports)?.rotate_left(size);
     frame.get_mut(ports..ports + 4)?.rotate_left(2);

@@ -14,6 +14,8 @@ from offline.test_oddities import decorated
 # The bits of a step's control byte, as in fuzz/src.
 TWO_SECONDS, CHANGE, MIRROR, BATCH = 11, 0x20, 0x40, 0x80
 A_MOMENT = 7
+# The bits of the engine's first byte for egress with two arms, and with one.
+GATEWAYS = {0x40: 7, 0x50: None}
 RELEASED_SYNC = Path(__file__).parents[2] / "dataplane/engine/tests/engine/replicas/flow-sync-1.txt"
 
 
@@ -44,10 +46,27 @@ def stories(each):
         ]
 
 
+def egress_story(client, mode, vlan):
+    """A client's flow, and flows that a backend opens to it from two ports."""
+    yield from ((MIRROR, ethernet(packet)) for packet in client.opening())
+    own = client.reversed()
+    own = own.but(source=backend_address(0, client.family)) if mode == "full-nat" else own
+    for each in (own, own.but(source_port=5000)):
+        packets = [*each.opening(), each.of_length(1320), icmp_error(each.reversed().data())]
+        for packet in packets + fragments(each.of_length(160), 1, size=56):
+            yield MIRROR, ethernet(packet, vlan, source=backend_mac(0))
+    yield CHANGE | TWO_SECONDS, ethernet(client.data())
+
+
 def engine_seeds():
     for story in (story for each in flows() for story in stories(each)):
         series = steps((control, ethernet(packet)) for control, packet in story)
         yield from (bytes([mode]) + series for mode in range(len(MODES)))
+    for bits, vlan in GATEWAYS.items():
+        for each in flows():
+            for mode in ("dsr", "gue", "full-nat"):
+                series = steps(egress_story(each, mode, vlan))
+                yield bytes([bits | MODES.index(mode)]) + series
 
 
 def sync_seeds():

@@ -136,8 +136,20 @@ def test_flows_that_have_timed_out_leave_room(scene, protocol):
 
 
 @each_kind
+def test_a_burst_of_forged_openings_shuts_clients_out_only_briefly(scene, mode):
+    play, clients = (
+        scene(config(mode=mode, limits={"connections": 8})),
+        flows(2, protocols=["tcp", "sctp"]),
+    )
+    play.send_all(it.first() for it in flows(5, protocols=["tcp", "sctp"], start=50))
+    play.wait(15)
+    steps = play.open(clients)
+    assert None not in play.play().backends(steps)
+
+
+@each_kind
 def test_new_flows_are_held_to_their_rate(scene, mode):
-    play, admitted = scene(config(mode=mode, limits={"new_per_second": 10})), []
+    play = scene(config(mode=mode, limits={"new_per_second": 10}))
     rounds = []
     for number, pause in enumerate((0, 0.5, 60)):
         play.wait(pause)

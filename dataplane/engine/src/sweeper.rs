@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::conntrack::{Expiry, LONGEST_TIMEOUT, RecordKind};
-use crate::steer::{Context, access, association};
+use crate::steer::{Context, access, association, limits};
 
 const PERIOD: Duration = Duration::from_secs(20);
 /// While a table is so full that dead entries may keep others from opening, or a service is near a
@@ -102,7 +102,10 @@ impl Sweeper {
 
 fn sweep(cx: &Context, kind: RecordKind, buckets: Range<usize>, are_all_dead: bool) {
     let expiry = kind.properties().expiry;
-    let is_dead = |meta| are_all_dead || cx.is_dead(expiry, meta);
+    let is_pressed = expiry == Expiry::ByState && cx.is_near_a_limit();
+    let is_dead = |meta| {
+        are_all_dead || cx.is_dead(expiry, meta) || is_pressed && limits::is_abandoned(cx, meta)
+    };
     association::update(cx, kind, buckets.clone());
     if cx.tables.index.has_prefixes && kind.lists_connections() {
         cx.records.table(kind).for_each(buckets.clone(), &mut |meta, cells| {

@@ -118,7 +118,6 @@ impl Index {
         }
 
         let services: Vec<_> = services.collect();
-        let has_limits = |it: &&Service| it.config.limits.is_some() || it.config.quota.is_some();
         let mut index = Self {
             frontends: Vec::new(),
             listeners: Listeners::new(&[]),
@@ -126,7 +125,7 @@ impl Index {
             sharers: Sharers::default(),
             quotas: Quotas::new(&services),
             has_prefixes: services.iter().any(|it| it.allow.is_some() || it.egress.is_some()),
-            has_limits: services.iter().any(has_limits),
+            has_limits: services.iter().any(|it| it.has_limits()),
             transit: vec![Transit::default(); nat.len()],
             nat,
             guarded: FxHashMap::default(),

@@ -97,6 +97,10 @@ impl Service {
         self.allow.as_ref().is_none_or(|allow| allow.contains(client))
     }
 
+    pub fn has_limits(&self) -> bool {
+        self.config.limits.is_some() || self.config.quota.is_some()
+    }
+
     pub fn has_egress_to(&self, peer: impl Into<IpAddr>) -> bool {
         self.egress.as_ref().is_some_and(|egress| egress.to.contains(peer))
     }

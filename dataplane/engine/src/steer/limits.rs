@@ -5,6 +5,8 @@
 
 use std::io;
 
+use sidelane_api::config::Protocol;
+
 use super::{Context, Stop};
 use crate::DropReason::{self, ConnectionLimit, NewFlowLimit, Quota};
 use crate::conntrack::Signal;
@@ -16,6 +18,9 @@ const NANOS: u64 = 1_000_000_000;
 /// The sweep hurries for this long after a service was near a limit, since a dead entry counts until
 /// it is swept.
 const HURRIED_SECONDS: u64 = 10 * 60;
+
+/// Meanwhile, a handshake that has stood still for this long is given up.
+const HANDSHAKE_SECONDS: u32 = 10;
 
 pub struct Limiter {
     /// By service: the nanosecond at which a whole second's worth of flows may open again.
@@ -38,6 +43,17 @@ impl Context<'_> {
     }
 }
 
+/// Whether an entry is of a limited service's handshake that has come to nothing. A burst of forged
+/// SYNs would otherwise shut the service's clients out for minutes.
+pub fn is_abandoned(cx: &Context, meta: Meta) -> bool {
+    let is_limited = |frontend: &Frontend| {
+        frontend.protocol != Protocol::Udp && cx.tables.service(frontend.service).has_limits()
+    };
+    meta.state().is_unproven()
+        && meta.age(cx.second) >= HANDSHAKE_SECONDS
+        && cx.tables.index.frontend(meta.owner()).is_some_and(is_limited)
+}
+
 /// Counts the flow that a packet with this entry opens, or refuses it.
 pub fn admit_if_new(
     cx: &Context,
@@ -51,7 +67,7 @@ pub fn admit_if_new(
 }
 
 pub fn admit(cx: &Context, service: &Service) -> Result<(), Stop> {
-    if service.config.limits.is_none() && service.config.quota.is_none() {
+    if !service.has_limits() {
         return Ok(());
     }
     let denied = |reason| Stop::Denied { reason, service: service.id };

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use etherparse::Ipv4Header;
 use fastrand::Rng;
-use sidelane_api::config::{BackendState, Mode, Protocol};
+use sidelane_api::config::{BackendState, Mode, Protocol, Service};
 use sidelane_api::messages::ConnectionRow;
 use sidelane_engine::Vectors;
 
@@ -43,24 +43,72 @@ enum Oddity {
     Truncated,
 }
 
+/// Which services have their backends on the other network, and an allow-list: a bit for each VIP.
+#[derive(Clone, Copy)]
+struct Layout {
+    across: u64,
+    guarded: u64,
+}
+
+impl Layout {
+    /// A third of the seeds have neither.
+    fn of(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut bits = || if seed % 3 == 1 { 0 } else { rng.u64(..) };
+        Self { across: bits(), guarded: bits() }
+    }
+
+    /// With two arms, a VIP is on both networks, so the second one's services need others.
+    fn place(self, kind: Kind) -> Kind {
+        Kind {
+            vip: kind.vip + if self.across != 0 && kind.vlan.is_some() { 16 } else { 0 },
+            ..kind
+        }
+    }
+
+    /// The VLAN of the backends, if it is not the clients'.
+    fn inside(self, kind: Kind) -> Option<Option<u16>> {
+        (self.across >> kind.vip & 1 == 1).then(|| VLANS[usize::from(kind.vlan.is_none())])
+    }
+
+    fn services(self, backends: Range<u8>, allow: &[&str]) -> Vec<Service> {
+        let mut services = every_service(backends);
+        for (number, service) in services.iter_mut().enumerate() {
+            let kind = Kind::new(service.mode, Family::V4, Protocol::Tcp);
+            let kind = self.place(Kind { vlan: VLANS[number % 2], vip: number as u8 / 2, ..kind });
+            service.vips = Family::ALL.map(|family| family.vip(kind.vip).ip()).into();
+            service.backend_network = self.inside(kind).map(|vlan| network(vlan).name);
+            let prefixes = allow.iter().map(|prefix| prefix.parse().unwrap()).collect();
+            service.allow = (self.guarded >> kind.vip & 1 == 1).then_some(prefixes);
+        }
+        services
+    }
+}
+
 struct Side {
     rig: Rig,
+    layout: Layout,
     is_general: bool,
     /// What the backend last saw of each translated flow.
     translated: HashMap<FlowId, Message>,
 }
 
 impl Side {
-    fn new(is_general: bool) -> Self {
-        let rig = Rig::replay(CONNECTIONS, every_service(0..4));
-        Self { rig, is_general, translated: HashMap::new() }
+    fn new(layout: Layout, is_general: bool) -> Self {
+        let rig = Rig::replay(CONNECTIONS, layout.services(0..4, &["0.0.0.0/0", "::/0"]));
+        Self { rig, layout, is_general, translated: HashMap::new() }
     }
 
     fn packet(&self, event: &Event) -> Chain {
-        let mut message = match self.translated.get(&event.flow) {
-            Some(request) if event.is_reply => request.reply(),
-            // A client has one flow, so that dnat never has to change its port.
-            _ => event.kind.message(event.flow.0 as u32 * CLIENTS + event.flow.1),
+        // A client has one flow, so that dnat never has to change its port.
+        let own = event.kind.message(event.flow.0 as u32 * CLIENTS + event.flow.1);
+        let inside = self.layout.inside(event.kind);
+        let mut message = match (self.translated.get(&event.flow), inside) {
+            (Some(request), _) if event.is_reply => request.reply(),
+            (None, Some(vlan)) if event.is_reply && !event.kind.mode.is_nat() => {
+                Message { link: Link { vlan, ..own.link }, ..own.reply() }
+            }
+            _ => own,
         };
         message.payload = vec![event.length as u8; event.length];
         match event.oddity {
@@ -74,7 +122,7 @@ impl Side {
         // An INIT has to be whole, and takes the general path anyway.
         let is_init = (message.protocol, event.step) == (Protocol::Sctp, Step::Open);
         // An ICMP error quotes only the first segment.
-        let expires = message.hops == 1 && event.kind.mode.is_nat();
+        let expires = message.hops == 1 && (event.kind.mode.is_nat() || inside.is_some());
         let cut = if self.is_general && !is_init && !expires { frame.len() - 1 } else { 0 };
         match event.oddity {
             Some(Oddity::Padded) => frame.extend([0; 6]),
@@ -205,8 +253,10 @@ fn compare_on(seeds: Range<u64>, rounds: u32) {
 /// Returns the burst path's side.
 fn compare_with_general_path(vectors: Option<Vectors>, seed: u64, rounds: u32) -> Rig {
     println!("seed {seed} with {vectors:?}");
-    let (mut rng, kinds, mut last_steps) = (Rng::with_seed(seed), kinds(), HashMap::new());
-    let mut sides = [Side::new(false), Side::new(true)];
+    let (mut rng, layout, mut last_steps) =
+        (Rng::with_seed(seed), Layout::of(seed), HashMap::new());
+    let kinds: Vec<_> = kinds().into_iter().map(|kind| layout.place(kind)).collect();
+    let mut sides = [Side::new(layout, false), Side::new(layout, true)];
     sides[0].rig.worker = sides[0].rig.balancer.worker().with_vectors(vectors);
     for round in 0..rounds {
         let events = events(&mut rng, &kinds, &mut last_steps);
@@ -214,7 +264,8 @@ fn compare_with_general_path(vectors: Option<Vectors>, seed: u64, rounds: u32) -
             side.rig.wait(40);
             if round == rounds / 2 {
                 // One backend goes, one drains and one comes, so that the hash is no longer enough.
-                let mut services = every_service(1..5);
+                // The allow-lists shut out IPv6.
+                let mut services = layout.services(1..5, &["10.0.0.0/8"]);
                 for service in &mut services {
                     service.backends[0].state = BackendState::Draining;
                 }

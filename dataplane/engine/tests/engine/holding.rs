@@ -110,3 +110,25 @@ fn a_reply_waits_for_a_client_on_the_link() {
         assert!(rig.balancer.neighbors().iter().all(|row| row.address != client.ip()));
     }
 }
+
+#[test]
+fn a_datagram_that_has_waited_counts_once() {
+    // Many new flows at once are opened in another way than a few.
+    for (mode, flows) in
+        [Mode::Dsr, Mode::Gre, Mode::FullNat].into_iter().flat_map(|it| [(it, 1), (it, 100)])
+    {
+        let mut rig = Rig::live(10_000, vec![without_macs(service(0, mode, [0]))]);
+        let kind = Kind::new(mode, Family::V4, Protocol::Udp);
+        assert!(rig.send_all((0..flows).map(|client| kind.message(client).frame())).is_empty());
+        rig.send(
+            &Discovery::Claim { address: Family::V4.backend(0) }
+                .frame(backend_mac(0), Family::V4.own()),
+        );
+        rig.run(200);
+        let states: Vec<_> = rig.connections().into_iter().map(|row| row.state).collect();
+        assert_eq!(
+            (rig.totals().forwarded, states),
+            (flows.into(), vec!["new".into(); flows as usize])
+        );
+    }
+}

@@ -1,7 +1,9 @@
 //! The engine through its public interface, on a virtual clock. Every random choice is seeded.
 
 mod bursts;
+mod crossing;
 mod damage;
+mod egress;
 mod health;
 mod holding;
 mod ids;

@@ -2,6 +2,7 @@
 
 mod arms;
 mod cluster;
+mod egress;
 mod failover;
 mod flows;
 mod released;

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use sidelane_api::config::{
-    Backend, IpNet, Mac, Mode, Neighbor, Network, PortRange, Protocol, Route, Service, ServicePort,
+    Backend, Egress, IpNet, Mac, Mode, Neighbor, Network, PortRange, Prefix, Protocol, Route,
+    Service, ServicePort,
 };
 
 use super::{Link, Message};
@@ -103,6 +104,12 @@ pub fn service(vip: u8, mode: Mode, backends: impl IntoIterator<Item = u8>) -> S
     }
 }
 
+/// The service, with egress to all clients' addresses.
+pub fn with_egress(service: Service) -> Service {
+    let to = Family::ALL.map(|family| Prefix(family.client(0).ip().into())).into();
+    Service { egress: Some(Egress { to, source: Vec::new() }), ..service }
+}
+
 /// The service with backends whose MACs have to be resolved.
 pub fn without_macs(mut service: Service) -> Service {
     service.backends.iter_mut().for_each(|backend| backend.mac = None);
@@ -140,6 +147,20 @@ impl Kind {
         let (from, to) = (self.family.client(client), self.family.vip(self.vip));
         let link = Link { vlan: self.vlan, ..Link::INBOUND };
         Message { link, ..Message::new(self.protocol, from, to) }
+    }
+
+    /// Data that a backend sends from this port to where client 0 is.
+    pub fn egress(self, backend: u8, port: u16) -> Message {
+        let own = if self.mode.is_nat() {
+            self.family.backend(backend)
+        } else {
+            self.family.vip(self.vip).ip()
+        };
+        let link = Link { from: backend_mac(backend), vlan: self.vlan, ..Link::INBOUND };
+        let message =
+            Message::new(self.protocol, SocketAddr::new(own, port), self.family.client(0));
+        let tag = if message.tag == 0 { 0 } else { message.tag + u32::from(backend) };
+        Message { link, tag, ..message }
     }
 }
 
