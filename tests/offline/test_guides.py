@@ -13,7 +13,8 @@ from rig import PATIENCE, ROOT, binary
 from rig.guides import GUIDES, blocks
 
 # A configuration, and a console session that uses it.
-SESSIONS = ("bgp", "failover", "health-checks", "high-availability", "locality", "modes", "sctp")
+SESSIONS = ("access", "bgp", "egress", "failover", "health-checks", "high-availability")
+SESSIONS += ("locality", "modes", "sctp", "two-arms")
 # Objects from deploy/examples, which tests/kubernetes and tests/clusters put to work.
 MANIFESTS = ("backends", "kubernetes", "locality", "multi-cluster", "networks")
 # live/test_packages.py, kubernetes/test_traffic.py and live/test_guide.py, in that order.
