@@ -132,7 +132,8 @@ mod tests {
     #[test]
     fn a_port_listens_for_its_own_networks_alone() {
         let config: sidelane_api::config::Config = serde_json::from_str(
-            r#"{"networks": [{"name": "a", "vlan": 7, "addresses": ["fd00::1:2/64", "10.0.0.2/24"]}],
+            r#"{"networks": [{"name": "a", "vlan": 7, "addresses": ["fd00::1:2/64", "10.0.0.2/24"],
+                              "gateway_addresses": ["fd00::fe"]}],
                 "services": [
                     {"name": "here", "network": "a", "vips": ["fd00::ab:cdef"], "ports": []},
                     {"name": "there", "network": "b", "vips": ["fd00::99"], "ports": []}]}"#,
@@ -141,8 +142,13 @@ mod tests {
         let own = Mac([2, 0, 0, 0x11, 0x22, 0x33]);
         let filters = RxFilters::new(own, &[&config.networks[0]], config.services.iter());
         let groups: Vec<_> = filters.groups.iter().map(Mac::to_string).collect();
-        let expected =
-            ["33:33:00:00:00:01", "33:33:ff:01:00:02", "33:33:ff:11:22:33", "33:33:ff:ab:cd:ef"];
+        let expected = [
+            "33:33:00:00:00:01",
+            "33:33:ff:00:00:fe",
+            "33:33:ff:01:00:02",
+            "33:33:ff:11:22:33",
+            "33:33:ff:ab:cd:ef",
+        ];
         assert_eq!(groups, expected);
         assert_eq!((filters.vlans, filters.macs), ([7].into(), [].into()));
     }
