@@ -4,6 +4,7 @@
 #[path = "../../dataplane/src/replay/link.rs"]
 mod link;
 #[path = "../../dataplane/src/replay/capture.rs"]
+#[expect(dead_code, reason = "only replay looks at where a frame came from")]
 mod reader;
 
 use reader::{CaptureFile, LARGEST_FRAME};

@@ -34,6 +34,9 @@ pub struct Args {
     /// The network of untagged frames
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
+    /// Write pcapng, with an interface for each network
+    #[arg(long)]
+    pcapng: bool,
     #[command(flatten)]
     format: OutputFormat,
 }
@@ -53,9 +56,10 @@ impl Printable for ReplaySummary {
         let (received, sent, dropped) = (self.received, self.sent, self.dropped.values());
         writeln!(out, "received {received}, sent {sent}, dropped {}", dropped.sum::<u64>())?;
         let backends = self.backends.iter().map(|(name, packets)| ("to", name, packets, ""));
+        let exits = self.sent_by.iter().map(|(name, frames)| ("by network", name, frames, ""));
         let drops =
             self.dropped.iter().map(|(why, packets)| ("dropped", why, packets, meaning(why)));
-        let rows = backends.chain(drops).map(|(fate, name, packets, note)| {
+        let rows = backends.chain(exits).chain(drops).map(|(fate, name, packets, note)| {
             vec![format!("  {fate} {name}"), packets.to_string(), note.into()]
         });
         Columns::default().write(&rows.collect::<Vec<_>>(), out)
@@ -79,10 +83,16 @@ pub fn main(mut args: Args) -> Result<(), Failure> {
     })?;
     let mut capture = CaptureFile::open(source)
         .map_err(|error| Failure::invalid(format_args!("{name}: {error}")))?;
-    let replay = Replay::new(config, changes, args.network).map_err(engine_failure)?;
+    if args.network.is_none() && matches!(capture, CaptureFile::Pcap(..)) {
+        check_macs(&config)?;
+    }
+    let replay = Replay::new(config, changes, args.network, args.pcapng).map_err(engine_failure)?;
 
     let cannot_write = || format!("cannot write {}", args.output.display());
     let mut destination = PcapOutput::create(&args.output).with_context(cannot_write)?;
+    if args.pcapng {
+        destination.name_interfaces(replay.interfaces()).with_context(cannot_write)?;
+    }
     let outcome = replay.run(&mut capture, &mut destination);
     progress.finish_and_clear();
     let summary = match outcome {
@@ -110,6 +120,10 @@ fn check_network_choice(
     if let Some(name) = choice {
         return require_network(name, stages.flat_map(|stage| &stage.networks));
     }
+    // Two arms need both networks, so the frames themselves must tell.
+    if stages.clone().any(replay::needs_more_than_tags) {
+        return Ok(());
+    }
     for stage in stages {
         let untagged = stage.networks.iter().filter(|network| network.vlan.is_none());
         let names: Vec<&str> = untagged.map(|network| network.name.as_str()).collect();
@@ -121,6 +135,20 @@ fn check_network_choice(
         }
     }
     Ok(())
+}
+
+/// Without interfaces or --network, only their MACs tell untagged networks apart.
+fn check_macs(config: &Config) -> Result<(), Failure> {
+    let untagged: Vec<_> = config.networks.iter().filter(|it| it.vlan.is_none()).collect();
+    if untagged.len() < 2 || untagged.iter().any(|it| it.mac != untagged[0].mac) {
+        return Ok(());
+    }
+    let names: Vec<&str> = untagged.iter().map(|network| network.name.as_str()).collect();
+    Err(Failure::invalid(format_args!(
+        "untagged frames could be on any of the networks {}; name one with --network, give each \
+         the `mac` that its frames are sent to, or replay what `sidelane capture` wrote",
+        names.join(", ")
+    )))
 }
 
 fn read_change(after: Duration, path: &Path, first: &Config) -> Result<TimedChange, Failure> {

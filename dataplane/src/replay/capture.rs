@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use flate2::read::MultiGzDecoder;
 use pcap_file::pcap::{PcapReadError, PcapReader, PcapTsResolution};
+use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketOption;
+use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionOption;
+use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use pcap_file::pcapng::blocks::{ENHANCED_PACKET_BLOCK, PACKET_BLOCK, SIMPLE_PACKET_BLOCK};
 use pcap_file::pcapng::{Block, PcapNgReadError, PcapNgReader};
 
@@ -70,6 +73,10 @@ pub struct CapturedFrame {
     pub frame: Option<Vec<u8>>,
     /// How many bytes at its end the capture's snap length left out.
     pub missing: usize,
+    /// Its interface's name, which only pcapng has.
+    pub interface: Option<String>,
+    /// Whether `sidelane capture` has marked it as one that a balancer sent.
+    pub is_output: bool,
 }
 
 impl CapturedFrame {
@@ -86,6 +93,8 @@ impl CapturedFrame {
             time: time.min(END_OF_TIME),
             frame: link.map(|link| link.to_ethernet(data)),
             missing: (length as usize).min(LARGEST_FRAME).saturating_sub(data.len()),
+            interface: None,
+            is_output: false,
         })
     }
 }
@@ -183,7 +192,16 @@ fn next_in_pcapng(
         let link = interface.and_then(|interface| LinkType::from_number(interface.linktype.into()));
         // A simple packet block's data includes its padding.
         let data = data.get(..length as usize).unwrap_or(data);
-        return CapturedFrame::new(time, link, data, length).map(Some);
+        let mut options = interface.iter().flat_map(|interface| &interface.options);
+        let interface = options.find_map(|option| match option {
+            InterfaceDescriptionOption::IfName(name) => Some(name.to_string()),
+            _ => None,
+        });
+        let says_out = |option: &_| matches!(option, EnhancedPacketOption::Common(CommonOption::Comment(it)) if it.starts_with("out "));
+        let is_output =
+            matches!(&block, Block::EnhancedPacket(p) if p.options.iter().any(says_out));
+        let frame = CapturedFrame::new(time, link, data, length)?;
+        return Ok(Some(CapturedFrame { interface, is_output, ..frame }));
     }
     Ok(None)
 }

@@ -89,7 +89,7 @@ impl Balancer {
 
     pub fn worker<P: Packet>(&mut self) -> Worker<P> {
         let counters = self.statistics.add_thread();
-        let ports = if let Attachment::Ports(ports) = &self.attachment { ports.len() } else { 1 };
+        let ports = self.attachment.ports();
         let seed = derive(self.seed, 2 + self.statistics.threads() as u64);
         Worker::new(self.publisher.reader(), self.shared.clone(), counters, ports, seed)
     }

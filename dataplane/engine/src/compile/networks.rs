@@ -23,11 +23,21 @@ pub enum Attachment {
     Replay {
         untagged: Option<String>,
     },
+    /// As `Replay`, but each of these networks is a port of its own, which takes untagged frames too.
+    ReplayByNetwork(Vec<String>),
 }
 
 impl Attachment {
     pub(crate) fn is_live(&self) -> bool {
         matches!(self, Self::Ports(_))
+    }
+
+    pub(crate) fn ports(&self) -> usize {
+        match self {
+            Self::Ports(ports) => ports.len(),
+            Self::Replay { .. } => 1,
+            Self::ReplayByNetwork(names) => names.len(),
+        }
     }
 }
 
@@ -62,6 +72,12 @@ pub fn compile(
                     is_named || (untagged.is_none() && config.vlan.is_none() && is_alone);
                 let network = Network::new(id, config, 0, config.mac.unwrap_or(REPLAY_MAC), true);
                 networks.add(network, tagged.into_iter().chain(takes_untagged.then_some(0)));
+            }
+            Attachment::ReplayByNetwork(names) => {
+                let port = names.iter().position(|name| *name == config.name).unwrap_or(0);
+                let network =
+                    Network::new(id, config, port, config.mac.unwrap_or(REPLAY_MAC), true);
+                networks.add(network, config.vlan.into_iter().chain([0]));
             }
         }
     }

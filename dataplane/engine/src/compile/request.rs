@@ -168,7 +168,7 @@ impl Compiler {
                 let cause = format_args!("there is no network `{name}`");
                 problems.push(Problem::new("--network", cause, "name one of the configuration's"));
             }
-            Attachment::Replay { .. } => {}
+            Attachment::Replay { .. } | Attachment::ReplayByNetwork(_) => {}
         }
         problems.extend(validate::services("services", networks, services));
         problems.extend(validate::conflicts(networks, services.iter()));
