@@ -56,6 +56,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The table {{ $labels.table }} is nearly full. Raise `connections`."
+      - alert: SidelaneServiceLimited
+        expr: rate(sidelane_service_limited_flows_total[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Service {{ $labels.service_name }} refuses new flows. `sidelane show drops` says by which limit."
+      - alert: SidelaneLimitNear
+        expr: sidelane_service_connections / sidelane_service_connection_limit > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Service {{ $labels.service_name }} has nearly as many flows as its `limits` allow."
+      - alert: SidelaneQuotaFilling
+        expr: sidelane_quota_connections / sidelane_quota_connection_limit > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The quota {{ $labels.quota }} on {{ $labels.network }} is nearly used up."
       - alert: SidelanePeerNotSynced
         expr: sidelane_peer_synced == 0
         for: 5m

@@ -51,6 +51,7 @@ def test_prometheus_has_what_the_manual_lists_and_the_dashboard_asks(
     bgp = {"local_asn": 64512, "peers": [{"address": "10.77.0.1", "asn": 64513}]}
     network = {"name": "routed", "addresses": ["10.77.0.3/24"], "announce": "bgp", "bgp": bgp}
     checked = load_service([], health_check=check("ping"))
+    checked |= {"limits": {"connections": 10}, "quota": {"name": "team", "connections": 10}}
     checked["backends"] = [{"addresses": ["10.77.0.11"]}]
     other = start_replica(
         cluster, cleanup, REPLICAS[1], key, networks=[network], services=[checked]

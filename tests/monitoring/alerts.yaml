@@ -274,3 +274,38 @@ tests:
           - exp_labels: {severity: warning, network: "a", family: "IPv4"}
             exp_annotations:
               summary: "The IPv4 pools of a are nearly used up. Add to its vipPools."
+  - interval: 1m
+    input_series:
+      - {series: 'sidelane_service_limited_flows_total{service_name="a"}', values: 0+60x60}
+      - {series: 'sidelane_service_limited_flows_total{service_name="b"}', values: 7x60}
+    alert_rule_test:
+      - {alertname: SidelaneServiceLimited, eval_time: 0m, exp_alerts: []}
+      - alertname: SidelaneServiceLimited
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, service_name: "a"}
+            exp_annotations:
+              summary: "Service a refuses new flows. `sidelane show drops` says by which limit."
+  - interval: 1m
+    input_series:
+      - {series: 'sidelane_service_connections{service_name="a"}', values: 95x60}
+      - {series: 'sidelane_service_connection_limit{service_name="a"}', values: 100x60}
+      - {series: 'sidelane_service_connections{service_name="b"}', values: 95x60}
+      - {series: 'sidelane_quota_connections{network="n",quota="a"}', values: 95x60}
+      - {series: 'sidelane_quota_connection_limit{network="n",quota="a"}', values: 100x60}
+      - {series: 'sidelane_quota_connections{network="n",quota="b"}', values: 85x60}
+      - {series: 'sidelane_quota_connection_limit{network="n",quota="b"}', values: 100x60}
+    alert_rule_test:
+      - {alertname: SidelaneLimitNear, eval_time: 0m, exp_alerts: []}
+      - alertname: SidelaneLimitNear
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, service_name: "a"}
+            exp_annotations:
+              summary: "Service a has nearly as many flows as its `limits` allow."
+      - alertname: SidelaneQuotaFilling
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, network: "n", quota: "a"}
+            exp_annotations:
+              summary: "The quota a on n is nearly used up."

@@ -37,7 +37,7 @@ enum ShowSubject {
     Config,
     /// Each port's link, driver, queues, RSS and counters
     Ports,
-    /// Each service's VIPs, ports, mode, ready backends and traffic
+    /// Each service's VIPs, ports, mode, ready backends, traffic, flows and refusals
     Services,
     /// Each backend's next hop, state, weight, share of new flows and traffic
     Backends,
@@ -206,6 +206,11 @@ table!(ServiceRow, row, {
     "READY": format!("{}/{}{}", row.ready, row.backends, if row.fails_open { " (fails open)" } else { "" }),
     "PACKETS": row.packets,
     "BYTES": row.bytes,
+    "BACKEND-NETWORK": list(&row.backend_network),
+    "FLOWS": row.connections,
+    "LIMITED": row.limited,
+    "NOT-ALLOWED": row.not_allowed,
+    "EGRESS": row.egress_packets,
 });
 
 table!(BackendRow, row, {
@@ -230,6 +235,7 @@ table!(ConnectionRow, row, {
     "STATE": row.state,
     "IDLE": format!("{}s", row.idle_seconds),
     "NAT-SOURCE": list(row.nat_source),
+    "OPENED-BY": if row.egress { "backend" } else { "client" },
 });
 
 table!(NeighborRow, row, {

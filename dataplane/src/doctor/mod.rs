@@ -1,5 +1,6 @@
 //! Checks the machine against what a configuration needs, for `sidelane doctor` and before a start.
 
+mod arms;
 mod card;
 mod resources;
 #[cfg(test)]
@@ -100,6 +101,7 @@ impl<'a> Checkup<'a> {
         for plan in self.plans {
             findings.extend(self.port(plan).into_iter().map(|finding| finding.on(&plan.name)));
         }
+        findings.extend(arms::check(self.config, self.plans));
         findings
     }
 

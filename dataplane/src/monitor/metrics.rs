@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use sidelane_api::config::Service;
 use sidelane_api::messages::{
     BackendRow, BgpRow, DropRow, Health, OwnerRole, OwnerRow, OwnerState, PeerRow, PeerState,
     PortRow, ServiceRow, Status, SyncStatus, TableRow,
@@ -11,7 +12,7 @@ use sidelane_telemetry::metrics::{MetricLabels, Sheet};
 
 use crate::runtime::Dataplane;
 
-/// With labels only from the configuration, these keep a scrape below about 50,000 series.
+/// With labels only from the configuration, these keep a scrape below about 70,000 series.
 const MOST_SERVICES: usize = 4000;
 const MOST_BACKENDS: usize = 4000;
 
@@ -92,6 +93,8 @@ impl Exporter {
         let all = dataplane.balancer.lock().services();
         let listed = &all[..all.len().min(MOST_SERVICES)];
         services(&mut sheet, listed);
+        let running = dataplane.running_config();
+        limits(&mut sheet, all.iter().filter_map(|row| Some((row, running.service(&row.name)?))));
         let rows = dataplane.balancer.lock().backends_up_to(MOST_BACKENDS);
         backends(&mut sheet, &rows);
 
@@ -216,6 +219,37 @@ fn services(sheet: &mut Sheet, rows: &[ServiceRow]) {
         gauges "sidelane_service_ready_backends" "Backends that are ready, and that no health check has taken out": row.ready,
         gauges "sidelane_service_failing_backends" "Backends that fail the health check": row.failing,
         gauges "sidelane_service_fails_open" "1 if all backends fail the health check, so that all are used": row.fails_open,
+        gauges "sidelane_service_connections" "The service's flows, as `limits` and `quota` count them": row.connections,
+        counters "sidelane_service_limited_flows" "New flows that the service's `limits` or `quota` have refused": row.limited,
+        counters "sidelane_service_not_allowed_packets" "Packets of clients that the service's `allow` excludes": row.not_allowed,
+        counters "sidelane_service_egress_packets" "Packets that the service's backends have sent out as egress": row.egress_packets,
+    });
+}
+
+#[derive(Default)]
+struct QuotaUse {
+    connections: u64,
+    limit: u64,
+}
+
+fn limits<'a>(sheet: &mut Sheet, services: impl Iterator<Item = (&'a ServiceRow, &'a Service)>) {
+    let (mut limited, mut quotas) = (Vec::new(), BTreeMap::<_, QuotaUse>::new());
+    for (index, (row, service)) in services.enumerate() {
+        let limit = service.limits.and_then(|limits| limits.connections);
+        limited.extend(limit.filter(|_| index < MOST_SERVICES).map(|limit| (row, limit)));
+        if let Some(quota) = &service.quota {
+            let shared = quotas.entry((&row.network, &quota.name)).or_default();
+            shared.connections += row.connections;
+            shared.limit = shared.limit.max(quota.connections);
+        }
+    }
+    families!(sheet, limited, |row| [("network", row.0.network.clone()), ("service_name", row.0.name.clone())], {
+        gauges "sidelane_service_connection_limit" "The service's `limits.connections`; absent without one": row.1,
+    });
+    let quotas: Vec<_> = quotas.into_iter().take(MOST_SERVICES).collect();
+    families!(sheet, quotas, |row| [("network", row.0.0.clone()), ("quota", row.0.1.clone())], {
+        gauges "sidelane_quota_connections" "The flows of the services that share the quota": row.1.connections,
+        gauges "sidelane_quota_connection_limit" "The most flows that they may have together": row.1.limit,
     });
 }
 

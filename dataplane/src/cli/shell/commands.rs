@@ -34,6 +34,8 @@ commands! {
     "flush connections FILTER...": "or only these" => |s, a| s.delegate(&["flush"], a),
 
     "add network NAME [SETTING]...": "as in `add network lan addresses 10.1.0.2/24`" => edit::add_network,
+    "set network NETWORK SETTING...": "as in `set network lan gateway_addresses 10.1.0.254`"
+        => edit::set_network,
     "add service NAME VIPS PORTS [SETTING]...": "as in `add service web 192.0.2.10 tcp/80,udp/53`"
         => edit::add_service,
     "set service SERVICE SETTING...": "as in `set service web idle_timeout 5m`" => edit::set_service,

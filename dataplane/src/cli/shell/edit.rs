@@ -67,8 +67,10 @@ fn port(text: &str) -> Result<Value, Failure> {
 /// Refuses what `check` would and the socket doesn't. Faults that were there before don't count,
 /// or they could not be put right one at a time.
 fn check_reach(before: &Config, after: &Config) -> Result<(), Failure> {
-    let words = |config| {
-        validate::reach(config).into_iter().map(|it| format!("{}; {}", it.cause, it.remedy))
+    let words = |config: &Config| {
+        let ambiguous = validate::ambiguous_egress(&config.networks, config.services.iter());
+        let problems = validate::reach(config).into_iter().chain(ambiguous);
+        problems.map(|it| format!("{}; {}", it.cause, it.remedy))
     };
     let mut new: Vec<_> = words(after).collect();
     for known in words(before) {
@@ -112,6 +114,11 @@ impl Shell {
         self.announce(self.remote.wait(self.remote.client.put_service(service))?)
     }
 
+    fn replace(&self, before: &Config, after: Config) -> Result<(), Failure> {
+        check_reach(before, &after)?;
+        self.announce(self.remote.wait(self.remote.client.replace(after.networks, after.services))?)
+    }
+
     fn announce(&self, applied: Applied) -> Result<(), Failure> {
         OutputFormat { json: false }.print(&applied)?;
         self.remote.warn_of_agent();
@@ -129,9 +136,22 @@ pub fn add_network(session: &mut Shell, words: &[String]) -> Result<(), Failure>
         }
     }
     after.networks.push(amended(json!({"name": words[0]}), &words[1..])?);
-    check_reach(&before, &after)?;
-    let Config { networks, services, .. } = after;
-    session.announce(session.remote.wait(session.remote.client.replace(networks, services))?)
+    session.replace(&before, after)
+}
+
+pub fn set_network(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
+    let (before, name) = (session.config()?, &words[0]);
+    let mut after = before.clone();
+    let Some(network) = after.networks.iter_mut().find(|network| network.name == *name) else {
+        return Err(Failure::invalid(format!(
+            "there is no network `{name}`; `show ports` lists them"
+        )));
+    };
+    *network = amended(&*network, &words[1..])?;
+    if network.name != *name {
+        return Err(Failure::invalid("a network can't be renamed; add another"));
+    }
+    session.replace(&before, after)
 }
 
 pub fn add_service(session: &mut Shell, words: &[String]) -> Result<(), Failure> {

@@ -78,6 +78,9 @@ impl Completion {
             (Expected::Open("SERVICE"), _) | (Expected::Value, "service") => {
                 client.services(None).await.ok()?.into_iter().map(|row| row.name).collect()
             }
+            (Expected::Open("NETWORK"), _) | (Expected::Value, "network" | "backend_network") => {
+                client.ports(None).await.ok()?.into_iter().flat_map(|port| port.networks).collect()
+            }
             (Expected::Open("BACKEND"), _) | (Expected::Value, "backend") => {
                 let rows = client.backends(None).await.ok()?.into_iter();
                 let is_meant = |service: &str| last == "backend" || last == service;
@@ -90,8 +93,19 @@ impl Completion {
             (Expected::Open("FILTER..." | "[FILTER]..."), _) => filters(),
             (Expected::Open("SETTING..." | "[SETTING]..."), _) => match words.get(1)?.as_str() {
                 "backend" => owned(&["weight", "mac", "group", "state"]),
-                "service" => owned(&["mode", "network", "hash", "idle_timeout", "affinity"]),
-                _ => owned(&["port", "vlan", "addresses", "announce", "mtu"]),
+                "service" => owned(&[
+                    "mode",
+                    "network",
+                    "hash",
+                    "idle_timeout",
+                    "affinity",
+                    "backend_network",
+                    "allow",
+                    "egress",
+                    "limits",
+                    "quota",
+                ]),
+                _ => owned(&["port", "vlan", "addresses", "gateway_addresses", "announce", "mtu"]),
             },
             _ => return None,
         })

@@ -11,7 +11,7 @@ use sidelane_api::client::Error;
 use super::sections::{Page, Picture, Section, Severity};
 use crate::cli::output::harmless;
 
-const KEYS: &str = "q quit  1-7 or Tab one section  0 all  Up Down PgUp PgDn scroll  p pause";
+const KEYS: &str = "q quit  1-8 or Tab one section  0 all  Up Down PgUp PgDn scroll  p pause";
 
 pub struct Screen {
     page: Page,

@@ -63,7 +63,7 @@ pub fn compose(reading: &StatusSample, rates: &mut Rates) -> Page {
     );
     let is_unsaved = status.state.as_ref().is_some_and(|state| !state.unsaved.is_empty());
     let alarms = [(status.stopped, "STOPPED"), (is_unsaved, "UNSAVED")];
-    let sections = [ports, workers, services, backends, drops, tables, peers];
+    let sections = [ports, workers, services, backends, drops, tables, peers, access];
     Page {
         summary,
         alarm: alarms.into_iter().find_map(|(holds, alarm)| holds.then_some(alarm)),
@@ -207,6 +207,28 @@ fn peers(reading: &StatusSample, rates: &mut Rates) -> Section {
     });
     let rows = ranked(rows.collect());
     Section { headings: ["PEER", "SYNC", "LAG-MS", "OUT/S", "IN/S"], rows }
+}
+
+/// Of the services that have two arms, or have had egress or refused a client.
+fn access(reading: &StatusSample, rates: &mut Rates) -> Section {
+    let rows = reading.services.iter().filter_map(|service| {
+        let (name, refused) = (service.name.clone(), service.limited + service.not_allowed);
+        if service.backend_network.is_none() && refused + service.egress_packets == 0 {
+            return None;
+        }
+        let limited = rates.note(format!("limited {name}"), service.limited as f64).now();
+        let refused = rates.note(format!("refused {name}"), refused as f64).now();
+        let egress = rates.note(format!("egress {name}"), service.egress_packets as f64);
+        Some(SectionRow {
+            name,
+            state: service.backend_network.as_ref().unwrap_or(&service.network).clone(),
+            severity: Severity::Wary.when(refused > 0.0).max(Severity::Alarmed.when(limited > 0.0)),
+            figures: [short(service.connections as f64), short(refused), short(egress.now())],
+            picture: Picture::Sparkline(egress),
+        })
+    });
+    let rows = ranked(rows.collect());
+    Section { headings: ["ACCESS", "BACKENDS", "FLOWS", "DENY/S", "OUT/S"], rows }
 }
 
 /// Three digits and a prefix, as in 1.23M.
