@@ -10,7 +10,7 @@ import pytest
 from rig import PATIENCE, ROOT, huge_pages, wait_for
 from rig.balancer import Balancer
 from rig.echo import Tcp, Udp, wait_for_answer
-from rig.peers import Load, load_config, memif, patch_panel
+from rig.peers import Load, load_config, load_service, memif, patch_panel
 from rig.process import Process
 
 MEMIF = "net_memif0,socket={0},socket-abstract=no"
@@ -169,3 +169,25 @@ def test_a_memif_server_survives_clients_that_die_before_its_greeting(socket_pat
                 client.connect(str(socket_path))
         with Process([sys.executable, ROOT / "tests/rig/memif_client.py", socket_path]):
             wait_for(lambda: balancer.totals()["forwarded"], "traffic")
+
+
+@pytest.mark.full
+def test_a_zero_copy_port_keeps_its_buffers_while_their_pool_is_reclaimed(socket_path):
+    """The two ports share it. It would run dry if twenty peers' rings were lost."""
+    other = socket_path.with_name("other.sock")
+    config = load_config(memif(socket_path, "client,zero-copy=yes"))
+    device = config["ports"][0]["device"].replace("memif0", "memif1")
+    config["ports"].append({"name": "other", "device": device.replace("port.sock", other.name)})
+    names = [port["name"] for port in config["ports"]]
+    config["networks"] = [{"name": name, "port": name, "announce": "none"} for name in names]
+    config["services"] = [load_service(range(8), name=name, network=name) for name in names]
+    with Balancer(config) as balancer, Load(socket_path, "--flows", "256") as steady:
+        steady.wait_for_log("measuring")
+        for _ in range(20):
+            goal = balancer.port(1)["tx_packets"] + 1000
+            with Load(other, "--flows", "256"):
+                wait_for(lambda goal=goal: balancer.port(1)["tx_packets"] > goal, "traffic")
+            balancer.wait_for_link(up=False, index=1)
+        report = steady.finish()
+        assert (report["lost"], report["bad"], report["moved"]) == (0, 0, 0), report
+        assert balancer.stop() == 0
