@@ -6,6 +6,7 @@ from collections import Counter
 
 from rig import ROOT
 from rig.kubernetes.cluster import Cluster
+from rig.kubernetes.edge import PEER, Edge
 from rig.kubernetes.site import Site
 
 
@@ -39,7 +40,26 @@ def demonstrate(cluster: Cluster) -> bool:
     total = failed + sum(answers[pod] for pod in old | new)
     forwarded = site.dataplane.totals()["forwarded"]
     print(f"\n{total} requests, {failed} failed; the dataplane forwarded {forwarded} packets")
-    return failed == 0
+
+    step("Two arms: applying two-arms.yaml, whose pods have no way to the routers' network")
+    with Edge(cluster) as edge:
+        return demonstrate_two_arms(edge) and failed == 0
+
+
+def demonstrate_two_arms(edge: Edge) -> bool:
+    print("peer ── router ── outside ── sidelane ── inside ── pods\n")
+    show(edge.cluster, "get -n core servicenetworks,services")
+    for pod, count in sorted(Counter(edge.fetch() for _ in range(20)).items()):
+        print(f"pod {pod} answered {count} of the peer's requests for http://{edge.vip}/")
+
+    step("Egress: each pod dials the peer, which says whom it sees")
+    seen = set()
+    for pod in edge.pods:
+        dial = ["exec", "-n", "core", pod, "--", "sh", "-c", f"nc {PEER[0]} 80 </dev/null"]
+        _, address, port = edge.cluster.kubectl(*dial).split()
+        print(f"pod {pod} is seen as {address}:{port}")
+        seen.add(address)
+    return seen == {edge.vip}
 
 
 def main() -> int:
