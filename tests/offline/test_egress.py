@@ -315,6 +315,17 @@ def test_a_multihomed_association_keeps_both_paths(scene, mode, family, port):
         assert same_but_for_hops(outcome.one(step).ip, own.reversed().heartbeat())
 
 
+@pytest.mark.parametrize("mode", ["dsr", "gre"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_unbound_socket_tells_the_peer_only_the_services_vips(scene, mode, family):
+    play = scene(site(across(mode=mode, egress=EGRESS), across(name="b", vips=["192.0.2.99"])))
+    own = dial(mode, 1, flow("sctp", family), 40000)
+    others = [backend_address(1, 4), backend_address(1, 6), "192.0.2.99"]
+    step = play.send(own.init([*others, *VIP.values()]), **from_backend(1))
+    sent = play.play().one(step)
+    assert (link_of(sent), sent.data) == (TO_ROUTER, bytes(own.init(VIP.values(), ttl=63)))
+
+
 def test_a_peers_other_address_is_held_too(scene):
     play, peer = scene(two_arms(egress=EGRESS)), flow("sctp", 4)
     own, other = dial("dsr", 1, peer, PORT), client_address(4, 300)

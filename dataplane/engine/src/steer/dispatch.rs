@@ -27,7 +27,7 @@ impl SteerState {
     }
 }
 
-/// A plan, and the addresses to list if the packet is an INIT or INIT ACK under NAT.
+/// A plan, and the addresses to list if the packet is an INIT or INIT ACK that lists others.
 pub type Steered<'a, A> = (Plan<'a, A>, Option<ListedAddresses>);
 
 /// What steering knows of a packet besides its flow.
@@ -141,9 +141,9 @@ pub fn passing<'a, A: Address>(
     let reply = reply::frontend(cx, network, flow);
     if !transit.egress.is_empty()
         && !reply.is_some_and(Frontend::is_inner)
-        && let Some(plan) = egress::from_backend(cx, state, network, flow, arrival, reply)?
+        && let Some(steered) = egress::from_backend(cx, state, network, flow, arrival, reply)?
     {
-        return Ok(Some((plan, None)));
+        return Ok(Some(steered));
     }
     match reply {
         Some(frontend) if !arrival.opens(flow) => {

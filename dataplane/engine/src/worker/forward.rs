@@ -63,6 +63,9 @@ impl<L: Pool> GeneralPath<'_, L> {
         if is_routed && plan.translation().is_none() {
             translate::pass_hop::<A>(&mut self.packet.head_mut()[datagram.start..]);
         }
+        if let Payload::Transport { relisted: Some(addresses), .. } = payload {
+            self.relist(&mut datagram, addresses)?;
+        }
         let first = self.out.len();
         match (&plan.rewrite, payload) {
             (Rewrite::Nothing | Rewrite::Reply, _) => {}
@@ -72,10 +75,7 @@ impl<L: Pool> GeneralPath<'_, L> {
                 }
             }
             (Rewrite::Nat(to) | Rewrite::NatReply(to), payload) => match payload {
-                Payload::Transport { flow, relisted } => {
-                    if let Some(addresses) = relisted {
-                        self.relist(&mut datagram, addresses)?;
-                    }
+                Payload::Transport { flow, .. } => {
                     self.translate_transport(&datagram, plan, flow, to)?;
                 }
                 Payload::LaterFragment { mark, .. } => self.translate_fragment(&datagram, mark, to),

@@ -97,7 +97,7 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
         let arrival = Arrival { header, sender: self.link.source.into(), may_wait, is_repeat };
         let steered = steer::passing(self.cx, &mut self.scratch.steering, network, flow, &arrival)?;
         let steered = steered.ok_or_else(|| self.role(flow.destination).stray_reason())?;
-        if steered.0.translation().is_some() {
+        if steered.0.translation().is_some() || steered.1.is_some() {
             check_translatable(datagram, flow, header)?;
         }
         Ok(steered)

@@ -194,11 +194,17 @@ pub fn from_backend<'a, A: Address>(
     flow: &Flow<A>,
     arrival: &Arrival,
     reply: Option<&Frontend>,
-) -> Result<Option<Plan<'a, A>>, Stop> {
-    match flow.protocol {
-        Protocol::Sctp => sctp::from_vip(cx, network, flow, arrival, reply.is_some()),
-        _ => flows::from_backend(cx, &mut state.ports, network, flow, arrival, reply),
-    }
+) -> Result<Option<Steered<'a, A>>, Stop> {
+    Ok(match flow.protocol {
+        Protocol::Sctp => {
+            sctp::from_vip(cx, network, flow, arrival, reply.is_some())?.map(|plan| {
+                let vips = sctp::relisted(cx, &plan, arrival.header);
+                (plan, vips)
+            })
+        }
+        _ => flows::from_backend(cx, &mut state.ports, network, flow, arrival, reply)?
+            .map(|plan| (plan, None)),
+    })
 }
 
 /// Steers a packet to a port of a VIP on which no service listens, if it is of an egress flow.

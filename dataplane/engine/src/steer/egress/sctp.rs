@@ -3,16 +3,18 @@
 //! All paths of an association have the same ports, so none is ever changed. A backend that can't have
 //! its port is refused.
 
+use std::net::IpAddr;
+
 use super::{Dialler, on_vip, release};
 use crate::DropReason::{NatPortsExhausted, SourcePortInUse};
 use crate::conntrack::{Association, Tagged, may_reopen};
 use crate::snapshot::{Frontend, NetworkId};
-use crate::steer::sctp::{Binding, SctpPath};
+use crate::steer::sctp::{Binding, ListedAddresses, MOST_ADDRESSES, SctpPath};
 use crate::steer::sctp_nat::Legs;
 use crate::steer::{self, Arrival, Context, Plan, Rewrite, SteerState, Steered, Stop, limits};
 use crate::table::Meta;
 use crate::wire::address::Address;
-use crate::wire::sctp::{Chunk, Summary};
+use crate::wire::sctp::{Chunk, Summary, listed_addresses};
 use crate::wire::transport::Flow;
 
 /// Sets up the association of a backend's INIT. Also returns whether it is a new one.
@@ -144,6 +146,18 @@ pub(super) fn from_vip<'a, A: Address>(
         plan = Some(outward(frontend, backend));
     }
     plan.map(|plan| release(cx, plan.frontend.service, is_init, arrival).map(|()| plan)).transpose()
+}
+
+/// What an INIT from a VIP is to list, if it has addresses that lead nowhere or to another service. A
+/// socket that isn't bound lists all that its machine has.
+pub(super) fn relisted<A>(cx: &Context, plan: &Plan<A>, packet: &[u8]) -> Option<ListedAddresses> {
+    let Chunk::Init(_) = Summary::of(packet).chunk else { return None };
+    let group = cx.tables.index.scope(cx.tables.service(plan.frontend.service).scope);
+    let is_vip = |address: &IpAddr| {
+        group.iter().any(|&id| cx.tables.service(id).config.vips.contains(address))
+    };
+    let vips = listed_addresses(packet).filter(is_vip).take(MOST_ADDRESSES);
+    listed_addresses(packet).any(|it| !is_vip(&it)).then(|| vips.collect())
 }
 
 pub(super) fn existing_outward<'a, A: Address>(
