@@ -31,7 +31,8 @@ pub enum Lane {
 }
 
 /// As much of a frontend as most packets need, or nothing. As one word it stays in a register:
-/// from the low byte up, the lane, the refresh period, the mode, a spare byte and the frontend's id.
+/// from the low byte up, the lane, the refresh period, the mode, whether its service has two
+/// arms, and the frontend's id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Listener(pub u64);
 
@@ -49,7 +50,13 @@ impl Listener {
             Tracking::Sctp => Lane::Sctp,
             Tracking::SctpNat => Lane::SctpNat,
         };
-        let low = u32::from_le_bytes([lane as u8, frontend.fresh_seconds, frontend.mode as u8, 0]);
+        let has_two_arms = u8::from(frontend.backend_network != frontend.vip_network);
+        let low = u32::from_le_bytes([
+            lane as u8,
+            frontend.fresh_seconds,
+            frontend.mode as u8,
+            has_two_arms,
+        ]);
         Self(u64::from(frontend.id) << 32 | u64::from(low))
     }
 
@@ -78,6 +85,11 @@ impl Listener {
     #[inline(always)]
     pub fn has_mode(self, mode: Mode) -> bool {
         (self.0 >> 16) as u8 == mode as u8
+    }
+
+    #[inline(always)]
+    pub fn has_two_arms(self) -> bool {
+        (self.0 >> 24) as u8 != 0
     }
 
     #[inline(always)]

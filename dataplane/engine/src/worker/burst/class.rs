@@ -15,8 +15,10 @@ pub struct PacketClass<'a, A> {
     pub template: HeaderTemplate<A>,
     /// Replies and egress have none.
     pub lane: Option<Lane>,
-    /// Whether a reply may be one under NAT.
+    /// Whether it has no lane, and may be of replies under NAT.
     pub has_nat: bool,
+    /// Whether the first packet's service has two arms. The others' may have one.
+    pub has_two_arms: bool,
 }
 
 pub enum AnyClass<'a> {
@@ -48,10 +50,12 @@ impl<'a, A: Address> PacketClass<'a, A> {
         let template = HeaderTemplate::of(frame, link, network.mac, network.mac_filter)?;
         let ((flow, _), index) = (template.parse(frame)?, &cx.tables.index);
         let listeners = index.listeners().of(network.id, flow.protocol);
-        let lane = listeners.get(flow.destination, flow.ports).lane();
-        let (transit, has_nat) = (index.transit(network.id), index.nat(network.id).any);
-        let has_pass = lane.is_some() || transit.from_backends || transit.to_clients;
-        has_pass.then_some(Self { network, template, lane, has_nat })
+        let listener = listeners.get(flow.destination, flow.ports);
+        let (lane, has_two_arms) = (listener.lane(), listener.has_two_arms());
+        let transit = || index.transit(network.id);
+        let has_pass = lane.is_some() || transit().from_backends || transit().to_clients;
+        let has_nat = lane.is_none() && index.nat(network.id).any;
+        has_pass.then_some(Self { network, template, lane, has_nat, has_two_arms })
     }
 
     #[inline(always)]

@@ -8,6 +8,26 @@ use crate::wire::address::{Address, MaybeAddress};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::Layout;
 
+/// The services for which a piece of code is made. The vector kernels' loops are so tight that a branch
+/// for the others would cost a tenth, even if it were never taken.
+pub trait Arms {
+    const ONE: bool;
+    const TWO: bool;
+}
+
+pub struct Only<const TWO_ARMS: bool>;
+pub struct AnyArms;
+
+impl<const TWO_ARMS: bool> Arms for Only<TWO_ARMS> {
+    const ONE: bool = !TWO_ARMS;
+    const TWO: bool = TWO_ARMS;
+}
+
+impl Arms for AnyArms {
+    const ONE: bool = true;
+    const TWO: bool = true;
+}
+
 /// What a packet needs of that network. A pass keeps the last one at hand.
 #[derive(Clone, Copy)]
 pub struct Crossing<A> {

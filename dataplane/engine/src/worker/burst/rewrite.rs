@@ -4,7 +4,7 @@
 use sidelane_api::config::{Mode, Protocol};
 
 use super::class::PacketClass;
-use super::crossing::Crossing;
+use super::crossing::{AnyArms, Arms, Crossing};
 use super::notes::Notes;
 use crate::Packet;
 use crate::conntrack::Signal;
@@ -177,9 +177,9 @@ impl<'a, A: Address> Rewriter<'a, A> {
         match &plan.rewrite {
             Rewrite::Nothing | Rewrite::Tunnel => {
                 staged.listener = Listener::new(plan.frontend);
-                self.untranslated(staged, plan.backend)
+                self.untranslated::<AnyArms>(staged, plan.backend)
             }
-            Rewrite::Nat(to) => self.translated(staged, plan.backend, to),
+            Rewrite::Nat(to) => self.translated::<AnyArms>(staged, plan.backend, to),
             Rewrite::NatReply(to) => self.reply(staged, plan.exit(), to),
             Rewrite::Reply => self.reply_from_vip(staged, plan.exit()),
         }
@@ -187,15 +187,15 @@ impl<'a, A: Address> Rewriter<'a, A> {
 
     /// Sends the packet in its listener's mode, which is not NAT.
     #[inline(always)]
-    pub fn untranslated(
+    pub fn untranslated<R: Arms>(
         &mut self,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
     ) -> Option<()> {
         if staged.listener.has_mode(Mode::Dsr) {
-            self.direct(staged, backend)
+            self.direct::<R>(staged, backend)
         } else {
-            self.tunnelled(staged, backend)
+            self.tunnelled::<R>(staged, backend)
         }
     }
 
@@ -209,10 +209,20 @@ impl<'a, A: Address> Rewriter<'a, A> {
         Some(())
     }
 
-    /// The next hop of a backend whose service has two arms. Such backends fail the test for a known
-    /// MAC, so that the others pay nothing for them.
+    /// The next hop of a backend whose service has one arm.
     #[inline(always)]
-    fn hop_across(&mut self, backend: u32) -> Option<MacWord> {
+    fn hop<R: Arms>(&self, backend: u32) -> Option<MacWord> {
+        if R::ONE { self.hops.get(backend) } else { None }
+    }
+
+    /// The next hop of a backend whose service has two.
+    #[inline(always)]
+    fn hop_across<R: Arms>(&mut self, backend: u32) -> Option<MacWord> {
+        if !R::TWO {
+            return None;
+        } else if R::ONE {
+            std::hint::cold_path();
+        }
         let (hop, network) = self.hops.with_network(backend)?;
         self.head_for(network).map(|()| hop)
     }
@@ -223,12 +233,15 @@ impl<'a, A: Address> Rewriter<'a, A> {
     }
 
     #[inline(always)]
-    pub fn direct(&mut self, staged: &mut StagedPacket<impl Packet>, backend: u32) -> Option<()> {
-        if let Some(hop) = self.hops.get(backend) {
+    pub fn direct<R: Arms>(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        backend: u32,
+    ) -> Option<()> {
+        if let Some(hop) = self.hop::<R>(backend) {
             return self.finish(staged.packet.head_mut(), staged.length, [hop, self.own], backend);
         }
-        std::hint::cold_path();
-        let (hop, link) = (self.hop_across(backend)?, self.cross(staged)?);
+        let (hop, link) = (self.hop_across::<R>(backend)?, self.cross(staged)?);
         let frame = staged.packet.head_mut();
         if self.crossing.is_other {
             translate::pass_hop::<A>(&mut frame[link..]);
@@ -237,32 +250,32 @@ impl<'a, A: Address> Rewriter<'a, A> {
     }
 
     #[inline(always)]
-    pub fn tunnelled(
+    pub fn tunnelled<R: Arms>(
         &mut self,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
     ) -> Option<()> {
         // Each arm gets code for headers of fixed sizes.
         if staged.listener.has_mode(Mode::Gre) {
-            self.wrap(staged, backend, Mode::Gre, 0)
+            self.wrap::<R>(staged, backend, Mode::Gre, 0)
         } else if staged.listener.has_mode(Mode::Gue) {
-            self.wrap(staged, backend, Mode::Gue, self.frontend(staged)?.gue_port)
+            self.wrap::<R>(staged, backend, Mode::Gue, self.frontend(staged)?.gue_port)
         } else {
-            self.wrap(staged, backend, Mode::Ipip, 0)
+            self.wrap::<R>(staged, backend, Mode::Ipip, 0)
         }
     }
 
     #[inline(always)]
-    fn wrap(
+    fn wrap<R: Arms>(
         &mut self,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         mode: Mode,
         gue_port: u16,
     ) -> Option<()> {
-        let Some(hop) = self.hops.get(backend) else {
-            std::hint::cold_path();
-            return self.wrap_across(staged, backend, mode, gue_port);
+        let Some(hop) = self.hop::<R>(backend) else {
+            let hop = self.hop_across::<R>(backend)?;
+            return self.wrap_across(staged, (backend, hop), mode, gue_port);
         };
         let (source, destination) = (self.tunnel_source.get()?, self.address(backend)?);
         let tunnel = Tunnel { mode, source, destination, gue_port };
@@ -277,11 +290,10 @@ impl<'a, A: Address> Rewriter<'a, A> {
     fn wrap_across(
         &mut self,
         staged: &mut StagedPacket<impl Packet>,
-        backend: u32,
+        (backend, hop): (u32, MacWord),
         mode: Mode,
         gue_port: u16,
     ) -> Option<()> {
-        let hop = self.hop_across(backend)?;
         let (source, destination) = (self.crossing.tunnel_source.get()?, self.address(backend)?);
         let tunnel = Tunnel { mode, source, destination, gue_port };
         // Once the frame has another tag, nothing may fail.
@@ -317,19 +329,18 @@ impl<'a, A: Address> Rewriter<'a, A> {
     }
 
     #[inline(always)]
-    pub fn translated(
+    pub fn translated<R: Arms>(
         &mut self,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         to: &Flow<A>,
     ) -> Option<()> {
-        if let Some(hop) = self.hops.get(backend) {
+        if let Some(hop) = self.hop::<R>(backend) {
             let frame = staged.packet.head_mut();
             translate(frame, self.link(), staged.length, to)?;
             return self.finish(frame, staged.length, [hop, self.own], backend);
         }
-        std::hint::cold_path();
-        let (hop, link) = (self.hop_across(backend)?, self.cross(staged)?);
+        let (hop, link) = (self.hop_across::<R>(backend)?, self.cross(staged)?);
         let frame = staged.packet.head_mut();
         translate(frame, link, staged.length, to)?;
         self.finish(frame, staged.length, [hop, self.crossing.own], backend)

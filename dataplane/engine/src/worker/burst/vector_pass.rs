@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use arrayvec::ArrayVec;
 
 use super::class::{AnyClass, PacketClass, with_lane};
+use super::crossing::{Arms, Only};
 use super::lanes::ByClient;
 use super::rewrite::{Rewriter, StagedPacket};
 use super::vectors::{Hits, LEAST_PACKETS, VectorResult, VectorSearch, Vectors};
@@ -40,14 +41,18 @@ pub fn forward<'a, P: Packet>(
     let first = AnyClass::of(cx, port, packets[0].head())?;
     with_lane!(
         &first,
-        |class, L| search::<_, L, P>(cx, scratch, vectors, class, packets, leftovers),
+        |class, L| match class.has_two_arms {
+            false =>
+                search::<_, L, Only<false>, P>(cx, scratch, vectors, class, packets, leftovers),
+            true => search::<_, L, Only<true>, P>(cx, scratch, vectors, class, packets, leftovers),
+        },
         return None
     );
     Some(first)
 }
 
 #[inline(never)]
-fn search<A: Address, L: ByClient, P: Packet>(
+fn search<A: Address, L: ByClient, R: Arms, P: Packet>(
     cx: &Context,
     scratch: &mut Scratch,
     vectors: Vectors,
@@ -65,17 +70,17 @@ fn search<A: Address, L: ByClient, P: Packet>(
         vectors,
         packets,
         columns,
-        &mut InLane::<A, L> { rewriter, leftovers, lane: PhantomData },
+        &mut InLane::<A, L, R> { rewriter, leftovers, lane: PhantomData },
     );
 }
 
-struct InLane<'a, A, L> {
+struct InLane<'a, A, L, R> {
     rewriter: Rewriter<'a, A>,
     leftovers: &'a mut Leftovers,
-    lane: PhantomData<L>,
+    lane: PhantomData<(L, R)>,
 }
 
-impl<A: Address, L: ByClient, P: Packet> Hits<P, L::Value<A>> for InLane<'_, A, L> {
+impl<A: Address, L: ByClient, R: Arms, P: Packet> Hits<P, L::Value<A>> for InLane<'_, A, L, R> {
     #[inline(always)]
     fn has_many_backends(&self) -> bool {
         self.rewriter.has_many_backends()
@@ -92,7 +97,7 @@ impl<A: Address, L: ByClient, P: Packet> Hits<P, L::Value<A>> for InLane<'_, A, 
         let mut staged = StagedPacket { packet, listener, length };
         backend != 0
             && self.rewriter.is_ordinary(&staged)
-            && L::send(&mut self.rewriter, &mut staged, backend, value).is_some()
+            && L::send::<A, R>(&mut self.rewriter, &mut staged, backend, value).is_some()
     }
 
     #[inline(always)]
@@ -102,6 +107,8 @@ impl<A: Address, L: ByClient, P: Packet> Hits<P, L::Value<A>> for InLane<'_, A, 
         VectorResult { listener, length, .. }: VectorResult<()>,
         meta: Meta,
     ) {
+        // A hit of a service with other arms is no miss, and takes a pass.
+        let listener = if listener.has_two_arms() == R::TWO { listener } else { Listener::NONE };
         self.leftovers.push(Leftover { index, listener, length, seems_new: !meta.is_entry() });
     }
 }

@@ -15,6 +15,7 @@ pub use sctp::{Sctp, SctpNat, SctpReply};
 
 use super::List;
 use super::class::PacketClass;
+use super::crossing::{AnyArms, Arms};
 use super::misses::Miss;
 use super::rewrite::{Rewriter, StagedPacket};
 use crate::Packet;
@@ -122,7 +123,7 @@ pub trait ByClient: LaneHandler {
     fn table<'a, A: Address>(cx: &Context<'a>) -> &'a Table<Tagged<A>, Self::Value<A>>;
 
     /// Forwards a packet whose entry is fresh.
-    fn send<A: Address>(
+    fn send<A: Address, R: Arms>(
         rewriter: &mut Rewriter<A>,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
@@ -136,7 +137,12 @@ pub trait ByClient: LaneHandler {
         staged: &mut StagedPacket<impl Packet>,
         (meta, value): (Meta, Self::Value<A>),
     ) -> Option<()> {
-        Self::send(rewriter, staged, rewriter.hit(staged, staged.listener, meta)?, value)
+        Self::send::<A, AnyArms>(
+            rewriter,
+            staged,
+            rewriter.hit(staged, staged.listener, meta)?,
+            value,
+        )
     }
 }
 

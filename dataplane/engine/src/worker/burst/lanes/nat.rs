@@ -3,7 +3,8 @@
 use super::super::misses::{choose_by_hash, push_in_place};
 use super::passing::pass_on;
 use super::{
-    ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter, StagedPacket,
+    AnyArms, Arms, ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter,
+    StagedPacket,
 };
 use crate::Packet;
 use crate::conntrack::{FullKey, Tagged};
@@ -52,13 +53,13 @@ impl ByClient for Nat {
     }
 
     #[inline(always)]
-    fn send<A: Address>(
+    fn send<A: Address, R: Arms>(
         rewriter: &mut Rewriter<A>,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         source: Tagged<A>,
     ) -> Option<()> {
-        rewriter.translated(
+        rewriter.translated::<R>(
             staged,
             backend,
             &source.flow_to(rewriter.address(backend)?, rewriter.protocol),
@@ -115,7 +116,8 @@ impl LaneHandler for Nat {
         opening: &Opening<A>,
     ) -> Option<()> {
         let (backend, source) = opening.open(rewriter.cx)?;
-        Self::send(rewriter, staged, backend, source).or_else(|| rewriter.leave_steered(staged))
+        Self::send::<A, AnyArms>(rewriter, staged, backend, source)
+            .or_else(|| rewriter.leave_steered(staged))
     }
 
     #[inline(always)]
@@ -129,7 +131,7 @@ impl LaneHandler for Nat {
         let plan =
             nat::from_client(rewriter.cx, &mut rewriter.steering.ports, frontend, &flow, signal)
                 .ok()?;
-        let sent = rewriter.translated(staged, plan.backend, &plan.translation()?);
+        let sent = rewriter.translated::<AnyArms>(staged, plan.backend, &plan.translation()?);
         sent.or_else(|| rewriter.leave_steered(staged))
     }
 }

@@ -2,7 +2,8 @@
 
 use super::super::misses::{choose_by_hash, push_in_place};
 use super::{
-    ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter, StagedPacket,
+    AnyArms, Arms, ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter,
+    StagedPacket,
 };
 use crate::Packet;
 use crate::conntrack::Tagged;
@@ -23,13 +24,17 @@ impl<const TUNNEL: bool> ByClient for Plain<TUNNEL> {
     }
 
     #[inline(always)]
-    fn send<A: Address>(
+    fn send<A: Address, R: Arms>(
         rewriter: &mut Rewriter<A>,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
         (): (),
     ) -> Option<()> {
-        if TUNNEL { rewriter.tunnelled(staged, backend) } else { rewriter.direct(staged, backend) }
+        if TUNNEL {
+            rewriter.tunnelled::<R>(staged, backend)
+        } else {
+            rewriter.direct::<R>(staged, backend)
+        }
     }
 }
 
@@ -73,7 +78,7 @@ impl<const TUNNEL: bool> LaneHandler for Plain<TUNNEL> {
         staged: &mut StagedPacket<impl Packet>,
         opening: &Opening<A>,
     ) -> Option<()> {
-        Self::send(rewriter, staged, opening.open(rewriter.cx)?, ())
+        Self::send::<A, AnyArms>(rewriter, staged, opening.open(rewriter.cx)?, ())
             .or_else(|| rewriter.leave_steered(staged))
     }
 
@@ -85,7 +90,8 @@ impl<const TUNNEL: bool> LaneHandler for Plain<TUNNEL> {
         let (frontend, flow) = (rewriter.frontend(staged)?, rewriter.flow(staged));
         let (cx, header) = (rewriter.cx, rewriter.transport(staged));
         let backend = flow::track(cx, &mut rewriter.steering.reconnects, frontend, &flow, header);
-        Self::send(rewriter, staged, backend.ok()?, ()).or_else(|| rewriter.leave_steered(staged))
+        Self::send::<A, AnyArms>(rewriter, staged, backend.ok()?, ())
+            .or_else(|| rewriter.leave_steered(staged))
     }
 }
 
@@ -111,6 +117,6 @@ impl FirstLook for Stateless {
     ) -> Option<()> {
         let backend =
             steer::stateless(rewriter.cx, rewriter.frontend(staged)?, &rewriter.flow(staged));
-        rewriter.untranslated(staged, backend.ok()?)
+        rewriter.untranslated::<AnyArms>(staged, backend.ok()?)
     }
 }

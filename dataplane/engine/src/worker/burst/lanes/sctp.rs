@@ -4,7 +4,8 @@
 use super::super::misses::{FAR, push_in_place};
 use super::passing::pass_on;
 use super::{
-    ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter, StagedPacket,
+    AnyArms, Arms, ByClient, FirstLook, LaneHandler, List, Miss, PacketClass, Prefetch, Rewriter,
+    StagedPacket,
 };
 use crate::Packet;
 use crate::conntrack::{AnyTagged, Association, Tagged};
@@ -30,7 +31,7 @@ impl ByClient for Sctp {
 
     /// The packet must also carry data, and have the tag that its path expects.
     #[inline(always)]
-    fn send<A: Address>(
+    fn send<A: Address, R: Arms>(
         rewriter: &mut Rewriter<A>,
         staged: &mut StagedPacket<impl Packet>,
         backend: u32,
@@ -39,7 +40,7 @@ impl ByClient for Sctp {
         let header = rewriter.transport(staged);
         let is_expected = sctp::is_ordinary(header, staged.length - Layout::<A>::LEN)
             && association.server_tag == be32(header, sctp::TAG);
-        rewriter.untranslated(staged, is_expected.then_some(backend)?)
+        rewriter.untranslated::<R>(staged, is_expected.then_some(backend)?)
     }
 }
 
@@ -131,7 +132,7 @@ impl LaneHandler for SctpNat {
         staged: &mut StagedPacket<impl Packet>,
         Translation(backend, to): &Translation<A>,
     ) -> Option<()> {
-        rewriter.translated(staged, *backend, to)
+        rewriter.translated::<AnyArms>(staged, *backend, to)
     }
 }
 
