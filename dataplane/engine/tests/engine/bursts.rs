@@ -115,6 +115,9 @@ impl Side {
             Some(Oddity::UnknownPort) => message.to.set_port(9),
             Some(Oddity::UnknownVlan) => message.link.vlan = Some(9),
             Some(Oddity::LastHop) if !event.is_reply => message.hops = 1,
+            // An error would quote a NAT port, which is another on each side.
+            Some(Oddity::FullSize)
+                if event.is_reply && inside.is_some() && event.kind.mode == Mode::FullNat => {}
             Some(Oddity::FullSize) => message.payload.resize(1380 + event.length, 0),
             _ => {}
         }
