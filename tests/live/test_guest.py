@@ -45,11 +45,21 @@ OVERHEAD = {"ipip": 0, "gre": 4, "gue": 12}
 IP_HEADER = {4: 20, 6: 40}
 
 both_families = pytest.mark.parametrize("version", [4, 6], ids=["ipv4", "ipv6"])
-every_tunnel = pytest.mark.parametrize(
-    ("mode", "outer"),
-    [(mode, outer) for mode in TUNNEL_MODES for outer in (4, 6)],
-    ids=lambda value: value if isinstance(value, str) else f"over_ipv{value}",
-)
+
+
+def modes_by_family(modes, family, usual=None):
+    """Each mode in both families. If `usual` gives a family for each, the other is for `--full`."""
+    cases = [
+        pytest.param(
+            mode,
+            version,
+            id=f"{mode}-ipv{version}",
+            marks=[pytest.mark.full] if usual and usual[index] != version else [],
+        )
+        for index, mode in enumerate(modes)
+        for version in (4, 6)
+    ]
+    return pytest.mark.parametrize(("mode", family), cases)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +143,7 @@ def test_sctp_crosses_a_narrow_path_to_the_client(guest, campus, use, mode):
             assert guest.call(learned_mtus, campus.servers["red"], version) == {NARROW_MTU}
 
 
-@every_tunnel
+@modes_by_family(TUNNEL_MODES, "outer")
 def test_a_tunnel_carries_both_families_and_tells_its_mtu(guest, campus, use, mode, outer):
     use(mode, ["red"], [outer])
     client = campus.client
@@ -156,7 +166,7 @@ def test_a_tunnel_carries_both_families_and_tells_its_mtu(guest, campus, use, mo
         assert (greeting.address, echoed) == (address(version, CLIENT), DATA[:5000])
 
 
-@every_tunnel
+@modes_by_family(TUNNEL_MODES, "outer", usual=(4, 6, 4))
 def test_a_tunnel_crosses_a_narrow_router(guest, campus, use, mode, outer):
     use(mode, ["blue"], [outer])
     client = campus.client
@@ -192,7 +202,7 @@ def test_an_sctp_health_check_finds_a_server_and_opens_no_association(
         assert rows["red"]["trouble"].count("refused") == 2
 
 
-@every_tunnel
+@modes_by_family(TUNNEL_MODES, "outer", usual=(6, 4, 6))
 def test_a_health_check_goes_through_the_tunnel(campus, balancer, mode, outer):
     protocol = {"ipip": "tcp", "gre": "ping", "gue": "sctp"}[mode]
     health_check = check(protocol, interval="300ms", fall=3)
@@ -316,8 +326,7 @@ def two_homed(guest):
     return campus
 
 
-@both_families
-@pytest.mark.parametrize("mode", UNTUNNELED_MODES)
+@modes_by_family(UNTUNNELED_MODES, "version", usual=(4, 6, 4))
 def test_associations_survive_the_loss_of_their_primary_network(
     guest, two_homed, balancer, mode, version
 ):
