@@ -69,14 +69,17 @@ def is_closed(connection):
     return True
 
 
-def distinct_services(count, backends=2):
+def distinct_services(count, weights=(1, 1)):
     """Each has a Maglev table of its own."""
     return [
         {
             "name": f"s{n}",
             "vips": [f"198.18.{n >> 8}.{n & 255}"],
             "ports": [{"protocol": "tcp", "port": 80}],
-            "backends": [{"name": f"{n}-{it}", "mac": MAC} for it in range(backends)],
+            "backends": [
+                {"name": f"{n}-{it}", "mac": MAC, "weight": weight}
+                for it, weight in enumerate(weights)
+            ],
         }
         for n in range(count)
     ]
@@ -186,9 +189,10 @@ def test_probes_arp_readiness_and_metrics_go_on_while_a_change_compiles(lab):
         return next(row for row in balancer.get("backends") if row["name"] == name)
 
     def send_large_change():
-        # It would take minutes, and the test ends long before.
+        # These weights make a table slow to build, so that the test ends long before the change.
+        services = distinct_services(20_000, weights=(65_535, 65_534))
         with suppress(OSError, http.client.HTTPException):
-            balancer.request("PATCH", "services", {"put": distinct_services(20_000)})
+            balancer.request("PATCH", "services", {"put": services})
 
     wait_for(lambda: row("green")["health"]["state"] == "passing", "an answer to a probe")
     idle = balancer.kilobytes("RssAnon")
