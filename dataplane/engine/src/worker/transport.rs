@@ -25,7 +25,7 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
     pub fn transport<A: Address>(&mut self, datagram: &Datagram<A>) -> Handled {
         let flow = Flow::of_packet(datagram, self.packet.head()).ok_or(Truncated)?;
         let steered = match self.cx.tables.index.frontend_of(self.network.id, &flow) {
-            Some(frontend) if datagram.hops <= 1 && self.routes_for(frontend) => {
+            Some(frontend) if frontend.mode.is_nat() && datagram.hops <= 1 => {
                 // Who is shut out learns nothing.
                 if frontend.is_guarded {
                     steer::check_access(self.cx, frontend, &flow, None)?;
@@ -61,11 +61,6 @@ impl<'a, L: Pool> GeneralPath<'a, L> {
             self.scratch.wake = Some(record.hash());
         }
         Ok(sent)
-    }
-
-    /// Whether the frontend's packets lose a hop here.
-    fn routes_for(&self, frontend: &Frontend) -> bool {
-        frontend.mode.is_nat() || frontend.backend_network != self.network.id
     }
 
     fn steer_request<A: Address>(
