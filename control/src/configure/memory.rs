@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-/// What a flow costs once Services of every mode, family and protocol are in use, and a margin.
-const BYTES_A_FLOW: u64 = 2400;
+/// A flow costs 2,700 once Services of every mode, family and protocol are in use, with affinity and
+/// egress. The rest is for more queues and for Maglev tables.
+const BYTES_A_FLOW: u64 = 3200;
 /// DPDK's own structures, and the buffers of a few queues.
 const SET_ASIDE: u64 = 64 << 20;
 const FEWEST_CONNECTIONS: u64 = 1000;
@@ -25,10 +26,10 @@ impl<'a> Limits<'a> {
     }
 
     /// As many as always fit, so that no tenant's Service can exhaust the limit. The tables are on
-    /// 2 MiB pages if there are any. A quarter is left for more queues and for Maglev tables.
+    /// 2 MiB pages if there are any.
     pub fn connections(&self) -> Option<u64> {
         let limit = self.bytes("hugepages-2Mi").or(self.bytes("memory"))?;
-        let flows = limit.saturating_sub(SET_ASIDE) / 4 * 3 / BYTES_A_FLOW;
+        let flows = limit.saturating_sub(SET_ASIDE) / BYTES_A_FLOW;
         Some((flows - flows % 1000).max(FEWEST_CONNECTIONS))
     }
 
