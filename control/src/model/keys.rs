@@ -44,6 +44,7 @@ pub const WEIGHT: &str = "sidelane.io/weight";
 pub const ADDRESSES: &str = "sidelane.io/addresses";
 pub const MAC: &str = "sidelane.io/mac";
 pub const BACKEND_SETUP: &str = "sidelane.io/backend-setup";
+pub const TEIDS: &str = "sidelane.io/teids";
 pub const BALANCER: &str = "sidelane.io/balancer";
 pub const CONFIGURED: &str = "sidelane.io/configured";
 

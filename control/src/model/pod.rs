@@ -131,6 +131,8 @@ impl PodSettings {
         let setup_by = |text: &str| text.parse().ok();
         settings.setup_by =
             settings.field(annotations, keys::BACKEND_SETUP, "`node` or `self`", setup_by);
+        let unbuilt = "the pod no such annotation, since this release does not steer by TEID";
+        settings.field(annotations, keys::TEIDS, unbuilt, |_| None::<()>);
         settings
     }
 

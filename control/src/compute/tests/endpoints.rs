@@ -141,3 +141,11 @@ fn a_new_pod_that_a_service_cannot_use_waits_at_its_gate() {
         assert_eq!(Configured::Lines(lines).holds(), words.is_none());
     }
 }
+
+#[test]
+fn a_pods_teids_are_refused_by_name() {
+    let mut world = World::new(json!({}));
+    world.service("upf", json!({}));
+    world.pod("upf-0", "10.1.0.10", annotated(json!({"sidelane.io/teids": "0-255"})));
+    assert_has(world.events("upf"), "sidelane.io/teids of pod upf-0");
+}
