@@ -124,7 +124,7 @@ def test_a_rolling_change_and_restart_lose_no_packet(lab):
     # Without its peer's word a stop takes a while, unless it is asked for twice.
     flat.settle(flat.replicas, flat.vips)
     leaver = flat.replicas[0].balancer
-    with frozen(flat.replicas[1].balancer, "presence"):
+    with frozen(flat.replicas[1].balancer, "failover"):
         leaver.popen.send_signal(signal.SIGTERM)
         leaver.wait_for_log("withdrawing")
         assert leaver.stop() == 0

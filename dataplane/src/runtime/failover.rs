@@ -1,4 +1,4 @@
-//! The thread named `presence`, which attracts traffic or keeps it away: heartbeats, announcements,
+//! The thread that attracts traffic or keeps it away: heartbeats, announcements,
 //! and the frames of BGP and BFD. It never waits long for the balancer's lock.
 
 use std::net::IpAddr;

@@ -174,7 +174,7 @@ impl Runtime {
         }
         type Job = fn(&Dataplane, &[Arc<InjectQueue>], &mpsc::Receiver<()>);
         let jobs: [(_, Job); 2] =
-            [("housekeeping", housekeeping::run), ("presence", failover::run)];
+            [("housekeeping", housekeeping::run), ("failover", failover::run)];
         for (name, job) in jobs {
             let (stop, stopped) = mpsc::channel();
             self.stops.push(stop);
