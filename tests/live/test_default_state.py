@@ -92,6 +92,7 @@ def everything():
         "mtu": 1400,
         "addresses": ["10.1.0.2/24"],
         "nat_addresses": ["10.1.0.3"],
+        "gateway_addresses": ["10.1.0.254"],
         "routes": [{"to": "0.0.0.0/0", "via": "10.1.0.1"}],
         "neighbors": [{"address": "10.1.0.1", "mac": "02:00:00:00:00:01"}],
         "clients": [{"prefix": f"10.9.{n}.0/24", "topology": place} for n in range(3)],
@@ -117,11 +118,16 @@ def everything():
         "affinity": "9m",
         "locality": rule | {"vips": ["192.0.2.10"]},
         "groups": [{"name": "g", "weight": 2}],
-        "health_check": check | {"rise": 4, "fall": 5},
+        "health_check": check | {"rise": 4, "fall": 5, "min_ready": 2},
+        "allow": ["198.18.0.0/16"],
+        "egress": {"to": ["198.51.100.0/24"], "source": ["192.0.2.10"]},
+        "limits": {"connections": 7, "new_per_second": 8},
+        "quota": {"name": "core", "connections": 9},
         "backends": [backend],
     }
     tunnelled = {"name": "b", "network": "routed", "vips": ["192.0.2.11"], "hash": "flow"}
     tunnelled |= {"ports": [{"protocol": "udp", "port": "5-9"}], "mode": "gue", "gue_port": 7000}
+    tunnelled |= {"backend_network": "lan", "unannounced": ["192.0.2.11"]}
     return {"networks": [lan, routed], "services": [translated, tunnelled | {"backends": []}]}
 
 

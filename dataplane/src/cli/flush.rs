@@ -40,11 +40,5 @@ pub fn main(Args { all, network, filter, socket, format }: Args) -> Result<(), F
         ));
     }
     let remote = Remote::new(socket)?;
-    format.print(&remote.wait(remote.client.flush(&filter))?)?;
-    if remote.wait(remote.client.status()).is_ok_and(|status| status.sync.is_some()) {
-        eprintln!(
-            "note: the other replicas keep their copies and may send them back; flush them too"
-        );
-    }
-    Ok(())
+    Ok(format.print(&remote.wait(remote.client.flush(&filter))?)?)
 }
