@@ -12,7 +12,7 @@ apiVersion: sidelane.io/v1alpha1
 kind: ServiceNetwork
 metadata: {name: inside}
 spec:
-  attachments: [core/inside, sidelane-system/inside]
+  attachments: [default/inside, sidelane-system/inside]
   gatewayAddresses: [10.7.0.254, "fd00:7::fe"]     # the pods' next hop
 ---
 # The tenant's part.
@@ -20,7 +20,6 @@ apiVersion: v1
 kind: Service
 metadata:
   name: portal
-  namespace: core
   labels:
     service.kubernetes.io/service-proxy-name: sidelane
   annotations:
@@ -36,7 +35,7 @@ spec:
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: portal, namespace: core}
+metadata: {name: portal}
 spec:
   replicas: 2
   selector:

@@ -40,7 +40,9 @@ class Edge(ExitStack):
             flags += [f"--address={network}={address}" for address in OWN_ADDRESSES[network]]
         self.agent = cluster.start_role("agent", *flags)
         self.callback(self.agent.stop)
-        cluster.kubectl("apply", "-f", EXAMPLE)
+        # In a namespace of its own, apart from the other examples.
+        example = EXAMPLE.read_text().replace("default/inside", "core/inside")
+        cluster.kubectl("apply", "--namespace=core", "-f", "-", stdin=example)
         [self.vip] = self.tenant.wait_for_vips("portal")
         self.wait_until_served("portal", [self.vip], 2)
         self.pods = [pod["metadata"]["name"] for pod in self.tenant.api.items("pods")]
