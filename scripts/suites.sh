@@ -16,7 +16,7 @@ instructions=tests/offline/test_instructions.py
 # By file, so that no fixture is made twice.
 offline=("${pytest[@]}" -n auto --dist loadfile tests/offline --ignore "$instructions")
 install=tests/kubernetes/test_install.py
-emulated=(tests/live/test_{guest,high_availability,vfio}.py)
+emulated=(tests/live/test_{guest,high_availability,signalling,vfio}.py)
 
 failed=()
 declare -A names=() logs=()

@@ -9,6 +9,7 @@ import http.client
 import os
 import socket
 import subprocess
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -78,6 +79,12 @@ class Host:
 
     def ip(self, *lines: str) -> str:
         return self.run("ip", "-batch", "-", stdin="".join(f"{line}\n" for line in lines))
+
+    def file(self, text: str) -> Path:
+        """In a directory of its own."""
+        path = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()), "file")
+        path.write_text(text)
+        return path
 
     def sysctl(self, name: str, value: int) -> None:
         """`name` is a path under /proc/sys/net."""

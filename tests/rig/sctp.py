@@ -5,7 +5,9 @@ import struct
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from . import echo
 from .lab import Host, family
@@ -13,6 +15,7 @@ from .lab import Host, family
 BINDX_ADD = 100
 NODELAY = 3
 PATH_IS_ACTIVE = "2"
+ESTABLISHED = "3"
 
 
 def hurry(host: Host) -> None:
@@ -73,12 +76,34 @@ class Sctp(echo.Tcp):
         self.server = self.greeting.server
 
 
+def _rows(host: Host, table: str) -> list[list[str]]:
+    with host.entered():
+        lines = Path("/proc/thread-self/net/sctp", table).read_text().splitlines()
+    return [line.split() for line in lines[1:]]
+
+
+def _short(address: str) -> str:
+    return socket.inet_ntop(family(address), socket.inet_pton(family(address), address))
+
+
 def paths(host: Host) -> list[tuple[str, bool]]:
     """The peers' addresses in all of the host's associations, and whether each is known to work."""
-    with host.entered():
-        rows = Path("/proc/thread-self/net/sctp/remaddr").read_text().splitlines()[1:]
+    return [(_short(row[0]), row[-1] == PATH_IS_ACTIVE) for row in _rows(host, "remaddr")]
 
-    def short(address: str) -> str:
-        return socket.inet_ntop(family(address), socket.inet_pton(family(address), address))
 
-    return [(short(row[0]), row[-1] == PATH_IS_ACTIVE) for row in map(str.split, rows)]
+class Association(NamedTuple):
+    number: int
+    port: int
+    peer_port: int
+    peers: set[str]
+
+
+def associations(host: Host) -> list[Association]:
+    """Those that are established."""
+
+    def parse(row: list[str]) -> Association:
+        listed = takewhile(lambda word: not word.isdigit(), row[row.index("<->") + 1 :])
+        peers = {_short(word.lstrip("*")) for word in listed}
+        return Association(int(row[6]), int(row[11]), int(row[12]), peers)
+
+    return sorted(parse(row) for row in _rows(host, "assocs") if row[4] == ESTABLISHED)

@@ -1,6 +1,9 @@
-"""Kamailio as a registrar, and SIPp as the phones."""
+"""Kamailio as a registrar, a proxy and a trunk, and SIPp as the phones."""
 
-import tempfile
+import ipaddress
+import itertools
+import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import PATIENCE, wait_for
@@ -8,11 +11,14 @@ from .lab import Host
 from .process import Process
 
 PORT = 5060
+PROTOCOLS = ("udp", "tcp")
 USER = "alice"
+LOOPBACK = "127.0.0.1"
+
+_requests = itertools.count()
 
 # A phone is called at the address and port that it was seen to register from.
 REGISTRAR = """\
-#!KAMAILIO
 log_stderror=yes
 children=1
 disable_tcp=yes
@@ -32,6 +38,34 @@ request_route {
         sl_send_reply("404", "Not Found");
     }
 }
+"""
+
+COMMON = """\
+log_stderror=yes
+children=1
+auto_aliases=no
+dns=no
+rev_dns=no
+tcp_reuse_port=yes
+loadmodule "tm.so"
+loadmodule "sl.so"
+loadmodule "pv.so"
+"""
+
+# Its answer tells where the request came from.
+TRUNK = f"""{COMMON}
+request_route {{
+    sl_send_reply("200", "Seen $si $sp");
+}}
+"""
+
+# It sends from its listening port, and asks for answers to the port that the trunk sees.
+PROXY = f"""{COMMON}
+request_route {{
+    add_local_rport();
+    $fs = $hdr(Socket);
+    t_relay();
+}}
 """
 
 REGISTRATION = """\
@@ -54,18 +88,12 @@ REGISTRATION = """\
 """
 
 
-def _file(host: Host, text: str) -> Path:
-    path = Path(host.cleanup.enter_context(tempfile.TemporaryDirectory()), "file")
-    path.write_text(text)
-    return path
-
-
-def _listen(host: Host, *command: str | Path) -> Process:
+def _listen(host: Host, *command: str | Path, sockets: int = 1) -> Process:
     process = host.start(*command)
 
     def is_listening() -> bool:
         process.check_alive()
-        return bool(host.run("ss", "-Hlun", f"sport = {PORT}"))
+        return len(host.run("ss", "-Hlutn", f"sport = {PORT}").splitlines()) >= sockets
 
     wait_for(is_listening, f"{process.name} to listen")
     return process
@@ -79,15 +107,57 @@ def _sipp(own: str, port: int) -> list[str]:
     return f"sipp -nostdin {limits} {repeats} -s {USER} -i {own} -p {port}".split()
 
 
-def start_registrar(host: Host, own: str) -> None:
-    settings = _file(host, REGISTRAR)
+def _start_kamailio(host: Host, text: str, listens: Sequence[str]) -> Process:
+    settings = host.file("".join(["#!KAMAILIO\n", *(f"listen={it}\n" for it in listens), text]))
     # Its children end with their PID namespace.
-    kamailio = f"unshare --pid --kill-child kamailio -DD -m 16 -l udp:{own}:{PORT}"
-    _listen(host, *kamailio.split(), "-f", settings, "-Y", settings.parent)
+    kamailio = ["unshare", "--pid", "--kill-child", "kamailio", "-DD", "-m", "16"]
+    return _listen(host, *kamailio, "-f", settings, "-Y", settings.parent, sockets=len(listens))
+
+
+def _endpoint(address: str) -> str:
+    return f"[{address}]:{PORT}" if ":" in address else f"{address}:{PORT}"
+
+
+def start_registrar(host: Host, own: str) -> None:
+    _start_kamailio(host, REGISTRAR, [f"udp:{_endpoint(own)}"])
+
+
+def start_trunk(host: Host, own: str) -> Process:
+    return _start_kamailio(host, TRUNK, [f"{it}:{_endpoint(own)}" for it in PROTOCOLS])
+
+
+class Proxy:
+    """Relays the requests of a phone on its own machine. The trunk knows it as `vip`."""
+
+    def __init__(self, host: Host, own: str, vip: str) -> None:
+        listens = [f"{it}:{_endpoint(own)} advertise {_endpoint(vip)}" for it in PROTOCOLS]
+        self.kamailio = _start_kamailio(host, PROXY, [*listens, f"udp:{_endpoint(LOOPBACK)}"])
+        self._host, self._own = host, own
+
+    def ask(self, trunk: str, protocol: str) -> tuple[str, int]:
+        """Sends OPTIONS, and returns the address and port that the trunk has seen."""
+        name = f"{self._host.name}-{next(_requests)}"
+        request = [
+            f"OPTIONS sip:{_endpoint(trunk)};transport={protocol} SIP/2.0",
+            f"Via: SIP/2.0/UDP {LOOPBACK};rport;branch=z9hG4bK{name}",
+            f"From: <sip:{USER}@example.org>;tag={name}",
+            "To: <sip:trunk@example.org>",
+            f"Call-ID: {name}",
+            "CSeq: 1 OPTIONS",
+            f"Socket: {protocol}:{_endpoint(self._own)}",
+            "Content-Length: 0",
+        ]
+        with self._host.socket(socket.AF_INET, socket.SOCK_DGRAM) as phone:
+            phone.sendto("\r\n".join([*request, "", ""]).encode(), (LOOPBACK, PORT))
+            status = phone.recv(2000).decode().splitlines()[0]
+        if not status.startswith("SIP/2.0 200 "):
+            raise ConnectionError(f"{self._host.name} got {status}:\n{self.kamailio.log}")
+        address, port = status.split()[3:]
+        return str(ipaddress.ip_address(address)), int(port)
 
 
 def register(phone: Host, own: str, registrar: str) -> None:
-    phone.run(*_sipp(own, PORT), "-sf", _file(phone, REGISTRATION), f"{registrar}:{PORT}")
+    phone.run(*_sipp(own, PORT), "-sf", phone.file(REGISTRATION), f"{registrar}:{PORT}")
 
 
 def await_call(phone: Host, own: str) -> Process:
