@@ -77,6 +77,8 @@ balancerDefaults:
   # A Secret of yours, with the entry `key`. Without one, the replicas make a key.
   syncSecret: ""
   bgp: false
+  # The Secrets that `passwordSecret` may name. Those in `serviceNetworks` above need no listing.
+  bgpSecrets: []
   # Keys of the dataplane's configuration file, such as `connections` and `hash_seed`.
   settings: {}
   log: ""

@@ -70,6 +70,22 @@ def test_a_mistaken_value_is_refused_by_name(values, word):
     assert word in done.stderr
 
 
+def test_only_the_dataplane_gets_the_bgp_passwords():
+    peers = [{"address": "10.1.0.1", "asn": 2, "passwordSecret": name} for name in ("tor", "both")]
+    networks = {"lan": {"attachments": ["default/lan"], "bgp": {"localASN": 1, "peers": peers}}}
+    values = {"networks": [LAN], "bgp": True, "bgpSecrets": ["both", "spine"]}
+    rendered = documents(template(serviceNetworks=networks, balancers={"a": values}).stdout)
+    [pod] = (it for it in rendered if it["kind"] == "Deployment" and "dataplane" in str(it))
+    [volume] = (it for it in pod["spec"]["template"]["spec"]["volumes"] if it["name"] == "bgp")
+    assert [source["secret"] for source in volume["projected"]["sources"]] == [
+        {"name": name, "optional": True, "items": [{"key": "password", "path": f"{name}/password"}]}
+        for name in ("both", "spine", "tor")
+    ]
+    users = [name for name, it in containers(pod).items() if "/etc/sidelane-bgp" in str(it)]
+    assert users == ["dataplane"]
+    assert not any("spine" in str(it) for it in rendered if "Role" in it["kind"])
+
+
 def test_an_attachment_that_the_network_does_not_list_is_refused():
     networks = {"lan": {"attachments": ["default/other"]}}
     done = template(serviceNetworks=networks, balancers={"a": {"networks": [LAN]}})

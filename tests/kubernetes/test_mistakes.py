@@ -1,5 +1,7 @@
 """Every mistake is a condition and an Event with the remedy, and disturbs no other Service."""
 
+import json
+
 import pytest
 
 from rig.kubernetes import objects
@@ -52,6 +54,30 @@ def test_a_mistake_is_told_on_its_service_alone(tenant, spec, ours, reason, word
     services = tenant.render()
     assert set(services["web"]["backends"]) == {"web-0"}
     assert ("wrong" in services) == forwarded
+
+
+def test_bgp_settings_reach_the_dataplane_and_a_wrong_community_stops_announcements(tenant):
+    peer = {"address": "10.1.0.1", "asn": 2}
+    same = {"communities": ["64512:100", "64512:1:2", "no-export"], "med": 7, "prepend": 2}
+    bgp = {"localASN": 1, "learnRoutes": True, "gracefulRestart": True, "restartTimeSeconds": 30}
+    tenant.network(announce="bgp", bgp=bgp | same | {"peers": [peer | {"passwordSecret": "tor"}]})
+    tenant.service("web")
+
+    def rendered():
+        flags = ["--network", tenant.name, "--address=10.1.0.2/24", "--json"]
+        return json.loads(tenant.run_render(*flags).stdout)["networks"][0]
+
+    assert rendered()["bgp"] == same | {
+        "local_asn": 1,
+        "learn_routes": True,
+        "graceful_restart": True,
+        "restart_time": "30s",
+        "peers": [peer | {"bfd": False, "password_file": "/etc/sidelane-bgp/tor/password"}],
+    }
+    wrong = {"spec": {"bgp": {"communities": ["70000:1"]}}}
+    tenant.cluster.api.patch(f"servicenetworks/{tenant.name}", wrong)
+    tenant.expect_warning("web", "InvalidNetwork", "`70000:1` is not a community")
+    assert rendered()["announce"] == "none"
 
 
 def test_bgp_without_peers_is_reported_and_nothing_is_announced(tenant):

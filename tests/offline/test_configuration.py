@@ -39,6 +39,7 @@ services:
 """
 MAC = '"02:00:00:00:01:0b"'
 BGP = "{local_asn: 1, peers: [{address: 10.1.0.1, asn: 2}]}"
+KEY = "networks[0].bgp"
 
 
 def edited(*pairs):
@@ -225,6 +226,12 @@ REFUSED = [
     (with_bgp("0.1,", "0.2,"), 9, "networks[0].bgp.peers[0].address", "balancer's own"),
     (with_bgp("10.1.0.1,", "'fd00::1',"), 9, "networks[0].bgp.peers[0].address", "has no source"),
     (with_bgp("peers", "hold_time: 1s, peers"), 9, "networks[0].bgp.hold_time", "3s to 18h"),
+    (with_bgp("peers", "communities: 70000:1, peers"), 9, f"{KEY}.communities", "like 70000:0:1"),
+    (with_bgp("peers", "communities: [gold], peers"), 9, f"{KEY}.communities[0]", "no-export"),
+    (with_bgp("peers", "prepend: 17, peers"), 9, f"{KEY}.prepend", "0 to 16"),
+    (with_bgp("asn: 2", "asn: 1", "peers", "prepend: 1, peers"), 9, f"{KEY}.prepend", "a loop"),
+    (with_bgp("peers", "restart_time: 2h, peers"), 9, f"{KEY}.restart_time", "1s to 1h"),
+    (with_bgp("2}", "2, password_file: ''}"), 9, f"{KEY}.peers[0].password_file", "no file"),
     (with_bgp("full-nat", "dnat"), 17, "services[0].mode", "ECMP spreads them"),
     (with_key("mode: dsr"), 17, "", "`mode` is given twice"),
     (edited("    vlan", "\tvlan"), 8, "", "not tabs"),

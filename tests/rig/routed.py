@@ -15,7 +15,7 @@ from . import binary, echo, wait_for
 from .addressing import addresses, default_routes, prefixes
 from .balancer import Balancer, Config
 from .lab import Host, Lab
-from .process import Process
+from .process import Command, Process
 
 VIPS = ["192.0.2.10", "2001:db8::10"]
 REPLICA_ASN = 64512
@@ -120,6 +120,15 @@ class Routed:
         """Gives the router these in place of its sessions."""
         self._file.write_text(ROUTER + protocols)
         self.birdc("configure")
+
+    def other_bird(self, address: str, session: str) -> Command:
+        """The command that runs a further router, with one IPv4 session of these settings."""
+        file = self._file.with_name(f"{address}.conf")
+        file.write_text(
+            f"router id {address}; protocol device {{ }} protocol bgp {{ local as {ROUTER_ASN}; "
+            f"{session} ipv4 {{ import all; export none; }}; }}"
+        )
+        return ["bird", "-f", "-c", file, "-s", file.with_suffix(".ctl")]
 
     def add_replica(self) -> Replica:
         """Its balancer is not started yet."""

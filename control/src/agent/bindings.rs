@@ -29,11 +29,18 @@ pub struct BindingOptions {
     /// The node that the balancer runs on, for externalTrafficPolicy: Local
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
+    /// Where the dataplane has the Secrets of BGP passwords, each in a directory of its name
+    #[arg(long, value_name = "DIRECTORY", default_value = "/etc/sidelane-bgp")]
+    bgp_secrets: PathBuf,
 }
 
 impl BindingOptions {
     pub fn bindings(&self) -> Result<NetworkBindings, InvalidInput> {
-        let binding = NetworkBinding { node: self.node_name.clone(), ..NetworkBinding::default() };
+        let binding = NetworkBinding {
+            node: self.node_name.clone(),
+            bgp_secrets: self.bgp_secrets.clone(),
+            ..NetworkBinding::default()
+        };
         let mut bindings: NetworkBindings =
             self.network.iter().map(|it| (it.clone(), binding.clone())).collect();
         for text in &self.port {

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod addressing;
+mod bgp;
 pub mod condition;
 pub mod configured;
 pub mod event;

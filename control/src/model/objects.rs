@@ -223,12 +223,19 @@ pub struct Bgp {
     pub peers: Vec<BgpPeer>,
     pub hold_time_seconds: Option<u64>,
     pub bfd_interval_milliseconds: Option<u64>,
+    pub graceful_restart: Option<bool>,
+    pub restart_time_seconds: Option<u64>,
+    pub communities: Vec<String>,
+    pub med: Option<u32>,
+    pub prepend: Option<u8>,
+    pub learn_routes: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct BgpPeer {
     pub address: String,
     pub asn: u32,
     pub bfd: bool,
+    pub password_secret: Option<String>,
 }

@@ -140,6 +140,10 @@ impl Client {
         self.get(&listing(routes::BGP, network)).await
     }
 
+    pub async fn routes(&self, network: Option<&str>) -> Result<Vec<RouteRow>, Error> {
+        self.get(&listing(routes::ROUTES, network)).await
+    }
+
     pub async fn drops(&self, network: Option<&str>) -> Result<Vec<DropRow>, Error> {
         self.get(&listing(routes::DROPS, network)).await
     }

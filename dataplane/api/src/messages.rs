@@ -244,7 +244,10 @@ pub struct BgpRow {
     pub state: BgpState,
     /// The addresses that it announces.
     pub routes: usize,
-    /// What went wrong last.
+    /// The routes that the router has sent, under `learn_routes`.
+    #[serde(default)]
+    pub learned: usize,
+    /// Why it is down, or what else needs attention.
     pub detail: Option<String>,
 }
 
@@ -263,6 +266,17 @@ impl BgpRow {
     pub fn is_established(&self) -> bool {
         self.state == BgpState::Established
     }
+}
+
+/// A route that a network uses.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RouteRow {
+    pub network: String,
+    pub to: IpNet,
+    /// Absent if the prefix is on the link.
+    pub via: Option<IpAddr>,
+    /// The BGP peer that it was learned from. Absent if it is configured.
+    pub peer: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

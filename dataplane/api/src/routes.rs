@@ -26,6 +26,8 @@ pub const NEIGHBORS: &str = "/v1/neighbors";
 pub const OWNERS: &str = "/v1/owners";
 /// `GET` gives `BgpRow`s.
 pub const BGP: &str = "/v1/bgp";
+/// `GET` gives `RouteRow`s.
+pub const ROUTES: &str = "/v1/routes";
 /// `GET` gives `DropRow`s.
 pub const DROPS: &str = "/v1/drops";
 /// `GET` streams one `ConnectionRow` a line, and `DELETE` gives `Flushed`. The query of both is a

@@ -32,7 +32,7 @@ pub use health::HealthNews;
 pub use inspect::{Cursor, Flush};
 pub use packet::{HeapPacket, HeapPool, Packet, Pool};
 pub use persist::{NeededTable, Saved, StateStore};
-pub use snapshot::rcu;
+pub use snapshot::{Learned, LearnedRoute, LearnedRoutes, rcu};
 pub use time::Time;
 pub use wire::{offload, spread};
 pub use worker::{BURST, Fate, Note, Vectors, Worker};

@@ -1,6 +1,5 @@
 //! BIRD's configuration file, and its control socket.
 
-use std::collections::HashMap;
 use std::fs::Permissions;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -10,11 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use sidelane_api::messages::BgpState;
 use sidelane_engine::election::Speaker;
 use tempfile::NamedTempFile;
 
-use super::bird_config;
+use super::bird_config::{self, BirdConfig};
+use super::bird_reports::{self, BirdRoute, BirdSessions};
+use super::passwords::Passwords;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -36,28 +36,30 @@ impl BirdFiles {
         if self.config.exists() {
             return Ok(());
         }
-        match self.draft(&[])?.persist_noclobber(&self.config) {
+        match self.draft(&[], &Passwords::default())?.persist_noclobber(&self.config) {
             Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
             _ => Ok(()),
         }
     }
 
+    /// Whether routers may be keeping the routes of an earlier BIRD with this configuration.
+    pub fn restarts_gracefully(&self) -> bool {
+        let text = std::fs::read_to_string(&self.config).unwrap_or_default();
+        text.lines().any(|line| line.trim() == bird_config::GRACEFUL)
+    }
+
     /// It is renamed into place, so that BIRD never reads half a file.
-    fn draft(&self, speakers: &[Speaker]) -> io::Result<NamedTempFile> {
+    fn draft(&self, speakers: &[Speaker], passwords: &Passwords) -> io::Result<NamedTempFile> {
         let directory = self.config.parent().filter(|it| !it.as_os_str().is_empty());
         let directory = directory.unwrap_or(Path::new("."));
         std::fs::create_dir_all(directory)?;
         let mut draft = NamedTempFile::new_in(directory)?;
-        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        draft.write_all(bird_config::BirdConfig(speakers).to_string().as_bytes())?;
+        // Without passwords, BIRD may run as another user.
+        let mode = if passwords.is_empty() { 0o644 } else { 0o600 };
+        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+        draft.write_all(BirdConfig { speakers, passwords }.to_string().as_bytes())?;
         Ok(draft)
     }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct BirdSession {
-    pub state: BgpState,
-    pub detail: Option<String>,
 }
 
 pub struct Bird {
@@ -80,20 +82,27 @@ impl Bird {
         self.is_safe
     }
 
-    /// Has BIRD run these speakers, and gives its sessions by name.
+    /// Has the file written again, even for the same speakers.
+    pub fn outdate(&mut self) {
+        self.written = None;
+    }
+
+    /// Has BIRD run these speakers, and gives its sessions.
     pub fn configure(
         &mut self,
         speakers: &Arc<Vec<Speaker>>,
-    ) -> Result<HashMap<String, BirdSession>> {
+        passwords: &Passwords,
+    ) -> Result<BirdSessions> {
         self.is_safe = false;
         if self.written.as_ref().is_none_or(|written| !Arc::ptr_eq(written, speakers)) {
             let path = &self.files.config;
             // A balancer that has never spoken BGP leaves no file about.
             if speakers.is_empty() && !path.exists() {
                 self.is_safe = true;
-                return Ok(HashMap::new());
+                return Ok(BirdSessions::new());
             }
-            let written = self.files.draft(speakers).and_then(|draft| Ok(draft.persist(path)?));
+            let written =
+                self.files.draft(speakers, passwords).and_then(|draft| Ok(draft.persist(path)?));
             written.with_context(|| format!("cannot write {}", path.display()))?;
             (self.written, self.is_loaded) = (Some(speakers.clone()), false);
         }
@@ -102,9 +111,20 @@ impl Bird {
             ask(&mut connection, "configure")?;
         }
         (self.is_loaded, self.is_safe) = (true, true);
-        let protocols = ask(&mut connection, "show protocols")?;
+        let learns = speakers.iter().any(|speaker| speaker.network.learns_routes());
+        let protocols =
+            ask(&mut connection, if learns { "show protocols all" } else { "show protocols" })?;
         self.connection = Some(connection);
-        Ok(protocols.iter().filter_map(|line| session(line)).collect())
+        Ok(bird_reports::sessions(&protocols))
+    }
+
+    /// The best learned route to each prefix in one of its tables.
+    pub fn routes(&mut self, table: &str) -> Result<Vec<BirdRoute>> {
+        let mut connection = self.connection.take().context("BIRD has gone")?;
+        let command = format!("show route table {table} primary all where source = RTS_BGP");
+        let lines = ask(&mut connection, &command)?;
+        self.connection = Some(connection);
+        Ok(bird_reports::routes(&lines).collect())
     }
 
     fn connect(&mut self) -> Result<BufReader<UnixStream>> {
@@ -143,7 +163,11 @@ fn reply(connection: &mut impl BufRead) -> Result<Vec<String>> {
         let (code, text) =
             line.split_at_checked(if line.starts_with(' ') { 1 } else { 5 }).unwrap_or_default();
         if code.starts_with(['8', '9']) {
-            bail!("BIRD refuses its configuration ({text}); it must be 2.0.8 or later");
+            let remedy = match text.contains("Permission denied") {
+                true => "run it as the balancer's user, who alone may read passwords",
+                false => "it must be 2.0.8 or later",
+            };
+            bail!("BIRD refuses its configuration ({text}); {remedy}");
         }
         lines.push(text.into());
         if code.len() == 5 && code.ends_with(' ') {
@@ -151,20 +175,4 @@ fn reply(connection: &mut impl BufRead) -> Result<Vec<String>> {
         }
     }
     bail!("BIRD has gone")
-}
-
-/// Reads a row of `show protocols`: name, kind, table, state, time, BGP's state, and any error.
-fn session(line: &str) -> Option<(String, BirdSession)> {
-    let words: Vec<_> = line.split_whitespace().collect();
-    let [name, "BGP", _, _, _, rest @ ..] = &words[..] else { return None };
-    let (state, detail) = match rest {
-        ["Established", detail @ ..] => (BgpState::Established, detail),
-        ["Down", detail @ ..] => (BgpState::Down, detail),
-        [state, detail @ ..] if !state.ends_with(':') => {
-            (BgpState::Other(state.to_lowercase()), detail)
-        }
-        detail => (BgpState::Down, detail),
-    };
-    let detail = (!detail.is_empty()).then(|| detail.join(" "));
-    Some((name.to_string(), BirdSession { state, detail }))
 }

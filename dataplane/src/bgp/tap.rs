@@ -1,6 +1,7 @@
 //! The kernel's end of a network's exception path. The tap lasts as long as its descriptor, so it
 //! goes with the process however that ends, and BIRD's sessions go with it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::Hasher;
 use std::io::{ErrorKind, Read, Write};
@@ -9,7 +10,9 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkFlags, LinkMessage,
+};
 use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
@@ -17,6 +20,7 @@ use sidelane_api::config::{IpNet, Mac, Network};
 use sidelane_engine::election::Speaker;
 use sidelane_netlink::Netlink;
 
+use super::diagnosis::Handshakes;
 use crate::host::sys;
 
 /// Ahead of the main table's rule.
@@ -83,6 +87,16 @@ impl TapPlan {
         Request::SetLink(link)
     }
 
+    /// BIRD names the tap's link-local address as a next hop, so that must be the one which the
+    /// engine answers for, whatever the machine's default.
+    fn link_local_from_mac(index: u32) -> Request {
+        let mut link = LinkMessage::default();
+        link.header.index = index;
+        let mode = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::Eui64)]);
+        link.attributes = vec![LinkAttribute::AfSpecUnspec(vec![mode])];
+        Request::SetLink(link)
+    }
+
     /// An address, and the default route of its family.
     fn addressing(&self, own: IpNet, index: u32) -> [Request; 2] {
         let mut address = AddressMessage::default();
@@ -105,6 +119,8 @@ impl TapPlan {
 
 pub struct Tap {
     pub plan: TapPlan,
+    /// By peer.
+    pub handshakes: BTreeMap<IpAddr, Handshakes>,
     file: File,
 }
 
@@ -113,10 +129,12 @@ impl Tap {
         let file = sys::create_tap(&plan.name).context(
             "cannot make a tap for BIRD; give the balancer CAP_NET_ADMIN and /dev/net/tun",
         )?;
-        let tap = Self { plan, file };
+        let tap = Self { plan, handshakes: BTreeMap::new(), file };
         let plan = &tap.plan;
         let mut netlink = Netlink::route().context("cannot open a netlink socket")?;
         let index = netlink.interface_index(&plan.name).context("the tap for BIRD has gone")?;
+        // It fails on a kernel without IPv6.
+        let _ = netlink.request(TapPlan::link_local_from_mac(index), 0);
         netlink.request(plan.link(index), 0).context("cannot bring up the tap for BIRD")?;
         let addressing = plan.addresses.iter().flat_map(|&own| plan.addressing(own, index));
         for each in plan.rules().map(Request::NewRule).chain(addressing) {

@@ -32,6 +32,8 @@ pub fn main(Args { socket, more }: Args) -> Result<(), Failure> {
     for program in PROGRAMS {
         let mut bird = Command::new(program);
         bird.arg("-f").arg("-c").arg(&files.config).arg("-s").arg(&files.control);
+        // So that it tells the routers that forwarding has gone on meanwhile.
+        bird.args(files.restarts_gracefully().then_some("-R"));
         let error = bird.args(&more).exec();
         if error.kind() != ErrorKind::NotFound {
             return Err(anyhow!(error).context(format!("cannot run {program}")).into());

@@ -103,7 +103,7 @@ async fn run(args: Args) -> Result<(), Failure> {
             "no flow will survive a restart: {cause:#}; or give --state-dir or --no-state"
         );
     }
-    crate::bgp::spawn(runtime.dataplane.failover.bgp.clone(), &args.socket)?;
+    runtime.dataplane.start_bgp(&args.socket)?;
     let reload = async {
         while hangup.recv().await.is_some() {
             let Some(path) = args.config.clone() else {

@@ -48,8 +48,10 @@ enum ShowSubject {
     Neighbors,
     /// Which replica attracts each VIP, NAT and gateway address
     Owners,
-    /// BGP sessions, with their routes and their last error
+    /// BGP sessions, with their routes, or why they are down
     Bgp,
+    /// Each network's subnets and routes, with those learned by BGP
+    Routes,
     /// Dropped packets, by network and reason
     Drops,
     /// How full each table is; `~` marks an estimate
@@ -87,6 +89,7 @@ pub fn main(Args { subject, network, filter, socket, format }: Args) -> Result<(
         ShowSubject::Neighbors => format.print(&remote.wait(client.neighbors(network))?)?,
         ShowSubject::Owners => format.print(&remote.wait(client.owners(network))?)?,
         ShowSubject::Bgp => format.print(&remote.wait(client.bgp(network))?)?,
+        ShowSubject::Routes => format.print(&remote.wait(client.routes(network))?)?,
         ShowSubject::Drops => format.print(&remote.wait(client.drops(network))?)?,
         ShowSubject::Tables => format.print(&remote.wait(client.tables())?)?,
         ShowSubject::Peers => format.print(&remote.wait(client.peers())?)?,
@@ -262,7 +265,15 @@ table!(BgpRow, row, {
     "BFD": if row.bfd { "yes" } else { "no" },
     "STATE": row.state,
     "ROUTES": row.routes,
+    "LEARNED": row.learned,
     "DETAIL": list(&row.detail),
+});
+
+table!(RouteRow, row, {
+    "NETWORK": row.network,
+    "TO": row.to,
+    "VIA": list(row.via),
+    "LEARNED-FROM": list(row.peer),
 });
 
 table!(DropRow, row, {

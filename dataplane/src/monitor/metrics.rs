@@ -185,6 +185,7 @@ fn failover(sheet: &mut Sheet, addresses: Vec<OwnerRow>, sessions: &[BgpRow]) {
     families!(sheet, sessions, |row| labels(row), {
         gauges "sidelane_bgp_session_up" "1 if the session is established": row.is_established(),
         gauges "sidelane_bgp_routes" "The addresses that the session announces": row.routes,
+        gauges "sidelane_bgp_learned_routes" "The routes that the router has sent, under `learn_routes`": row.learned,
     });
 }
 

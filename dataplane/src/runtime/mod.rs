@@ -10,6 +10,7 @@ mod inject;
 mod operator;
 mod report;
 pub mod revisions;
+mod routing;
 mod software_rss;
 mod stop;
 mod worker;

@@ -36,6 +36,7 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
     let neighbors = listing(|d| d.balancer.lock().neighbors(), |row| from_ref(&row.network));
     let owners = listing(|d| d.failover.owners(), |row| from_ref(&row.network));
     let bgp = listing(|d| d.failover.bgp.rows(), |row| from_ref(&row.network));
+    let ways = listing(|d| d.balancer.lock().routes(), |row| from_ref(&row.network));
     let drops = listing(|d| d.balancer.lock().drops(), |row| row.network.as_slice());
     Router::new()
         .route(routes::STATUS, report(Dataplane::status))
@@ -49,6 +50,7 @@ pub fn router(dataplane: Arc<Dataplane>) -> Router {
         .route(routes::NEIGHBORS, neighbors)
         .route(routes::OWNERS, owners)
         .route(routes::BGP, bgp)
+        .route(routes::ROUTES, ways)
         .route(routes::DROPS, drops)
         .route(routes::CONNECTIONS, get(connections).delete(operator::flush))
         .route(routes::PEERS, get(peers::list).put(peers::set))

@@ -168,6 +168,35 @@ spec:
                       type: integer
                       minimum: 20
                       maximum: 10000
+                    gracefulRestart:
+                      description: Whether routes outlast a restart of BIRD or of a router. By default a router's do, and ours do on sessions without BFD.
+                      type: boolean
+                    restartTimeSeconds:
+                      description: How long routes outlast BIRD. The hold time by default.
+                      type: integer
+                      minimum: 1
+                      maximum: 3600
+                    communities:
+                      description: For every route. Standard ones like 64512:100, large ones like 64512:1:2, or names like no-export.
+                      type: array
+                      maxItems: 100
+                      items:
+                        type: string
+                        pattern: ^([0-9]{1,5}:[0-9]{1,5}|[0-9]{1,10}(:[0-9]{1,10}){2}|no-export|no-advertise|no-export-subconfed|local-as|no-peer|graceful-shutdown|blackhole)$
+                    med:
+                      description: The multi-exit discriminator of every route. Routers prefer the lowest.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                      maximum: 4294967295
+                    prepend:
+                      description: How many more times peers in another AS see localASN in the path.
+                      type: integer
+                      minimum: 0
+                      maximum: 16
+                    learnRoutes:
+                      description: Whether balancers use the peers' routes beside `routes`.
+                      type: boolean
                     peers:
                       type: array
                       items:
@@ -179,6 +208,11 @@ spec:
                             anyOf: [{format: ipv4}, {format: ipv6}]
                           asn: {type: integer, format: int64, minimum: 1, maximum: 4294967295}
                           bfd: {type: boolean}
+                          passwordSecret:
+                            description: A Secret in the balancers' namespace, whose entry `password` is the session's TCP MD5 password. The balancers must mount it; see the chart's bgpSecrets.
+                            type: string
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                 vlan:
                   description: The tag as the balancer sees it. Leave it out if the VF strips it.
                   type: integer

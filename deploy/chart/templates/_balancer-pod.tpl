@@ -23,6 +23,15 @@
   {{- if eq $b.hugePageSize "2Mi" }}{{ $medium = "HugePages-2Mi" }}{{ end }}
 {{- end }}
 
+{{- /* The kubelet brings the passwords to the dataplane alone, so no role reads a Secret. */}}
+{{- $bgpSecrets := $b.bgpSecrets | default list }}
+{{- range $b.networks }}
+  {{- range dig .serviceNetwork "bgp" "peers" list $root.Values.serviceNetworks }}
+    {{- with .passwordSecret }}{{ $bgpSecrets = append $bgpSecrets . }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- $bgpSecrets = $bgpSecrets | uniq | sortAlpha }}
+
 {{- $settings := deepCopy $b.settings }}
 {{- $fetchesKey := and $b.sync (not $b.syncSecret) }}
 {{- if and $b.sync (not $settings.sync) }}
@@ -173,6 +182,9 @@ spec:
         {{- if and $b.bgp (not $b.privileged) }}
         - {name: tun, mountPath: /dev/net/tun}
         {{- end }}
+        {{- if $bgpSecrets }}
+        - {name: bgp, mountPath: /etc/sidelane-bgp, readOnly: true}
+        {{- end }}
         {{- with $b.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - {name: config, emptyDir: {medium: Memory}}
@@ -192,6 +204,16 @@ spec:
     {{- end }}
     {{- if and $b.bgp (not $b.privileged) }}
     - {name: tun, hostPath: {path: /dev/net/tun, type: CharDevice}}
+    {{- end }}
+    {{- with $bgpSecrets }}
+    - name: bgp
+      projected:
+        defaultMode: 256
+        sources:
+          {{- range . }}
+          # One that is missing keeps only its own sessions down.
+          - secret: {name: {{ quote . }}, optional: true, items: [{key: password, path: {{ print . "/password" | quote }}}]}
+          {{- end }}
     {{- end }}
     {{- with $b.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}

@@ -5,6 +5,7 @@ mod servable;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use ipnet::IpNet;
 use sidelane_api::config::{self, Announce, Backend, Mode};
@@ -26,6 +27,8 @@ pub struct NetworkBinding {
     pub node: Option<String>,
     /// What its port is attached to, if it runs in a pod.
     pub attachment: Option<Name>,
+    /// Where its dataplane has the Secrets of BGP passwords.
+    pub bgp_secrets: PathBuf,
 }
 
 impl NetworkBinding {
@@ -52,12 +55,16 @@ pub fn network(network: &ServiceNetwork, binding: &NetworkBinding) -> config::Ne
     }
     nat_addresses.sort_unstable();
     nat_addresses.dedup();
+    let mut bgp = network.bgp.clone();
+    for path in bgp.iter_mut().flat_map(|bgp| &mut bgp.peers).flat_map(|it| &mut it.password_file) {
+        *path = binding.bgp_secrets.join(&path);
+    }
     config::Network {
         name: network.name.clone(),
         port: binding.port.clone(),
         vlan: network.vlan,
         announce: network.announce,
-        bgp: network.bgp.clone(),
+        bgp,
         mtu: network.mtu,
         addresses: binding.addresses.clone(),
         nat_addresses,

@@ -5,6 +5,7 @@
 
 mod access;
 mod bgp;
+mod community;
 mod health;
 pub(crate) mod one_or_many;
 mod values;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 
 pub use access::{Egress, Limits, Prefix, Quota};
 pub use bgp::{Bgp, BgpPeer};
+pub use community::Community;
 pub use health::HealthCheck;
 pub use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -164,6 +166,10 @@ pub struct Network {
 impl Network {
     pub fn mtu(&self) -> u16 {
         self.mtu.unwrap_or(1500)
+    }
+
+    pub fn learns_routes(&self) -> bool {
+        self.bgp.as_ref().is_some_and(|bgp| bgp.learn_routes)
     }
 }
 

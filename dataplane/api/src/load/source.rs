@@ -47,8 +47,12 @@ impl ConfigSource {
     /// Likewise, unless that would take more than `room` bytes of memory.
     pub fn config_within(&self, room: u64) -> Result<Config, Error> {
         let mut config: Config = read(&self.name, &self.content, room, validate::config)?;
-        if let (Some(sync), Some(directory)) = (&mut config.sync, &self.directory) {
-            sync.secret_file = directory.join(&sync.secret_file);
+        if let Some(directory) = &self.directory {
+            let bgp = config.networks.iter_mut().filter_map(|network| network.bgp.as_mut());
+            let passwords = bgp.flat_map(|bgp| &mut bgp.peers).flat_map(|it| &mut it.password_file);
+            for path in passwords.chain(config.sync.as_mut().map(|sync| &mut sync.secret_file)) {
+                *path = directory.join(&path);
+            }
         }
         Ok(config)
     }

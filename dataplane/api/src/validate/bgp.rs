@@ -11,12 +11,18 @@ const HOLD_TIMES: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(3)..=Duration::from_secs(u16::MAX as u64);
 const BFD_INTERVALS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(20)..=Duration::from_secs(10);
+const RESTART_TIMES: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Bgp::LONGEST_RESTART;
+/// With these, a route's attributes stay well within one message.
+const MOST_COMMUNITIES: usize = 100;
+const MOST_PREPENDED: u8 = 16;
 
 /// Keys are relative to the network.
 pub fn network(network: &Network, found: &mut Problems) {
     match (network.announce, &network.bgp) {
         (Announce::Bgp, Some(bgp)) => {
             session(bgp, found);
+            attributes(bgp, found);
             peers(network, bgp, found);
         }
         (Announce::Bgp, None) => found.add(
@@ -45,6 +51,29 @@ fn session(bgp: &Bgp, found: &mut Problems) {
         let cause = format_args!("{span} is out of range");
         found.add(key!(bgp.bfd_interval), cause, "use 20ms to 10s");
     }
+    if let Some(span) = bgp.restart_time {
+        let key = key!(bgp.restart_time);
+        if bgp.graceful_restart == Some(false) {
+            found.add(key, "graceful restart is off", "remove this, or `graceful_restart: false`");
+        } else if !RESTART_TIMES.contains(&span.0) {
+            found.add(key, format_args!("{span} is out of range"), "use 1s to 1h");
+        }
+    }
+}
+
+fn attributes(bgp: &Bgp, found: &mut Problems) {
+    let count = bgp.communities.len();
+    if count > MOST_COMMUNITIES {
+        let cause = format_args!("{count} communities are more than {MOST_COMMUNITIES}");
+        found.add(key!(bgp.communities), cause, "keep those that the routers act on");
+    }
+    if bgp.prepend() > MOST_PREPENDED {
+        let cause = format_args!("{} is out of range", bgp.prepend());
+        found.add(key!(bgp.prepend), cause, format_args!("use 0 to {MOST_PREPENDED}"));
+    } else if bgp.prepend() > 0 && !bgp.has_external_peer() {
+        let cause = "all peers are in the balancer's own AS, and would take the path for a loop";
+        found.add(key!(bgp.prepend), cause, "use `med` or a community instead");
+    }
 }
 
 fn asn(key: &[KeyStep], asn: u32, found: &mut Problems) {
@@ -59,6 +88,10 @@ fn peers(network: &Network, bgp: &Bgp, found: &mut Problems) {
     }
     for (index, peer) in bgp.peers.iter().enumerate() {
         asn(key!(bgp.peers[index].asn), peer.asn, found);
+        if peer.password_file.as_ref().is_some_and(|path| path.file_name().is_none()) {
+            let remedy = "give the path of a file that holds the password";
+            found.add(key!(bgp.peers[index].password_file), "this names no file", remedy);
+        }
         let (key, address) = (key!(bgp.peers[index].address), peer.address);
         found.address(key, address);
         let own = &network.addresses;
@@ -95,6 +128,27 @@ pub fn sources(networks: &[Network], found: &mut Problems) {
                     key!(networks[index].addresses[at]),
                     format_args!("network `{}` speaks BGP from {own} too", networks[other].name),
                     "give each network that announces by BGP addresses of its own",
+                );
+            }
+        }
+    }
+}
+
+/// The kernel keeps one password for each address that may call, whatever its network.
+pub fn passwords(networks: &[Network], found: &mut Problems) {
+    let mut first = HashMap::new();
+    for (index, network) in networks.iter().enumerate() {
+        for (at, peer) in network.bgp.iter().flat_map(|bgp| &bgp.peers).enumerate() {
+            let (address, is_signed) = (peer.address, peer.password_file.is_some());
+            let (other, was_signed) = *first.entry(address).or_insert((index, is_signed));
+            if other != index && (is_signed || was_signed) {
+                found.add(
+                    key!(networks[index].bgp.peers[at].address),
+                    format_args!(
+                        "network `{}` has a peer {address} too, and a password would hold for both",
+                        networks[other].name
+                    ),
+                    "peer with another address of one router, or give each network its own balancer",
                 );
             }
         }

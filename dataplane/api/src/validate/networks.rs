@@ -39,6 +39,7 @@ pub fn networks(networks: &[Network]) -> Vec<Problem> {
         });
     }
     bgp::sources(networks, &mut found);
+    bgp::passwords(networks, &mut found);
     found.0
 }
 

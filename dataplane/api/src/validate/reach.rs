@@ -107,7 +107,9 @@ pub fn reach(config: &Config) -> Vec<Problem> {
 
 /// Egress leaves by the routes of the VIPs' network, unless BGP may bring more.
 fn peers(service: &Service, networks: &[Network], found: &mut Problems) {
-    let Some(network) = service.network_in(networks).filter(|it| it.bgp.is_none()) else { return };
+    let Some(network) = service.network_in(networks).filter(|it| !it.learns_routes()) else {
+        return;
+    };
     let known = network.addresses.iter().chain(network.routes.iter().map(|route| &route.to));
     let overlaps = |one: IpNet, other: &IpNet| one.contains(other) || other.contains(&one);
     let mut peers = service.egress.iter().flat_map(|egress| &egress.to).enumerate();
@@ -127,6 +129,7 @@ fn reaches(service: &Service, network: &Network, backend: IpAddr) -> bool {
     network.addresses.iter().any(|own| own.contains(&backend))
         || !has_source(network, backend)
         || network.routes.iter().any(leads_there)
+        || crosses_routers && network.learns_routes()
 }
 
 /// Why no neighbour can have the address.

@@ -24,6 +24,7 @@ use crate::neighbor::NeighborDiscovery;
 use crate::neighbor_table::NeighborTable;
 use crate::peers::{SendQueue, SyncState};
 use crate::persist::{self, NeededTable, Saved};
+use crate::snapshot::Learned;
 use crate::steer::limits::Limiter;
 use crate::steer::{Context, Shared};
 use crate::sweeper::Sweeper;
@@ -121,6 +122,12 @@ impl Balancer {
     /// Limits the addresses from which new NAT flows get their ports. Old flows keep theirs.
     pub fn set_nat_sources(&mut self, sources: NatSources) {
         self.publisher.set_nat_sources(sources);
+    }
+
+    /// Replaces what a network has learned by BGP. Backends follow within the next ticks.
+    pub fn learn(&mut self, network: &str, learned: Option<Learned>, now: Time) {
+        let transition = self.publisher.learn(network, learned, now);
+        self.publish(Some(transition), now);
     }
 
     pub fn running_config(&self) -> RunningConfig {

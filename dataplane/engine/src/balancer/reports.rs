@@ -1,15 +1,18 @@
 //! What a balancer tells of itself. The parts have the answers.
 
+use std::net::IpAddr;
+
 use sidelane_api::filter::ConnectionFilter;
 use sidelane_api::messages::{
-    BackendRow, ConnectionRow, DropRow, Explanation, FlowQuery, NeighborRow, ServiceRow, TableRow,
-    TablesStatus, Totals,
+    BackendRow, ConnectionRow, DropRow, Explanation, FlowQuery, NeighborRow, RouteRow, ServiceRow,
+    TableRow, TablesStatus, Totals,
 };
 
 use super::Balancer;
 use crate::Time;
 use crate::compile::Error;
 use crate::inspect::{self, Cursor, Flush, Inspector};
+use crate::neighbor_table::Neighbor;
 
 impl Balancer {
     fn inspector(&self, now: Time) -> Inspector<'_> {
@@ -48,6 +51,27 @@ impl Balancer {
 
     pub fn neighbors(&self) -> Vec<NeighborRow> {
         self.discovery.rows(self.publisher.tables())
+    }
+
+    /// The next hop to one of a network's BGP peers, if it doesn't answer ARP or NDP.
+    pub fn silent_neighbor(&self, network: &str, peer: IpAddr) -> Option<IpAddr> {
+        let network = self.publisher.tables().networks.named(network)?;
+        let address = network.configured_next_hop(peer)?;
+        (!self.discovery.answers(Neighbor { network: network.id, address })).then_some(address)
+    }
+
+    pub fn routes(&self) -> Vec<RouteRow> {
+        let mut rows = Vec::new();
+        for network in self.publisher.tables().networks.iter() {
+            let config = &network.config;
+            let subnets = config.addresses.iter().map(|own| (own.trunc(), None, None));
+            let configured = config.routes.iter().map(|it| (it.to.trunc(), it.via, None));
+            let learned = network.learned().routes.iter();
+            let learned = learned.map(|it| (it.to, Some(it.via), Some(it.peer)));
+            let row = |(to, via, peer)| RouteRow { network: config.name.clone(), to, via, peer };
+            rows.extend(subnets.chain(configured).chain(learned).map(row));
+        }
+        rows
     }
 
     pub fn fill(&self, now: Time) -> Vec<TableRow> {

@@ -9,7 +9,7 @@ use sidelane_api::messages::{Applied, ClientChanges};
 use super::pools::PoolBuilder;
 use super::{Compiler, Error, FreeMemory, Request, RunningConfig, capacity, networks, service};
 use crate::conntrack::RecordKind;
-use crate::snapshot::{Index, Service, Tables};
+use crate::snapshot::{Index, Network, Service, Tables};
 
 /// A compiled change. It has its ids already, so it must be committed, and before the next is made.
 #[must_use]
@@ -49,8 +49,9 @@ impl Compiler {
         let (mut tables, mut pools) = (base.tables.clone(), base.pools.fork());
         if let Some(configs) = &networks {
             let old = &base.tables.networks;
-            tables.networks =
-                Arc::new(networks::compile(configs, old, &self.attachment, &mut self.ids));
+            let mut new = networks::compile(configs, old, &self.attachment, &mut self.ids);
+            new.iter_mut().for_each(|new| new.learn(old.get(new.id).map(Network::learned)));
+            tables.networks = Arc::new(new);
         }
         self.client_locations.apply(&clients, &base.tables, &mut tables);
         let services_changed = delete.len() + put.iter().filter(|it| !base.has(it)).count();

@@ -13,7 +13,7 @@ use super::{Change, RunningConfig, service};
 use crate::Time;
 use crate::conntrack::{Lifetime, RecordKind};
 use crate::snapshot::rcu::{Publisher, Reader, Snapshot};
-use crate::snapshot::{Index, Networks, Service, Tables, set_by_id};
+use crate::snapshot::{Index, Learned, Networks, Service, Tables, set_by_id};
 use crate::steer::Shared;
 
 /// A slice ends with the service that reaches one of these.
@@ -43,18 +43,21 @@ pub struct SnapshotPublisher {
     kinds: Vec<RecordKind>,
     pools: PoolBuilder,
     swept: u64,
-    /// The services that were compiled with other verdicts of their health check than the latest.
+    /// The services that were compiled with other verdicts of their health check, or other learned
+    /// routes, than the latest.
     outdated: BTreeSet<String>,
     /// By id: the services that have just shut somebody out, and the second until which each of
     /// their packets is checked.
     rechecked: BTreeMap<u32, u64>,
     /// By network: the addresses from which new NAT flows may get their ports.
     nat_sources: BTreeMap<String, BTreeSet<IpAddr>>,
+    /// By network.
+    learned: BTreeMap<String, Learned>,
 }
 
 impl SnapshotPublisher {
     pub fn new(shared: Arc<Shared>, hash_seed: u64) -> Self {
-        let (networks, services, kinds, swept, outdated, rechecked, nat_sources) =
+        let (networks, services, kinds, swept, outdated, rechecked, nat_sources, learned) =
             Default::default();
         let (snapshots, pools) = (Publisher::new(Tables::default()), PoolBuilder::new(hash_seed));
         Self {
@@ -68,6 +71,7 @@ impl SnapshotPublisher {
             outdated,
             rechecked,
             nat_sources,
+            learned,
         }
     }
 
@@ -136,14 +140,29 @@ impl SnapshotPublisher {
 
     pub fn set_nat_sources(&mut self, sources: BTreeMap<String, BTreeSet<IpAddr>>) {
         self.nat_sources = sources;
-        let networks = self.with_nat_sources(Networks::clone(&self.tables().networks));
+        let networks = self.completed(Networks::clone(&self.tables().networks));
         // No id comes or goes, so the generation stays.
         self.snapshots.publish(Tables { networks, ..self.tables().clone() });
     }
 
-    fn with_nat_sources(&self, mut networks: Networks) -> Arc<Networks> {
+    /// Replaces a network's learned routes. Then [`Self::publish`] the transition, and call
+    /// [`Self::renew_outdated`].
+    pub fn learn(&mut self, network: &str, learned: Option<Learned>, now: Time) -> Transition {
+        self.learned.remove(network);
+        self.learned.extend(learned.map(|learned| (network.into(), learned)));
+        let mut transition = self.successor(now);
+        let networks = Arc::make_mut(&mut transition.next.networks);
+        networks.iter_mut().for_each(|each| each.learn(self.learned.get(&each.config.name)));
+        let rerouted = self.services.values().filter(|it| service::has_outdated_hops(it, networks));
+        self.outdated.extend(rerouted.map(|service| service.config.name.clone()));
+        transition
+    }
+
+    /// The networks with what the configuration doesn't say: NAT sources and learned routes.
+    fn completed(&self, mut networks: Networks) -> Arc<Networks> {
         for network in networks.iter_mut() {
             network.limit_nat_sources(self.nat_sources.get(&network.config.name));
+            network.learn(self.learned.get(&network.config.name));
         }
         Arc::new(networks)
     }
@@ -166,9 +185,12 @@ impl SnapshotPublisher {
         (transition.next.clients, transition.next.config_generation) = (tables.clients, generation);
         let has_new_networks = networks.is_some();
         if let Some(configs) = networks {
-            transition.next.networks = self.with_nat_sources(Arc::unwrap_or_clone(tables.networks));
+            transition.next.networks = self.completed(Arc::unwrap_or_clone(tables.networks));
             (self.networks, transition.changes_fronts) = (configs, true);
         }
+        let rerouted =
+            put.iter().filter(|it| service::has_outdated_hops(it, &transition.next.networks));
+        self.outdated.extend(rerouted.map(|service| service.config.name.clone()));
         delete.iter().for_each(|name| self.remove(&mut transition, name));
         put.into_iter().for_each(|it| self.install(&mut transition, it, has_new_networks));
         self.reindex(&mut transition, index);
@@ -184,7 +206,7 @@ impl SnapshotPublisher {
             && let Some(name) = self.outdated.pop_first()
         {
             let Some(old) = self.services.get(&name) else { continue };
-            let new = service::renew(old, &transition.next.networks[old.network], &mut self.pools);
+            let new = service::renew(old, &transition.next.networks, &mut self.pools);
             backends += new.backends.len();
             self.install(&mut transition, Arc::new(new), false);
         }

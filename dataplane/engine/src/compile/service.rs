@@ -3,12 +3,14 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use sidelane_api::config::{self, HashInput, Prefix};
+use sidelane_api::config::{self, HashInput, Mode, Prefix};
 
 use super::frontends;
 use super::ids::IdRegistry;
 use super::pools::PoolBuilder;
-use crate::snapshot::{Backend, BackendPool, Egress, Network, NextHop, PrefixSet, Service, Target};
+use crate::snapshot::{
+    Backend, BackendPool, Egress, Network, Networks, NextHop, PrefixSet, Service, Target,
+};
 use crate::wire::address::family;
 
 pub fn compile(
@@ -41,10 +43,13 @@ pub fn compile(
     pools.fill(service, network)
 }
 
-/// The same service by the latest verdicts of its health check.
-pub fn renew(old: &Service, network: &Network, pools: &mut PoolBuilder) -> Service {
-    let (config, frontends, backends) =
+/// The same service by the latest verdicts of its health check, and the latest learned routes.
+pub fn renew(old: &Service, networks: &Networks, pools: &mut PoolBuilder) -> Service {
+    let (config, frontends, mut backends) =
         (old.config.clone(), old.frontends.clone(), old.backends.clone());
+    for target in backends.iter_mut().flat_map(|backend| &mut backend.targets).flatten() {
+        target.next_hop = next_hop_now(target, config.mode, &networks[old.backend_network]);
+    }
     let bare = Service {
         config,
         frontends,
@@ -55,7 +60,24 @@ pub fn renew(old: &Service, network: &Network, pools: &mut PoolBuilder) -> Servi
         egress: old.egress.clone(),
         ..*old
     };
-    pools.fill(bare, network)
+    pools.fill(bare, &networks[old.network])
+}
+
+/// Whether learned routes have changed the way to any backend since the service was compiled.
+pub fn has_outdated_hops(service: &Service, networks: &Networks) -> bool {
+    let network = &networks[service.backend_network];
+    let mut targets = service.backends.iter().flat_map(|backend| &backend.targets).flatten();
+    network.config.learns_routes()
+        && targets.any(|it| it.next_hop != next_hop_now(it, service.config.mode, network))
+}
+
+fn next_hop_now(target: &Target, mode: Mode, network: &Network) -> NextHop {
+    match (target.next_hop, target.address) {
+        (NextHop::Neighbor(_), Some(address)) => {
+            NextHop::Neighbor(network.backend_hop(address, mode))
+        }
+        (fixed, _) => fixed,
+    }
 }
 
 /// The old set, if it is of the same prefixes.
@@ -87,8 +109,9 @@ fn backends(
     named.sort();
     let backend = |(name, position): (String, usize)| {
         let backend = &config.backends[position];
-        let targets = [0, 1]
-            .map(|family| has_vip[family].then(|| target(backend, family, network)).flatten());
+        let targets = [0, 1].map(|family| {
+            has_vip[family].then(|| target(backend, family, config.mode, network)).flatten()
+        });
         // Translated flows can't follow a backend to another address, so that is a new one.
         let has_moved = |old: &Backend| {
             let mut pairs =
@@ -104,9 +127,14 @@ fn backends(
 
 /// Where a backend's flows of one family go. Validation has left an address of the other family,
 /// or none, only where the mode can do with that.
-fn target(backend: &config::Backend, wanted: usize, network: &Network) -> Option<Target> {
+fn target(
+    backend: &config::Backend,
+    wanted: usize,
+    mode: Mode,
+    network: &Network,
+) -> Option<Target> {
     let own = backend.addresses.iter().find(|&&address| family(address) == wanted);
     let address = own.or(backend.addresses.first()).copied();
-    let through = |address: IpAddr| NextHop::Neighbor(network.next_hop(address).unwrap_or(address));
+    let through = |address: IpAddr| NextHop::Neighbor(network.backend_hop(address, mode));
     Some(Target { address, next_hop: backend.mac.map(NextHop::Fixed).or(address.map(through))? })
 }

@@ -28,7 +28,7 @@ const MOST_NEXT_HOPS: usize = 16;
 /// How well a replica reaches an arm, from worst to best.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
-    /// The link is down, or has only just come back.
+    /// The link is down or has only just come back, or its routes are not learned yet.
     Lost,
     /// Nobody answers there, or the flows that it missed while the link was down are overdue.
     Doubtful,
@@ -153,6 +153,7 @@ impl Arm {
             self.link_lost = Some(now);
         }
         match self.link_lost {
+            _ if member.lacks_routes => Reach::Lost,
             Some(lost) if now <= lost + LISTENING => Reach::Lost,
             Some(_) if !member.absence.may_announce(&shared.sync_state) => Reach::Lost,
             Some(_) if member.is_behind => Reach::Doubtful,

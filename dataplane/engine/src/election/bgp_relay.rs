@@ -46,7 +46,7 @@ pub fn outward(
     let frame = &mut frame.to_vec();
     let datagram = AnyDatagram::parse(frame, &link).ok()?;
     let peer = with_datagram!(datagram, |datagram| admit(network, frame, datagram, resets));
-    let neighbor = Neighbor { network: network.id, address: network.next_hop(peer?)? };
+    let neighbor = Neighbor { network: network.id, address: network.configured_next_hop(peer?)? };
     let Some(mac) = neighbors.mac(neighbor) else {
         neighbors.report(Event::Wanted(neighbor));
         return None;

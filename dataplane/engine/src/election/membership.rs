@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use super::absence::AbsenceWatch;
 use super::interface::Fitness;
+use super::offers::LACKS_ROUTES;
 use super::rules::{Election, Eligibility};
 use super::seat::Seat;
 use crate::Time;
@@ -28,6 +29,8 @@ pub struct Membership {
     /// Why it announces no VIP by BGP.
     pub routing_obstacle: Option<&'static str>,
     pub is_behind: bool,
+    /// Whether it has yet to learn the routes by which it would send anything here.
+    pub lacks_routes: bool,
     pub absence: AbsenceWatch,
     /// What [`Fitness::links`] last said of its port.
     link: Option<u64>,
@@ -44,6 +47,7 @@ impl Membership {
             obstacle: None,
             routing_obstacle: None,
             is_behind: false,
+            lacks_routes: false,
             absence: AbsenceWatch::default(),
             link: None,
         }
@@ -66,6 +70,8 @@ impl Membership {
         }
         let progress = self.absence.progress(sync_state);
         let loading = (progress == Progress::Loading).then_some(LACKS_FLOWS);
+        self.lacks_routes = (0..2).all(|family| network.awaits_routes(family));
+        let loading = loading.or(self.lacks_routes.then_some(LACKS_ROUTES));
         let (condition, obstacle) = match (link, fitness.obstacle.or(loading)) {
             (None, _) => (Eligibility::LinkDown, Some("the link is down")),
             (_, Some(obstacle)) => (Eligibility::Yielding, Some(obstacle)),

@@ -3,6 +3,7 @@
 
 mod absence;
 mod arms;
+mod bgp_handshake;
 mod bgp_relay;
 mod candidate;
 mod heartbeat;
@@ -16,6 +17,7 @@ mod schedule;
 mod seat;
 mod ties;
 
+pub use bgp_handshake::{HandshakeSegment, HandshakeStep};
 pub use bgp_relay::Resets;
 pub use candidate::Candidate;
 pub use heartbeat::{Heartbeat, HeartbeatKey, HeartbeatSender};

@@ -11,6 +11,8 @@ use super::ties::{Ties, Worth};
 use crate::snapshot::{Network, NetworkId, Service, Tables};
 use crate::wire::address::{family, is_unicast};
 
+pub const LACKS_ROUTES: &str = "it has not learned the routers' routes yet";
+
 /// What one network has to attract.
 #[derive(Default)]
 pub struct Offers {
@@ -163,6 +165,8 @@ impl Situation<'_> {
             lost.or(Some("it has no backend"))
         } else if self.tables.index.role(network.id, vip).is_shunned {
             Some("it has no backend where this replica stands")
+        } else if network.awaits_routes(family(vip)) {
+            Some(LACKS_ROUTES)
         } else {
             None
         };

@@ -59,8 +59,7 @@ impl ProbePath {
             return config.vips.iter().map(to_vip).collect();
         }
         let is_reached = |&address: &IpAddr| {
-            protocol != ProbeProtocol::Arp
-                || network.next_hop(address).is_none_or(|hop| hop == address)
+            protocol != ProbeProtocol::Arp || network.backend_hop(address, mode) == address
         };
         let to_itself = |family| {
             let destination = address(family).filter(is_reached)?;

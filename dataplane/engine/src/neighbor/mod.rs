@@ -17,7 +17,7 @@ use sidelane_api::messages::NeighborRow;
 
 use crate::Time;
 use crate::compile::Succession;
-use crate::neighbor_table::NeighborTable;
+use crate::neighbor_table::{Neighbor, NeighborTable};
 use crate::snapshot::Tables;
 use crate::steer::Context;
 
@@ -93,6 +93,10 @@ impl NeighborDiscovery {
     pub fn link_up(&mut self, tables: &Tables, port: usize, now: Time) {
         self.announcer.plan(tables, now, |network, _| tables.networks[network].port == port);
         self.resolver.restart(&tables.networks, now, |network| network.port == port);
+    }
+
+    pub fn answers(&self, neighbor: Neighbor) -> bool {
+        self.resolver.answers(neighbor)
     }
 
     pub fn rows(&self, tables: &Tables) -> Vec<NeighborRow> {

@@ -38,6 +38,10 @@ impl Entry {
     fn is_configured(&self) -> bool {
         self.is_static || self.is_gateway || !self.users.is_empty()
     }
+
+    fn is_reachable(&self) -> bool {
+        self.mac.is_some() && self.unanswered <= 1
+    }
 }
 
 #[derive(Default)]
@@ -88,7 +92,8 @@ impl Resolver {
             (entry.is_static, entry.is_gateway) = (false, false);
         }
         for network in networks.iter() {
-            for address in network.config.routes.iter().filter_map(|route| route.via) {
+            let configured = network.config.routes.iter().filter_map(|route| route.via);
+            for address in configured.chain(network.learned().routes.gateways().iter().copied()) {
                 self.configure(Neighbor { network: network.id, address }, now).is_gateway = true;
             }
             for fixed in &network.config.neighbors {
@@ -270,11 +275,15 @@ impl Resolver {
         self.schedule(neighbor, Some(cx.now + wait));
     }
 
+    pub fn answers(&self, neighbor: Neighbor) -> bool {
+        self.entries.get(&neighbor).is_some_and(|entry| entry.is_static || entry.is_reachable())
+    }
+
     pub fn rows(&self, networks: &Networks) -> Vec<NeighborRow> {
         let row = |(neighbor, entry): (&Neighbor, &Entry)| {
             let state = match entry.mac {
                 _ if entry.is_static => "static",
-                Some(_) if entry.unanswered <= 1 => "reachable",
+                _ if entry.is_reachable() => "reachable",
                 Some(_) => "stale",
                 None => "unresolved",
             };

@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
-use sidelane_api::config::{self, IpNet, Mac};
+use sidelane_api::config::{self, IpNet, Mac, Mode};
 
-use super::{NetworkId, set_by_id};
+use super::{Learned, LearnedRoutes, NetworkId, set_by_id};
 use crate::wire::address::{Address, of_family, with_family};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ndp;
@@ -22,6 +23,7 @@ pub struct Network {
     pub mtu: usize,
     v4: Addressing<Ipv4Addr>,
     v6: Addressing<Ipv6Addr>,
+    learned: Learned,
 }
 
 /// A network's addresses and routes of one family.
@@ -32,8 +34,16 @@ pub struct Addressing<A> {
     nat_sources: Vec<A>,
     /// The subnets that have other NAT sources than those, longest prefix first.
     subnet_sources: Vec<(Route<A>, Vec<A>)>,
-    /// Longest prefix first.
+    /// Longest prefix first. While there are learned routes, these are in `mixed` instead, so that
+    /// a network without any never looks for them.
     routes: Vec<Route<A>>,
+    mixed: Option<Box<MixedRoutes<A>>>,
+}
+
+#[derive(Clone)]
+struct MixedRoutes<A> {
+    configured: Vec<Route<A>>,
+    learned: Arc<LearnedRoutes>,
 }
 
 #[derive(Clone)]
@@ -86,7 +96,17 @@ impl<A: Address> Addressing<A> {
         routes.sort_by_key(|route| Reverse(route.length));
         let own = of_this_family(&[&global, &local]);
         let subnet_sources = Self::by_subnet(&routes, &nat_sources, &own);
-        Self { source: own.first().copied(), nat_sources, subnet_sources, routes }
+        Self { source: own.first().copied(), nat_sources, subnet_sources, routes, mixed: None }
+    }
+
+    fn learn(&mut self, learned: &Arc<LearnedRoutes>) {
+        if let Some(mixed) = self.mixed.take() {
+            self.routes = mixed.configured;
+        }
+        if learned.has_any(A::FAMILY) {
+            let configured = std::mem::take(&mut self.routes);
+            self.mixed = Some(Box::new(MixedRoutes { configured, learned: learned.clone() }));
+        }
     }
 
     /// A neighbour may have no route to another of the link's subnets, so it gets sources from its
@@ -132,15 +152,33 @@ impl<A: Address> Addressing<A> {
         !self.nat_sources.is_empty()
     }
 
-    #[inline(always)]
-    fn route(&self, destination: A) -> Option<&Route<A>> {
-        self.routes.iter().find(|route| route.contains(destination))
+    /// The next hop and the length of the longest configured prefix that leads to `destination`.
+    fn configured_route(&self, destination: A) -> Option<(A, u8)> {
+        let routes = self.mixed.as_ref().map_or(&self.routes, |mixed| &mixed.configured);
+        let route = routes.iter().find(|route| route.contains(destination))?;
+        Some((route.via.unwrap_or(destination), route.length))
+    }
+
+    /// The same of all prefixes. A learned one must be longer to win.
+    #[cold]
+    #[inline(never)]
+    fn route(&self, destination: A) -> Option<(A, u8)> {
+        let configured = self.configured_route(destination);
+        match self.mixed.as_ref().and_then(|mixed| mixed.learned.find(destination.into())) {
+            Some((via, length)) if configured.is_none_or(|(_, other)| length > other) => {
+                Some((A::from_ip(via)?, length))
+            }
+            _ => configured,
+        }
     }
 
     /// The neighbour through which `destination` is reached.
     #[inline(always)]
     pub fn next_hop(&self, destination: A) -> Option<A> {
-        self.route(destination).map(|route| route.via.unwrap_or(destination))
+        match self.routes.iter().find(|route| route.contains(destination)) {
+            Some(route) => Some(route.via.unwrap_or(destination)),
+            None => Some(self.route(destination)?.0),
+        }
     }
 }
 
@@ -161,6 +199,7 @@ impl Network {
             mtu: config.mtu().into(),
             v4: Addressing::new(config, None),
             v6: Addressing::new(config, None),
+            learned: Learned::default(),
         }
     }
 
@@ -179,12 +218,39 @@ impl Network {
         with_family!(destination, |destination| self.of().next_hop(destination).map(Into::into))
     }
 
+    /// The same without the learned routes.
+    pub fn configured_next_hop(&self, destination: IpAddr) -> Option<IpAddr> {
+        with_family!(destination, |it| Some(self.of().configured_route(it)?.0.into()))
+    }
+
+    /// A backend that has no route is taken to be on the link, as one under `dsr` must be.
+    pub fn backend_hop(&self, backend: IpAddr, mode: Mode) -> IpAddr {
+        let next_hop = if mode == Mode::Dsr { Self::configured_next_hop } else { Self::next_hop };
+        next_hop(self, backend).unwrap_or(backend)
+    }
+
+    pub fn learned(&self) -> &Learned {
+        &self.learned
+    }
+
+    /// Replaces the learned routes, if the network takes any.
+    pub fn learn(&mut self, learned: Option<&Learned>) {
+        self.learned = learned.filter(|_| self.config.learns_routes()).cloned().unwrap_or_default();
+        self.v4.learn(&self.learned.routes);
+        self.v6.learn(&self.learned.routes);
+    }
+
+    /// Whether it is to learn routes, and has yet to hear those of this family.
+    pub fn awaits_routes(&self, family: usize) -> bool {
+        self.config.learns_routes() && !self.learned.is_complete[family]
+    }
+
     /// The length of the longest prefix that leads to `destination`.
     pub fn route_length(&self, destination: IpAddr) -> Option<u8> {
         with_family!(destination, |destination| self
             .of()
             .route(destination)
-            .map(|route| route.length))
+            .map(|(_, length)| length))
     }
 
     /// How many NAT sources there are for flows to `destination`.
@@ -202,6 +268,7 @@ impl Network {
     pub fn limit_nat_sources(&mut self, owned: Option<&BTreeSet<IpAddr>>) {
         (self.v4, self.v6) =
             (Addressing::new(&self.config, owned), Addressing::new(&self.config, owned));
+        self.learn(Some(&self.learned.clone()));
     }
 
     /// Whether the address is this replica's alone.

@@ -20,6 +20,10 @@ const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
 const CWR: u8 = 0x80;
 
+const NO_OPERATION: u8 = 1;
+/// RFC 2385.
+const MD5_SIGNATURE: u8 = 19;
+
 /// Whether the segment neither opens nor closes its connection.
 #[inline(always)]
 pub fn is_ordinary(header: &[u8]) -> bool {
@@ -39,6 +43,19 @@ pub fn is_syn(header: &[u8]) -> bool {
 /// False for a header that is cut short.
 pub fn is_reset(header: &[u8]) -> bool {
     header.get(FLAGS).is_some_and(|flags| flags & RST != 0)
+}
+
+/// Whether a header, with its options, has an MD5 signature.
+pub fn is_signed(header: &[u8]) -> bool {
+    let mut options = &header[HEADER..];
+    loop {
+        options = match *options {
+            [MD5_SIGNATURE, ..] => return true,
+            [NO_OPERATION, ..] => &options[1..],
+            [2..=255, length @ 2..=255, ..] => options.get(length.into()..).unwrap_or_default(),
+            _ => return false,
+        };
+    }
 }
 
 #[inline(always)]
