@@ -14,7 +14,7 @@ use super::rules::LISTENING;
 use crate::Time;
 use crate::neighbor::solicitation;
 use crate::neighbor_table::Neighbor;
-use crate::snapshot::{Network, NetworkId, Networks, Service, Tables};
+use crate::snapshot::{Network, NetworkId, Networks, Tables};
 use crate::steer::Shared;
 
 /// Next hops are asked this often while an answer is awaited, and after this many rounds without
@@ -71,11 +71,6 @@ struct Arm {
 #[derive(Default)]
 pub struct Arms(BTreeMap<NetworkId, Arm>);
 
-pub fn backend_network(tables: &Tables, service: &Service) -> NetworkId {
-    let named = service.config.backend_network.as_ref().and_then(|it| tables.networks.named(it));
-    named.map_or(service.network, |network| network.id)
-}
-
 impl Arms {
     pub fn contains(&self, network: NetworkId) -> bool {
         self.0.contains_key(&network)
@@ -96,7 +91,7 @@ impl Arms {
             arm.next_hops.clear();
         }
         for service in tables.services.iter().flatten() {
-            let (front, back) = (service.network, backend_network(tables, service));
+            let (front, back) = (service.network, service.backend_network);
             if front == back {
                 continue;
             }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use sidelane_api::config::{Announce, Mode};
 
-use super::arms::{Arms, Reach, backend_network};
+use super::arms::{Arms, Reach};
 use super::seat::{AddressOffer, Purpose};
 use super::ties::{Ties, Worth};
 use crate::snapshot::{Network, NetworkId, Service, Tables};
@@ -91,7 +91,7 @@ pub fn offers(situation: &Situation) -> BTreeMap<NetworkId, Offers> {
 impl Situation<'_> {
     /// Each with the network of its backends.
     fn services(&self) -> impl Iterator<Item = (&Service, NetworkId)> {
-        self.tables.services.iter().flatten().map(|it| (&**it, backend_network(self.tables, it)))
+        self.tables.services.iter().flatten().map(|it| (&**it, it.backend_network))
     }
 
     fn backend_sides(&self) -> BTreeMap<NetworkId, BackendSide> {
