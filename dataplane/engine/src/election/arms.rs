@@ -16,6 +16,7 @@ use crate::neighbor::solicitation;
 use crate::neighbor_table::Neighbor;
 use crate::snapshot::{Network, NetworkId, Networks, Tables};
 use crate::steer::Shared;
+use crate::wire::address::family;
 
 /// Next hops are asked this often while an answer is awaited, and after this many rounds without
 /// one the arm is silent.
@@ -30,7 +31,8 @@ const MOST_NEXT_HOPS: usize = 16;
 pub enum Reach {
     /// The link is down or has only just come back, or its routes are not learned yet.
     Lost,
-    /// Nobody answers there, or the flows that it missed while the link was down are overdue.
+    /// Nobody answers there, one family's routes are not learned yet, or the flows that it missed
+    /// while the link was down are overdue.
     Doubtful,
     #[default]
     Whole,
@@ -41,7 +43,7 @@ impl Reach {
     pub fn complaint(self) -> Option<&'static str> {
         match self {
             Self::Lost => Some("it has lost an arm"),
-            Self::Doubtful => Some("one of its arms seems to be cut off"),
+            Self::Doubtful => Some("one of its arms is in doubt"),
             Self::Whole => None,
         }
     }
@@ -61,6 +63,8 @@ struct Arm {
     /// The networks to and from which services cross.
     partners: BTreeSet<NetworkId>,
     next_hops: BTreeSet<IpAddr>,
+    /// Whether it has yet to learn the routes of a family that crosses.
+    awaits_routes: bool,
     /// From the loss of the link until the replica has caught up: when it was last seen down.
     link_lost: Option<Time>,
     /// The rounds of asking since the last answer, and when the next is due.
@@ -80,6 +84,10 @@ impl Arms {
         self.0.get(&network).map(|arm| arm.state).unwrap_or_default()
     }
 
+    pub fn awaits_routes(&self, network: NetworkId) -> bool {
+        self.0.get(&network).is_some_and(|arm| arm.awaits_routes)
+    }
+
     pub fn partners(&self, network: NetworkId) -> impl Iterator<Item = NetworkId> {
         self.0.get(&network).into_iter().flat_map(|arm| arm.partners.iter().copied())
     }
@@ -89,15 +97,20 @@ impl Arms {
         for arm in self.0.values_mut() {
             arm.partners.clear();
             arm.next_hops.clear();
+            arm.awaits_routes = false;
         }
         for service in tables.services.iter().flatten() {
             let (front, back) = (service.network, service.backend_network);
             if front == back {
                 continue;
             }
-            self.0.entry(front).or_default().partners.insert(back);
+            for (id, partner) in [(front, back), (back, front)] {
+                let (arm, network) = (self.0.entry(id).or_default(), &tables.networks[id]);
+                arm.partners.insert(partner);
+                arm.awaits_routes |=
+                    service.config.vips.iter().any(|&vip| network.awaits_routes(family(vip)));
+            }
             let arm = self.0.entry(back).or_default();
-            arm.partners.insert(front);
             let backends = service.config.backends.iter().flat_map(|backend| &backend.addresses);
             let next_hops = backends.filter_map(|&it| tables.networks[back].next_hop(it));
             arm.next_hops.extend(next_hops.take(MOST_NEXT_HOPS - arm.next_hops.len()));
@@ -154,7 +167,11 @@ impl Arm {
             Some(_) if member.is_behind => Reach::Doubtful,
             _ => {
                 self.link_lost = None;
-                if self.unanswered > ROUNDS { Reach::Doubtful } else { Reach::Whole }
+                if self.awaits_routes || self.unanswered > ROUNDS {
+                    Reach::Doubtful
+                } else {
+                    Reach::Whole
+                }
             }
         }
     }

@@ -155,6 +155,9 @@ impl Candidate {
             // If all replicas' next hops are silent, the fault is theirs, and holds up no update.
             let has_ceded = || arms.partners(network.id).any(|it| !members[&it].ceded.is_empty());
             let trouble = match arms.state(network.id).reach {
+                _ if arms.awaits_routes(network.id) && (member.lacks_routes || has_ceded()) => {
+                    "has not learned its routes yet"
+                }
                 Reach::Lost => "has only just got its link back",
                 Reach::Doubtful if has_ceded() => "seems to be cut off; check its switch and VLAN",
                 _ if is_listening => "has not elected its gateways yet",

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use sidelane_api::config::{Announce, Bgp, Egress, Mac, Mode, Network, Prefix, Service};
 use sidelane_api::messages::{OwnerRole, OwnerRow, OwnerState};
 use sidelane_engine::election::{Candidate, Effect, Fitness, HeartbeatKey, Identity};
-use sidelane_engine::{Attachment, BURST, Balancer, PortInfo, Settings, Time, Worker};
+use sidelane_engine::{Attachment, BURST, Balancer, Learned, PortInfo, Settings, Time, Worker};
 
 use super::seeds::{self, Running};
 use crate::rig::{Chain, Chains, Discovery, Family, Link, ROUTER_MAC, network, service};
@@ -98,6 +98,7 @@ impl Node {
 struct Plan {
     announce: [Announce; 3],
     has_sync: bool,
+    learns_routes: bool,
     nat_addresses: u8,
     services: Vec<Service>,
 }
@@ -130,7 +131,9 @@ impl Site {
     fn start(&mut self, index: usize) {
         let Self { plan, random, .. } = self;
         let bgp = r#"{"local_asn": 64512, "peers": [{"address": "10.0.0.2", "asn": 64513}]}"#;
-        let bgp: Bgp = serde_json::from_str(bgp).unwrap();
+        let mut bgp = serde_json::from_str::<serde_json::Value>(bgp).unwrap();
+        bgp["learn_routes"] = plan.learns_routes.into();
+        let bgp: Bgp = serde_json::from_value(bgp).unwrap();
         let mut networks = [EAST, WEST, INSIDE].map(|port| Network {
             name: NAMES[port].into(),
             port: Some(NAMES[port].into()),
@@ -281,7 +284,7 @@ impl Site {
             announce,
             has_sync: random.bool(),
             nat_addresses: random.u8(1..=3),
-            services: Vec::new(),
+            ..Plan::default()
         };
         for vip in 0..random.u8(1..=4) {
             let front = [EAST, WEST][usize::from(vip % 2)];
@@ -439,5 +442,29 @@ fn egress_without_sync_ties_the_vips_to_the_gateways_on_one_arm_too() {
     for _ in 0..5 {
         site.begin(plan(Announce::Arp, vec![with_egress(served(0, Mode::Dsr, INSIDE))]), 3);
         site.assert_sound();
+    }
+}
+
+#[test]
+fn gateways_go_to_a_replica_that_has_learned_the_routes_of_both_families() {
+    let mut site = Site::new();
+    let services = vec![served(0, Mode::Dsr, EAST)];
+    site.begin(Plan { learns_routes: true, ..plan(Announce::Bgp, services) }, 2);
+    for (informed, other) in [(0, 1), (1, 0)] {
+        for partly in [[false, false], [true, false], [false, true]] {
+            for (node, is_complete) in [(informed, [true, true]), (other, partly)] {
+                let learned = Some(Learned { is_complete, ..Learned::default() });
+                site.nodes[node].balancer.learn(
+                    NAMES[EAST],
+                    learned,
+                    Time::from_millis(site.millis),
+                );
+            }
+            site.run(600);
+            gateways().into_iter().for_each(|it| assert_eq!(site.owner(INSIDE, it), informed));
+            let candidate = site.nodes[other].candidate.as_ref().unwrap();
+            let reasons = Vec::from_iter(candidate.unready(Time::from_millis(site.millis)));
+            assert_eq!(reasons, ["network `east` has not learned its routes yet"]);
+        }
     }
 }
