@@ -150,6 +150,38 @@ def test_another_backend_has_the_port_at_once(scene, mode, port, end):
 
 
 @each_kind
+@each_port
+def test_flows_outlast_their_backends_changes_of_state(scene, mode, port):
+    def state(of_first):
+        return two_arms(mode=mode, egress=EGRESS, backends=[backend(1, state=of_first), backend(2)])
+
+    play, own = scene(state("down")), [dial(mode, 1, it, port) for it in flows()]
+    seen, answers = connect(play, 1, own), []
+    for each in ("down", "ready", "down"):
+        play.change(state(each))
+        play.wait(5)
+        play.send_data(own, **from_backend(1))
+        answers += play.send_data((it.reversed() for it in seen), vlan=OUTSIDE)
+    assert set(play.play().backends(answers)) == {1}
+
+
+@each_kind
+def test_a_backend_that_is_down_loses_its_clients_datagrams(scene, mode):
+    play = scene(two_arms(mode=mode, egress=EGRESS, backends=backends([1])))
+    clients, peers = flows(), flows(protocols=["udp"], start=5)
+    play.open(clients, vlan=OUTSIDE)
+    connect(play, 1, [dial(mode, 1, it, PORT) for it in peers])
+    play.change(two_arms(mode=mode, egress=EGRESS, backends=[backend(1, state="down"), backend(2)]))
+    steps = play.send_data(clients, vlan=OUTSIDE)
+    for _ in range(4):
+        play.wait(1)
+        requests = play.send_data(peers, vlan=OUTSIDE)
+    outcome = play.play()
+    assert outcome.backends(steps) == [2 if it.protocol == "udp" else 1 for it in clients]
+    assert outcome.backends(requests) == [2, 2]
+
+
+@each_kind
 def test_a_clients_flow_keeps_its_port_and_its_replies(scene, mode):
     play = scene(two_arms(mode=mode, egress=EGRESS, backends=backends([1])))
     clients = flows(protocols=["udp"])

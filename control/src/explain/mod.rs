@@ -185,9 +185,6 @@ impl Explanation {
             let (name, pod) = (member.name.clone(), member.pod.map(|(pod, _)| pod));
             let (takes_new_flows, state) = match (forwarded, backends.get(&name)) {
                 (Some(_), Some(backend)) => as_backend(member, backend),
-                (Some(_), None) if backends.contains_key(&forwarding::unready_name(&name)) => {
-                    (false, "not ready: has only egress")
-                }
                 (Some(_), None) => {
                     let told = pod.and_then(|pod| said_of(pod, warnings));
                     let reason = told.unwrap_or_else(|| why_no_backend(member).into());
@@ -261,6 +258,7 @@ fn as_backend(member: &Member, backend: &Backend) -> (bool, &'static str) {
         (BackendState::Ready, 1..) => return (true, "ready"),
         (BackendState::Ready, 0) => "ready, with weight 0: keeps its flows",
         (BackendState::Draining, 1..) => "terminating: takes new flows only if none is ready",
+        (BackendState::Down, _) => "not ready: keeps its connections, and has egress",
         _ if member.terminating => "terminating: keeps its flows",
         _ if !member.serving => "not ready: keeps its flows",
         _ => "lacks one of the ports or VIPs: keeps its flows",

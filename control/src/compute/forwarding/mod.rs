@@ -13,7 +13,6 @@ use sidelane_api::key;
 use sidelane_api::validate::{self, MAX_BACKENDS, MAX_NAT_ADDRESSES, Problem};
 
 use self::servable::Servable;
-pub use self::servable::unready_name;
 use super::members::Resolved;
 use crate::model::network::ServiceNetwork;
 use crate::model::{Name, Reason, Warning, keys};

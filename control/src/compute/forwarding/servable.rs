@@ -37,11 +37,6 @@ pub fn choose(
     Some(Servable { ports, vips, backends })
 }
 
-/// The backend that a member is while it may dial out, but may not keep its clients' flows.
-pub fn unready_name(member: &str) -> String {
-    format!("{member}/unready")
-}
-
 struct Builder<'a> {
     resolved: &'a Resolved<'a>,
     network: &'a config::Network,
@@ -132,10 +127,11 @@ impl<'a> Builder<'a> {
     }
 
     fn candidate(&mut self, member: &'a Member<'a>, offered: &[IpAddr]) -> Option<Candidate<'a>> {
-        let (name, state, weight) = match self.standing(member) {
-            Some((state, weight)) => (member.name.clone(), state, weight),
-            None => (self.name_for_egress(member)?, BackendState::Draining, Some(0)),
-        };
+        // Only a backend has egress, and a pod may have to reach its peers before it gets ready.
+        let settings = self.resolved.spec.forwarding.as_ref();
+        let has_egress = settings.is_some_and(|it| it.options.egress.is_some());
+        let (state, weight) =
+            self.standing(member).or(has_egress.then_some((BackendState::Down, None)))?;
         let mode = self.mode;
         let mut addresses = member.addresses.clone();
         if mode.is_tunnel() {
@@ -145,10 +141,9 @@ impl<'a> Builder<'a> {
                 return None;
             }
         }
-        let settings = self.resolved.spec.forwarding.as_ref();
         let by_cluster = settings.is_some_and(|it| it.cluster_weights.is_some());
         let backend = Backend {
-            name: Some(name),
+            name: Some(member.name.clone()),
             addresses,
             // In the other modes a backend may be behind a router, whose MAC is then the one.
             mac: member.mac.filter(|_| mode == Mode::Dsr),
@@ -195,18 +190,6 @@ impl<'a> Builder<'a> {
             (true, true) => Some((BackendState::Draining, weight)),
             (false, _) => keeps_flows().then_some((BackendState::Draining, Some(0))),
         }
-    }
-
-    /// Only a backend has egress, and a pod may have to reach its peers before it gets ready. Under
-    /// another name it has none of the UDP flows that must move on.
-    fn name_for_egress(&self, member: &Member) -> Option<String> {
-        let spec = self.resolved.spec;
-        spec.forwarding.as_ref()?.options.egress.as_ref()?;
-        Some(if spec.serves(Protocol::Udp) {
-            unready_name(&member.name)
-        } else {
-            member.name.clone()
-        })
     }
 
     fn target_ports(&mut self, member: &Member) -> Option<BTreeMap<u16, u16>> {
@@ -287,9 +270,9 @@ impl<'a> Builder<'a> {
                 continue;
             }
             // One that can take only a part of the traffic keeps its flows and gets no new ones.
-            if vips.iter().any(|vip| !candidate.vips.contains(vip))
-                || some_have_all_ports && !has_all_ports(&candidate)
-            {
+            let is_partial = vips.iter().any(|vip| !candidate.vips.contains(vip))
+                || some_have_all_ports && !has_all_ports(&candidate);
+            if is_partial && candidate.backend.state != BackendState::Down {
                 candidate.backend.state = BackendState::Draining;
                 candidate.backend.weight = Some(0);
             }

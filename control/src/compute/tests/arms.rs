@@ -137,9 +137,9 @@ fn a_pod_may_dial_out_before_it_is_ready_and_takes_no_client() {
     annotate(&mut world, json!({EGRESS: "198.51.100.0/24"}));
     assert_eq!(world.backends("web"), "web-0, web-1");
     annotate(&mut world, json!({"sidelane.io/port-ranges": "udp/10000-20000"}));
-    assert_eq!(world.backends("web"), "web-0, web-1/unready");
+    assert_eq!(world.backends("web"), "web-0, web-1");
     let backend = &world.forwarded("web").backends[1];
-    assert_eq!((backend.state, backend.weight), (BackendState::Draining, Some(0)));
+    assert_eq!(backend.state, BackendState::Down);
 }
 
 #[test]

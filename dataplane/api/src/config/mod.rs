@@ -416,8 +416,8 @@ pub struct Backend {
     /// This backend's own target for a port of the service, like `{80: 8081}`. Needs a NAT mode.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub target_ports: BTreeMap<u16, u16>,
-    /// `ready` or `draining`. A backend that drains keeps its flows, and gets new ones only if no
-    /// backend is ready.
+    /// `ready`, `draining` or `down`. A backend that drains keeps its flows, and gets new ones only if
+    /// no backend is ready. One that is down gets none, and its clients' UDP flows choose again.
     pub state: BackendState,
     /// Labels that say where it stands.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

@@ -95,7 +95,7 @@ words!(Protocol { Tcp = "tcp", Udp = "udp", Sctp = "sctp" });
 words!(Mode { Dsr = "dsr", Ipip = "ipip", Gre = "gre", Gue = "gue", Dnat = "dnat", FullNat = "full-nat" });
 words!(HashInput { Flow = "flow", Source = "source", Ports = "ports" });
 words!(Announce { Arp = "arp", Bgp = "bgp", None = "none" });
-words!(BackendState { Ready = "ready", Draining = "draining" });
+words!(BackendState { Ready = "ready", Draining = "draining", Down = "down" });
 words!(LocalityPolicy { Prefer = "prefer", Require = "require" });
 words!(UnknownClient { Nowhere = "nowhere", Here = "here" });
 words!(ProbeProtocol { Arp = "arp", Ping = "ping", Tcp = "tcp", Sctp = "sctp" });

@@ -32,8 +32,9 @@ impl Drains {
                 if !is_draining(backend) || author == Author::Operator {
                     remaining.0.entry(service.name.clone()).or_default().insert(backend.identity());
                 }
-                kept += usize::from(!is_draining(backend));
-                backend.state = BackendState::Draining;
+                if backend.state == BackendState::Ready {
+                    (kept, backend.state) = (kept + 1, BackendState::Draining);
+                }
             }
         }
         (remaining, kept)

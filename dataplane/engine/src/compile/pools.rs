@@ -103,7 +103,7 @@ impl PoolBuilder {
         let is_fit = |it: &Backend| it.has_weight(config) && !is_down(it);
         let any_ready = backends.iter().any(|it| is_fit(it) && it.is_ready(config));
         for backend in backends {
-            backend.is_down = is_down(backend);
+            backend.is_down = is_down(backend) || backend.is_set_down(config);
             backend.takes_new_flows = is_fit(backend) && (backend.is_ready(config) || !any_ready);
         }
     }

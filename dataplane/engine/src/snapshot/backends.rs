@@ -18,7 +18,7 @@ pub struct Backends {
     hops: [Vec<Hop>; 2],
     v4: Vec<MaybeAddress<Ipv4Addr>>,
     v6: Vec<MaybeAddress<Ipv6Addr>>,
-    /// Empty until a health check takes a backend out.
+    /// Empty until a backend is taken out.
     down: Vec<bool>,
 }
 

@@ -50,7 +50,7 @@ pub struct Backend {
     /// Its position in the service's configuration.
     pub position: usize,
     pub takes_new_flows: bool,
-    /// Whether a health check has taken it out. That never happens to all of a service's backends.
+    /// Whether its state or a health check has taken it out.
     pub is_down: bool,
     /// By the family of the flow, for the families that the service has VIPs of.
     pub targets: [Option<Target>; 2],
@@ -63,7 +63,11 @@ impl Backend {
     }
 
     pub fn has_weight(&self, service: &config::Service) -> bool {
-        service.weight_of(&service.backends[self.position]) > 0
+        service.weight_of(&service.backends[self.position]) > 0 && !self.is_set_down(service)
+    }
+
+    pub fn is_set_down(&self, service: &config::Service) -> bool {
+        service.backends[self.position].state == config::BackendState::Down
     }
 }
 

@@ -176,7 +176,7 @@ impl<'a> Context<'a> {
         self.tables.backend(backend).is_some_and(|(_, backend)| !backend.takes_new_flows)
     }
 
-    /// Whether a flow leaves a backend because that fails its health check. A connection stays,
+    /// Whether a flow leaves a backend because that is down. A connection stays,
     /// since it can't go on elsewhere and the alarm may be false.
     #[inline(always)]
     pub fn leaves(&self, frontend: &Frontend, backend: u32, signal: Signal) -> bool {

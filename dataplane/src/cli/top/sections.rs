@@ -141,7 +141,7 @@ fn condition(backend: &BackendRow) -> (&'static str, Severity) {
     match backend.health.as_ref().map(|health| health.state) {
         Some(Health::Failing) => ("failing", Severity::Alarmed),
         _ if backend.mac.is_none() => ("unresolved", Severity::Alarmed),
-        _ if backend.state == BackendState::Draining => ("draining", Severity::Wary),
+        _ if backend.state != BackendState::Ready => (backend.state.as_str(), Severity::Wary),
         Some(Health::Passing) => ("passing", Severity::Calm),
         _ => ("ready", Severity::Calm),
     }

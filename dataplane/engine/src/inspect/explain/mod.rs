@@ -149,7 +149,8 @@ impl<'a, A: Address> Explainer<'a, A> {
 
     /// What to add to a sentence about the service's choice of backends.
     fn health_remark(&self, service: &Service) -> String {
-        match service.backends.iter().filter(|backend| backend.is_down).count() {
+        let has_failed = |it: &&Backend| it.is_down && !it.is_set_down(&service.config);
+        match service.backends.iter().filter(has_failed).count() {
             0 if self.inspector.health.fails_open(service) => {
                 "; all backends fail the health check, so the service fails open".into()
             }
@@ -175,7 +176,12 @@ impl<'a, A: Address> Explainer<'a, A> {
                 );
                 let found = format!("{state}, for {name}, last noted {idle}s ago");
                 if cx.leaves(frontend, course.backend, Signal::Datagram) {
-                    (format!("{found}; it fails its health check, so the flow chooses again"), None)
+                    (
+                        format!(
+                            "{found}; it is down or fails its health check, so the flow chooses again"
+                        ),
+                        None,
+                    )
                 } else if frontend.has_locality_or_affinity
                     && choice::must_come_home(cx, frontend, flow.source.into(), meta)
                 {

@@ -17,6 +17,9 @@ use crate::wire::ethernet::MacWord;
 use crate::wire::tcp;
 use crate::wire::transport::{Flow, Ports};
 
+/// A backend that is down gets the datagrams to a service's port for only this long after its own last.
+const ANSWER_SECONDS: u32 = 3;
+
 type TiePlace<'a, A> = Place<'a, FullKey<A>, Tagged<A>>;
 
 /// The live entry that ties a flow to its backend.
@@ -117,8 +120,15 @@ impl<'a, A: Address> Tie<'a, A> {
 
     /// The plan of a peer's packet, which keeps the entry up.
     pub fn answer(&self, cx: &Context, signal: Signal) -> Plan<'a, A> {
-        self.update(cx, cx.advance(self.frontend, self.meta(), Side::Server, signal));
+        if !self.needs_proof(cx) {
+            self.update(cx, cx.advance(self.frontend, self.meta(), Side::Server, signal));
+        }
         self.inward()
+    }
+
+    /// Whether only the backend's own packets keep the entry up, since it may be dead.
+    fn needs_proof(&self, cx: &Context) -> bool {
+        cx.leaves(self.frontend, self.meta().backend(), Signal::Progress)
     }
 
     /// Has the entry follow a backend's packet, and returns its state.
@@ -132,7 +142,10 @@ impl<'a, A: Address> Tie<'a, A> {
             }
             _ => self.meta(),
         };
-        let meta = cx.advance(self.frontend, meta, Side::Client, signal);
+        let mut meta = cx.advance(self.frontend, meta, Side::Client, signal);
+        if self.needs_proof(cx) {
+            meta = meta.restamped(meta.state(), cx.second);
+        }
         self.update(cx, meta);
         meta.state()
     }
@@ -183,7 +196,7 @@ pub fn on_service_port<'a, A: Address>(
         let is_later = |client: Meta| age(client) <= age(meta);
         let is_over =
             meta.state().has_ended() && (signal == Signal::Open || client.is_some_and(is_later));
-        !is_over && !(signal == Signal::Datagram && cx.leaves(frontend, meta.backend(), signal))
+        !(is_over || tie.needs_proof(cx) && age(meta) >= ANSWER_SECONDS)
     }))
 }
 

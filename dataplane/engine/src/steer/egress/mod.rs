@@ -157,7 +157,7 @@ fn by_mac<'a>(cx: &Context, service: &'a Service, mac: MacWord) -> Option<&'a Ba
     owners.next().filter(|_| owners.next().is_none())
 }
 
-/// Whether it fails its health check, or has stopped answering ARP or NDP.
+/// Whether it is down, or has stopped answering ARP or NDP.
 fn has_failed(cx: &Context, backend: u32) -> bool {
     let Some((service, backend)) = cx.tables.backend(backend) else { return true };
     let is_silent = |hop| match hop {
