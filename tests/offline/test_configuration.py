@@ -318,3 +318,11 @@ def test_two_thousand_services_of_twenty_backends_fit():
     text = json.dumps({"networks": {"name": "lan"}, "services": services})
     verdict = json.loads(sidelane("check", "--json", "-", stdin=text).stdout)
     assert (verdict["valid"], verdict["services"], verdict["backends"]) == (True, 2000, 40_000)
+
+
+@pytest.mark.parametrize("typed", ["password: {}", "password:{}", '"Password" : "{}"'])
+def test_a_password_that_is_typed_into_the_file_is_not_repeated(typed):
+    peer = f"{{address: 10.1.0.1, asn: 2, {typed.format('hunter2')}}}"
+    text = f"networks: {{name: lan, announce: bgp, bgp: {{local_asn: 1, peers: {peer}}}}}"
+    error = sidelane("check", "--config", "-", stdin=text, status=2).stderr
+    assert "is not known" in error and "hunter2" not in error

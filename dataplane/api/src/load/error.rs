@@ -43,7 +43,7 @@ impl Error {
         let excerpt = |located: &Located| {
             let line = text.lines().nth(located.place?.line.checked_sub(1)? as usize)?;
             let helps = line.len() <= WIDEST_EXCERPT && !line.trim().is_empty();
-            helps.then(|| line.replace(char::is_control, " "))
+            helps.then(|| without_password(line).replace(char::is_control, " "))
         };
         let excerpts = problems.iter().take(MOST_SHOWN).map(excerpt).collect();
         Self { file: legible(file), problems, excerpts, lacks_memory: false }
@@ -98,8 +98,18 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+/// Errors end up in logs, so the text stops where a password has been typed in place of its file.
+fn without_password(text: &str) -> String {
+    let lower = text.to_ascii_lowercase();
+    let mut ends = lower.match_indices("password").map(|(at, word)| at + word.len());
+    let end =
+        ends.find(|&end| lower[end..].trim_start_matches(['"', '\'', ' ']).starts_with([':', '=']));
+    end.map_or(text.into(), |end| format!("{}...", &text[..end]))
+}
+
 /// Input as it is quoted in a message: short, on one line, and harmless to a terminal.
 pub(super) fn quoted(text: &str) -> String {
+    let text = without_password(text);
     let mut characters = text.chars().map(|c| if c.is_control() { ' ' } else { c });
     let start: String = characters.by_ref().take(60).collect();
     format!("`{start}{}`", if characters.next().is_some() { "..." } else { "" })
