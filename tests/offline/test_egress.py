@@ -358,6 +358,42 @@ def test_an_unbound_socket_tells_the_peer_only_the_services_vips(scene, mode, fa
     assert (link_of(sent), sent.data) == (TO_ROUTER, bytes(own.init(VIP.values(), ttl=63)))
 
 
+@pytest.mark.parametrize("start", ["probed early", "forgotten"])
+@pytest.mark.parametrize("closes_on", [0, 1])
+@pytest.mark.parametrize("dials_on", [0, 1])
+def test_an_abort_on_one_path_frees_both(scene, start, closes_on, dials_on):
+    """Under ECMP, a replica can get a heartbeat before it has heard of the INIT ACK."""
+    vips, peers = [VIP[4], "192.0.2.11"], [client_address(4, 0), client_address(4, 300)]
+    play = scene(two_arms(egress=EGRESS, vips=[*vips, VIP[6]], multihoming=True))
+
+    def paths(number, peer):
+        first = dial("dsr", number, peer, 40000)
+        return first, first.but(source=vips[1], destination=peers[1])
+
+    def probe(number, both):
+        play.send_all((it.heartbeat() for it in both), **from_backend(number))
+        return play.send_all((it.reversed().heartbeat() for it in both), vlan=OUTSIDE)
+
+    peer = flow("sctp", 4)
+    old, new = paths(1, peer), paths(2, peer.but(own_tag=peer.own_tag + 7))
+    if start == "probed early":
+        play.send(old[0].init(vips), **from_backend(1))
+    play.send(old[1].heartbeat(), **from_backend(1))
+    if start == "probed early":
+        play.send(answer(old[0].reversed(), peers), vlan=OUTSIDE)
+        play.send(old[0].cookie_echo(), **from_backend(1))
+    play.send(old[0].data(), **from_backend(1))
+    play.send(old[0].reversed().data(), vlan=OUTSIDE)
+    steps = probe(1, old)
+    play.send(old[closes_on].sctp(chunk(ABORT)), **from_backend(1))
+    play.send(new[dials_on].init(vips), **from_backend(2))
+    play.send(answer(new[dials_on].reversed(), peers), vlan=OUTSIDE)
+    play.send(new[dials_on].cookie_echo(), **from_backend(2))
+    steps += probe(2, new)
+    outcome = play.play()
+    assert (outcome.backends(steps), outcome.dropped) == ([1, 1, 2, 2], {"unknown_association": 1})
+
+
 def test_a_peers_other_address_is_held_too(scene):
     play, peer = scene(two_arms(egress=EGRESS)), flow("sctp", 4)
     own, other = dial("dsr", 1, peer, PORT), client_address(4, 300)

@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use super::{Dialler, on_vip, release};
-use crate::DropReason::{NatPortsExhausted, SourcePortInUse};
+use crate::DropReason::{NatPortsExhausted, SourcePortInUse, UnknownAssociation};
 use crate::conntrack::{Association, Tagged, may_reopen};
 use crate::snapshot::{Frontend, NetworkId};
 use crate::steer::sctp::{Binding, ListedAddresses, MOST_ADDRESSES, SctpPath};
@@ -137,6 +137,11 @@ pub(super) fn from_vip<'a, A: Address>(
                 cx.send_queue.ask_for_receipt()
             }
             Chunk::Init(_) => {}
+            // It may probe a further path of an association whose INIT ACK another replica has yet to
+            // tell of. Adopted by itself, that path would outlive the association.
+            Chunk::Probe if dialler.service.config.multihoming() => {
+                return Err(UnknownAssociation.into());
+            }
             _ => {
                 check_port(cx, &dialler, &answers)?;
                 let path = SctpPath::new(cx, frontend, answers);
