@@ -34,10 +34,10 @@ class Bench:
     def directory(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def memif(self, socket: Path) -> str:
+    def memif(self, socket: Path, number: int = 0) -> str:
         """The port of every DPDK subject."""
         return (
-            f"net_memif0,role=client,socket={socket},socket-abstract=no,zero-copy=yes,"
+            f"net_memif{number},role=client,socket={socket},socket-abstract=no,zero-copy=yes,"
             f"rsize={self.ring.bit_length() - 1},mac=02:00:00:00:00:02"
         )
 

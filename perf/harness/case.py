@@ -8,6 +8,11 @@ from .bench import Json
 MILLION = 1_000_000
 MODES = ("dsr", "ipip", "gre", "gue", "dnat", "full-nat")
 PROTOCOLS = ("udp", "tcp", "sctp")
+# Where the clients' and the backends' networks are.
+ARMS = ("one", "vlans", "ports")
+EXIT_VLAN = 20
+ROUTER = {4: "10.0.255.254", 6: "fd00::fffe"}
+ROUTER_MAC = "02:00:00:02:00:00"
 FIRST_VIP = {4: ip_address("192.0.2.1"), 6: ip_address("2001:db8:f::1")}
 # More VIPs than 192.0.2.0/24 holds go in the range that RFC 2544 sets aside.
 FIRST_OF_MANY_VIPS = {**FIRST_VIP, 4: ip_address("198.18.0.1")}
@@ -28,6 +33,12 @@ def backend(number: int, mode: str) -> Json:
     return {"addresses": addresses} | ({"mac": backend_mac(number)} if mode == "dsr" else {})
 
 
+def allow_list(prefixes: int) -> list[str]:
+    """The first two have the generator's clients. No two can be merged."""
+    others = (f"{ip_address('172.16.0.0') + 64 * number}/28" for number in range(prefixes))
+    return ["100.64.0.0/10", "2001:db8:c::/96", *others][:prefixes]
+
+
 @dataclass(frozen=True)
 class Case:
     mode: str = "dsr"
@@ -36,6 +47,9 @@ class Case:
     sizes: str = "small"
     flows: int = 65_536
     services: int = 1
+    arms: str = "one"
+    replies: bool = False
+    allow: int = 0
 
     @property
     def backends_each(self) -> int:
@@ -66,24 +80,34 @@ class Case:
             "vips": self.services,
             "sizes": self.sizes,
             "port": self.port,
+            "replies": self.replies,
+            "crosses": self.arms != "one",
+            "exit_vlan": EXIT_VLAN if self.arms == "vlans" else None,
         }
         return {"traffic": traffic, "mode": self.mode, "flows": self.flows}
 
     def destinations(self, backends: range) -> set[str]:
         """The generator's names for these backends."""
+        if self.replies:
+            return {ROUTER_MAC}
         if self.mode == "dsr":
             return {backend_mac(number) for number in backends}
         return {f"{backend_mac(n)} {backend_address(n, self.family)}" for n in backends}
 
     def service(self, index: int) -> Json:
         numbers = range(index * self.backends_each, (index + 1) * self.backends_each)
-        return {
+        service: Json = {
             "name": f"service-{index}",
             "vips": [self.vip(self.family, index)],
             "ports": [{"protocol": self.protocol, "port": str(self.port)}],
             "mode": self.mode,
             "backends": [backend(number, self.mode) for number in numbers],
         }
+        if self.arms != "one":
+            service |= {"network": "outside", "backend_network": "bench"}
+        if self.allow:
+            service["allow"] = allow_list(self.allow)
+        return service
 
     def network(self) -> Json:
         network: Json = {
@@ -103,9 +127,26 @@ class Case:
             ]
         return network
 
+    def networks(self) -> list[Json]:
+        """Frames come untagged from the first port, and leave by the other network."""
+        inside = self.network()
+        if self.arms == "one":
+            return [inside]
+        outside = {
+            "name": "outside",
+            "announce": "none",
+            "addresses": inside["addresses"],
+            "routes": [{"to": "0.0.0.0/0", "via": ROUTER[4]}, {"to": "::/0", "via": ROUTER[6]}],
+            "neighbors": [{"address": router, "mac": ROUTER_MAC} for router in ROUTER.values()],
+        }
+        first, second = (inside, outside) if self.replies else (outside, inside)
+        if self.arms == "vlans":
+            return [first, second | {"vlan": EXIT_VLAN}]
+        return [first | {"port": "memif"}, second | {"port": "return"}]
+
     def tables(self) -> Json:
         services = [self.service(index) for index in range(self.services)]
-        return {"networks": [self.network()], "services": services}
+        return {"networks": self.networks(), "services": services}
 
     def tables_for_any_traffic(self) -> Json:
         """The same service, for every protocol, family and size."""

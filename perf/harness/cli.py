@@ -15,7 +15,7 @@ from pathlib import Path
 
 from . import behaviour, failover, rates, report, sync
 from .bench import ROOT, Bench, BenchError
-from .case import MILLION, MODES, PROTOCOLS, Case
+from .case import ARMS, MILLION, MODES, PROTOCOLS, Case
 from .results import Results, Round
 
 SCENARIOS: dict[str, Callable[[Bench], Round]] = {
@@ -23,6 +23,7 @@ SCENARIOS: dict[str, Callable[[Bench], Round]] = {
     "flows-1m": partial(rates.comparison, flows=MILLION, modes=("dsr", "gre", "full-nat")),
     "flows-10m": partial(rates.comparison, flows=10 * MILLION, modes=("dsr",)),
     "modes": rates.modes,
+    "arms": rates.arms,
     "services": behaviour.services,
     "new-flows": rates.new_flows,
     "flood": behaviour.flood,
@@ -77,6 +78,9 @@ def parse() -> argparse.Namespace:
     add("--sizes", choices=("small", "mix"), default=Case.sizes)
     add("--flows", type=int, default=Case.flows)
     add("--services", type=int, default=Case.services)
+    add("--arms", choices=ARMS, default=Case.arms, help="where the two networks are")
+    add("--replies", action="store_true", help="the backends' replies in dsr, with two arms")
+    add("--allow", type=int, default=Case.allow, metavar="PREFIXES")
     options = parser.parse_args()
     for name in set(options.scenarios) - {*SCENARIOS, "case", "hold", "ceiling"}:
         parser.error(f"there is no scenario {name}; see --help")
@@ -84,6 +88,10 @@ def parse() -> argparse.Namespace:
         parser.error("--rounds, --seconds, --flows and --services must be positive")
     if options.sizes == "mix" and options.protocol != "udp":
         parser.error("the mix of sizes is UDP; leave --protocol out")
+    if options.replies and (options.arms == "one" or options.mode != "dsr"):
+        parser.error("--replies needs --mode dsr, and --arms vlans or ports")
+    if options.replies and options.protocol == "sctp":
+        parser.error("the generator's replies are TCP or UDP; choose one with --protocol")
     if options.vpp and not options.vpp.is_file():
         parser.error(f"{options.vpp} does not exist; --vpp takes the path of the vpp binary")
     return options

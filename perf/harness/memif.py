@@ -28,11 +28,14 @@ class MemifSubject:
         self.name = name
         self.directory = bench.directory()
         self.socket = self.directory / "memif"
+        # For a subject that sends frames back by a second port.
+        self.return_socket: Path | None = None
         self.opened_at = 0.0
 
     def start(self, command: Sequence[object]) -> None:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         load = [self.bench.binaries / "sidelane-load", "--steps", "--socket", self.socket]
+        load += ["--return-socket", self.return_socket] if self.return_socket else []
         self.generator = self.stack.enter_context(
             started([*load, "--cpu", self.bench.generator_cpu], signal.SIGTERM, **pipes)
         )

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Protocol
 
 from .bench import Bench, output_of
-from .case import MILLION, MODES, PROTOCOLS, Case
+from .case import ARMS, MILLION, MODES, PROTOCOLS, Case
 from .kernel import Nftables
 from .peers import VPP_MODES, Testpmd, Vpp
 from .results import Round
@@ -79,7 +79,7 @@ def comparison(bench: Bench, flows: int, modes: tuple[str, ...], kernel: bool = 
 
 def one_case(bench: Bench, case: Case) -> Round:
     with ExitStack() as stack:
-        plain = replace(case, mode="dsr", flows=min(case.flows, MILLION))
+        plain = replace(case, mode="dsr", flows=min(case.flows, MILLION), arms="one", replies=False)
         entrants: Entrants = {
             "testpmd": (Testpmd(bench, stack), plain),
             "sidelane": sidelane_for(bench, stack, case),
@@ -100,6 +100,20 @@ def modes(bench: Bench) -> Round:
                     entrants[f"{mode} {protocol} IPv{family}"] = sidelane, case
             entrants[f"{mode} mix"] = sidelane, Case(mode, sizes="mix")
         return take_turns(entrants, bench.seconds / 4)
+
+
+def arms(bench: Bench) -> Round:
+    """A row's first word is its mode, and `MODE one` is what it is compared with."""
+    figures: Round = {}
+    for mode in ("dsr", "gre", "full-nat"):
+        cases = {f"{mode} {arms}": Case(mode, arms=arms) for arms in ARMS}
+        if mode == "dsr":
+            cases |= {f"dsr {arms} replies": Case(arms=arms, replies=True) for arms in ARMS[1:]}
+            cases["dsr allow"] = Case(allow=10_000)
+        with ExitStack() as stack:
+            entrants = {name: sidelane_for(bench, stack, case) for name, case in cases.items()}
+            figures |= take_turns(entrants, bench.seconds)
+    return figures
 
 
 def new_flows(bench: Bench) -> Round:

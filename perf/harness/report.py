@@ -10,7 +10,7 @@ from .bench import BenchError
 from .case import MODES, PROTOCOLS
 from .chart import chart
 from .results import Results
-from .targets import FLOWS, NEW_FLOWS, verdicts
+from .targets import FLOWS, NEW_FLOWS, TWO_ARMS, verdicts
 
 # A frame of 64 bytes with its FCS, preamble and gap takes 672 bits of the wire.
 MPPS_OF_100_GBE = 100e3 / 672
@@ -64,6 +64,21 @@ def modes(results: Results) -> str:
         f"{table(['Mode', *columns], rows)}\n\nAt most {untracked:.3%} of a cell's packets were "
         f"untracked, and the generator was idle for at least {idle:.0%} of a cell's time."
     )
+
+
+def arms(results: Results) -> str:
+    def row(name: str) -> list[str]:
+        mode, kind = name.split(" ", 1)
+        return [
+            mode,
+            TWO_ARMS.get(kind, "one arm"),
+            f"{results.spread('arms', name):.1f}",
+            f"{results.ratio('arms', name, f'{mode} one'):.0%}",
+            f"{results.spread('arms', name, 'idle').median:.0%}",
+        ]
+
+    header = ["Mode", "Case", "Mpps", "Of one arm", "Generator idle"]
+    return table(header, map(row, results.rows("arms")))
 
 
 def new_flows(results: Results) -> str:
@@ -149,6 +164,7 @@ def failover(results: Results) -> str:
 SECTIONS: dict[str, Callable[[Results], str]] = {
     "rates": rates,
     "modes": modes,
+    "arms": arms,
     "new-flows": new_flows,
     "services": services,
     "sync": sync,

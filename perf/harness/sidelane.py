@@ -17,12 +17,16 @@ class Sidelane(MemifSubject):
         super().__init__(bench, stack, "sidelane")
         self.dropped = 0
         require_huge_pages(128)
+        ports = [{"name": "memif", "device": bench.memif(self.socket)}]
+        if any(network.get("port") == "return" for network in tables["networks"]):
+            self.return_socket = self.directory / "return"
+            ports.append({"name": "return", "device": bench.memif(self.return_socket, 1)})
         settings = {
             "cores": [bench.worker_cpu],
             "spin": True,
             "huge_pages": True,
             "connections": connections,
-            "ports": [{"name": "memif", "device": bench.memif(self.socket)}],
+            "ports": ports,
         }
         config, self.api = self.directory / "config.json", self.directory / "api"
         config.write_text(json.dumps(settings | tables))

@@ -18,6 +18,14 @@ HEADLINES = (
     ("flows-1m", "full-nat", 0.30, "nat4", 1.5),
 )
 NEW_FLOWS = ("dsr udp", "dsr tcp", "full-nat udp")
+# The rows of the scenario `arms` that are compared with one arm, by all but their first word.
+TWO_ARMS = {
+    "vlans": "two arms on one port",
+    "ports": "two arms on two ports",
+    "vlans replies": "replies on one port",
+    "ports replies": "replies between two ports",
+    "allow": "10,000 prefixes in `allow`",
+}
 
 RELATIONS: dict[str, Callable[[float, float], bool]] = {
     "at least": lambda value, limit: value >= limit,
@@ -77,6 +85,13 @@ def targets(results: Results) -> Iterator[Target]:
     for name in NEW_FLOWS:
         new = ratio("new-flows", f"{name} new", f"{name} established")
         yield Target(f"New flows, {name}: of the established rate", new, "at least", 1 / 3, ".0%")
+    for row in results.rows("arms") if "arms" in results.scenarios else ():
+        mode, kind = row.split(" ", 1)
+        if kind in TWO_ARMS:
+            # No cost, as far as two processes can be told apart.
+            least = 0.97 if kind == "allow" else 0.9
+            name = f"{mode}, {TWO_ARMS[kind]}: of the plain rate"
+            yield Target(name, ratio("arms", row, f"{mode} one"), "at least", least, ".0%")
 
     updating = "100 updates a second"
     # fmt: off

@@ -6,6 +6,8 @@ import subprocess
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
+import pytest
+
 from rig import ROOT, binary, huge_pages
 
 
@@ -46,3 +48,14 @@ def test_partial_runs_are_checked_and_merge_into_the_page(tmp_path):
 def test_a_rewriting_mode_passes_the_output_checks(tmp_path):
     case = ["--mode=full-nat", "--protocol=sctp", "--family=6", "--flows=1000"]
     assert "All output was right" in run(ROOT, "case", *case, "--json", tmp_path / "case.json")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["case", "--arms=ports", "--mode=gre", "--allow=100", "--flows=1000"],
+        pytest.param(["arms"], marks=pytest.mark.full),
+    ],
+)
+def test_two_arms_pass_the_output_checks(tmp_path, arguments):
+    assert "All output was right" in run(ROOT, *arguments, "--json", tmp_path / "arms.json")

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
-use etherparse::{EtherType, Ethernet2Slice, IpNumber, IpSlice, TcpSlice, UdpSlice};
+use etherparse::{
+    EtherType, Ethernet2Slice, IpNumber, IpSlice, SingleVlanSlice, TcpSlice, UdpSlice,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::traffic::{Protocol, Traffic};
@@ -122,18 +124,24 @@ impl Checker {
     fn trace(&self, frame: &[u8]) -> Result<Option<(u32, MacAndAddress)>, Defect> {
         let ethernet =
             Ethernet2Slice::from_slice_without_fcs(frame).or(Err("no Ethernet header"))?;
-        if ethernet.ether_type() == EtherType::ARP {
+        let (mut carried, mut vlan) = (ethernet.payload(), None);
+        if carried.ether_type == EtherType::VLAN_TAGGED_FRAME {
+            let tag = SingleVlanSlice::from_slice(carried.payload).or(Err("truncated tag"))?;
+            (carried, vlan) = (tag.payload(), Some(tag.vlan_identifier().value()));
+        }
+        if carried.ether_type == EtherType::ARP {
             return Ok(None);
         }
-        let outer = ip(ethernet.payload_slice())?;
+        let outer = ip(carried.payload)?;
         let ether_type = if outer.ipv4().is_some() { EtherType::IPV4 } else { EtherType::IPV6 };
-        require(ethernet.ether_type() == ether_type, "wrong EtherType")?;
+        require(carried.ether_type == ether_type, "wrong EtherType")?;
         if outer.payload_ip_number() == IpNumber::IPV6_ICMP
             && matches!(outer.payload().payload.first(), Some(130..=137 | 143))
         {
             return Ok(None);
         }
         require(ethernet.destination() != self.traffic.mac, "destination MAC unchanged")?;
+        require(vlan == self.traffic.exit_vlan, "wrong VLAN")?;
 
         let inner = self.unwrap_tunnel(&outer)?;
         let segment = inner.payload().payload;
@@ -144,18 +152,24 @@ impl Checker {
             transport_checksum(&inner)?;
         }
 
-        let source = (inner.source_addr(), u16::from_be_bytes([segment[0], segment[1]]));
+        let hops = match &inner {
+            IpSlice::Ipv4(packet) => packet.header().ttl(),
+            IpSlice::Ipv6(packet) => packet.header().hop_limit(),
+        };
+        require(!self.traffic.crosses || hops == 63, "wrong TTL")?;
+
+        let port = |at: usize| u16::from_be_bytes([segment[at], segment[at + 1]]);
+        let mut ends = [(inner.source_addr(), port(0)), (inner.destination_addr(), port(2))];
+        ends.rotate_left(self.traffic.replies.into());
+        let [source, destination] = ends;
         let keeps_source = self.forwarding != Expectation::FullNat;
         let keeps_vip = !matches!(
             self.forwarding,
             Expectation::Dnat | Expectation::FullNat | Expectation::L3dsr
         );
         require((source == self.traffic.client(flow)) == keeps_source, "wrong source")?;
-        require(
-            (inner.destination_addr() == self.traffic.vip_of(flow)) == keeps_vip,
-            "wrong destination",
-        )?;
-        require(!keeps_vip || segment[2..4] == self.traffic.port.to_be_bytes(), "wrong port")?;
+        require((destination.0 == self.traffic.vip_of(flow)) == keeps_vip, "wrong destination")?;
+        require(!keeps_vip || destination.1 == self.traffic.port, "wrong port")?;
 
         let address = (self.forwarding != Expectation::Dsr).then(|| outer.destination_addr());
         Ok(Some((flow, (ethernet.destination(), address))))

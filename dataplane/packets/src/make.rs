@@ -78,6 +78,8 @@ impl Maker {
 
     /// Its frames end in at least `spare` zeros of payload, and grow if they must.
     pub(crate) fn with_spare(traffic: Traffic, stage: Stage, spare: usize) -> Self {
+        // A reply opens nothing.
+        let stage = if traffic.replies { Stage::Established } else { stage };
         let lengths = match (traffic.sizes, stage) {
             (Sizes::Mix, Stage::Established) => &MIX[..],
             (Sizes::Exactly(length), Stage::Established) => &[SMALL.max(length.into())],
@@ -119,6 +121,11 @@ impl Maker {
             (true, Protocol::Tcp) => self.write_as::<true, TCP>(flows, buffers),
             (true, Protocol::Udp) => self.write_as::<true, UDP>(flows, buffers),
             (true, Protocol::Sctp) => self.write_as::<true, SCTP>(flows, buffers),
+        }
+        match (self.traffic.replies, self.traffic.vip) {
+            (false, _) => {}
+            (true, IpAddr::V4(_)) => turn_round::<4>(&mut buffers[..flows.len()], IP + 12),
+            (true, IpAddr::V6(_)) => turn_round::<16>(&mut buffers[..flows.len()], IP + 8),
         }
     }
 
@@ -265,6 +272,17 @@ impl Model {
             tag_at,
             crc_changes,
         }
+    }
+}
+
+/// Swaps the addresses, which have `N` bytes, and the ports after them. Sums stay as they are.
+fn turn_round<const N: usize>(frames: &mut [&mut [u8]], addresses: usize) {
+    for frame in frames {
+        let (source, rest) = frame[addresses..].split_at_mut(N);
+        let (destination, ports) = rest.split_at_mut(N);
+        source.swap_with_slice(destination);
+        ports.swap(0, 2);
+        ports.swap(1, 3);
     }
 }
 

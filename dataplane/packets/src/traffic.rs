@@ -35,6 +35,11 @@ pub struct Traffic {
     pub sizes: Sizes,
     /// The balancer's MAC.
     pub mac: [u8; 6],
+    /// TCP or UDP from the VIP to the clients, as a backend under DSR sends it.
+    pub replies: bool,
+    /// Whether the balancer sends it on by another network, and that network's VLAN.
+    pub crosses: bool,
+    pub exit_vlan: Option<u16>,
 }
 
 impl Default for Traffic {
@@ -46,6 +51,9 @@ impl Default for Traffic {
             port: 80,
             sizes: Sizes::Small,
             mac: [2, 0, 0, 0, 0, 2],
+            replies: false,
+            crosses: false,
+            exit_vlan: None,
         }
     }
 }

@@ -55,6 +55,7 @@ impl<'a> Pktgen<'a> {
             port: job.vip.port(),
             sizes: job.size,
             mac: job.mac.unwrap_or_default().0,
+            ..Traffic::default()
         };
         // Never zero, which much other traffic ends in.
         let run = random::word() as u16 | 0x8000;

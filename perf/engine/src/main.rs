@@ -9,8 +9,8 @@ use nix::unistd::Pid;
 use sidelane_api::config::Mode;
 use sidelane_engine::{Balancer, Packet, Pool, Time, Vectors, Worker};
 use sidelane_engine_bench::buffers::{Buffer, Buffers};
-use sidelane_engine_bench::setup::{self, VIPS};
-use sidelane_packets::{BURST, Maker, Protocol, Scramble, Stage, Traffic};
+use sidelane_engine_bench::setup::{self, Arms, VIPS};
+use sidelane_packets::{BURST, Checker, Maker, Protocol, Scramble, Stage, Traffic};
 
 /// Runs the engine on frames in memory.
 #[derive(Parser)]
@@ -49,12 +49,37 @@ struct Case {
     ipv6: bool,
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..))]
     flows: u32,
+    #[arg(long, value_enum, default_value_t = Arms::One)]
+    arms: Arms,
+    /// Sends the backends' replies, which under DSR only two arms see.
+    #[arg(long)]
+    replies: bool,
+    /// Gives the service an `allow` of so many prefixes.
+    #[arg(long, value_name = "PREFIXES")]
+    allow: Option<u32>,
 }
 
 impl Case {
+    fn traffic(&self) -> Traffic {
+        Traffic {
+            protocol: self.protocol,
+            vip: VIPS[usize::from(self.ipv6)],
+            replies: self.replies,
+            crosses: self.arms != Arms::One,
+            exit_vlan: self.arms.exit_vlan(),
+            ..Traffic::default()
+        }
+    }
+
     fn maker(&self, stage: Stage) -> Maker {
-        let vip = VIPS[usize::from(self.ipv6)];
-        Maker::new(Traffic { protocol: self.protocol, vip, ..Traffic::default() }, stage)
+        Maker::new(self.traffic(), stage)
+    }
+
+    fn balancer(&self, connections: u64) -> Result<Balancer> {
+        let mut service = setup::service(self.mode)?;
+        service.allow = self.allow.map(setup::allow_list).transpose()?;
+        let networks = self.arms.arrange(setup::network()?, &mut service, self.replies);
+        setup::balancer(networks, service, connections)
     }
 }
 
@@ -63,16 +88,20 @@ struct Lane {
     worker: Worker<Buffer>,
     buffers: Buffers,
     packets: Vec<Buffer>,
+    /// Those that leave by the other port.
+    crossing: Vec<Buffer>,
 }
 
 impl Lane {
     fn new(worker: Worker<Buffer>) -> Self {
-        let packets = Vec::with_capacity(4 * sidelane_engine::BURST.max(BURST));
-        Self { worker, buffers: Buffers::default(), packets }
+        let [packets, crossing] =
+            [(); 2].map(|()| Vec::with_capacity(4 * sidelane_engine::BURST.max(BURST)));
+        Self { worker, buffers: Buffers::default(), packets, crossing }
     }
 
     fn fill(&mut self, maker: &mut Maker, flows: &[u32]) {
         self.packets.clear();
+        self.crossing.clear();
         let length = maker.longest();
         self.packets.extend(flows.iter().map_while(|_| self.buffers.allocate(length)));
         let mut heads = self.packets.iter_mut().map(Packet::head_mut);
@@ -81,6 +110,18 @@ impl Lane {
 
     fn process(&mut self, now: Time) {
         self.worker.process(now, 0, &mut self.packets, &mut self.buffers);
+        self.worker.take_crossing(&mut self.packets, &mut self.crossing);
+    }
+
+    /// Fails unless what the last burst has become is right, and leaves by the right port.
+    fn check_output(&self, case: &Case) -> Result<()> {
+        let sent = if case.arms == Arms::Ports { &self.crossing } else { &self.packets };
+        let expectation = serde_json::from_value(case.mode.to_string().into())?;
+        let mut checker = Checker::new(case.traffic(), expectation);
+        sent.iter().for_each(|frame| _ = checker.check(frame.head()));
+        let found = checker.take_findings();
+        ensure!(found.checked > 0 && found.bad == 0, "the output is wrong: {found:?}");
+        Ok(())
     }
 
     fn each_flow(&mut self, case: &Case, stage: Stage, second: u64, process: fn(&mut Self, Time)) {
@@ -105,7 +146,7 @@ fn counted(lane: &mut Lane, now: Time) {
 }
 
 fn count(case: &Case, new_flows: bool, no_vectors: bool) -> Result<()> {
-    let mut balancer = setup::balancer(case.mode, 1_000_000.max(case.flows.into()))?;
+    let mut balancer = case.balancer(1_000_000.max(case.flows.into()))?;
     let vectors = Vectors::supported().next().filter(|_| !no_vectors);
     let mut lane = Lane::new(balancer.worker().with_vectors(vectors));
     if new_flows {
@@ -114,11 +155,12 @@ fn count(case: &Case, new_flows: bool, no_vectors: bool) -> Result<()> {
         lane.confirm_flows(case);
         lane.each_flow(case, Stage::Established, 2, counted);
     }
+    lane.check_output(case)?;
     ensure_tracked(&balancer)
 }
 
 fn scale(case: &Case, cpus: &[usize], turn: Duration) -> Result<()> {
-    let mut balancer = setup::balancer(case.mode, case.flows.into())?;
+    let mut balancer = case.balancer(case.flows.into())?;
     Lane::new(balancer.worker()).confirm_flows(case);
     let origin = Instant::now();
     let mut rates = vec![0.0; cpus.len()];
@@ -163,7 +205,7 @@ fn race(
         }
         lane.fill(&mut maker, &[(); BURST].map(|()| scramble.below(case.flows)));
         lane.process(Time::from_millis(2000) + now);
-        packets += if now >= timed.start { lane.packets.len() } else { 0 };
+        packets += if now >= timed.start { lane.packets.len() + lane.crossing.len() } else { 0 };
     }
 }
 

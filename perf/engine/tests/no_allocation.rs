@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use etherparse::{IpNumber, IpSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
-use sidelane_api::config::{Mode, Network, Service};
+use sidelane_api::config::{Egress, Limits, Mode, Network, Quota, Service};
 use sidelane_engine::{BURST, Balancer, Packet, Pool, Time, Worker};
 use sidelane_engine_bench::buffers::{Buffer, Buffers};
-use sidelane_engine_bench::setup::{self, VIPS};
+use sidelane_engine_bench::setup::{self, Arms, VIPS};
 use sidelane_packets::{Maker, Protocol, Scramble, Sizes, Stage, Traffic};
 
 type Frame = Vec<u8>;
@@ -14,6 +14,9 @@ type Endpoint = (IpAddr, u16);
 
 struct Rig {
     mode: Mode,
+    arms: Arms,
+    /// Where packets come from.
+    port: usize,
     traffic: Traffic,
     balancer: Balancer,
     worker: Worker<Buffer>,
@@ -21,11 +24,17 @@ struct Rig {
 }
 
 fn rigs() -> impl Iterator<Item = Rig> {
-    Mode::ALL.iter().flat_map(|&mode| {
+    rigs_with(Arms::One).chain(rigs_with(Arms::Ports))
+}
+
+fn rigs_with(arms: Arms) -> impl Iterator<Item = Rig> {
+    Mode::ALL.iter().flat_map(move |&mode| {
         VIPS.map(|vip| {
-            let mut balancer = setup::balancer(mode, 1000).unwrap();
-            let traffic = Traffic { vip, ..Traffic::default() };
-            Rig { mode, traffic, worker: balancer.worker(), balancer, now: Time::from_millis(1000) }
+            let mut service = setup::service(mode).unwrap();
+            let networks = arms.arrange(setup::network().unwrap(), &mut service, false);
+            let mut balancer = setup::balancer(networks, service, 1000).unwrap();
+            let (traffic, now) = (Traffic { vip, ..Traffic::default() }, Time::from_millis(1000));
+            Rig { mode, arms, port: 0, traffic, worker: balancer.worker(), balancer, now }
         })
     })
 }
@@ -43,15 +52,20 @@ impl Rig {
                 packet.head_mut().copy_from_slice(frame);
                 packet
             }));
+            let [mut crossing, mut resumed, mut resumed_crossing] =
+                [(); 3].map(|()| Vec::with_capacity(4 * BURST));
             let heap = allocation_counter::measure(|| {
-                self.worker.process(self.now, 0, &mut packets, &mut buffers);
-                self.worker.resume(self.now, 0, &mut packets, &mut buffers);
+                self.worker.process(self.now, self.port, &mut packets, &mut buffers);
+                self.worker.take_crossing(&mut packets, &mut crossing);
+                self.worker.resume(self.now, self.port, &mut resumed, &mut buffers);
+                self.worker.take_crossing(&mut resumed, &mut resumed_crossing);
                 if burst.is_empty() {
                     self.worker.park();
                 }
             });
             assert_eq!((heap.count_total, heap.count_current), (0, 0), "{}", self.name());
-            sent.extend(packets.iter().map(|packet| packet.head().to_vec()));
+            let all = [packets, crossing, resumed, resumed_crossing];
+            sent.extend(all.iter().flatten().map(|packet| packet.head().to_vec()));
         }
         sent
     }
@@ -71,7 +85,20 @@ impl Rig {
     }
 
     fn name(&self) -> String {
-        format!("{} to {}", self.mode, self.traffic.vip)
+        format!("{} to {}, arms: {:?}", self.mode, self.traffic.vip, self.arms)
+    }
+
+    /// Returns what was sent for a frame from the backends' network.
+    #[track_caller]
+    fn expect_from_behind(&mut self, frame: Frame) -> Frame {
+        self.port = usize::from(self.arms == Arms::Ports);
+        let sent = self.expect(&[frame], 1).remove(0);
+        self.port = 0;
+        sent
+    }
+
+    fn drops(&self, reason: &str) -> u64 {
+        self.balancer.drops().iter().filter(|row| row.reason == reason).map(|row| row.packets).sum()
     }
 
     fn wait(&mut self, seconds: u64) {
@@ -82,7 +109,8 @@ impl Rig {
         let (mut network, mut service) =
             (setup::network().unwrap(), setup::service(self.mode).unwrap());
         change(&mut network, &mut service);
-        self.balancer.replace(vec![network], vec![service], self.now).unwrap();
+        let networks = self.arms.arrange(network, &mut service, false);
+        self.balancer.replace(networks, vec![service], self.now).unwrap();
     }
 
     fn flows(&self, protocol: Protocol, stage: Stage, count: u32) -> Vec<Frame> {
@@ -108,6 +136,22 @@ fn udp(from: Endpoint, to: Endpoint, ttl: u8, payload: usize) -> Frame {
     let mut frame = Vec::new();
     ip(from.0, to.0, ttl).udp(from.1, to.1).write(&mut frame, &vec![0; payload]).unwrap();
     frame
+}
+
+/// The source and the destination of a UDP frame.
+fn ends(frame: &[u8]) -> [Endpoint; 2] {
+    let sliced = SlicedPacket::from_ethernet(frame).unwrap();
+    let (from, to): (IpAddr, IpAddr) = match sliced.net.unwrap() {
+        NetSlice::Ipv4(ip) => {
+            (ip.header().source_addr().into(), ip.header().destination_addr().into())
+        }
+        NetSlice::Ipv6(ip) => {
+            (ip.header().source_addr().into(), ip.header().destination_addr().into())
+        }
+        NetSlice::Arp(_) => panic!("not IP"),
+    };
+    let Some(TransportSlice::Udp(ports)) = sliced.transport else { panic!("not UDP") };
+    [(from, ports.source_port()), (to, ports.destination_port())]
 }
 
 /// Splits a datagram after 16 bytes of its UDP.
@@ -152,7 +196,7 @@ fn new_and_established_flows_also_across_a_swap() {
 
 #[test]
 fn a_full_table() {
-    for mut rig in rigs() {
+    for mut rig in rigs_with(Arms::One) {
         let frames = rig.flows(Protocol::Udp, Stage::Opening, 20_000);
         rig.feed(&frames[..10_000]);
         rig.wait(3);
@@ -236,19 +280,60 @@ fn errors_and_refusals() {
 fn replies_under_nat() {
     for mut rig in rigs().filter(|rig| rig.mode.is_nat()) {
         let request = rig.expect(&[rig.datagram(0, 64, 10)], 1).remove(0);
-        let sliced = SlicedPacket::from_ethernet(&request).unwrap();
-        let (from, to): (IpAddr, IpAddr) = match sliced.net.unwrap() {
-            NetSlice::Ipv4(ip) => {
-                (ip.header().source_addr().into(), ip.header().destination_addr().into())
-            }
-            NetSlice::Ipv6(ip) => {
-                (ip.header().source_addr().into(), ip.header().destination_addr().into())
-            }
-            NetSlice::Arp(_) => panic!("not IP"),
-        };
-        let Some(TransportSlice::Udp(ports)) = sliced.transport else { panic!("not UDP") };
-        rig.expect(&[udp((to, ports.destination_port()), (from, ports.source_port()), 64, 10)], 1);
+        let [from, to] = ends(&request);
+        rig.expect_from_behind(udp(to, from, 64, 10));
         assert_eq!(rig.balancer.totals().forwarded, 2);
+    }
+}
+
+#[test]
+fn crossing_to_another_vlan_and_replies_that_cross_back() {
+    for mut rig in rigs_with(Arms::Vlans) {
+        rig.expect(&rig.flows(Protocol::Udp, Stage::Established, 100), 100);
+    }
+    for mut rig in rigs_with(Arms::Ports).filter(|rig| !rig.mode.is_nat()) {
+        rig.expect_from_behind(udp((rig.traffic.vip, 80), rig.traffic.client(0), 64, 10));
+        assert_eq!(rig.balancer.totals().forwarded, 1);
+    }
+}
+
+#[test]
+fn egress_and_its_answers() {
+    for mut rig in rigs() {
+        let to = setup::allow_list(2).unwrap();
+        rig.reconfigure(|_, service| service.egress = Some(Egress { to, source: Vec::new() }));
+        let backend = if rig.traffic.vip.is_ipv4() { "10.0.0.1" } else { "fd00::1" };
+        let (backend, peer) = ((backend.parse().unwrap(), 5000), rig.traffic.client(0));
+        for _ in 0..2 {
+            let [from, to] = ends(&rig.expect_from_behind(udp(backend, peer, 64, 10)));
+            assert_eq!((from.0, to), (rig.traffic.vip, peer), "{}", rig.name());
+            rig.expect(&[udp(peer, from, 64, 10)], 1);
+        }
+        assert_eq!(rig.balancer.totals().forwarded, 4, "{}", rig.name());
+    }
+}
+
+#[test]
+fn clients_that_are_not_allowed_or_are_beyond_a_limit() {
+    type Restriction = fn(&mut Service);
+    let restrictions: [(&str, Restriction); 4] = [
+        ("not_allowed", |it| it.allow = Some(setup::allow_list(100).unwrap().split_off(2))),
+        ("connection_limit", |it| {
+            it.limits = Some(Limits { connections: Some(1), new_per_second: None })
+        }),
+        ("new_flow_limit", |it| {
+            it.limits = Some(Limits { connections: None, new_per_second: Some(1) })
+        }),
+        ("quota", |it| it.quota = Some(Quota { name: "all".into(), connections: 1 })),
+    ];
+    for mut rig in rigs_with(Arms::Ports) {
+        for (reason, restrict) in restrictions {
+            rig.reconfigure(|_, service| restrict(service));
+            for protocol in [Protocol::Tcp, Protocol::Udp, Protocol::Sctp] {
+                rig.feed(&rig.flows(protocol, Stage::Opening, 20));
+            }
+            assert!(rig.drops(reason) > 0, "{reason}: {}", rig.name());
+        }
     }
 }
 

@@ -24,6 +24,8 @@ const SILENCE: Duration = Duration::from_millis(500);
 pub struct Generator {
     channel: Channel,
     rings: Rings,
+    /// The port by which frames come back, if it is another.
+    second: Option<(Channel, Rings)>,
     /// Kept from step to step, to notice flows that move.
     checkers: HashMap<Traffic, Checker>,
     scramble: Scramble,
@@ -31,16 +33,17 @@ pub struct Generator {
 
 impl Generator {
     /// Returns once a client has connected and polls.
-    pub fn listen(path: &str) -> Result<Self> {
-        let channel = Channel::accept(path)?;
-        let mut rings = channel.handshake()?;
+    pub fn listen(path: &str, return_path: Option<&str>) -> Result<Self> {
+        let connect = |channel: Channel| channel.handshake().map(|rings| (channel, rings));
+        let (channel, mut rings) = connect(Channel::accept(path, || eprintln!("listening"))?)?;
+        let second = return_path.map(|path| connect(Channel::accept(path, || {})?)).transpose()?;
         let start = Instant::now();
         while !rings.has_room(1) {
             ensure!(!channel.is_closed(), "the client hung up");
             ensure!(start.elapsed().as_secs() < 60, "the client offers no buffers");
             std::thread::sleep(Duration::from_millis(1));
         }
-        Ok(Self { channel, rings, checkers: HashMap::new(), scramble: Scramble::default() })
+        Ok(Self { channel, rings, second, checkers: HashMap::new(), scramble: Scramble::default() })
     }
 
     /// Runs a step to its end, or until `stop` is set.
@@ -59,10 +62,13 @@ impl Generator {
         }
         // What the subject sent between steps is its own.
         self.rings.release(self.rings.arrived());
+        let mut returns = self.second.as_mut().map(|(_, rings)| rings);
+        returns.iter_mut().for_each(|rings| rings.release(rings.arrived()));
         let size = self.rings.size();
         let mut run = Run {
             step,
             rings: &mut self.rings,
+            returns,
             checker,
             scramble: &mut self.scramble,
             maker: Maker::new(step.traffic, step.stage),
@@ -82,6 +88,7 @@ impl Generator {
 struct Run<'a> {
     step: &'a Step,
     rings: &'a mut Rings,
+    returns: Option<&'a mut Rings>,
     checker: &'a mut Checker,
     scramble: &'a mut Scramble,
     maker: Maker,
@@ -151,7 +158,8 @@ impl Run<'_> {
     }
 
     fn receive(&mut self) -> bool {
-        let arrived = self.rings.arrived();
+        let rings = self.returns.as_deref_mut().unwrap_or(self.rings);
+        let arrived = rings.arrived();
         if arrived == 0 {
             return false;
         }
@@ -159,11 +167,11 @@ impl Run<'_> {
         let stride = if self.step.check == Check::All { 1 } else { SAMPLE_EVERY };
         let mut forwarded = u64::from(arrived);
         while self.next_sample < u64::from(arrived) {
-            forwarded -= u64::from(!self.checker.check(self.rings.frame(self.next_sample as u16)));
+            forwarded -= u64::from(!self.checker.check(rings.frame(self.next_sample as u16)));
             self.next_sample += stride;
         }
         self.next_sample -= u64::from(arrived);
-        self.rings.release(arrived);
+        rings.release(arrived);
         self.outcome.received += forwarded;
         // Frames that were written off may only have been late.
         self.written_off = self.written_off.min(self.outstanding());

@@ -32,7 +32,7 @@ pub struct Channel(OwnedFd);
 
 impl Channel {
     /// Waits for one client at `path`, which is an abstract name if it starts with `@`.
-    pub fn accept(path: &str) -> Result<Self> {
+    pub fn accept(path: &str, on_listening: impl FnOnce()) -> Result<Self> {
         let is_socket =
             |path: &Path| path.metadata().is_ok_and(|file| file.file_type().is_socket());
         let address = match path.strip_prefix('@') {
@@ -48,7 +48,7 @@ impl Channel {
         socket::bind(listener.as_raw_fd(), &address)
             .with_context(|| format!("cannot listen at {path}"))?;
         socket::listen(&listener, Backlog::new(1)?)?;
-        eprintln!("listening");
+        on_listening();
         let came = readable(listener.as_fd(), PATIENCE_MS);
         if let Some(path) = address.path() {
             std::fs::remove_file(path)?;

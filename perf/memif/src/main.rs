@@ -21,7 +21,7 @@ use signal_hook::consts::SIGINT;
 use crate::generator::Generator;
 use crate::step::{Check, Order, Outcome, Step};
 
-/// Loads a memif client that sends every frame back out of the same port, and prints JSON.
+/// Loads a memif client that sends every frame back, and prints JSON.
 ///
 /// Frames go from 02:00:00:00:00:01 to 02:00:00:00:00:02, and from clients in 100.64.0.0/10 or
 /// 2001:db8:c::/96. ARP is not answered, so give the subject static MACs. Every flow is opened
@@ -33,6 +33,9 @@ struct Options {
     /// Where to listen: a path, or @name for an abstract socket.
     #[arg(long)]
     socket: String,
+    /// Where a second port of the client connects, by which it sends the frames back.
+    #[arg(long)]
+    return_socket: Option<String>,
     /// The CPU to stay on.
     #[arg(long)]
     cpu: Option<usize>,
@@ -91,7 +94,7 @@ fn main() -> Result<()> {
         (cpus.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &cpus)))
             .with_context(|| format!("cannot run on CPU {cpu}"))?;
     }
-    let mut generator = Generator::listen(&options.socket)?;
+    let mut generator = Generator::listen(&options.socket, options.return_socket.as_deref())?;
     let stop = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(SIGINT, stop.clone())?;
     eprintln!("connected");
