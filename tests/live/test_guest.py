@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from rig import sctp, wait_for
+from rig import binary, crossing, sctp, wait_for
 from rig.addressing import address, addresses, prefixes
 from rig.campus import (
     BALANCER,
@@ -25,7 +25,7 @@ from rig.campus import (
     network,
     service,
 )
-from rig.echo import PORT, Tcp, Udp, serve
+from rig.echo import PORT, Tcp, Udp, serve, wait_for_answer
 from rig.guest import Guest
 from rig.health import check, expect, wait_for_probes
 from rig.kubernetes.setup import set_up, snapshot
@@ -350,3 +350,31 @@ def test_associations_survive_the_loss_of_their_primary_network(
         for association in associations:
             association.close()
     wait_for(lambda: not guest.call(sctp.paths, client), "the associations to shut down")
+
+
+@pytest.fixture(scope="module")
+def two_arms(guest):
+    site = guest.call(crossing.TwoArms, accept_vips=False)
+    site.plug_in("eth1", "outside", 300)
+    site.plug_in("eth1", "inside", 400)
+    return site
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mode", TUNNEL_MODES)
+def test_tunnels_cross_two_vlans_and_replies_cross_back(guest, balancer, two_arms, mode):
+    red, client = two_arms.servers["red"], two_arms.client
+    flags = [
+        "--state-dir=/run/two-arms",
+        f"--mode={mode}",
+        *(f"--vip=eth0={v}" for v in crossing.VIPS),
+    ]
+    red.run(binary("sidelane-control"), "host", *flags)
+    places = [{"port": "tap1", "vlan": vlan} for vlan in (300, 400)]
+    services = [crossing.service(mode, servers=("red",))]
+    balancer.apply({"networks": crossing.networks("", *places), "services": services})
+    for version, vip in zip((4, 6), crossing.VIPS, strict=True):
+        guest.call(wait_for_answer, client, vip)
+        connection = guest.call(Tcp, client, vip)
+        assert connection.greeting.address == address(version, CLIENT, crossing.CLIENTS)
+        assert connection.echo(DATA) == DATA

@@ -9,7 +9,6 @@
 Network 4 can join the client, red and green again.
 """
 
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from typing import Any
@@ -106,19 +105,6 @@ class Campus(Lab):
         self.connect(self.client, *prefixes(CLIENT, 4), segment="second")
         for name, server in self.servers.items():
             self.connect(server, *prefixes(SERVERS[name], 4), segment="second")
-
-    def plug_in(self, card: str, segment: str = "lan", vlan: int | None = None) -> None:
-        """Joins a segment to a network card of the machine, or to one VLAN on it."""
-        lines = []
-        if vlan:
-            lines = [
-                f"link set {card} up",
-                f"link add {card}.{vlan} link {card} type vlan id {vlan}",
-            ]
-            card = f"{card}.{vlan}"
-        lines.append(f"link set {card} netns {self.switch.path}")
-        subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
-        self.switch.ip(f"link set {card} master {segment} up")
 
     def prepare(
         self, mode: str, servers: Sequence[str] = ("red", "green"), ports: Sequence[int] = ()

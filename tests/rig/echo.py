@@ -25,7 +25,7 @@ class Greeting:
         return cls(server, address, int(port))
 
 
-def _in_background(host: Host, on: socket.socket, step: Callable[[], object]) -> None:
+def in_background(host: Host, on: socket.socket, step: Callable[[], object]) -> None:
     """Repeats `step` until the lab ends or the socket fails."""
 
     def loop() -> None:
@@ -70,7 +70,7 @@ def _serve_tcp(host: Host, address: str, port: int) -> None:
         host.cleanup.callback(hang_up, connection)
         threading.Thread(target=echo, args=(connection, peer), daemon=True).start()
 
-    _in_background(host, listener, accept)
+    in_background(host, listener, accept)
 
 
 def _serve_udp(host: Host, address: str, port: int) -> None:
@@ -83,7 +83,7 @@ def _serve_udp(host: Host, address: str, port: int) -> None:
             raise EOFError
         server.sendto(f"{host.name} {peer[0]} {peer[1]}\n".encode() + data, peer)
 
-    _in_background(host, server, answer)
+    in_background(host, server, answer)
 
 
 class Tcp:

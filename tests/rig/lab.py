@@ -193,6 +193,19 @@ class Lab(ExitStack):
         )
         return inner
 
+    def plug_in(self, card: str, segment: str = "lan", vlan: int | None = None) -> None:
+        """Joins a segment to a network card of the machine, or to one VLAN on it."""
+        lines = []
+        if vlan:
+            lines = [
+                f"link set {card} up",
+                f"link add {card}.{vlan} link {card} type vlan id {vlan}",
+            ]
+            card = f"{card}.{vlan}"
+        lines.append(f"link set {card} netns {self.switch.path}")
+        subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
+        self.switch.ip(f"link set {card} master {segment} up")
+
     @staticmethod
     def cable(host: Host, interface: str = "eth0") -> str:
         """The name, in the switch, of the interface's other end."""
