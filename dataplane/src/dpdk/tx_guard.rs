@@ -27,8 +27,9 @@ impl TxGuard {
     /// Puts first, in their order, the packets that the driver may have. Returns how many.
     #[inline(never)]
     pub(super) fn admit(&self, packets: &mut [Mbuf]) -> usize {
-        let mut admitted = packets.iter().take_while(|packet| self.suits(packet)).count();
-        for index in admitted..packets.len() {
+        let untouched = packets.iter().take_while(|packet| self.suits(packet)).count();
+        let mut admitted = untouched;
+        for index in untouched..packets.len() {
             if self.suits(&packets[index]) || self.adapt(&mut packets[index]) {
                 packets.swap(admitted, index);
                 admitted += 1;
