@@ -31,16 +31,17 @@ pub fn explain(inspector: &Inspector, query: &FlowQuery) -> Result<Explanation, 
     }
 }
 
-/// The flow of a frame from `port`, unless the tables of `generation` have been replaced.
+/// The flow of a frame from `port` to a VIP, unless the tables of `generation` have been replaced.
 pub fn flow_of(tables: &Tables, port: usize, frame: &[u8], generation: u64) -> Option<FlowQuery> {
     let tables = Some(tables).filter(|tables| tables.generation == generation)?;
     let link = ethernet::Header::parse(frame).ok()?;
     let network = tables.networks.get(tables.networks.port(port).id(link.vlan()))?;
-    let network = Some(network.config.name.clone());
     with_datagram!(AnyDatagram::parse(frame, &link).ok()?, |datagram| {
         let flow = Flow::of(&datagram, frame)?;
         let (client, vip) = (flow.sender(), flow.reversed().sender());
-        Some(FlowQuery { protocol: flow.protocol, client, vip, network })
+        let is_to_vip = tables.index.role(network.id, vip.ip()).is_vip;
+        let network = Some(network.config.name.clone());
+        is_to_vip.then_some(FlowQuery { protocol: flow.protocol, client, vip, network })
     })
 }
 
