@@ -193,6 +193,8 @@ class Carrier:
     @contextmanager
     def serving(self, mode: str, announce: str, ports: Sequence[Config]) -> Iterator[None]:
         """Runs both replicas meanwhile."""
+        # Those of the last run must go first.
+        self._wait_for_routes([])
         with ExitStack() as cleanup:
             for replica in self.replicas:
                 config = replica.config(
@@ -215,7 +217,6 @@ class Carrier:
                 wait_for_state(replica, other, "synced")
             self._wait_for_routes(self.replicas if announce == "bgp" else [])
             yield
-        self._wait_for_routes([])
 
     @staticmethod
     def _end(replica: Replica) -> None:

@@ -44,7 +44,9 @@ def start_diameter(
         peer, where = dials
         targets = " ".join(f'ConnectTo = "{each}";' for each in where)
         lines.append(f'ConnectPeer = "{peer}.{REALM}" {{ {targets} No_TLS; }};')
-    return host.start("freeDiameterd", "-c", host.file("\n".join(lines)))
+    # It asks DNS for each peer's name before it goes on, and the lab has no server.
+    command = ["env", "RES_OPTIONS=attempts:0", "freeDiameterd"]
+    return host.start(*command, "-c", host.file("\n".join(lines)))
 
 
 def start_stp(host: Host, own: Sequence[str], peers: Sequence[str], dials: bool) -> Process:
