@@ -200,6 +200,20 @@ def test_a_clients_flow_keeps_its_port_and_its_replies(scene, mode):
     ]
 
 
+@pytest.mark.parametrize("has_egress", [False, True])
+def test_a_port_of_another_service_on_the_vip_is_changed(scene, has_egress):
+    media = {"name": "media", "backends": backends([1]), "egress": EGRESS if has_egress else None}
+    signalling = {"ports": ports(5060), "backends": backends([2]), "egress": EGRESS}
+    play = scene(site(across(**media), across(**signalling)))
+    dialled = [dial("dsr", 2, it, PORT) for it in flows(protocols=["tcp", "udp"])]
+    seen = connect(play, 2, dialled)
+    steps = play.send_data((it.reversed() for it in seen), vlan=OUTSIDE)
+    outcome = play.play()
+    assert PORT not in {it.source_port for it in seen}
+    assert outcome.backends(steps) == [2] * 4
+    assert [outcome.one(it).ip.dport for it in steps] == [PORT] * 4
+
+
 @pytest.mark.parametrize("mode", NATS)
 def test_the_target_port_appears_as_the_services(scene, mode):
     second = {4: "192.0.2.11", 6: "2001:db8::11"}
@@ -392,6 +406,28 @@ def test_an_abort_on_one_path_frees_both(scene, start, closes_on, dials_on):
     steps += probe(2, new)
     outcome = play.play()
     assert (outcome.backends(steps), outcome.dropped) == ([1, 1, 2, 2], {"unknown_association": 1})
+
+
+@pytest.mark.parametrize("dialler", ["backend", "peer"])
+def test_an_association_that_ends_on_one_path_leaves_room_on_the_other(scene, dialler):
+    vips, peers = [VIP[4], "192.0.2.11"], [client_address(4, 0), client_address(4, 300)]
+    both = {"association_group": "g", "egress": {"to": peers}, "limits": {"connections": 1}}
+    play = scene(site(*(across(name=f"s{n}", vips=[vip], **both) for n, vip in enumerate(vips))))
+    peer = flow("sctp", 4)
+    old = dial("dsr", 1, peer, PORT)
+    second = old.but(source=vips[1], destination=peers[1])
+    play.send(old.init(vips), **from_backend(1))
+    play.send(answer(old.reversed(), peers), vlan=OUTSIDE)
+    play.send(old.cookie_echo(), **from_backend(1))
+    play.send_all((it.reversed().heartbeat() for it in (old, second)), vlan=OUTSIDE)
+    play.send(second.sctp(chunk(ABORT)), **from_backend(1))
+    peer = peer.but(own_tag=peer.own_tag + 7)
+    if dialler == "peer":
+        step, vlan = play.send(peer.init(peers), vlan=OUTSIDE), INSIDE
+    else:
+        step, vlan = play.send(dial("dsr", 2, peer, PORT).init(vips), **from_backend(2)), OUTSIDE
+    outcome = play.play()
+    assert (outcome.dropped, outcome.one(step).vlan) == ({}, vlan)
 
 
 def test_a_peers_other_address_is_held_too(scene):

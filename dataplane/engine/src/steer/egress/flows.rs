@@ -219,7 +219,7 @@ pub(super) fn from_backend<'a, A: Address>(
     let signal = arrival.signal(flow);
     let is_syn = flow.protocol == Protocol::Tcp && tcp::is_syn(arrival.header);
     if let Some(frontend) = reply.filter(|_| !is_syn) {
-        if !cx.tables.service(frontend.service).has_egress_to(flow.destination) {
+        if from_vip(cx, network, flow).next().is_none() {
             return Ok(None);
         }
         let client = live(cx, steer::entry(cx, frontend, &flow.reversed()))?;
@@ -230,7 +230,7 @@ pub(super) fn from_backend<'a, A: Address>(
         }
     }
     let known = Tie::of_backend(cx, network, flow, Some(arrival.sender))?;
-    let (state, tie) = match known.filter(|tie| !(is_syn && tie.meta().state().has_ended())) {
+    let (state, tie) = match known.filter(|tie| !is_syn || !tie.meta().state().has_ended()) {
         Some(tie) if arrival.is_repeat => (tie.meta().state(), tie),
         Some(tie) => (tie.keep_up(cx, signal), tie),
         None => {
@@ -240,10 +240,15 @@ pub(super) fn from_backend<'a, A: Address>(
                 return Ok(None);
             }
             // A datagram that can't have its own entry may still be the reply to a client's.
-            let may_be_reply = reply.filter(|_| !is_syn);
+            let is_its_backend = |of: &&Frontend| {
+                let backends = &cx.tables.service(of.service).backends;
+                backends.iter().any(|it| has_mac(cx, it.id, arrival.sender))
+            };
+            let reply = reply.filter(|_| !is_syn);
+            let may_be_reply = reply.filter(is_its_backend);
             let dialler = match Dialler::of(cx, network, flow, arrival.sender) {
                 Ok(Some(it)) if may_be_reply.is_none_or(|of| of.service == it.service.id) => it,
-                Err(stop) if may_be_reply.is_none() => return Err(stop),
+                Err(stop) if reply.is_none() => return Err(stop),
                 _ => return Ok(None),
             };
             match opens.then(|| limits::admit(cx, dialler.service)) {

@@ -11,7 +11,7 @@ use crate::conntrack::{Association, Tagged, may_reopen};
 use crate::snapshot::{Frontend, NetworkId};
 use crate::steer::sctp::{Binding, ListedAddresses, MOST_ADDRESSES, SctpPath};
 use crate::steer::sctp_nat::Legs;
-use crate::steer::{self, Arrival, Context, Plan, Rewrite, SteerState, Steered, Stop, limits};
+use crate::steer::{self, Arrival, Context, Plan, Rewrite, SteerState, Steered, Stop};
 use crate::table::Meta;
 use crate::wire::address::Address;
 use crate::wire::sctp::{Chunk, Summary, listed_addresses};
@@ -24,12 +24,12 @@ fn dial<A: Address>(
     answers: &Flow<A>,
     tag: u32,
 ) -> Result<(Binding, Meta, bool), Stop> {
-    let Dialler { service, frontend, backend } = *dialler;
+    let Dialler { frontend, backend, .. } = *dialler;
     let path = SctpPath::new(cx, frontend, *answers);
     let repeated = path.dialled_with(backend.id, tag)?;
     check_port(cx, dialler, answers)?;
     if repeated.is_none() {
-        limits::admit(cx, service)?;
+        path.admit()?;
     }
     let association = repeated.unwrap_or_else(|| path.new_egress(0, tag));
     let (binding, meta) = path.tie(backend.id, association, false)?;

@@ -85,7 +85,13 @@ impl<A: Address> SctpPath<'_, A> {
         let may_be_answer =
             self.service.has_egress_to(source) && (!is_init || path.is_some_and(is_dialled));
         access::check(self.cx, self.frontend, source.into(), may_be_answer)?;
-        let signal = if is_init { Signal::Open } else { Signal::Progress };
-        limits::admit_if_new(self.cx, self.frontend, path.map(|(meta, _)| meta), signal)
+        if is_init { self.admit() } else { Ok(()) }
+    }
+
+    /// Counts a new association against the limits. An entry that it replaces has been counted, also
+    /// if that one's association has ended on another path.
+    pub fn admit(&self) -> Result<(), Stop> {
+        let entry = self.place().find().map(|entry| entry.meta);
+        limits::admit_if_new(self.cx, self.frontend, entry, Signal::Open)
     }
 }
