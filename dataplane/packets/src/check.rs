@@ -12,6 +12,8 @@ use crate::traffic::{Protocol, Traffic};
 
 /// Flows beyond this many are checked, but their backends are not remembered.
 const REMEMBERED_FLOWS: usize = 1 << 24;
+/// What replicas send each other, also while there is only one.
+const HEARTBEAT: EtherType = EtherType(0x88b5);
 
 /// What the subject is expected to do to a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -43,7 +45,7 @@ pub struct CheckCounts {
     pub compared: u64,
     /// Those that went to another backend than the flow's previous frame.
     pub moved: u64,
-    /// ARP and neighbour discovery, which are the subject's own and are not judged.
+    /// ARP, neighbour discovery and heartbeats, which are the subject's own and are not judged.
     pub other: u64,
     /// Frames by destination: `MAC` in DSR, else `MAC ADDRESS`.
     pub backends: BTreeMap<String, u64>,
@@ -129,7 +131,7 @@ impl Checker {
             let tag = SingleVlanSlice::from_slice(carried.payload).or(Err("truncated tag"))?;
             (carried, vlan) = (tag.payload(), Some(tag.vlan_identifier().value()));
         }
-        if carried.ether_type == EtherType::ARP {
+        if [EtherType::ARP, HEARTBEAT].contains(&carried.ether_type) {
             return Ok(None);
         }
         let outer = ip(carried.payload)?;
