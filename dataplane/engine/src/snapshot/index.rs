@@ -67,6 +67,26 @@ pub struct Transit {
     pub to_clients: bool,
     /// The services with egress whose backends are here.
     pub egress: Vec<u32>,
+    /// Backends reply from VIPs here, and neither egress nor `dnat` makes packets that look alike.
+    pub has_plain_replies: bool,
+    /// A bit for each of our addresses here, by its hash.
+    ours: [u64; 32],
+}
+
+impl Transit {
+    #[inline(always)]
+    fn bit<A: Address>(address: A) -> (usize, u64) {
+        let [low, high] = address.to_words();
+        let hash = (low ^ high).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 53;
+        (hash as usize / 64, 1 << (hash % 64))
+    }
+
+    /// False only if the address has no [`AddressRole`] here. That takes longer to look up.
+    #[inline(always)]
+    pub fn may_be_ours<A: Address>(&self, address: A) -> bool {
+        let (word, bit) = Self::bit(address);
+        self.ours[word] & bit != 0
+    }
 }
 
 pub struct Index {
@@ -144,6 +164,13 @@ impl Index {
             Protocol::ALL.iter().filter_map(|&protocol| index.listening(service, protocol))
         });
         index.listeners = Listeners::new(&listening.collect::<Vec<_>>());
+        for (transit, nat) in index.transit.iter_mut().zip(&index.nat) {
+            transit.has_plain_replies &= transit.egress.is_empty() && !nat.dnat;
+        }
+        for &(network, address) in index.roles.keys() {
+            let (word, bit) = with_family!(address, |address| Transit::bit(address));
+            index.transit[network.index()].ours[word] |= bit;
+        }
         index
     }
 
@@ -166,6 +193,7 @@ impl Index {
         }
         let passes_replies = frontend.outer.is_some();
         self.transit[network.index()].from_backends |= passes_replies;
+        self.transit[network.index()].has_plain_replies |= passes_replies && frontend.is_inner();
         self.transit[frontend.vip_network.index()].to_clients |= passes_replies;
         self.transit[network.index()].to_clients |= frontend.mode.is_nat();
     }

@@ -172,6 +172,12 @@ impl<A: Address> Addressing<A> {
         }
     }
 
+    /// False only if no route leads to `destination`.
+    #[inline(always)]
+    pub fn may_reach(&self, destination: A) -> bool {
+        self.mixed.is_some() || self.routes.iter().any(|route| route.contains(destination))
+    }
+
     /// The neighbour through which `destination` is reached.
     #[inline(always)]
     pub fn next_hop(&self, destination: A) -> Option<A> {

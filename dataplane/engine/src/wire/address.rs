@@ -140,6 +140,7 @@ pub fn of_family<'a, T: Any>(v4: &'a impl Any, v6: &'a impl Any) -> &'a T {
 }
 
 /// Whether the address can be one host's, so that it may be answered or announced.
+#[inline]
 pub fn is_unicast(address: IpAddr) -> bool {
     !(address.is_unspecified()
         || address.is_loopback()

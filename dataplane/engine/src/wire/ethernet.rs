@@ -75,18 +75,34 @@ pub fn vlan_of(tag: u16) -> u16 {
 #[inline(always)]
 pub fn retag(packet: &mut impl Packet, link: usize, vlan: Option<u16>) -> Option<usize> {
     let Some(vlan) = vlan else {
-        if link == TAGGED {
-            packet.trim_front(TAGGED - UNTAGGED);
-        }
+        untag(packet, link);
         return Some(UNTAGGED);
     };
-    let priority = match link {
-        TAGGED => be16(packet.head(), UNTAGGED) & !vlan_of(!0),
-        _ => packet.prepend(TAGGED - UNTAGGED).then_some(0)?,
-    };
-    let tag = u32::from(VLAN) << 16 | u32::from(priority | vlan);
-    put(packet.head_mut(), UNTAGGED - 2, tag.to_be_bytes());
+    let priority = room_for_tag(packet, link)?;
+    set_tag(packet.head_mut(), priority | vlan);
     Some(TAGGED)
+}
+
+#[inline(always)]
+pub fn untag(packet: &mut impl Packet, link: usize) -> &mut [u8] {
+    if link == TAGGED {
+        packet.trim_front(TAGGED - UNTAGGED);
+    }
+    packet.head_mut()
+}
+
+/// Returns the priority bits of the tag that the frame has, or else lengthens its header.
+#[inline(always)]
+pub fn room_for_tag(packet: &mut impl Packet, link: usize) -> Option<u16> {
+    match link {
+        TAGGED => Some(be16(packet.head(), UNTAGGED) & !vlan_of(!0)),
+        _ => packet.prepend(TAGGED - UNTAGGED).then_some(0),
+    }
+}
+
+#[inline(always)]
+pub fn set_tag(frame: &mut [u8], tag: u16) {
+    put(frame, UNTAGGED - 2, (u32::from(VLAN) << 16 | u32::from(tag)).to_be_bytes());
 }
 
 /// A MAC as a word that can be stored atomically: the first six bytes of a frame, little-endian.

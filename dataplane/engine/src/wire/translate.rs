@@ -43,7 +43,10 @@ pub fn pass_hop<A: Address>(header: &mut [u8]) {
     let header = &mut header[..Layout::<A>::LEN];
     header[Layout::<A>::HOPS] -= 1;
     if A::V4 {
-        Sum::default().replace([1, 0, 0, 0], []).patch(header, V4_CHECKSUM);
+        // The TTL is the low byte of a little-endian word, so the checksum grows by one. It is never
+        // all ones.
+        let sum = u16::from_le_bytes(array(header, V4_CHECKSUM));
+        put(header, V4_CHECKSUM, sum.wrapping_add(1 + u16::from(sum >= 0xfffe)).to_le_bytes());
     }
 }
 

@@ -12,6 +12,7 @@ mod nat;
 mod neighbors;
 mod pressure;
 mod replicas;
+mod replies;
 mod rig;
 mod room;
 mod segments;

@@ -7,6 +7,7 @@ use crate::steer::Context;
 use crate::wire::address::{Address, MaybeAddress};
 use crate::wire::ethernet::{self, MacWord};
 use crate::wire::ip::Layout;
+use crate::wire::translate;
 
 /// The services for which a piece of code is made. The vector kernels' loops are so tight that a branch
 /// for the others would cost a tenth, even if it were never taken.
@@ -59,26 +60,45 @@ impl<A: Address> Crossing<A> {
         }
     }
 
-    /// Gives a frame its new VLAN and port, and returns the length of its Ethernet header, which was
-    /// `link`. `None`, with nothing changed, if a router would have to do more than pass it on.
+    /// Gives a frame its new VLAN and port. Returns it with the length of its Ethernet header, which was
+    /// `link`. With `HOP`, it lowers the TTL too. `None`, with nothing changed, if a router would have
+    /// to do more than pass the packet on.
     #[inline(always)]
-    pub fn enter(
+    pub fn enter<'p, const HOP: bool>(
         &self,
         notes: &mut Notes,
-        packet: &mut impl Packet,
+        packet: &'p mut impl Packet,
         link: usize,
         length: usize,
-    ) -> Option<usize> {
+    ) -> Option<(&'p mut [u8], usize)> {
         if !self.is_other {
-            return Some(link);
+            return Some((packet.head_mut(), link));
         }
         if length > self.mtu || *packet.head().get(link + Layout::<A>::HOPS)? <= 1 {
             return None;
         }
-        let link = ethernet::retag(packet, link, self.vlan)?;
+        // Each arm gets code for a header of fixed size.
+        let pass = |frame: &'p mut [u8], link: usize| {
+            if HOP {
+                translate::pass_hop::<A>(&mut frame[link..]);
+            }
+            Some((frame, link))
+        };
+        let Some(vlan) = self.vlan else {
+            self.note_exit(notes, packet);
+            return pass(ethernet::untag(packet, link), ethernet::UNTAGGED);
+        };
+        let priority = ethernet::room_for_tag(packet, link)?;
+        self.note_exit(notes, packet);
+        let frame = packet.head_mut();
+        ethernet::set_tag(frame, priority | vlan);
+        pass(frame, ethernet::TAGGED)
+    }
+
+    #[inline(always)]
+    fn note_exit(&self, notes: &mut Notes, packet: &impl Packet) {
         if let Some(port) = self.port {
             notes.set_exit(packet, port);
         }
-        Some(link)
     }
 }

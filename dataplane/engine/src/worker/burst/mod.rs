@@ -14,6 +14,7 @@ mod crossing;
 mod lanes;
 mod misses;
 mod notes;
+mod replies;
 mod rewrite;
 mod vector_pass;
 mod vectors;
@@ -174,6 +175,11 @@ impl<'a, 'p, P: Packet> Batch<'a, 'p, P> {
 
     #[inline(never)]
     fn pass<A: Address, L: FirstLook>(&mut self, class: &PacketClass<'a, A>) {
+        if L::LANE.is_none() && self.cx.tables.index.transit(class.network.id).has_plain_replies {
+            let Scratch { steering, ids, notes, .. } = self.scratch;
+            let mut rewriter = Rewriter::new(self.cx, steering, ids, notes, class, L::LANE);
+            replies::forward(&mut rewriter, &mut self.waiting);
+        }
         let mut staged = List::new();
         stage::<A, L, P>(self.cx, class, &mut self.waiting, &mut staged);
 

@@ -228,8 +228,11 @@ impl<'a, A: Address> Rewriter<'a, A> {
     }
 
     #[inline(always)]
-    fn cross(&mut self, staged: &mut StagedPacket<impl Packet>) -> Option<usize> {
-        self.crossing.enter(self.notes, staged.packet, self.link as usize, staged.length)
+    fn cross<'p, const HOP: bool>(
+        &mut self,
+        staged: &'p mut StagedPacket<impl Packet>,
+    ) -> Option<(&'p mut [u8], usize)> {
+        self.crossing.enter::<HOP>(self.notes, staged.packet, self.link as usize, staged.length)
     }
 
     #[inline(always)]
@@ -241,12 +244,9 @@ impl<'a, A: Address> Rewriter<'a, A> {
         if let Some(hop) = self.hop::<R>(backend) {
             return self.finish(staged.packet.head_mut(), staged.length, [hop, self.own], backend);
         }
-        let (hop, link) = (self.hop_across::<R>(backend)?, self.cross(staged)?);
-        let frame = staged.packet.head_mut();
-        if self.crossing.is_other {
-            translate::pass_hop::<A>(&mut frame[link..]);
-        }
-        self.finish(frame, staged.length, [hop, self.crossing.own], backend)
+        let (hop, length) = (self.hop_across::<R>(backend)?, staged.length);
+        let (frame, _) = self.cross::<true>(staged)?;
+        self.finish(frame, length, [hop, self.crossing.own], backend)
     }
 
     #[inline(always)]
@@ -305,10 +305,7 @@ impl<'a, A: Address> Rewriter<'a, A> {
         }
         staged.packet.trim_front(room);
         let entropy = if tunnel.uses_entropy() { entropy(&self.flow(staged)) } else { 0 };
-        let link = self.cross(staged)?;
-        if self.crossing.is_other {
-            translate::pass_hop::<A>(&mut staged.packet.head_mut()[link..]);
-        }
+        let (_, link) = self.cross::<true>(staged)?;
         self.send_through(staged, tunnel, (link, entropy), [hop, self.crossing.own], backend)
     }
 
@@ -340,10 +337,10 @@ impl<'a, A: Address> Rewriter<'a, A> {
             translate(frame, self.link(), staged.length, to)?;
             return self.finish(frame, staged.length, [hop, self.own], backend);
         }
-        let (hop, link) = (self.hop_across::<R>(backend)?, self.cross(staged)?);
-        let frame = staged.packet.head_mut();
-        translate(frame, link, staged.length, to)?;
-        self.finish(frame, staged.length, [hop, self.crossing.own], backend)
+        let (hop, length) = (self.hop_across::<R>(backend)?, staged.length);
+        let (frame, link) = self.cross::<false>(staged)?;
+        translate(frame, link, length, to)?;
+        self.finish(frame, length, [hop, self.crossing.own], backend)
     }
 
     /// Sends a backend's packet under NAT to a client on `network`.
@@ -375,6 +372,20 @@ impl<'a, A: Address> Rewriter<'a, A> {
         Some(())
     }
 
+    /// Passes a packet on to a neighbour on another network, as a router does.
+    #[inline(always)]
+    pub fn route(
+        &mut self,
+        staged: &mut StagedPacket<impl Packet>,
+        network: NetworkId,
+        hop: MacWord,
+    ) -> Option<()> {
+        self.head_for(network)?;
+        let (frame, _) = self.cross::<true>(staged)?;
+        ethernet::readdress(frame, hop, self.crossing.own);
+        Some(())
+    }
+
     /// The next hop towards a client, and the length of the frame's Ethernet header on its network.
     #[inline(always)]
     fn enter_network(
@@ -389,7 +400,7 @@ impl<'a, A: Address> Rewriter<'a, A> {
         } else {
             self.class.network
         };
-        Some((self.cx.client_hop(network, client).ok()?, self.cross(staged)?))
+        Some((self.cx.client_hop(network, client).ok()?, self.cross::<false>(staged)?.1))
     }
 
     /// `macs` are the destination and the source.

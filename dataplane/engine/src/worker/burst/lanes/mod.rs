@@ -11,7 +11,7 @@ mod sctp;
 pub use nat::{Nat, NatReply};
 pub use passing::Passing;
 pub use plain::{Plain, Stateless};
-pub use sctp::{Sctp, SctpNat, SctpReply};
+pub use sctp::{Sctp, SctpNat, SctpReply, plain_tag};
 
 use super::List;
 use super::class::PacketClass;

@@ -205,7 +205,7 @@ fn path_of<'a, A: Address>(
 
 /// The packet's tag, if none of its chunks opens or closes the association or names an address.
 #[inline(always)]
-pub(super) fn plain_tag<A: Address>(
+pub fn plain_tag<A: Address>(
     rewriter: &Rewriter<A>,
     staged: &StagedPacket<impl Packet>,
 ) -> Option<u32> {
