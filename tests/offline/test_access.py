@@ -197,6 +197,36 @@ def test_mistakes_are_refused(settings, words):
     assert words in sidelane("check", "--config", "-", stdin=config(**settings), status=2).stderr
 
 
+def with_allow(text):
+    """As YAML, with `text` for the value of the service's `allow`."""
+    return json.dumps(config(allow="VALUE")).replace('"VALUE"', text)
+
+
+@pytest.mark.parametrize("blank", ["", '""', "' '", "&nothing ", "# none\n "])
+def test_a_blank_allow_list_is_refused(blank):
+    refusal = sidelane("check", "--config", "-", stdin=with_allow(blank), status=2).stderr
+    assert "services[0].allow: the list of allowed clients is blank" in refusal
+    assert "write `[]` to admit nobody" in refusal
+
+
+@pytest.mark.parametrize(("text", "reason"), [("null", None), ("~", None), ("[]", "not_allowed")])
+def test_null_admits_everyone_and_an_empty_list_nobody(text, reason):
+    arguments = ("--json", "--config", "-", "tcp", *ALLOWED[0].endpoints())
+    told = json.loads(sidelane("explain", *arguments, stdin=with_allow(text)).stdout)
+    assert told["drop_reason"] == reason
+
+
+def test_a_quota_with_two_sizes_is_refused():
+    configuration = config(quota={"name": "team", "connections": 10})
+    configuration["services"].append(neighbor(quota={"name": "team", "connections": 20}))
+    refusal = sidelane("check", "--config", "-", stdin=configuration, status=2).stderr
+    first = configuration["services"][0]["name"]
+    assert "services[1].quota.connections" in refusal
+    assert f"quota `team` has 20 connections here and 10 in service `{first}`" in refusal
+    configuration["services"][1]["quota"]["name"] = "rivals"
+    sidelane("check", "--config", "-", stdin=configuration)
+
+
 def test_explain_names_the_list_that_shuts_a_client_out():
     configuration = config(allow=[client_address(4, 0)])
     for each, reason in ((ALLOWED[0], None), (ALLOWED[1], "not_allowed")):

@@ -57,7 +57,7 @@ struct YamlReader<'a>(&'a YamlValue<'a>);
 impl<'a> YamlReader<'a> {
     fn mismatch(self, wanted: &str, remedy: impl Display) -> ReadError {
         let found = match self.0 {
-            YamlValue::Empty => "nothing".into(),
+            YamlValue::Empty { .. } => "nothing".into(),
             YamlValue::Scalar(text) => quoted(text),
             YamlValue::List(_) => "a list".into(),
             YamlValue::Map(_) => "a mapping".into(),
@@ -73,7 +73,7 @@ impl<'a> YamlReader<'a> {
                 let remedy = format_args!("shorten it to at most {MAX_TEXT}");
                 return Err(ReadError::new(cause, remedy));
             }
-            YamlValue::Empty => "fill it in or remove it",
+            YamlValue::Empty { .. } => "fill it in or remove it",
             YamlValue::List(_) => "give a single value, without brackets or `-`",
             YamlValue::Map(_) => "give a single value, in quotes if it holds or ends in a colon",
         };
@@ -169,16 +169,27 @@ impl<'de> de::Deserializer<'de> for YamlReader<'_> {
             let remedy = format_args!("write `key: value` with the keys {}", known.join(", "));
             return Err(self.mismatch("a mapping", remedy));
         };
-        match entries.iter().find(|entry| !known.contains(&&*entry.key)) {
-            Some(unknown) => Err(unknown_key(&unknown.key, known)),
-            None => self.deserialize_map(visitor),
+        if let Some(unknown) = entries.iter().find(|entry| !known.contains(&&*entry.key)) {
+            return Err(unknown_key(&unknown.key, known));
         }
+        entries.iter().try_for_each(refuse_blank_allow)?;
+        self.deserialize_map(visitor)
     }
 
     serde::forward_to_deserialize_any! {
         i8 i16 i32 i64 f32 f64 char str string bytes byte_buf unit unit_struct tuple
         tuple_struct enum identifier ignored_any
     }
+}
+
+/// An absent `allow` admits everyone, which a template that rendered nothing must not bring about.
+fn refuse_blank_allow(YamlEntry { key, node }: &YamlEntry) -> Result<(), ReadError> {
+    if key == "allow" && matches!(node.value, YamlValue::Empty { is_blank: true }) {
+        let remedy =
+            "list the clients, write `[]` to admit nobody, or remove the key to admit everyone";
+        return Err(ReadError::new("the list of allowed clients is blank", remedy).in_field(key));
+    }
+    Ok(())
 }
 
 fn unknown_key(key: &str, known: &[&'static str]) -> ReadError {
@@ -219,7 +230,7 @@ impl<'de> de::MapAccess<'de> for MapReader<'_> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, ReadError> {
-        self.current = self.rest.find(|entry| !matches!(entry.node.value, YamlValue::Empty));
+        self.current = self.rest.find(|entry| !matches!(entry.node.value, YamlValue::Empty { .. }));
         let Some(YamlEntry { key, .. }) = self.current else { return Ok(None) };
         let read = seed.deserialize(YamlReader(&YamlValue::Scalar(key.as_ref().into())));
         read.map(Some).map_err(|refusal| refusal.in_field(key))

@@ -20,7 +20,10 @@ pub(super) struct YamlNode<'a> {
 
 #[derive(Clone)]
 pub(super) enum YamlValue<'a> {
-    Empty,
+    /// Nothing or `""`, which are blank, or a `null` that is written out.
+    Empty {
+        is_blank: bool,
+    },
     /// Always text: the model, not the spelling, says what is a number or a boolean.
     Scalar(Cow<'a, str>),
     List(Rc<[YamlNode<'a>]>),
@@ -88,7 +91,7 @@ pub(super) fn parse(text: &str, room: u64) -> Parsed<YamlNode<'_>> {
             continue;
         }
         let node = builder.node(event, place, 0)?;
-        if !matches!(node.value, YamlValue::Empty) && root.replace(node).is_some() {
+        if !matches!(node.value, YamlValue::Empty { .. }) && root.replace(node).is_some() {
             let remedy = "keep one document in a file: remove the `---` and merge the two, or if \
                           these are Kubernetes objects, give them to kubectl";
             return Err(fault(place, "a second YAML document starts here", remedy));
@@ -220,7 +223,10 @@ impl<'a> TreeBuilder<'a> {
         }
         let plain = matches!(style, ScalarStyle::Plain { .. });
         let null = plain && matches!(&*text, "~" | "null" | "Null" | "NULL");
-        Ok(if null || text.trim().is_empty() { YamlValue::Empty } else { YamlValue::Scalar(text) })
+        // The parser gives a value that is left out as `~`.
+        let is_omitted = matches!(style, ScalarStyle::Plain { implicit: true, .. });
+        let is_blank = is_omitted || text.trim().is_empty();
+        Ok(if null || is_blank { YamlValue::Empty { is_blank } } else { YamlValue::Scalar(text) })
     }
 
     fn alias(&mut self, anchor: usize, place: LineColumn, depth: usize) -> Parsed<YamlValue<'a>> {
@@ -257,7 +263,8 @@ impl<'a> TreeBuilder<'a> {
                 let remedy = "write `key: value`; a template's {{ }} must be filled in first";
                 return Err(fault(place, "a key is missing or is not a word", remedy));
             };
-            let value = self.child(depth)?.map_or(YamlValue::Empty, |node| node.value);
+            let blank = YamlValue::Empty { is_blank: true };
+            let value = self.child(depth)?.map_or(blank, |node| node.value);
             if key == "<<" {
                 merge(&value, place, &mut merged)?;
             } else {
@@ -294,7 +301,7 @@ fn depth_of(value: &YamlValue) -> usize {
     let below = match value {
         YamlValue::List(items) => items.iter().map(|item| depth_of(&item.value)).max(),
         YamlValue::Map(entries) => entries.iter().map(|entry| depth_of(&entry.node.value)).max(),
-        YamlValue::Empty | YamlValue::Scalar(_) => None,
+        YamlValue::Empty { .. } | YamlValue::Scalar(_) => None,
     };
     below.map_or(0, |depth| depth + 1)
 }

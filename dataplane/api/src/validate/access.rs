@@ -1,9 +1,10 @@
 //! Checks of a service's `allow`, `egress`, `limits` and `quota`.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 
-use super::{KeyStep, Problems, family, repeats};
-use crate::config::{Egress, Prefix, Service};
+use super::{KeyStep, Problem, Problems, family, repeats};
+use crate::config::{Config, Egress, Prefix, Service};
 use crate::key;
 
 pub const MAX_PREFIXES: usize = 100_000;
@@ -34,6 +35,29 @@ pub fn service(service: &Service, found: &mut Problems) {
         let cause = format_args!("`{key}` needs the connection table");
         found.add(*key, cause, format_args!("remove `tracking: false` or `{key}`"));
     }
+}
+
+/// Finds quotas with more than one size. The socket takes those: a size is changed one service at
+/// a time, and in Kubernetes it may come from each service's own backend network.
+pub fn unequal_quotas(config: &Config) -> Vec<Problem> {
+    let (mut found, mut firsts) = (Problems::default(), HashMap::new());
+    for (index, service) in config.services.iter().enumerate() {
+        let Some(quota) = &service.quota else { continue };
+        let Some(network) = service.network_in(&config.networks) else { continue };
+        let first = firsts.entry((&network.name, &quota.name));
+        let (other, size) = *first.or_insert((&service.name, quota.connections));
+        if size != quota.connections {
+            found.add(
+                key!(services[index].quota.connections),
+                format_args!(
+                    "quota `{}` has {} connections here and {size} in service `{other}`",
+                    quota.name, quota.connections
+                ),
+                "give both the same number, or each a quota with a name of its own",
+            );
+        }
+    }
+    found.0
 }
 
 fn prefixes(key: &[KeyStep], list: &[Prefix], found: &mut Problems) {

@@ -54,6 +54,7 @@ pub fn config(config: &Config) -> Vec<Problem> {
     problems.extend(conflicts(&config.networks, config.services.iter()));
     problems.extend(reach(config));
     problems.extend(ambiguous_egress(&config.networks, config.services.iter()));
+    problems.extend(access::unequal_quotas(config));
     problems
 }
 
