@@ -119,12 +119,16 @@ def test_a_script_builds_a_balancer_from_nothing_and_saves_it(site, tmp_path):
         subprocess.run([binary("sidelane"), "check", tmp_path / name], check=True)
         assert json.loads((tmp_path / name).read_text()) == balancer.get("config")
     assert "idle_timeout" not in balancer.get("config")["services"][0]
+    shell(balancer, "set service 'my web' ports tcp/80,81/udp")
+    ports = balancer.get("config")["services"][0]["ports"]
+    assert [(it["protocol"], it["port"]) for it in ports] == [("tcp", 80), ("udp", 81)]
 
     before = balancer.get("config")
     (tmp_path / "loop").write_text(f"load {tmp_path / 'loop'}")
     for line, words in (
         ("shw ports", "there is no command `shw`"),
         ("show port stat all", "show port stats PORT"),
+        ("set service 'my web' ports 80", "`80` is no port; write tcp/80"),
         ("show port stats 1", "a number up to 0"),
         ("show nonsense", "possible values"),
         ("show connections colour red", "'--colour' found; see `help show`"),

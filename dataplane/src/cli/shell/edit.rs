@@ -23,6 +23,9 @@ fn amended<T: DeserializeOwned>(base: impl Serialize, settings: &[String]) -> Re
     for pair in settings.chunks(2) {
         match pair {
             [key, value] if value == "default" && key != "name" => _ = texts.remove(key),
+            [key, value] if key == "ports" && !value.starts_with(['[', '{']) => {
+                texts.insert(key, ports(value)?.to_string());
+            }
             [key, value] => _ = texts.insert(key, yaml(value)),
             _ => return Err(Failure::invalid(format!("`{}` has no value; give one", pair[0]))),
         }
@@ -47,6 +50,10 @@ fn yaml(value: &str) -> String {
 
 fn list(words: &str) -> Vec<&str> {
     words.split(',').collect()
+}
+
+fn ports(words: &str) -> Result<Value, Failure> {
+    list(words).into_iter().map(port).collect()
 }
 
 /// `tcp/80`, `80/tcp` as `show services` has it, or with a target port, `tcp/80:8080`.
@@ -155,8 +162,7 @@ pub fn set_network(session: &mut Shell, words: &[String]) -> Result<(), Failure>
 }
 
 pub fn add_service(session: &mut Shell, words: &[String]) -> Result<(), Failure> {
-    let ports = list(&words[2]).into_iter().map(port).collect::<Result<Vec<_>, _>>()?;
-    let base = json!({"name": words[0], "vips": list(&words[1]), "ports": ports});
+    let base = json!({"name": words[0], "vips": list(&words[1]), "ports": ports(&words[2])?});
     let service: Service = amended(base, &words[3..])?;
     if session.config()?.services.iter().any(|other| other.name == service.name) {
         let name = service.name;
