@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -15,7 +16,7 @@ from live.test_ports import PAIRS
 from live.test_shell import shell
 from offline.scene import sidelane
 from rig import binary, echo, wait_for
-from rig.addressing import address, addresses
+from rig.addressing import address, addresses, prefixes
 from rig.background import repeating
 from rig.campus import BALANCER, CLIENT, UNTUNNELED_MODES, config, forget_mtus, learned_mtus
 from rig.crossing import (
@@ -29,6 +30,7 @@ from rig.crossing import (
     service,
 )
 from rig.echo import Tcp, Udp, are_alive, wait_for_answer
+from rig.kubernetes.setup import set_up
 from rig.lab import Host, family
 from rig.peers import patch_panel
 from rig.prometheus import ANY_PORT, fetch, lint, listening, samples
@@ -148,6 +150,41 @@ def test_a_routers_error_reaches_the_backend(site, mode):
             connection = Tcp(site.client, vip)
             assert connection.echo(BULK) == BULK
             assert learned_mtus(site.servers[connection.server], version) == {NARROW_MTU}
+    finally:
+        site.router.ip(*(f"route delete {route}" for route in routes))
+
+
+@on_two_ports
+def test_a_routers_error_reaches_egress_from_an_unbound_socket(site, tmp_path):
+    """The backend has a primary network too, so unbound sockets have routes of their own."""
+    host = site.host("dialler", *prefixes(20), segment="inside")
+    site.connect(host, *prefixes(20, 9), segment="primary")
+    host.ip(*(f"route add default via {via}" for via in addresses(1, 9)))
+    wait_for(lambda: "tentative" not in host.ip("address"), "its addresses to settle")
+    flags = [
+        *(f"--vip=eth0={vip}" for vip in VIPS),
+        *(f"--gateway={gateway}" for gateway in addresses(GATEWAY)),
+        *(f"--egress={to}" for to in (*CLIENT_SUBNETS, "0.0.0.0/0", "::/0")),
+    ]
+    backends = [{"name": host.name, "addresses": addresses(20)}]
+    peers, datagram = addresses(CLIENT, CLIENTS), BULK[: NARROW_MTU + 50]
+    routes = [f"{peer} dev eth1 mtu lock {NARROW_MTU}" for peer in peers]
+    site.router.ip(*(f"route add {route}" for route in routes))
+    try:
+        for mode in UNTUNNELED_MODES:
+            site.use(mode, backends=backends, egress={"to": CLIENT_SUBNETS})
+            ports = ["--port=udp/80"] if mode == "dnat" else []
+            set_up(host, tmp_path, f"--mode={mode}", *ports, *flags)
+            for version, peer in zip(VIP, peers, strict=True):
+                wait_for_answer(host, peer)
+                assert learned_mtus(host, version) == set()
+                with host.socket(family(peer), socket.SOCK_DGRAM) as unbound:
+                    unbound.sendto(datagram, (peer, echo.PORT))
+                    wait_for(partial(learned_mtus, host, version), "the router's error")
+                    assert f"mtu {NARROW_MTU}" in host.ip(f"route get {peer}"), mode
+                    unbound.sendto(datagram, (peer, echo.PORT))
+                    assert unbound.recv(2000).endswith(datagram)
+            set_up(host, tmp_path, "--undo")
     finally:
         site.router.ip(*(f"route delete {route}" for route in routes))
 

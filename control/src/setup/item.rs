@@ -67,6 +67,11 @@ pub enum Item {
         port: Option<PortRange>,
         table: u32,
     },
+    /// Leads from an IPv6 VIP to the table of its peers, ahead of the table of its replies.
+    EgressRule {
+        from: IpAddr,
+        table: u32,
+    },
     /// Makes `to` unreachable for SCTP from the address `from`.
     SctpBar {
         from: IpAddr,
@@ -155,6 +160,7 @@ impl fmt::Display for Item {
             }
             Self::Throw { to, .. } => write!(f, "the route that keeps {to} out of egress"),
             Self::Rule { from: Source::Address(from) | Source::Unbound(from), .. }
+            | Self::EgressRule { from, .. }
             | Self::SctpBar { from, .. }
             | Self::DirectRule { from, .. } => {
                 write!(f, "a routing rule for {from}")

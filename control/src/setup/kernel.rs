@@ -15,8 +15,8 @@ use super::genetlink::{self, FOU_CMD_ADD, FOU_CMD_DEL, FOU_CMD_GET};
 use super::interface::Interface;
 use super::item::Item;
 use super::messages::{
-    address, direct_rule, egress_route, family, last_resort, link, neighbor, route, rule, sctp_bar,
-    throw, tunnel,
+    address, direct_rule, egress_route, egress_rule, family, last_resort, link, neighbor, route,
+    rule, sctp_bar, throw, tunnel,
 };
 
 pub struct Kernel {
@@ -77,6 +77,9 @@ impl Kernel {
             Item::Throw { table, to } => self.create(Message::NewRoute(throw(*table, *to))),
             Item::Rule { from, protocol, port, table } => {
                 self.create(Message::NewRule(rule(*from, *protocol, *port, *table)))
+            }
+            Item::EgressRule { from, table } => {
+                self.create(Message::NewRule(egress_rule(*from, *table)))
             }
             Item::SctpBar { from, to } => self.create(Message::NewRule(sctp_bar(*from, *to))),
             Item::DirectRule { from, table } => {
@@ -144,6 +147,7 @@ impl Kernel {
             Item::Rule { from, protocol, port, table } => {
                 Message::DelRule(rule(*from, *protocol, *port, *table))
             }
+            Item::EgressRule { from, table } => Message::DelRule(egress_rule(*from, *table)),
             Item::SctpBar { from, to } => Message::DelRule(sctp_bar(*from, *to)),
             Item::DirectRule { from, table } => Message::DelRule(direct_rule(*from, *table)),
             Item::LastResort { ipv6, port, table } => {

@@ -187,6 +187,12 @@ pub fn rule(
     message
 }
 
+pub fn egress_rule(from: IpAddr, table: u32) -> RuleMessage {
+    let mut message = rule(Source::Address(from), None, None, table);
+    message.attributes[0] = RuleAttribute::Priority(RULE_PRIORITY - 1);
+    message
+}
+
 pub fn sctp_bar(from: IpAddr, to: IpNet) -> RuleMessage {
     let mut message = RuleMessage::default();
     message.header.family = family(from.is_ipv6());

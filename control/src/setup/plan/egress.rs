@@ -1,12 +1,16 @@
 //! Routes the connections that a backend opens through the balancer. Pure.
 //!
 //! Each kind of socket has a table: one bound to a VIP has that of the VIP's replies, one bound to
-//! an interface's address has that interface's, and all unbound ones share one. Any other socket,
-//! like that which answers a probe on the primary network, meets none of them.
+//! an interface's address has that interface's, and unbound ones have a part for each source that
+//! they may be given. Any other socket, like that which answers a probe on the primary network,
+//! meets none of them.
+//!
+//! Linux stores a path's MTU in the table that the packet's source leads to, and an unbound socket
+//! would never look there. So each source leads to its part of the unbound sockets' routes first.
 //!
 //! SCTP first asks for the route of an unbound socket, for each of the peer's addresses, and takes
-//! it if its source is among those that it has bound. So the shared table also gives each path its
-//! own interface and source.
+//! it if its source is among those that it has bound. So the unbound sockets' routes also give each
+//! path its own interface and source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -62,6 +66,25 @@ pub fn items(all: &[Placed]) -> Vec<Item> {
             .chain(UNROUTED.map(|it| it.parse().expect("it is a constant")))
             .collect();
 
+        let mut shared = for_unbound_sockets(&exits);
+        leave_out(&mut shared, near.iter().copied());
+        let own: BTreeSet<_> = exits.iter().flat_map(|exit| &exit.own).copied().collect();
+        let sockets = unbound(exits[0].setup.vip, own.iter().copied());
+        for source in shared.values().flatten().map(|way| way.source).collect::<BTreeSet<_>>() {
+            let (table, routes) = render(&part(&shared, source));
+            items.extend(routes);
+            items.extend(sockets.iter().map(|&from| rule(from, table)));
+            let from = Source::Address(source);
+            items.push(match source {
+                _ if own.contains(&source) => rule(from, table),
+                // Over IPv4 the others look again with their source, and SCTP has its own table.
+                IpAddr::V4(_) => {
+                    Item::Rule { from, protocol: Some(Protocol::Udp), port: None, table }
+                }
+                IpAddr::V6(_) => Item::EgressRule { from: source, table },
+            });
+        }
+
         let mut done = BTreeSet::new();
         for exit in exits.iter().filter(|exit| done.insert(&exit.setup.interface)) {
             let beside = exits.iter().filter(|it| it.setup.interface == exit.setup.interface);
@@ -70,12 +93,16 @@ pub fn items(all: &[Placed]) -> Vec<Item> {
                 table.entry(to).or_insert(Some(way));
             }
             leave_out(&mut table, near.iter().copied());
-            items.extend(render(&table, exit.own.iter().copied().map(Source::Address)));
+            for &address in &exit.own {
+                // Its rule has the same priority as that of the part, so the two must not overlap.
+                let rest = without(&table, &part(&shared, address));
+                if !rest.is_empty() {
+                    let (table, routes) = render(&rest);
+                    items.extend(routes);
+                    items.push(rule(Source::Address(address), table));
+                }
+            }
         }
-        let mut table = for_unbound_sockets(&exits);
-        leave_out(&mut table, near);
-        let addresses = exits.iter().flat_map(|exit| &exit.own).copied();
-        items.extend(render(&table, unbound(exits[0].setup.vip, addresses)));
         items.extend(spare_udp_servers(&alike, &exits));
     }
     items
@@ -182,18 +209,42 @@ fn leave_out(table: &mut Table, prefixes: impl IntoIterator<Item = IpNet>) {
     }
 }
 
-/// The table, and the rules that lead to it.
-fn render(routes: &Table, sockets: impl IntoIterator<Item = Source>) -> Vec<Item> {
-    let items = |table| {
-        routes.iter().map(move |(&to, way)| match *way {
+/// The routes that give `source`.
+fn part<'a>(table: &Table<'a>, source: IpAddr) -> Table<'a> {
+    select(table.iter().map(|(&to, way)| (to, way.filter(|way| way.source == source))))
+}
+
+/// `table`, for the destinations to which `other` has no way.
+fn without<'a>(table: &Table<'a>, other: &Table<'a>) -> Table<'a> {
+    let way = |table: &Table<'a>, to: IpNet| {
+        std::iter::successors(Some(to), IpNet::supernet).find_map(|it| table.get(&it).copied())?
+    };
+    let prefixes = table.keys().chain(other.keys());
+    select(prefixes.map(|&to| (to, way(table, to).filter(|_| way(other, to).is_none()))))
+}
+
+/// The ways, and those of the other prefixes that make a hole in one.
+fn select<'a>(routes: impl Iterator<Item = (IpNet, Option<Way<'a>>)>) -> Table<'a> {
+    let (mut ways, holes): (Table, Table) = routes.partition(|(_, way)| way.is_some());
+    leave_out(&mut ways, holes.into_keys());
+    ways
+}
+
+/// The table's number, and its routes.
+fn render(routes: &Table) -> (u32, Vec<Item>) {
+    let items = |table| -> Vec<_> {
+        let item = |(&to, way): (&IpNet, &Option<Way>)| match *way {
             Some(Way { interface, via, source }) => {
                 Item::EgressRoute { table, to, via, interface: interface.into(), source }
             }
             None => Item::Throw { table, to },
-        })
+        };
+        routes.iter().map(item).collect()
     };
-    let contents = serde_json::to_string(&items(0).collect::<Vec<_>>()).unwrap_or_default();
-    let table = table_number(&[&contents]);
-    let rule = |from| Item::Rule { from, protocol: None, port: None, table };
-    items(table).chain(sockets.into_iter().map(rule)).collect()
+    let table = table_number(&[&serde_json::to_string(&items(0)).unwrap_or_default()]);
+    (table, items(table))
+}
+
+fn rule(from: Source, table: u32) -> Item {
+    Item::Rule { from, protocol: None, port: None, table }
 }
