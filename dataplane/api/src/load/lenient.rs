@@ -172,7 +172,7 @@ impl<'de> de::Deserializer<'de> for YamlReader<'_> {
         if let Some(unknown) = entries.iter().find(|entry| !known.contains(&&*entry.key)) {
             return Err(unknown_key(&unknown.key, known));
         }
-        entries.iter().try_for_each(refuse_blank_allow)?;
+        entries.iter().try_for_each(refuse_blank_guard)?;
         self.deserialize_map(visitor)
     }
 
@@ -182,14 +182,20 @@ impl<'de> de::Deserializer<'de> for YamlReader<'_> {
     }
 }
 
-/// An absent `allow` admits everyone, which a template that rendered nothing must not bring about.
-fn refuse_blank_allow(YamlEntry { key, node }: &YamlEntry) -> Result<(), ReadError> {
-    if key == "allow" && matches!(node.value, YamlValue::Empty { is_blank: true }) {
-        let remedy =
-            "list the clients, write `[]` to admit nobody, or remove the key to admit everyone";
-        return Err(ReadError::new("the list of allowed clients is blank", remedy).in_field(key));
-    }
-    Ok(())
+/// Without these keys a guard is off, which a template that rendered nothing must not bring about.
+fn refuse_blank_guard(YamlEntry { key, node }: &YamlEntry) -> Result<(), ReadError> {
+    let YamlValue::Empty { is_blank: true } = node.value else { return Ok(()) };
+    let (cause, remedy) = match &**key {
+        "allow" => (
+            "the list of allowed clients is blank",
+            "list the clients, write `[]` to admit nobody, or remove the key to admit everyone",
+        ),
+        "password_file" => {
+            ("it names no file", "give the file's path, or remove the key to use no password")
+        }
+        _ => return Ok(()),
+    };
+    Err(ReadError::new(cause, remedy).in_field(key))
 }
 
 fn unknown_key(key: &str, known: &[&'static str]) -> ReadError {
