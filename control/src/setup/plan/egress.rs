@@ -128,6 +128,14 @@ impl<'a> Exit<'a> {
         let peers: Vec<_> = routes::egress(setup, interface).into_iter().filter_map(peer).collect();
         (!peers.is_empty()).then_some(Self { setup, interface, own, peers })
     }
+
+    /// Whether both would lead to the same peers, and are not the paths of one association.
+    fn is_rival_of(&self, other: &Self) -> bool {
+        let is_nat = |it: &Self| it.peers.iter().any(|(_, way)| it.own.contains(&way.source));
+        let routed = |it: &Self| own_prefixes(it.setup, it.interface);
+        self.setup.interface == other.setup.interface
+            && (is_nat(self) != is_nat(other) || routed(self) == routed(other))
+    }
 }
 
 fn for_unbound_sockets<'a>(exits: &[Exit<'a>]) -> Table<'a> {
@@ -139,9 +147,14 @@ fn for_unbound_sockets<'a>(exits: &[Exit<'a>]) -> Table<'a> {
 
     // Where several VIPs may reach a peer, it goes to one whose network has a route to it.
     let (mut routed, mut rest) = (Vec::new(), Vec::new());
-    for exit in exits {
+    for (at, exit) in exits.iter().enumerate() {
         let known = own_prefixes(exit.setup, exit.interface);
-        for &(to, way) in &exit.peers {
+        // A narrower prefix of a later Service must not change an older one's source.
+        let rivals = exits[..at].iter().filter(|older| older.is_rival_of(exit));
+        let taken: BTreeSet<_> = rivals.flat_map(|it| &it.peers).map(|&(to, _)| to).collect();
+        let is_free =
+            |to| !std::iter::successors(Some(to), IpNet::supernet).any(|it| taken.contains(&it));
+        for &(to, way) in exit.peers.iter().filter(|&&(to, _)| is_free(to)) {
             if known.iter().any(|it| it.contains(&to)) {
                 routed.push((to, way));
             } else {

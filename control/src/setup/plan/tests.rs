@@ -151,6 +151,33 @@ fn a_shared_vip_has_one_way_to_its_peers() {
 }
 
 #[test]
+fn a_later_service_does_not_change_the_source_of_an_older_ones_egress() {
+    for (mode, source) in [(Mode::Dsr, "192.0.2.10"), (Mode::FullNat, "10.1.0.11")] {
+        let dialling = |vip, mode, peers: &[&str], precedence| {
+            let egress = peers.iter().map(|to| route(to, None)).collect();
+            let transit = Transit { egress, ..Transit::default() };
+            VipSetup { precedence, ..with_transit(backend(vip, mode, &[]), transit) }
+        };
+        let older = dialling("192.0.2.10", mode, &["198.51.100.0/24"], 0);
+        let later = dialling("192.0.2.20", Mode::Dsr, &["198.51.100.0/25", "203.0.113.0/24"], 1);
+        let items = egress::items(&[(&later, &net1()), (&older, &net1())]);
+        let is_unbounds = |of: u32| {
+            let is_its = |it: &Item| matches!(it, Item::Rule { from: Source::Unbound(_), table, .. } if *table == of);
+            items.iter().any(is_its)
+        };
+        let routes = items.iter().filter_map(|item| match *item {
+            Item::EgressRoute { table, to, source, .. } if is_unbounds(table) => Some((to, source)),
+            _ => None,
+        });
+        let expected = [("198.51.100.0/24", source), ("203.0.113.0/24", "192.0.2.20")];
+        assert_eq!(
+            routes.collect::<BTreeSet<_>>(),
+            expected.map(|(to, source)| (parse(to), parse(source))).into()
+        );
+    }
+}
+
+#[test]
 fn a_range_of_ports_under_dnat_leaves_the_clusters_dns_alone() {
     let setup = backend("192.0.2.10", Mode::Dnat, &[(Protocol::Udp, "10000-60000")]);
     let (far_side, cluster_ips) = (Some(Vec::new()), vec![parse("10.101.3.4")]);
