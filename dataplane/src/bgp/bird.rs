@@ -114,8 +114,18 @@ impl Bird {
         let learns = speakers.iter().any(|speaker| speaker.network.learns_routes());
         let protocols =
             ask(&mut connection, if learns { "show protocols all" } else { "show protocols" })?;
+        let mut sessions = bird_reports::sessions(&protocols);
+        let mut peers = speakers.iter().flat_map(|it| &it.network.bgp).flat_map(|it| &it.peers);
+        if peers.any(|peer| peer.bfd) {
+            // BIRD refuses this until it has started BFD, which says nothing of BGP.
+            let Ok(bfd) = ask(&mut connection, "show bfd sessions") else { return Ok(sessions) };
+            for (peer, interface) in bird_reports::without_bfd(&bfd) {
+                let name = bird_config::session_name(interface, peer);
+                sessions.entry(name).and_modify(|session| session.lacks_bfd = true);
+            }
+        }
         self.connection = Some(connection);
-        Ok(bird_reports::sessions(&protocols))
+        Ok(sessions)
     }
 
     /// The best learned route to each prefix in one of its tables.

@@ -15,6 +15,8 @@ pub struct BirdSession {
     pub error: Option<String>,
     pub imported: usize,
     pub has_hit_limit: bool,
+    /// It has a BFD session, and that is not up.
+    pub lacks_bfd: bool,
     /// Text that changes whenever the session's routes do.
     pub activity: String,
 }
@@ -59,8 +61,18 @@ fn session(line: &str) -> Option<(String, BirdSession)> {
         error => (BgpState::Down, error),
     };
     let (error, activity) = ((!error.is_empty()).then(|| error.join(" ")), since.to_string());
-    let session = BirdSession { state, error, imported: 0, has_hit_limit: false, activity };
+    let session =
+        BirdSession { state, error, imported: 0, has_hit_limit: false, lacks_bfd: false, activity };
     Some((name.to_string(), session))
+}
+
+/// Reads `show bfd sessions`, and gives the address and interface of those that are not up.
+pub fn without_bfd(lines: &[String]) -> impl Iterator<Item = (IpAddr, &str)> {
+    lines.iter().filter_map(|line| {
+        let mut words = line.split_whitespace();
+        let (peer, interface, state) = (words.next()?.parse().ok()?, words.next()?, words.next()?);
+        (state != "Up").then_some((peer, interface))
+    })
 }
 
 /// Reads `show route primary all`: for each prefix a row with its session, and then its attributes.

@@ -20,6 +20,8 @@ use super::{Forwarder, diagnosis};
 
 /// Time for BIRD's last words to get from the tap to the wire.
 const FAREWELL: Duration = Duration::from_millis(50);
+/// BFD starts after BGP, and at first sends one packet a second.
+const BFD_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Supervisor {
     handle: Arc<BirdHandle>,
@@ -28,12 +30,14 @@ pub struct Supervisor {
     passwords: Passwords,
     /// By network.
     learners: BTreeMap<String, Learner>,
+    /// Since when each established session has been without its BFD.
+    without_bfd: BTreeMap<String, Instant>,
 }
 
 impl Supervisor {
     pub fn new(handle: Arc<BirdHandle>, forwarder: Box<dyn Forwarder>, files: BirdFiles) -> Self {
-        let (passwords, learners) = Default::default();
-        Self { handle, forwarder, bird: Bird::new(files), passwords, learners }
+        let (passwords, learners, without_bfd) = Default::default();
+        Self { handle, forwarder, bird: Bird::new(files), passwords, learners, without_bfd }
     }
 
     /// Tells whether BIRD is known to be in line with `speakers`.
@@ -49,6 +53,10 @@ impl Supervisor {
         }
         let tap_troubles = self.tend_taps(speakers);
         self.learn(speakers, sessions.as_ref().ok());
+        let lacking = sessions.iter().flatten();
+        let lacking = lacking.filter(|(_, it)| it.lacks_bfd && it.state == BgpState::Established);
+        let since = |name| self.without_bfd.get(name).copied().unwrap_or_else(Instant::now);
+        self.without_bfd = lacking.map(|(name, _)| (name.clone(), since(name))).collect();
 
         let (mut rows, failure) = (Vec::new(), sessions.as_ref().err().map(|it| format!("{it:#}")));
         for speaker in speakers.iter() {
@@ -58,7 +66,12 @@ impl Supervisor {
                 let name = bird_config::session_name(&tap::name(&speaker.network), peer.address);
                 let session = sessions.as_ref().ok().and_then(|sessions| sessions.get(&name));
                 let mut row = self.row(speaker, bgp, peer, session.filter(|_| trouble.is_none()));
-                row.detail = trouble.cloned().or(row.detail);
+                let is_overdue = |since: &&Instant| since.elapsed() >= BFD_PATIENCE;
+                let no_bfd = self.without_bfd.get(&name).filter(is_overdue).map(|_| {
+                    "the router does not answer BFD, so a failure takes the hold time to notice; \
+                     turn BFD on there"
+                });
+                row.detail = trouble.cloned().or(row.detail).or(no_bfd.map(Into::into));
                 rows.push(row);
             }
         }
