@@ -133,7 +133,7 @@ REFUSED = [
     (edited("10.1.0.2/24", "10.1.0.2"), 9, "networks[0].addresses[0]", "10.1.0.2/24"),
     (edited("tcp", "quic"), 15, "services[0].ports[0].protocol", "tcp, udp, sctp"),
     (edited("80", "70000"), 15, "services[0].ports[0].port", "1 to 65535"),
-    (edited("80", "90-80"), 15, "services[0].ports[0].port", "5000-5999"),
+    (edited("80", "90-80"), 15, "services[0].ports[0].port", "write 80-90"),
     (edited("15m", "900"), 18, "services[0].idle_timeout", "give a unit"),
     (edited("15m", "6d"), 18, "services[0].idle_timeout", "1s to 5d"),
     (edited("true", "maybe"), 17, "services[0].tracking", "true or false"),

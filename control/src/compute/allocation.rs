@@ -19,7 +19,7 @@ use crate::model::range::Range;
 use crate::model::record::Grant;
 use crate::model::service::{Service, Spec};
 use crate::model::settings::VipRequest;
-use crate::model::{IpFamily, Name, Reason, Warning, family, joined, protocol_name};
+use crate::model::{IpFamily, Name, Reason, Warning, family, joined, keys, protocol_name};
 
 /// How many of a network's freed addresses are remembered.
 const MOST_RESTING: usize = 256;
@@ -253,12 +253,16 @@ impl VipAllocator {
                 None => {
                     let state = if pooled(&wanted) { "has used up its" } else { "has no" };
                     let name = &requester.network.name;
+                    let other = match pooled(&wanted) {
+                        true => "free or share a VIP".into(),
+                        false => format!("name another network in {}", keys::VIP_NETWORK),
+                    };
                     warnings.push(Warning::new(
                         Reason::PoolExhausted,
                         format_args!(
                             "ServiceNetwork {name} {state} {wanted} pool for this namespace"
                         ),
-                        "ask the administrator to add to its vipPools, or free or share a VIP",
+                        format_args!("ask the administrator to add to its vipPools, or {other}"),
                     ));
                 }
             }

@@ -15,11 +15,31 @@ pub fn unreadable(key: &str, remedy: impl std::fmt::Display) -> Warning {
     Warning::new(Reason::InvalidAnnotation, cause, remedy)
 }
 
-pub fn egress(key: &str, text: &str) -> Result<Egress, Warning> {
-    match prefixes(items(text)).map_err(|why| unreadable(key, why))? {
-        to if (1..=MOST_PEERS).contains(&to.len()) => Ok(Egress { to, source: Vec::new() }),
-        _ => Err(unreadable(key, format_args!("give 1 to {MOST_PEERS} prefixes of peers"))),
+/// The entries of a list that can be read, and a warning of the first that can't. A slip in one must
+/// not end the others' connections.
+fn entries<T>(
+    key: &str,
+    text: &str,
+    (most, example): (usize, &str),
+    read: impl Fn(&str) -> Result<T, String>,
+) -> (Vec<T>, Result<(), Warning>) {
+    if !(1..=most).contains(&items(text).count()) {
+        let remedy = format_args!("give 1 to {most} entries like {example}");
+        return (Vec::new(), Err(unreadable(key, remedy)));
     }
+    let refusal = items(text).try_for_each(|item| {
+        read(item).map(drop).map_err(|why| {
+            let cause = format_args!("`{item}` in {key} cannot be read, and is left out");
+            Warning::new(Reason::InvalidAnnotation, cause, why)
+        })
+    });
+    (items(text).flat_map(read).collect(), refusal)
+}
+
+pub fn egress(key: &str, text: &str, egress: &mut Option<Egress>) -> Result<(), Warning> {
+    let (to, refusal) = entries(key, text, (MOST_PEERS, "198.51.100.0/24"), prefix);
+    *egress = (!to.is_empty()).then(|| Egress { to: in_order(to), source: Vec::new() });
+    refusal
 }
 
 /// `None` lets every client in. As in Kubernetes, the field comes before the older annotation.
@@ -39,27 +59,34 @@ pub fn allow(annotations: &Labels, spec: &ServiceSpec) -> Result<Option<Vec<Pref
     })
 }
 
-fn prefixes<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Vec<Prefix>, String> {
-    let read = |text: &str| match text.parse::<Prefix>()?.0 {
+fn prefix(text: &str) -> Result<Prefix, String> {
+    match text.parse::<Prefix>()?.0 {
         it if it.addr() == it.addr().to_canonical() => Ok(Prefix(it.trunc())),
         _ => Err(format!("`{text}` is IPv4 in IPv6 form; write it like 192.0.2.0/24")),
-    };
-    let mut all = texts.map(read).collect::<Result<Vec<_>, _>>()?;
-    all.sort_unstable();
-    all.dedup();
-    Ok(all)
+    }
 }
 
-pub fn port_ranges(key: &str, text: &str) -> Result<Vec<(Protocol, PortRange)>, Warning> {
-    let read = |item: &str| {
+fn prefixes<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Vec<Prefix>, String> {
+    texts.map(prefix).collect::<Result<_, _>>().map(in_order)
+}
+
+fn in_order(mut all: Vec<Prefix>) -> Vec<Prefix> {
+    all.sort_unstable();
+    all.dedup();
+    all
+}
+
+pub fn port_ranges(
+    key: &str,
+    text: &str,
+    ranges: &mut Vec<(Protocol, PortRange)>,
+) -> Result<(), Warning> {
+    let (all, refusal) = entries(key, text, (MOST_RANGES, "udp/10000-20000"), |item| {
         let (protocol, ports) = item.split_once('/').ok_or("write it like udp/10000-20000")?;
-        Ok::<_, String>((protocol.to_lowercase().parse()?, ports.parse()?))
-    };
-    match items(text).map(read).collect::<Result<Vec<_>, _>>() {
-        Ok(all) if (1..=MOST_RANGES).contains(&all.len()) => Ok(merged(&all)),
-        Ok(_) => Err(unreadable(key, format_args!("give 1 to {MOST_RANGES} like udp/10000-20000"))),
-        Err(why) => Err(unreadable(key, why)),
-    }
+        Ok((protocol.to_lowercase().parse()?, ports.parse()?))
+    });
+    *ranges = merged(&all);
+    refusal
 }
 
 /// In order, with those joined that overlap or follow each other.

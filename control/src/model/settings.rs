@@ -7,8 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ServiceSpec;
-use serde::de::DeserializeOwned;
-use sidelane_api::config::{self, HealthCheck, Mode, PortRange, Protocol, Span};
+use sidelane_api::config::{self, HealthCheck, Limits, Mode, PortRange, Protocol, Span};
 use sidelane_api::load;
 use sidelane_api::validate::Problem;
 use strum::{EnumString, VariantNames};
@@ -211,9 +210,9 @@ impl Settings {
             Annotation::Network | Annotation::Selector | Annotation::Interface => return Ok(()),
             Annotation::Vips => {}
             Annotation::VipNetwork => self.vip_network = Some(text.to_owned()),
-            Annotation::PortRanges => self.port_ranges = access::port_ranges(key, text)?,
-            Annotation::Egress => options.egress = Some(access::egress(key, text)?),
-            Annotation::Limits => options.limits = Some(mapping(key, text)?),
+            Annotation::PortRanges => access::port_ranges(key, text, &mut self.port_ranges)?,
+            Annotation::Egress => access::egress(key, text, &mut options.egress)?,
+            Annotation::Limits => options.limits = Some(limits(key, text)?),
             Annotation::Mode => {
                 self.mode = Some(value(key, text).inspect_err(|_| self.halted = true)?)
             }
@@ -287,15 +286,30 @@ fn health_check(key: &str, text: &str) -> Result<HealthCheck, Warning> {
             text.parse().map_err(|why| refusal(key, why, "or write {protocol: tcp, port: 80}"));
         return Ok(HealthCheck { protocol: protocol?, ..HealthCheck::default() });
     }
-    mapping(key, text)
+    load::body(text.as_bytes()).map_err(|error| {
+        let (cause, remedy) = first_problem(&error);
+        refusal(key, cause, &remedy)
+    })
 }
 
-/// Reads a mapping as the configuration has it.
-fn mapping<T: DeserializeOwned>(key: &str, text: &str) -> Result<T, Warning> {
-    load::body(text.as_bytes()).map_err(|error| {
-        let Problem { key: inner, cause, remedy } = &error.problems()[0].problem;
-        refusal(key, format!("{inner}: {cause}").trim_start_matches(": "), remedy)
+/// A slip leaves the Service forwarded, since its connections matter more than its limits.
+fn limits(key: &str, text: &str) -> Result<Limits, Warning> {
+    let limits = match load::body::<Limits>(text.as_bytes()) {
+        Ok(Limits { connections: Some(0), .. } | Limits { new_per_second: Some(0), .. }) => {
+            Err(("0 would refuse every flow".into(), "give 1 or more".into()))
+        }
+        read => read.map_err(|error| first_problem(&error)),
+    };
+    limits.map_err(|(cause, remedy)| {
+        let cause = format_args!("the annotation {key} is refused, so no limit applies: {cause}");
+        Warning::new(Reason::InvalidAnnotation, cause, remedy)
     })
+}
+
+/// Its cause and its remedy.
+fn first_problem(error: &load::Error) -> (String, String) {
+    let Problem { key, cause, remedy } = &error.problems()[0].problem;
+    (format!("{key}: {cause}").trim_start_matches(": ").into(), remedy.clone())
 }
 
 fn refusal(key: &str, cause: impl Display, remedy: &str) -> Warning {

@@ -143,6 +143,29 @@ fn a_pod_may_dial_out_before_it_is_ready_and_takes_no_client() {
 }
 
 #[test]
+fn a_slip_in_one_entry_leaves_the_others_and_the_service_alone() {
+    let mut world = two_arms();
+    annotate(&mut world, json!({"sidelane.io/port-ranges": "udp/10000-20000, 30000-31000"}));
+    assert_has(world.condition("web", VALID), "`30000-31000` in sidelane.io/port-ranges");
+    assert_eq!(joined(world.forwarded("web").ports.iter().map(|it| it.port)), "80, 10000-20000");
+    annotate(&mut world, json!({EGRESS: "198.51.100.0/24, 203.0.113.0/33"}));
+    assert_has(world.condition("web", VALID), "`203.0.113.0/33` in sidelane.io/egress");
+    assert_eq!(joined(world.forwarded("web").egress.unwrap().to), "198.51.100.0/24");
+    for limits in ["{connections: 5, newPerSecond: 5}", "{connections: 0}"] {
+        annotate(&mut world, json!({"sidelane.io/limits": limits}));
+        assert_has(world.condition("web", VALID), "no limit applies");
+        assert_eq!(world.forwarded("web").limits, None);
+    }
+}
+
+#[test]
+fn a_service_that_names_no_vip_network_is_told_to() {
+    let mut world = World::new(json!({"vipPools": []}));
+    world.service("web", json!({}));
+    assert_has(world.condition("web", VALID), VIP_NETWORK);
+}
+
+#[test]
 fn source_ranges_fail_closed() {
     let mut world = two_arms();
     annotate(&mut world, json!({keys::SOURCE_RANGES: "10.0.0.0/8, fd00::/8"}));

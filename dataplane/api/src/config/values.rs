@@ -181,6 +181,9 @@ impl FromStr for PortRange {
         let number = |port: &str| port.trim().trim_end_matches(".0").parse();
         match (number(first), number(last)) {
             (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(Self { first, last }),
+            (Ok(first), Ok(last)) if 0 < last && last < first => {
+                Err(format!("`{text}` runs backwards; write {last}-{first}"))
+            }
             _ => Err(format!(
                 "`{text}` is not a port; use 1 to 65535, a range like 5000-5999, or any"
             )),
