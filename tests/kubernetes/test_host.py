@@ -215,7 +215,7 @@ def test_each_path_to_a_multi_homed_peer_has_its_own_vip_and_gateway(host, tmp_p
         ("--vip 192.0.2.10 --interface eth9", "there is no interface eth9"),
         ("--vip 127.0.0.1 --interface eth0", "cannot be a VIP"),
         ("--vip 192.0.2.10 --interface eth0 --mode dnat", "add --port"),
-        ("--vip eth0=192.0.2.10 --mode dnat --port udp/9-5", "a range like 5000-5999"),
+        ("--vip eth0=192.0.2.10 --mode dnat --port udp/9-5", "runs backwards; write 5-9"),
         ("--undo --interface eth0", "add --vip"),
         ("--vip 192.0.2.10 --interface eth0 --route ::/0=10.1.0.1", "prefix's family"),
         ("--vip eth0=192.0.2.10 --gateway 10.9.0.254", "no gateway address is in an IPv4 subnet"),

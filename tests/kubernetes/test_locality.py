@@ -185,8 +185,9 @@ def test_a_backend_finds_out_who_calls(town):
     status, message = whois("town", hidden.address)
     assert status == 1 and "show connections" in message
     lines = town.dataplane.command("show", "connections").stdout.splitlines()
-    [row] = [line.split() for line in lines if line.endswith(f" {hidden.address}:{hidden.port}")
-             and "agent-c" in line]  # fmt: skip
+    rows = [line.split() for line in lines if "agent-c" in line]
+    column = lines[0].split().index("NAT-SOURCE")
+    [row] = [row for row in rows if row[column] == f"{hidden.address}:{hidden.port}"]
     assert whois("town/lan", row[2]) == caller
     assert "reporter" in town.tenant.run_control("whois", "town", direct.address).stdout
     assert whois("nowhere", direct.address)[0] == 2

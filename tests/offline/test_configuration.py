@@ -226,7 +226,12 @@ REFUSED = [
     (with_bgp("0.1,", "0.2,"), 9, "networks[0].bgp.peers[0].address", "balancer's own"),
     (with_bgp("10.1.0.1,", "'fd00::1',"), 9, "networks[0].bgp.peers[0].address", "has no source"),
     (with_bgp("peers", "hold_time: 1s, peers"), 9, "networks[0].bgp.hold_time", "3s to 18h"),
-    (with_bgp("peers", "communities: 70000:1, peers"), 9, f"{KEY}.communities[0]", "like 70000:0:1"),
+    (
+        with_bgp("peers", "communities: 70000:1, peers"),
+        9,
+        f"{KEY}.communities[0]",
+        "like 70000:0:1",
+    ),
     (with_bgp("peers", "communities: [gold], peers"), 9, f"{KEY}.communities[0]", "no-export"),
     (with_bgp("peers", "prepend: 17, peers"), 9, f"{KEY}.prepend", "0 to 16"),
     (with_bgp("asn: 2", "asn: 1", "peers", "prepend: 1, peers"), 9, f"{KEY}.prepend", "a loop"),
