@@ -12,7 +12,7 @@ from pathlib import Path
 COMMENT_OR_TEXT = re.compile(r'''//[^\n]*|r(#*)".*?"\1|'\\?"'|"(?:\\.|[^"\\])*"''', re.DOTALL)
 INLINE_TESTS = re.compile(r"^#\[cfg\(test\)\]\nmod \w+ \{.*?^\}", re.DOTALL | re.MULTILINE)
 # Tests, and files that are borrowed from another crate.
-OTHER_FILES = re.compile(r"#\[(?:cfg\(test\)|path = )\]\n(?:pub\S* )?mod \w+;")
+OTHER_FILES = re.compile(r"#\[(?:cfg\(test\)|path = )\]\n(?:#\[.*\n)*(?:pub\S* )?mod \w+;")
 MODULE = re.compile(r"^(?:pub\S* )?mod (\w+);", re.MULTILINE)
 
 # By module: each module that it uses, and one file that does so.
