@@ -27,13 +27,17 @@ fn entries<T>(
         let remedy = format_args!("give 1 to {most} entries like {example}");
         return (Vec::new(), Err(unreadable(key, remedy)));
     }
-    let refusal = items(text).try_for_each(|item| {
-        read(item).map(drop).map_err(|why| {
-            let cause = format_args!("`{item}` in {key} cannot be read, and is left out");
-            Warning::new(Reason::InvalidAnnotation, cause, why)
-        })
-    });
-    (items(text).flat_map(read).collect(), refusal)
+    let (mut all, mut refusal) = (Vec::new(), Ok(()));
+    for item in items(text) {
+        match read(item) {
+            Ok(entry) => all.push(entry),
+            Err(why) => {
+                let cause = format_args!("`{item}` in {key} cannot be read, and is left out");
+                refusal = refusal.and(Err(Warning::new(Reason::InvalidAnnotation, cause, why)));
+            }
+        }
+    }
+    (all, refusal)
 }
 
 pub fn egress(key: &str, text: &str, egress: &mut Option<Egress>) -> Result<(), Warning> {

@@ -152,8 +152,7 @@ fn for_unbound_sockets<'a>(exits: &[Exit<'a>]) -> Table<'a> {
         // A narrower prefix of a later Service must not change an older one's source.
         let rivals = exits[..at].iter().filter(|older| older.is_rival_of(exit));
         let taken: BTreeSet<_> = rivals.flat_map(|it| &it.peers).map(|&(to, _)| to).collect();
-        let is_free =
-            |to| !std::iter::successors(Some(to), IpNet::supernet).any(|it| taken.contains(&it));
+        let is_free = |to| !enclosing(to).any(|it| taken.contains(&it));
         for &(to, way) in exit.peers.iter().filter(|&&(to, _)| is_free(to)) {
             if known.iter().any(|it| it.contains(&to)) {
                 routed.push((to, way));
@@ -222,6 +221,11 @@ fn leave_out(table: &mut Table, prefixes: impl IntoIterator<Item = IpNet>) {
     }
 }
 
+/// A prefix and those that contain it, narrowest first.
+fn enclosing(prefix: IpNet) -> impl Iterator<Item = IpNet> {
+    std::iter::successors(Some(prefix), IpNet::supernet)
+}
+
 /// The routes that give `source`.
 fn part<'a>(table: &Table<'a>, source: IpAddr) -> Table<'a> {
     select(table.iter().map(|(&to, way)| (to, way.filter(|way| way.source == source))))
@@ -229,9 +233,8 @@ fn part<'a>(table: &Table<'a>, source: IpAddr) -> Table<'a> {
 
 /// `table`, for the destinations to which `other` has no way.
 fn without<'a>(table: &Table<'a>, other: &Table<'a>) -> Table<'a> {
-    let way = |table: &Table<'a>, to: IpNet| {
-        std::iter::successors(Some(to), IpNet::supernet).find_map(|it| table.get(&it).copied())?
-    };
+    let way =
+        |table: &Table<'a>, to: IpNet| enclosing(to).find_map(|it| table.get(&it).copied())?;
     let prefixes = table.keys().chain(other.keys());
     select(prefixes.map(|&to| (to, way(table, to).filter(|_| way(other, to).is_none()))))
 }
