@@ -31,13 +31,8 @@ impl<O: Address> Tunnel<O> {
     /// The bytes that the tunnel adds.
     #[inline(always)]
     pub fn overhead(&self) -> usize {
-        Self::overhead_in(self.mode)
-    }
-
-    #[inline(always)]
-    pub fn overhead_in(mode: Mode) -> usize {
         Layout::<O>::LEN
-            + match mode {
+            + match self.mode {
                 Mode::Gre => GRE_HEADER,
                 Mode::Gue => GUE_HEADERS,
                 _ => 0,
